@@ -1,0 +1,1 @@
+"""Usage, prices, budgets, outcomes and reports. Nothing here knows of OpenTelemetry."""

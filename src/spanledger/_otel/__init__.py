@@ -1,0 +1,1 @@
+"""Turns the core's facts into spans, metrics and events."""
