@@ -1,0 +1,131 @@
+"""Reports for people: the receipt, grouped spend, and the turns worth a look."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from rich.console import Console
+
+from spanledger._report import wording
+from spanledger._report.otlp import BadInput, Reader
+from spanledger._report.page import Page, Row, Table, money
+from spanledger._report.span import Span
+from spanledger._report.spend import PICO, add_up
+from spanledger._report.summary import Summary
+from spanledger._report.traces import assemble
+from spanledger._report.tree import Tree
+
+TREE_ROWS = 36
+MODEL_ROWS = 8
+BUDGET_LINES = 4
+NO_CALLS = "spanledger: no model calls were traced."
+_NOT_SET = "(not set)"
+
+
+def print_receipt(path: Path, console: Console) -> None:
+    """Prints the receipt for a file. A bad file costs the receipt, and never raises."""
+    page, reader = Page(console), Reader()
+    try:
+        reader.read(path)
+    except BadInput as error:
+        page.say_unbroken(f"spanledger: no receipt: {error}", "red")
+        return
+    show_receipt(page, Summary(assemble(reader.traces), reader.skipped_lines))
+    show_warnings(page, reader.warnings)
+
+
+def show_warnings(page: Page, warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        page.say_unbroken(f"spanledger: {warning}", "yellow")
+
+
+def show_receipt(page: Page, summary: Summary, *, rows: int = TREE_ROWS, turns: int = 0) -> None:
+    """With `turns`, also lists that many of the most costly and of the unfinished turns, with their trace ids."""
+    if not summary.calls:
+        page.say_unbroken(NO_CALLS)
+        return
+    tree = Tree(summary.roots, rows)
+    _headline(page, summary)
+    page.tables([Table("Calls", tree.rows), _groups(summary, "model", MODEL_ROWS), *_turn_lists(summary, turns)])
+    notes = [] if tree.shown.issuperset(summary.budgets) else list(_budgets(summary))
+    if (spans := sum(root.size for root in summary.roots)) > len(tree.shown):
+        notes.append(f"Showing {len(tree.shown):,} of {spans:,} spans, favouring the unfinished and the costly.")
+    page.notes([*notes, *_footnotes(summary)])
+
+
+def show_groups(page: Page, summary: Summary, by: str, *, rows: int, turns: int) -> None:
+    if not summary.calls:
+        page.say_unbroken(NO_CALLS)
+        return
+    _headline(page, summary)
+    groups = _groups(summary, by, rows)
+    page.tables([groups, *_turn_lists(summary, turns)])
+    notes = [*_budgets(summary), *_footnotes(summary)]
+    if [row.label for row in groups.rows] == [_NOT_SET]:
+        notes.insert(0, f"The attribute '{by}' is on no call, span above one, or resource.")
+    page.notes(notes)
+
+
+def _headline(page: Page, summary: Summary) -> None:
+    total = summary.total
+    cost = "cost unknown" if total.cost_usd is None else money(total, 4 if total.cost >= PICO // 1000 else 6)
+    page.say(f"spanledger: {cost} for {wording.calls(total, 'model call')}", "bold")
+    if summary.turns:
+        page.say(f"{wording.count(len(summary.turns), 'turn')}: {wording.outcomes(summary.turns)}")
+
+
+def _groups(summary: Summary, by: str, limit: int) -> Table:
+    groups = summary.groups(by)
+    unset = {"model": "(unknown model)", "turn": "(outside any turn)", "outcome": "(outside any turn)"}
+    rows = [Row(unset.get(by, _NOT_SET) if key is None else key or '""', spend) for key, spend in groups[:limit]]
+    if rest := groups[limit:]:
+        rows.append(Row(f"... {len(rest):,} more", add_up(spend for _, spend in rest), style="dim"))
+    for row in rows:
+        row.detail, row.note = wording.calls(row.spend), wording.doubts(row.spend)
+    if len(rows) > 1:
+        rows.append(Row("Total", summary.total, note=wording.doubts(summary.total), style="bold"))
+    return Table(f"By {by}", rows)
+
+
+def _turn_lists(summary: Summary, limit: int) -> list[Table]:
+    if not limit:
+        return []
+    trace_ids = {root.trace_id for root in summary.roots}
+    digits = next(n for n in range(8, 33, 4) if len({trace_id[:n] for trace_id in trace_ids}) == len(trace_ids))
+
+    def table(title: str, turns: list[Span]) -> Table:
+        rows = []
+        for turn in turns[:limit]:
+            note = wording.listed(turn.reason, wording.doubts(turn.total))
+            rows.append(Row(f"{turn.trace_id[:digits]} {turn.turn_name}", turn.total, turn.outcome or "", note))
+        if len(turns) > limit:
+            rows.append(Row(f"... {len(turns) - limit:,} more", style="dim"))
+        return Table(title, rows)
+
+    lists = {"Most costly turns": summary.turns, "Unfinished turns": summary.unfinished}
+    return [table(title, turns) for title, turns in lists.items() if turns]
+
+
+def _budgets(summary: Summary) -> Iterator[str]:
+    events = (span.budget for span in summary.budgets if span.budget)
+    tally = Counter((event.state or "event", event.name or "budget", event.dimension or "?") for event in events)
+    ranked = sorted(tally.items(), key=lambda item: (item[0][0] != "exhausted", -item[1], item[0]))
+    for (state, name, dimension), times in ranked[:BUDGET_LINES]:
+        yield f"Budget {state}: {name} ({dimension}), {wording.count(times, 'time')}"
+    if rest := ranked[BUDGET_LINES:]:
+        yield f"... and {wording.count(sum(times for _, times in rest), 'more budget span')}"
+
+
+def _footnotes(summary: Summary) -> Iterator[str]:
+    total = summary.total
+    if total.estimated_calls:
+        yield f"~ estimated: the provider reported no usage for {wording.count(total.estimated_calls, 'call')}."
+    if total.unpriced_calls:
+        yield f"+ unpriced: the cost leaves out {wording.count(total.unpriced_calls, 'call')} with no known price."
+    if total.uncertain_calls:
+        calls = wording.count(total.uncertain_calls, "call")
+        yield f"+ uncertain: an earlier attempt of {calls} may have been billed too."
+    if summary.missing_spans:
+        yield f"The totals may be too low: at least {wording.count(summary.missing_spans, 'span')} never arrived."
+    elif summary.skipped_lines:
+        yield f"The totals may be too low: {wording.count(summary.skipped_lines, 'line')} could not be read."

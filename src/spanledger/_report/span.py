@@ -1,0 +1,92 @@
+"""The little that a report keeps of each span. Prompts and other attributes are dropped as they are read."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from sys import intern
+from typing import NamedTuple
+
+from spanledger._otel import names
+from spanledger._report.spend import NOTHING, Charges, Spend, amount, foreign_charges, own_charges
+
+MISSING = "missing"  # The kind and the outcome of a stand-in for a parent that is not in the files.
+
+
+class BudgetEvent(NamedTuple):
+    state: str | None
+    name: str | None
+    dimension: str | None
+    action: str | None
+    key: str | None
+    used: float | None
+    max: float | None
+
+
+@dataclass(slots=True, eq=False)
+class Span:
+    trace_id: str
+    span_id: int
+    parent_id: int  # 0 for none
+    name: str
+    start: int
+    kind: str | None = None  # None on a span that is not ours
+    outcome: str | None = None
+    reason: str | None = None
+    turn_name: str | None = None
+    nested: bool = False  # It says that one of our spans is above it.
+    stated_calls: int = 0  # A turn's own count, used only to notice that calls are missing.
+    response_id: str | None = None
+    charges: Charges = ()
+    budget: BudgetEvent | None = None
+    value: str | None = None  # Of the attribute to group by. Once assembled: the nearest at or above it.
+    resource_value: str | None = None
+
+    # Set when the trace is assembled.
+    parent: "Span | None" = None
+    children: "Sequence[Span]" = ()
+    turn: "Span | None" = None  # the outermost at or above it
+    total: Spend = NOTHING
+    size: int = 1  # spans at or below it
+    alarm: int = 0  # how much the worst span at or below it needs to be seen
+
+    @property
+    def unfinished(self) -> bool:
+        return self.outcome not in (None, "completed")
+
+    @property
+    def absent_calls(self) -> int:
+        return max(self.stated_calls - self.total.model_calls, 0)
+
+    def describe(self, attributes: Mapping[str, object], *, error: bool) -> None:
+        """Takes what reports need from the span's attributes and status."""
+
+        def word(name: str) -> str | None:
+            value = attributes.get(name)
+            return intern(value) if isinstance(value, str) and value else None
+
+        self.kind = word(names.KIND)
+        self.outcome = word(names.OUTCOME) or ("failed" if error and self.kind != "budget" else None)
+        self.nested = bool(attributes.get(names.DEPTH))
+        if self.unfinished:
+            status = amount(attributes.get(names.HTTP_STATUS))
+            self.reason = word(names.FAILURE_REASON) or word(names.ERROR_TYPE) or (f"HTTP {status}" if status else None)
+        match self.kind:
+            case "model_call":
+                self.charges = own_charges(attributes)
+            case None:
+                self.charges = foreign_charges(attributes)
+            case "turn":
+                self.turn_name = word(names.AGENT_NAME) or word(names.WORKFLOW_NAME) or self.name
+                self.outcome = self.outcome or "unknown"
+                self.stated_calls = int(amount(attributes.get(names.TOTAL_MODEL_CALLS)) or 0)
+            case "budget":
+                self.budget = BudgetEvent(
+                    word(names.BUDGET_STATE),
+                    word(names.BUDGET_NAME),
+                    word(names.BUDGET_DIMENSION),
+                    word(names.BUDGET_ACTION),
+                    word(names.BUDGET_KEY),
+                    amount(attributes.get(names.BUDGET_USED)),
+                    amount(attributes.get(names.BUDGET_MAX)),
+                )
+        if self.charges:
+            self.response_id = word(names.RESPONSE_ID)

@@ -1,0 +1,153 @@
+"""What a call spent, read from its span's attributes, and sums of that."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from spanledger._otel import names
+
+PICO = 10**12  # Money is summed in whole picodollars, so that the order of the spans cannot change a total.
+
+# What other instrumentors still write, from before the conventions renamed them.
+_OLD_INPUT_TOKENS = "gen_ai.usage.prompt_tokens"
+_OLD_OUTPUT_TOKENS = "gen_ai.usage.completion_tokens"
+_NOT_CALLS = ("invoke_agent", "create_agent", "invoke_workflow", "execute_tool")
+
+
+class Spend(NamedTuple):
+    """Counters that add up. `cost` covers the priced calls only."""
+
+    cost: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    estimated_input_tokens: int = 0
+    estimated_output_tokens: int = 0
+    model_calls: int = 0
+    embedding_calls: int = 0
+    cache_hits: int = 0
+    refused_calls: int = 0
+    priced_calls: int = 0
+    unpriced_calls: int = 0
+    estimated_calls: int = 0
+    uncertain_calls: int = 0
+    unknown_usage_calls: int = 0
+
+    @property
+    def cost_usd(self) -> float | None:
+        return None if self.unpriced_calls and not self.priced_calls else self.cost / PICO
+
+    @property
+    def exact(self) -> bool:
+        return not (self.unpriced_calls or self.estimated_calls or self.uncertain_calls or self.unknown_usage_calls)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The sort key for "most costly". Tokens order what has no price."""
+        estimated = self.estimated_input_tokens + self.estimated_output_tokens
+        return self.cost, self.input_tokens + self.output_tokens + estimated
+
+
+NOTHING = Spend()
+Charges = tuple[tuple[str | None, Spend], ...]  # by model
+
+
+def add_up(spends: Iterable[Spend]) -> Spend:
+    parts = [spend for spend in spends if spend is not NOTHING]
+    if len(parts) > 1:
+        return Spend._make(map(sum, zip(*parts, strict=True)))
+    return parts[0] if parts else NOTHING
+
+
+def amount(value: object) -> float | None:
+    """A count or a price. Anything else, NaN included, is unknown."""
+    return value if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < 2**63 else None
+
+
+def own_charges(attributes: Mapping[str, object]) -> Charges:
+    """The charges of one of our model_call spans."""
+    get = attributes.get
+    model, source = _model(attributes), get(names.USAGE_SOURCE)
+    if source == "cache":
+        return ((model, Spend(cache_hits=1)),)
+    if source == "none" and get(names.FAILURE_REASON) == "budget_exhausted":
+        return ((model, Spend(refused_calls=1)),)
+    if source == "none":
+        spend = _counted(NOTHING, attributes)
+    elif source == "estimated":
+        spend = _billed(get(names.ESTIMATED_INPUT_TOKENS), get(names.ESTIMATED_OUTPUT_TOKENS), get(names.COST))
+        spend = _counted(_as_estimate(spend), attributes)
+    else:
+        spend = _counted(_billed(get(names.INPUT_TOKENS), get(names.OUTPUT_TOKENS), get(names.COST)), attributes)
+    return _split(spend, get(names.USAGE_BY_MODEL)) or ((model, spend),)
+
+
+def foreign_charges(attributes: Mapping[str, object]) -> Charges:
+    """The charges of another instrumentor's span: none, unless it is a model call with usage."""
+    get = attributes.get
+    tokens = get(names.INPUT_TOKENS, get(_OLD_INPUT_TOKENS)), get(names.OUTPUT_TOKENS, get(_OLD_OUTPUT_TOKENS))
+    if tokens == (None, None) or get(names.OPERATION) in _NOT_CALLS:
+        return ()
+    return ((_model(attributes), _counted(_billed(*tokens, None), attributes)),)
+
+
+def _model(attributes: Mapping[str, object]) -> str | None:
+    model = attributes.get(names.RESPONSE_MODEL) or attributes.get(names.REQUEST_MODEL)
+    return model if isinstance(model, str) else None
+
+
+def _billed(input_tokens: object, output_tokens: object, cost_usd: object) -> Spend:
+    # An embedding has no output count, so only one that is there and unreadable is unknown.
+    read, written, cost = amount(input_tokens), amount(output_tokens or 0), amount(cost_usd)
+    return Spend(
+        round((cost or 0) * PICO),
+        int(read or 0),
+        int(written or 0),
+        priced_calls=int(cost is not None),
+        unpriced_calls=int(cost is None),
+        unknown_usage_calls=int(read is None or written is None),
+    )
+
+
+def _as_estimate(spend: Spend) -> Spend:
+    return spend._replace(
+        input_tokens=0,
+        output_tokens=0,
+        estimated_input_tokens=spend.input_tokens,
+        estimated_output_tokens=spend.output_tokens,
+        estimated_calls=1,
+    )
+
+
+def _counted(spend: Spend, attributes: Mapping[str, object]) -> Spend:
+    embedding = attributes.get(names.OPERATION) == "embeddings"
+    uncertain = attributes.get(names.USAGE_UNCERTAIN) is True
+    return spend._replace(
+        model_calls=int(not embedding), embedding_calls=int(embedding), uncertain_calls=int(uncertain)
+    )
+
+
+def _split(call: Spend, by_model: object) -> Charges:
+    """Shares a call among the models that it billed. The call itself is counted once, under the model that made it."""
+    if not isinstance(by_model, str):
+        return ()
+    try:
+        entries = sorted(json.loads(by_model).items(), key=lambda entry: not entry[1].get("model_calls"))
+    except (ValueError, AttributeError, RecursionError):
+        return ()  # An attribute length limit can cut the JSON. The call's own figures still hold.
+    charges: list[tuple[str | None, Spend]] = []
+    output_left = call.estimated_output_tokens
+    for model, entry in entries:
+        part = _billed(entry.get("input_tokens"), entry.get("output_tokens"), entry.get("cost_usd"))
+        if estimated := int(amount(entry.get("estimated_tokens")) or 0):
+            output = min(estimated, output_left)
+            output_left -= output
+            part = part._replace(estimated_input_tokens=estimated - output, estimated_output_tokens=output)
+        if not charges:
+            part = part._replace(
+                model_calls=call.model_calls,
+                embedding_calls=call.embedding_calls,
+                estimated_calls=call.estimated_calls,
+                uncertain_calls=call.uncertain_calls,
+            )
+        charges.append((model, part))
+    return tuple(charges)

@@ -1,0 +1,115 @@
+"""Joins spans into trees, decides which are charged, and sums their spend upwards. Nothing here recurses."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from operator import attrgetter
+
+from spanledger._report.span import MISSING, Span
+from spanledger._report.spend import add_up
+
+in_time = attrgetter("start", "span_id")
+
+
+def assemble(traces: Mapping[str, dict[int, Span]]) -> list[Span]:
+    """Returns the roots in order of time, without the branches that hold neither our spans nor spend."""
+    our_responses = {span.response_id for spans in traces.values() for span in spans.values() if span.kind}
+    our_responses.discard(None)
+    roots = []
+    for spans in traces.values():
+        for root in _link(spans):
+            order = list(walk([root]))
+            _drop_repeated_charges(order, our_responses)
+            _inherit(order)
+            _sum_upwards(order)
+            if _matters(root):
+                roots.append(root)
+    return sorted(roots, key=in_time)
+
+
+def walk(roots: Iterable[Span]) -> Iterator[Span]:
+    """Each span before those below it."""
+    stack = list(roots)[::-1]
+    while stack:
+        span = stack.pop()
+        yield span
+        stack.extend(reversed(span.children))
+
+
+def _link(spans: dict[int, Span]) -> list[Span]:
+    for span in list(spans.values()):
+        # A remote parent is normal. One of our own spans that is missing means that work never ended, or was lost.
+        if span.nested and span.parent_id and span.parent_id not in spans:
+            name = "(span not in the file)"
+            spans[span.parent_id] = Span(span.trace_id, span.parent_id, 0, name, span.start, MISSING, MISSING)
+    ordered = sorted(spans.values(), key=in_time)
+    for span in ordered:
+        span.parent = spans.get(span.parent_id) if span.parent_id else None
+    _cut_cycles(ordered)
+    children: dict[Span | None, list[Span]] = {}
+    for span in ordered:
+        children.setdefault(span.parent, []).append(span)
+    for span in ordered:
+        span.children = children.get(span, ())
+    return children.get(None, [])
+
+
+def _cut_cycles(spans: list[Span]) -> None:
+    reached_by: dict[Span, int] = {}
+    for climb, start in enumerate(spans):
+        span: Span | None = start
+        while span and span not in reached_by:
+            reached_by[span] = climb
+            span = span.parent
+        if span and reached_by[span] == climb:  # This climb met its own trail.
+            span.parent = None
+
+
+def _drop_repeated_charges(order: list[Span], our_responses: set[str | None]) -> None:
+    """Another instrumentor's span is charged only if it cannot be a second record of some call."""
+    if not any(span.charges and not span.kind for span in order):
+        return
+    under_ours: set[Span | None] = set()
+    for span in order:
+        if span.kind == "model_call" or span.parent in under_ours:
+            under_ours.add(span)
+    over_a_call: set[Span | None] = set()
+    for span in reversed(order):
+        if span.charges or span in over_a_call:
+            over_a_call.add(span.parent)
+        if not span.kind and (span in under_ours or span in over_a_call or span.response_id in our_responses):
+            span.charges = ()
+
+
+def _inherit(order: list[Span]) -> None:
+    for span in order:
+        if parent := span.parent:
+            span.turn = parent.turn
+            span.value = parent.value if span.value is None else span.value
+        if span.kind == "turn" and not span.turn:
+            span.turn = span
+
+
+def _sum_upwards(order: list[Span]) -> None:
+    for span in reversed(order):
+        spends = [spend for _, spend in span.charges]
+        span.alarm = _alarm(span)
+        if span.children:
+            span.children = [child for child in span.children if _matters(child)]
+            for child in span.children:
+                spends.append(child.total)
+                span.size += child.size
+                span.alarm = max(span.alarm, child.alarm)
+        span.total = add_up(spends)
+
+
+def _matters(span: Span) -> bool:
+    return bool(span.kind or span.charges or span.children)
+
+
+def _alarm(span: Span) -> int:
+    if span.unfinished and span.kind in ("turn", MISSING):
+        return 5
+    if span.budget:
+        return 4 if span.budget.state == "exhausted" else 2
+    if span.unfinished:
+        return 1 if span.kind == "attempt" else 3
+    return int(not all(spend.exact for _, spend in span.charges))

@@ -1,0 +1,68 @@
+"""The words that go beside the figures."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from spanledger._report.span import BudgetEvent, Span
+from spanledger._report.spend import Spend
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(*parts: str | None) -> str:
+    return ", ".join(part for part in parts if part)
+
+
+def outcomes(spans: Iterable[Span]) -> str:
+    """Such as "2 completed, 1 failed"."""
+    tally = Counter(span.outcome for span in spans if span.outcome)
+    return listed(*(f"{number:,} {outcome}" for outcome, number in sorted(tally.items())))
+
+
+def calls(spend: Spend, noun: str = "call") -> str:
+    counts = {noun: spend.model_calls, "embedding": spend.embedding_calls, "cache hit": spend.cache_hits}
+    refused = f"{spend.refused_calls:,} refused" if spend.refused_calls else None
+    return listed(*(count(number, name) for name, number in counts.items() if number), refused)
+
+
+def doubts(spend: Spend) -> str:
+    """Why a sum is not exact."""
+    counts = {
+        "estimated": spend.estimated_calls,
+        "unpriced": spend.unpriced_calls,
+        "uncertain": spend.uncertain_calls,
+        "without usage": spend.unknown_usage_calls,
+    }
+    return listed(*(f"{number:,} {word}" for word, number in counts.items() if number))
+
+
+def call_marks(call: Span) -> str:
+    spend = call.total
+    marks = {
+        "cache hit": spend.cache_hits,
+        "refused": spend.refused_calls,
+        "estimated": spend.estimated_calls,
+        "partly unpriced": spend.unpriced_calls and spend.priced_calls,
+        "uncertain": spend.uncertain_calls,
+        "without usage": spend.unknown_usage_calls,
+    }
+    return listed(*(mark for mark, present in marks.items() if present))
+
+
+def budget(event: BudgetEvent) -> str:
+    """Such as "daily [acme]: $20.12 of $20 (stop)"."""
+
+    def figure(value: float | None) -> str:
+        if value is None:
+            return "?"
+        digits = f"{value:,.9f}".rstrip("0")
+        if event.dimension != "cost_usd":
+            return digits.rstrip(".")
+        return "$" + digits + "0" * (2 - len(digits.partition(".")[2]))
+
+    name = (event.name or "budget")[:80] + (f" [{event.key[:80]}]" if event.key else "")
+    unit = "" if event.dimension in ("cost_usd", None) else f" {event.dimension}"
+    action = f" ({event.action})" if event.action else ""
+    return f"{name}: {figure(event.used)} of {figure(event.max)}{unit}{action}"
