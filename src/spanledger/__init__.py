@@ -1,0 +1,30 @@
+"""OpenTelemetry traces of OpenAI, Anthropic and LangChain apps that equal the bill, with budgets.
+
+These are the only public names. Importing them patches nothing and loads no client library.
+"""
+
+from ._api import Turn, add_receipt, current_turn, report_of, set_effects, tool, turn
+from ._core.budget import Budget
+from ._core.errors import BudgetExhausted, UsageMissing
+from ._core.failure import Failure
+from ._core.report import Report
+from ._instrument import instrument, uninstrument
+from ._runtime.processor import BudgetSpanProcessor
+
+__all__ = [
+    "Budget",
+    "BudgetExhausted",
+    "BudgetSpanProcessor",
+    "Failure",
+    "Report",
+    "Turn",
+    "UsageMissing",
+    "add_receipt",
+    "current_turn",
+    "instrument",
+    "report_of",
+    "set_effects",
+    "tool",
+    "turn",
+    "uninstrument",
+]

@@ -3,6 +3,8 @@
 import argparse
 import json
 import os
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from rich.console import Console
@@ -67,15 +69,13 @@ def _positive(text: str) -> int:
 
 def _load(reader: Reader, paths: list[Path], console: Console) -> list[Span]:
     size = sum(os.path.getsize(path) for path in paths if os.path.isfile(path))
-    columns = "{task.description}", BarColumn(), DownloadColumn(), TimeRemainingColumn()
-    shown = size >= LARGE_INPUT and console.is_terminal
-    with Progress(*columns, console=console, transient=True, disable=not shown) as progress:
-        task = progress.add_task("Reading", total=size)
-        if shown:
-            reader.advance = lambda size: progress.advance(task, size)
+    with ExitStack() as stack:
+        if size >= LARGE_INPUT and console.is_terminal:
+            columns = "{task.description}", BarColumn(), DownloadColumn(), TimeRemainingColumn()
+            progress = stack.enter_context(Progress(*columns, console=console, transient=True))
+            reader.advance = partial(progress.advance, progress.add_task("Reading", total=size))
         for path in paths:
             reader.read(path)
-        progress.update(task, description="Adding up")
         return assemble(reader.traces)
 
 

@@ -14,6 +14,8 @@ from spanledger._report.span import Span
 MAX_LINE = 64 * 2**20
 
 _OPENING = b'{"resourceSpans"'
+_BEFORE_OPENING = re.compile(b"(?=%s)" % re.escape(_OPENING))
+_OUR_LIBRARIES = re.compile("openai|anthropic|langchain", re.IGNORECASE)
 _SIGNALS = ("resourceSpans", "resourceMetrics", "resourceLogs", "resourceProfiles")
 _TRACE_ID = re.compile(r"[0-9a-fA-F]{32}")
 _SPAN_ID = re.compile(r"[0-9a-fA-F]{16}")
@@ -70,45 +72,51 @@ class Reader:
                 advice = "Export smaller batches, one to a line."
                 raise BadInput(f"{path}, line {number}, is longer than the limit of {MAX_LINE >> 20} MiB. {advice}")
             self.advance(len(line))
-            request = _parse(line)
-            if request is None and line.strip():
-                if not recognised and not _is_torn(line):
+            if line.isspace():
+                continue
+            requests = [_parse(line)]
+            if requests[0] is None:
+                if not recognised and not _begins_as_otlp(line):
                     raise BadInput(f"{path} {_diagnose(head, number)}")
+                # After a writer is killed, the next one appends to its torn line.
+                requests = [_parse(part) for part in _BEFORE_OPENING.split(line) if part]
+            recognised = True
+            yield from ((number, request) for request in requests if request)
+            if None in requests:
+                self.skipped_lines += 1
                 if line.endswith(b"\n"):
                     damaged, first_damaged = damaged + 1, first_damaged or number
                 else:
                     self.warnings.append(f"{path}: the last line ({number}) is torn, and was skipped.")
-                self.skipped_lines += 1
-                # After a writer is killed, the next one appends to its torn line.
-                request = _parse(line[max(line.rfind(_OPENING), 0) :])
-            if request is not None:
-                recognised = True
-                yield number, request
         if damaged:
             lines = f"line {first_damaged} is" if damaged == 1 else f"{damaged:,} lines, from line {first_damaged}, are"
             self.warnings.append(f"{path}: {lines} torn or not OTLP JSON, and skipped.")
 
     def _add(self, request: dict[str, Any]) -> None:
         for batch in request.get("resourceSpans") or ():
-            resource_value = self._group_value(_attributes(batch.get("resource") or {})) if self.attribute else None
+            resource = _attributes(batch.get("resource") or {})
+            service, resource_value = intern(str(resource.get("service.name"))), self._group_value(resource)
             for scope in batch.get("scopeSpans") or ():
+                same_library = _OUR_LIBRARIES.search((scope.get("scope") or {}).get("name") or "")
                 for raw in scope.get("spans") or ():
-                    self._add_span(raw, resource_value)
+                    if span := self._add_span(raw):
+                        span.resource_value = resource_value
+                        span.service = service if span.kind or same_library else None
 
-    def _add_span(self, raw: dict[str, Any], resource_value: str | None) -> None:
+    def _add_span(self, raw: dict[str, Any]) -> Span | None:
         trace_id = intern(_hex(raw, "traceId", _TRACE_ID).lower())
         span_id = int(_hex(raw, "spanId", _SPAN_ID), 16)
         trace = self.traces.setdefault(trace_id, {})
         if span_id in trace:
             self.duplicates += 1
-            return
+            return None
         self.spans += 1
         parent_id = int(_hex(raw, "parentSpanId", _SPAN_ID), 16) if raw.get("parentSpanId") else 0
         name, start = intern(raw.get("name") or "(no name)"), int(raw.get("startTimeUnixNano") or 0)
         attributes = _attributes(raw)
-        span = trace[span_id] = Span(trace_id, span_id, parent_id, name, start)
+        span = trace[span_id] = Span(trace_id, span_id, parent_id, name, start, value=self._group_value(attributes))
         span.describe(attributes, error=(raw.get("status") or {}).get("code") in (2, "STATUS_CODE_ERROR"))
-        span.value, span.resource_value = self._group_value(attributes), resource_value
+        return span
 
     def _group_value(self, attributes: dict[str, object]) -> str | None:
         value = attributes.get(self.attribute) if self.attribute else None
@@ -136,7 +144,7 @@ def _parse(line: bytes) -> dict[str, Any] | None:
     return request if isinstance(request, dict) and (not request or any(key in request for key in _SIGNALS)) else None
 
 
-def _is_torn(line: bytes) -> bool:
+def _begins_as_otlp(line: bytes) -> bool:
     return _OPENING.startswith(line) or re.match(rb'\{"resource[SMLP]', line) is not None
 
 

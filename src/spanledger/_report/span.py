@@ -35,6 +35,7 @@ class Span:
     nested: bool = False  # It says that one of our spans is above it.
     stated_calls: int = 0  # A turn's own count, used only to notice that calls are missing.
     response_id: str | None = None
+    service: str | None = None  # Kept on our spans, and on those of another instrumentor of a library that we trace.
     charges: Charges = ()
     budget: BudgetEvent | None = None
     value: str | None = None  # Of the attribute to group by. Once assembled: the nearest at or above it.

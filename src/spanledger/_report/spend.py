@@ -2,16 +2,19 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from sys import intern
 from typing import NamedTuple
 
 from spanledger._otel import names
 
 PICO = 10**12  # Money is summed in whole picodollars, so that the order of the spans cannot change a total.
 
-# What other instrumentors still write, from before the conventions renamed them.
-_OLD_INPUT_TOKENS = "gen_ai.usage.prompt_tokens"
-_OLD_OUTPUT_TOKENS = "gen_ai.usage.completion_tokens"
-_NOT_CALLS = ("invoke_agent", "create_agent", "invoke_workflow", "execute_tool")
+# What other instrumentors write: the conventions' names, their older spelling, and OpenInference's.
+_INPUT = (names.INPUT_TOKENS, "gen_ai.usage.prompt_tokens", "llm.token_count.prompt")
+_OUTPUT = (names.OUTPUT_TOKENS, "gen_ai.usage.completion_tokens", "llm.token_count.completion")
+_MODEL = (names.RESPONSE_MODEL, "llm.model_name", names.REQUEST_MODEL)
+_OPERATION = (names.OPERATION, "openinference.span.kind")
+_NOT_CALLS = ("invoke_agent", "invoke_workflow", "create_agent", "execute_tool", "AGENT", "CHAIN", "TOOL")
 
 
 class Spend(NamedTuple):
@@ -78,21 +81,27 @@ def own_charges(attributes: Mapping[str, object]) -> Charges:
         spend = _counted(_as_estimate(spend), attributes)
     else:
         spend = _counted(_billed(get(names.INPUT_TOKENS), get(names.OUTPUT_TOKENS), get(names.COST)), attributes)
-    return _split(spend, get(names.USAGE_BY_MODEL)) or ((model, spend),)
+    return _split(spend, model, get(names.USAGE_BY_MODEL)) or ((model, spend),)
 
 
 def foreign_charges(attributes: Mapping[str, object]) -> Charges:
     """The charges of another instrumentor's span: none, unless it is a model call with usage."""
-    get = attributes.get
-    tokens = get(names.INPUT_TOKENS, get(_OLD_INPUT_TOKENS)), get(names.OUTPUT_TOKENS, get(_OLD_OUTPUT_TOKENS))
-    if tokens == (None, None) or get(names.OPERATION) in _NOT_CALLS:
+    tokens = _first(attributes, _INPUT), _first(attributes, _OUTPUT)
+    if tokens == (None, None) or _first(attributes, _OPERATION) in _NOT_CALLS:
         return ()
     return ((_model(attributes), _counted(_billed(*tokens, None), attributes)),)
 
 
+def _first(attributes: Mapping[str, object], keys: tuple[str, ...]) -> object:
+    for key in keys:
+        if (value := attributes.get(key)) not in (None, ""):
+            return value
+    return None
+
+
 def _model(attributes: Mapping[str, object]) -> str | None:
-    model = attributes.get(names.RESPONSE_MODEL) or attributes.get(names.REQUEST_MODEL)
-    return model if isinstance(model, str) else None
+    model = _first(attributes, _MODEL)
+    return intern(model) if isinstance(model, str) else None
 
 
 def _billed(input_tokens: object, output_tokens: object, cost_usd: object) -> Spend:
@@ -119,19 +128,19 @@ def _as_estimate(spend: Spend) -> Spend:
 
 
 def _counted(spend: Spend, attributes: Mapping[str, object]) -> Spend:
-    embedding = attributes.get(names.OPERATION) == "embeddings"
+    embedding = _first(attributes, _OPERATION) in ("embeddings", "EMBEDDING")
     uncertain = attributes.get(names.USAGE_UNCERTAIN) is True
     return spend._replace(
         model_calls=int(not embedding), embedding_calls=int(embedding), uncertain_calls=int(uncertain)
     )
 
 
-def _split(call: Spend, by_model: object) -> Charges:
+def _split(call: Spend, main: str | None, by_model: object) -> Charges:
     """Shares a call among the models that it billed. The call itself is counted once, under the model that made it."""
     if not isinstance(by_model, str):
         return ()
     try:
-        entries = sorted(json.loads(by_model).items(), key=lambda entry: not entry[1].get("model_calls"))
+        entries = sorted(json.loads(by_model).items(), key=lambda e: (not e[1].get("model_calls"), e[0] != main))
     except (ValueError, AttributeError, RecursionError):
         return ()  # An attribute length limit can cut the JSON. The call's own figures still hold.
     charges: list[tuple[str | None, Spend]] = []

@@ -11,13 +11,13 @@ in_time = attrgetter("start", "span_id")
 
 def assemble(traces: Mapping[str, dict[int, Span]]) -> list[Span]:
     """Returns the roots in order of time, without the branches that hold neither our spans nor spend."""
-    our_responses = {span.response_id for spans in traces.values() for span in spans.values() if span.kind}
-    our_responses.discard(None)
+    ours = [span for spans in traces.values() for span in spans.values() if span.kind == "model_call"]
+    responses, services = {span.response_id for span in ours} - {None}, {span.service for span in ours}
     roots = []
     for spans in traces.values():
         for root in _link(spans):
             order = list(walk([root]))
-            _drop_repeated_charges(order, our_responses)
+            _drop_repeated_charges(order, responses, services)
             _inherit(order)
             _sum_upwards(order)
             if _matters(root):
@@ -63,7 +63,7 @@ def _cut_cycles(spans: list[Span]) -> None:
             span.parent = None
 
 
-def _drop_repeated_charges(order: list[Span], our_responses: set[str | None]) -> None:
+def _drop_repeated_charges(order: list[Span], responses: set[str | None], services: set[str | None]) -> None:
     """Another instrumentor's span is charged only if it cannot be a second record of some call."""
     if not any(span.charges and not span.kind for span in order):
         return
@@ -75,7 +75,8 @@ def _drop_repeated_charges(order: list[Span], our_responses: set[str | None]) ->
     for span in reversed(order):
         if span.charges or span in over_a_call:
             over_a_call.add(span.parent)
-        if not span.kind and (span in under_ours or span in over_a_call or span.response_id in our_responses):
+        seen_by_us = span in under_ours or span.response_id in responses or span.service in services
+        if not span.kind and (seen_by_us or span in over_a_call):
             span.charges = ()
 
 

@@ -1,0 +1,1 @@
+"""The one seam on which the OpenAI and Anthropic clients are traced."""

@@ -1,0 +1,54 @@
+"""The OpenAI and Anthropic clients, as the seam needs to know them."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any
+from urllib.parse import urlsplit
+
+from ..._core.facts import Endpoint
+from ..wire.chat import Chat, Completions, Embeddings
+from ..wire.messages import Messages
+from ..wire.responses import Responses
+from .exchange import Sdk
+
+# By a word in the name of one of the client's classes.
+_CLOUDS = {"Azure": "azure.ai.openai", "Bedrock": "aws.bedrock", "Vertex": "gcp.vertex_ai"}
+
+
+@lru_cache(maxsize=256)
+def _endpoint(default: str, client_type: type, base_url: str) -> Endpoint:
+    names = [kind.__name__ for kind in client_type.__mro__]
+    provider = next((cloud for word, cloud in _CLOUDS.items() if any(word in name for name in names)), default)
+    parts = urlsplit(base_url)
+    return Endpoint(provider, base_url, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80))
+
+
+def _replace_own_span(client: Any, options: Any) -> bool:
+    """Anthropic's client traces itself, with usage. Our span takes that one's place, and sends its `traceparent`."""
+    if not getattr(options, "span_name", None):
+        return False
+    options.span_name = None
+    return client._tracer is not None and bool(client._open_telemetry["propagation"])
+
+
+OPENAI = Sdk(
+    package="openai",
+    routes={
+        "/chat/completions": Chat,
+        "/completions": Completions,
+        "/embeddings": Embeddings,
+        "/responses": Responses,
+        "/responses/compact": Responses,
+    },
+    endpoint=lambda client: _endpoint("openai", type(client), str(client.base_url)),
+    request_id_header="x-request-id",
+)
+
+ANTHROPIC = Sdk(
+    package="anthropic",
+    routes={"/v1/messages": Messages},
+    endpoint=lambda client: _endpoint("anthropic", type(client), str(client.base_url)),
+    request_id_header="request-id",
+    prepare=_replace_own_span,
+)

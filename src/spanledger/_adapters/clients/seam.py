@@ -1,0 +1,168 @@
+"""The wrappers on a Stainless client's base classes.
+
+The targets are private. They are used because every resource, helper and raw or cloud variant passes through them,
+also on a client that was made before patching, and because they see a response before parsing can fail.
+"""
+
+from __future__ import annotations
+
+import re
+import sys
+from typing import Any
+
+from opentelemetry.instrumentation.utils import is_instrumentation_enabled
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from ..._core.faults import contained
+from ..._runtime import wrapping
+from ..._runtime.patches import Patch
+from ..._runtime.wrapping import Arguments, Keywords
+from . import queued
+from .exchange import Exchange, Sdk, body_of, current, receive_poll
+from .watch import watches
+
+_POLL = re.compile(r"/responses/([^/?]+)(/cancel)?($|\?)")
+_OBSERVING, _ATTEMPTING = contained("observe a response"), contained("record an attempt")
+_PREPARING = contained("prepare a request")
+_TRACE_CONTEXT = TraceContextTextMapPropagator()
+
+
+def patches(sdk: Sdk) -> list[Patch]:
+    seam, base, streaming = _Seam(sdk), f"{sdk.package}._base_client", f"{sdk.package}._streaming"
+    table = [
+        Patch(base, "SyncAPIClient.request", seam.request),
+        Patch(base, "AsyncAPIClient.request", seam.request_async),
+        Patch(base, "BaseClient._build_request", _build_request),
+        Patch(base, "BaseClient._should_retry", _should_retry),
+        Patch(streaming, "Stream.__init__", _init_stream),
+        Patch(streaming, "AsyncStream.__init__", _init_stream),
+    ]
+    for client in ("SyncAPIClient", "AsyncAPIClient"):
+        table.append(Patch(base, f"{client}._process_response", seam.process_response))
+        table.append(Patch(base, f"{client}._sleep_for_retry", _sleep_for_retry))
+    return table
+
+
+def _options(args: Arguments, kwargs: Keywords) -> Any:
+    return args[1] if len(args) > 1 else kwargs["options"]
+
+
+class _Seam:
+    def __init__(self, sdk: Sdk) -> None:
+        self._sdk = sdk
+        self._traced = wrapping.function(self._begin)
+        self._traced_async = wrapping.coroutine(self._begin)
+
+    def request(self, wrapped: Any, client: Any, args: Arguments, kwargs: Keywords) -> Any:
+        def send(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return wrapped(*args, **kwargs)
+            except Exception as error:
+                if not _must_resend(error, args, kwargs):
+                    raise
+            return wrapped(*args, **kwargs)
+
+        token = current.set(None)
+        try:
+            return self._traced(send, client, args, kwargs)
+        finally:
+            current.reset(token)
+
+    async def request_async(self, wrapped: Any, client: Any, args: Arguments, kwargs: Keywords) -> Any:
+        async def send(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return await wrapped(*args, **kwargs)
+            except Exception as error:
+                if not _must_resend(error, args, kwargs):
+                    raise
+            return await wrapped(*args, **kwargs)
+
+        outer = current.get()
+        current.set(None)
+        try:
+            return await self._traced_async(send, client, args, kwargs)
+        finally:
+            current.set(outer)  # Not `reset`, which fails when a pending task is destroyed.
+
+    def process_response(self, wrapped: Any, client: Any, args: Arguments, kwargs: Keywords) -> Any:
+        with _OBSERVING:
+            self._observe(client, kwargs["options"], kwargs["response"], kwargs["stream"])
+        return wrapped(*args, **kwargs)
+
+    def _open(self, client: Any, options: Any, stream: bool) -> Exchange | None:
+        api = self._sdk.routes.get(options.url.partition("?")[0]) if options.method.lower() == "post" else None
+        return None if api is None else Exchange(self._sdk, api, client, options, stream)
+
+    def _begin(self, client: Any, args: Arguments, kwargs: Keywords) -> Exchange | None:
+        options, stream = _options(args, kwargs), bool(kwargs.get("stream"))
+        if exchange := self._open(client, options, stream):
+            current.set(exchange)
+            with _PREPARING:
+                exchange.propagates = self._sdk.prepare(client, options)
+                if stream and exchange.api.needs_usage_option:
+                    exchange.ask_for_usage(options)
+        return exchange
+
+    def _observe(self, client: Any, options: Any, response: Any, stream: bool) -> None:
+        exchange = current.get()
+        if not response.is_success:
+            return
+        if exchange and not exchange.billed:
+            exchange.receive(response, stream)
+        elif (poll := _POLL.match(options.url)) and (layer := queued.find(poll[1])):
+            receive_poll(layer, self._sdk.routes["/responses"], response, stream)
+        elif is_instrumentation_enabled():
+            self._observe_unannounced(exchange, client, options, response, stream)
+
+    def _observe_unannounced(self, first: Exchange | None, client: Any, options: Any, response: Any, stream: bool) -> None:
+        """Anthropic's middleware can make further billed requests, within `request` or while its stream is read."""
+        if (extra := self._open(client, options, stream)) is None:
+            return
+        extra.operation.reserve(enforce=False)
+        extra.operation.go_ahead()
+        extra.operation.attempts.begin()
+        extra.receive(response, stream)
+        if first is None:
+            extra.end()
+        else:
+            if first.successor:
+                first.successor.end()
+            first.successor = extra
+
+
+def _must_resend(error: Exception, args: Arguments, kwargs: Keywords) -> bool:
+    exchange = current.get()
+    return exchange is not None and exchange.take_back_usage_option(_options(args, kwargs), error)
+
+
+def _build_request(wrapped: Any, client: Any, args: Arguments, kwargs: Keywords) -> Any:
+    request = wrapped(*args, **kwargs)
+    if exchange := current.get():
+        with _ATTEMPTING:
+            if not exchange.billed:
+                exchange.sending(body_of(args[0] if args else kwargs["options"]))
+            if exchange.propagates:
+                _TRACE_CONTEXT.inject(request.headers, exchange.context)
+    return request
+
+
+def _should_retry(wrapped: Any, client: Any, args: Arguments, kwargs: Keywords) -> Any:
+    if (exchange := current.get()) and not exchange.billed:
+        with _ATTEMPTING:
+            exchange.saw(args[0] if args else kwargs["response"])
+    return wrapped(*args, **kwargs)
+
+
+def _sleep_for_retry(wrapped: Any, client: Any, args: Arguments, kwargs: Keywords) -> Any:
+    if exchange := current.get():
+        with _ATTEMPTING:
+            # For a try that had no status, the client calls this from the `except` block that holds the cause.
+            exchange.retrying(sys.exception())
+    return wrapped(*args, **kwargs)
+
+
+def _init_stream(wrapped: Any, stream: Any, args: Arguments, kwargs: Keywords) -> None:
+    wrapped(*args, **kwargs)
+    with _OBSERVING:
+        if (watch := watches.get(stream.response)) and not watch.relayed:
+            stream._iterator = watch.relay(stream._iterator)

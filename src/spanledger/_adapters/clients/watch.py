@@ -1,0 +1,244 @@
+"""Follows a response whose body is still to come, and ends its call once, however the stream ends.
+
+The app keeps the client's own objects. We stand in two places: on the HTTP response's bytes, which give the facts
+however they are read, and on a parsed stream's iterator, which knows how the reading ended.
+"""
+
+from __future__ import annotations
+
+import re
+import time
+import weakref
+from collections.abc import AsyncIterator, Callable, Iterator
+from functools import partial
+from typing import Any
+
+import wrapt
+
+from ..._core.faults import contained
+from ..._core.outcome import ABANDONED, Ending
+from ..._runtime import background
+from ..._runtime.layers import CallLayer
+from ..wire.api import Api, Role
+from ..wire.body import Body, cut_at_event, data_of, parse, split_events
+
+watches: weakref.WeakKeyDictionary[Any, Watch] = weakref.WeakKeyDictionary()
+"""By HTTP response. A watch never refers to its response, so dropping that is noticed."""
+
+Finish = Callable[[Body, BaseException | None, Ending | None], None]
+
+_ENDING, _READING = contained("end a stream"), contained("read usage")
+_EVENT_END = re.compile(rb"(?<=\n\n)|(?<=\r\n\r\n)")
+
+
+class Watch:
+    ended = False
+    _relay: weakref.ref[Any] | None = None
+
+    def __init__(self, layer: CallLayer, api: type[Api], response: Any, finish: Finish, *, hide_usage: bool) -> None:
+        call = layer.operation
+        self._layer, self._role, self._finish, self._hide_usage = layer, api.role, finish, hide_usage
+        self._choices_left = call.request.choices
+        self._held: list[Any] = []
+        self._by_items = "eventstream" in response.headers.get("content-type", "")  # Bedrock's binary frames
+        encoding = response.headers.get("content-encoding", "identity")
+        self._encoded = encoding != "identity" and not response.is_closed
+        decode = partial(_decode, type(response), encoding) if self._encoded else None
+        self.body = Body(api, thorough=call.wants_content or call.request.choices > 1, decode=decode)
+        self.unread = not response.is_closed
+        if self.unread:
+            response.stream = _Tap(response.stream, self)
+        else:
+            self.body.add(response.content)
+        watches[response] = self
+
+    @property
+    def relayed(self) -> bool:
+        return self._relay is not None
+
+    def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
+        if background.collecting():
+            background.defer(partial(self.end, None, ABANDONED))
+        elif not self.ended:
+            self.ended = True
+            with _ENDING:
+                if isinstance(error, GeneratorExit):
+                    error, ending = None, ABANDONED
+                self._finish(self.body, error, ending)
+
+    def closed(self) -> None:
+        """The client closes the response before it raises a read's error, so a running read decides for itself."""
+        relay = self._relay and self._relay()
+        if not (self.ended or getattr(relay, "gi_running", False) or getattr(relay, "ag_running", False)):
+            self.stopped(None)
+
+    def stopped(self, error: BaseException | None) -> None:
+        """For an app that reads bytes, only they can tell whether it had all of the reply."""
+        if error is not None and not isinstance(error, GeneratorExit):
+            self.end(error)
+            return
+        whole = False
+        with _READING:
+            whole = not self.relayed and self.body.reply().complete
+        self.end(None, None if whole else ABANDONED)
+
+    # Bytes
+
+    def first_bytes(self) -> Callable[[bytes], object]:
+        call = self._layer.operation
+        if call.request.stream:
+            call.first_chunk_at = call.first_chunk_at or time.time_ns()
+        return len if self._by_items else self.body.add
+
+    @property
+    def filters_bytes(self) -> bool:
+        return self._hide_usage and not self.relayed and not self._encoded
+
+    # Items
+
+    def relay(self, items: Any) -> Any:
+        generator = self._relay_async(items) if hasattr(items, "__anext__") else self._relay_sync(items)
+        self._relay = weakref.ref(generator)
+        return generator
+
+    def _relay_sync(self, items: Iterator[Any]) -> Iterator[Any]:
+        role, held, plain = self._role, self._held, None if self._by_items else Role.BODY
+        try:
+            for item in items:
+                if role(item) is plain and not held:
+                    yield item
+                else:
+                    yield from self._pass(item)
+        except BaseException as error:
+            self.end(error)
+            if isinstance(error, Exception):
+                yield from held
+            raise
+        self.end()
+        yield from held
+        self._object()
+
+    async def _relay_async(self, items: AsyncIterator[Any]) -> AsyncIterator[Any]:
+        role, held, plain = self._role, self._held, None if self._by_items else Role.BODY
+        try:
+            async for item in items:
+                if role(item) is plain and not held:
+                    yield item
+                else:
+                    for passed in self._pass(item):
+                        yield passed
+        except BaseException as error:
+            self.end(error)
+            for passed in held if isinstance(error, Exception) else ():
+                yield passed
+            raise
+        self.end()
+        for passed in held:
+            yield passed
+        self._object()
+
+    def _pass(self, item: Any) -> list[Any]:
+        """The items to hand on now.
+
+        The item that finishes the answer is held until the usage behind it has been read, since many apps, and the
+        client's own parsing helper, stop there.
+        """
+        role, held = self._role(item), self._held
+        if self._by_items:
+            with _READING:
+                self.body.add_event(item.to_dict())
+        self._choices_left -= role is Role.FINISH
+        shown = [] if role is Role.USAGE and self._hide_usage else [item]
+        if role is Role.TRAILER and held:
+            held.append(item)
+            return []
+        if role is Role.LAST or (role is Role.USAGE and held):
+            self.end()
+        passed = held[:]
+        held.clear()
+        if role is Role.FINISH and self._choices_left <= 0:
+            held.append(item)
+            return passed
+        return passed + shown
+
+    def _object(self) -> None:
+        if objection := self._layer.objection(None):
+            raise objection
+
+
+class _UsageFilter:
+    """Takes the usage event that we asked for out of a stream that the app reads as bytes."""
+
+    def __init__(self) -> None:
+        self.rest = b""
+
+    def __call__(self, chunk: bytes) -> bytes:
+        whole, self.rest = cut_at_event(self.rest + chunk)
+        if b"_tokens" not in whole:
+            return whole
+        return b"".join(event for event in _EVENT_END.split(whole) if not self._is_usage(event))
+
+    @staticmethod
+    def _is_usage(event: bytes) -> bool:
+        payload = parse(data_of(split_events(event)[0]))
+        return bool(payload.get("usage")) and not payload.get("choices")
+
+
+class _Tap(wrapt.ObjectProxy):  # type: ignore[type-arg]
+    """The response's byte stream, passed through."""
+
+    def __init__(self, stream: Any, watch: Watch) -> None:
+        super().__init__(stream)
+        self._self_watch = watch
+
+    def __iter__(self) -> Iterator[bytes]:
+        watch, add = self._self_watch, None
+        hide = _UsageFilter() if watch.filters_bytes else None
+        try:
+            for chunk in self.__wrapped__:
+                (add := add or watch.first_bytes())(chunk)
+                yield hide(chunk) if hide else chunk
+        except BaseException as error:
+            self._self_stop(error)
+            raise
+        self._self_stop(None)
+        if hide:
+            yield hide.rest
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        watch, add = self._self_watch, None
+        hide = _UsageFilter() if watch.filters_bytes else None
+        try:
+            async for chunk in self.__wrapped__:
+                (add := add or watch.first_bytes())(chunk)
+                yield hide(chunk) if hide else chunk
+        except BaseException as error:
+            self._self_stop(error)
+            raise
+        self._self_stop(None)
+        if hide:
+            yield hide.rest
+
+    def _self_stop(self, error: BaseException | None) -> None:
+        watch = self._self_watch
+        if not watch.relayed:
+            watch.stopped(error) if error else watch.end()
+
+    def close(self) -> None:
+        try:
+            self.__wrapped__.close()
+        finally:
+            self._self_watch.closed()
+
+    async def aclose(self) -> None:
+        try:
+            await self.__wrapped__.aclose()
+        finally:
+            self._self_watch.closed()
+
+    def __del__(self) -> None:
+        self._self_watch.closed()
+
+
+def _decode(response_type: Any, encoding: str, data: bytes) -> bytes:
+    return bytes(response_type(200, headers={"content-encoding": encoding}, content=data).content)

@@ -1,0 +1,105 @@
+"""Reads a response's bytes. They are only kept as they arrive, and read when the reply is asked for."""
+
+from __future__ import annotations
+
+import copy
+import json
+import re
+from collections.abc import Callable, Sequence
+
+from ..._core.facts import Reply
+from ..._core.faults import contained
+from .api import Api
+from .values import Json, table
+
+FOLD_BYTES = 1 << 20
+_HEAD, _TAIL = 3, 5
+_JSON = re.compile(rb"(\xef\xbb\xbf)?\s*[{\[]")
+_FOLDING = contained("read usage")
+
+
+class Body:
+    def __init__(self, api: type[Api], *, thorough: bool, decode: Callable[[bytes], bytes] | None = None) -> None:
+        """`thorough` reads every event. Otherwise plain text is skipped, unless it is needed for an estimate."""
+        self._api, self._thorough, self._decode = api, thorough, decode
+        self._chunks: list[bytes] = []
+        self._room = FOLD_BYTES
+        self._folded: Api | None = None  # has read the bytes that were let go
+        self._reply: Reply | None = None
+
+    def add(self, chunk: bytes) -> None:
+        self._chunks.append(chunk)
+        self._reply = None
+        self._room -= len(chunk)
+        if self._room < 0:
+            with _FOLDING:
+                self._fold()
+
+    def add_event(self, event: Json) -> None:
+        """For a stream whose bytes are not server-sent events."""
+        self._folded, self._reply = self._folded or self._api(), None
+        self._folded.read_event(event)
+
+    def reply(self) -> Reply:
+        if self._reply is None:
+            data = b"".join(self._chunks)
+            self._reply = self._read(self._decode(data) if self._decode and data else data)
+        return self._reply
+
+    def _read(self, data: bytes) -> Reply:
+        if self._folded is None and _JSON.match(data):
+            reader = self._api()
+            if body := parse(data):
+                reader.read_body(body)
+            return reader.reply()
+        events = split_events(data)
+        if not self._thorough and len(events) > _HEAD + _TAIL:
+            first, second = self._api.markers
+            marked = [event for event in events[_HEAD:-_TAIL] if first in event or second in event]
+            reply = self._read_events([*events[:_HEAD], *marked, *events[-_TAIL:]]).reply()
+            if reply.final_usage and reply.finish_reasons:
+                return reply
+        return self._read_events(events).reply()
+
+    def _read_events(self, events: Sequence[bytes], reader: Api | None = None) -> Api:
+        reader = reader or (copy.deepcopy(self._folded) if self._folded else self._api())
+        for event in events:
+            data = data_of(event)
+            if data.startswith(b"[DONE]"):
+                reader.read_done()
+            elif payload := data and parse(data):
+                reader.read_event(payload)
+        return reader
+
+    def _fold(self) -> None:
+        """Keeps the memory of a very long stream small."""
+        data = b"".join(self._chunks)
+        self._chunks, self._room = [data], max(FOLD_BYTES, len(data))
+        if self._decode is None and (self._folded or not _JSON.match(data)):
+            whole, rest = cut_at_event(data)
+            self._folded = self._read_events(split_events(whole), self._folded or self._api())
+            self._chunks, self._room = [rest], max(FOLD_BYTES, len(rest))
+
+
+def split_events(data: bytes) -> list[bytes]:
+    if b"\r" in data:
+        data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    return data.split(b"\n\n")
+
+
+def cut_at_event(data: bytes) -> tuple[bytes, bytes]:
+    """The events that are whole, and the start of the next."""
+    end = max(at + len(gap) if (at := data.rfind(gap)) >= 0 else 0 for gap in (b"\n\n", b"\r\n\r\n", b"\r\r"))
+    return data[:end], data[end:]
+
+
+def data_of(event: bytes) -> bytes:
+    return b"\n".join([line[5:] for line in event.split(b"\n") if line.startswith(b"data:")]).lstrip()
+
+
+def parse(data: bytes) -> Json:
+    """Empty for a body that was cut short or is not JSON, which is the client's to complain of."""
+    try:
+        return table(json.loads(data))
+    except (ValueError, RecursionError):
+        return {}

@@ -1,0 +1,56 @@
+"""Reads single values from JSON that any server may have sent, and from objects that the caller owns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+Json = Mapping[str, Any]
+
+_MAX_COUNT = 10**12
+_EMPTY: Json = {}
+
+
+def field(item: object, name: str) -> Any:
+    """The clients accept their own response objects in place of dictionaries."""
+    return item.get(name) if isinstance(item, dict) else getattr(item, name, None)
+
+
+def table(value: object) -> Json:
+    return value if isinstance(value, dict) else _EMPTY
+
+
+def items(value: object) -> Sequence[Any]:
+    """Anything else may be an iterator, which reading would use up."""
+    return value if isinstance(value, list | tuple) else ()
+
+
+def tables(value: object) -> Iterator[Json]:
+    return (item for item in items(value) if isinstance(item, dict))
+
+
+def text(value: object) -> str | None:
+    return value if isinstance(value, str) and value else None
+
+
+def number(value: object) -> float | None:
+    return value if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < _MAX_COUNT else None
+
+
+def count(value: object) -> int | None:
+    """`None` is absent, which is not zero."""
+    if value is None or (type(value) is int and 0 <= value < _MAX_COUNT):
+        return value
+    if isinstance(value, str) and value.isdecimal() and len(value) < 12:
+        return int(value)
+    found = number(value)
+    return None if found is None else int(found)
+
+
+def overwrite(known: dict[str, Any], update: Json, nested: bool = True) -> None:
+    """Streams repeat their usage, whole or in part. The latest value of each field stands."""
+    for name, value in update.items():
+        if nested and isinstance(value, dict) and isinstance(known.get(name), dict):
+            overwrite(known[name], value, nested=False)
+        elif value is not None:
+            known[name] = value

@@ -1,0 +1,194 @@
+"""Turns and tools, as an app marks them in its own code."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from types import TracebackType
+from typing import Any, ParamSpec, TypeVar, cast, overload
+from uuid import UUID
+
+from opentelemetry import context as otel_context
+
+from ._core import carried, outcome, words
+from ._core.budget import Budget, default_name
+from ._core.errors import BudgetExhausted, UsageMissing
+from ._core.failure import EFFECTS, RECEIPT_RULE, Effects, is_receipt
+from ._core.faults import warn_once
+from ._core.outcome import REASONS, Reason
+from ._core.report import Report
+from ._otel import names
+from ._runtime import tree, turns
+from ._runtime.decorating import decorate
+from ._runtime.hold import WRAPPING_UP
+from ._runtime.layers import Layer
+from ._runtime.tool_layer import ToolLayer
+from ._runtime.tools import Receipts, ToolCall
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_EXPORTABLE = (str, bool, int, float, list, tuple)
+
+
+class Turn:
+    """A turn that is running or has ended. `turn()` and `current_turn()` give one."""
+
+    __module__ = "spanledger"
+
+    def __init__(self, running: turns.Turn) -> None:
+        self._turn = running
+
+    @property
+    def report(self) -> Report:
+        """Live while the turn runs, and final once it has ended."""
+        return self._turn.report()
+
+    def mark_incomplete(
+        self, reason: Reason = "iteration_limit", *, used: float | None = None, max: float | None = None
+    ) -> None:
+        """Say that the turn gave up, whatever the model says next."""
+        known = cast(Reason, words.one_of(reason, REASONS, "reason"))
+        for name, value in (("used", used), ("max", max)):
+            if isinstance(value, str):
+                raise TypeError(f"{name} must be a number, not text")
+            if value is not None:
+                words.number(value, name)
+        if known == "iteration_limit":
+            self._turn.hit_limit(used, max)
+        else:
+            self._turn.mark(outcome.incomplete(known, used, max))
+
+    @contextmanager
+    def wrap_up(self) -> Iterator[None]:
+        """Let calls spend what the budgets' `keep_back` held back, even after a refusal. The limits still hold."""
+        token = otel_context.attach(otel_context.set_value(WRAPPING_UP, True, self._turn.context(otel_context.get_current())))
+        try:
+            yield
+        finally:
+            otel_context.detach(token)
+
+
+class _TurnBlock:
+    """What `turn()` returns: a context manager, sync or async, and a decorator."""
+
+    def __init__(self, name: str, budgets: Sequence[Budget], attributes: Mapping[str, Any]) -> None:
+        self._name, self._budgets, self._attributes = name, budgets, attributes
+        self._entered: tuple[turns.Turn, Any] | None = None
+
+    def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
+        return decorate(function, lambda *_: Layer(self._begin()))
+
+    def __enter__(self) -> Turn:
+        if self._entered:
+            raise RuntimeError("this turn() is already running. Call turn() again for each `with`")
+        running = self._begin()
+        self._entered = running, otel_context.attach(running.context())
+        return _handle(running)
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        assert self._entered is not None
+        (running, token), self._entered = self._entered, None
+        # An abandoned generator is closed from another context, where there is nothing of ours to detach.
+        if not isinstance(error, GeneratorExit) or otel_context.get_value(tree.OPERATION_KEY) is running:
+            otel_context.detach(token)
+        running.end(error)
+
+    async def __aenter__(self) -> Turn:
+        return self.__enter__()
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        self.__exit__(kind, error, trace)
+
+    def _begin(self) -> turns.Turn:
+        given = self._attributes
+        facts = {name: value if isinstance(value, _EXPORTABLE) else str(value) for name, value in given.items()}
+        return turns.Turn(self._name, tree.here(), facts=facts, keys=given, budgets=self._budgets)
+
+
+def turn(
+    name: str = "turn",
+    *,
+    budget: Budget | Sequence[Budget] | None = None,
+    attributes: Mapping[str, Any] | None = None,
+    conversation_id: str | None = None,
+) -> _TurnBlock:
+    """One unit of work, with its own totals, budgets and outcome. Use it with `with`, `async with` or `@`.
+
+    `attributes` go on the turn's span, and are the keys that budgets can be counted per.
+    """
+    if not isinstance(name, str):
+        raise TypeError('turn() takes a name first. As a decorator, write @spanledger.turn("name")')
+    budgets = [] if budget is None else list(budget) if isinstance(budget, list | tuple) else [budget]
+    if not all(isinstance(item, Budget) for item in budgets):
+        raise TypeError("budget must be a spanledger.Budget, or a list of them")
+    given = {**(attributes or {}), **({} if conversation_id is None else {names.CONVERSATION: conversation_id})}
+    return _TurnBlock(name, _named(budgets), {key: value for key, value in given.items() if value is not None})
+
+
+def _named(budgets: Sequence[Any]) -> list[Budget]:
+    named: dict[str, Budget] = {}
+    for number, budget in enumerate(budgets, 1):
+        name = budget.name or ("turn" if budget.per == "turn" else default_name(budget))
+        name = f"{name}-{number}" if name in named else name
+        named[name] = budget if name == budget.name else replace(budget, name=name)
+    return list(named.values())
+
+
+def _handle(running: turns.Turn) -> Turn:
+    if not isinstance(running.handle, Turn):
+        running.handle = Turn(running)
+    return running.handle
+
+
+def current_turn() -> Turn | None:
+    """The nearest turn that the caller is in."""
+    parent = tree.here().parent
+    return _handle(parent.turn) if parent and parent.turn else None
+
+
+def report_of(error: BaseException) -> Report | None:
+    """The report of the outermost turn that `error`, or an exception that it was raised from, has left."""
+    for cause in outcome.causes(error):
+        if (cargo := carried.find(cause)) and cargo.report:
+            return cargo.report
+        if isinstance(cause, BudgetExhausted | UsageMissing):
+            return cause.report
+    return None
+
+
+@overload
+def tool(function: Callable[P, R], /) -> Callable[P, R]: ...
+@overload
+def tool(*, name: str | None = None) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
+def tool(function: Any = None, /, *, name: str | None = None) -> Any:
+    """Give a function an exact tool span. `name` is the one that the model calls it by, if that is another."""
+    if function is None:
+        return functools.partial(tool, name=name)
+    if not callable(function):
+        raise TypeError('to name a tool, write @spanledger.tool(name="search")')
+    title = name or getattr(function, "__name__", type(function).__name__)
+    return decorate(function, lambda _, args, kwargs: ToolLayer("function", title, None, [*args, kwargs] if args else kwargs))
+
+
+def add_receipt(receipt: str) -> None:
+    """Note the id of something that the running tool has done, for the facts of a later failure."""
+    text = str(receipt).strip() if isinstance(receipt, str | int | UUID) else None
+    if text is None or not is_receipt(text):
+        # The deed is done by now, so raising would do more harm than the missing id.
+        warn_once("receipt", "add_receipt() left out an id, which must be %s.", RECEIPT_RULE)
+    elif receipts := _receipts():
+        receipts.add(text)
+
+
+def set_effects(effects: Effects) -> None:
+    """Say whether the running tool has changed anything: `none`, `possible` or `confirmed`."""
+    known = cast(Effects, words.one_of(effects, EFFECTS, "effects"))
+    if receipts := _receipts():
+        receipts.effects = known
+
+
+def _receipts() -> Receipts | None:
+    return next((node.receipts for node in tree.here().above if isinstance(node, ToolCall | turns.Turn)), None)

@@ -1,0 +1,166 @@
+"""The settings in force. Arguments come before the environment, and that before the file."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from .._core import words
+from .._core.budget import ACTIONS, Budget, default_name
+from . import values
+
+CONTENT = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
+CONFIG = "SPANLEDGER_CONFIG"
+VARIABLES = {
+    "SPANLEDGER_BUDGET": "budget",
+    "SPANLEDGER_ON_EXHAUSTED": "on_exhausted",
+    "SPANLEDGER_REQUIRE_USAGE": "require_usage",
+    "SPANLEDGER_STREAM_USAGE": "stream_usage",
+    "SPANLEDGER_STORE_URL": "store_url",
+    "SPANLEDGER_ON_OUTAGE": "on_outage",
+    CONTENT: "content",
+}
+FILE_VERSION = 1
+MAX_FILE_BYTES = 1 << 20
+_FILE_KEYS = ("version", "budget", "on_exhausted", "require_usage", "stream_usage", "prices", "store")
+_CONTENT_MODES = ("no_content", "span_only", "event_only", "span_and_event")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    budgets: tuple[Budget, ...] = ()
+    prices: Mapping[str, Mapping[str, Decimal]] = field(default_factory=dict)
+    require_usage: bool = False
+    stream_usage: bool = True
+    store_url: str | None = field(default=None, repr=False)
+    on_outage: str = "local"
+    content: str = "no_content"
+
+
+def load(environ: Mapping[str, str] = os.environ, **arguments: Any) -> tuple[Settings, list[str]]:
+    """The settings, less each one that is malformed, and a message for each of those."""
+    reader = _Reader()
+    given = {name: value for name, value in arguments.items() if value is not None}
+    config = given.pop("config", None)
+    if path := config or environ.get(CONFIG, "").strip():
+        reader.read_file(Path(path), "config" if config else CONFIG)
+    reader.read_environment(environ)
+    for name, value in given.items():
+        reader.read(f"instrument({name}=...)", name, value)
+    if reader.settings.store_url and importlib.util.find_spec("redis") is None:
+        reader.problems.append("the store url needs the redis package: install spanledger with its 'redis' extra")
+        reader.settings = replace(reader.settings, store_url=None)
+    return reader.settings, reader.problems
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.settings = Settings()
+        self.problems: list[str] = []
+        self._default_action = "alert"
+
+    @contextmanager
+    def _at(self, place: str) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            self.problems.append(f"{place}: {error}")
+
+    def read_file(self, path: Path, setting: str) -> None:
+        document: dict[str, Any] = {}
+        with self._at(f"{setting}: {words.quote(path.name)}"):
+            document = _parse(path)
+        name = words.quote(path.name).strip("'")
+        sections: dict[str, Any] = {}
+        for key, value in document.items():
+            with self._at(name):
+                values.put(sections, words.one_of(key, _FILE_KEYS, "key"), value)
+        if sections.pop("version", FILE_VERSION) != FILE_VERSION:
+            self.problems.append(f"{name}: this release reads only version = {FILE_VERSION}")
+            return
+        for key in filter(sections.__contains__, _FILE_KEYS):
+            self.read(f"{name}: {key}", key, sections[key])
+
+    def read_environment(self, environ: Mapping[str, str]) -> None:
+        for variable, name in VARIABLES.items():
+            if value := environ.get(variable, "").strip().strip("\"'").strip():
+                self.read(variable, name, value)
+        known = (*VARIABLES, CONFIG)
+        for variable in environ:
+            if variable.upper().startswith("SPANLEDGER_") and variable not in known:
+                tails = {name.removeprefix("SPANLEDGER_"): name for name in known}
+                if guess := words.nearest(variable.upper().removeprefix("SPANLEDGER_"), tails, 0.8):
+                    self.problems.append(f"unknown setting {words.quote(variable)}. Did you mean {tails[guess]}?")
+
+    def read(self, place: str, name: str, value: Any) -> None:
+        with self._at(place):
+            match name:
+                case "budget" if isinstance(value, str):
+                    self._add_budgets(place, [{**values.limits(value), "action": self._default_action}])
+                case "budget" | "budgets":
+                    self._add_budgets(place, value if isinstance(value, list | tuple) else [value])
+                case "on_exhausted":
+                    self._set_default_action(words.one_of(value, ACTIONS, "action"))
+                case "prices":
+                    self._add_prices(place, values.table(value))
+                case "store":
+                    for key, item in values.table(value, ("url", "on_outage")).items():
+                        self.read(f"{place}.{key}", "store_url" if key == "url" else key, item)
+                case "store_url":
+                    self._set(store_url=values.redis_url(value))
+                case "on_outage":
+                    self._set(on_outage=words.one_of(value, ("local", "refuse"), "on_outage"))
+                case "content":
+                    mode = "no_content" if value.lower() == "false" else value
+                    self._set(content=words.one_of(mode, _CONTENT_MODES, "value"))
+                case _:
+                    self._set(**{name: words.flag(value, name)})
+
+    def _set(self, **changes: Any) -> None:
+        self.settings = replace(self.settings, **changes)
+
+    def _add_budgets(self, place: str, given: Sequence[object]) -> None:
+        """A budget replaces one of the same name from a source of lower precedence."""
+        added: dict[str | None, Budget] = {}
+        for number, item in enumerate(given, 1):
+            with self._at(f"{place} {number}" if len(given) > 1 else place):
+                budget = item if isinstance(item, Budget) else values.budget(item)
+                if budget.name in added:
+                    raise ValueError(f"two budgets are named {budget.name!r}. Give each its own name")
+                name = budget.name or default_name(budget)
+                name = f"{name}-{number}" if name in added else name
+                added[name] = replace(budget, name=name)
+        self._set(budgets=tuple({**{budget.name: budget for budget in self.settings.budgets}, **added}.values()))
+
+    def _set_default_action(self, action: Any) -> None:
+        self._default_action = action
+        budgets = self.settings.budgets
+        self._set(budgets=tuple(replace(b, action=action) if b.name == "default" else b for b in budgets))
+
+    def _add_prices(self, place: str, models: Mapping[str, object]) -> None:
+        for model, rates in models.items():
+            with self._at(f"{place}.{words.quote(model)}"):
+                self._set(prices={**self.settings.prices, model.strip().lower(): values.rates(rates)})
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    try:
+        with path.expanduser().open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_FILE_BYTES + 1)
+        if len(text) > MAX_FILE_BYTES:
+            raise ValueError("the file is larger than 1 MiB")
+        return tomllib.loads(text)
+    except (OSError, RuntimeError) as error:
+        cause = "it nests too deeply" if isinstance(error, RecursionError) else getattr(error, "strerror", error)
+        raise ValueError(f"cannot read {str(path)!r}: {cause}") from None
+    except UnicodeDecodeError:
+        raise ValueError("the file is not UTF-8 text. Save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(f"not valid TOML: {error}") from None

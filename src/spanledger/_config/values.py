@@ -1,0 +1,85 @@
+"""Reads single settings. Each function raises a `ValueError` that names the cause and the fix."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import fields
+from decimal import Decimal
+from typing import Any
+from urllib.parse import urlsplit
+
+from .._core import words
+from .._core.budget import DIMENSIONS, Budget
+from .._core.prices import RATE_NAMES
+
+_BUDGET_KEYS = tuple(field.name for field in fields(Budget))
+_MAX_LIMITS_TEXT = 1000
+
+
+def put(into: dict[str, Any], key: str, value: object) -> None:
+    if key in into:
+        raise ValueError(f"{key} is given twice")
+    into[key] = value
+
+
+def table(value: object, keys: Collection[str] | None = None) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise ValueError(f"expected a table of keys and values, not {type(value).__name__}")
+    result: dict[str, Any] = {}
+    for key, item in value.items():
+        put(result, str(key) if keys is None else words.one_of(key, keys, "key"), item)
+    return result
+
+
+def budget(value: object) -> Budget:
+    return Budget(**table(value, _BUDGET_KEYS))
+
+
+def limits(text: str) -> dict[str, Any]:
+    """Read `cost_usd=0.50,model_calls=20`."""
+    if len(text) > _MAX_LIMITS_TEXT:
+        raise ValueError(f"longer than {_MAX_LIMITS_TEXT} characters")
+    result: dict[str, Any] = {}
+    for item in filter(None, re.split(r"[,;\s]+", re.sub(r"\s*=\s*", "=", text))):
+        name, equals, value = item.partition("=")
+        if not equals:
+            raise ValueError(
+                f"{words.quote(item)} is not NAME=NUMBER. Write limits like cost_usd=0.50,tokens=20000, "
+                "with a point for decimals and nothing between thousands"
+            )
+        put(result, words.one_of(name, (*DIMENSIONS, "warn_at"), "limit"), value)
+    return result
+
+
+def rates(value: object) -> dict[str, Decimal]:
+    if isinstance(value, Mapping) and any(isinstance(item, Mapping) for item in value.values()):
+        raise ValueError('a model name with a dot needs quotes, as in [prices."gpt-4.1"]')
+    given = {name: words.number(rate, name) for name, rate in table(value, RATE_NAMES).items()}
+    for name in ("input_mtok", "output_mtok"):
+        if name not in given:
+            raise ValueError(f"{name} is missing. Give it in dollars for a million tokens, or 0 if they are free")
+    if "cache_write_1h_mtok" in given:
+        given.setdefault("cache_write_mtok", given["input_mtok"])
+    return given
+
+
+def redis_url(value: object) -> str:
+    """The error leaves the URL out, as it may hold a password."""
+    try:
+        scheme, separator, rest = str(value).strip().partition("://")
+        url = scheme.lower() + separator + rest
+        parts = urlsplit(url)
+        valid = bool(separator) and parts.scheme in ("redis", "rediss", "unix") and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid:
+        raise ValueError("not a Redis URL. Write it like redis://localhost:6379/0, and percent-encode a password")
+    return url
+
+
+def hide_password(url: str) -> str:
+    scheme, separator, rest = url.partition("://") if "://" in url else ("", "", url)
+    rest = re.sub(r"(?i)([?&][^=&]*(?:password|key|token|secret)[^=&]*=)[^&]*", r"\1***", rest)
+    _, at, place = rest.rpartition("@")
+    return f"{scheme}{separator}{'***@' if at else ''}{place}"

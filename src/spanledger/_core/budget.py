@@ -1,0 +1,143 @@
+"""A budget: its limits, whom they apply to, for how long, and what happens at the limit."""
+
+from __future__ import annotations
+
+import calendar
+import math
+import time
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from . import words
+
+# Amounts are vectors in this order. The first four are estimated before a call; the rest are counts.
+DIMENSIONS = ("cost_usd", "tokens", "input_tokens", "output_tokens", "model_calls", "tool_calls", "tool_rounds")
+COST, MODEL_CALLS, TOOL_CALLS, TOOL_ROUNDS = 0, 4, 5, 6
+METERED = 4
+NANO = 10**9
+"""Budgets count money in nanodollars, which Redis's scripts hold exactly up to nine million dollars."""
+
+SCOPES = ("turn", "trace", "conversation", "all")
+ACTIONS = ("alert", "stop")
+WINDOWS = ("minute", "hour", "day", "month")
+_SECONDS = {"minute": 60, "hour": 3600, "day": 86400}
+_PREFIXES = ("baggage", "attribute")
+_MAX_NAME = 200
+
+Amounts = tuple[int, ...]
+NOTHING: Amounts = (0,) * len(DIMENSIONS)
+
+
+class Limit(NamedTuple):
+    dimension: int
+    max: int
+    warn: int
+    working: int  # `max`, less what is kept back for wrapping up
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    """Limits on spending. Reaching a limit is fine; passing it, or being refused, exhausts the budget.
+
+    `per` is `turn`, `trace`, `conversation`, `all`, a key of the turn's attributes or LangChain's metadata, or
+    `baggage:KEY`. `keep_back` is the share of each limit on model calls that only `Turn.wrap_up()` may spend.
+    """
+
+    cost_usd: float | None = None
+    tokens: int | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    model_calls: int | None = None
+    tool_calls: int | None = None
+    tool_rounds: int | None = None
+    action: Literal["alert", "stop"] = "alert"
+    warn_at: float = 0.8
+    keep_back: float = 0.0
+    name: str | None = None
+    per: str = "turn"
+    window: Literal["minute", "hour", "day", "month"] | None = None
+
+    def __post_init__(self) -> None:
+        clean = {name: _limit(name, getattr(self, name)) for name in DIMENSIONS if getattr(self, name) is not None}
+        if not clean:
+            raise ValueError(f"a budget needs a limit: one of {', '.join(DIMENSIONS)}")
+        vars(self).update(
+            clean,
+            action=words.one_of(self.action, ACTIONS, "action"),
+            warn_at=_share("warn_at", self.warn_at),
+            keep_back=_share("keep_back", self.keep_back),
+            name=None if self.name is None else _text("name", self.name),
+            per=_scope(self.per),
+            window=None if self.window is None else words.one_of(self.window, WINDOWS, "window"),
+        )
+        if self.window and self.per == "turn":
+            raise ValueError('a budget per turn has no window. Set per = "all" or a key, or leave window out')
+
+    @cached_property
+    def _limits(self) -> tuple[Limit, ...]:
+        limits = []
+        for dimension, name in enumerate(DIMENSIONS):
+            if (value := getattr(self, name)) is not None:
+                most = round(value * NANO) if dimension == COST else value
+                kept = _part(most, self.keep_back) if dimension <= MODEL_CALLS else 0
+                limits.append(Limit(dimension, most, max(1, _part(most, self.warn_at)), most - kept))
+        return tuple(limits)
+
+
+def shown(dimension: int, amount: int) -> float:
+    """An amount in the unit in which its limit was given."""
+    return amount / NANO if dimension == COST else amount
+
+
+def default_name(budget: Budget) -> str:
+    return "default" if budget.per == "turn" else "-".join(filter(None, (budget.per, budget.window)))
+
+
+def window_of(window: str, now: float) -> tuple[int, int]:
+    """The start and end of the UTC window that holds `now`."""
+    if window in _SECONDS:
+        start = int(now) // _SECONDS[window] * _SECONDS[window]
+        return start, start + _SECONDS[window]
+    year, month = time.gmtime(now)[:2]
+    start = calendar.timegm((year, month, 1, 0, 0, 0))
+    return start, start + calendar.monthrange(year, month)[1] * 86400
+
+
+def _part(whole: int, share: float) -> int:
+    return math.ceil(round(whole * share, 6))
+
+
+def _limit(name: str, value: object) -> float:
+    limit = words.number(value, name)
+    if name == "cost_usd":
+        return float(limit)
+    if limit != int(limit):
+        raise ValueError(f"{name} must be a whole number, not {words.quote(value)}")
+    return int(limit)
+
+
+def _share(name: str, value: object) -> float:
+    share = float(words.number(value, name))
+    if share > 1:
+        raise ValueError(f"{name} is a share of the limit, from 0 to 1, not {words.quote(value)}")
+    return share
+
+
+def _text(name: str, value: object) -> str:
+    if not isinstance(value, str) or not 0 < len(value.strip()) <= _MAX_NAME or not value.strip().isprintable():
+        raise ValueError(f"{name} must be printable text of 1 to {_MAX_NAME} characters, not {words.quote(value)}")
+    return value.strip()
+
+
+def _scope(value: object) -> str:
+    per = _text("per", value)
+    if per.lower() in SCOPES:
+        return per.lower()
+    prefix, colon, key = per.partition(":")
+    if colon and words.nearest(prefix.strip().lower(), _PREFIXES, 0.75):
+        return f"{words.one_of(prefix, _PREFIXES, 'prefix')}:{_text('the key in per', key)}"
+    # Any word could be a key, but a typing slip would silently put all calls in one bucket.
+    if per.isalpha() and (guess := words.nearest(per.lower(), SCOPES, 0.75)):
+        raise ValueError(f"unknown scope {per!r}. Did you mean {guess!r}? For a key, write 'attribute:{per}'")
+    return per

@@ -1,0 +1,43 @@
+"""The two exceptions that spanledger can raise on the call path. Both are opt-in."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .report import Report
+
+
+# RuntimeError, because LangGraph's RetryPolicy does not retry one.
+class BudgetExhausted(RuntimeError):
+    """A budget with `action="stop"` refused a model call or a tool before it began."""
+
+    __module__ = "spanledger"
+
+    budget: str
+    """The budget's name."""
+    per: str
+    key: str | None
+    dimension: str
+    """The limit that refused, such as `cost_usd`."""
+    used: float
+    max: float
+    report: Report | None = None
+
+    def __init__(self, message: str, **fields: Any) -> None:
+        super().__init__(message)
+        vars(self).update(fields)
+
+
+class UsageMissing(RuntimeError):
+    """A call finished without reporting its usage, and usage is required."""
+
+    __module__ = "spanledger"
+
+    response: Any = None
+    """What the call returned. `None` for a stream, whose chunks were delivered, and for a later call of the turn."""
+    report: Report | None = None
+
+    def __init__(self, message: str, **fields: Any) -> None:
+        super().__init__(message)
+        vars(self).update(fields)

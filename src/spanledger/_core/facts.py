@@ -1,0 +1,105 @@
+"""What adapters tell us about a model call, in no library's terms."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+PICO = 10**12
+"""Money is a whole number of picodollars, which holds any per-token rate exactly."""
+
+EMBEDDINGS = "embeddings"
+
+
+@dataclass(slots=True)
+class Usage:
+    """The tokens that one model billed. Every detail is a part of `input` or `output`."""
+
+    input: int = 0
+    output: int = 0
+    cache_read: int = 0
+    cache_write: int = 0
+    cache_write_1h: int = 0
+    reasoning: int = 0
+    input_audio: int = 0
+    output_audio: int = 0
+    web_searches: int = 0
+    model: str | None = None  # when it is not the model that replied
+    stated_cost: int | None = None
+
+    def __post_init__(self) -> None:
+        # Servers do report details that exceed their totals. The totals are trusted.
+        if self.cache_read or self.cache_write or self.input_audio:
+            self.cache_read = min(self.cache_read, self.input)
+            self.cache_write = min(self.cache_write, self.input - self.cache_read)
+            self.input_audio = min(self.input_audio, self.input - self.cache_read - self.cache_write)
+        if self.cache_write_1h or self.reasoning or self.output_audio:
+            self.cache_write_1h = min(self.cache_write_1h, self.cache_write)
+            self.reasoning = min(self.reasoning, self.output)
+            self.output_audio = min(self.output_audio, self.output - self.reasoning)
+
+
+@dataclass(slots=True)
+class ToolRequest:
+    id: str | None
+    name: str
+    arguments: object = ""
+
+
+Answers = Mapping[str, bool]
+"""The ids of the tool calls that a request answers, and whether each answer is an error."""
+
+
+class Prompt(NamedTuple):
+    """The caller's own objects. They are read only for an estimate, a resend or content capture."""
+
+    messages: object = None
+    system: object = None
+    tools: object = None
+
+
+class Endpoint(NamedTuple):
+    provider: str
+    url: str | None = None
+    host: str | None = None
+    port: int | None = None
+
+
+@dataclass(slots=True)
+class Request:
+    operation: str
+    endpoint: Endpoint
+    model: str | None
+    prompt: Prompt
+    stream: bool = False
+    max_output: int | None = None
+    choices: int = 1
+    temperature: float | None = None
+    top_p: float | None = None
+    tier: str | None = None
+    offers_tools: bool = False
+    forces_tool: bool = False
+    continues: bool = False  # the server holds the history, so the prompt is only what is new
+    answers: Answers = field(default_factory=dict)
+    keys: Mapping[str, Any] | None = None
+
+
+@dataclass(slots=True)
+class Reply:
+    id: str | None = None
+    model: str | None = None
+    tier: str | None = None
+    speed: str | None = None
+    usage: Sequence[Usage] = ()
+    final_usage: bool = False  # false for a count that a stream would have gone on to raise
+    complete: bool = False
+    queued: bool = False  # a background response that is still to run
+    error: str | None = None  # a failure that came as a value
+    finish_reasons: list[str] = field(default_factory=list)
+    tool_requests: list[ToolRequest] = field(default_factory=list)
+    text: list[str] = field(default_factory=list)
+    thinking: list[str] = field(default_factory=list)
+
+
+ReplySource = Callable[[], Reply]

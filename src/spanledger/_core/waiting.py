@@ -1,0 +1,120 @@
+"""The state machine behind inferred loops: which open loop, if any, does a call belong to?
+
+It is pure. It holds opaque items, reads an injected clock, and leaves spans and locking to its caller.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import Generic, NamedTuple, TypeVar
+
+MAX_WAITS = 4096
+IDLE_S = 600
+
+T = TypeVar("T", bound=Hashable)
+
+
+class Place(NamedTuple):
+    """Where a piece of work runs."""
+
+    scope: Hashable | None  # the operation of ours that it is in
+    root: Hashable | None  # its local root span
+    strand: tuple[int, ...]  # its thread or task, then the ones that started that
+
+    @property
+    def anchor(self) -> Hashable | None:
+        return self.scope if self.scope is not None else self.root
+
+
+class _Wait(NamedTuple):
+    place: Place
+    keys: tuple[Hashable, ...]
+
+
+class Waiting(Generic[T]):
+    """Loops that wait for the answers to their tool calls, or for a failed request to be sent again."""
+
+    def __init__(self, clock: Callable[[], float], *, limit: int = MAX_WAITS, idle_s: float = IDLE_S) -> None:
+        self._clock, self._limit, self._idle_s = clock, limit, idle_s
+        self._waits: dict[T, _Wait] = {}
+        self._active: dict[T, float] = {}  # least recently active first
+        self._index: dict[Hashable, dict[T, None]] = {}
+
+    def __len__(self) -> int:
+        return len(self._waits)
+
+    def add(self, item: T, place: Place, ids: Iterable[str], *, resend: bool, side_calls: bool) -> T | None:
+        """Start waiting for `ids`. Returns the item that had to go to make room, if one did."""
+        keys: list[Hashable] = [("id", id_) for id_ in dict.fromkeys(ids)]
+        for topic, wanted in (("near", True), ("resend", resend), ("side", side_calls)):
+            if wanted:
+                keys += [(topic, place.anchor, place.strand[0]), (topic, place.anchor, None)]
+        self._waits[item] = _Wait(place, tuple(keys))
+        self._active[item] = self._clock()
+        for key in keys:
+            self._index.setdefault(key, {})[item] = None
+        if len(self._waits) <= self._limit:
+            return None
+        oldest = next(iter(self._active))
+        self.remove(oldest)
+        return oldest
+
+    def remove(self, item: T) -> bool:
+        """False if it was not waiting, so that of two callers only one goes on to close it."""
+        wait = self._waits.pop(item, None)
+        if wait is None:
+            return False
+        del self._active[item]
+        for key in wait.keys:
+            del self._index[key][item]
+            if not self._index[key]:
+                del self._index[key]
+        return True
+
+    def touch(self, item: T) -> None:
+        if self._active.pop(item, None) is not None:
+            self._active[item] = self._clock()
+
+    def idle(self) -> list[T]:
+        since = self._clock() - self._idle_s
+        return [item for item, active in self._active.items() if active <= since]
+
+    def items(self) -> list[T]:
+        return list(self._waits)
+
+    def answered_by(self, ids: Iterable[str], place: Place) -> T | None:
+        """The one loop that waits for these ids. Where servers reuse ids, only the caller's place can tell."""
+        found = next((list(items) for id_ in ids if (items := self._index.get(("id", id_)))), [])
+        if len(found) > 1:
+            found = [item for item in found if self._waits[item].place.anchor == place.anchor]
+        if len(found) > 1:
+            found = [item for item in found if self._waits[item].place.strand[0] == place.strand[0]]
+        return found[0] if len(found) == 1 else None
+
+    def may_resend(self, place: Place) -> bool:
+        return self._latest("resend", place) is not None
+
+    def resent(self, fingerprint: str, place: Place) -> T | None:
+        """The loop whose first request failed and is being sent again. Equal prompts from elsewhere are not it."""
+        for item in self._index.get(("id", fingerprint), ()):
+            was = self._waits[item].place
+            if was.anchor == place.anchor and (place.anchor is not None or was.strand[0] in place.strand):
+                return item
+        return None
+
+    def beside(self, place: Place) -> T | None:
+        """The open round that a call with no tools is a side call of."""
+        return self._latest("side", place)
+
+    def nearby(self, place: Place) -> T | None:
+        """The loop that a tool with no call id most likely runs for."""
+        return self._latest("near", place)
+
+    def _latest(self, topic: str, place: Place) -> T | None:
+        if not self._waits:
+            return None
+        anchor = place.anchor
+        for strand in place.strand if anchor is None else (*place.strand, None):
+            if items := self._index.get((topic, anchor, strand)):
+                return next(reversed(items))
+        return None

@@ -1,0 +1,172 @@
+"""Turns spanledger on and off, from code or as OpenTelemetry's entry points."""
+
+from __future__ import annotations
+
+import atexit
+import gc
+import os
+import weakref
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, ClassVar, Literal
+
+from opentelemetry.instrumentation.instrumentor import BaseInstrumentor  # type: ignore[attr-defined]
+from opentelemetry.metrics import MeterProvider
+from opentelemetry.trace import TracerProvider
+
+from ._adapters.clients import sdks, seam
+from ._adapters.langchain import chains, graphs, middleware, models, tools
+from ._config.settings import load
+from ._core.budget import Budget
+from ._core.faults import contained
+from ._core.lock import LOCK
+from ._runtime import background, foreign, lifecycle, state
+from ._runtime.patches import Patch, Patches
+from ._runtime.processor import BudgetSpanProcessor
+from ._runtime.wrapping import Arguments, Keywords
+
+_processed: weakref.WeakSet[TracerProvider] = weakref.WeakSet()
+
+
+def _add_processor(provider: TracerProvider) -> None:
+    add = getattr(provider, "add_span_processor", None)
+    with LOCK:
+        if add and _sdk.active and provider not in _processed:
+            _processed.add(provider)
+            add(BudgetSpanProcessor())
+
+
+def _get_tracer(wrapped: Any, provider: Any, args: Arguments, kwargs: Keywords) -> Any:
+    """A provider that is set after `instrument()` gets our processor before the app's first span."""
+    with contained("add the span processor"):
+        if (runtime := state.existing()) and provider is runtime.spans.provider:
+            runtime.spans.announce(provider)
+    return wrapped(*args, **kwargs)
+
+
+def _shutdown(wrapped: Any, provider: Any, args: Arguments, kwargs: Keywords) -> Any:
+    """Our processor would hear of the shutdown only after the exporters before it had closed."""
+    if (runtime := state.existing()) and provider in (runtime.spans.provider, runtime.metrics.provider):
+        lifecycle.end_everything()
+    return wrapped(*args, **kwargs)
+
+
+_sdk = Patches([
+    Patch("opentelemetry.sdk.trace", "TracerProvider.get_tracer", _get_tracer),
+    Patch("opentelemetry.sdk.trace", "TracerProvider.shutdown", _shutdown),
+    Patch("opentelemetry.sdk.metrics", "MeterProvider.shutdown", _shutdown),
+])  # fmt: skip
+
+
+def _start() -> None:
+    if not _sdk.active:
+        _sdk.apply()
+        gc.callbacks.append(background.on_collection)
+        atexit.register(lifecycle.end_everything)
+        state.provider_hooks.append(_add_processor)
+    with contained("add the span processor"):
+        spans = state.current().spans
+        spans.announce(spans.provider)
+
+
+def _stop() -> None:
+    lifecycle.end_inferred()
+    _sdk.remove()
+    gc.callbacks.remove(background.on_collection)
+    atexit.unregister(lifecycle.end_everything)
+    state.provider_hooks.remove(_add_processor)
+    state.reset()
+
+
+class _Instrumentor(BaseInstrumentor):
+    library: ClassVar[str]
+    patches: ClassVar[Sequence[Patches]]
+
+    def instrumentation_dependencies(self) -> Collection[str]:
+        return ()  # The library is patched if and when the app imports it.
+
+    def _instrument(self, **kwargs: Any) -> None:
+        providers = kwargs.get("tracer_provider"), kwargs.get("meter_provider")
+        if any(providers):
+            state.configure(state.current().settings, *providers)
+        _start()
+        foreign.traced_libraries.add(self.library)
+        for patches in self.patches:
+            patches.apply()
+
+    def _uninstrument(self, **kwargs: Any) -> None:
+        for patches in self.patches:
+            patches.remove()
+        foreign.traced_libraries.discard(self.library)
+        if not foreign.traced_libraries:
+            _stop()
+
+
+class OpenAIInstrumentor(_Instrumentor):
+    library = "openai"
+    patches = (Patches(seam.patches(sdks.OPENAI)),)
+
+
+class AnthropicInstrumentor(_Instrumentor):
+    library = "anthropic"
+    patches = (Patches(seam.patches(sdks.ANTHROPIC)),)
+
+
+class LangChainInstrumentor(_Instrumentor):
+    library = "langchain"
+    patches = (
+        Patches([*models.PATCHES, *tools.PATCHES, *graphs.PATCHES, *middleware.PATCHES, *chains.PATCHES]),
+        models.caches,
+        chains.agents,
+    )
+
+
+INSTRUMENTORS = (OpenAIInstrumentor, AnthropicInstrumentor, LangChainInstrumentor)
+
+
+def instrument(
+    *,
+    tracer_provider: TracerProvider | None = None,
+    meter_provider: MeterProvider | None = None,
+    config: str | os.PathLike[str] | None = None,
+    budgets: Sequence[Budget] | None = None,
+    prices: Mapping[str, Mapping[str, float]] | None = None,
+    require_usage: bool | None = None,
+    stream_usage: bool | None = None,
+    store_url: str | None = None,
+    on_outage: Literal["local", "refuse"] | None = None,
+) -> None:
+    """Trace the OpenAI, Anthropic and LangChain clients, whether the app has imported them yet or not.
+
+    Arguments come before the environment, and that before the `config` file. Calling it again replaces the settings
+    for turns that begin afterwards. A malformed setting raises `ValueError`, and nothing is changed.
+    """
+    settings, problems = load(
+        config=config,
+        budgets=budgets,
+        prices=prices,
+        require_usage=require_usage,
+        stream_usage=stream_usage,
+        store_url=store_url,
+        on_outage=on_outage,
+    )
+    if problems:
+        raise ValueError("\n".join(problems))
+    state.configure(settings, tracer_provider, meter_provider)
+    enable()
+
+
+def enable() -> None:
+    """With the settings that are in force."""
+    disabled = os.environ.get("OTEL_PYTHON_DISABLED_INSTRUMENTATIONS", "").lower().replace(" ", "").split(",")
+    for kind in INSTRUMENTORS:
+        if not kind().is_instrumented_by_opentelemetry and f"spanledger_{kind.library}" not in disabled:
+            kind().instrument()
+    if foreign.traced_libraries:
+        _start()
+
+
+def uninstrument() -> None:
+    """Stop tracing new calls, and end the inferred turns that are open. Work in flight still ends as usual."""
+    for kind in INSTRUMENTORS:
+        if kind().is_instrumented_by_opentelemetry:
+            kind().uninstrument()

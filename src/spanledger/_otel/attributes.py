@@ -1,0 +1,138 @@
+"""Facts, as span attributes."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .._core.facts import EMBEDDINGS, PICO, Reply, Request
+from .._core.ledger import Entry, Ledger, Totals
+from .._core.outcome import Ending, amount, explain
+from .._core.report import BudgetUse
+from . import names
+
+Attributes = dict[str, Any]
+
+
+def present(attributes: Attributes) -> Attributes:
+    return {name: value for name, value in attributes.items() if value is not None}
+
+
+def of_request(request: Request) -> Attributes:
+    return present({
+        names.OPERATION: request.operation,
+        names.PROVIDER: request.endpoint.provider,
+        names.REQUEST_MODEL: request.model,
+        names.SERVER_ADDRESS: request.endpoint.host,
+        names.SERVER_PORT: request.endpoint.port,
+        names.REQUEST_STREAM: request.stream or None,
+        names.REQUEST_MAX_TOKENS: request.max_output,
+        names.REQUEST_CHOICES: request.choices if request.choices > 1 else None,
+        names.REQUEST_TEMPERATURE: request.temperature,
+        names.REQUEST_TOP_P: request.top_p,
+    })  # fmt: skip
+
+
+def of_call(entry: Entry, reply: Reply) -> Attributes:
+    total = Totals()
+    total.add(entry)
+    attributes = {
+        names.USAGE_SOURCE: entry.source,
+        names.COST: None if total.unpriced_calls else (total.cost or 0) / PICO,
+        names.RESPONSE_MODEL: reply.model,
+        names.RESPONSE_ID: reply.id,
+        names.FINISH_REASONS: reply.finish_reasons or None,
+        names.HTTP_STATUS: entry.http_status,
+        names.REQUEST_ID: entry.request_id,
+        names.USAGE_UNCERTAIN: entry.uncertain or None,
+        names.SERVICE_TIER: reply.tier if entry.provider in ("openai", "azure.ai.openai") else None,
+    }
+    if entry.source == "provider":
+        attributes[names.INPUT_TOKENS] = total.input
+        attributes[names.OUTPUT_TOKENS] = None if entry.operation == EMBEDDINGS else total.output
+        attributes[names.CACHE_READ_TOKENS] = total.cache_read or None
+        attributes[names.CACHE_WRITE_TOKENS] = total.cache_write or None
+        attributes[names.REASONING_TOKENS] = total.reasoning or None
+    elif entry.source == "estimated":
+        attributes[names.ESTIMATED_INPUT_TOKENS] = sum(charge.usage.input for charge in entry.charges)
+        attributes[names.ESTIMATED_OUTPUT_TOKENS] = sum(charge.usage.output for charge in entry.charges)
+    if len(entry.charges) > 1 and len({charge.model for charge in entry.charges}) > 1:
+        parts = Ledger()
+        parts.add(entry)
+        attributes[names.USAGE_BY_MODEL] = by_model(parts.by_model)
+    return present(attributes)
+
+
+def of_totals(totals: Totals) -> Attributes:
+    attributes: Attributes = {
+        names.TOTAL_INPUT_TOKENS: totals.input,
+        names.TOTAL_OUTPUT_TOKENS: totals.output,
+        names.TOTAL_ESTIMATED_TOKENS: totals.estimated_tokens,
+        names.TOTAL_MODEL_CALLS: totals.model_calls,
+        names.TOTAL_TOOL_CALLS: totals.tool_calls,
+        names.TOTAL_TOOL_ROUNDS: totals.tool_rounds,
+        names.TOTAL_ESTIMATED_CALLS: totals.estimated_calls,
+        names.TOTAL_UNPRICED_CALLS: totals.unpriced_calls,
+        names.TOTAL_EXACT: totals.exact,
+    }
+    if totals.cost is not None:
+        attributes[names.TOTAL_COST] = totals.cost / PICO
+    return attributes
+
+
+def by_model(models: Mapping[str, Totals]) -> str:
+    rows = {
+        model: present({
+            "input_tokens": totals.input,
+            "output_tokens": totals.output,
+            "estimated_tokens": totals.estimated_tokens,
+            "model_calls": totals.model_calls,
+            "cost_usd": None if totals.cost is None else totals.cost / PICO,
+        })
+        for model, totals in models.items()
+    }  # fmt: skip
+    return json.dumps(rows, separators=(",", ":"), sort_keys=True)
+
+
+def of_ending(ending: Ending) -> Attributes:
+    if ending.failure is None:
+        return {names.OUTCOME: ending.outcome}
+    return present({
+        names.OUTCOME: ending.outcome,
+        names.ERROR_TYPE: ending.error_type,
+        names.FAILURE_REASON: ending.reason,
+        names.FAILURE_FACTS: ending.failure.to_json(),
+    })  # fmt: skip
+
+
+def of_budget(use: BudgetUse) -> Attributes:
+    return {
+        names.BUDGET_NAME: use.name,
+        names.BUDGET_DIMENSION: use.dimension,
+        names.BUDGET_USED: use.used,
+        names.BUDGET_MAX: use.max,
+    }
+
+
+def of_keys(uses: Sequence[BudgetUse]) -> Attributes:
+    """Each key under its own name too, so that one search finds a tenant's turns and its budget spans."""
+    attributes: Attributes = {}
+    for use in uses:
+        if use.key is not None and use.per != "trace":
+            attributes.setdefault(names.BUDGET_KEY, use.key)
+            if use.per != "conversation":
+                attributes[use.per.removeprefix("baggage:").removeprefix("attribute:")] = use.key
+    return attributes
+
+
+def description(ending: Ending, totals: Totals | None) -> str:
+    """The status description: why it stopped and what it had spent."""
+    why = explain(ending).removeprefix("it ")
+    why = why if ending.outcome == "failed" else f"incomplete: {why}"
+    if totals is None or not totals.has_calls:
+        return why
+    tokens = totals.input + totals.output + totals.estimated_tokens
+    cost = "an unknown cost" if totals.cost is None else amount(totals.cost / PICO, "cost_usd")
+    calls = f"{totals.model_calls} model call{'s' * (totals.model_calls != 1)}"
+    return f"{why}; spent {cost} and {tokens:,} tokens in {calls}{'' if totals.exact else ' (not exact)'}"

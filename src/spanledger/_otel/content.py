@@ -1,0 +1,110 @@
+"""Prompts, replies and tool data in the conventions' format. Used only under the content-capture setting."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from opentelemetry import _logs
+from opentelemetry.context import Context
+
+from .._core.facts import Prompt, Reply
+from . import names
+from .attributes import Attributes
+
+ON_SPANS = ("span_only", "span_and_event")
+IN_EVENTS = ("event_only", "span_and_event")
+MAX_TEXT = 65536
+_MAX_DEPTH = 32
+_ROLES = {"human": "user", "ai": "assistant", "AIMessageChunk": "assistant"}
+
+
+def of_prompt(prompt: Prompt) -> Attributes:
+    messages = prompt.messages if isinstance(prompt.messages, list | tuple) else [prompt.messages]
+    content = {names.INPUT_MESSAGES: [_message(message) for message in _plain(messages)]}
+    if isinstance(prompt.system, str | list):
+        content[names.SYSTEM_INSTRUCTIONS] = _parts(_plain(prompt.system))
+    if isinstance(prompt.tools, list | tuple):
+        content[names.TOOL_DEFINITIONS] = _plain(prompt.tools)
+    return content
+
+
+def of_reply(reply: Reply) -> Attributes:
+    texts = (("reasoning", reply.thinking), ("text", reply.text))
+    parts = [{"type": kind, "content": _plain("".join(text))} for kind, text in texts if any(text)]
+    parts += [_tool_call(call.id, call.name, _plain(call.arguments)) for call in reply.tool_requests]
+    if not parts:
+        return {}
+    finish = next(iter(reply.finish_reasons), "error")
+    return {names.OUTPUT_MESSAGES: [{"role": "assistant", "parts": parts, "finish_reason": finish}]}
+
+
+def text(value: object) -> str:
+    plain = _plain(value)
+    return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
+
+
+def for_span(content: Attributes) -> Attributes:
+    return {name: json.dumps(value, ensure_ascii=False) for name, value in content.items()}
+
+
+def emit(content: Attributes, context: Context) -> None:
+    record = _logs.LogRecord(context=context, event_name=names.CONTENT_EVENT, attributes=content)
+    _logs.get_logger(names.SCOPE).emit(record)
+
+
+def _plain(value: object, depth: int = 0) -> Any:
+    """A copy as JSON values. What is not plain data shows as its type: it is neither iterated nor printed."""
+    if isinstance(value, str):
+        return value[:MAX_TEXT].encode(errors="replace").decode()
+    if value is None or isinstance(value, int | float):
+        return value
+    if depth < _MAX_DEPTH:
+        if isinstance(value, list | tuple):
+            return [_plain(item, depth + 1) for item in value]
+        if isinstance(value, Mapping):
+            return {str(key): _plain(item, depth + 1) for key, item in value.items()}
+        if hasattr(type(value), "model_fields") or hasattr(type(value), "__dataclass_fields__"):
+            return _plain(getattr(value, "__dict__", None), depth + 1)
+    return f"<{type(value).__name__}>"
+
+
+def _message(message: Any) -> dict[str, Any]:
+    if not isinstance(message, dict):
+        return {"role": "user", "parts": _parts(message)}
+    kind = str(message.get("type"))
+    if answered := message.get("tool_call_id"):
+        return {"role": "tool", "parts": [_tool_result(answered, message.get("content"))]}
+    if "role" not in message and "content" not in message:
+        return {"role": "tool" if kind.endswith("_output") else "assistant", "parts": [_part(message)]}
+    parts = _parts(message.get("content"))
+    for call in filter(lambda call: isinstance(call, dict), message.get("tool_calls") or ()):
+        function = call.get("function") or call
+        parts.append(_tool_call(call.get("id"), function.get("name"), function.get("arguments", call.get("args"))))
+    return {"role": message.get("role") or _ROLES.get(kind, kind), "parts": parts}
+
+
+def _parts(content: Any) -> list[dict[str, Any]]:
+    return [_part(part) for part in (content if isinstance(content, list) else [content]) if part not in (None, "")]
+
+
+def _part(part: Any) -> dict[str, Any]:
+    if not isinstance(part, dict):
+        return {"type": "text", "content": str(part)}
+    kind, call_id = part.get("type"), part.get("call_id") or part.get("tool_use_id") or part.get("id")
+    if isinstance(part.get("text"), str):
+        return {"type": "text", "content": part["text"]}
+    if kind in ("tool_use", "function_call"):
+        return _tool_call(call_id, part.get("name"), part.get("arguments", part.get("input")))
+    if kind in ("tool_result", "function_call_output"):
+        return _tool_result(call_id, part.get("output", part.get("content")))
+    return {"type": str(kind)}  # Images, audio and files are named, not copied.
+
+
+def _tool_call(call_id: object, name: object, arguments: object) -> dict[str, Any]:
+    return {"type": "tool_call", "id": call_id, "name": name, "arguments": arguments}
+
+
+def _tool_result(call_id: object, response: object) -> dict[str, Any]:
+    return {"type": "tool_call_response", "id": call_id, "response": response}

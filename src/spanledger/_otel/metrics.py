@@ -1,0 +1,111 @@
+"""The metrics. Every label has a bounded number of values, and none holds a budget's key."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+
+from opentelemetry import metrics
+from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation
+
+from .._core import faults
+from .._core.facts import EMBEDDINGS, PICO
+from .._core.ledger import Entry
+from .._core.lock import LOCK
+from .._core.outcome import Ending
+from .._core.report import BudgetUse
+from . import names
+
+MAX_LABEL_VALUES = 200
+_MAX_LABEL_LENGTH = 200
+_TOKEN_BUCKETS = [4**power for power in range(14)]
+_SECOND_BUCKETS = [0.01 * 2**power for power in range(14)]
+_RECORDING = faults.contained("record a metric")
+
+
+class Metrics:
+    """Records under the lock, so that a fork never copies one of the SDK's own locks while we hold it."""
+
+    def __init__(self, provider: MeterProvider | None) -> None:
+        self._given = provider
+        self._values: defaultdict[str, set[str]] = defaultdict(set)
+        meter = metrics.get_meter(names.SCOPE, meter_provider=provider)
+        self._tokens = meter.create_histogram(
+            names.TOKEN_USAGE_METRIC, "{token}", "Tokens used", explicit_bucket_boundaries_advisory=_TOKEN_BUCKETS
+        )
+        self._duration = meter.create_histogram(
+            names.DURATION_METRIC, "s", "Duration of model calls", explicit_bucket_boundaries_advisory=_SECOND_BUCKETS
+        )
+        self._cost = meter.create_counter(names.COST_METRIC, "{USD}", "Cost of model calls, estimates included")
+        self._inexact = meter.create_counter(names.INEXACT_CALLS_METRIC, "{call}", "Estimated or unpriced calls")
+        self._turns = meter.create_counter(names.TURNS_METRIC, "{turn}", "Turns that ended")
+        self._alerts = meter.create_counter(names.BUDGET_EVENTS_METRIC, "{event}", "Budget warnings and exhaustions")
+        meter.create_observable_counter(
+            names.FAULTS_METRIC, [_counts(faults.faults, names.STEP)], "{fault}", "Faults in spanledger itself"
+        )
+        meter.create_observable_counter(
+            names.DROPPED_METRIC, [_counts(faults.dropped, names.TABLE)], "{item}", "Detail dropped at a bound"
+        )
+
+    @property
+    def provider(self) -> MeterProvider:
+        return self._given or metrics.get_meter_provider()
+
+    def call(self, entry: Entry, requested: str | None, seconds: float | None, error_type: str | None) -> None:
+        """`seconds` is `None` for a call whose own instrumentor records the conventions' histograms."""
+        with _RECORDING, LOCK:
+            labels = {names.OPERATION: entry.operation}
+            self._label(labels, names.PROVIDER, entry.provider)
+            self._label(labels, names.REQUEST_MODEL, requested)
+            for model, usage, cost in entry.charges:
+                self._label(labels, names.RESPONSE_MODEL, model)
+                if entry.source == "estimated":
+                    self._inexact.add(1, {**labels, names.INEXACT: "estimated"})
+                elif seconds is not None:
+                    self._tokens.record(usage.input, {**labels, names.TOKEN_TYPE: "input"})
+                    if entry.operation != EMBEDDINGS:
+                        self._tokens.record(usage.output, {**labels, names.TOKEN_TYPE: "output"})
+                if cost is None:
+                    self._inexact.add(1, {**labels, names.INEXACT: "unpriced"})
+                else:
+                    self._cost.add(cost / PICO, dict(labels))
+            if seconds is not None:
+                self._label(labels, names.ERROR_TYPE, error_type)
+                self._duration.record(seconds, labels)
+
+    def turn(self, ending: Ending) -> None:
+        with _RECORDING, LOCK:
+            labels: dict[str, str] = {names.OUTCOME: ending.outcome}
+            self._label(labels, names.FAILURE_REASON, ending.reason)
+            self._turns.add(1, labels)
+
+    def alert(self, state: str, use: BudgetUse) -> None:
+        with _RECORDING, LOCK:
+            labels = {names.BUDGET_STATE: state, names.BUDGET_DIMENSION: use.dimension}
+            self._label(labels, names.BUDGET_NAME, use.name)
+            self._label(labels, names.BUDGET_MAX, f"{use.max:.15g}")
+            self._alerts.add(1, labels)
+
+    def after_fork(self) -> None:
+        """The SDK, as of 1.46, lets a child export its parent's sums again, and has no public way to clear them."""
+        consumer = getattr(self.provider, "_measurement_consumer", None)
+        for storage in consumer._reader_storages.values() if consumer else ():
+            sums = storage._instrument_view_instrument_matches
+            for instrument in [key for key in sums if key.instrumentation_scope.name == names.SCOPE]:
+                del sums[instrument]
+
+    def _label(self, labels: dict[str, str], name: str, value: str | None) -> None:
+        if value is None:
+            return
+        value, seen = value[:_MAX_LABEL_LENGTH], self._values[name]
+        if value not in seen:
+            if len(seen) < MAX_LABEL_VALUES:
+                seen.add(value)
+            else:
+                faults.drop("label_values")
+                value = "(other)"
+        labels[name] = value
+
+
+def _counts(counts: Counter[str], label: str) -> Callable[[CallbackOptions], Iterable[Observation]]:
+    return lambda options: [Observation(count, {label: value}) for value, count in counts.copy().items()]

@@ -1,0 +1,70 @@
+"""Starts and ends spans on the app's provider, whenever that is set."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.trace import NonRecordingSpan, Span, SpanContext, SpanKind, StatusCode, TraceFlags, TracerProvider
+
+from .._core.faults import contained
+from .._core.outcome import used_of
+from .._core.report import BudgetUse
+from .._core.tally import State
+from . import attributes, names
+from .attributes import Attributes
+
+_STARTING, _ENDING = contained("start a span"), contained("end a span")
+
+
+class Spans:
+    def __init__(self, provider: TracerProvider | None, announce: Callable[[TracerProvider], None]) -> None:
+        self._given, self.announce = provider, announce
+        self._bound: TracerProvider | None = None
+        self._tracer: trace.Tracer = trace.NoOpTracer()
+
+    @property
+    def provider(self) -> TracerProvider:
+        return self._given or trace.get_tracer_provider()
+
+    def _bind(self) -> None:
+        if self.provider is not self._bound:
+            self.announce(self.provider)
+            provider = self.provider  # Under `spanledger run`, announcing that there is none sets one up.
+            self._tracer, self._bound = provider.get_tracer(names.SCOPE), provider
+
+    def start(
+        self, name: str, context: Context, facts: Attributes, at: int | None = None, kind: SpanKind = SpanKind.INTERNAL
+    ) -> Span:
+        with _STARTING:
+            self._bind()
+            return self._tracer.start_span(name, context, kind, facts, start_time=at)
+        return NonRecordingSpan(trace.get_current_span(context).get_span_context())
+
+    def alert(self, parent: Span, state: State, use: BudgetUse, extra: Attributes) -> None:
+        """One budget span, ended at once. Its parent is passed as sampled, so a parent-based sampler keeps it."""
+        ids = parent.get_span_context()
+        flags = TraceFlags(ids.trace_flags | TraceFlags.SAMPLED)
+        sampled = NonRecordingSpan(SpanContext(ids.trace_id, ids.span_id, False, flags, ids.trace_state))
+        facts = {
+            **extra,
+            **attributes.of_keys([use]),
+            **attributes.of_budget(use),
+            names.KIND: "budget",
+            names.BUDGET_STATE: state,
+            names.BUDGET_PER: use.per,
+            names.BUDGET_KEY: use.key,
+            names.BUDGET_ACTION: use.action,
+        }
+        span = self.start(f"budget {state}", trace.set_span_in_context(sampled, Context()), attributes.present(facts))
+        problem = f"budget '{use.name}' is exhausted: used {used_of(use.used, use.max, use.dimension)}"
+        end(span, {}, problem if state == "exhausted" else None)
+
+
+def end(span: Span, facts: Attributes, problem: str | None, at: int | None = None) -> None:
+    with _ENDING:
+        span.set_attributes(facts)
+        if problem:
+            span.set_status(StatusCode.ERROR, problem)
+        span.end(at)

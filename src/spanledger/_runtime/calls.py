@@ -1,0 +1,211 @@
+"""One model call: one span and one ledger entry, however many layers of library it passes through."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+
+from opentelemetry.trace import SpanKind
+
+from .._core import outcome
+from .._core.budget import METERED
+from .._core.errors import BudgetExhausted, UsageMissing
+from .._core.facts import EMBEDDINGS, Prompt, Reply, ReplySource, Request, ToolRequest
+from .._core.faults import contained
+from .._core.ledger import Charge, Entry, Source, Totals
+from .._core.lock import LOCK
+from .._core.outcome import ABANDONED, COMPLETED, Ending
+from .._core.report import Report
+from .._otel import attributes, content, names
+from .._otel.attributes import Attributes
+from . import billing
+from .attempts import Attempts
+from .hold import Hold
+from .operation import Operation
+from .tree import Site
+
+_READING, _CAPTURING, _SETTLING = contained("read usage"), contained("capture content"), contained("settle a budget")
+_NO_PROMPT = Prompt()
+
+
+class ModelCall(Operation):
+    kind = "model_call"
+    category = "provider"
+    span_kind = SpanKind.CLIENT
+    shields = True
+
+    read: ReplySource | None = None  # set by the innermost layer that sees the reply
+    tool_requests: list[ToolRequest] | None = None  # set by an outer layer, whose ids are the ones the app will use
+    client_ending: Ending | None = None  # how the client's part failed, under a framework that owns the call
+    on_end: Callable[[ModelCall], None] | None = None
+    first_chunk_at: int | None = None
+    streaming = in_flight = cached = unreported = False
+    _admitted = False
+    _entry: Entry | None = None
+
+    def __init__(self, request: Request, site: Site) -> None:
+        name = f"{request.operation} {request.model}" if request.model else request.operation
+        super().__init__(name, site, attributes.of_request(request), keys=request.keys)
+        self.request, self.reply, self.attempts = request, Reply(), Attempts()
+        self.side = self.side or request.operation == EMBEDDINGS
+        self._counts = request.operation != EMBEDDINGS
+        self._meter = billing.Meter(request, self.runtime.prices, self.turn.estimator if self.turn else None)
+        self._content: Attributes = {}
+        if self.wants_content:
+            with _CAPTURING:
+                self._content = content.of_prompt(request.prompt)
+
+    @property
+    def wants_content(self) -> bool:
+        return self.runtime.settings.content != "no_content"
+
+    def refine(self, request: Request) -> None:
+        """The client under a framework knows better where the call goes."""
+        self.request.endpoint, self.request.model = request.endpoint, request.model or self.request.model
+        if self.open:
+            self.span.set_attributes(attributes.of_request(request))
+
+    def reserve(self, enforce: bool = True) -> Sequence[Future[None]]:
+        if not self.scopes or self.hold:
+            return ()
+        stops = (scope.budget for scope in self.scopes if scope.budget.action == "stop")
+        metered = any(budget._limits[0].dimension < METERED for budget in stops)
+        want = (*(self._meter.expected() if metered else (0,) * METERED), int(self._counts), 0, 0)
+        self.hold = Hold(self, self.scopes, want, enforce=enforce)
+        return [self.hold.ready] if self.hold.ready and enforce else ()
+
+    def admit(self) -> BudgetExhausted | UsageMissing | None:
+        if refusal := self.hold and super().admit():
+            return refusal
+        if self.runtime.settings.require_usage and any(getattr(node, "usage_missing", 0) for node in self.above):
+            return UsageMissing("refused: an earlier call of this turn reported no usage", report=self.home.report())
+        self.go_ahead()
+        return None
+
+    def go_ahead(self) -> None:
+        with LOCK:
+            if not self._admitted and self.open:
+                self._admitted = self.in_flight = True
+                self.tell(lambda totals: totals.begin_call(self._counts))
+
+    def usage_missing(self, response: object) -> UsageMissing:
+        message = f"the call to {self.request.model!r} reported no usage, and SPANLEDGER_REQUIRE_USAGE is on"
+        return UsageMissing(message, response=response, report=self.home.report())
+
+    def report(self, ending: Ending | None = None) -> Report:
+        if self._entry and not self.totals.has_calls:
+            self.totals.add(self._entry)
+        return super().report(ending)
+
+    def entry_so_far(self) -> Entry:
+        reply = self._read()
+        return self._make_entry(reply, *self._charges(reply, ABANDONED), "in_flight")
+
+    def _read(self) -> Reply:
+        with _READING:
+            return self.read() if self.read else Reply()
+        return Reply(complete=not self.streaming)
+
+    def _decide(self, error: BaseException | None, ending: Ending | None) -> Ending:
+        reply = self.reply = self._read()
+        if self.tool_requests is not None:
+            reply.tool_requests = self.tool_requests
+        replied = outcome.of_reply(reply) if self.read else COMPLETED
+        result = ending or replied
+        if error is not None:
+            self.attempts.broke(error)
+            result = outcome.of_error(error, "output" if reply.complete else "provider")
+            if replied.reason and result.outcome == "failed":
+                result = replace(replied, error_type=result.error_type)  # Parsing failed because the reply was cut.
+            elif self.client_ending and self.client_ending.outcome == result.outcome == "failed":
+                result = self.client_ending
+        if result is ABANDONED and self.client_ending is COMPLETED:
+            result = replied  # The framework's stream was dropped after the provider's had ended.
+        if self.runtime.settings.require_usage and self._lacks_usage(reply) and error is None and reply.complete:
+            self.unreported, result = True, outcome.of_refusal(UsageMissing(""))
+            if self.turn:
+                self.turn.usage_missing = True
+                self.turn.mark(result)
+        return self.attempts.explain(result)
+
+    def _lacks_usage(self, reply: Reply) -> bool:
+        return not (reply.usage and reply.final_usage) and not self.cached and not reply.error
+
+    def _charges(self, reply: Reply, ending: Ending) -> tuple[Source, list[Charge]]:
+        if self.cached:
+            return "cache", []
+        if reply.usage and reply.final_usage:
+            return "provider", self._meter.reported(reply)
+        if self.attempts.count:
+            billed = self.attempts.sent and (self.streaming or not reply.error)
+        else:  # Another provider's client is out of our sight, so only the ending can tell.
+            cut = ending.failure is not None and ending.failure.category in ("cancelled", "timeout")
+            billed = self._admitted and (cut or self.read is not None)
+        return ("estimated", self._meter.estimated(reply)) if billed else ("none", [])
+
+    def _make_entry(self, reply: Reply, source: Source, charges: list[Charge], result: str) -> Entry:
+        request, attempts = self.request, self.attempts
+        return Entry(
+            source,
+            charges,
+            self._counts and self._admitted and not self.cached,
+            attempts.uncertain,
+            self.path,
+            self.depth,
+            request.operation,
+            request.endpoint.provider,
+            reply.model or request.model,
+            reply.id,
+            attempts.request_id,
+            attempts.status,
+            reply.finish_reasons[0] if reply.finish_reasons else None,
+            result,
+        )
+
+    def _conclude(self, ending: Ending) -> Attributes:
+        entry = self._entry = self._make_entry(self.reply, *self._charges(self.reply, ending), ending.outcome)
+        with LOCK:
+            if self.above:
+                self.tell(self._record)
+            self.in_flight = False
+        if self.hold:
+            with _SETTLING:
+                self.hold.settle(billing.spent(entry, self.scopes))
+        if self._admitted and not self.cached:
+            seconds = max(0, time.time_ns() - self.started) / 1e9
+            error_type = ending.error_type if ending.outcome == "failed" else None
+            self.runtime.metrics.call(entry, self.request.model, seconds, error_type)
+        facts = attributes.of_call(entry, self.reply)
+        facts[names.ATTEMPTS] = self.attempts.count or int(self._admitted and not self.cached)
+        if self.first_chunk_at:
+            facts[names.TIME_TO_FIRST_CHUNK] = (self.first_chunk_at - self.started) / 1e9
+        if self.wants_content:
+            with _CAPTURING:
+                facts |= self._capture(facts)
+        return facts
+
+    def _record(self, totals: Totals) -> None:
+        assert self._entry is not None
+        if self.in_flight:
+            totals.end_call(self._counts)
+        if self._admitted or self.cached:
+            totals.add(self._entry)
+        totals.has_calls = True
+
+    def _capture(self, facts: Attributes) -> Attributes:
+        captured, mode = self._content | content.of_reply(self.reply), self.runtime.settings.content
+        if mode in content.IN_EVENTS:
+            content.emit(attributes.of_request(self.request) | facts | captured, self.context())
+        return content.for_span(captured) if mode in content.ON_SPANS else {}
+
+    def _summary(self) -> Attributes:
+        return {}
+
+    def _ended(self, ending: Ending) -> None:
+        on_end, self.on_end = self.on_end, None
+        if on_end:
+            on_end(self)
+        # An operation is part of a reference cycle, which must not keep the caller's prompt until a collection.
+        self.request.prompt, self.read, self._content = _NO_PROMPT, None, {}

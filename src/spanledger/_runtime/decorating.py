@@ -1,0 +1,47 @@
+"""Puts a layer around the app's own functions."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar, cast
+
+from . import wrapping
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def decorate(function: Callable[P, R], begin: wrapping.Begin) -> Callable[P, R]:
+    """The result is a real function of the same sort, as frameworks look at that and at its signature."""
+    if inspect.isasyncgenfunction(function):
+        relay = wrapping.async_generator(begin)
+
+        async def traced_async_generator(*args: Any, **kwargs: Any) -> Any:
+            items = relay(function, None, args, kwargs)
+            try:
+                item = await wrapping.first_step(items, items)
+                while item is not items:
+                    yield item
+                    item = await anext(items, items)
+            finally:
+                await items.aclose()
+
+        return cast(Callable[P, R], functools.wraps(function)(traced_async_generator))
+    if inspect.iscoroutinefunction(function):
+        run = wrapping.coroutine(begin)
+
+        async def traced_coroutine(*args: Any, **kwargs: Any) -> Any:
+            return await run(function, None, args, kwargs)
+
+        return cast(Callable[P, R], functools.wraps(function)(traced_coroutine))
+    if inspect.isgeneratorfunction(function):
+        iterate = wrapping.generator(begin)
+
+        def traced_generator(*args: Any, **kwargs: Any) -> Any:
+            return (yield from iterate(function, None, args, kwargs))
+
+        return cast(Callable[P, R], functools.wraps(function)(traced_generator))
+    call = wrapping.function(begin)
+    return functools.wraps(function)(lambda *args, **kwargs: call(function, None, args, kwargs))

@@ -1,0 +1,119 @@
+"""A layer is one wrapped function's hold on an operation. Several layers can share one, and only the first ends it."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Generic, TypeVar
+
+from opentelemetry import context as otel_context
+from opentelemetry.context import Context
+
+from .._core import outcome
+from .._core.facts import Request
+from .._core.faults import contained
+from .._core.lock import LOCK
+from .._core.outcome import COMPLETED, Ending
+from . import loops, tree
+from .calls import ModelCall
+from .hold import running_loop
+from .operation import Operation
+
+Op = TypeVar("Op", bound=Operation)
+
+_SEAT = otel_context.create_key("spanledger.seat")
+_ADMITTING = contained("check a budget")
+
+
+class Layer(Generic[Op]):
+    def __init__(self, operation: Op, *, owner: bool = True) -> None:
+        self.operation, self.owner = operation, owner
+        self.context: Context = operation.context() if owner else otel_context.get_current()
+
+    def admit(self) -> None:
+        """Raises the refusal, if the budgets refuse."""
+        for ready in self._reserve():
+            ready.result()
+        self._check()
+
+    async def admit_async(self) -> None:
+        for ready in self._reserve():
+            if running_loop():
+                await asyncio.wrap_future(ready)
+            else:
+                ready.result()
+        self._check()
+
+    def returned(self, value: object) -> None:
+        """Read the wrapped function's result."""
+
+    def yielded(self, item: object) -> bool:
+        """Read one item of a stream. True if it is the last that the app will ask for."""
+        return False
+
+    def end(self, error: BaseException | None = None) -> None:
+        if self.owner:
+            self.operation.end(error)
+
+    def objection(self, result: object) -> Exception | None:
+        """What to raise instead of handing `result` to the app, after `end`."""
+        return None
+
+    def _reserve(self) -> Sequence[Future[None]]:
+        if self.owner:
+            with _ADMITTING:
+                return self.operation.reserve()
+        return ()
+
+    def _check(self) -> None:
+        refusal = None
+        if self.owner:
+            with _ADMITTING:
+                refusal = self.operation.admit()
+        if refusal:
+            raise refusal
+
+
+class CallLayer(Layer[ModelCall]):
+    """The first call made directly inside a framework's model call is that same call. Any further one is its own."""
+
+    taken = False  # by a layer below, which sees the reply better
+
+    def __init__(self, request: Request, *, framework: bool, lineage: tuple[int, ...] | None = None) -> None:
+        site = tree.here()
+        outer = self._take_seat(request, site)
+        super().__init__(outer.operation if outer else loops.begin_call(request, site, lineage), owner=outer is None)
+        if framework:
+            self.context = otel_context.set_value(_SEAT, self, self.context)
+        elif outer:
+            tree.cover(site)
+            self.operation.refine(request)
+
+    @staticmethod
+    def current() -> CallLayer | None:
+        layer = otel_context.get_value(_SEAT)
+        return layer if isinstance(layer, CallLayer) else None
+
+    def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
+        call = self.operation
+        if self.owner:
+            call.end(error, ending)
+        elif not self.taken and call.client_ending is None:
+            if error is not None:
+                call.attempts.broke(error)
+            call.client_ending = outcome.of_error(error, "provider") if error else ending or COMPLETED
+
+    def objection(self, result: object) -> Exception | None:
+        return self.operation.usage_missing(result) if self.owner and self.operation.unreported else None
+
+    @staticmethod
+    def _take_seat(request: Request, site: tree.Site) -> CallLayer | None:
+        outer = site.context.get(_SEAT)
+        if not isinstance(outer, CallLayer) or outer.operation is not site.parent or request.operation == "embeddings":
+            return None
+        with LOCK:
+            if outer.taken or not outer.operation.open:
+                return None
+            outer.taken = True
+            return outer

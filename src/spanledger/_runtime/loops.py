@@ -1,0 +1,239 @@
+"""Joins calls, rounds and tools into loops, by carrying out what the `Waiting` state machine decides."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+from .._core import estimate, outcome
+from .._core.facts import Answers, Request, ToolRequest
+from .._core.faults import drop
+from .._core.lock import LOCK
+from .._core.outcome import COMPLETED, SUSPENDED, Ending
+from .._core.waiting import Place, Waiting
+from .._otel.attributes import Attributes
+from . import background, tree
+from .asks import Ask
+from .calls import ModelCall
+from .operation import Operation
+from .places import place_of
+from .tools import ToolCall
+from .tree import Node, Site
+from .turns import Turn
+
+UNANSWERED = outcome.incomplete("tool_calls_unanswered")
+
+
+class Wait:
+    """A turn between two of its model calls."""
+
+    def __init__(self, turn: Turn, place: Place, ask: Ask | None) -> None:
+        self.turn, self.place, self.ask = turn, place, ask
+        holder = place.anchor if turn.inferred else turn
+        self.holder = holder if isinstance(holder, Node) else None  # The wait cannot outlast this.
+
+
+waiting: Waiting[Wait] = Waiting(lambda: time.monotonic())
+
+
+def begin_call(request: Request, caller: Site, lineage: tuple[int, ...] | None = None) -> ModelCall:
+    site = tree.cover(caller) if caller.above else caller
+    if isinstance(site.parent, ModelCall):
+        return ModelCall(request, caller)
+    place = place_of(site, lineage)
+    wait = _resume(request, site, place)
+    if wait and (wait.turn.inferred or site.parent is None):
+        caller = wait.turn.inside(caller.context)
+    elif request.offers_tools and not wait and (site.parent is None or site.parent.shields):
+        caller = Turn("loop", site, keys=request.keys, inferred=True).inside(caller.context)
+    elif not request.offers_tools and not wait:
+        caller = beside(site, place) or caller
+    call = ModelCall(request, caller)
+    if (turn := call.turn) is not None and not call.side:
+        # Middleware, such as a summariser, makes calls of its own between an agent's.
+        call.side = turn.style == "agent" and turn.offered_tools and not (request.offers_tools or wait)
+        turn.offered_tools |= request.offers_tools
+    if turn is not None and not call.side:
+        if turn.style == "agent":
+            _close_earlier(place)
+        call.on_end = partial(_after_call, turn, site if caller.parent is site.parent else caller, place)
+    return call
+
+
+def beside(site: Site, place: Place) -> Site | None:
+    """The site under the open round, for work that a hand-written loop does between two of its calls."""
+    with LOCK:
+        wait = waiting.beside(place)
+        if wait is None or wait.ask is None:
+            return None
+        if place.anchor is not None:
+            waiting.touch(wait)
+    if not wait.turn.inferred and site.above[0] is not wait.ask.site.above[0]:
+        return site._replace(side=True)  # The app's own span is its true parent, and is inside the turn already.
+    return wait.ask.round().inside(site.context, loose=place.anchor is None)
+
+
+def begin_tool(
+    name: str,
+    call_id: str | None,
+    site: Site,
+    *,
+    keys: Attributes | None = None,
+    siblings: Callable[[], Sequence[ToolRequest]] | None = None,
+    real: bool = True,
+) -> ToolCall:
+    """`siblings` gives all the calls of the reply, for a round whose reply we did not see, as after a pause."""
+    place, turn = place_of(site), site.parent.turn if site.parent else None
+    with LOCK:
+        wait = waiting.answered_by(_named([call_id], site.parent), place) if call_id else waiting.nearby(place)
+        ask = wait and wait.ask
+        if ask and ask.turn.style != "loop" and ask.wants(name, call_id) is None:
+            ask = None
+        if wait and ask:
+            waiting.touch(wait)
+        elif turn is not None and place.scope is turn and (siblings or turn.style == "agent"):
+            requests = (siblings() if siblings else None) or [ToolRequest(call_id, name)]
+            ask = Ask(turn, turn.inside(site.context), requests)
+            evicted = _wait(Wait(turn, place, ask), [request.id for request in requests], side_calls=False)
+            if evicted:
+                background.defer(partial(_close, evicted, COMPLETED))
+    if not ask:
+        return ToolCall(name, call_id, site, keys=keys)
+    if ask.turn.style != "loop" and ask.turn.last is UNANSWERED:
+        ask.turn.last = COMPLETED
+    return ask.run(name, call_id, site, keys, real=real)
+
+
+def answer(answers: Answers, site: Site) -> None:
+    """A graph's node has answered tool calls, perhaps by running plain functions."""
+    with LOCK:
+        wait = waiting.answered_by(_named(answers, site.parent), place_of(site))
+    if wait and wait.ask:
+        wait.ask.answer(answers, site)
+        if wait.turn.last is UNANSWERED:
+            wait.turn.last = COMPLETED
+
+
+def close_idle() -> None:
+    with LOCK:
+        idle = waiting.idle()
+    for wait in idle:
+        if wait.turn.inferred and not (wait.ask and wait.ask.busy):
+            _give_up(wait, COMPLETED)
+
+
+def close_all() -> None:
+    with LOCK:
+        waits = [wait for wait in waiting.items() if wait.turn.inferred]
+    for wait in reversed(waits):
+        _give_up(wait, COMPLETED)
+
+
+def close(turn: Turn) -> None:
+    if isinstance(turn.wait, Wait):
+        _give_up(turn.wait, COMPLETED)
+
+
+def after_fork() -> None:
+    for wait in waiting.items():
+        _take(wait)
+
+
+def _named(ids: Iterable[str | None], parent: Operation | None) -> list[str]:
+    """Ids as they are known inside `parent`'s turn, so that another turn's equal ids are never taken for them."""
+    return [f"{parent.home.serial} {id_}" if parent else id_ for id_ in ids if id_]
+
+
+def _resume(request: Request, site: Site, place: Place) -> Wait | None:
+    """Close the round that the request answers, or find the loop whose failed request it repeats."""
+    if not waiting:
+        return None
+    with LOCK:
+        wait = waiting.answered_by(_named(request.answers, site.parent), place) if request.answers else None
+        if wait is None and request.offers_tools and waiting.may_resend(place):
+            wait = waiting.resent(_named([estimate.fingerprint(request.prompt)], site.parent)[0], place)
+        if wait is None or not _take(wait):
+            return None
+    if wait.ask:
+        wait.ask.answer(request.answers)
+        wait.ask.close(COMPLETED if request.answers and wait.turn.style == "loop" else None, now=True)
+    return wait
+
+
+def _close_earlier(place: Place) -> None:
+    """An agent that calls its model again is done with its tools, whatever the prompt says of them."""
+    while True:
+        with LOCK:
+            wait = waiting.nearby(place)
+        if wait is None:
+            return
+        _give_up(wait, COMPLETED)
+
+
+def _after_call(turn: Turn, site: Site, place: Place, call: ModelCall) -> None:
+    ending, requests = call.ending or COMPLETED, call.reply.tool_requests
+    forced = call.request.forces_tool
+    pending = bool(requests) and ending is COMPLETED and not forced and turn.style != "chain"
+    turn.note_call(UNANSWERED if pending else ending, call.started, time.time_ns())
+    ask = Ask(turn, site, requests, forced=forced) if requests else None
+    resend = turn.inferred and (ending.outcome in ("failed", "cancelled") or ending.reason == "budget_exhausted")
+    ids = [request.id for request in requests]
+    if resend:
+        ids += [*call.request.answers, estimate.fingerprint(call.request.prompt)]
+    if not turn.open:
+        return
+    if ask or resend:
+        side_calls = ask is not None and turn.style == "loop" and not forced and not resend
+        if evicted := _wait(Wait(turn, place, ask), ids, resend=resend, side_calls=side_calls):
+            _close(evicted, COMPLETED)
+    elif turn.inferred:
+        turn.end()
+
+
+def _wait(wait: Wait, ids: list[str | None], *, resend: bool = False, side_calls: bool) -> Wait | None:
+    """Returns the wait that had to make room, for the caller to close."""
+    scope = wait.place.scope
+    known_as = _named(ids, scope if isinstance(scope, Operation) else None)
+    if wait.turn.style == "loop":
+        known_as += _named(ids, None)  # The answer may come from a thread that has no context.
+    if wait.turn.inferred:
+        wait.turn.wait = wait
+        background.start()
+    with LOCK:
+        if wait.holder:
+            wait.holder.closers[wait] = partial(_give_up, wait)
+        evicted = waiting.add(wait, wait.place, known_as, resend=resend, side_calls=side_calls)
+        if evicted:
+            drop("open_loops")
+            _take(evicted)
+        return evicted
+
+
+def _take(wait: Wait) -> bool:
+    with LOCK:
+        if wait.holder:
+            wait.holder.closers.pop(wait, None)
+        return waiting.remove(wait)
+
+
+def _give_up(wait: Wait, holder_ending: Ending) -> None:
+    if _take(wait):
+        _close(wait, holder_ending)
+
+
+def _close(wait: Wait, holder_ending: Ending) -> None:
+    """No answer came. A forced call that nobody ran was structured output, and leaves no round."""
+    turn, ask = wait.turn, wait.ask
+    if ask:
+        rest = None
+        if holder_ending is SUSPENDED:
+            rest = SUSPENDED
+        elif turn.style == "loop" and not (ask.forced and ask.untouched):
+            rest = holder_ending if holder_ending.outcome == "cancelled" else UNANSWERED
+        ask.close(rest, now=False)
+    if turn.inferred:
+        turn.end(at=turn.active)
+
+
+background.chores.append(close_idle)

@@ -1,0 +1,69 @@
+"""Applies a table of wrappers to libraries when the app imports them, and takes off our layer alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any, NamedTuple
+
+import wrapt
+
+from .._core.faults import contained, warn_once
+from .._core.lock import LOCK
+from .wrapping import Wrapper
+
+
+class Patch(NamedTuple):
+    module: str
+    target: str
+    wrapper: Wrapper
+    optional: bool = False  # some supported releases do not have it
+
+
+class Patches:
+    def __init__(self, table: Iterable[Patch]) -> None:
+        self._table = tuple(table)
+        self._applied: dict[tuple[object, str], Any] = {}
+        self._awaited: set[str] = set()
+        self.active = False
+
+    def apply(self) -> None:
+        self.active = True
+        for module in dict.fromkeys(patch.module for patch in self._table):
+            if module not in self._awaited:
+                self._awaited.add(module)
+                wrapt.register_post_import_hook(partial(self._patch_module, module), module)
+
+    def remove(self) -> None:
+        """A wrapper that another has since been put around stays where it is, switched off."""
+        self.active = False
+        with LOCK:
+            for (owner, name), wrapper in list(self._applied.items()):
+                if vars(owner).get(name) is wrapper:
+                    setattr(owner, name, wrapper.__wrapped__)
+                    del self._applied[owner, name]
+
+    def wrap(self, owner: object, name: str, wrapper: Wrapper) -> None:
+        """Wrap `name` where it is defined, which for a class may be a base."""
+        owner = next(base for base in getattr(owner, "__mro__", (owner,)) if name in vars(base))
+        with LOCK:
+            if self.active and (owner, name) not in self._applied:
+                wrapped = wrapt.FunctionWrapper(vars(owner)[name], wrapper, enabled=lambda: self.active)
+                self._applied[owner, name] = wrapped
+                setattr(owner, name, wrapped)
+
+    def _patch_module(self, name: str, module: object) -> None:
+        self._awaited.discard(name)
+        for patch in self._table:
+            if patch.module == name and self.active:
+                with contained("patch a library"):
+                    self._patch(module, patch)
+
+    def _patch(self, module: object, patch: Patch) -> None:
+        class_name, _, name = patch.target.rpartition(".")
+        owner = getattr(module, class_name, None) if class_name else module
+        if owner is not None and hasattr(owner, name):
+            self.wrap(owner, name, patch.wrapper)
+        elif not patch.optional:
+            message = "%s has no %s, so some of its work will not be traced. Is its version a supported one?"
+            warn_once(patch[:2], message, patch.module, patch.target)

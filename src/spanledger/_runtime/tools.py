@@ -1,0 +1,183 @@
+"""Tool calls, and the rounds that hold those which one reply asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+
+from .._core.budget import NOTHING, TOOL_CALLS, TOOL_ROUNDS
+from .._core.errors import BudgetExhausted, UsageMissing
+from .._core.failure import MAX_RECEIPTS, Effects, adding
+from .._core.faults import contained, drop
+from .._core.ledger import Totals
+from .._core.lock import LOCK
+from .._core.outcome import COMPLETED, TOOL_ERROR, Ending
+from .._otel import attributes, content, names
+from .._otel.attributes import Attributes
+from .hold import Hold
+from .operation import Container, Operation
+from .tree import Site
+
+_SEVERITY = ("completed", "suspended", "cancelled", "failed", "incomplete")
+
+
+class Receipts:
+    """What the app has said of an operation's side effects."""
+
+    effects: Effects | None = None
+
+    def __init__(self) -> None:
+        self.ids: list[str] = []
+
+    def add(self, receipt: str) -> None:
+        with LOCK:
+            if receipt in self.ids:
+                return
+            if len(self.ids) < MAX_RECEIPTS:
+                self.ids.append(receipt)
+            else:
+                drop("receipts")
+
+
+def _hold_one(operation: Operation, dimension: int, enforce: bool) -> Hold | None:
+    """Budgets with no limit on tools are not asked, which spares their store a round trip."""
+    if not operation.scopes:
+        return None
+    scopes = [scope for scope in operation.scopes if scope.budget._limits[-1].dimension >= TOOL_CALLS]
+    want = tuple(int(index == dimension) for index in range(len(NOTHING)))
+    return Hold(operation, scopes, want, enforce=enforce)
+
+
+def _count_round(totals: Totals) -> None:
+    totals.tool_rounds += 1
+
+
+def _count_tool(totals: Totals) -> None:
+    totals.tool_calls += 1
+
+
+class ToolRound(Operation):
+    """It ends as the worst of its tools did."""
+
+    kind = "tool_round"
+    shields = True
+    worst = COMPLETED
+
+    def __init__(self, site: Site, size: int, at: int, *, inferred: bool, counts: bool, enforce: bool) -> None:
+        super().__init__("tool_round", site, {}, at=at, inferred=inferred)
+        self.children = size  # The first numbers belong to the tools, in the order the model asked for them.
+        self._uncounted = counts
+        if counts and self.turn:
+            self.turn.steps += 1
+        if counts:
+            self.hold = _hold_one(self, TOOL_ROUNDS, enforce)
+        if not enforce:
+            self.count()
+        if self.parent:
+            self.parent.closers[self] = lambda ending: self.close()
+
+    def count(self) -> None:
+        with LOCK:
+            if self._uncounted:
+                self._uncounted = False
+                self.tell(_count_round)
+
+    def note(self, ending: Ending) -> None:
+        self.worst = max(self.worst, ending, key=lambda ending: _SEVERITY.index(ending.outcome))
+
+    def close(self) -> None:
+        """Dated at its last activity, unless a tool is still running."""
+        if self.parent:
+            self.parent.closers.pop(self, None)
+        self.end(ending=self.worst, at=None if self.running else self.active)
+
+
+class ToolCall(Container):
+    kind = "tool_call"
+    category = "tool"
+    shields = True
+
+    origin = ""  # the sort of layer that began it
+    began = False
+    error_value: Ending | None = None  # set when the tool's result is an error
+
+    def __init__(
+        self,
+        name: str,
+        call_id: str | None,
+        site: Site,
+        *,
+        number: int | None = None,
+        at: int | None = None,
+        inferred: bool = False,
+        keys: Attributes | None = None,
+    ) -> None:
+        self.tool_name, self.call_id, self.receipts = name, call_id, Receipts()
+        facts = {
+            names.OPERATION: "execute_tool",
+            names.TOOL_NAME: name,
+            names.TOOL_TYPE: "function",
+            names.TOOL_CALL_ID: call_id,
+        }
+        options = {"number": number, "at": at, "inferred": inferred, "keys": keys}
+        super().__init__(f"execute_tool {name}", site, attributes.present(facts), **options)
+        self._round = self.parent if isinstance(self.parent, ToolRound) else None
+
+    @property
+    def effects_so_far(self) -> Effects:
+        return self.receipts.effects or ("possible" if self.began else "none")
+
+    def is_same(self, origin: str, name: str, call_id: str | None) -> bool:
+        """Whether a layer directly inside this tool call is the call itself, seen again."""
+        if origin == self.origin:
+            return False
+        return call_id == self.call_id if call_id and self.call_id else name == self.tool_name
+
+    def capture(self, attribute: str, value: object) -> None:
+        if self.runtime.settings.content in content.ON_SPANS and self.open:
+            with contained("capture content"):
+                self.span.set_attribute(attribute, content.text(value))
+
+    def returned_error(self, error: BaseException | None = None) -> None:
+        self.error_value = self._ending_of(error) if error else self.error_value or TOOL_ERROR
+
+    def reserve(self) -> Sequence[Future[None]]:
+        self.hold = _hold_one(self, TOOL_CALLS, enforce=True)
+        holds = (self.hold, self._round and self._round.hold)
+        return [hold.ready for hold in holds if hold and hold.ready]
+
+    def admit(self) -> BudgetExhausted | UsageMissing | None:
+        if refusal := (self._round and self._round.admit()) or super().admit():
+            return refusal
+        if self._round:
+            self._round.count()
+        self.began = True
+        self.tell(_count_tool)
+        self.hold = None  # The count is spent, so there is nothing to settle.
+        return None
+
+    def count_unseen(self) -> None:
+        """For a tool that the app ran out of our sight, and that no budget could have refused."""
+        _hold_one(self, TOOL_CALLS, enforce=False)
+        self.began = True
+        self.tell(_count_tool)
+
+    def _decide(self, error: BaseException | None, ending: Ending | None) -> Ending:
+        result = super()._decide(error, ending or self.error_value)
+        if result.failure is None:
+            return result
+        return replace(result, failure=adding(result.failure, tuple(self.receipts.ids), self.effects_so_far))
+
+    def _conclude(self, ending: Ending) -> Attributes:
+        if self.hold:
+            self.hold.settle(NOTHING)
+        effects = ending.failure.effects if ending.failure else self.receipts.effects or "none"
+        with LOCK:
+            if self._round:
+                self._round.note(ending)
+            turn = self.turn if effects != "none" or ending.outcome == "cancelled" else None
+            while turn is not None:
+                turn.note_tool(self, effects, cut=ending.outcome == "cancelled")
+                turn = turn.parent.turn if turn.parent else None
+        return {}

@@ -1,0 +1,1 @@
+"""Where budgets that outlast a turn keep their tallies."""
