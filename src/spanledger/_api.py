@@ -64,7 +64,9 @@ class Turn:
     @contextmanager
     def wrap_up(self) -> Iterator[None]:
         """Let calls spend what the budgets' `keep_back` held back, even after a refusal. The limits still hold."""
-        token = otel_context.attach(otel_context.set_value(WRAPPING_UP, True, self._turn.context(otel_context.get_current())))
+        token = otel_context.attach(
+            otel_context.set_value(WRAPPING_UP, True, self._turn.context(otel_context.get_current()))
+        )
         try:
             yield
         finally:
@@ -170,7 +172,9 @@ def tool(function: Any = None, /, *, name: str | None = None) -> Any:
     if not callable(function):
         raise TypeError('to name a tool, write @spanledger.tool(name="search")')
     title = name or getattr(function, "__name__", type(function).__name__)
-    return decorate(function, lambda _, args, kwargs: ToolLayer("function", title, None, [*args, kwargs] if args else kwargs))
+    return decorate(
+        function, lambda _, args, kwargs: ToolLayer("function", title, None, [*args, kwargs] if args else kwargs)
+    )
 
 
 def add_receipt(receipt: str) -> None:

@@ -42,7 +42,7 @@ class Failure:
     """What kind of failure it was, whether to try again, and what it may have left behind."""
 
     category: Category
-    retry: Retry = Retry()  # noqa: RUF009 (frozen)
+    retry: Retry = Retry()
     receipts: tuple[str, ...] = ()
     effects: Effects = "none"
 

@@ -22,7 +22,7 @@ class Lane:
     def __init__(self, chore: Callable[[], None], every_s: float) -> None:
         self._chore, self._every_s = chore, every_s
         # SimpleQueue is the one queue that a finalizer may safely put to.
-        self._jobs: queue.SimpleQueue[tuple[Callable[[], None], Future[None], float]] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], object], Future[None], float]] = queue.SimpleQueue()
         self.started = False
         self.delay_s = 0.0
         """How long the running job had to queue."""
@@ -34,7 +34,7 @@ class Lane:
                     start_daemon(self._run, "spanledger")
                     self.started = True
 
-    def submit(self, job: Callable[[], None]) -> Future[None]:
+    def submit(self, job: Callable[[], object]) -> Future[None]:
         done: Future[None] = Future()
         done.set_running_or_notify_cancel()  # A waiter that is cancelled must not take the job with it.
         self._jobs.put((job, done, time.monotonic()))

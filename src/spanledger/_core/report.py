@@ -120,11 +120,11 @@ def report(name: str, ending: Ending | None, ledger: Ledger, budgets: Sequence[B
     why = explain(ending) if ending and not completed else "it is still running"
     return Report(
         name=name,
-        outcome=ending and ending.outcome,
+        outcome=ending.outcome if ending else None,
         completed=completed,
-        reason=ending and ending.reason,
-        error_type=ending and ending.error_type,
-        failure=ending and ending.failure,
+        reason=ending.reason if ending else None,
+        error_type=ending.error_type if ending else None,
+        failure=ending.failure if ending else None,
         usage=_usage(ledger),
         by_model={model: _usage(totals) for model, totals in sorted(ledger.by_model.items())},
         budgets=tuple(budgets),

@@ -1,4 +1,4 @@
-"""The arithmetic of budgets: who may go ahead, and which alerts are due. `_stores/budget.lua` follows the same rules."""
+"""The arithmetic of budgets: who may go ahead, and which alerts are due. `_stores/budget.lua` has the same rules."""
 
 from __future__ import annotations
 

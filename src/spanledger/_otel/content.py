@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import importlib
+import importlib.util
 import json
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
-from opentelemetry import _logs
 from opentelemetry.context import Context
 
 from .._core.facts import Prompt, Reply
@@ -50,8 +52,15 @@ def for_span(content: Attributes) -> Attributes:
 
 
 def emit(content: Attributes, context: Context) -> None:
-    record = _logs.LogRecord(context=context, event_name=names.CONTENT_EVENT, attributes=content)
-    _logs.get_logger(names.SCOPE).emit(record)
+    record = logs_api().LogRecord(context=context, event_name=names.CONTENT_EVENT, attributes=content)
+    logs_api().get_logger(names.SCOPE).emit(record)
+
+
+@cache
+def logs_api() -> Any:
+    """OpenTelemetry 1.46 made the module public, and importing it by its old name now warns."""
+    public = importlib.util.find_spec("opentelemetry.logs")
+    return importlib.import_module("opentelemetry.logs" if public else "opentelemetry._logs")
 
 
 def _plain(value: object, depth: int = 0) -> Any:

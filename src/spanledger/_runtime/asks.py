@@ -77,7 +77,7 @@ class Ask:
         """Infer a span for each answered request that no tool of ours ran."""
         with self._lock:
             for index, request in enumerate(self.requests):
-                if request.id in answers:
+                if request.id and request.id in answers:
                     self._infer(index, TOOL_ERROR if answers[request.id] else COMPLETED, site, time.time_ns())
 
     def close(self, rest: Ending | None, *, now: bool) -> None:

@@ -13,7 +13,14 @@ from .._core.outcome import TRANSIENT, Ending
 from .._otel import attributes, names
 from .operation import Operation
 
-_NEVER_SENT = {"ConnectError", "ConnectTimeout", "PoolTimeout", "UnsupportedProtocol", "ProxyError", "LocalProtocolError"}
+_NEVER_SENT = {
+    "ConnectError",
+    "ConnectTimeout",
+    "PoolTimeout",
+    "UnsupportedProtocol",
+    "ProxyError",
+    "LocalProtocolError",
+}
 
 
 class _Attempt(Operation):

@@ -70,7 +70,11 @@ class Meter:
 def spent(entry: Entry, scopes: Sequence[Scope]) -> Amounts:
     cost = input_tokens = output_tokens = 0
     for model, usage, price in entry.charges:
-        input_tokens, output_tokens, cost = input_tokens + usage.input, output_tokens + usage.output, cost + (price or 0)
+        input_tokens, output_tokens, cost = (
+            input_tokens + usage.input,
+            output_tokens + usage.output,
+            cost + (price or 0),
+        )
         if price is None and any(scope.budget._limits[0].dimension == COST for scope in scopes):
             warn_once(
                 ("unpriced", model),

@@ -24,7 +24,11 @@ traced_libraries: set[str] = set()
 # The conventions' names, their older spelling, and OpenInference's.
 _INPUT = (names.INPUT_TOKENS, "gen_ai.usage.prompt_tokens", "llm.token_count.prompt")
 _OUTPUT = (names.OUTPUT_TOKENS, "gen_ai.usage.completion_tokens", "llm.token_count.completion")
-_CACHE_READ = (names.CACHE_READ_TOKENS, "gen_ai.usage.cache_read_input_tokens", "llm.token_count.prompt_details.cache_read")
+_CACHE_READ = (
+    names.CACHE_READ_TOKENS,
+    "gen_ai.usage.cache_read_input_tokens",
+    "llm.token_count.prompt_details.cache_read",
+)
 _CACHE_WRITE = (names.CACHE_WRITE_TOKENS, "gen_ai.usage.cache_creation.input_tokens")
 _NOT_CALLS = ("invoke_agent", "invoke_workflow", "create_agent", "execute_tool", "AGENT", "CHAIN", "TOOL")
 
@@ -70,7 +74,9 @@ def _under_our_call(host: Host) -> bool:
 def _record(call: _ForeignCall, facts: Mapping[str, Any], operation: str) -> None:
     provider = _text(facts, names.PROVIDER, "gen_ai.system", "llm.provider", "llm.system") or "unknown"
     request = Request(operation, Endpoint(provider.lower()), _text(facts, names.REQUEST_MODEL), Prompt())
-    usage = Usage(*(_count(facts, keys) for keys in (_INPUT, _OUTPUT, _CACHE_READ, _CACHE_WRITE)))
+    usage = Usage(
+        _count(facts, _INPUT), _count(facts, _OUTPUT), _count(facts, _CACHE_READ), _count(facts, _CACHE_WRITE)
+    )
     reply = Reply(model=_text(facts, names.RESPONSE_MODEL, "llm.model_name"), usage=[usage])
     charges = billing.Meter(request, call.runtime.prices, None).reported(reply)
     entry = Entry(

@@ -41,7 +41,9 @@ class Refusal(NamedTuple):
             "reserved": "has the rest reserved for calls in flight",
             "outage": "cannot reach its store",
         }[self.denial.cause]
-        message = f"refused: budget {use.name!r} {why} ({use.dimension}: used {used_of(use.used, use.max, use.dimension)})"
+        message = (
+            f"refused: budget {use.name!r} {why} ({use.dimension}: used {used_of(use.used, use.max, use.dimension)})"
+        )
         return BudgetExhausted(
             message, budget=use.name, per=use.per, key=use.key, dimension=use.dimension, used=use.used, max=use.max
         )

@@ -7,11 +7,10 @@ import os
 import sys
 from collections.abc import Callable
 
-from opentelemetry import _logs
-
 from .._core import faults
 from .._core.faults import attempt, contained
 from .._core.outcome import SHUTDOWN
+from .._otel.content import logs_api
 from . import background, loops, state
 from .operation import unfinished
 from .tools import ToolRound
@@ -45,7 +44,7 @@ def end_and_flush() -> None:
     """For an exit that runs no exit handlers."""
     end_everything()
     if runtime := state.existing():
-        for provider in (runtime.spans.provider, runtime.metrics.provider, _logs.get_logger_provider()):
+        for provider in (runtime.spans.provider, runtime.metrics.provider, logs_api().get_logger_provider()):
             if flush := getattr(provider, "force_flush", None):
                 with contained("flush at exit"):
                     flush(FLUSH_TIMEOUT_MS)

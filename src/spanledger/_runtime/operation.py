@@ -151,8 +151,8 @@ class Operation(Node):
         """Mark each turn from here up to the one whose budget refused."""
         operation: Operation | None = self
         while operation is not None and operation is not up_to.parent:
-            if operation.turn is operation:
-                operation.turn.mark(ending)
+            if (turn := operation.turn) and turn is operation:
+                turn.mark(ending)
             operation = operation.parent
 
     def forgive(self, identity: object) -> None:

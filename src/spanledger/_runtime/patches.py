@@ -39,8 +39,9 @@ class Patches:
         self.active = False
         with LOCK:
             for (owner, name), wrapper in list(self._applied.items()):
+                original = wrapper.__wrapped__
                 if vars(owner).get(name) is wrapper:
-                    setattr(owner, name, wrapper.__wrapped__)
+                    setattr(owner, name, original)
                     del self._applied[owner, name]
 
     def wrap(self, owner: object, name: str, wrapper: Wrapper) -> None:

@@ -63,7 +63,9 @@ def resolve(operation: Operation, own: Sequence[Budget]) -> tuple[Scope, ...]:
     if parent is not None and operation.site.loose:
         scopes = [replace(scope, enforced=False) for scope in parent.scopes if scope.budget.per in ("turn", "trace")]
     elif parent is not None:
-        scopes = [scope if scope.budget.per in ("turn", "trace") else _rekeyed(scope, operation) for scope in parent.scopes]
+        scopes = [
+            scope if scope.budget.per in ("turn", "trace") else _rekeyed(scope, operation) for scope in parent.scopes
+        ]
     for budget in own:
         if budget.per == "turn":
             scopes.append(Scope(budget, None, operation, Tally()))

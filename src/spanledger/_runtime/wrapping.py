@@ -17,7 +17,8 @@ from opentelemetry.instrumentation.utils import is_instrumentation_enabled
 from .._core.faults import contained
 from .layers import Layer
 
-Arguments, Keywords = tuple[Any, ...], dict[str, Any]
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
 Begin = Callable[[Any, Arguments, Keywords], Layer[Any] | None]
 Wrapper = Callable[[Any, Any, Arguments, Keywords], Any]
 

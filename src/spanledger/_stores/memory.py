@@ -49,7 +49,7 @@ class MemoryStore:
             tallies[key].expires = table.expires
             return tallies[key]
 
-    def submit(self, job: Callable[[], None]) -> Future[None] | None:
+    def submit(self, job: Callable[[], object]) -> Future[None] | None:
         """Run a job that reserves or settles. A store that must wait for a server returns a future instead."""
         job()
         return None

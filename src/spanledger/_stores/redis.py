@@ -79,7 +79,7 @@ class RedisStore(MemoryStore):
         self._down = self._said_down = False
         self._unsynced: set[_SharedTally] = set()  # what Redis has not heard of, or holds on a lease
 
-    def submit(self, job: Callable[[], None]) -> Future[None]:
+    def submit(self, job: Callable[[], object]) -> Future[None]:
         return self._lane.submit(job)
 
     def reserve(self, claims: Sequence[Claim], want: Amounts) -> bool:

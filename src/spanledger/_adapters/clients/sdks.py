@@ -17,7 +17,7 @@ _CLOUDS = {"Azure": "azure.ai.openai", "Bedrock": "aws.bedrock", "Vertex": "gcp.
 
 
 @lru_cache(maxsize=256)
-def _endpoint(default: str, client_type: type, base_url: str) -> Endpoint:
+def _endpoint(default: str, client_type: Any, base_url: str) -> Endpoint:
     names = [kind.__name__ for kind in client_type.__mro__]
     provider = next((cloud for word, cloud in _CLOUDS.items() if any(word in name for name in names)), default)
     parts = urlsplit(base_url)

@@ -114,7 +114,9 @@ class _Seam:
         elif is_instrumentation_enabled():
             self._observe_unannounced(exchange, client, options, response, stream)
 
-    def _observe_unannounced(self, first: Exchange | None, client: Any, options: Any, response: Any, stream: bool) -> None:
+    def _observe_unannounced(
+        self, first: Exchange | None, client: Any, options: Any, response: Any, stream: bool
+    ) -> None:
         """Anthropic's middleware can make further billed requests, within `request` or while its stream is read."""
         if (extra := self._open(client, options, stream)) is None:
             return

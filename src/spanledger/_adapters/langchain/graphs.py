@@ -64,7 +64,7 @@ class _NodeLayer(Layer[Operation]):
 
 def _node(_: Any, args: Arguments, kwargs: Keywords) -> _NodeLayer | None:
     task, site = argument(args, kwargs, 0, "task"), tree.here()
-    turn = site.parent and site.parent.turn
+    turn = site.parent.turn if site.parent else None
     return _NodeLayer(task, site, turn) if turn and task.name != "__start__" else None
 
 

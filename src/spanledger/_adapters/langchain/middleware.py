@@ -38,7 +38,9 @@ _PACKAGE = "langchain.agents.middleware"
 PATCHES = [
     # A graph binds its middleware's hooks when it is built, but these are looked up each time that a limit ends a run.
     Patch(f"{_PACKAGE}.model_call_limit", "_build_limit_exceeded_message", _limit_reached("model_calls")),
-    Patch(f"{_PACKAGE}.tool_call_limit", "_build_final_ai_message_content", _limit_reached("tool_calls"), optional=True),
+    Patch(
+        f"{_PACKAGE}.tool_call_limit", "_build_final_ai_message_content", _limit_reached("tool_calls"), optional=True
+    ),
     Patch(f"{_PACKAGE}.model_retry", "should_retry_exception", _should_retry, optional=True),
     Patch(f"{_PACKAGE}.tool_retry", "should_retry_exception", _should_retry, optional=True),
 ]

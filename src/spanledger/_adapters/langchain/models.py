@@ -142,7 +142,9 @@ def _metadata(run_manager: object) -> dict[str, Any]:
 def _generate(model: Any, args: Arguments, kwargs: Keywords) -> _ModelLayer:
     keys = _metadata(argument(args, kwargs, 2, "run_manager"))
     layer = _ModelLayer(model, argument(args, kwargs, 0, "messages"), kwargs, keys, stream=False)
-    cache = model.cache if model.cache not in (None, True, False) else _global_cache() if model.cache is not False else None
+    cache = (
+        model.cache if model.cache not in (None, True, False) else _global_cache() if model.cache is not False else None
+    )
     if cache is not None and caches.active:
         caches.wrap(type(cache), "lookup", _lookup)
         caches.wrap(type(cache), "alookup", _lookup_async)

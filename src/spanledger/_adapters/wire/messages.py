@@ -100,7 +100,10 @@ class Messages(Api):
 
 def _usage(usage: Json) -> Usage:
     """Anthropic's `input_tokens` leaves out the cache."""
-    read, written = count(usage.get("cache_read_input_tokens")) or 0, count(usage.get("cache_creation_input_tokens")) or 0
+    read, written = (
+        count(usage.get("cache_read_input_tokens")) or 0,
+        count(usage.get("cache_creation_input_tokens")) or 0,
+    )
     return Usage(
         input=(count(usage.get("input_tokens")) or 0) + read + written,
         output=count(usage.get("output_tokens")) or 0,

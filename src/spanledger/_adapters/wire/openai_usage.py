@@ -17,6 +17,7 @@ def read_usage(reply: Reply, usage: Json, *, output_expected: bool = True) -> No
     given = _first(usage, "prompt_tokens", "input_tokens")
     written = _first(usage, "completion_tokens", "output_tokens")
     total = count(usage.get("total_tokens"))
+    stated = given is not None or written is not None  # A bare total is taken for the input, as an estimate.
     if written is None and not output_expected:
         written = 0
     if total is not None and given is not None:
@@ -45,7 +46,7 @@ def read_usage(reply: Reply, usage: Json, *, output_expected: bool = True) -> No
             stated_cost=_stated_cost(usage) if "cost" in usage else None,
         )
     ]
-    reply.final_usage = given is not None and written is not None
+    reply.final_usage = stated and given is not None and written is not None
 
 
 def _stated_cost(usage: Json) -> int | None:

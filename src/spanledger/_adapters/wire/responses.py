@@ -54,7 +54,9 @@ class Responses(Api):
         read_usage(reply, table(body.get("usage")))
         searches = count(table(table(body.get("tool_usage")).get("web_search")).get("num_requests"))
         for usage in reply.usage:
-            usage.web_searches = sum(i.get("type") == "web_search_call" for i in output) if searches is None else searches
+            usage.web_searches = (
+                sum(i.get("type") == "web_search_call" for i in output) if searches is None else searches
+            )
 
     def read_event(self, event: Json) -> None:
         kind = text(event.get("type")) or ""

@@ -1,0 +1,212 @@
+"""A model provider on loopback that says what a script tells it to, and keeps its own bill.
+
+It speaks OpenAI's Chat Completions, Completions, Responses and Embeddings, and Anthropic's Messages. The examples use
+it so that they need no key, and the tests hold traces against its bill.
+"""
+
+import json
+import os
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from scripted_formats import FORMATS
+
+SNAPSHOTS = {"gpt-4o": "gpt-4o-2024-08-06", "gpt-4o-mini": "gpt-4o-mini-2024-07-18"}
+ERROR_TEXT = "the provider's own words"
+
+
+@dataclass
+class Reply:
+    """One step of a script. The provider fills in what is left as `None`."""
+
+    text: str = "Here is the answer."
+    tools: list = field(default_factory=list)  # names, or (name, arguments) pairs
+    input: int | None = None  # cached tokens included
+    output: int | None = None
+    cached: int = 0
+    truncated: bool = False
+    reports_usage: bool = True
+    status: int = 200  # anything else is an error, and is not billed
+    error: str = ERROR_TEXT
+    headers: dict = field(default_factory=dict)
+    extra: dict = field(default_factory=dict)  # top-level fields to add to the response, or to replace
+    wait: Callable[[], object] | None = None  # called once the reply is billed, before it is sent
+    stall: Callable[[], object] | None = None  # called in a stream, after its first words
+    cut: bool = False  # drop the connection after the first words
+    id: str | None = None
+    model: str | None = None
+    call_ids: list | None = None
+
+
+@dataclass
+class Asked:
+    """A request, as a script sees it."""
+
+    path: str
+    headers: dict
+    body: dict
+
+    @property
+    def messages(self):
+        given = self.body.get("messages") or self.body.get("input") or self.body.get("prompt") or []
+        given = given if isinstance(given, list) else [given]
+        return [item if isinstance(item, dict) else {"role": "user", "content": item} for item in given]
+
+    @property
+    def question(self):
+        """The first thing that the user said."""
+        content = next((m["content"] for m in self.messages if m.get("role") == "user"), "")
+        return content if isinstance(content, str) else json.dumps(content)
+
+    @property
+    def tools(self):
+        return [tool.get("function", tool).get("name") for tool in self.body.get("tools") or []]
+
+    @property
+    def rounds(self):
+        """How many rounds of tool calls the history answers."""
+        answers = [
+            m.get("role") == "tool" or m.get("type") == "function_call_output" or "'tool_result'" in str(m)
+            for m in self.messages
+        ]
+        return sum(now and not before for before, now in zip([False, *answers], answers, strict=False))
+
+
+def agent_script(rounds=1, fan=1):
+    """Asks for `fan` of the offered tools in each of `rounds` rounds, then answers."""
+
+    def script(asked):
+        if asked.tools and asked.rounds < rounds:
+            return Reply(tools=[asked.tools[n % len(asked.tools)] for n in range(fan)])
+        return Reply()
+
+    return script
+
+
+class ScriptedProvider(ThreadingHTTPServer):
+    """Use it in a `with` block. Replies given to `play` come first, and then those of `script`."""
+
+    request_queue_size = 1024
+
+    def __init__(self, script=lambda asked: Reply()):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.script = script
+        self.requests: list[Asked] = []
+        self.bill: list[Reply] = []
+        self._queue: deque[Reply] = deque()
+        self._lock = threading.Lock()
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *error):
+        self.shutdown()
+        self.server_close()
+
+    @property
+    def environment(self):
+        """The settings that send both clients here."""
+        return {
+            "OPENAI_BASE_URL": f"{self.url}/v1",
+            "OPENAI_API_KEY": "scripted-key",
+            "ANTHROPIC_BASE_URL": self.url,
+            "ANTHROPIC_API_KEY": "scripted-key",
+        }
+
+    def play(self, *replies):
+        self._queue += replies
+
+    def answer(self, asked):
+        with self._lock:
+            self.requests.append(asked)
+            serial = len(self.requests)
+            reply = self._queue.popleft() if self._queue else self.script(asked)
+            if reply.status != 200:
+                return reply, serial
+            model = asked.body.get("model", "gpt-4o")
+            written = 0 if "embeddings" in asked.path else len(reply.text.split()) + 15 * len(reply.tools)
+            reply = replace(
+                reply,
+                id=reply.id or f"reply-{serial}",
+                model=reply.model or SNAPSHOTS.get(model, model),
+                input=len(json.dumps(asked.messages)) // 4 + reply.cached if reply.input is None else reply.input,
+                output=written if reply.output is None else reply.output,
+                tools=[(tool, {"query": "anything"}) if isinstance(tool, str) else tool for tool in reply.tools],
+                call_ids=reply.call_ids or [f"call-{serial}-{n}" for n in range(len(reply.tools))],
+            )
+            if "model" in asked.body or "deployments" in asked.path:  # Looking at a stored response is free.
+                self.bill.append(reply)
+            return reply, serial
+
+
+@contextmanager
+def scripted_unless(real, script):
+    """Sends this process's clients to a scripted provider, unless the user asked for a real one."""
+    if real:
+        yield
+        return
+    with ScriptedProvider(script) as provider:
+        os.environ.update(provider.environment)
+        yield
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def handle(self):
+        with suppress(ConnectionError):  # A client may hang up at any time.
+            super().handle()
+
+    def log_message(self, *args):
+        pass
+
+    def do_POST(self):
+        data = self.rfile.read(int(self.headers.get("content-length", 0)))
+        asked = Asked(self.path, {k.lower(): v for k, v in self.headers.items()}, json.loads(data or "{}"))
+        reply, serial = self.server.answer(asked)
+        if reply.wait:
+            reply.wait()
+        self.send_response(reply.status)
+        ids = dict.fromkeys(("x-request-id", "request-id"), f"request-{serial}")
+        for name, value in {**ids, "retry-after-ms": "1", **reply.headers}.items():
+            self.send_header(name, value)
+        if reply.status != 200:
+            self._send({"type": "error", "error": {"type": "scripted_error", "message": reply.error}})
+            return
+        whole, events = next(format_ for route, format_ in FORMATS.items() if route in self.path)
+        if asked.body.get("stream"):
+            self._stream(events(reply, asked.body), reply)
+        else:
+            self._send(whole(reply))
+
+    do_GET = do_POST
+
+    def _send(self, body):
+        data = json.dumps(body).encode()
+        self.send_header("content-type", "application/json")
+        self.send_header("content-length", str(len(data)))
+        self.end_headers()
+        self.wfile.write(data)
+
+    def _stream(self, events, reply):
+        self.send_header("content-type", "text/event-stream")
+        self.send_header("transfer-encoding", "chunked")
+        self.end_headers()
+        for event in events:
+            if event is None and reply.cut:
+                self.close_connection = True
+                return
+            if event is None and reply.stall:
+                reply.stall()
+            elif event is not None:
+                name = f"event: {event['type']}\n" if event != "[DONE]" and "type" in event else ""
+                data = f"{name}data: {event if event == '[DONE]' else json.dumps(event)}\n\n".encode()
+                self.wfile.write(f"{len(data):x}\r\n".encode() + data + b"\r\n")
+        self.wfile.write(b"0\r\n\r\n")

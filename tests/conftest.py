@@ -1,0 +1,58 @@
+import gc
+import logging
+import os
+
+import pytest
+from scripted_provider import ScriptedProvider
+from tracing import Traces
+
+import spanledger
+from spanledger._adapters.clients import exchange
+from spanledger._core import faults
+from spanledger._runtime import lifecycle, state
+
+
+@pytest.fixture(autouse=True)
+def clean_environment(monkeypatch):
+    """No test takes a setting, a key or an address from whoever runs it."""
+    for name in os.environ:
+        if name.startswith(("SPANLEDGER_", "OTEL_", "OPENAI_", "ANTHROPIC_", "AZURE_", "LANGSMITH_", "LANGCHAIN_")):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+
+
+@pytest.fixture(autouse=True)
+def swallowed_faults(caplog):
+    """Fails a test in which spanledger swallowed a fault. A test that causes one takes it out of this counter."""
+    caplog.set_level(logging.DEBUG, "spanledger")
+    yield faults.faults
+    spanledger.uninstrument()
+    lifecycle.end_everything()
+    state.reset()
+    swallowed = dict(faults.faults)
+    faults.forget()
+    faults._said.clear()
+    exchange.refuses_usage_option.clear()
+    assert not swallowed
+    assert not [r.getMessage() for r in caplog.get_records("call") if r.name == "opentelemetry.context"]
+
+
+@pytest.fixture
+def provider(monkeypatch):
+    """A scripted provider, to which clients go unless they are told otherwise."""
+    with ScriptedProvider() as running:
+        for name, value in running.environment.items():
+            monkeypatch.setenv(name, value)
+        yield running
+
+
+@pytest.fixture
+def traces():
+    """spanledger is on, with default settings."""
+    running = Traces()
+    running.instrument()
+    return running
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The libraries' own objects would make every `gc.collect()` slow.
