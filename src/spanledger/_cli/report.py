@@ -10,13 +10,13 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
-from spanledger._report.document import document
-from spanledger._report.otlp import BadInput, Reader
-from spanledger._report.page import Page
-from spanledger._report.receipt import TREE_ROWS, show_groups, show_receipt, show_warnings
-from spanledger._report.span import Span
-from spanledger._report.summary import Summary
-from spanledger._report.traces import assemble
+from .._report.document import document
+from .._report.otlp import BadInput, Reader
+from .._report.page import Page
+from .._report.receipt import TREE_ROWS, show_groups, show_receipt, show_warnings
+from .._report.span import Span
+from .._report.summary import Summary
+from .._report.traces import assemble
 
 LARGE_INPUT = 8 * 2**20
 _GROUP_ROWS = 20

@@ -11,7 +11,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from opentelemetry.sdk.trace import ReadableSpan
+from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 from opentelemetry.trace import SpanContext
 
@@ -31,6 +31,21 @@ class FileExporter(SpanExporter):
             with contained("write the trace file"), open(path, "ab", buffering=0) as file:
                 written += file.write(line.encode() + b"\n") > len(line)
         return SpanExportResult.SUCCESS if written == len(self._paths) else SpanExportResult.FAILURE
+
+
+class FileProcessor(SpanProcessor):
+    """Writes each sampled span as it ends. Any number of providers can share one, and none can shut it down.
+
+    The SDK's `SimpleSpanProcessor` takes locks, which a fork or a signal could catch in another thread's hands.
+    """
+
+    def __init__(self, paths: Sequence[str]) -> None:
+        self._exporter = FileExporter(paths) if paths else None
+
+    def on_end(self, span: ReadableSpan) -> None:
+        if self._exporter and span.context and span.context.trace_flags.sampled:
+            with contained("write the trace file"):
+                self._exporter.export((span,))
 
 
 def _resource_spans(span: ReadableSpan) -> dict[str, Any]:

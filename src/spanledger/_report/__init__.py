@@ -1,5 +1,5 @@
 """Reads OTLP JSON lines, and shows what the traces in them spent."""
 
-from spanledger._report.receipt import print_receipt
+from .receipt import print_receipt
 
 __all__ = ["print_receipt"]

@@ -2,11 +2,11 @@
 
 from collections import Counter
 
-from spanledger._report.otlp import Reader
-from spanledger._report.span import Span
-from spanledger._report.spend import Spend
-from spanledger._report.summary import Summary
-from spanledger._report.traces import walk
+from .otlp import Reader
+from .span import Span
+from .spend import Spend
+from .summary import Summary
+from .traces import walk
 
 VERSION = 1
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from sys import intern
 from typing import Any
 
-from spanledger._report.span import Span
+from .span import Span
 
 MAX_LINE = 64 * 2**20
 

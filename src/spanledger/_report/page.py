@@ -7,7 +7,7 @@ from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.text import Text
 
-from spanledger._report.spend import NOTHING, PICO, Spend
+from .spend import NOTHING, PICO, Spend
 
 _ASCII_GUIDES = str.maketrans("├└│─", "|`|-")
 _STYLES = {"completed": "green", "failed": "bold red", "incomplete": "bold red", "exhausted": "bold red"}
@@ -31,6 +31,12 @@ class Row:
 class Table:
     title: str
     rows: list[Row]
+
+
+class Terminal(Console):
+    def on_broken_pipe(self) -> None:
+        """Rich would exit with 1, where `spanledger run` owes the app's own exit code."""
+        self.quiet = True
 
 
 class Page:

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from rich.console import Console
 
-from spanledger._report import wording
-from spanledger._report.otlp import BadInput, Reader
-from spanledger._report.page import Page, Row, Table, money
-from spanledger._report.span import Span
-from spanledger._report.spend import PICO, add_up
-from spanledger._report.summary import Summary
-from spanledger._report.traces import assemble
-from spanledger._report.tree import Tree
+from . import wording
+from .otlp import BadInput, Reader
+from .page import Page, Row, Table, money
+from .span import Span
+from .spend import PICO, add_up
+from .summary import Summary
+from .traces import assemble
+from .tree import Tree
 
 TREE_ROWS = 36
 MODEL_ROWS = 8

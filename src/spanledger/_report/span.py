@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from sys import intern
 from typing import NamedTuple
 
-from spanledger._otel import names
-from spanledger._report.spend import NOTHING, Charges, Spend, amount, foreign_charges, own_charges
+from .._otel import names
+from .spend import NOTHING, Charges, Spend, amount, foreign_charges, own_charges
 
 MISSING = "missing"  # The kind and the outcome of a stand-in for a parent that is not in the files.
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from sys import intern
 from typing import NamedTuple
 
-from spanledger._otel import names
+from .._otel import names
 
 PICO = 10**12  # Money is summed in whole picodollars, so that the order of the spans cannot change a total.
 

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from spanledger._report.span import MISSING, Span
-from spanledger._report.spend import Spend, add_up
-from spanledger._report.traces import walk
+from .span import MISSING, Span
+from .spend import Spend, add_up
+from .traces import walk
 
 
 @dataclass

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping
 from operator import attrgetter
 
-from spanledger._report.span import MISSING, Span
-from spanledger._report.spend import add_up
+from .span import MISSING, Span
+from .spend import add_up
 
 in_time = attrgetter("start", "span_id")
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, zip_longest
 
-from spanledger._report import wording
-from spanledger._report.page import Row
-from spanledger._report.span import Span
-from spanledger._report.spend import add_up
-from spanledger._report.summary import by_cost
-from spanledger._report.traces import in_time, walk
+from . import wording
+from .page import Row
+from .span import Span
+from .spend import add_up
+from .summary import by_cost
+from .traces import in_time, walk
 
 MAX_DEPTH = 6  # Deeper than this, the tree's lines leave no room for names in 80 columns.
 _ROWS_EACH = 6  # enough for a span to show why it was chosen

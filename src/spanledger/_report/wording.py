@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from spanledger._report.span import BudgetEvent, Span
-from spanledger._report.spend import Spend
+from .span import BudgetEvent, Span
+from .spend import Spend
 
 
 def count(number: int, noun: str) -> str:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 import os
 import sys
+import threading
+import time
 from collections.abc import Callable
 
 from .._core import faults
@@ -16,9 +18,10 @@ from .operation import unfinished
 from .tools import ToolRound
 from .turns import Turn
 
-FLUSH_TIMEOUT_MS = 5000
+FLUSH_TIMEOUT_S = 3.5
 
 fork_hooks: list[Callable[[], None]] = [faults.forget, unfinished.clear, loops.after_fork, background.after_fork]
+flush_hooks: list[Callable[[], None]] = []
 
 
 def end_inferred() -> None:
@@ -40,14 +43,24 @@ def end_everything() -> None:
         attempt("use the budget store", runtime.store.flush)
 
 
-def end_and_flush() -> None:
-    """For an exit that runs no exit handlers."""
-    end_everything()
+def flush() -> None:
+    """For an exit that runs no exit handlers. It waits on threads, as the SDK ignores the timeout that it is given."""
+    jobs = list(flush_hooks)
     if runtime := state.existing():
-        for provider in (runtime.spans.provider, runtime.metrics.provider, logs_api().get_logger_provider()):
-            if flush := getattr(provider, "force_flush", None):
-                with contained("flush at exit"):
-                    flush(FLUSH_TIMEOUT_MS)
+        providers = runtime.spans.provider, runtime.metrics.provider, logs_api().get_logger_provider()
+        jobs += [provider.force_flush for provider in providers if hasattr(provider, "force_flush")]
+    threads = [threading.Thread(target=attempt, args=("flush at exit", job), daemon=True) for job in jobs]
+    deadline = time.monotonic() + FLUSH_TIMEOUT_S
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(max(deadline - time.monotonic(), 0))
+
+
+def end_and_flush() -> None:
+    end_everything()
+    with contained("flush at exit"):
+        flush()
 
 
 def _in_child() -> None:
@@ -59,7 +72,7 @@ def _in_child() -> None:
     if "multiprocessing.util" in sys.modules:
         # Its workers skip atexit but run its own finalizers, whose list they clear just after this hook.
         util = importlib.import_module("multiprocessing.util")
-        util.register_after_fork(runtime, lambda _: util.Finalize(None, end_and_flush, exitpriority=0))
+        util.register_after_fork(_in_child, lambda _: util.Finalize(None, end_and_flush, exitpriority=0))
 
 
 if hasattr(os, "register_at_fork"):

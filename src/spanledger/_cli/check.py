@@ -1,0 +1,109 @@
+"""`spanledger check`: validates the settings, and shows what is in force. It contacts nothing."""
+
+import argparse
+import os
+from collections.abc import Iterator
+from decimal import Decimal
+from importlib import metadata
+
+from .._config.settings import CONFIG, Settings, load
+from .._config.values import hide_password
+from .._core.budget import DIMENSIONS, Budget
+from .._report.page import Page, Terminal
+from . import destinations
+
+_CLIENTS = {
+    "openai": "openai",
+    "anthropic": "anthropic",
+    "langchain-core": "langchain",
+    "langchain": "langchain",
+    "langgraph": "langchain",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", metavar="FILE", help=f"a TOML file of settings (default: {CONFIG})")
+
+
+def main(args: argparse.Namespace) -> int:
+    settings, problems = load(config=args.config)
+    found, export_problems = destinations.read(os.environ)
+    problems += export_problems
+    sections = {
+        "Budgets": [_budget(budget) for budget in settings.budgets] or ["none"],
+        "Own prices, in dollars for a million tokens": list(_prices(settings)) or ["none"],
+        "Store": [_store(settings)],
+        "Options": list(_options(settings, args.config)),
+        "Clients": list(_clients()),
+        "Export under `spanledger run`": list(_export(found)),
+    }
+    page = Page(Terminal())
+    for title, lines in sections.items():
+        page.say_unbroken(title, "bold")
+        for line in lines:
+            page.say_unbroken(f"  {line}")
+    if not problems:
+        page.say_unbroken("The settings are valid.", "green")
+    for problem in problems:
+        Page(Terminal(stderr=True)).say_unbroken(f"spanledger: {problem}", "red")
+    return 2 if problems else 0
+
+
+def _plain(number: float | Decimal) -> str:
+    return f"{Decimal(str(number)).normalize():f}"
+
+
+def _budget(budget: Budget) -> str:
+    limits = ", ".join(f"{name}={_plain(most)}" for name in DIMENSIONS if (most := getattr(budget, name)) is not None)
+    scope = "for all calls" if budget.per == "all" else f"per {budget.per}"
+    window = f", each {budget.window} (UTC)" if budget.window else ""
+    kept = f", keeps back {budget.keep_back * 100:g}%" if budget.keep_back else ""
+    return f"{budget.name}: {limits} {scope}{window}; {budget.action}s, warns at {budget.warn_at * 100:g}%{kept}"
+
+
+def _prices(settings: Settings) -> Iterator[str]:
+    for model, rates in settings.prices.items():
+        yield f"{model}: " + ", ".join(f"{name}={_plain(rate)}" for name, rate in rates.items())
+
+
+def _store(settings: Settings) -> str:
+    if settings.store_url is None:
+        return "in each process, so processes do not share budgets"
+    return f"{hide_password(settings.store_url)} (on_outage={settings.on_outage})"
+
+
+def _options(settings: Settings, config: str | None) -> Iterator[str]:
+    yield f"file: {config or os.environ.get(CONFIG, '').strip() or 'none'}"
+    yield f"require_usage: {str(settings.require_usage).lower()}"
+    yield f"stream_usage: {str(settings.stream_usage).lower()}"
+    captured = settings.content != "no_content"
+    yield f"prompts and replies: {f'exported ({settings.content})' if captured else 'not exported'}"
+
+
+def _clients() -> Iterator[str]:
+    disabled = os.environ.get("OTEL_PYTHON_DISABLED_INSTRUMENTATIONS", "").lower().replace(" ", "").split(",")
+    for package, library in _CLIENTS.items():
+        try:
+            version = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            yield f"{package}: not installed"
+        else:
+            off = f"spanledger_{library}" in disabled
+            yield f"{package}: {version}" + ", turned off by OTEL_PYTHON_DISABLED_INSTRUMENTATIONS" * off
+
+
+def _export(found: dict[str, destinations.Destination]) -> Iterator[str]:
+    if destinations.sdk_disabled(os.environ):
+        yield "nothing, as OTEL_SDK_DISABLED is true"
+        return
+    for signal in destinations.SIGNALS:
+        if signal not in found:
+            yield f"{signal}: not sent" + "; only the receipt and --out have them" * (signal == "traces")
+            continue
+        # Any part of a query or a header could be a key, so neither is shown.
+        address, query, _ = hide_password(found[signal].endpoint).partition("?")
+        headers = destinations.setting(os.environ, signal, "HEADERS")
+        how = found[signal].protocol + (f", with the headers in {headers}" if headers else "")
+        yield f"{signal}: {address}{query and '?***'} ({how})"
+    if sampler := os.environ.get("OTEL_TRACES_SAMPLER"):
+        yield f"sampler: {sampler} {os.environ.get('OTEL_TRACES_SAMPLER_ARG', '')}"

@@ -1,0 +1,116 @@
+"""The SDK providers that stand in for an app that sets none. They are made on first use, afresh in each process."""
+
+from __future__ import annotations
+
+import contextvars
+import importlib
+import os
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from opentelemetry.sdk.resources import SERVICE_INSTANCE_ID, OTELResourceDetector, Resource
+from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+from .._core.faults import attempt, contained, warn_once
+from .._runtime.processor import BudgetSpanProcessor
+from .destinations import Destination
+
+if TYPE_CHECKING:
+    from opentelemetry.sdk.metrics import MeterProvider
+
+EXIT_WAIT_S = 3
+
+
+class Providers:
+    """A forked child makes new ones, as its parent's hold the parent's sums, connections and locks."""
+
+    def __init__(self, files: SpanProcessor, destinations: dict[str, Destination]) -> None:
+        self._files, self._destinations = files, destinations
+        self._lock = threading.RLock()
+        self._tracers: TracerProvider | None = None
+        self._meters: MeterProvider | None = None
+        self._exiting = threading.Event()
+        self._senders: list[threading.Thread] = []
+
+    def afresh(self) -> Providers:
+        return Providers(self._files, self._destinations)
+
+    @property
+    def tracers(self) -> TracerProvider:
+        if self._tracers is None:
+            with self._lock:  # In an empty context, so that the exporter's threads do not inherit the current turn.
+                self._tracers = self._tracers or contextvars.Context().run(self._make_tracers)
+        return self._tracers
+
+    @property
+    def meters(self) -> MeterProvider | None:
+        """`None` when metrics have nowhere to go."""
+        if self._meters is None and "metrics" in self._destinations:
+            with self._lock, contained("set up the export of metrics"):
+                self._meters = self._meters or contextvars.Context().run(self._make_meters)
+        return self._meters
+
+    def send_the_rest(self) -> None:
+        """Once, at exit. The SDK ignores a flush's timeout, and retries a dead collector for ten seconds a batch."""
+        if self._exiting.is_set():
+            return
+        self._exiting.set()
+        deadline = time.monotonic() + EXIT_WAIT_S
+        for sender in self._senders:
+            sender.join(max(deadline - time.monotonic(), 0))
+        if any(sender.is_alive() for sender in self._senders):
+            warn_once("exit", "gave up on the collector after %d s: the last spans or metrics are lost.", EXIT_WAIT_S)
+
+    @cached_property
+    def _resource(self) -> Resource:
+        """With an id for this process alone, so that workers' metrics do not overwrite each other."""
+        given = OTELResourceDetector().detect().attributes.get(SERVICE_INSTANCE_ID)
+        return Resource.create({SERVICE_INSTANCE_ID: f"{given!s}-{os.getpid()}" if given else str(uuid.uuid4())})
+
+    def _make_tracers(self) -> TracerProvider:
+        provider = TracerProvider(resource=self._resource, shutdown_on_exit=False)
+        provider.add_span_processor(BudgetSpanProcessor())
+        provider.add_span_processor(self._files)
+        if "traces" in self._destinations:
+            with contained("set up the export of spans"):
+                batches = BatchSpanProcessor(self._exporter("traces", "trace_exporter", "OTLPSpanExporter"))
+                provider.add_span_processor(batches)
+                self._at_exit(batches.force_flush)
+        return provider
+
+    def _make_meters(self) -> MeterProvider:
+        from opentelemetry.sdk.metrics import MeterProvider
+        from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
+
+        process = os.getpid()
+
+        class Reader(PeriodicExportingMetricReader):
+            def collect(self, *args: Any, **kwargs: Any) -> None:  # type: ignore[misc]
+                if os.getpid() == process:  # The SDK restarts a reader in a forked child, with the parent's sums.
+                    super().collect(*args, **kwargs)
+
+        reader = Reader(self._exporter("metrics", "metric_exporter", "OTLPMetricExporter"))
+        provider = MeterProvider([reader], self._resource, shutdown_on_exit=False)
+        self._at_exit(reader.force_flush)
+        return provider
+
+    def _exporter(self, signal: str, module: str, name: str) -> Any:
+        """It reads headers, certificates, compression and its timeout from the standard variables by itself."""
+        endpoint, protocol = self._destinations[signal]
+        package = f"opentelemetry.exporter.otlp.proto.{protocol.partition('/')[0]}"
+        return getattr(importlib.import_module(f"{package}.{module}"), name)(endpoint=endpoint)
+
+    def _at_exit(self, flush: Callable[[], object]) -> None:
+        def send() -> None:
+            self._exiting.wait()
+            attempt("flush at exit", flush)
+
+        # Started now, because Python 3.12 starts no thread from an exit handler.
+        sender = threading.Thread(target=send, name="spanledger-exit", daemon=True)
+        sender.start()
+        self._senders.append(sender)

@@ -1,0 +1,107 @@
+"""`spanledger run`: starts an app with tracing on, and prints its receipt when it has ended."""
+
+import argparse
+import os
+import shlex
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from .._config.settings import CONFIG, load
+from . import destinations, process
+from .handover import Handover, Note
+
+BAD_SETTING, UNFINISHED, NOT_EXECUTABLE, NOT_FOUND = 2, 3, 126, 127
+
+_OPTIONS = {"budget": "SPANLEDGER_BUDGET", "on_exhausted": "SPANLEDGER_ON_EXHAUSTED", "config": CONFIG}
+_BOOTSTRAP = Path(__file__).with_name("bootstrap")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "spanledger run [options] COMMAND..."
+    parser.add_argument("--out", metavar="FILE", type=Path, help="append the spans to FILE as OTLP JSON lines")
+    parser.add_argument("--budget", metavar="LIMITS", help="limits for each turn, such as cost_usd=0.50,model_calls=20")
+    parser.add_argument("--on-exhausted", metavar="ACTION", help="at those limits: alert (the default) or stop")
+    parser.add_argument("--config", metavar="FILE", help="a TOML file of settings")
+    parser.add_argument("--quiet", action="store_true", help="print no receipt")
+    parser.add_argument(
+        "--fail-incomplete",
+        action="store_true",
+        help=f"exit with {UNFINISHED} if a turn was incomplete or failed, although the app exited with 0",
+    )
+    parser.add_argument("command", metavar="COMMAND", nargs=argparse.REMAINDER, help="such as: python app.py")
+
+
+def main(args: argparse.Namespace) -> int:
+    command = args.command[1:] if args.command[:1] == ["--"] else args.command
+    environ, problems = _environment(args)
+    if not command:
+        problems.append("no command was given. Write it like: spanledger run python app.py")
+    if args.out and not problems:
+        try:
+            args.out.open("ab").close()
+        except OSError as error:
+            problems.append(f"--out: cannot write to {args.out}: {error.strerror}")
+    if problems:
+        _say(*problems)
+        return BAD_SETTING
+
+    with tempfile.TemporaryDirectory(prefix="spanledger-", ignore_cleanup_errors=True) as directory:
+        handover = Handover(directory, str(args.out.absolute()) if args.out else None, receipt=not args.quiet)
+        try:
+            code = process.run(command, environ | handover.environment())
+        except process.CannotStart as error:
+            _say(f"cannot run {shlex.quote(command[0])}: {error.cause.strerror}.{_advice(command)}")
+            return NOT_FOUND if isinstance(error.cause, FileNotFoundError) else NOT_EXECUTABLE
+        unfinished = args.fail_incomplete and code == 0 and handover.has(Note.UNFINISHED)
+        with suppress(OSError):  # With the terminal gone, the exit code is still the app's.
+            if handover.receipt:
+                _print_receipt(handover)
+            if unfinished:
+                _say(f"a turn was incomplete or failed, so the exit code is {UNFINISHED} (--fail-incomplete).")
+    return UNFINISHED if unfinished else process.exit_like(code)
+
+
+def _environment(args: argparse.Namespace) -> tuple[dict[str, str], list[str]]:
+    """The app's environment, and what is wrong with the settings in it."""
+    given = {option: value for option in _OPTIONS if (value := getattr(args, option)) is not None}
+    environ = {**os.environ, **{_OPTIONS[option]: value for option, value in given.items()}}
+    problems = [*load(environ)[1], *destinations.read(environ)[1]]
+    for option, value in given.items():
+        variable, flag = _OPTIONS[option], "--" + option.replace("_", "-")
+        problems = [flag + text.removeprefix(variable) if text.startswith(variable) else text for text in problems]
+        if not value.strip():  # An unset shell variable must not silently lift a budget.
+            problems.append(f"{flag} is empty. Give it a value, or leave it out")
+    if config := environ.get(CONFIG, "").strip():
+        environ[CONFIG] = os.path.abspath(os.path.expanduser(config))  # The app's children may run elsewhere.
+    environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(_BOOTSTRAP), environ.get("PYTHONPATH"))))
+    return environ, problems
+
+
+def _advice(command: list[str]) -> str:
+    return f" Try: spanledger run python {shlex.quote(command[0])}" if command[0].endswith(".py") else ""
+
+
+def _print_receipt(handover: Handover) -> None:
+    # Imported here, so that the app does not wait for rich to load.
+    from .._report import print_receipt
+    from .._report.page import Terminal
+
+    if not handover.has(Note.STARTED):
+        _say("nothing was traced: the command started no Python that has spanledger and heeds PYTHONPATH.")
+        return
+    handover.spool.touch()
+    print_receipt(handover.spool, Terminal(stderr=True))
+    if handover.has(Note.SAMPLED):
+        _say("a sampler dropped spans, so this receipt may be too low. Budgets counted every call.")
+    if destinations.sdk_disabled(os.environ):
+        _say("OTEL_SDK_DISABLED is true, so no span was recorded. Budgets counted every call.")
+
+
+def _say(*lines: str) -> None:
+    from .._report.page import Page, Terminal
+
+    if sys.stderr is not None:
+        for line in lines:
+            Page(Terminal(stderr=True)).say_unbroken(f"spanledger: {line}")

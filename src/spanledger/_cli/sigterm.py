@@ -1,0 +1,84 @@
+"""Where SIGTERM would kill the app outright, first ends its open turns and sends them.
+
+The app still sees the default disposition, so a handler of its own takes over, and does not chain to ours.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+import time
+import traceback
+from types import FrameType
+from typing import Any
+
+from .._core.faults import contained
+from .._runtime import lifecycle
+from .._runtime.operation import Operation
+from .._runtime.patches import Patch, Patches
+from .._runtime.wrapping import Arguments, Keywords
+
+END_WAIT_S = 3
+_PATIENCE_S = 0.25
+_RETRY_S = 0.001
+
+_set_handler = signal.signal
+_forking = threading.local()
+
+
+class _Handler:
+    """Works on another thread, since the main one may have been stopped with any lock in its hands."""
+
+    _deadline: float | None = None
+    _ending: threading.Thread | None = None
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        with contained("end open turns"):
+            self._deadline = self._deadline or time.monotonic() + END_WAIT_S
+            if not self._ended(frame) and time.monotonic() < self._deadline:
+                # The main thread runs on for a moment, to let go of what it holds.
+                threading.Timer(_RETRY_S, os.kill, (os.getpid(), number)).start()
+                return
+            lifecycle.flush()
+        _set_handler(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    def _ended(self, frame: FrameType | None) -> bool:
+        if any(caller.f_code is Operation.end.__code__ for caller, _ in traceback.walk_stack(frame)):
+            return False  # Only this thread can finish the span that it has begun to end.
+        if self._ending is None:
+            ending = threading.Thread(target=lifecycle.end_everything, name="spanledger-sigterm", daemon=True)
+            ending.start()
+            self._ending = ending
+        self._ending.join(_PATIENCE_S)
+        return not self._ending.is_alive()
+
+
+def install() -> None:
+    if not hasattr(os, "register_at_fork"):  # Windows ends a process without running a handler.
+        return
+    if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        _set_handler(signal.SIGTERM, _Handler())
+    Patches([Patch("signal", "signal", _signal), Patch("signal", "getsignal", _getsignal)]).apply()
+    os.register_at_fork(before=_hold, after_in_parent=_release, after_in_child=_release)
+
+
+def _signal(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> Any:
+    if args == (signal.SIGTERM, signal.SIG_DFL):
+        args = signal.SIGTERM, _Handler()
+    return _getsignal(wrapped, _, args, kwargs)
+
+
+def _getsignal(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> Any:
+    handler = wrapped(*args, **kwargs)
+    return signal.SIG_DFL if isinstance(handler, _Handler) else handler
+
+
+def _hold() -> None:
+    """Python forgets a signal that reaches a child just after the fork, and a pool would wait for it forever."""
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+
+
+def _release() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)

@@ -1,0 +1,134 @@
+"""Turns tracing on inside each of the app's Python processes, for `spanledger run`.
+
+No global provider is ever set here. So the app can set its own at any time, and a library that asks whether there is
+one gets the answer that it would get without us.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import weakref
+from typing import Any
+
+from opentelemetry import metrics, trace
+from opentelemetry.trace import ProxyTracer, ProxyTracerProvider, Tracer, TracerProvider
+
+from .. import _instrument
+from .._core.faults import contained
+from .._core.lock import LOCK
+from .._core.outcome import Ending
+from .._otel.file_exporter import FileProcessor
+from .._otel.metrics import Metrics
+from .._runtime import lifecycle, state, threads, turns
+from .._runtime.patches import Patch, Patches
+from .._runtime.wrapping import Arguments, Keywords
+from . import destinations, sigterm
+from .handover import Handover, Note
+from .providers import Providers
+
+
+def start() -> None:
+    if handover := Handover.received():
+        _Run(handover).start()
+
+
+class _Run:
+    def __init__(self, handover: Handover) -> None:
+        self._handover = handover
+        self._files = FileProcessor(handover.trace_files)
+        self._recorded: weakref.WeakSet[TracerProvider] = weakref.WeakSet()
+        self._notes: set[Note] = set()
+        self._unset_meters = metrics.get_meter_provider()
+        self._our_metrics: Metrics | None = None
+        self.providers = Providers(self._files, destinations.read(os.environ)[0])
+
+    def start(self) -> None:
+        table = [Patch("opentelemetry.trace", "ProxyTracerProvider.get_tracer", self._get_tracer)]
+        if self._handover.receipt:
+            table.append(Patch("opentelemetry.sdk.trace", "Tracer.start_span", self._start_span))
+        Patches(table).apply()
+        threads.patches.apply()
+        sigterm.install()
+        lifecycle.flush_hooks.append(self._send_the_rest)
+        atexit.register(self._exit)  # before the app's handlers and the SDK's, so that it runs after them
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._in_child)
+        turns.outermost_hooks.append(self._judge)
+        _instrument.enable()
+        self._record(trace.get_tracer_provider())
+        # Only now, so that a process which calls no model loads no exporter.
+        state.provider_hooks += self._record, self._route_metrics
+        self._note(Note.STARTED)
+
+    def _get_tracer(self, wrapped: Any, provider: Any, args: Arguments, kwargs: Keywords) -> Tracer:
+        return _StandInTracer(self, args, kwargs)
+
+    def _start_span(self, wrapped: Any, tracer: Any, args: Arguments, kwargs: Keywords) -> Any:
+        span = wrapped(*args, **kwargs)
+        if not span.get_span_context().trace_flags.sampled:
+            self._note(Note.SAMPLED)
+        return span
+
+    def _record(self, provider: TracerProvider) -> None:
+        """The app's own provider writes to our files too. What else it exports is the app's choice."""
+        with LOCK:
+            if (add := getattr(provider, "add_span_processor", None)) and provider not in self._recorded:
+                self._recorded.add(provider)
+                add(self._files)
+
+    def _route_metrics(self, _: object = None) -> None:
+        """To the app's meter provider if it has one, or else to ours."""
+        if (runtime := state.existing()) is None:
+            return
+        ours = runtime.metrics is self._our_metrics
+        if metrics.get_meter_provider() is not self._unset_meters:
+            if ours:
+                runtime.metrics = Metrics(None)
+        elif ours or runtime.metrics.provider is self._unset_meters:
+            meters = self.providers.meters
+            if meters and meters is not runtime.metrics.provider:
+                runtime.metrics = self._our_metrics = Metrics(meters)
+
+    def _judge(self, ending: Ending) -> None:
+        if ending.outcome in ("incomplete", "failed"):
+            self._note(Note.UNFINISHED)
+
+    def _note(self, note: Note) -> None:
+        if note not in self._notes:
+            self._notes.add(note)
+            with contained("leave a note for `spanledger run`"):
+                self._handover.note(note)
+
+    def _in_child(self) -> None:
+        self.providers = self.providers.afresh()
+        if self._our_metrics:
+            with contained("start afresh after a fork"):
+                self._route_metrics()
+
+    def _send_the_rest(self) -> None:
+        self.providers.send_the_rest()
+
+    def _exit(self) -> None:
+        lifecycle.end_everything()
+        self._send_the_rest()
+
+
+class _StandInTracer(ProxyTracer):
+    """Uses the app's provider once there is one, and ours until then."""
+
+    def __init__(self, run: _Run, args: Arguments, kwargs: Keywords) -> None:
+        super().__init__(*args, **kwargs)
+        self._run, self._args, self._kwargs = run, args, kwargs
+        self._ours: tuple[Providers, Tracer] | None = None
+
+    @property
+    def _tracer(self) -> Tracer:
+        """Private to the API, but the one place where a proxy picks its tracer, also when it is a decorator."""
+        if not isinstance(trace.get_tracer_provider(), ProxyTracerProvider):
+            return super()._tracer
+        providers = self._run.providers
+        if self._ours is None or self._ours[0] is not providers:
+            with contained("set up the tracer provider"):
+                self._ours = providers, providers.tracers.get_tracer(*self._args, **self._kwargs)
+        return self._ours[1] if self._ours else super()._tracer
