@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import pairwise
 
 from scripted_formats import FORMATS
 
@@ -49,6 +50,7 @@ class Asked:
     path: str
     headers: dict
     body: dict
+    earlier: "Asked | None" = None  # the request that this one continues, when the server holds the history
 
     @property
     def messages(self):
@@ -64,6 +66,8 @@ class Asked:
 
     @property
     def tools(self):
+        if self.earlier and "thread" in self.body and "tools" not in self.body:
+            return self.earlier.tools
         return [tool.get("function", tool).get("name") for tool in self.body.get("tools") or []]
 
     @property
@@ -73,7 +77,8 @@ class Asked:
             m.get("role") == "tool" or m.get("type") == "function_call_output" or "'tool_result'" in str(m)
             for m in self.messages
         ]
-        return sum(now and not before for before, now in zip([False, *answers], answers, strict=False))
+        earlier = self.earlier.rounds if self.earlier else 0
+        return earlier + sum(now and not before for before, now in pairwise([False, *answers]))
 
 
 def agent_script(rounds=1, fan=1):
@@ -99,6 +104,7 @@ class ScriptedProvider(ThreadingHTTPServer):
         self.requests: list[Asked] = []
         self.bill: list[Reply] = []
         self._queue: deque[Reply] = deque()
+        self._answered: dict[str, Asked] = {}
         self._lock = threading.Lock()
 
     def __enter__(self):
@@ -126,6 +132,8 @@ class ScriptedProvider(ThreadingHTTPServer):
         with self._lock:
             self.requests.append(asked)
             serial = len(self.requests)
+            previous = asked.body.get("previous_response_id") or asked.body.get("thread", {}).get("previous_message_id")
+            asked.earlier = self._answered.get(previous)
             reply = self._queue.popleft() if self._queue else self.script(asked)
             if reply.status != 200:
                 return reply, serial
@@ -140,6 +148,7 @@ class ScriptedProvider(ThreadingHTTPServer):
                 tools=[(tool, {"query": "anything"}) if isinstance(tool, str) else tool for tool in reply.tools],
                 call_ids=reply.call_ids or [f"call-{serial}-{n}" for n in range(len(reply.tools))],
             )
+            self._answered[reply.id] = asked
             if "model" in asked.body or "deployments" in asked.path:  # Looking at a stored response is free.
                 self.bill.append(reply)
             return reply, serial
@@ -181,7 +190,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._send({"type": "error", "error": {"type": "scripted_error", "message": reply.error}})
             return
         whole, events = next(format_ for route, format_ in FORMATS.items() if route in self.path)
-        if asked.body.get("stream"):
+        if asked.body.get("stream") or "stream=true" in self.path:
             self._stream(events(reply, asked.body), reply)
         else:
             self._send(whole(reply))

@@ -1,8 +1,11 @@
+import asyncio
 import gc
+import inspect
 import logging
 import os
 
 import pytest
+from calling import Chat
 from scripted_provider import ScriptedProvider
 from tracing import Traces
 
@@ -47,6 +50,13 @@ def provider(monkeypatch):
 
 
 @pytest.fixture
+def api(request, provider):
+    """One of `calling`'s APIs. OpenAI's chat, unless the test has `calling.each_api`."""
+    kind, is_async = getattr(request, "param", (Chat, False))
+    return kind(is_async)
+
+
+@pytest.fixture
 def traces():
     """spanledger is on, with default settings."""
     running = Traces()
@@ -56,3 +66,12 @@ def traces():
 
 def pytest_collection_finish():
     gc.freeze()  # The libraries' own objects would make every `gc.collect()` slow.
+
+
+def pytest_pyfunc_call(pyfuncitem):
+    """Runs a test that is a coroutine function in an event loop of its own."""
+    test = pyfuncitem.obj
+    if not inspect.iscoroutinefunction(test):
+        return None
+    asyncio.run(test(**{name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters}))
+    return True

@@ -13,8 +13,8 @@ from opentelemetry.instrumentation.instrumentor import BaseInstrumentor
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
+from ._adapters import langchain
 from ._adapters.clients import sdks, seam
-from ._adapters.langchain import chains, graphs, middleware, models, tools
 from ._config.settings import load
 from ._core.budget import Budget
 from ._core.faults import contained
@@ -113,11 +113,7 @@ class AnthropicInstrumentor(_Instrumentor):
 
 class LangChainInstrumentor(_Instrumentor):
     library = "langchain"
-    patches = (
-        Patches([*models.PATCHES, *tools.PATCHES, *graphs.PATCHES, *middleware.PATCHES, *chains.PATCHES]),
-        models.caches,
-        chains.agents,
-    )
+    patches = langchain.PATCHES
 
 
 INSTRUMENTORS = (OpenAIInstrumentor, AnthropicInstrumentor, LangChainInstrumentor)

@@ -23,7 +23,7 @@ from .._otel.attributes import Attributes
 from . import billing
 from .attempts import Attempts
 from .hold import Hold
-from .operation import Operation
+from .operation import Operation, outermost_hooks
 from .tree import Site
 
 _READING, _CAPTURING, _SETTLING = contained("read usage"), contained("capture content"), contained("settle a budget")
@@ -207,5 +207,8 @@ class ModelCall(Operation):
         on_end, self.on_end = self.on_end, None
         if on_end:
             on_end(self)
+        if self.turn is None and ending.outcome == "incomplete":  # A failure raised, so the app has dealt with it.
+            for hook in outermost_hooks:
+                hook(ending)
         # An operation is part of a reference cycle, which must not keep the caller's prompt until a collection.
         self.request.prompt, self.read, self._content = _NO_PROMPT, None, {}

@@ -37,6 +37,9 @@ if TYPE_CHECKING:
 unfinished: dict[Operation, None] = {}
 """Every open operation, oldest first. Taking one out is the right to end it."""
 
+outermost_hooks: list[Callable[[Ending], None]] = []
+"""Each is told how every outermost turn ended, and of a lone call that was incomplete, whatever the sampler decided."""
+
 _serials = itertools.count(1)
 _CONCLUDING = contained("conclude an operation")
 
@@ -264,5 +267,5 @@ class Step(Container):
 
     kind = "step"
 
-    def __init__(self, name: str, site: Site) -> None:
-        super().__init__(f"step {name}", site, {})
+    def __init__(self, name: str, site: Site, number: int | None = None) -> None:
+        super().__init__(f"step {name}", site, {}, number=number)

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 MAX_OPEN_SPANS = 65536
 OPERATION_KEY = otel_context.create_key("spanledger.operation")
+SIDE_KEY = otel_context.create_key("spanledger.side")  # the operation in which the calls made here are side calls
 
 _MODEL_OPERATIONS = ("chat", "text_completion", "generate_content", "embeddings")
 
@@ -94,7 +95,7 @@ def here(context: Context | None = None) -> Site:
     parent: Operation | None = context.get(OPERATION_KEY)  # type: ignore[assignment]
     span = trace.get_current_span(context)
     if parent is not None and span is parent.span:
-        return Site(context, parent, (parent, *parent.above))
+        return Site(context, parent, (parent, *parent.above), False, context.get(SIDE_KEY) is parent)
     node = _by_span_id.get(span.get_span_context().span_id)
     if node is None and span.is_recording():
         node = Host(span, Site(context, parent, (parent, *parent.above) if parent else ()))
@@ -105,7 +106,7 @@ def here(context: Context | None = None) -> Site:
         parent = next((n for n in above if not isinstance(n, Host)), None)  # type: ignore[assignment]
     elif parent not in above:
         above = (*(n for n in above if isinstance(n, Host) and n not in parent.above), parent, *parent.above)
-    return Site(context, parent, above)
+    return Site(context, parent, above, False, parent is not None and context.get(SIDE_KEY) is parent)
 
 
 def cover(site: Site) -> Site:

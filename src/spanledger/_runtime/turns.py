@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -19,7 +19,7 @@ from .._otel import attributes, names
 from .._otel.attributes import Attributes
 from . import background
 from .calls import ModelCall
-from .operation import Container
+from .operation import Container, outermost_hooks
 from .tools import Receipts, ToolCall
 from .tree import Site
 
@@ -27,9 +27,6 @@ Style = Literal["loop", "agent", "graph", "chain"]
 """Who runs the tools: the app's own loop, a prebuilt agent, a hand-built graph, or, for a chain, its caller."""
 
 ITERATION_LIMIT = "iteration_limit"
-
-outermost_hooks: list[Callable[[Ending], None]] = []
-"""Each is told how every outermost turn ended, whatever the sampler decided."""
 
 
 class Turn(Container):

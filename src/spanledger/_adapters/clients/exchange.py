@@ -112,7 +112,7 @@ class Exchange(CallLayer):
         else:
             background.start()
             hide = self._unasked is not None
-            self._watch = Watch(self, self.api, response, self._body_ended, hide_usage=hide)
+            self._watch = Watch(self, self.api, response, lambda _, *end: self._end_or_queue(*end), hide_usage=hide)
             body, call.streaming = self._watch.body, True
         call.read = body.reply
 
@@ -133,9 +133,6 @@ class Exchange(CallLayer):
         response = getattr(error, "response", None)
         if self.operation.attempts.status is None and isinstance(getattr(response, "status_code", None), int):
             self.saw(response)
-
-    def _body_ended(self, body: Body, error: BaseException | None, ending: Ending | None) -> None:
-        self._end_or_queue(error, ending)
 
     def _end_or_queue(self, error: BaseException | None, ending: Ending | None) -> None:
         """A background response runs on, whatever became of the connection."""

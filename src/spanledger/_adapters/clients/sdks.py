@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -16,8 +16,13 @@ from .exchange import Sdk
 _CLOUDS = {"Azure": "azure.ai.openai", "Bedrock": "aws.bedrock", "Vertex": "gcp.vertex_ai"}
 
 
+def _endpoint(default: str, client: Any) -> Endpoint:
+    kind: type = type(client)
+    return _endpoint_at(default, kind, str(client.base_url))
+
+
 @lru_cache(maxsize=256)
-def _endpoint(default: str, client_type: Any, base_url: str) -> Endpoint:
+def _endpoint_at(default: str, client_type: type, base_url: str) -> Endpoint:
     names = [kind.__name__ for kind in client_type.__mro__]
     provider = next((cloud for word, cloud in _CLOUDS.items() if any(word in name for name in names)), default)
     parts = urlsplit(base_url)
@@ -41,14 +46,14 @@ OPENAI = Sdk(
         "/responses": Responses,
         "/responses/compact": Responses,
     },
-    endpoint=lambda client: _endpoint("openai", type(client), str(client.base_url)),
+    endpoint=partial(_endpoint, "openai"),
     request_id_header="x-request-id",
 )
 
 ANTHROPIC = Sdk(
     package="anthropic",
     routes={"/v1/messages": Messages},
-    endpoint=lambda client: _endpoint("anthropic", type(client), str(client.base_url)),
+    endpoint=partial(_endpoint, "anthropic"),
     request_id_header="request-id",
     prepare=_replace_own_span,
 )

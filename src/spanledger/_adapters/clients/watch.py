@@ -6,21 +6,19 @@ however they are read, and on a parsed stream's iterator, which knows how the re
 
 from __future__ import annotations
 
-import re
 import time
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterator
 from functools import partial
 from typing import Any
 
-import wrapt
-
 from ..._core.faults import contained
 from ..._core.outcome import ABANDONED, Ending
 from ..._runtime import background
 from ..._runtime.layers import CallLayer
 from ..wire.api import Api, Role
-from ..wire.body import Body, cut_at_event, data_of, parse, split_events
+from ..wire.body import Body
+from .tap import Tap
 
 watches: weakref.WeakKeyDictionary[Any, Watch] = weakref.WeakKeyDictionary()
 """By HTTP response. A watch never refers to its response, so dropping that is noticed."""
@@ -28,11 +26,11 @@ watches: weakref.WeakKeyDictionary[Any, Watch] = weakref.WeakKeyDictionary()
 Finish = Callable[[Body, BaseException | None, Ending | None], None]
 
 _ENDING, _READING = contained("end a stream"), contained("read usage")
-_EVENT_END = re.compile(rb"(?<=\n\n)|(?<=\r\n\r\n)")
 
 
 class Watch:
     ended = False
+    parsed = False  # whether the app reads items. It can also take the bytes from under a parsed stream.
     _relay: weakref.ref[Any] | None = None
 
     def __init__(self, layer: CallLayer, api: type[Api], response: Any, finish: Finish, *, hide_usage: bool) -> None:
@@ -47,7 +45,7 @@ class Watch:
         self.body = Body(api, thorough=call.wants_content or call.request.choices > 1, decode=decode)
         self.unread = not response.is_closed
         if self.unread:
-            response.stream = _Tap(response.stream, self)
+            response.stream = Tap(response.stream, self)
         else:
             self.body.add(response.content)
         watches[response] = self
@@ -79,7 +77,7 @@ class Watch:
             return
         whole = False
         with _READING:
-            whole = not self.relayed and self.body.reply().complete
+            whole = not self.parsed and self.body.reply().complete
         self.end(None, None if whole else ABANDONED)
 
     # Bytes
@@ -92,7 +90,7 @@ class Watch:
 
     @property
     def filters_bytes(self) -> bool:
-        return self._hide_usage and not self.relayed and not self._encoded
+        return self._hide_usage and not self.parsed and not self._encoded
 
     # Items
 
@@ -102,6 +100,7 @@ class Watch:
         return generator
 
     def _relay_sync(self, items: Iterator[Any]) -> Iterator[Any]:
+        self.parsed = True
         role, held, plain = self._role, self._held, None if self._by_items else Role.BODY
         try:
             for item in items:
@@ -119,6 +118,7 @@ class Watch:
         self._object()
 
     async def _relay_async(self, items: AsyncIterator[Any]) -> AsyncIterator[Any]:
+        self.parsed = True
         role, held, plain = self._role, self._held, None if self._by_items else Role.BODY
         try:
             async for item in items:
@@ -164,80 +164,6 @@ class Watch:
     def _object(self) -> None:
         if objection := self._layer.objection(None):
             raise objection
-
-
-class _UsageFilter:
-    """Takes the usage event that we asked for out of a stream that the app reads as bytes."""
-
-    def __init__(self) -> None:
-        self.rest = b""
-
-    def __call__(self, chunk: bytes) -> bytes:
-        whole, self.rest = cut_at_event(self.rest + chunk)
-        if b"_tokens" not in whole:
-            return whole
-        return b"".join(event for event in _EVENT_END.split(whole) if not self._is_usage(event))
-
-    @staticmethod
-    def _is_usage(event: bytes) -> bool:
-        payload = parse(data_of(split_events(event)[0]))
-        return bool(payload.get("usage")) and not payload.get("choices")
-
-
-class _Tap(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    """The response's byte stream, passed through."""
-
-    def __init__(self, stream: Any, watch: Watch) -> None:
-        super().__init__(stream)
-        self._self_watch = watch
-
-    def __iter__(self) -> Iterator[bytes]:
-        watch, add = self._self_watch, None
-        hide = _UsageFilter() if watch.filters_bytes else None
-        try:
-            for chunk in self.__wrapped__:
-                (add := add or watch.first_bytes())(chunk)
-                yield hide(chunk) if hide else chunk
-        except BaseException as error:
-            self._self_stop(error)
-            raise
-        self._self_stop(None)
-        if hide:
-            yield hide.rest
-
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        watch, add = self._self_watch, None
-        hide = _UsageFilter() if watch.filters_bytes else None
-        try:
-            async for chunk in self.__wrapped__:
-                (add := add or watch.first_bytes())(chunk)
-                yield hide(chunk) if hide else chunk
-        except BaseException as error:
-            self._self_stop(error)
-            raise
-        self._self_stop(None)
-        if hide:
-            yield hide.rest
-
-    def _self_stop(self, error: BaseException | None) -> None:
-        watch = self._self_watch
-        if not watch.relayed:
-            watch.stopped(error) if error else watch.end()
-
-    def close(self) -> None:
-        try:
-            self.__wrapped__.close()
-        finally:
-            self._self_watch.closed()
-
-    async def aclose(self) -> None:
-        try:
-            await self.__wrapped__.aclose()
-        finally:
-            self._self_watch.closed()
-
-    def __del__(self) -> None:
-        self._self_watch.closed()
 
 
 def _decode(response_type: Any, encoding: str, data: bytes) -> bytes:

@@ -23,7 +23,8 @@ class Messages(Api):
     def request(cls, body: Json, endpoint: Endpoint, stream: bool) -> Request:
         request = super().request(body, endpoint, stream)
         request.prompt = Prompt(body.get("messages"), body.get("system"), body.get("tools"))
-        request.offers_tools = bool(body.get("tools"))
+        request.continues = bool(text(table(body.get("thread")).get("previous_message_id")))
+        request.offers_tools = bool(body.get("tools")) or request.continues  # A thread keeps its tools on the server.
         request.forces_tool = is_forced(body.get("tool_choice"))
         request.answers = _answers(body.get("messages"))
         return request

@@ -1,0 +1,91 @@
+"""Each of our steps is broken in turn. The app is not affected, and the fault is counted and logged once."""
+
+import pytest
+from calling import Chat, Messages, done, drained, each_api
+from opentelemetry.sdk.trace import SpanProcessor
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor, SpanExporter
+from scripted_provider import Reply
+
+import spanledger
+
+STEPS = {
+    "read a request": "spanledger._adapters.wire.api.text",
+    "read usage": "spanledger._adapters.wire.body.Body._read",
+    "price": "spanledger._core.prices.Prices.cost",
+    "estimate": "spanledger._core.estimate.prompt_size",
+    "find budgets": "spanledger._runtime.scopes.resolve",
+    "open the store": "spanledger._stores.memory.MemoryStore.tally",
+    "reserve": "spanledger._stores.memory.MemoryStore.reserve",
+    "settle": "spanledger._stores.memory.MemoryStore.publish",
+    "infer a loop": "spanledger._runtime.loops._after_call",
+    "record an attempt": "spanledger._runtime.attempts.Attempts.begin",
+    "describe a call": "spanledger._otel.attributes.of_call",
+    "total": "spanledger._otel.attributes.of_totals",
+    "start a span": "opentelemetry.sdk.trace.Tracer.start_span",
+    "end a span": "opentelemetry.sdk.trace.Span.set_attributes",
+    "record a metric": "spanledger._otel.metrics.Metrics._label",
+}
+
+
+def broken(*args, **kwargs):
+    raise ZeroDivisionError("a private prompt")
+
+
+async def use(api, provider):
+    """An answer, a stream, and two exceptions of the app's own."""
+    provider.play(Reply("first"), Reply("second"), Reply(status=400))
+    with spanledger.turn():
+        assert "first" in (await done(api.create())).to_json()
+        assert "second" in str(await drained(await done(api.create(stream=True))))
+        with pytest.raises(api.module.BadRequestError):
+            await done(api.create())
+    with pytest.raises(KeyError), spanledger.turn():
+        spanledger.tool(name="search")({}.__getitem__)("key")
+
+
+@each_api(Chat, Messages)
+@pytest.mark.parametrize("step", STEPS)
+async def test_a_broken_step_costs_the_app_nothing(step, api, provider, traces, swallowed_faults, monkeypatch, caplog):
+    traces.instrument(budgets=[spanledger.Budget(tokens=10**6, per="all", action="stop")])
+    with monkeypatch.context() as patch:
+        patch.setattr(STEPS[step], broken)
+        await use(api, provider)
+
+    counted = {labels["spanledger.step"] for labels, _ in traces.points("spanledger.faults")}
+    warnings = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+    assert counted
+    assert sorted(warning.split("could not ")[1].split(" (")[0] for warning in warnings) == sorted(counted)
+    assert "private" not in str(warnings)
+    swallowed_faults.clear()
+
+
+class BrokenAtStart(SpanProcessor):
+    on_start = broken
+
+
+class BrokenAtEnd(SpanProcessor):
+    on_end = broken
+
+
+class BrokenExporter(SpanExporter):
+    export = broken
+
+
+@pytest.mark.parametrize("processor", [BrokenAtStart(), BrokenAtEnd(), SimpleSpanProcessor(BrokenExporter())])
+async def test_a_broken_processor_or_exporter_costs_the_app_nothing(
+    processor, api, provider, traces, swallowed_faults, caplog
+):
+    """Depending on its release, the SDK logs the fault itself or lets it reach us."""
+    traces.tracer_provider.add_span_processor(processor)
+    with spanledger.turn() as turn:
+        await use(api, provider)
+    assert turn.report.usage.input_tokens == sum(reply.input for reply in provider.bill)
+    assert "ZeroDivisionError" in caplog.text
+    swallowed_faults.clear()
+
+
+def test_a_call_whose_usage_cannot_be_read_is_not_free(api, traces, swallowed_faults, monkeypatch):
+    monkeypatch.setattr(STEPS["read usage"], broken)
+    api.create()
+    assert traces.one("model_call")["usage.source"] == "estimated"
+    assert swallowed_faults.pop("read usage")

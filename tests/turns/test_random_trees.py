@@ -1,0 +1,131 @@
+"""Random trees of turns, tools, retries, streams, failures and cancellations."""
+
+import asyncio
+import contextlib
+import gc
+import random
+import threading
+from dataclasses import dataclass, field
+
+import pytest
+from calling import Chat, Messages, Responses, drained, first
+from scripted_provider import Reply
+
+import spanledger
+from spanledger._adapters.clients import watch
+from spanledger._runtime import background, loops, operation, tree
+
+CALLS = ("plain", "stream", "retried", "refused", "cut", "closed", "dropped", "cancelled")
+ESTIMATED = ("cut", "closed", "dropped", "cancelled")
+
+
+class Planned(Exception):
+    pass
+
+
+@dataclass
+class Node:
+    number: int  # also its name, and for a call its input tokens
+    kind: str
+    children: list = field(default_factory=list)
+    parallel: bool = False
+    ending: str = "return"
+
+
+class Forest:
+    def __init__(self, seed, provider, tracer):
+        self.random, self.tracer = random.Random(seed), tracer
+        self.nodes, self.parents, self.tries = {}, {}, set()
+        self.release = threading.Event()
+        self.apis = [kind(is_async=True) for kind in (Chat, Responses, Messages)]
+        self.loop, self.arrived = asyncio.get_running_loop(), {}
+        provider.script = self.script
+
+    def grow(self, depth):
+        pick = self.random.choice
+        kind = pick(("turn", "tool", "span")) if depth == 4 or (depth and pick((0, 1))) else pick(CALLS)
+        node = Node(len(self.nodes) + 1, kind)
+        self.nodes[node.number] = node
+        if kind not in CALLS:
+            node.parallel, node.ending = pick((False, True)), pick(("return", "return", "raise", "cancel"))
+            node.children = [self.grow(depth - 1) for _ in range(pick((1, 2, 3)))]
+            self.parents |= {child.number: node for child in node.children}
+        return node
+
+    def script(self, asked):
+        node = self.nodes[int(asked.body["model"])]
+        if node.kind == "refused" or (node.kind == "retried" and node.number not in self.tries):
+            self.tries.add(node.number)
+            return Reply(status=400 if node.kind == "refused" else 500)
+
+        def hang():
+            self.loop.call_soon_threadsafe(self.arrived[node.number].set)
+            self.release.wait()
+
+        return Reply(input=node.number, cut=node.kind == "cut", wait=hang if node.kind == "cancelled" else None)
+
+    async def run(self, node):
+        """In a task of its own, whose failure or cancellation goes no further."""
+        name = str(node.number)
+        if node.kind in CALLS:
+            work = self.call(node)
+        elif node.kind == "span":
+            work = self.tracer.start_as_current_span(f"span {name}")(self.contain)(node)
+        else:
+            work = (spanledger.turn(name) if node.kind == "turn" else spanledger.tool(name=name))(self.contain)(node)
+        task = asyncio.create_task(work)
+        if node.kind == "cancelled":
+            await self.arrived.setdefault(node.number, asyncio.Event()).wait()
+            task.cancel()
+        (result,) = await asyncio.gather(task, return_exceptions=True)
+        assert (result is not None) == (node.kind in ("refused", "cut", "cancelled") or node.ending != "return"), result
+
+    async def contain(self, node):
+        if node.parallel:
+            await asyncio.gather(*map(self.run, node.children))
+        for child in () if node.parallel else node.children:
+            await self.run(child)
+        if node.ending == "raise":
+            raise Planned
+        if node.ending == "cancel":
+            asyncio.current_task().cancel()
+            await asyncio.sleep(0)
+
+    async def call(self, node):
+        streams = node.kind in ("stream", "cut", "closed", "dropped")
+        reply = await self.apis[node.number % 3].create(model=str(node.number), stream=streams)
+        if node.kind in ("stream", "cut"):
+            await drained(reply)
+        elif streams:
+            await first(reply)
+        if node.kind == "closed":
+            await reply.close()
+
+
+def number_of(span):
+    return int(span.name.rpartition(" ")[2])
+
+
+@pytest.mark.parametrize("seed", range(25))
+async def test_each_token_counts_once_under_its_true_parent_and_nothing_is_left(seed, provider, traces):
+    forest = Forest(seed, provider, traces.tracer)
+    with contextlib.ExitStack() as stack:
+        stack.callback(forest.release.set)
+        await asyncio.gather(*(forest.run(forest.grow(4)) for _ in range(2)))
+    for _ in range(3):
+        gc.collect()
+        await asyncio.sleep(0.01)
+    background.drain()
+
+    spans = [span for span in traces.spans if span.get("kind") != "attempt"]
+    assert sorted(map(number_of, spans)) == list(forest.nodes)
+    for span in spans:
+        node = forest.nodes[number_of(span)]
+        assert forest.parents.get(node.number) is (span.parent and forest.nodes[number_of(span.parent)])
+        if node.ending != "return" and node.kind != "span":
+            assert span["outcome"] == {"raise": "failed", "cancel": "cancelled"}[node.ending]
+    traces.check_bill(provider, estimated=sum(node.kind in ESTIMATED for node in forest.nodes.values()))
+    assert not operation.unfinished
+    assert not tree._by_span_id
+    assert not loops.waiting
+    assert all(left.ended for left in watch.watches.values())

@@ -1,0 +1,107 @@
+"""The app's own spans, and those of other instrumentors."""
+
+import pytest
+from calling import Messages
+from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from scripted_provider import Reply
+
+import spanledger
+
+BEDROCK = {
+    "gen_ai.operation.name": "chat",
+    "gen_ai.provider.name": "aws.bedrock",
+    "gen_ai.request.model": "claude-haiku-4-5",
+    "gen_ai.usage.input_tokens": 1000,
+    "gen_ai.usage.output_tokens": 100,
+}
+
+
+def foreign_call(traces, scope="bedrock.instrumentor"):
+    return traces.tracer_provider.get_tracer(scope).start_as_current_span("foreign", attributes=BEDROCK)
+
+
+def test_the_apps_spans_keep_their_spend_when_they_fail(api, provider, traces):
+    def job():
+        with traces.tracer.start_as_current_span("job"), spanledger.turn(budget=spanledger.Budget(model_calls=1)):
+            with traces.tracer.start_as_current_span("idle"):
+                pass
+            with traces.tracer.start_as_current_span("step"):
+                api.create()
+            api.create()
+            raise KeyError
+
+    with pytest.raises(KeyError):
+        job()
+    assert [traces.named(name).get("total.model_calls") for name in ("job", "step", "idle")] == [2, 1, None]
+    assert [traces.named(name)["budget.exhausted"] for name in ("job", "step")] == [True, False]
+    traces.check_bill(provider)
+
+
+def test_a_span_that_ends_with_a_call_in_flight_is_not_exact(api, traces):
+    with traces.tracer.start_as_current_span("request"):
+        stream = api.create(stream=True)
+    list(stream)
+    assert traces.named("request")["total.exact"] is False
+
+
+def test_a_second_processor_changes_nothing(api, provider, traces):
+    traces.tracer_provider.add_span_processor(spanledger.BudgetSpanProcessor())
+    with traces.tracer.start_as_current_span("job"), foreign_call(traces):
+        pass
+    assert traces.named("job").tokens == (1000, 100)
+
+
+def test_a_provider_that_is_set_later_is_used(api, provider, monkeypatch):
+    spanledger.instrument()
+    api.create()
+    late, exporter = TracerProvider(shutdown_on_exit=False), InMemorySpanExporter()
+    late.add_span_processor(SimpleSpanProcessor(exporter))
+    monkeypatch.setattr(trace, "_TRACER_PROVIDER", late)
+    with trace.get_tracer("app").start_as_current_span("job"):
+        api.create()
+    call, job = exporter.get_finished_spans()
+    assert (call.name, job.attributes["spanledger.total.model_calls"]) == ("chat gpt-4o", 1)
+
+
+def test_another_instrumentors_call_is_charged_to_the_turn_and_its_budget(api, provider, traces):
+    budget = spanledger.Budget(tokens=500, action="stop")
+    with spanledger.turn(budget=budget) as turn:
+        with foreign_call(traces):
+            pass
+        with pytest.raises(spanledger.BudgetExhausted):
+            api.create()
+    assert (turn.report.usage.input_tokens, turn.report.usage.cost_usd) == (1000, 0.0015)
+    assert provider.requests == []
+
+
+def test_two_layers_of_other_instrumentors_are_charged_once(traces):
+    with spanledger.turn() as turn, foreign_call(traces, "framework"), foreign_call(traces):
+        pass
+    assert turn.report.usage.model_calls == 1
+
+
+def test_a_span_around_our_own_call_is_not_charged_and_is_warned_of_once(api, provider, traces, caplog):
+    provider.script = lambda asked: Reply(input=7)
+    with spanledger.turn() as turn:
+        for _ in range(2):
+            with foreign_call(traces):
+                api.create()
+    assert (turn.report.usage.model_calls, turn.report.usage.input_tokens) == (2, 14)
+    assert caplog.text.count("back ends will see each call twice") == 1
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_anthropics_own_span_is_replaced_and_its_traceparent_kept(stream, provider, traces, monkeypatch):
+    monkeypatch.setattr(trace, "_TRACER_PROVIDER", traces.tracer_provider)
+    api = Messages()
+    list(api.create(stream=stream))
+    (span,) = traces.spans
+    spanledger.uninstrument()
+    list(api.create(stream=stream))
+
+    ours, its_own = (asked.headers.get("traceparent") for asked in provider.requests)
+    assert (ours is None) == (its_own is None)
+    assert ours is None or f"{span.raw.context.span_id:016x}" in ours
