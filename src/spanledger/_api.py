@@ -13,7 +13,7 @@ from uuid import UUID
 from opentelemetry import context as otel_context
 
 from ._core import carried, outcome, words
-from ._core.budget import Budget, default_name
+from ._core.budget import Budget, default_name, free_name
 from ._core.errors import BudgetExhausted, UsageMissing
 from ._core.failure import EFFECTS, RECEIPT_RULE, Effects, is_receipt
 from ._core.faults import warn_once
@@ -132,9 +132,9 @@ def turn(
 
 def _named(budgets: Sequence[Any]) -> list[Budget]:
     named: dict[str, Budget] = {}
-    for number, budget in enumerate(budgets, 1):
+    for budget in budgets:
         name = budget.name or ("turn" if budget.per == "turn" else default_name(budget))
-        name = f"{name}-{number}" if name in named else name
+        name = free_name(name, named)
         named[name] = budget if name == budget.name else replace(budget, name=name)
     return list(named.values())
 

@@ -74,6 +74,8 @@ def _stop() -> None:
     gc.callbacks.remove(background.on_collection)
     atexit.unregister(lifecycle.end_everything)
     state.provider_hooks.remove(_add_processor)
+    with contained("use the budget store"):
+        state.current().store.flush()
     state.reset()
 
 

@@ -1,6 +1,5 @@
 """Loops that other libraries write for the app."""
 
-import anthropic
 import pytest
 from calling import CLAUDE, MESSAGES, Chat, Messages, done
 from scripted_provider import agent_script
@@ -48,11 +47,11 @@ async def test_an_openai_agents_run_out_of_turns_is_incomplete(agents, provider,
     traces.check_bill(provider)
 
 
-@pytest.mark.skipif(not hasattr(anthropic, "beta_tool"), reason="this release of the client has no tool runner")
 @pytest.mark.parametrize("is_async", [False, True])
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("traces_itself", [False, True])
 async def test_anthropics_tool_runner_is_one_turn(is_async, stream, traces_itself, provider, traces, monkeypatch):
+    anthropic = pytest.importorskip("anthropic", "0.68")
     provider.script = agent_script(rounds=2)
     if traces_itself:
         monkeypatch.setattr("opentelemetry.trace._TRACER_PROVIDER", traces.tracer_provider)

@@ -125,9 +125,9 @@ class ModelCall(Operation):
             result = replied  # The framework's stream was dropped after the provider's had ended.
         if self.runtime.settings.require_usage and self._lacks_usage(reply) and error is None and reply.complete:
             self.unreported, result = True, outcome.of_refusal(UsageMissing(""))
-            if self.turn:
-                self.turn.usage_missing = True
-                self.turn.mark(result)
+            for turn in () if self.site.loose else self.turns():
+                turn.usage_missing = True
+                turn.mark(result)
         return self.attempts.explain(result)
 
     def _lacks_usage(self, reply: Reply) -> bool:

@@ -121,6 +121,13 @@ class Operation(Node):
     def inside(self, base: Context | None = None, *, loose: bool = False) -> Site:
         return Site(self.context(base), self, (self, *self.above), loose)
 
+    def turns(self) -> Iterator[Turn]:
+        """Those that this is in, nearest first."""
+        turn = self.turn
+        while turn is not None:
+            yield turn
+            turn = turn.parent.turn if turn.parent else None
+
     def descendants(self) -> Iterator[Operation]:
         """Those that are still open."""
         stack = list(self.running)
@@ -152,11 +159,9 @@ class Operation(Node):
 
     def stop_turns(self, ending: Ending, up_to: Operation) -> None:
         """Mark each turn from here up to the one whose budget refused."""
-        operation: Operation | None = self
-        while operation is not None and operation is not up_to.parent:
-            if (turn := operation.turn) and turn is operation:
+        for turn in self.turns():
+            if turn.depth >= up_to.depth:
                 turn.mark(ending)
-            operation = operation.parent
 
     def forgive(self, identity: object) -> None:
         self.refusals.pop(identity, None)

@@ -1,0 +1,29 @@
+#!/bin/sh
+# Tests the built wheel on each set of versions in this folder, or on the sets that are named.
+# OLDEST_PYTHON and NEWEST_PYTHON name the interpreters, as uv's --python takes them.
+set -eu
+cd "$(dirname "$0")/../.."
+uv=.venv/bin/uv
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+$uv build --quiet --out-dir "$work"
+
+[ $# -gt 0 ] || set -- oldest newest openai-alone anthropic-alone langchain-alone beside-others
+for name; do
+    python=${OLDEST_PYTHON:-3.11} group=runner
+    case $name in
+        oldest) tests="--ignore=tests/stack" ;;
+        newest) tests="--ignore=tests/stack" python=${NEWEST_PYTHON:-3.15} group=test ;;
+        openai-alone | anthropic-alone) tests="tests/clients tests/turns tests/test_instrumenting.py" ;;
+        langchain-alone) tests="tests/versions/test_langchain_alone.py" ;;
+        beside-others) tests="tests/versions/test_beside_others.py" ;;
+        *) echo "$0: there is no set of versions named '$name'" >&2; exit 2 ;;
+    esac
+    echo "== $name"
+    $uv venv --quiet --python "$python" "$work/$name"
+    $uv pip install --quiet --compile-bytecode --python "$work/$name" \
+        "$work"/*.whl --group $group --requirements "tests/versions/$name.txt"
+    # shellcheck disable=SC2086
+    "$work/$name/bin/pytest" --quiet -rfE --numprocesses=auto --maxprocesses=4 $tests
+    rm -rf "${work:?}/$name"
+done
