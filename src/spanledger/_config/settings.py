@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from .._core import words
-from .._core.budget import ACTIONS, Budget, default_name
+from .._core.budget import ACTIONS, Budget, default_name, free_name
 from . import values
 
 CONTENT = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
@@ -29,7 +29,7 @@ VARIABLES = {
 }
 FILE_VERSION = 1
 MAX_FILE_BYTES = 1 << 20
-_FILE_KEYS = ("version", "budget", "on_exhausted", "require_usage", "stream_usage", "prices", "store")
+_FILE_KEYS = ("version", "on_exhausted", "budget", "require_usage", "stream_usage", "prices", "store")
 _CONTENT_MODES = ("no_content", "span_only", "event_only", "span_and_event")
 
 
@@ -64,7 +64,7 @@ class _Reader:
     def __init__(self) -> None:
         self.settings = Settings()
         self.problems: list[str] = []
-        self._default_action = "alert"
+        self._default_action: Any = "alert"
 
     @contextmanager
     def _at(self, place: str) -> Iterator[None]:
@@ -103,7 +103,7 @@ class _Reader:
         with self._at(place):
             match name:
                 case "budget" if isinstance(value, str):
-                    self._add_budgets(place, [{**values.limits(value), "action": self._default_action}])
+                    self._add_budgets(place, [values.limits(value)])
                 case "budget" | "budgets":
                     self._add_budgets(place, value if isinstance(value, list | tuple) else [value])
                 case "on_exhausted":
@@ -128,16 +128,24 @@ class _Reader:
 
     def _add_budgets(self, place: str, given: Sequence[object]) -> None:
         """A budget replaces one of the same name from a source of lower precedence."""
-        added: dict[str | None, Budget] = {}
+        read: list[tuple[Budget, bool]] = []
         for number, item in enumerate(given, 1):
             with self._at(f"{place} {number}" if len(given) > 1 else place):
-                budget = item if isinstance(item, Budget) else values.budget(item)
-                if budget.name in added:
+                budget, has_action = (item, True) if isinstance(item, Budget) else values.budget(item)
+                if budget.name and budget.name in [earlier.name for earlier, _ in read]:
                     raise ValueError(f"two budgets are named {budget.name!r}. Give each its own name")
-                name = budget.name or default_name(budget)
-                name = f"{name}-{number}" if name in added else name
-                added[name] = replace(budget, name=name)
-        self._set(budgets=tuple({**{budget.name: budget for budget in self.settings.budgets}, **added}.values()))
+                read.append((budget, has_action))
+        merged = {budget.name: budget for budget in self.settings.budgets}
+        taken = {budget.name for budget, _ in read}
+        for budget, has_action in read:
+            name = budget.name or free_name(default_name(budget), taken)
+            taken.add(name)
+            if name == "default" and has_action:
+                self._default_action = budget.action  # New limits from the environment must not turn a stop off.
+            merged[name] = replace(
+                budget, name=name, action=self._default_action if name == "default" else budget.action
+            )
+        self._set(budgets=tuple(merged.values()))
 
     def _set_default_action(self, action: Any) -> None:
         self._default_action = action
@@ -156,10 +164,10 @@ def _parse(path: Path) -> dict[str, Any]:
             text = file.read(MAX_FILE_BYTES + 1)
         if len(text) > MAX_FILE_BYTES:
             raise ValueError("the file is larger than 1 MiB")
-        return tomllib.loads(text)
+        return tomllib.loads(text, parse_float=str)  # As text, 20.000 can be told from 20.0.
     except (OSError, RuntimeError) as error:
         cause = "it nests too deeply" if isinstance(error, RecursionError) else getattr(error, "strerror", error)
-        raise ValueError(f"cannot read {str(path)!r}: {cause}") from None
+        raise ValueError(f"cannot read {str(path)[-300:]!r}: {cause}") from None
     except UnicodeDecodeError:
         raise ValueError("the file is not UTF-8 text. Save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:

@@ -32,8 +32,10 @@ def table(value: object, keys: Collection[str] | None = None) -> dict[str, Any]:
     return result
 
 
-def budget(value: object) -> Budget:
-    return Budget(**table(value, _BUDGET_KEYS))
+def budget(value: object) -> tuple[Budget, bool]:
+    """The budget, and whether its action was stated."""
+    given = table(value, _BUDGET_KEYS)
+    return Budget(**given), "action" in given
 
 
 def limits(text: str) -> dict[str, Any]:
@@ -48,7 +50,9 @@ def limits(text: str) -> dict[str, Any]:
                 f"{words.quote(item)} is not NAME=NUMBER. Write limits like cost_usd=0.50,tokens=20000, "
                 "with a point for decimals and nothing between thousands"
             )
-        put(result, words.one_of(name, (*DIMENSIONS, "warn_at"), "limit"), value)
+        if name.lower() == "action":
+            raise ValueError("the action is a setting of its own: SPANLEDGER_ON_EXHAUSTED, or on_exhausted in the file")
+        put(result, words.one_of(name, (*DIMENSIONS, "warn_at", "keep_back"), "limit"), value)
     return result
 
 
@@ -70,9 +74,12 @@ def redis_url(value: object) -> str:
         scheme, separator, rest = str(value).strip().partition("://")
         url = scheme.lower() + separator + rest
         parts = urlsplit(url)
-        valid = bool(separator) and parts.scheme in ("redis", "rediss", "unix") and parts.port != 0
+        cut = "#" in url or "@" in parts.query  # by a password that is not percent-encoded
+        # redis-py would take a path that is no number for database 0, and a missing host for this machine.
+        by_host = parts.scheme in ("redis", "rediss") and parts.hostname and re.fullmatch(r"/?[0-9]*/?", parts.path)
+        valid = (by_host or (parts.scheme == "unix" and parts.path)) and separator and parts.port != 0 and not cut
     except ValueError:
-        valid = False
+        valid = None
     if not valid:
         raise ValueError("not a Redis URL. Write it like redis://localhost:6379/0, and percent-encode a password")
     return url

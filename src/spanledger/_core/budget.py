@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import calendar
+import itertools
 import math
+import re
 import time
+from collections.abc import Container
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -24,6 +27,7 @@ WINDOWS = ("minute", "hour", "day", "month")
 _SECONDS = {"minute": 60, "hour": 3600, "day": 86400}
 _PREFIXES = ("baggage", "attribute")
 _MAX_NAME = 200
+_MAX_STEM = 180  # leaves room in a name for a window and a number
 
 Amounts = tuple[int, ...]
 NOTHING: Amounts = (0,) * len(DIMENSIONS)
@@ -91,7 +95,13 @@ def shown(dimension: int, amount: int) -> float:
 
 
 def default_name(budget: Budget) -> str:
-    return "default" if budget.per == "turn" else "-".join(filter(None, (budget.per, budget.window)))
+    return "default" if budget.per == "turn" else "-".join(filter(None, (budget.per[:_MAX_STEM], budget.window)))
+
+
+def free_name(name: str, taken: Container[str | None]) -> str:
+    """`name`, or else the first of `name-2`, `name-3` and so on that is not taken."""
+    numbered = (f"{name[:_MAX_STEM]}-{number}" for number in itertools.count(2))
+    return next(free for free in itertools.chain([name], numbered) if free not in taken)
 
 
 def window_of(window: str, now: float) -> tuple[int, int]:
@@ -112,8 +122,9 @@ def _limit(name: str, value: object) -> float:
     limit = words.number(value, name)
     if name == "cost_usd":
         return float(limit)
-    if limit != int(limit):
-        raise ValueError(f"{name} must be a whole number, not {words.quote(value)}")
+    # In much of the world 20.000 is twenty thousand.
+    if limit != int(limit) or re.fullmatch(r"\d+\.000", str(value).strip()):
+        raise ValueError(f"{name} must be a whole number with no point, such as 20000, not {words.quote(value)}")
     return int(limit)
 
 
@@ -134,6 +145,8 @@ def _scope(value: object) -> str:
     per = _text("per", value)
     if per.lower() in SCOPES:
         return per.lower()
+    if per.lower() in WINDOWS:
+        raise ValueError(f"{per!r} is a window, not a scope. Write window = {per.lower()!r}, with per = 'all' or a key")
     prefix, colon, key = per.partition(":")
     if colon and words.nearest(prefix.strip().lower(), _PREFIXES, 0.75):
         return f"{words.one_of(prefix, _PREFIXES, 'prefix')}:{_text('the key in per', key)}"

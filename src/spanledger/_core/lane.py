@@ -23,7 +23,7 @@ class Lane:
         self._chore, self._every_s = chore, every_s
         # SimpleQueue is the one queue that a finalizer may safely put to.
         self._jobs: queue.SimpleQueue[tuple[Callable[[], object], Future[None], float]] = queue.SimpleQueue()
-        self.started = False
+        self.started = self._stopped = False
         self.delay_s = 0.0
         """How long the running job had to queue."""
 
@@ -37,13 +37,17 @@ class Lane:
     def submit(self, job: Callable[[], object]) -> Future[None]:
         done: Future[None] = Future()
         done.set_running_or_notify_cancel()  # A waiter that is cancelled must not take the job with it.
+        self.start()  # First, so that a job whose thread cannot be started is not left to run some other day.
         self._jobs.put((job, done, time.monotonic()))
-        self.start()
         return done
+
+    def stop(self) -> None:
+        """Let the thread end. Only for a lane that nobody can submit to any more."""
+        self._jobs.put((lambda: setattr(self, "_stopped", True), Future(), time.monotonic()))
 
     def _run(self) -> None:
         due = time.monotonic() + self._every_s
-        while True:
+        while not self._stopped:
             self._run_next(max(0, due - time.monotonic()))
             if time.monotonic() >= due:
                 self.delay_s = 0

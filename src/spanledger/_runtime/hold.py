@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import time
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -14,19 +13,17 @@ from opentelemetry import context as otel_context
 from .._core import tally as rules
 from .._core.budget import NOTHING, Amounts
 from .._core.errors import BudgetExhausted
-from .._core.faults import contained
 from .._core.lock import LOCK
 from .._core.outcome import of_refusal, used_of
 from .._core.report import BudgetUse
 from .._core.tally import Claim, Denial
-from .scopes import Scope
+from .._stores.memory import PATIENCE_S
+from .scopes import USING_STORE, Scope
 
 if TYPE_CHECKING:
     from .operation import Operation
 
 WRAPPING_UP = otel_context.create_key("spanledger.wrapping_up")
-
-_USING_STORE = contained("use the budget store")
 
 
 class Refusal(NamedTuple):
@@ -64,7 +61,10 @@ class Hold:
             return
         for scope in scopes:
             enforced = enforce and scope.enforced and scope.budget.action == "stop"
-            self._claims[Claim(scope.budget, scope.tally(), enforced=enforced, wrapping_up=wrapping_up)] = scope
+            with USING_STORE:
+                tally = scope.tally()
+                if all(claim.tally is not tally for claim in self._claims):  # Two keys can share the overflow.
+                    self._claims[Claim(scope.budget, tally, enforced=enforced, wrapping_up=wrapping_up)] = scope
         self._local = [claim for claim, scope in self._claims.items() if scope.own_tally]
         self._shared = [claim for claim, scope in self._claims.items() if not scope.own_tally]
         with LOCK:
@@ -72,21 +72,22 @@ class Hold:
         if granted:
             self._taken += self._local
         if granted and self._shared:
-            self.ready = self._store.submit(self._reserve_shared)
-        else:
-            self._conclude()
+            with USING_STORE:
+                self.ready = self._store.submit(self._reserve_shared)
+                return
+        self._conclude()
 
     def settle(self, spent: Amounts) -> None:
         if self.ready is not None and not self.ready.done():
-            self._store.submit(partial(self._settle, spent))  # It was cancelled while it waited for the store.
-        elif (published := self._settle(spent)) is not None and running_loop() is None:
-            published.result()
+            self._store.submit(partial(self._settle_late, spent))  # Its caller did not wait for the store.
+        elif self._settle(spent) and (published := self._store.submit(self._publish)) and running_loop() is None:
+            wait([published], PATIENCE_S)  # Not for ever: a signal handler may be here with the lock held.
 
     def _refused_before(self) -> bool:
         for scope in self._operation.scopes:
             refusal = scope.owner.refusals.get(scope.identity) if scope.enforced else None
             # An inferred turn has no end that the app controls, so there a refusal lasts only for its window.
-            if refusal and scope.owner.inferred and refusal.until and refusal.until <= time.time():
+            if refusal and scope.owner.inferred and refusal.until and refusal.until <= self._store.clock():
                 scope.owner.forgive(scope.identity)
             elif refusal:
                 self._refuse(scope, refusal)
@@ -94,7 +95,7 @@ class Hold:
         return False
 
     def _reserve_shared(self) -> None:
-        with _USING_STORE:
+        with USING_STORE:
             if self._store.reserve(self._shared, self._want):
                 self._taken += self._shared
             else:
@@ -111,7 +112,7 @@ class Hold:
                 limit, cause = claim.denial
                 until = claim.tally.expires if scope.budget.window else None
                 use = scope.use(limit, claim.tally.used[limit.dimension])
-                self._refuse(scope, Refusal(use, claim.denial, until if cause == "spent" else time.time()))
+                self._refuse(scope, Refusal(use, claim.denial, until if cause == "spent" else self._store.clock()))
         with LOCK:
             rules.review(self._local)
         self._note_passed()
@@ -124,19 +125,24 @@ class Hold:
         if refusal.denial.cause == "spent":
             self._operation.exhaust()
 
-    def _settle(self, spent: Amounts) -> Future[None] | None:
+    def _settle(self, spent: Amounts) -> bool:
+        """True if the store has yet to hear of it."""
         with LOCK:
             taken, self._taken = self._taken, []
             if not taken:
-                return None
+                return False
             rules.settle(taken, self._want, spent)
             rules.review(self._local)
         self._note_passed()
         self._alert(self._local)
-        return self._store.submit(self._publish) if len(taken) > len(self._local) else None
+        return len(taken) > len(self._local)
+
+    def _settle_late(self, spent: Amounts) -> None:
+        if self._settle(spent):
+            self._publish()
 
     def _publish(self) -> None:
-        with _USING_STORE:
+        with USING_STORE:
             self._store.publish(self._shared)
         self._note_passed()
         self._alert(self._shared)

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 
 from opentelemetry import baggage
 
-from .._core.budget import DIMENSIONS, Budget, Limit, shown
+from .._core.budget import DIMENSIONS, Budget, Limit, free_name, shown
+from .._core.faults import contained
 from .._core.report import BudgetUse
 from .._core.tally import Tally
 from .._otel import names
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from .operation import Operation
 
 MAX_KEY_LENGTH = 200
+USING_STORE = contained("use the budget store")
 
 
 @dataclass(slots=True)
@@ -51,8 +53,10 @@ class Scope:
         )
 
     def uses(self) -> list[BudgetUse]:
-        used = self.tally().used
-        return [self.use(limit, used[limit.dimension]) for limit in self.budget._limits]
+        with USING_STORE:
+            used = self.tally().used
+            return [self.use(limit, used[limit.dimension]) for limit in self.budget._limits]
+        return []
 
 
 def resolve(operation: Operation, own: Sequence[Budget]) -> tuple[Scope, ...]:
@@ -63,20 +67,32 @@ def resolve(operation: Operation, own: Sequence[Budget]) -> tuple[Scope, ...]:
     if parent is not None and operation.site.loose:
         scopes = [replace(scope, enforced=False) for scope in parent.scopes if scope.budget.per in ("turn", "trace")]
     elif parent is not None:
-        scopes = [
-            scope if scope.budget.per in ("turn", "trace") else _rekeyed(scope, operation) for scope in parent.scopes
-        ]
+        scopes = _inherited(parent.scopes, operation)
     for budget in own:
         if budget.per == "turn":
             scopes.append(Scope(budget, None, operation, Tally()))
-        elif (scope := Scope(budget, _key(budget, operation), operation)).identity not in [s.identity for s in scopes]:
-            scopes.append(scope)
+        elif all(scope.budget != budget for scope in scopes):
+            # Other limits under a name that is already in force get a tally of their own, so that both hold.
+            alike = [s.budget.name for s in scopes if (s.budget.per, s.budget.window) == (budget.per, budget.window)]
+            name = free_name(str(budget.name), alike)
+            named = budget if name == budget.name else replace(budget, name=name)
+            scopes.append(Scope(named, _key(budget, operation), operation))
     return tuple(scopes)
 
 
-def _rekeyed(scope: Scope, operation: Operation) -> Scope:
-    key = _key(scope.budget, operation)
-    return scope if key in (scope.key, None) else Scope(scope.budget, key, operation.home)
+def _inherited(above: Sequence[Scope], operation: Operation) -> list[Scope]:
+    """The nearest key says who pays. But a sub-agent with a thread of its own still works for the one above it."""
+    scopes: list[Scope] = []
+    for scope in above:
+        budget = scope.budget
+        key = None if budget.per in ("turn", "trace") else _key(budget, operation)
+        if key is None or any(s.budget is budget and s.key == key for s in (*above, *scopes)):
+            scopes.append(scope)
+            continue
+        scopes.append(Scope(budget, key, operation.home))
+        if budget.per == "conversation" and scope.key is not None:
+            scopes.append(scope)
+    return scopes
 
 
 def _key(budget: Budget, operation: Operation) -> str | None:
@@ -92,8 +108,7 @@ def _key(budget: Budget, operation: Operation) -> str | None:
             value = baggage.get_baggage(name, operation.site.context)
         case _:
             value = operation.keys.get(budget.per.removeprefix("attribute:"))
-    if value is None or value == "":
+    if value is None or not (data := str(value).encode(errors="backslashreplace")):
         return None
-    data = str(value).encode(errors="backslashreplace")
     key = data.decode()
     return key if len(key) <= MAX_KEY_LENGTH else f"{key[:100]}...{hashlib.sha256(data).hexdigest()}"

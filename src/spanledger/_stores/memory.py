@@ -17,6 +17,8 @@ MAX_KEYS = 50_000
 OVERFLOW = "(overflow)"
 TRACE_IDLE_S = 3600
 IDLE_S = 30 * 86400
+PATIENCE_S = 5.0
+"""How long a caller may have to wait for a store that answers, but slowly."""
 
 
 class _Table:
@@ -29,13 +31,13 @@ class _Table:
 
 class MemoryStore:
     def __init__(self, clock: Callable[[], float] = time.time, max_keys: int = MAX_KEYS) -> None:
-        self._clock, self._max_keys = clock, max_keys
+        self.clock, self._max_keys = clock, max_keys
         self._tables: dict[tuple[str | None, str, str | None], _Table] = {}
         self._sweep_at = 16
 
     def tally(self, budget: Budget, key: str | None) -> Tally:
         """The tally that is in force now. A budget with no window forgets a key that has long been idle."""
-        now = self._clock()
+        now = self.clock()
         with LOCK:
             table = self._table(budget, now)
             tallies = table.tallies
@@ -92,8 +94,9 @@ class MemoryStore:
 
     def _make_room(self, budget: Budget, tallies: OrderedDict[str | None, Tally], key: str | None) -> str | None:
         drop("budget_keys")
-        if budget.per == "trace" and not budget.window:
-            tallies.popitem(last=False)  # Traces are short, so the least recent one is over.
+        if budget.per in ("trace", "conversation") and not budget.window:
+            # These come without end, and no window clears them: a shared bucket would soon refuse every new one.
+            tallies.popitem(last=False)
             return key
         warn_once(
             ("keys", budget.name), "budget %r has over %d keys; new ones share one bucket.", budget.name, self._max_keys

@@ -2,48 +2,44 @@
 
 from __future__ import annotations
 
-import json
 import time
 import uuid
+import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from importlib.resources import files
+from concurrent.futures import Future, wait
 from typing import Any, cast
 from urllib.parse import quote
 
-import redis
-from redis.backoff import NoBackoff
-from redis.retry import Retry
-
 from .._core import tally as rules
 from .._core.budget import DIMENSIONS, METERED, NOTHING, Amounts, Budget
-from .._core.faults import faults, log
-from .._core.lane import Lane, start_daemon
+from .._core.faults import drop
+from .._core.lane import Lane
 from .._core.lock import LOCK
 from .._core.tally import Claim, Denial, State, Tally
-from .memory import MemoryStore
+from .link import Link
+from .memory import PATIENCE_S, MemoryStore
 
 PREFIX = "spanledger:v1"
 LEASE_S = 30.0
-TIMEOUT_S = 1.0
-PATIENCE_S = 5.0  # how long a call may queue behind a Redis that answers, but slowly
-PROBE_S = 0.25
+FORGET_S = 86400.0  # how long Redis keeps the line of a writer that has gone quiet; its spend stays in the total
+MAX_UNSYNCED = 200_000
 _GRACE_S = 3600  # a key outlives its window, for calls in flight and clocks that differ
 _BATCH = 100
 _STATES: tuple[State, ...] = ("warning", "exhausted")
 
 
 class _SharedTally(Tally):
-    __slots__ = ("budget", "name", "others_hold", "spent", "writer")
+    __slots__ = ("budget", "heard", "heard_at", "name", "others_hold", "spent", "writer")
 
     def __init__(self, budget: Budget, key: str | None, start: int) -> None:
         super().__init__(key)
         parts = (budget.name, budget.per, budget.window, start, key)
         self.budget = budget
-        self.name = ":".join([PREFIX, *(quote(str(part or ""), safe="", errors="replace") for part in parts)])
+        self.name = ":".join([PREFIX, *(quote(str(part or ""), safe="") for part in parts)])
         self.writer = uuid.uuid4().hex
         self.spent = list(NOTHING)  # by this writer alone
-        self.others_hold = [0] * METERED
+        self.heard, self.heard_at = NOTHING, 0  # how much of that Redis has confirmed, and when by its clock
+        self.others_hold: Sequence[int] = NOTHING
 
     def spend(self, dimension: int, amount: int) -> None:
         super().spend(dimension, amount)
@@ -64,20 +60,14 @@ class RedisStore(MemoryStore):
         self._start()
 
     def _start(self) -> None:
-        self._redis = redis.Redis.from_url(
-            self._url,
-            socket_timeout=TIMEOUT_S,
-            socket_connect_timeout=TIMEOUT_S,
-            # One more try finds a connection that went stale while idle. The script is safe to repeat.
-            retry=Retry(NoBackoff(), 1, (redis.ConnectionError,)),
-            retry_on_error=[redis.ConnectionError],
-            decode_responses=True,
-        )
-        self._script = self._redis.register_script(files(__package__).joinpath("budget.lua").read_text("utf-8"))
-        self._lane = Lane(self._catch_up, self._lease_s / 3)
+        plan = "stop budgets refuse calls" if self._refuse_in_outage else "budgets go on in this process"
+        # The threads hold the store weakly, so that they end once `instrument()` has replaced it.
+        self._link = Link(self._url, plan, _weakly(self._recover))
+        self._lane = Lane(_weakly(self._catch_up), self._lease_s / 3)
+        for stop in (self._link.close, self._lane.stop):
+            weakref.finalize(self, stop).atexit = False
         self._sequence = 0
-        self._down = self._said_down = False
-        self._unsynced: set[_SharedTally] = set()  # what Redis has not heard of, or holds on a lease
+        self._unsynced: dict[_SharedTally, None] = {}  # what Redis has not heard of, or holds on a lease
 
     def submit(self, job: Callable[[], object]) -> Future[None]:
         return self._lane.submit(job)
@@ -89,6 +79,8 @@ class RedisStore(MemoryStore):
         if self._refuse_in_outage and enforced:
             enforced[0].denial = Denial(enforced[0].budget._limits[0], "outage")
             return False
+        for claim in claims:
+            cast(_SharedTally, claim.tally).others_hold = NOTHING  # No word of their release could arrive.
         return super().reserve(claims, want)
 
     def publish(self, claims: Sequence[Claim]) -> None:
@@ -97,7 +89,7 @@ class RedisStore(MemoryStore):
 
     def flush(self) -> None:
         if self._lane.started:
-            self._lane.submit(self._recover).exception(PATIENCE_S)
+            wait([self._lane.submit(lambda: self._catch_up(last_chance=True))], PATIENCE_S)
 
     def after_fork(self) -> None:
         self._tables.clear()  # The parent's spend is the parent's to report.
@@ -106,34 +98,34 @@ class RedisStore(MemoryStore):
     def _new_tally(self, budget: Budget, key: str | None, start: int) -> Tally:
         return _SharedTally(budget, key, start)
 
-    def _exchange(self, claims: Sequence[Claim], want: Amounts, *, judge: bool = True, alert: bool = True) -> bool:
-        """One round trip. False if Redis is out."""
-        tallies = [cast(_SharedTally, claim.tally) for claim in claims]
-        self._unsynced.update(tallies)
-        if not self._down and self._lane.delay_s > PATIENCE_S:
-            self._lose("it answers too slowly")
-        if self._down:
-            return False
+    def _exchange(self, claims: Sequence[Claim], want: Amounts, *, judge: bool = True) -> bool:
+        """False if Redis is out."""
+        for claim in claims:
+            if claim.tally in self._unsynced or len(self._unsynced) < MAX_UNSYNCED:
+                self._unsynced[cast(_SharedTally, claim.tally)] = None
+            else:
+                drop("unsynced_budget_keys")
+        if not self._link.down and self._lane.delay_s > PATIENCE_S:
+            self._link.lose("it answers too slowly")
+        return not self._link.down and self._round_trip(claims, want, judge=judge, alert=True)
+
+    def _round_trip(self, claims: Sequence[Claim], want: Amounts, *, judge: bool, alert: bool) -> bool:
         self._sequence += 1
         with LOCK:
             described = [self._describe(claim, judge, alert) for claim in claims]
         request = {
             "sequence": self._sequence,
             "lease_ms": round(self._lease_s * 1000),
+            "forget_ms": round(FORGET_S * 1000),
             "dimensions": DIMENSIONS,
             "want": want,
             "claims": described,
         }
-        try:
-            keys = [key for tally in tallies for key in (tally.name, f"{tally.name}:held")]
-            replies = cast(list[Any], self._script(keys, [json.dumps(request)]))
-        except redis.RedisError as error:
-            self._lose(type(error).__name__)
+        names = [cast(_SharedTally, claim.tally).name for claim in claims]
+        replies = self._link.ask([key for name in names for key in (name, f"{name}:held")], request)
+        if replies is None:
             return False
-        if self._said_down:
-            self._said_down = False
-            log.info("spanledger: the budget store is back.")
-        granted = not any(denial for _, _, denial, *_ in replies)
+        granted = not any(denial for denial, *_ in replies)
         for claim, sent, reply in zip(claims, described, replies, strict=True):
             self._absorb(claim, sent["spent"], want if granted else NOTHING, reply)
         return True
@@ -145,7 +137,9 @@ class RedisStore(MemoryStore):
             "writer": tally.writer,
             "spent": list(tally.spent),
             "held": list(tally.held),
-            "ttl_s": max(1, round(tally.expires - self._clock()) + _GRACE_S),
+            "heard": tally.heard,
+            "heard_at": tally.heard_at,
+            "ttl_s": max(1, round(tally.expires - self.clock()) + _GRACE_S),
             "announced": list(tally.announced),
             "enforced": judge and claim.enforced,
             "wrapping_up": claim.wrapping_up,
@@ -153,14 +147,14 @@ class RedisStore(MemoryStore):
         }
 
     def _absorb(self, claim: Claim, sent: list[int], taken: Amounts, reply: list[Any]) -> None:
-        """`reply` names limits from 1. For a state, 0 is not reached and -1 announced earlier or elsewhere."""
-        used, others_hold, denial, *states = reply
+        """`reply` names limits from 1. For a state, 0 is not due and -1 announced earlier or elsewhere."""
+        denial, used, others_hold, heard, now, *states = reply
         tally, limits = cast(_SharedTally, claim.tally), claim.budget._limits
         with LOCK:
-            since = [now - then for now, then in zip(tally.spent, sent, strict=True)]  # settled during the round trip
+            since = [spent - then for spent, then in zip(tally.spent, sent, strict=True)]  # settled in the meantime
             rules.take(tally, taken)
             tally.used = [total + late for total, late in zip(used, since, strict=True)]
-            tally.others_hold = others_hold
+            tally.others_hold, tally.heard, tally.heard_at = others_hold, tuple(heard), now
             claim.denial = Denial(limits[denial[0] - 1], denial[1]) if denial else None
             for state, standing in zip(_STATES, states, strict=True):
                 if standing > 0:
@@ -168,37 +162,29 @@ class RedisStore(MemoryStore):
                 elif standing < 0:
                     tally.announced.add(state)
             if not any(tally.held):
-                self._unsynced.discard(tally)
+                self._unsynced.pop(tally, None)
 
-    def _catch_up(self) -> None:
+    def _recover(self) -> None:
+        self._lane.submit(self._catch_up)
+
+    def _catch_up(self, *, last_chance: bool = False) -> None:
         """Renew the leases of calls in flight, and report what was spent in an outage."""
-        now = self._clock()
-        self._unsynced = {tally for tally in self._unsynced if tally.expires + _GRACE_S > now}
+        now = self.clock()
+        self._unsynced = {tally: None for tally in self._unsynced if tally.expires + _GRACE_S > now}
+        if self._link.down and not last_chance:
+            return
         claims = [Claim(tally.budget, tally, enforced=False) for tally in self._unsynced]
         for start in range(0, len(claims), _BATCH):
             # An alert needs a turn to stand under, so one that comes due here is left to the next call.
-            self._exchange(claims[start : start + _BATCH], NOTHING, alert=False)
+            if not self._round_trip(claims[start : start + _BATCH], NOTHING, judge=False, alert=False):
+                return
 
-    def _lose(self, cause: str) -> None:
-        self._down = True
-        faults["reach the budget store"] += 1
-        if not self._said_down:
-            self._said_down = True
-            plan = "stop budgets refuse calls" if self._refuse_in_outage else "budgets go on in this process"
-            log.warning("spanledger: the Redis budget store is unavailable (%s). Until it is back, %s.", cause, plan)
-        start_daemon(self._probe, "spanledger-redis-probe")
 
-    def _probe(self) -> None:
-        """Off the lane, so that no call waits on a server that is known to be out."""
-        while self._down:
-            time.sleep(PROBE_S)
-            try:
-                self._redis.ping()
-            except redis.RedisError:
-                continue
-            self._lane.submit(self._recover)
-            return
+def _weakly(method: Callable[[], None]) -> Callable[[], None]:
+    reference = weakref.WeakMethod(method)
 
-    def _recover(self) -> None:
-        self._down = False
-        self._catch_up()
+    def call() -> None:
+        if alive := reference():
+            alive()
+
+    return call
