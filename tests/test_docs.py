@@ -1,0 +1,63 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from scripted_provider import agent_script
+
+import spanledger
+from spanledger._config.settings import Settings, load
+from spanledger._otel import names
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(language):
+    return [
+        pytest.param(block, id=f"{page.name}-{number}")
+        for page in PAGES
+        for number, block in enumerate(re.findall(rf"^```{language}\n(.*?)^```", read(page), re.M | re.S), 1)
+    ]
+
+
+def read(page):
+    return page.read_text("utf-8")
+
+
+@pytest.mark.parametrize("program", blocks("python"))
+def test_a_python_example_runs(program, provider, tmp_path):
+    provider.script = agent_script()
+    ran = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert ran.returncode == 0, ran.stderr
+    assert "could not" not in ran.stderr
+
+
+@pytest.mark.parametrize("settings", blocks("toml"))
+def test_a_configuration_example_is_valid(settings, tmp_path):
+    (tmp_path / "spanledger.toml").write_text(settings, "utf-8")
+    loaded, problems = load({}, config=tmp_path / "spanledger.toml")
+    assert problems == []
+    assert loaded != Settings()
+
+
+def test_the_reference_has_every_name_and_no_other():
+    emitted = {value for key, value in vars(names).items() if key.isupper() and key != "SCOPE"}
+    families = "|".join({name.partition(".")[0] for name in emitted})
+    assert set(re.findall(rf"`((?:{families})\.[a-z_.]+)`", read(ROOT / "docs/reference.md"))) == emitted
+
+
+def test_the_api_page_has_every_public_name():
+    page = read(ROOT / "docs/python-api.md")
+    assert [name for name in spanledger.__all__ if not re.search(rf"[`.]{name}\b", page)] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", read(page)):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if heading:
+            titles = re.findall(r"^#+ (.*)", read(target).lower(), re.M)
+            assert heading in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
