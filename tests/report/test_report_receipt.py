@@ -14,6 +14,18 @@ def rows(text):
     return [" ".join(line.split()) for line in text.splitlines()]
 
 
+def test_a_turn_that_completed_over_its_budget_says_so(show):
+    root = turn(attributes={"spanledger.budget.exhausted": True})
+    assert rows(show([root, call(root), budget(root)]))[1:7] == [
+        "1 turn: 1 completed; 1 exhausted a budget",
+        "",
+        "Calls tokens in out cost",
+        "invoke_agent support 100 10 $0.0100 completed: over budget",
+        "├─ chat gpt-4o 100 10 $0.0100",
+        "└─ budget exhausted: $0.52 of $0.50 (per-turn, stop)",
+    ]
+
+
 def test_the_manual_shows_a_real_receipt(show):
     manual = (Path(__file__).parents[2] / "docs" / "report.md").read_text(encoding="utf-8")
     assert f"```text\n{show(mixed_spans())}```" in manual
@@ -77,7 +89,7 @@ def test_deep_nesting_shows_the_call_at_the_bottom(show, depth):
     for level in range(depth):
         spans.append(ours("tool_call", "tool", spans[-1], outcome="failed" if level == 100 else "completed"))
     text = show([*spans, call(spans[-1], model="bottom")])
-    assert "└─ chat bottom 100 10 $0.0100 completed" in rows(text)
+    assert "└─ chat bottom 100 10 $0.0100" in rows(text)
     assert f"{depth - 5:,} spans in between left out, 1 failed" in text
     assert max(map(len, text.splitlines())) <= 80
 

@@ -9,10 +9,9 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from opentelemetry.sdk.resources import SERVICE_INSTANCE_ID, OTELResourceDetector, Resource
+from opentelemetry.sdk.resources import PROCESS_PID, SERVICE_INSTANCE_ID, OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
@@ -29,8 +28,10 @@ EXIT_WAIT_S = 3
 class Providers:
     """A forked child makes new ones, as its parent's hold the parent's sums, connections and locks."""
 
-    def __init__(self, files: SpanProcessor, destinations: dict[str, Destination]) -> None:
-        self._files, self._destinations = files, destinations
+    def __init__(self, files: SpanProcessor, destinations: dict[str, Destination], detected: Resource) -> None:
+        """`detected` is given, as detection uses a thread pool, which stops working once the main thread has ended."""
+        self._files, self._destinations, self._detected = files, destinations, detected
+        self._resource = detected.merge(_this_process(detected))
         self._lock = threading.RLock()
         self._tracers: TracerProvider | None = None
         self._meters: MeterProvider | None = None
@@ -38,7 +39,7 @@ class Providers:
         self._senders: list[threading.Thread] = []
 
     def afresh(self) -> Providers:
-        return Providers(self._files, self._destinations)
+        return Providers(self._files, self._destinations, self._detected)
 
     @property
     def tracers(self) -> TracerProvider:
@@ -65,12 +66,6 @@ class Providers:
             sender.join(max(deadline - time.monotonic(), 0))
         if any(sender.is_alive() for sender in self._senders):
             warn_once("exit", "gave up on the collector after %d s: the last spans or metrics are lost.", EXIT_WAIT_S)
-
-    @cached_property
-    def _resource(self) -> Resource:
-        """With an id for this process alone, so that workers' metrics do not overwrite each other."""
-        given = OTELResourceDetector().detect().attributes.get(SERVICE_INSTANCE_ID)
-        return Resource.create({SERVICE_INSTANCE_ID: f"{given!s}-{os.getpid()}" if given else str(uuid.uuid4())})
 
     def _make_tracers(self) -> TracerProvider:
         provider = TracerProvider(resource=self._resource, shutdown_on_exit=False)
@@ -114,3 +109,12 @@ class Providers:
         sender = threading.Thread(target=send, name="spanledger-exit", daemon=True)
         sender.start()
         self._senders.append(sender)
+
+
+def _this_process(detected: Resource) -> Resource:
+    """An id of its own, so that workers' metrics do not overwrite each other."""
+    given, pid = OTELResourceDetector().detect().attributes.get(SERVICE_INSTANCE_ID), os.getpid()
+    instance = f"{given!s}-{pid}" if given else str(uuid.uuid4())
+    return Resource(
+        {SERVICE_INSTANCE_ID: instance} | ({PROCESS_PID: pid} if PROCESS_PID in detected.attributes else {})
+    )

@@ -3,7 +3,6 @@
 import argparse
 import os
 import shlex
-import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -91,8 +90,11 @@ def _print_receipt(handover: Handover) -> None:
     if not handover.has(Note.STARTED):
         _say("nothing was traced: the command started no Python that has spanledger and heeds PYTHONPATH.")
         return
+    terminal = Terminal(stderr=True)
+    if terminal.is_terminal:
+        terminal.line()  # to set it apart from the app's output
     handover.spool.touch()
-    print_receipt(handover.spool, Terminal(stderr=True))
+    print_receipt(handover.spool, terminal)
     if handover.has(Note.SAMPLED):
         _say("a sampler dropped spans, so this receipt may be too low. Budgets counted every call.")
     if destinations.sdk_disabled(os.environ):
@@ -102,6 +104,5 @@ def _print_receipt(handover: Handover) -> None:
 def _say(*lines: str) -> None:
     from .._report.page import Page, Terminal
 
-    if sys.stderr is not None:
-        for line in lines:
-            Page(Terminal(stderr=True)).say_unbroken(f"spanledger: {line}")
+    for line in lines:
+        Page(Terminal(stderr=True)).say_unbroken(f"spanledger: {line}")

@@ -12,6 +12,7 @@ import weakref
 from typing import Any
 
 from opentelemetry import metrics, trace
+from opentelemetry.sdk.resources import Resource
 from opentelemetry.trace import ProxyTracer, ProxyTracerProvider, Tracer, TracerProvider
 
 from .. import _instrument
@@ -41,7 +42,7 @@ class _Run:
         self._notes: set[Note] = set()
         self._unset_meters = metrics.get_meter_provider()
         self._our_metrics: Metrics | None = None
-        self.providers = Providers(self._files, destinations.read(os.environ)[0])
+        self.providers = Providers(self._files, destinations.read(os.environ)[0], Resource.create())
 
     def start(self) -> None:
         table = [Patch("opentelemetry.trace", "ProxyTracerProvider.get_tracer", self._get_tracer)]
@@ -58,7 +59,7 @@ class _Run:
         _instrument.enable()
         self._record(trace.get_tracer_provider())
         # Only now, so that a process which calls no model loads no exporter.
-        state.provider_hooks += self._record, self._route_metrics
+        state.provider_hooks += self._record, self.route_metrics
         self._note(Note.STARTED)
 
     def _get_tracer(self, wrapped: Any, provider: Any, args: Arguments, kwargs: Keywords) -> Tracer:
@@ -77,7 +78,7 @@ class _Run:
                 self._recorded.add(provider)
                 add(self._files)
 
-    def _route_metrics(self, _: object = None) -> None:
+    def route_metrics(self, _: object = None) -> None:
         """To the app's meter provider if it has one, or else to ours."""
         if (runtime := state.existing()) is None:
             return
@@ -101,10 +102,10 @@ class _Run:
                 self._handover.note(note)
 
     def _in_child(self) -> None:
+        """Other libraries' locks are still held at this point, so the rest waits for the child's first span."""
         self.providers = self.providers.afresh()
-        if self._our_metrics:
-            with contained("start afresh after a fork"):
-                self._route_metrics()
+        if runtime := state.existing():
+            runtime.spans._bound = None  # so that it calls the provider hooks again
 
     def _send_the_rest(self) -> None:
         self.providers.send_the_rest()
@@ -131,4 +132,5 @@ class _StandInTracer(ProxyTracer):
         if self._ours is None or self._ours[0] is not providers:
             with contained("set up the tracer provider"):
                 self._ours = providers, providers.tracers.get_tracer(*self._args, **self._kwargs)
+                self._run.route_metrics()  # Another instrumentor's calls are charged with no span of ours.
         return self._ours[1] if self._ours else super()._tracer

@@ -11,70 +11,75 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
-from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
-from opentelemetry.trace import SpanContext
+from opentelemetry.sdk.trace import Event, ReadableSpan, SpanProcessor
+from opentelemetry.trace import Link, SpanContext
 
 from .._core.faults import contained
 
+_KNOWS_IF_REMOTE, _IS_REMOTE = 0x100, 0x200
+_WRITING = contained("write the trace file")
 
-class FileExporter(SpanExporter):
-    """Each line is one unbuffered append, so processes can share a file and a crash loses no ended span."""
+
+class FileProcessor(SpanProcessor):
+    """Writes each sampled span as it ends, in one unbuffered append. So processes can share a file, and a crash loses
+    no ended span. It holds no lock for a fork or a signal to catch, and no provider's shutdown stops it.
+    """
 
     def __init__(self, paths: Sequence[str]) -> None:
         self._paths = paths
 
-    def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
-        line = json.dumps({"resourceSpans": [_resource_spans(span) for span in spans]}, separators=(",", ":"))
-        written = 0
-        for path in self._paths:
-            with contained("write the trace file"), open(path, "ab", buffering=0) as file:
-                written += file.write(line.encode() + b"\n") > len(line)
-        return SpanExportResult.SUCCESS if written == len(self._paths) else SpanExportResult.FAILURE
-
-
-class FileProcessor(SpanProcessor):
-    """Writes each sampled span as it ends. Any number of providers can share one, and none can shut it down.
-
-    The SDK's `SimpleSpanProcessor` takes locks, which a fork or a signal could catch in another thread's hands.
-    """
-
-    def __init__(self, paths: Sequence[str]) -> None:
-        self._exporter = FileExporter(paths) if paths else None
-
     def on_end(self, span: ReadableSpan) -> None:
-        if self._exporter and span.context and span.context.trace_flags.sampled:
-            with contained("write the trace file"):
-                self._exporter.export((span,))
+        if not (self._paths and span.context and span.context.trace_flags.sampled):
+            return
+        with _WRITING:
+            line = json.dumps({"resourceSpans": [_resource_spans(span)]}, separators=(",", ":")).encode() + b"\n"
+            for path in self._paths:
+                with _WRITING, open(path, "ab", buffering=0) as file:
+                    if file.write(line) < len(line):
+                        raise OSError("the disk is full")
 
 
 def _resource_spans(span: ReadableSpan) -> dict[str, Any]:
-    scope = span.instrumentation_scope
-    record = {
+    scoped = _message(spans=[_span(span)])
+    if scope := span.instrumentation_scope:
+        named = _message(name=scope.name, version=scope.version, attributes=_pairs(scope.attributes))
+        scoped |= _message(scope=named, schemaUrl=scope.schema_url)
+    resource = {"attributes": _pairs(span.resource.attributes)}
+    return _message(resource=resource, scopeSpans=[scoped], schemaUrl=span.resource.schema_url)
+
+
+def _span(span: ReadableSpan) -> dict[str, Any]:
+    events = [
+        _message(timeUnixNano=str(event.timestamp), name=event.name, **_attributes(event)) for event in span.events
+    ]
+    return _message(
         **_ids(span.context),
-        "parentSpanId": f"{span.parent.span_id:016x}" if span.parent else "",
-        "name": span.name,
-        "kind": span.kind.value + 1,
-        "startTimeUnixNano": str(span.start_time),
-        "endTimeUnixNano": str(span.end_time),
-        "attributes": _pairs(span.attributes),
-        "events": [
-            {"timeUnixNano": str(event.timestamp), "name": event.name, "attributes": _pairs(event.attributes)}
-            for event in span.events
-        ],
-        "links": [{**_ids(link.context), "attributes": _pairs(link.attributes)} for link in span.links],
-        "status": {"code": span.status.status_code.value, "message": span.status.description},
-    }
-    record["status"] = _without_defaults(record["status"])
-    named = _without_defaults({"name": scope.name, "version": scope.version} if scope else {})
-    return {
-        "resource": {"attributes": _pairs(span.resource.attributes)},
-        "scopeSpans": [{"scope": named, "spans": [_without_defaults(record)]}],
-    }
+        traceState=span.context and span.context.trace_state.to_header(),
+        parentSpanId=span.parent and f"{span.parent.span_id:016x}",
+        flags=_flags(span.parent),
+        name=span.name,
+        kind=span.kind.value + 1,
+        startTimeUnixNano=str(span.start_time),
+        endTimeUnixNano=str(span.end_time),
+        **_attributes(span),
+        events=events,
+        droppedEventsCount=span.dropped_events,
+        links=[_message(**_ids(link.context), **_attributes(link), flags=_flags(link.context)) for link in span.links],
+        droppedLinksCount=span.dropped_links,
+    ) | {"status": _message(code=span.status.status_code.value, message=span.status.description)}
 
 
-def _without_defaults(message: Any) -> dict[str, Any]:
-    return {name: value for name, value in message.items() if value}
+def _message(**fields: object) -> dict[str, Any]:
+    """Without the fields that have their default value."""
+    return {name: value for name, value in fields.items() if value}
+
+
+def _attributes(owner: ReadableSpan | Event | Link) -> dict[str, Any]:
+    return {"attributes": _pairs(owner.attributes), "droppedAttributesCount": owner.dropped_attributes}
+
+
+def _flags(other: SpanContext | None) -> int:
+    return _KNOWS_IF_REMOTE | (_IS_REMOTE if other and other.is_remote else 0)
 
 
 def _ids(context: SpanContext | None) -> dict[str, Any]:

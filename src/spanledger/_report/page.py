@@ -1,6 +1,6 @@
 """Lays rows out in columns. All text reaches the console through here: escaped, and with no figure ever cut."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from rich.cells import cell_len, set_cell_size
@@ -12,6 +12,7 @@ from .spend import NOTHING, PICO, Spend
 _ASCII_GUIDES = str.maketrans("├└│─", "|`|-")
 _STYLES = {"completed": "green", "failed": "bold red", "incomplete": "bold red", "exhausted": "bold red"}
 _LONGEST_TEXT = 400
+_LONGEST_MESSAGE = 4000
 _NARROWEST_LABEL = 24
 
 
@@ -25,6 +26,7 @@ class Row:
     guide_below: str = ""  # and before a note that needs a line of its own
     style: str = ""
     detail: str = ""  # goes before the note, and is no cause for concern
+    across: bool = False  # It has no figures, so its note follows its label.
 
 
 @dataclass
@@ -57,13 +59,13 @@ class Page:
 
     def say_unbroken(self, text: str, style: str = "") -> None:
         """For a message that holds a path or a command."""
-        self._print(Text(self._escape(text), style))
+        self._print(Text(self._escape(text, _LONGEST_MESSAGE), style))
 
     def tables(self, tables: Sequence[Table]) -> None:
         """Prints tables on shared columns."""
         rows = [row for table in tables for row in table.rows]
-        decimals = 6 if any(0 < row.spend.cost < PICO // 1000 for row in rows) else 4
-        heads = ("input", "output", "cost ")
+        decimals = decimals_for(row.spend for row in rows)
+        heads = ("tokens in", "out", "cost ")
         cells = [heads, *(_figures(row.spend, decimals) for row in rows)]
         widths = [max(map(len, column)) + 2 for column in zip(*cells, strict=True)]
         outcomes = max(cell_len(self._outcome(row)) for row in rows)
@@ -86,7 +88,7 @@ class Page:
         if not row.guide and cell_len(label) > label_width:  # Outside the tree, a cut name could pass for another.
             self._print(Text(label, row.style))
             label = ""
-        line.append(self._fit(label, label_width - len(row.guide)) + figures, row.style)
+        line.append(label if row.across else self._fit(label, label_width - len(row.guide)) + figures, row.style)
         if outcome:
             line.append(f" {outcome}", _STYLES.get(outcome, "yellow"))
         parts = (Text(self._escape(row.detail)), Text(self._escape(row.note), "yellow"))
@@ -107,8 +109,8 @@ class Page:
     def _guide(self, guide: str) -> str:
         return guide.translate(_ASCII_GUIDES) if self._console.options.ascii_only else guide
 
-    def _escape(self, text: str) -> str:
-        text = text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + "..."
+    def _escape(self, text: str, longest: int = _LONGEST_TEXT) -> str:
+        text = text if len(text) <= longest else text[:longest] + "..."
         text = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
         return text.encode(self._console.encoding, "backslashreplace").decode(self._console.encoding)
 
@@ -118,6 +120,10 @@ class Page:
     def _print(self, line: Text) -> None:
         line.rstrip()
         self._console.print(line, soft_wrap=True)
+
+
+def decimals_for(spends: Iterable[Spend]) -> int:
+    return 6 if any(0 < spend.cost < PICO // 10_000 for spend in spends) else 4
 
 
 def money(spend: Spend, decimals: int) -> str:

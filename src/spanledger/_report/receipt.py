@@ -8,9 +8,9 @@ from rich.console import Console
 
 from . import wording
 from .otlp import BadInput, Reader
-from .page import Page, Row, Table, money
+from .page import Page, Row, Table, decimals_for, money
 from .span import Span
-from .spend import PICO, add_up
+from .spend import add_up
 from .summary import Summary
 from .traces import assemble
 from .tree import Tree
@@ -68,10 +68,12 @@ def show_groups(page: Page, summary: Summary, by: str, *, rows: int, turns: int)
 
 def _headline(page: Page, summary: Summary) -> None:
     total = summary.total
-    cost = "cost unknown" if total.cost_usd is None else money(total, 4 if total.cost >= PICO // 1000 else 6)
+    cost = "cost unknown" if total.cost_usd is None else money(total, decimals_for([total]))
     page.say(f"spanledger: {cost} for {wording.calls(total, 'model call')}", "bold")
     if summary.turns:
-        page.say(f"{wording.count(len(summary.turns), 'turn')}: {wording.outcomes(summary.turns)}")
+        over = sum(turn.over_budget for turn in summary.turns)
+        outcomes = wording.outcomes(summary.turns) + f"; {over:,} exhausted a budget" * bool(over)
+        page.say(f"{wording.count(len(summary.turns), 'turn')}: {outcomes}")
 
 
 def _groups(summary: Summary, by: str, limit: int) -> Table:
@@ -96,7 +98,7 @@ def _turn_lists(summary: Summary, limit: int) -> list[Table]:
     def table(title: str, turns: list[Span]) -> Table:
         rows = []
         for turn in turns[:limit]:
-            note = wording.listed(turn.reason, wording.doubts(turn.total))
+            note = wording.listed(wording.cause(turn), wording.doubts(turn.total))
             rows.append(Row(f"{turn.trace_id[:digits]} {turn.turn_name}", turn.total, turn.outcome or "", note))
         if len(turns) > limit:
             rows.append(Row(f"... {len(turns) - limit:,} more", style="dim"))

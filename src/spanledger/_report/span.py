@@ -34,6 +34,8 @@ class Span:
     turn_name: str | None = None
     nested: bool = False  # It says that one of our spans is above it.
     stated_calls: int = 0  # A turn's own count, used only to notice that calls are missing.
+    stated_models: str | None = None  # A turn's own figures by model, used only to price other instrumentors' calls.
+    over_budget: bool = False
     response_id: str | None = None
     service: str | None = None  # Kept on our spans, and on those of another instrumentor of a library that we trace.
     charges: Charges = ()
@@ -79,6 +81,9 @@ class Span:
                 self.turn_name = word(names.AGENT_NAME) or word(names.WORKFLOW_NAME) or self.name
                 self.outcome = self.outcome or "unknown"
                 self.stated_calls = int(amount(attributes.get(names.TOTAL_MODEL_CALLS)) or 0)
+                self.over_budget = attributes.get(names.BUDGET_EXHAUSTED) is True
+                if not self.nested and isinstance(models := attributes.get(names.TOTAL_BY_MODEL), str):
+                    self.stated_models = models
             case "budget":
                 self.budget = BudgetEvent(
                     word(names.BUDGET_STATE),

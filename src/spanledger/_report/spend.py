@@ -1,7 +1,8 @@
 """What a call spent, read from its span's attributes, and sums of that."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from sys import intern
 from typing import NamedTuple
 
@@ -51,7 +52,8 @@ class Spend(NamedTuple):
 
 
 NOTHING = Spend()
-Charges = tuple[tuple[str | None, Spend], ...]  # by model
+Charge = tuple[str | None, Spend]  # of one model
+Charges = tuple[Charge, ...]
 
 
 def add_up(spends: Iterable[Spend]) -> Spend:
@@ -90,6 +92,35 @@ def foreign_charges(attributes: Mapping[str, object]) -> Charges:
     if tokens == (None, None) or _first(attributes, _OPERATION) in _NOT_CALLS:
         return ()
     return ((_model(attributes), _counted(_billed(*tokens, None), attributes)),)
+
+
+def share_of_stated(by_model: str | None, ours: Sequence[Charge], foreign: Sequence[Charge]) -> list[Charge]:
+    """`foreign`, sharing by tokens what a turn says that a model cost beyond our own calls to it."""
+    result = list(foreign)
+    try:
+        stated = {model: dict(entry) for model, entry in json.loads(by_model or "{}").items()}
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        return result
+    own: defaultdict[str | None, list[Spend]] = defaultdict(list)
+    places: defaultdict[str | None, list[int]] = defaultdict(list)
+    for model, spend in ours:
+        own[model].append(spend)
+    for place, (model, _) in enumerate(foreign):
+        places[model].append(place)
+    for model in places.keys() & stated.keys():
+        entry, known, theirs = stated[model], add_up(own[model]), add_up(foreign[place][1] for place in places[model])
+        cost, found = amount(entry.get("cost_usd")), add_up([known, theirs])
+        counted = entry.get("input_tokens"), entry.get("output_tokens")
+        # Unless the tokens agree, the turn counted other calls than the files hold.
+        if cost is None or counted != (found.input_tokens, found.output_tokens):
+            continue
+        left, tokens = max(round(cost * PICO) - known.cost, 0), theirs.size[1]
+        for place in places[model]:
+            spend = foreign[place][1]
+            part = left * spend.size[1] // tokens if tokens else left
+            left, tokens = left - part, tokens - spend.size[1]
+            result[place] = model, spend._replace(cost=part, priced_calls=1, unpriced_calls=0)
+    return result
 
 
 def _first(attributes: Mapping[str, object], keys: tuple[str, ...]) -> object:
@@ -143,7 +174,7 @@ def _split(call: Spend, main: str | None, by_model: object) -> Charges:
         entries = sorted(json.loads(by_model).items(), key=lambda e: (not e[1].get("model_calls"), e[0] != main))
     except (ValueError, AttributeError, RecursionError):
         return ()  # An attribute length limit can cut the JSON. The call's own figures still hold.
-    charges: list[tuple[str | None, Spend]] = []
+    charges: list[Charge] = []
     output_left = call.estimated_output_tokens
     for model, entry in entries:
         part = _billed(entry.get("input_tokens"), entry.get("output_tokens"), entry.get("cost_usd"))

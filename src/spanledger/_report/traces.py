@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from operator import attrgetter
 
 from .span import MISSING, Span
-from .spend import add_up
+from .spend import add_up, share_of_stated
 
 in_time = attrgetter("start", "span_id")
 
@@ -19,6 +19,7 @@ def assemble(traces: Mapping[str, dict[int, Span]]) -> list[Span]:
             order = list(walk([root]))
             _drop_repeated_charges(order, responses, services)
             _inherit(order)
+            _price_foreign_calls(order)
             _sum_upwards(order)
             if _matters(root):
                 roots.append(root)
@@ -87,6 +88,22 @@ def _inherit(order: list[Span]) -> None:
             span.value = parent.value if span.value is None else span.value
         if span.kind == "turn" and not span.turn:
             span.turn = span
+
+
+def _price_foreign_calls(order: list[Span]) -> None:
+    """Their spans had ended when the ledger priced them, so the cost stands only in their turn's totals."""
+    if not any(span.charges and not span.kind for span in order):
+        return
+    calls: dict[Span, list[Span]] = {}
+    for span in order:
+        if span.charges and span.turn:
+            calls.setdefault(span.turn, []).append(span)
+    for turn, below in calls.items():
+        foreign = [span for span in below if not span.kind]
+        ours = [charge for span in below if span.kind for charge in span.charges]
+        priced = share_of_stated(turn.stated_models, ours, [span.charges[0] for span in foreign])
+        for span, charge in zip(foreign, priced, strict=True):
+            span.charges = (charge,)
 
 
 def _sum_upwards(order: list[Span]) -> None:

@@ -84,8 +84,8 @@ def _flatten(top: Span) -> tuple[list[Span], list[Span]]:
 
 def _row(span: Span, *, folded: bool) -> Row:
     if span.budget:
-        return Row("budget", outcome=span.budget.state or "", note=wording.budget(span.budget))
-    notes = [span.reason]
+        return Row("budget", outcome=span.budget.state or "", note=wording.budget(span.budget), across=True)
+    notes: list[str | None] = [wording.cause(span)]
     if span.charges:
         notes.append(wording.call_marks(span))
     elif span.kind == "turn" or folded:
@@ -94,7 +94,9 @@ def _row(span: Span, *, folded: bool) -> Row:
         notes.append(f"{wording.count(span.absent_calls, 'call')} not in the file")
     if folded:
         notes.append(_trouble_below([span]) if not span.unfinished else None)
-    row = Row(span.name, span.total, span.outcome or "", wording.listed(*notes), style="bold" * (span.kind == "turn"))
+    # Inside a turn only trouble is spelt out, so that it stands out.
+    outcome = span.outcome if span.unfinished or span.kind == "turn" or span.turn is None else None
+    row = Row(span.name, span.total, outcome or "", wording.listed(*notes), style="bold" * (span.kind == "turn"))
     row.detail = f"+{wording.count(span.size - 1, 'span')}" if folded else ""
     return row
 

@@ -21,6 +21,12 @@ def outcomes(spans: Iterable[Span]) -> str:
     return listed(*(f"{number:,} {outcome}" for outcome, number in sorted(tally.items())))
 
 
+def cause(span: Span) -> str:
+    """Why it ended as it did. A budget that only alerts lets a turn complete, which must not hide it."""
+    said = span.reason in ("budget_exhausted", "iteration_limit")
+    return listed(span.reason, "over budget" if span.over_budget and not said else None)
+
+
 def calls(spend: Spend, noun: str = "call") -> str:
     counts = {noun: spend.model_calls, "embedding": spend.embedding_calls, "cache hit": spend.cache_hits}
     refused = f"{spend.refused_calls:,} refused" if spend.refused_calls else None
@@ -52,7 +58,7 @@ def call_marks(call: Span) -> str:
 
 
 def budget(event: BudgetEvent) -> str:
-    """Such as "daily [acme]: $20.12 of $20 (stop)"."""
+    """Such as "$20.12 of $20.00 (daily [acme], stop)"."""
 
     def figure(value: float | None) -> str:
         if value is None:
@@ -63,6 +69,5 @@ def budget(event: BudgetEvent) -> str:
         return "$" + digits + "0" * (2 - len(digits.partition(".")[2]))
 
     name = (event.name or "budget")[:80] + (f" [{event.key[:80]}]" if event.key else "")
-    unit = "" if event.dimension in ("cost_usd", None) else f" {event.dimension}"
-    action = f" ({event.action})" if event.action else ""
-    return f"{name}: {figure(event.used)} of {figure(event.max)}{unit}{action}"
+    unit = "" if event.dimension in ("cost_usd", None) else f" {event.dimension}".replace("_", " ")
+    return f"{figure(event.used)} of {figure(event.max)}{unit} ({listed(name, event.action)})"

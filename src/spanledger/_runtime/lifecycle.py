@@ -8,11 +8,12 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 from .._core import faults
 from .._core.faults import attempt, contained
 from .._core.outcome import SHUTDOWN
-from .._otel.content import logs_api
+from .._otel.content import IN_EVENTS, logs_api
 from . import background, loops, state
 from .operation import unfinished
 from .tools import ToolRound
@@ -47,7 +48,9 @@ def flush() -> None:
     """For an exit that runs no exit handlers. It waits on threads, as the SDK ignores the timeout that it is given."""
     jobs = list(flush_hooks)
     if runtime := state.existing():
-        providers = runtime.spans.provider, runtime.metrics.provider, logs_api().get_logger_provider()
+        providers: list[Any] = [runtime.spans.provider, runtime.metrics.provider]
+        if runtime.settings.content in IN_EVENTS:
+            providers.append(logs_api().get_logger_provider())
         jobs += [provider.force_flush for provider in providers if hasattr(provider, "force_flush")]
     threads = [threading.Thread(target=attempt, args=("flush at exit", job), daemon=True) for job in jobs]
     deadline = time.monotonic() + FLUSH_TIMEOUT_S

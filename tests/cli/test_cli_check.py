@@ -1,0 +1,70 @@
+import sys
+from importlib.metadata import version
+
+from cli_apps import finish, started
+
+from spanledger._cli.main import main
+
+SETTINGS = """
+[[budget]]
+name = "[red]daily[/red] :smile:"
+per = "tenant.id"
+window = "day"
+cost_usd = 20
+tokens = 5_000_000
+action = "stop"
+keep_back = 0.1
+
+[prices."mine\\u001b[2J"]
+input_mtok = 2.5
+output_mtok = 10
+
+[store]
+url = "redis://ann:hunter2@127.0.0.1:1/0"
+"""
+
+
+def test_it_shows_what_is_in_force_as_plain_text_without_passwords(tmp_path, monkeypatch, capsys):
+    (tmp_path / "own.toml").write_text(SETTINGS)
+    monkeypatch.setenv("SPANLEDGER_BUDGET", "model_calls=20")
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "https://bob:hunter2@127.0.0.1:1/in?sig=hunter2")
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "authorization=hunter2")
+    monkeypatch.setenv("OTEL_PYTHON_DISABLED_INSTRUMENTATIONS", "spanledger_anthropic")
+    assert main(["check", "--config", str(tmp_path / "own.toml")]) == 0
+    out, err = capsys.readouterr()
+    assert {line.strip() for line in out.splitlines()} >= {
+        "[red]daily[/red] :smile:: cost_usd=20, tokens=5000000 per tenant.id, each day (UTC); "
+        "stops, warns at 80%, keeps back 10%",
+        "default: model_calls=20 per turn; alerts, warns at 80%",
+        r"mine\x1b[2j: input_mtok=2.5, output_mtok=10",
+        "redis://***@127.0.0.1:1/0 (on_outage=local)",
+        f"openai: {version('openai')}",
+        f"anthropic: {version('anthropic')}, turned off by OTEL_PYTHON_DISABLED_INSTRUMENTATIONS",
+        "traces: https://***@127.0.0.1:1/in?*** (http/protobuf, with the headers in OTEL_EXPORTER_OTLP_HEADERS)",
+        "metrics: not sent",
+        "The settings are valid.",
+    }
+    assert "hunter2" not in out + err
+
+
+def test_it_names_every_problem_and_exits_2(tmp_path, monkeypatch, capsys):
+    (tmp_path / "own.toml").write_text('[[budget]]\nper = "convresation"\ntokens = 1')
+    monkeypatch.setenv("SPANLEDGER_CONFIG", str(tmp_path / "own.toml"))
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "http://bob:hunter2@127.0.0.1:port")
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_METRICS_ENDPOINT", "http://127.0.0.1:1")
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", "gprc")
+    assert main(["check"]) == 2
+    out, err = capsys.readouterr()
+    scope, endpoint, protocol = err.splitlines()
+    assert "own.toml: budget: unknown scope 'convresation'. Did you mean 'conversation'?" in scope
+    assert "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT: not a collector's URL" in endpoint
+    assert "OTEL_EXPORTER_OTLP_PROTOCOL: unknown protocol 'gprc'. Did you mean 'grpc'?" in protocol
+    assert "valid" not in out
+    assert "hunter2" not in out + err
+
+
+def test_it_imports_no_client():
+    clients = "{'openai', 'anthropic', 'langchain_core', 'langgraph'}"
+    source = f"import sys; from spanledger._cli.main import main; main(['check']); print({clients} & {{*sys.modules}})"
+    with started(sys.executable, "-c", source) as process:
+        assert finish(process).out.endswith("The settings are valid.\nset()\n")
