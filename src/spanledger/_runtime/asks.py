@@ -22,6 +22,7 @@ class Ask:
         self._site, self._asked_at = site, time.time_ns()
         self._lock = threading.RLock()
         self._claimed: set[int] = set()
+        self._charged = False
         # A graph can run one reply's tools in several nodes. Each gets a span for the round, which counts once.
         self._rounds: dict[Operation | None, ToolRound] = {}
 
@@ -43,14 +44,11 @@ class Ask:
         with self._lock:
             if site.parent not in self._rounds:
                 at = max(self._asked_at, site.parent.started if site.parent else 0)
-                self._rounds[site.parent] = ToolRound(
-                    site,
-                    len(self.requests),
-                    at,
-                    inferred=self.turn.style == "loop" or not real,
-                    counts=counts and not self._rounds,
-                    enforce=real,
-                )
+                inferred = self.turn.style == "loop" or not real
+                self._rounds[site.parent] = ToolRound(site, len(self.requests), at, inferred=inferred)
+            if counts and not self._charged:
+                self._charged = True
+                self._rounds[site.parent].charge(enforce=real)
             return self._rounds[site.parent]
 
     def wants(self, name: str, call_id: str | None) -> int | None:
@@ -61,7 +59,10 @@ class Ask:
         return None
 
     def run(self, name: str, call_id: str | None, caller: Site, keys: Attributes | None, *, real: bool) -> ToolCall:
-        """The span of a tool that really runs. A second run of one request gets a number after the others."""
+        """The span of a call that we see run, or, if not `real`, see turned down.
+
+        A second run of one request gets a number after the others.
+        """
         with self._lock:
             index = self.wants(name, call_id)
             first = index is not None and index not in self._claimed
@@ -69,7 +70,7 @@ class Ask:
                 self._claimed.add(index)
                 call_id = self.requests[index].id
             site = caller if self.turn.style == "graph" and caller.parent else None
-            round_ = self.round(site, real=real, counts=real)
+            round_ = self.round(site, real=True, counts=real)
         number = index + 1 if first and index is not None else None
         return ToolCall(name, call_id, round_.inside(caller.context), number=number, keys=keys)
 
@@ -83,6 +84,8 @@ class Ask:
     def close(self, rest: Ending | None, *, now: bool) -> None:
         """End the round. `rest` is how the requests that were never run are shown, if they are."""
         with self._lock:
+            if self.forced and self.untouched and self.turn.style in ("graph", "chain"):
+                rest = None  # It was structured output, for which a pause that comes later is not waiting.
             for index in range(len(self.requests)) if rest else ():
                 assert rest is not None
                 self._infer(index, rest, None, time.time_ns() if now else None)
@@ -94,7 +97,8 @@ class Ask:
         if index in self._claimed:
             return
         self._claimed.add(index)
-        request, ran = self.requests[index], ending.outcome != "suspended"
+        # We see every tool that a prebuilt agent runs, so there an answer alone comes from middleware.
+        request, ran = self.requests[index], ending.outcome != "suspended" and self.turn.style != "agent"
         round_ = self.round(site, counts=ran)
         tool = ToolCall(request.name, request.id, round_.inside(), number=index + 1, at=round_.started, inferred=True)
         tool.capture(names.TOOL_ARGUMENTS, request.arguments)

@@ -22,22 +22,21 @@ class ToolLayer(Layer[ToolCall]):
         call_id: str | None,
         arguments: object,
         *,
-        keys: dict[str, Any] | None = None,
+        keys: Callable[[], dict[str, Any]] | None = None,
         siblings: Callable[[], Sequence[ToolRequest]] | None = None,
     ) -> None:
         site = tree.here()
         tool = site.parent
         if isinstance(tool, ToolCall) and tool.open and tool.is_same(origin, name, call_id):
             super().__init__(tool, owner=False)
-            tool.error_value = None  # Retry middleware is running it again.
+            tool.enter(name)
             return
-        super().__init__(loops.begin_tool(name, call_id, site, keys=keys, siblings=siblings))
+        super().__init__(loops.begin_tool(name, call_id, site, keys=keys() if keys else None, siblings=siblings))
         self.operation.origin = origin
         self.operation.capture(names.TOOL_ARGUMENTS, arguments)
 
     def returned(self, value: object) -> None:
-        if _is_error(value):
-            self.operation.returned_error(value if isinstance(value, BaseException) else None)
+        read_result(self.operation, value)
         if self.owner:
             self.operation.capture(names.TOOL_RESULT, getattr(value, "content", value))
 
@@ -45,6 +44,11 @@ class ToolLayer(Layer[ToolCall]):
         if not self.owner and isinstance(error, Exception):
             self.operation.returned_error(error)  # The layer above may turn it into a message.
         super().end(error)
+
+
+def read_result(tool: ToolCall, value: object) -> None:
+    if _is_error(value):
+        tool.returned_error(value if isinstance(value, BaseException) else None)
 
 
 def _is_error(value: object) -> bool:

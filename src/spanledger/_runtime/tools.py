@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from .._core.budget import NOTHING, TOOL_CALLS, TOOL_ROUNDS
 from .._core.errors import BudgetExhausted, UsageMissing
-from .._core.failure import MAX_RECEIPTS, Effects, adding
+from .._core.failure import MAX_ATTEMPTS, MAX_RECEIPTS, Effects, adding
 from .._core.faults import contained, drop
 from .._core.ledger import Totals
 from .._core.lock import LOCK
@@ -63,19 +63,22 @@ class ToolRound(Operation):
     kind = "tool_round"
     shields = True
     worst = COMPLETED
+    _uncounted = False
 
-    def __init__(self, site: Site, size: int, at: int, *, inferred: bool, counts: bool, enforce: bool) -> None:
+    def __init__(self, site: Site, size: int, at: int, *, inferred: bool) -> None:
         super().__init__("tool_round", site, {}, at=at, inferred=inferred)
         self.children = size  # The first numbers belong to the tools, in the order the model asked for them.
-        self._uncounted = counts
-        if counts and self.turn:
-            self.turn.steps += 1
-        if counts:
-            self.hold = _hold_one(self, TOOL_ROUNDS, enforce)
-        if not enforce:
-            self.count()
         if self.parent:
             self.parent.closers[self] = lambda ending: self.close()
+
+    def charge(self, *, enforce: bool) -> None:
+        """For its first tool that runs. A round of calls that were only paused or turned down is not counted."""
+        self._uncounted = True
+        if self.turn:
+            self.turn.steps += 1
+        self.hold = _hold_one(self, TOOL_ROUNDS, enforce)
+        if not enforce:
+            self.count()
 
     def count(self) -> None:
         with LOCK:
@@ -100,6 +103,9 @@ class ToolCall(Container):
 
     origin = ""  # the sort of layer that began it
     began = False
+    entered = False  # by a layer below that one
+    _tries = 1
+    _ran_before = False  # in an earlier try
     error_value: Ending | None = None  # set when the tool's result is an error
 
     def __init__(
@@ -134,6 +140,22 @@ class ToolCall(Container):
             return False
         return call_id == self.call_id if call_id and self.call_id else name == self.tool_name
 
+    def enter(self, name: str) -> None:
+        """A layer below has reached the tool. After an error that is a retry, such as middleware makes."""
+        if self.error_value:
+            self._tries += 1
+            self._ran_before |= self.began
+            self.error_value, self.began = None, True
+        elif not self.entered and name != self.tool_name:  # A reviewer or middleware chose another tool for the call.
+            self.tool_name = name
+            self.span.update_name(f"execute_tool {name}")
+            self.span.set_attribute(names.TOOL_NAME, name)
+        self.entered = True
+
+    def never_ran(self, ending: Ending | None = None) -> None:
+        """This try stopped short of the tool's own code, so it had no effects."""
+        self.began, self.error_value = self._ran_before, ending or self.error_value
+
     def capture(self, attribute: str, value: object) -> None:
         if self.runtime.settings.content in content.ON_SPANS and self.open:
             with contained("capture content"):
@@ -167,7 +189,10 @@ class ToolCall(Container):
         result = super()._decide(error, ending or self.error_value)
         if result.failure is None:
             return result
-        return replace(result, failure=adding(result.failure, tuple(self.receipts.ids), self.effects_so_far))
+        failure = adding(result.failure, tuple(self.receipts.ids), self.effects_so_far)
+        if self._tries > 1:
+            failure = replace(failure, retry=replace(failure.retry, attempts=min(self._tries, MAX_ATTEMPTS)))
+        return replace(result, failure=failure)
 
     def _conclude(self, ending: Ending) -> Attributes:
         if self.hold:

@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from opentelemetry import context as otel_context
+
 from ..._core import outcome
-from ..._core.faults import contained
-from ..._core.outcome import SUSPENDED
+from ..._core.outcome import COMPLETED, SUSPENDED
 from ..._runtime import loops, tree
 from ..._runtime.layers import Layer
 from ..._runtime.operation import Operation, Step
 from ..._runtime.patches import Patch
+from ..._runtime.places import place_of
 from ..._runtime.turns import Turn
 from ..._runtime.wrapping import Arguments, Keywords, async_generator, coroutine, function, generator
-from ..wire.values import table, text
-from .messages import answers_in, argument, keys_of_config
+from ..wire.values import field, items, table, text
+from .configs import keys_of
+from .hooks import argument, before
+from .messages import answers_in, tool_requests
+
+HOOK_STATE = otel_context.create_key("spanledger.hook_state")
+"""The state that the running middleware hook was given."""
 
 _REACT_AGENT = "langgraph.prebuilt.chat_agent_executor"
 _PREBUILT = ("langchain.agents.factory", _REACT_AGENT)
@@ -22,6 +30,7 @@ _PREBUILT = ("langchain.agents.factory", _REACT_AGENT)
 
 class _GraphRun(Turn):
     builder: str | None = None
+    numbers: dict[str, int]  # of the nodes that are about to run side by side
 
 
 def _builder(graph: Any) -> str | None:
@@ -35,61 +44,115 @@ def _builder(graph: Any) -> str | None:
 
 
 def _run(graph: Any, args: Arguments, kwargs: Keywords) -> Layer[Turn]:
-    config, builder = table(argument(args, kwargs, 1, "config")), _builder(graph)
+    config, builder, site = table(argument(args, kwargs, 1, "config")), _builder(graph), tree.here()
     name = text(config.get("run_name")) or text(table(graph.config).get("run_name")) or graph.get_name()
     name = "agent" if builder and name == "LangGraph" else name
-    turn = _GraphRun(name, tree.here(), "agent" if builder else "graph", keys=keys_of_config(graph.config, config))
-    turn.builder = builder
+    if site.parent is None:
+        site = loops.beside(site, place_of(site)) or site
+    turn = _GraphRun(name, site, "agent" if builder else "graph", keys=keys_of(graph.config, config))
+    turn.builder, turn.numbers = builder, {}
     return Layer(turn)
 
 
+def _number_nodes(turn: _GraphRun, runner: Any, args: Arguments, kwargs: Keywords) -> None:
+    """In the graph's order, which is the same on every run, as the order in which threads start is not."""
+    if turn.style == "graph":
+        tasks = items(argument(args, kwargs, 0, "tasks"))
+        turn.numbers = {task.id: turn.next_number() for task in tasks if task.name != "__start__"}
+
+
 class _NodeLayer(Layer[Operation]):
-    """A step, or for a prebuilt agent's own nodes only a watch for a pause."""
+    """Marks a pause at once, as the app may stop reading before the graph hears of it."""
 
-    def __init__(self, task: Any, site: tree.Site, turn: Turn) -> None:
-        plumbing = turn.style == "agent" and site.parent is turn
-        super().__init__(turn if plumbing else Step(task.name, site), owner=not plumbing)
+    def __init__(self, task: Any, turn: Turn, step: Step | None = None) -> None:
+        super().__init__(step or turn, owner=step is not None)
         self._task, self._turn = task, turn
-
-    def returned(self, value: object) -> None:
-        for _, written in self._task.writes if self.owner else ():
-            if answers := answers_in(written if isinstance(written, list) else [written]):
-                loops.answer(answers, self.operation.inside())
 
     def end(self, error: BaseException | None = None) -> None:
         if error is not None and outcome.of_error(error, "app") is SUSPENDED:
             self._turn.mark(SUSPENDED)
         super().end(error)
 
+    def _written(self) -> Iterator[Sequence[Any]]:
+        return (items(value) or [value] for _, value in self._task.writes)
+
+
+class _StepLayer(_NodeLayer):
+    def returned(self, value: object) -> None:
+        for messages in self._written() if loops.waiting else ():
+            if answers := answers_in(messages):
+                loops.answer(answers, self.operation.inside())
+
+
+class _ReactLayer(_NodeLayer):
+    """`create_react_agent` swaps a reply that it has no steps left for with an apology."""
+
+    def returned(self, value: object) -> None:
+        replies = [m for messages in self._written() for m in messages if field(m, "type") == "ai"]
+        if self._turn.last is loops.UNANSWERED and replies and not any(map(tool_requests, replies)):
+            _out_of_steps(self._turn, self._task.config)
+
+
+class _AnswerLayer(_NodeLayer):
+    """`create_agent` can take its structured answer from a tool call, also of a model that cannot be forced to one."""
+
+    def returned(self, value: object) -> None:
+        answered = any(name == "structured_response" and answer is not None for name, answer in self._task.writes)
+        if answered and self._turn.last is loops.UNANSWERED:
+            self._turn.last = COMPLETED
+
+
+# A prebuilt agent's own nodes. Any other is a middleware hook.
+_AGENT_NODES = {
+    "model": _AnswerLayer,
+    "agent": _ReactLayer,
+    "tools": _NodeLayer,
+    "generate_structured_response": _NodeLayer,
+}
+
 
 def _node(_: Any, args: Arguments, kwargs: Keywords) -> _NodeLayer | None:
-    task, site = argument(args, kwargs, 0, "task"), tree.here()
-    turn = site.parent.turn if site.parent else None
-    return _NodeLayer(task, site, turn) if turn and task.name != "__start__" else None
+    task = argument(args, kwargs, 0, "task")
+    parent = otel_context.get_value(tree.OPERATION_KEY)
+    if not isinstance(parent, Operation) or parent.turn is None or task.name == "__start__":
+        return None
+    if not isinstance(parent, _GraphRun):  # A task of the functional API stands under its caller.
+        return _StepLayer(task, parent.turn, Step(task.name, tree.here()))
+    if parent.builder is None:
+        return _StepLayer(task, parent, Step(task.name, tree.here(), parent.numbers.pop(task.id, None)))
+    layer = _AGENT_NODES.get(task.name, _NodeLayer)(task, parent)
+    if task.name not in _AGENT_NODES:
+        aside = otel_context.set_value(tree.SIDE_KEY, parent, layer.context)
+        layer.context = otel_context.set_value(HOOK_STATE, task.input, aside)
+    return layer
 
 
-def _leave_loop(wrapped: Any, loop: Any, args: Arguments, kwargs: Keywords) -> Any:
-    """The one place that sees every pause, and every way of running out of steps."""
-    with contained("read an outcome"):
-        turn, error = tree.here().parent, args[1]
-        if isinstance(turn, _GraphRun):
-            # `create_react_agent` swaps a reply that it has no steps left for with an apology.
-            apologised = turn.builder == _REACT_AGENT and turn.last is loops.UNANSWERED and loop.stop - loop.step < 2
-            if error is not None and outcome.of_error(error, "app") is SUSPENDED:
-                turn.mark(SUSPENDED)
-            elif error is None and (loop.status == "out_of_steps" or apologised):
-                limit = loop.config["recursion_limit"]
-                turn.hit_limit(limit, limit, "steps")
-    return wrapped(*args, **kwargs)
+def _leave_loop(turn: _GraphRun, loop: Any, args: Arguments, kwargs: Keywords) -> None:
+    error = args[1]
+    if error is not None and outcome.of_error(error, "app") is SUSPENDED:
+        turn.mark(SUSPENDED)
+    elif loop.status == "out_of_steps":
+        _out_of_steps(turn, loop.config)
 
+
+def _out_of_steps(turn: Turn, config: Any) -> None:
+    limit = config["recursion_limit"]
+    turn.hit_limit(limit, limit, "steps")
+
+
+_RUNNER, _LOOP = "langgraph.pregel._runner", "langgraph.pregel._loop"
 
 PATCHES = [
     # Every way to run a graph passes through these two.
     Patch("langgraph.pregel.main", "Pregel.stream", generator(_run)),
     Patch("langgraph.pregel.main", "Pregel.astream", async_generator(_run)),
+    # These are given all the nodes of one step of the graph.
+    Patch(_RUNNER, "PregelRunner.tick", before(_GraphRun, _number_nodes)),
+    Patch(_RUNNER, "PregelRunner.atick", before(_GraphRun, _number_nodes)),
     # The runner's own names for running one node, with its retries.
-    Patch("langgraph.pregel._runner", "run_with_retry", function(_node)),
-    Patch("langgraph.pregel._runner", "arun_with_retry", coroutine(_node)),
-    Patch("langgraph.pregel._loop", "SyncPregelLoop.__exit__", _leave_loop),
-    Patch("langgraph.pregel._loop", "AsyncPregelLoop.__aexit__", _leave_loop),
+    Patch(_RUNNER, "run_with_retry", function(_node)),
+    Patch(_RUNNER, "arun_with_retry", coroutine(_node)),
+    # The one place that sees every pause, and the recursion limit.
+    Patch(_LOOP, "SyncPregelLoop.__exit__", before(_GraphRun, _leave_loop)),
+    Patch(_LOOP, "AsyncPregelLoop.__aexit__", before(_GraphRun, _leave_loop)),
 ]

@@ -1,51 +1,36 @@
-"""Reads LangChain's messages and configuration."""
+"""Reads LangChain's messages."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 from ..._core.facts import Answers, Reply, ToolRequest, Usage
-from ..._otel import names
-from ..._runtime.wrapping import Arguments, Keywords
 from ..wire.openai_usage import read_usage
 from ..wire.values import Json, count, field, items, table, tables, text
 
-_CONVERSATION_KEYS = ("thread_id", "session_id", "conversation_id")
 _FINISH_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason")
 _TIERS = ("priority", "flex")
+_MADE_UP_IDS = ("lc_", "run-")  # LangChain's own, for a reply that came without one
+_ROLES = {"human": "user", "ai": "assistant"}
 
 
-def argument(args: Arguments, kwargs: Keywords, position: int, name: str) -> Any:
-    return args[position] if len(args) > position else kwargs.get(name)
-
-
-def keys_of(*sources: object) -> dict[str, Any]:
-    """Budget keys and the conversation, from metadata. Later sources win."""
-    keys: dict[str, Any] = {}
-    for source in sources:
-        if isinstance(source, Mapping):
-            keys.update(source)
-    for name in _CONVERSATION_KEYS:
-        if keys.get(name) is not None:
-            keys[names.CONVERSATION] = keys[name]
-            break
-    return keys
-
-
-def keys_of_config(*configs: object) -> dict[str, Any]:
-    sources: list[object] = []
-    for config in map(table, configs):
-        configurable = table(config.get("configurable"))
-        sources += [{k: configurable[k] for k in _CONVERSATION_KEYS if k in configurable}, config.get("metadata")]
-    return keys_of(*sources)
+def as_prompt(given: object) -> object:
+    """What `stream` was given, without converting it as the model will: that may use up an iterator."""
+    given = getattr(given, "messages", None) or text(getattr(given, "text", None)) or given
+    if not isinstance(given, list):
+        return given
+    return [
+        {"role": _ROLES.get(m[0], m[0]), "content": m[1]} if type(m) is tuple and len(m) == 2 and text(m[0]) else m
+        for m in given
+    ]
 
 
 def answers_in(messages: object) -> Answers:
     """Looks no further back than the model's last message."""
     answers = {}
     for message in reversed(items(messages)):
-        kind = field(message, "type") or field(message, "role")
+        kind = field(message, "role") or field(message, "type")
         if kind in ("ai", "AIMessageChunk", "assistant"):
             break
         if kind in ("tool", "ToolMessageChunk") and (call_id := text(field(message, "tool_call_id"))):
@@ -58,20 +43,41 @@ def tool_requests(message: object) -> list[ToolRequest]:
     return [ToolRequest(text(call.get("id")), text(call.get("name")) or "", call.get("args")) for call in calls]
 
 
+def asked_with(messages: object, call_id: str | None) -> Sequence[ToolRequest]:
+    """All the calls of the latest reply that asked for tools, if this call is one of them."""
+    for message in reversed(items(messages)):
+        if requests := tool_requests(message):
+            return requests if any(request.id == call_id for request in requests) else ()
+    return ()
+
+
 def read_message(reply: Reply, message: Any, *infos: object) -> None:
     """Add a message, or one chunk of it. LangChain's chunks hold increments of usage."""
     content = getattr(message, "content", message)
-    blocks = [content] if isinstance(content, str) else items(content)
-    reply.text += filter(None, (text(block) or text(table(block).get("text")) for block in blocks))
-    metadata = getattr(message, "response_metadata", None)
-    for info in filter(None, map(table, (*infos, metadata))):
+    for block in [content] if isinstance(content, str) else items(content):
+        read_block(reply, block)
+    if (id_ := text(getattr(message, "id", None))) and not id_.startswith(_MADE_UP_IDS):
+        reply.id = id_
+    read_metadata(reply, *infos, getattr(message, "response_metadata", None))
+    if usage := table(getattr(message, "usage_metadata", None)):
+        add_usage(reply, usage)
+
+
+def read_block(reply: Reply, block: object) -> None:
+    fields = table(block)
+    if said := text(block) or text(fields.get("text")):
+        reply.text.append(said)
+    elif thought := text(fields.get("reasoning")) or text(fields.get("thinking")):
+        reply.thinking.append(thought)
+
+
+def read_metadata(reply: Reply, *infos: object) -> None:
+    for info in filter(None, map(table, infos)):
         reply.model = text(info.get("model_name") or info.get("model") or info.get("model_id")) or reply.model
         reply.id, reply.tier = text(info.get("id")) or reply.id, text(info.get("service_tier")) or reply.tier
         for key in _FINISH_KEYS:
             if reason := text(info.get(key)):
                 reply.finish_reasons = [reason]
-    if usage := table(getattr(message, "usage_metadata", None)):
-        add_usage(reply, usage)
 
 
 def add_usage(reply: Reply, usage: Json) -> None:
@@ -95,14 +101,18 @@ def add_usage(reply: Reply, usage: Json) -> None:
     ]
 
 
-def read_legacy_usage(reply: Reply, *infos: object) -> None:
-    """Text models, and chat models older than `usage_metadata`, pass on the provider's own object."""
+def read_provider_usage(reply: Reply, *infos: object) -> None:
+    """The provider's own object. Text models have no other, and it alone can hold a cost that a gateway states."""
     for info in map(table, infos):
-        for usage in (info.get("token_usage"), info.get("usage"), info.get("usage_metadata")):
-            if not reply.usage:
-                read_usage(reply, table(usage))
+        for key in ("token_usage", "usage", "usage_metadata"):
+            usage = table(info.get(key))
+            if usage and not reply.usage:
+                read_usage(reply, usage)
+            elif "cost" in usage:
+                read_usage(stated := Reply(), usage)
+                reply.usage[0].stated_cost = stated.usage[0].stated_cost if stated.usage else None
 
 
 def _detail(details: Json, name: str) -> int:
     """On some service tiers the key has the tier in front."""
-    return sum(count(details.get(key)) or 0 for key in (name, *(f"{tier}_{name}" for tier in _TIERS)))
+    return sum(count(details.get(key)) or 0 for key in (name, *(f"{tier}_{name}" for tier in _TIERS))) if details else 0

@@ -1,29 +1,27 @@
-"""Chat and text models of any provider."""
+"""Chat, text and decision models of any provider."""
 
 from __future__ import annotations
 
 import sys
+from collections.abc import Mapping
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..._core.facts import Endpoint, Prompt, Reply, Request, ToolRequest
-from ..._core.outcome import Ending
-from ..._runtime import places
+from opentelemetry import context as otel_context
+
+from ..._core.facts import Endpoint, Prompt, Request
+from ..._runtime import places, tree
 from ..._runtime.layers import CallLayer
-from ..._runtime.patches import Patch, Patches
+from ..._runtime.patches import Patch
+from ..._runtime.turns import Turn
 from ..._runtime.wrapping import Arguments, Keywords, async_generator, coroutine, function, generator
 from ..wire.chat import is_forced
-from ..wire.values import count, items, number, table, tables, text
-from .messages import (
-    add_usage,
-    answers_in,
-    argument,
-    keys_of,
-    keys_of_config,
-    read_legacy_usage,
-    read_message,
-    tool_requests,
-)
+from ..wire.values import count, items, number, text
+from . import gates
+from .configs import keys_of, own
+from .hooks import READING, argument, running
+from .messages import answers_in, as_prompt
+from .model_layers import DecisionLayer, EventsLayer, ModelLayer
 
 # LangChain's names for providers, where the conventions have another.
 _PROVIDERS = {
@@ -34,215 +32,162 @@ _PROVIDERS = {
     "mistral": "mistral_ai",
     "xai": "x_ai",
 }
-
-_caller: ContextVar[tuple[int, ...] | None] = ContextVar("spanledger.caller", default=None)
-
-caches = Patches(())
-"""Wraps the look-up of each cache class that we meet."""
+_STRUCTURED = "ls_structured_output_format"  # `with_structured_output` adds this keyword
+_CHAT, _TEXT = "langchain_core.language_models.chat_models", "langchain_core.language_models.llms"
 
 
-class _ModelLayer(CallLayer):
-    """Its own reading of the reply counts only when no client of ours is below it."""
+class _Caller(NamedTuple):
+    """What `invoke` knows and does not pass down."""
 
-    awaiting_cache = False
-
-    def __init__(self, model: Any, prompt: object, kwargs: Keywords, keys: dict[str, Any], *, stream: bool) -> None:
-        super().__init__(_request(model, prompt, kwargs, keys, stream), framework=True, lineage=_caller.get())
-        self._reply, self._stream = Reply(), stream
-        self._requests: dict[object, ToolRequest] = {}
-        self.is_async = False
-
-    def admit(self) -> None:
-        if not self.awaiting_cache:
-            super().admit()
-
-    async def admit_async(self) -> None:
-        self.is_async = True
-        if not self.awaiting_cache:
-            await super().admit_async()
-
-    def returned(self, result: Any) -> None:
-        # A chat model gives a list of choices, and a text model one such list for each prompt.
-        choices = [c for found in result.generations for c in (found if isinstance(found, list) else [found])]
-        message = getattr(choices[0], "message", None) if choices else None
-        if message is not None:
-            self.operation.tool_requests = tool_requests(message)
-        if self.taken:
-            return
-        reply = self._seen()
-        for choice in choices[:1] if message is not None else choices:  # Every choice repeats the whole usage.
-            read_message(reply, message or choice.text, result.llm_output, choice.generation_info)
-        read_legacy_usage(reply, result.llm_output, getattr(message, "response_metadata", None))
-        if self.operation.cached:
-            reply.usage = ()
-
-    def yielded(self, chunk: Any) -> bool:
-        if not self.taken:
-            read_message(self._seen(), chunk)
-            for part in tables(getattr(chunk, "tool_call_chunks", None) or getattr(chunk, "tool_calls", None)):
-                slot = part.get("id") if part.get("index") is None else part["index"]
-                if slot not in self._requests or part.get("id") not in (None, "", self._requests[slot].id):
-                    self._requests[slot] = ToolRequest(text(part.get("id")), text(part.get("name")) or "")
-                    self._reply.tool_requests.append(self._requests[slot])
-        return getattr(chunk, "chunk_position", None) == "last" and not self.taken and bool(self._reply.usage)
-
-    def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
-        self._reply.complete = error is None
-        self._reply.final_usage = error is None or (bool(self._reply.finish_reasons) and self._stream)
-        super().end(error, ending)
-
-    def _seen(self) -> Reply:
-        self.operation.read, self.operation.streaming = lambda: self._reply, self._stream
-        return self._reply
+    model: object = None
+    config: object = None
+    structured: bool = False
+    lineage: tuple[int, ...] | None = None  # Each prompt gets a task, but a loop is known by the task that drives it.
 
 
-class _EventsLayer(_ModelLayer):
-    """The v3 event stream, whose consumer stops at `message-finish` without exhausting it."""
-
-    def yielded(self, event: Any) -> bool:
-        kind = event.get("event")
-        if not self.taken:
-            reply, block = self._seen(), table(event.get("content"))
-            read_message(reply, text(table(event.get("delta")).get("text")) or "", event.get("metadata"), event)
-            if kind == "content-block-finish" and block.get("type") == "tool_call":
-                reply.tool_requests.append(ToolRequest(text(block.get("id")), text(block.get("name")) or ""))
-            elif kind == "message-finish":
-                reply.id = None
-                add_usage(reply, table(event.get("usage")))
-        return bool(kind == "message-finish")
+_NOBODY = _Caller()
+_caller: ContextVar[_Caller] = ContextVar("spanledger.caller", default=_NOBODY)
 
 
-def _request(model: Any, prompt: object, kwargs: Keywords, keys: dict[str, Any], stream: bool) -> Request:
-    # A run's metadata already holds the model's own account of itself.
-    about = keys if not stream and "ls_model_type" in keys else model._get_ls_params(**_plain_options(kwargs))
-    provider = text(about.get("ls_provider")) or type(model).__name__.lower()
+def _invoke(wrapped: Any, model: Any, args: Arguments, kwargs: Keywords) -> Any:
+    token = _caller.set(_Caller(model, argument(args, kwargs, 1, "config"), _STRUCTURED in kwargs))
+    try:
+        return wrapped(*args, **kwargs)
+    finally:
+        _caller.reset(token)
+
+
+async def _invoke_async(wrapped: Any, model: Any, args: Arguments, kwargs: Keywords) -> Any:
+    outer = _caller.get()
+    _caller.set(_Caller(model, argument(args, kwargs, 1, "config"), _STRUCTURED in kwargs, places.strand()))
+    try:
+        return await wrapped(*args, **kwargs)
+    finally:
+        _caller.set(outer)  # Not `reset`, which fails when a pending task is destroyed.
+
+
+def _request(about: Mapping[str, Any], prompt: object, kwargs: Keywords, keys: dict[str, Any]) -> Request:
+    provider, tools = text(about.get("ls_provider")) or "unknown", kwargs.get("tools")
     return Request(
         operation="text_completion" if about.get("ls_model_type") == "llm" else "chat",
         endpoint=Endpoint(_PROVIDERS.get(provider, provider)),
         model=text(about.get("ls_model_name")),
-        prompt=Prompt(prompt, None, kwargs.get("tools")),
-        stream=stream,
+        prompt=Prompt(prompt, None, tools),
         max_output=count(kwargs.get("max_completion_tokens")) or count(about.get("ls_max_tokens")),
         temperature=number(about.get("ls_temperature")),
-        offers_tools=bool(kwargs.get("tools")),
-        forces_tool=is_forced(kwargs.get("tool_choice")) or "ls_structured_output_format" in kwargs,
+        offers_tools=bool(tools),
+        forces_tool=is_forced(kwargs.get("tool_choice")),
         answers=answers_in(prompt),
         keys=keys,
     )
 
 
-def _plain_options(kwargs: Keywords) -> Keywords:
-    return {name: kwargs[name] for name in ("model", "temperature", "max_tokens") if name in kwargs}
+def _describe(model: Any, kwargs: Keywords) -> dict[str, Any]:
+    """The model's account of itself, where no run's metadata holds it."""
+    options = {name: kwargs[name] for name in ("model", "temperature", "max_tokens") if name in kwargs}
+    return {"ls_provider": type(model).__name__.lower(), **model._get_ls_params(**options), **(model.metadata or {})}
 
 
-def _metadata(run_manager: object) -> dict[str, Any]:
-    return keys_of(getattr(run_manager, "metadata", None))
-
-
-def _generate(model: Any, args: Arguments, kwargs: Keywords) -> _ModelLayer:
-    keys = _metadata(argument(args, kwargs, 2, "run_manager"))
-    layer = _ModelLayer(model, argument(args, kwargs, 0, "messages"), kwargs, keys, stream=False)
-    cache = (
-        model.cache if model.cache not in (None, True, False) else _global_cache() if model.cache is not False else None
-    )
-    if cache is not None and caches.active:
-        caches.wrap(type(cache), "lookup", _lookup)
-        caches.wrap(type(cache), "alookup", _lookup_async)
-        layer.awaiting_cache = True
-    return layer
-
-
-def _global_cache() -> object:
-    return sys.modules["langchain_core.globals"].get_llm_cache()
-
-
-def _after_lookup(found: object, is_async: bool) -> _ModelLayer | None:
-    """The layer to admit now. A hit costs nothing, so only a miss is put to the budgets."""
-    layer = CallLayer.current()
-    if not isinstance(layer, _ModelLayer) or not layer.awaiting_cache or layer.is_async != is_async:
-        return None
-    layer.awaiting_cache = False
-    layer.operation.cached = isinstance(found, list)
-    return None if layer.operation.cached else layer
-
-
-def _lookup(wrapped: Any, cache: Any, args: Arguments, kwargs: Keywords) -> Any:
-    found = wrapped(*args, **kwargs)
-    if layer := _after_lookup(found, is_async=False):
-        layer.admit()
-    return found
-
-
-async def _lookup_async(wrapped: Any, cache: Any, args: Arguments, kwargs: Keywords) -> Any:
-    found = await wrapped(*args, **kwargs)
-    if layer := _after_lookup(found, is_async=True):
-        await layer.admit_async()
-    return found
-
-
-def _stream(model: Any, args: Arguments, kwargs: Keywords) -> _ModelLayer | None:
-    if not _can_stream(model, kwargs, is_async=False):
-        return None
-    return _streaming_layer(model, args, kwargs)
-
-
-def _stream_async(model: Any, args: Arguments, kwargs: Keywords) -> _ModelLayer | None:
-    if not _can_stream(model, kwargs, is_async=True):
-        return None
-    return _streaming_layer(model, args, kwargs)
-
-
-def _can_stream(model: Any, kwargs: Keywords, *, is_async: bool) -> bool:
-    """A model that cannot falls back to `invoke`, which is traced there, with its cache."""
-    if hasattr(model, "_should_stream"):
-        return bool(model._should_stream(async_api=is_async, **{**kwargs, "stream": True}))
-    base = sys.modules["langchain_core.language_models.llms"].BaseLLM
-    methods = ("_stream", "_astream") if is_async else ("_stream",)
-    return any(getattr(type(model), name) is not getattr(base, name) for name in methods)
-
-
-def _streaming_layer(model: Any, args: Arguments, kwargs: Keywords) -> _ModelLayer:
-    prompt = argument(args, kwargs, 0, "input")
-    inherited = sys.modules["langchain_core.runnables.config"].var_child_runnable_config.get()
-    keys = keys_of_config(inherited, {"metadata": model.metadata}, argument(args, kwargs, 1, "config"))
-    return _ModelLayer(model, getattr(prompt, "messages", getattr(prompt, "text", prompt)), kwargs, keys, stream=True)
-
-
-def _events(model: Any, args: Arguments, kwargs: Keywords) -> _ModelLayer:
-    keys = _metadata(kwargs.get("run_manager"))
-    return _EventsLayer(model, argument(args, kwargs, 0, "messages"), kwargs, keys, stream=True)
-
-
-def _complete(model: Any, args: Arguments, kwargs: Keywords) -> _ModelLayer:
-    keys = _metadata(next(iter(items(argument(args, kwargs, 2, "run_managers"))), None))
-    return _ModelLayer(model, argument(args, kwargs, 0, "prompts"), kwargs, keys, stream=False)
-
-
-async def _note_caller(wrapped: Any, model: Any, args: Arguments, kwargs: Keywords) -> Any:
-    """`agenerate` runs each prompt in a task of its own, but a loop is known by the task that drives it."""
-    outer = _caller.get()
-    _caller.set(places.strand())
+def _begin(
+    kind: type[ModelLayer], request: Request, structured: bool, lineage: tuple[int, ...] | None = None
+) -> ModelLayer:
+    # Some providers cannot force a tool. The schema's call is still output, which nobody will answer.
+    request.forces_tool |= structured
+    internal = structured or "lc_internal_call" in (request.keys or ())
+    if not (internal and (turn := running(Turn)) and turn.style == "agent"):
+        return kind(request, lineage)
+    token = otel_context.attach(otel_context.set_value(tree.SIDE_KEY, turn))  # Middleware made it, not the agent.
     try:
-        return await wrapped(*args, **kwargs)
+        return kind(request, lineage)
     finally:
-        _caller.set(outer)
+        otel_context.detach(token)
 
 
-_CHAT, _TEXT = "langchain_core.language_models.chat_models", "langchain_core.language_models.llms"
+def _in_run(kind: type[ModelLayer], model: Any, prompt: object, run: object, kwargs: Keywords) -> ModelLayer:
+    caller = _caller.get()
+    caller = caller if caller.model is model else _NOBODY
+    metadata = getattr(run, "metadata", None) or {}
+    about = metadata if "ls_provider" in metadata and "ls_model_type" in metadata else _describe(model, kwargs)
+    keys = keys_of(own(model), caller.config) if caller.model is model else keys_of({"metadata": metadata})
+    request = _request(about, prompt, kwargs, keys)
+    request.stream = kind is EventsLayer
+    return _begin(kind, request, caller.structured, caller.lineage)
+
+
+def _generate(model: Any, args: Arguments, kwargs: Keywords) -> ModelLayer:
+    prompt, run = argument(args, kwargs, 0, "messages"), argument(args, kwargs, 2, "run_manager")
+    return gates.watch(model, _in_run(ModelLayer, model, prompt, run, kwargs), cache=True)
+
+
+def _events(model: Any, args: Arguments, kwargs: Keywords) -> ModelLayer:
+    return _in_run(EventsLayer, model, argument(args, kwargs, 0, "messages"), kwargs.get("run_manager"), kwargs)
+
+
+def _complete(model: Any, args: Arguments, kwargs: Keywords) -> ModelLayer:
+    run = next(iter(items(argument(args, kwargs, 2, "run_managers"))), None)
+    return _in_run(ModelLayer, model, argument(args, kwargs, 0, "prompts"), run, kwargs)
+
+
+def _stream(model: Any, args: Arguments, kwargs: Keywords, *, is_async: bool = False) -> ModelLayer | None:
+    """A model that cannot stream falls back to `invoke`, and is traced there, with its cache."""
+    is_chat = hasattr(model, "_should_stream")
+    if is_chat:
+        streams = model._should_stream(async_api=is_async, **{**kwargs, "stream": True})
+    else:
+        base, methods = sys.modules[_TEXT].BaseLLM, ("_stream", "_astream") if is_async else ("_stream",)
+        streams = any(getattr(type(model), name) is not getattr(base, name) for name in methods)
+    if not streams:
+        return None
+    keys = keys_of(own(model), argument(args, kwargs, 1, "config"))
+    request = _request(_describe(model, kwargs), as_prompt(argument(args, kwargs, 0, "input")), kwargs, keys)
+    request.stream = True
+    layer = _begin(ModelLayer, request, _STRUCTURED in kwargs)
+    return gates.watch(model, layer, cache=False) if is_chat else layer
+
+
+def _stream_async(model: Any, args: Arguments, kwargs: Keywords) -> ModelLayer | None:
+    return _stream(model, args, kwargs, is_async=True)
+
+
+def _decide(model: Any, args: Arguments, kwargs: Keywords) -> ModelLayer:
+    about = {"ls_provider": model._provider, "ls_model_name": model.model}
+    request = _request(about, argument(args, kwargs, 0, "request")["state"], {}, keys_of())
+    request.operation = "classify"
+    return _begin(DecisionLayer, request, structured=True)
+
+
+def _new_token(wrapped: Any, run: Any, args: Arguments, kwargs: Keywords) -> Any:
+    """A call that streams within `invoke` has spent these tokens, should it never return."""
+    layer = CallLayer.current()
+    if isinstance(layer, ModelLayer) and not layer.taken and not layer.streams:
+        with READING:
+            layer.yielded(getattr(kwargs.get("chunk"), "message", None) or argument(args, kwargs, 0, "token"))
+    return wrapped(*args, **kwargs)
+
+
+_CALLBACKS, _DECISIONS = "langchain_core.callbacks.manager", "langchain_core.decisions.base"
 
 PATCHES = [
+    Patch(_CHAT, "BaseChatModel.invoke", _invoke),
+    Patch(_CHAT, "BaseChatModel.ainvoke", _invoke_async),
     # These two run once for each prompt, also when a graph makes the model stream.
     Patch(_CHAT, "BaseChatModel._generate_with_cache", function(_generate)),
     Patch(_CHAT, "BaseChatModel._agenerate_with_cache", coroutine(_generate)),
-    Patch(_CHAT, "BaseChatModel.agenerate", _note_caller),
+    Patch(_CALLBACKS, "CallbackManagerForLLMRun.on_llm_new_token", _new_token),
+    Patch(_CALLBACKS, "AsyncCallbackManagerForLLMRun.on_llm_new_token", _new_token),
     Patch(_CHAT, "BaseChatModel.stream", generator(_stream)),
     Patch(_CHAT, "BaseChatModel.astream", async_generator(_stream_async)),
     # `stream_events(version="v3")` on a model passes through none of the above.
     Patch(_CHAT, "BaseChatModel._iter_v2_events", generator(_events), optional=True),
     Patch(_CHAT, "BaseChatModel._aiter_v2_events", async_generator(_events), optional=True),
+    Patch(_TEXT, "BaseLLM.invoke", _invoke),
+    Patch(_TEXT, "BaseLLM.ainvoke", _invoke_async),
     # These two get only the prompts that missed the cache.
     Patch(_TEXT, "BaseLLM._generate_helper", function(_complete)),
     Patch(_TEXT, "BaseLLM._agenerate_helper", coroutine(_complete)),
     Patch(_TEXT, "BaseLLM.stream", generator(_stream)),
     Patch(_TEXT, "BaseLLM.astream", async_generator(_stream_async)),
+    # Routing and risk middleware ask a decision model. Subclasses override what these two call.
+    Patch(_DECISIONS, "BaseDecisionModel._classify_and_record", function(_decide), optional=True),
+    Patch(_DECISIONS, "BaseDecisionModel._aclassify_and_record", coroutine(_decide), optional=True),
 ]

@@ -2,99 +2,129 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 from ..._core import outcome
 from ..._core.facts import ToolRequest
-from ..._core.faults import contained
-from ..._core.outcome import COMPLETED
-from ..._runtime import loops, tree
 from ..._runtime.patches import Patch
-from ..._runtime.tool_layer import ToolLayer
+from ..._runtime.tool_layer import ToolLayer, read_result
 from ..._runtime.tools import ToolCall
 from ..._runtime.wrapping import Arguments, Keywords, coroutine, function
-from ..wire.values import field, items, text
-from .messages import argument, keys_of, tool_requests
+from ..wire.values import field, items, table, text
+from .configs import keys_of, own
+from .hooks import READING, argument, before, running
+from .messages import asked_with
 
 _PLUMBING = ("ExceptionTool", "InvalidTool")  # AgentExecutor's ways of telling the model of its own mistake
-_REJECTED = outcome.cancelled("rejected")
+_UNKNOWN_TOOL = outcome.failed("unknown_tool", "tool")
 
 
-class _RequestLayer(ToolLayer):
+class _RunLayer(ToolLayer):
+    def returned(self, value: object) -> None:
+        if isinstance(value, list) or hasattr(value, "goto"):
+            call_id = self.operation.call_id
+            value = next((m for m in _carried(value) if call_id and field(m, "tool_call_id") == call_id), value)
+        super().returned(value)
+
+
+def _carried(value: object) -> Iterator[object]:
+    """A tool can return Commands, which carry its message inside, under any key of the state."""
+    for result in items(value) or [value]:
+        yield result
+        update = getattr(result, "update", None) if hasattr(result, "goto") else None
+        for messages in table(update).values() or [update]:
+            yield from items(messages)
+
+
+class _RequestLayer(_RunLayer):
     """A call that the model asked for. It may never reach a tool: the name can be unknown, or middleware can answer."""
 
-    def __init__(self, name: str, call_id: str | None, arguments: object, known: bool, **options: Any) -> None:
-        super().__init__("request", name, call_id, arguments, **options)
-        self._known = known
+    known = True
 
     def returned(self, value: object) -> None:
-        tool = self.operation
-        update = field(field(value, "update"), "messages")  # A Command carries its message inside.
-        result = next((m for m in items(update) if field(m, "tool_call_id") == tool.call_id), value)
-        super().returned(getattr(result, "observation", result))
-        if not self._known and (tool.error_value or hasattr(value, "observation")):
-            tool.began, tool.error_value = False, outcome.failed("unknown_tool", "tool")
+        super().returned(value)
+        # Middleware can supply a tool that the node does not know.
+        if not self.known and self.operation.error_value and not self.operation.entered:
+            self.operation.never_ran(_UNKNOWN_TOOL)
+
+
+class _ActionLayer(_RequestLayer):
+    def returned(self, step: Any) -> None:
+        if not self.known:
+            self.operation.returned_error()
+        super().returned(getattr(step, "observation", step))
 
 
 def _node_request(node: Any, args: Arguments, kwargs: Keywords) -> ToolLayer:
-    call, runtime = argument(args, kwargs, 0, "call"), argument(args, kwargs, 2, "tool_runtime")
-    siblings = partial(_siblings, getattr(runtime, "state", None), getattr(node, "_messages_key", "messages"), call)
-    known = call["name"] in node.tools_by_name
-    return _RequestLayer(call["name"], call.get("id"), call.get("args"), known, siblings=siblings)
+    call = argument(args, kwargs, 0, "call")
+    siblings = partial(_siblings, node, argument(args, kwargs, 2, "tool_runtime"), call.get("id"))
+    layer = _RequestLayer("request", call["name"], call.get("id"), call.get("args"), siblings=siblings)
+    layer.known = call["name"] in node.tools_by_name
+    return layer
 
 
-def _siblings(state: object, key: str, call: Any) -> Sequence[ToolRequest]:
-    for message in reversed(items(state) or items(field(state, key))):
-        if requests := tool_requests(message):
-            return requests if any(request.id == call.get("id") for request in requests) else ()
-    return ()
+def _siblings(node: Any, runtime: Any, call_id: str | None) -> Sequence[ToolRequest]:
+    key = getattr(node, "_messages_key", None) or getattr(node, "messages_key", "messages")
+    if isinstance(runtime, dict):  # langgraph-prebuilt 1.0.0 passes the config, which has a reader of the state.
+        read = table(runtime.get("configurable")).get("__pregel_read")
+        state = read([key], False) if read and key in read.args[1] else None
+    else:
+        state = getattr(runtime, "state", None)
+    return asked_with(items(state) or field(state, key), call_id)
 
 
 def _executor_request(executor: Any, args: Arguments, kwargs: Keywords) -> ToolLayer:
-    action, tools = argument(args, kwargs, 2, "agent_action"), argument(args, kwargs, 0, "name_to_tool_map")
-    return _RequestLayer(action.tool, text(field(action, "tool_call_id")), action.tool_input, action.tool in tools)
+    action = argument(args, kwargs, 2, "agent_action")
+    layer = _ActionLayer("request", action.tool, text(field(action, "tool_call_id")), action.tool_input)
+    layer.known = action.tool in argument(args, kwargs, 0, "name_to_tool_map")
+    return layer
 
 
 def _run(tool: Any, args: Arguments, kwargs: Keywords) -> ToolLayer | None:
     if type(tool).__name__ in _PLUMBING:
         return None
-    arguments, keys = argument(args, kwargs, 0, "tool_input"), keys_of(kwargs.get("metadata"))
-    return ToolLayer("tool", tool.name, text(kwargs.get("tool_call_id")), arguments, keys=keys)
+    keys = partial(keys_of, own(tool), kwargs.get("config"), {"metadata": kwargs.get("metadata")})
+    arguments = argument(args, kwargs, 0, "tool_input")
+    return _RunLayer("tool", tool.name, text(kwargs.get("tool_call_id")), arguments, keys=keys)
 
 
-def _handled(wrapped: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:
-    with contained("read a result"):
-        if isinstance(tool := tree.here().parent, ToolCall):
-            tool.returned_error(argument(args, kwargs, 0, "e"))
-    return wrapped(*args, **kwargs)
+def _parse_input(wrapped: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:
+    try:
+        return wrapped(*args, **kwargs)
+    except Exception:
+        with READING:
+            if tool := running(ToolCall):
+                tool.never_ran()
+        raise
 
 
-def _decided(wrapped: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:
-    result = wrapped(*args, **kwargs)
-    with contained("read a result"):
-        call, message = argument(args, kwargs, 1, "tool_call"), result[1]
-        if message is not None:
-            tool = loops.begin_tool(call["name"], call["id"], tree.here(), siblings=lambda: (), real=False)
-            tool.end(ending=_REJECTED if message.status == "error" else COMPLETED)
-    return result
+def _handled(tool: ToolCall, _: Any, args: Arguments, kwargs: Keywords) -> None:
+    tool.returned_error(argument(args, kwargs, 0, "e"))
 
 
-_TOOLS, _NODE = "langchain_core.tools.base", "langgraph.prebuilt.tool_node"
-_EXECUTOR, _APPROVAL = "langchain_classic.agents.agent", "langchain.agents.middleware.human_in_the_loop"
+def _formatted(tool: ToolCall, _: Any, args: Arguments, kwargs: Keywords) -> None:
+    read_result(tool, argument(args, kwargs, 0, "content"))
+
+
+_TOOLS, _NODE, _EXECUTOR = "langchain_core.tools.base", "langgraph.prebuilt.tool_node", "langchain_classic.agents.agent"
 
 PATCHES = [
     Patch(_TOOLS, "BaseTool.run", function(_run)),
     Patch(_TOOLS, "BaseTool.arun", coroutine(_run)),
-    # Without a call id, a handled error comes back as a string like any other.
-    Patch(_TOOLS, "_handle_tool_error", _handled),
-    Patch(_TOOLS, "_handle_validation_error", _handled),
+    # A tool whose arguments are refused has had no effects.
+    Patch(_TOOLS, "BaseTool._parse_input", _parse_input),
+    # After these three, an error is a string like any other.
+    Patch(_TOOLS, "_handle_tool_error", before(ToolCall, _handled)),
+    Patch(_TOOLS, "_handle_validation_error", before(ToolCall, _handled)),
+    Patch(_TOOLS, "_format_output", before(ToolCall, _formatted)),
     # These stand outside tool middleware, and know the call's id.
     Patch(_NODE, "ToolNode._run_one", function(_node_request)),
     Patch(_NODE, "ToolNode._arun_one", coroutine(_node_request)),
     Patch(_EXECUTOR, "AgentExecutor._perform_agent_action", function(_executor_request)),
     Patch(_EXECUTOR, "AgentExecutor._aperform_agent_action", coroutine(_executor_request)),
-    # A call that a person rejects, or answers for the tool, reaches no tool.
-    Patch(_APPROVAL, "HumanInTheLoopMiddleware._process_decision", _decided, optional=True),
+    # langchain 1.0.0 has a ToolNode of its own.
+    Patch("langchain.tools.tool_node", "_ToolNode._run_one", function(_node_request), optional=True),
+    Patch("langchain.tools.tool_node", "_ToolNode._arun_one", coroutine(_node_request), optional=True),
 ]

@@ -1,0 +1,73 @@
+"""The chains of langchain-classic, and AgentExecutor among them, as turns."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from ..._runtime import loops, tree
+from ..._runtime.layers import Layer
+from ..._runtime.patches import Patch
+from ..._runtime.places import place_of
+from ..._runtime.turns import Turn
+from ..._runtime.wrapping import Arguments, Keywords, async_generator, coroutine, function, generator
+from ..wire.values import table, text
+from .chains import compose
+from .configs import keys_of, own
+from .hooks import argument, before, met, running
+
+
+class _ExecutorRun(Turn):
+    max_iterations: int | None = None
+    max_seconds: float | None = None
+    awaits_iterator = False  # `stream` began it, and the iterator that it makes is the same run
+
+
+def _begin(executor: Any, config: object, *, streamed: bool = False) -> Layer[Turn]:
+    met.wrap(type(executor._action_agent), "return_stopped_response", _STOPPED)
+    name, site = text(table(config).get("run_name")) or text(executor.name) or "AgentExecutor", tree.here()
+    if site.parent is None:
+        site = loops.beside(site, place_of(site)) or site
+    turn = _ExecutorRun(name, site, "agent", keys=keys_of(own(executor), config))
+    turn.max_iterations, turn.max_seconds = executor.max_iterations, executor.max_execution_time
+    turn.awaits_iterator = streamed
+    return Layer(turn)
+
+
+def _invoke(chain: Any, args: Arguments, kwargs: Keywords) -> Layer[Turn] | None:
+    if hasattr(type(chain), "_perform_agent_action"):
+        return _begin(chain, argument(args, kwargs, 1, "config"))
+    return compose(chain, args, kwargs)
+
+
+def _stream(executor: Any, args: Arguments, kwargs: Keywords) -> Layer[Turn]:
+    return _begin(executor, argument(args, kwargs, 1, "config"), streamed=True)
+
+
+def _iterate(iterator: Any, args: Arguments, kwargs: Keywords) -> Layer[Turn] | None:
+    if (turn := running(_ExecutorRun)) and turn.awaits_iterator:
+        turn.awaits_iterator = False
+        return None
+    return _begin(iterator.agent_executor, {"run_name": iterator.run_name, "metadata": iterator.metadata})
+
+
+def _stopped(turn: _ExecutorRun, agent: Any, args: Arguments, kwargs: Keywords) -> None:
+    """The executor does not say which limit it was, and counts an unreadable reply as an iteration too."""
+    seconds, most = (time.time_ns() - turn.started) / 1e9, turn.max_iterations
+    if turn.max_seconds is not None and (most is None or (seconds >= turn.max_seconds and turn.steps < most)):
+        turn.hit_limit(round(seconds, 3), turn.max_seconds, "seconds")
+    else:
+        turn.hit_limit(most, most)
+
+
+_STOPPED = before(_ExecutorRun, _stopped)
+_CHAIN, _EXECUTOR = "langchain_classic.chains.base", "langchain_classic.agents.agent"
+
+PATCHES = [
+    Patch(_CHAIN, "Chain.invoke", function(_invoke)),
+    Patch(_CHAIN, "Chain.ainvoke", coroutine(_invoke)),
+    Patch(_EXECUTOR, "AgentExecutor.stream", generator(_stream)),
+    Patch(_EXECUTOR, "AgentExecutor.astream", async_generator(_stream)),
+    Patch(f"{_EXECUTOR}_iterator", "AgentExecutorIterator.__iter__", generator(_iterate)),
+    Patch(f"{_EXECUTOR}_iterator", "AgentExecutorIterator.__aiter__", async_generator(_iterate)),
+]
