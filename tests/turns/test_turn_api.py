@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import contextvars
 import inspect
 import json
@@ -115,6 +116,19 @@ def test_a_failed_turn_keeps_its_spend_and_the_app_its_exception(api, provider, 
     traces.check_bill(provider)
 
 
+def test_the_status_says_why_it_stopped_and_what_it_spent(api, provider, traces):
+    provider.script = lambda asked: Reply(input=1000, output=100)
+    for ending in (spanledger.tool(name="refund")({}.popitem), api.create):
+        with contextlib.suppress(Exception), spanledger.turn(budget=spanledger.Budget(model_calls=1, action="stop")):
+            api.create()
+            ending()
+    spent = "; spent $0.0035 and 1,100 tokens in 1 model call"
+    assert [turn.raw.status.description for turn in traces.of("turn")] == [
+        f"failed with KeyError in execute_tool refund{spent}",
+        f"stopped by budget 'turn' (used 1 of 1 model calls){spent}",
+    ]
+
+
 def test_a_turn_that_gave_up_is_presented_as_progress(api, traces):
     with spanledger.turn() as turn:
         turn.mark_incomplete("iteration_limit", used=8, max=8)
@@ -147,6 +161,7 @@ def test_an_unpriced_model_is_flagged_and_not_free(api, traces):
     with spanledger.turn() as turn:
         api.create(model="our-own-model")
     assert (turn.report.usage.cost_usd, turn.report.usage.unpriced_calls, turn.report.usage.exact) == (None, 1, False)
+    assert traces.one("model_call")["unpriced"]
     assert traces.one("turn").get("total.cost_usd") is traces.one("model_call").get("cost_usd") is None
 
 

@@ -31,6 +31,8 @@ class Ending:
     used: float | None = None  # of `max`, when a limit ended it
     max: float | None = None
     dimension: str | None = None
+    budget: str | None = None  # the one that refused
+    origin: str | None = None  # the span below in which the exception was first seen
 
 
 def incomplete(
@@ -119,7 +121,7 @@ def of_refusal(refusal: BudgetExhausted | UsageMissing) -> Ending:
         return failed(error_type(refusal), "output")
     ending = incomplete("budget_exhausted", refusal.used, refusal.max, refusal.dimension)
     failure = Failure(category="budget", retry=Retry(attempts=0))
-    return replace(ending, error_type=error_type(refusal), failure=failure)
+    return replace(ending, error_type=error_type(refusal), failure=failure, budget=refusal.budget)
 
 
 def of_error(error: BaseException, category: Category) -> Ending:

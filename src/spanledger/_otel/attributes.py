@@ -8,7 +8,7 @@ from typing import Any
 
 from .._core.facts import EMBEDDINGS, PICO, Reply, Request
 from .._core.ledger import Entry, Ledger, Totals
-from .._core.outcome import Ending, amount, explain
+from .._core.outcome import Ending, amount, explain, used_of
 from .._core.report import BudgetUse
 from . import names
 
@@ -40,6 +40,7 @@ def of_call(entry: Entry, reply: Reply) -> Attributes:
     attributes = {
         names.USAGE_SOURCE: entry.source,
         names.COST: None if total.unpriced_calls else (total.cost or 0) / PICO,
+        names.UNPRICED: bool(total.unpriced_calls) or None,
         names.RESPONSE_MODEL: reply.model,
         names.RESPONSE_ID: reply.id,
         names.FINISH_REASONS: reply.finish_reasons or None,
@@ -129,7 +130,12 @@ def of_keys(uses: Sequence[BudgetUse]) -> Attributes:
 def description(ending: Ending, totals: Totals | None) -> str:
     """The status description: why it stopped and what it had spent."""
     why = explain(ending).removeprefix("it ")
-    why = why if ending.outcome == "failed" else f"incomplete: {why}"
+    if ending.budget is not None and ending.used is not None and ending.max is not None:
+        why = f"stopped by budget '{ending.budget}' (used {used_of(ending.used, ending.max, ending.dimension)})"
+    elif ending.outcome == "incomplete":
+        why = f"incomplete: {why}"
+    elif ending.origin:
+        why = f"{why} in {ending.origin}"
     if totals is None or not totals.has_calls:
         return why
     tokens = totals.input + totals.output + totals.estimated_tokens

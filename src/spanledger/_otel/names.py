@@ -54,6 +54,7 @@ USAGE_UNCERTAIN = "spanledger.usage.uncertain"
 ESTIMATED_INPUT_TOKENS = "spanledger.usage.estimated_input_tokens"
 ESTIMATED_OUTPUT_TOKENS = "spanledger.usage.estimated_output_tokens"
 COST = "spanledger.cost_usd"
+UNPRICED = "spanledger.unpriced"
 ATTEMPTS = "spanledger.attempts"
 REQUEST_ID = "spanledger.request_id"
 

@@ -58,7 +58,8 @@ class Spans:
             names.BUDGET_ACTION: use.action,
         }
         span = self.start(f"budget {state}", trace.set_span_in_context(sampled, Context()), attributes.present(facts))
-        problem = f"budget '{use.name}' is exhausted: used {used_of(use.used, use.max, use.dimension)}"
+        sequel = "further work is refused" if use.action == "stop" else "this only alerts, so the work goes on"
+        problem = f"budget '{use.name}' is exhausted: used {used_of(use.used, use.max, use.dimension)}; {sequel}"
         end(span, {}, problem if state == "exhausted" else None)
 
 

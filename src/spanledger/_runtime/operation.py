@@ -243,13 +243,14 @@ class Operation(Node):
                 if cause is error:
                     return cargo.ending
                 if cargo.ending.outcome == ending.outcome:
-                    return replace(ending, failure=cargo.ending.failure)
+                    return replace(ending, failure=cargo.ending.failure, origin=cargo.ending.origin)
         return ending
 
     def _leave(self, error: BaseException, ending: Ending) -> None:
         if self.parent is not None:
             cargo = carried.of(error)
-            cargo.ending, cargo.tree = ending, self.top.serial
+            first = ending.outcome == "failed" and ending.origin is None
+            cargo.ending, cargo.tree = replace(ending, origin=self.name) if first else ending, self.top.serial
         if self.runtime.settings.content in content.ON_SPANS and isinstance(error, Exception):
             self.span.record_exception(error)
 
