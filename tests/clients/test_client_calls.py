@@ -121,9 +121,9 @@ async def test_a_call_cancelled_after_it_was_sent_is_estimated(kind, provider, t
 @pytest.mark.parametrize("truncated", [False, True])
 async def test_usage_survives_a_parse_error(api, truncated, provider, traces):
     provider.play(Reply("not JSON", truncated=truncated))
-    resource = api.resource if hasattr(api.resource, "parse") else api.client.beta.chat.completions
     if api.package == "anthropic" and not hasattr(api.resource, "parse"):
         pytest.skip("this release of the client cannot parse")
+    resource = api.resource if hasattr(api.resource, "parse") else api.client.beta.chat.completions
     option = {Chat: "response_format", Responses: "text_format", Messages: "output_format"}[type(api)]
     with pytest.raises((pydantic.ValidationError, getattr(api.module, "LengthFinishReasonError", ValueError))):
         await done(resource.parse(**api.arguments(**{option: Answer})))

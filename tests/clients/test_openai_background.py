@@ -4,6 +4,8 @@ from scripted_provider import Reply
 
 from spanledger._adapters.clients import queued
 
+pytest.importorskip("openai", "1.82")
+
 QUEUED = Reply(id="job", extra={"status": "queued", "background": True, "usage": None, "output": []})
 FINISHED = Reply(id="job", input=300, output=40, extra={"background": True})
 

@@ -6,9 +6,11 @@ however they are read, and on a parsed stream's iterator, which knows how the re
 
 from __future__ import annotations
 
+import sys
 import time
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -167,4 +169,9 @@ class Watch:
 
 
 def _decode(response_type: Any, encoding: str, data: bytes) -> bytes:
-    return bytes(response_type(200, headers={"content-encoding": encoding}, content=data).content)
+    """As much as there is: a stream may have been left before its end."""
+    parts = []
+    with suppress(sys.modules[response_type.__module__].DecodingError):
+        for part in response_type(200, headers={"content-encoding": encoding}, content=iter([data])).iter_bytes():
+            parts.append(part)
+    return b"".join(parts)
