@@ -34,8 +34,7 @@ class contained:
     def __init__(self, step: str) -> None:
         self._step = step
 
-    def __enter__(self) -> None:
-        return None
+    __enter__ = staticmethod(bool)  # Does nothing, and without a Python call: a guard is entered often.
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> bool:
         if not isinstance(error, Exception):

@@ -28,17 +28,16 @@ class Spans:
     def provider(self) -> TracerProvider:
         return self._given or trace.get_tracer_provider()
 
-    def _bind(self) -> None:
-        if self.provider is not self._bound:
-            self.announce(self.provider)
-            provider = self.provider  # Under `spanledger run`, announcing that there is none sets one up.
-            self._tracer, self._bound = provider.get_tracer(names.SCOPE), provider
+    def _bind(self, provider: TracerProvider) -> None:
+        self.announce(provider)
+        self._tracer, self._bound = provider.get_tracer(names.SCOPE), provider
 
     def start(
         self, name: str, context: Context, facts: Attributes, at: int | None = None, kind: SpanKind = SpanKind.INTERNAL
     ) -> Span:
         with _STARTING:
-            self._bind()
+            if (provider := self.provider) is not self._bound:
+                self._bind(provider)
             return self._tracer.start_span(name, context, kind, facts, start_time=at)
         return NonRecordingSpan(trace.get_current_span(context).get_span_context())
 

@@ -33,17 +33,19 @@ class Layer(Generic[Op]):
 
     def admit(self) -> None:
         """Raises the refusal, if the budgets refuse."""
-        for ready in self._reserve():
-            ready.result()
-        self._check()
+        if self.owner:
+            for ready in self._reserve() if self.operation.scopes else ():
+                ready.result()
+            self._check()
 
     async def admit_async(self) -> None:
-        for ready in self._reserve():
-            if running_loop():
-                await asyncio.wrap_future(ready)
-            else:
-                ready.result()
-        self._check()
+        if self.owner:
+            for ready in self._reserve() if self.operation.scopes else ():
+                if running_loop():
+                    await asyncio.wrap_future(ready)
+                else:
+                    ready.result()
+            self._check()
 
     def returned(self, value: object) -> None:
         """Read the wrapped function's result."""
@@ -61,16 +63,14 @@ class Layer(Generic[Op]):
         return None
 
     def _reserve(self) -> Sequence[Future[None]]:
-        if self.owner:
-            with _ADMITTING:
-                return self.operation.reserve()
+        with _ADMITTING:
+            return self.operation.reserve()
         return ()
 
     def _check(self) -> None:
         refusal = None
-        if self.owner:
-            with _ADMITTING:
-                refusal = self.operation.admit()
+        with _ADMITTING:
+            refusal = self.operation.admit()
         if refusal:
             raise refusal
 

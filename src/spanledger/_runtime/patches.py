@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import wrapt
 
@@ -25,10 +25,14 @@ class Patches:
         self._table = tuple(table)
         self._applied: dict[tuple[object, str], Any] = {}
         self._awaited: set[str] = set()
-        self.active = False
+        self._switch: set[bool] = set()  # True while it holds something, which wrapt tests without a Python call.
+
+    @property
+    def active(self) -> bool:
+        return bool(self._switch)
 
     def apply(self) -> None:
-        self.active = True
+        self._switch.add(True)
         for module in dict.fromkeys(patch.module for patch in self._table):
             if module not in self._awaited:
                 self._awaited.add(module)
@@ -36,7 +40,7 @@ class Patches:
 
     def remove(self) -> None:
         """A wrapper that another has since been put around stays where it is, switched off."""
-        self.active = False
+        self._switch.clear()
         with LOCK:
             for (owner, name), wrapper in list(self._applied.items()):
                 original = wrapper.__wrapped__
@@ -49,7 +53,7 @@ class Patches:
         owner = next(base for base in getattr(owner, "__mro__", (owner,)) if name in vars(base))
         with LOCK:
             if self.active and (owner, name) not in self._applied:
-                wrapped = wrapt.FunctionWrapper(vars(owner)[name], wrapper, enabled=lambda: self.active)
+                wrapped = wrapt.FunctionWrapper(vars(owner)[name], wrapper, enabled=cast(bool, self._switch))
                 self._applied[owner, name] = wrapped
                 setattr(owner, name, wrapped)
 

@@ -39,7 +39,7 @@ class Sdk:
 
 
 def body_of(options: Any) -> Json:
-    body = options.json_data if isinstance(options.json_data, Mapping) else {}
+    body = options.json_data if isinstance(options.json_data, (dict, Mapping)) else {}
     return {**body, **options.extra_json} if options.extra_json else body
 
 
@@ -84,11 +84,11 @@ class Exchange(CallLayer):
             self.retrying(error)
         return True
 
-    def sending(self, body: Json) -> None:
+    def sending(self, options: Any) -> None:
         """By now the client has read any iterator that the caller gave, so the prompt is whole."""
         request = self.request
         if not isinstance(request.prompt.messages, list | str) and self.operation.open:
-            request.prompt = self.api.request(body, request.endpoint, request.stream).prompt
+            request.prompt = self.api.request(body_of(options), request.endpoint, request.stream).prompt
         self.operation.attempts.begin()
 
     def saw(self, response: Any) -> None:

@@ -18,7 +18,7 @@ from ..._runtime import wrapping
 from ..._runtime.patches import Patch
 from ..._runtime.wrapping import Arguments, Keywords
 from . import queued
-from .exchange import Exchange, Sdk, body_of, current, receive_poll
+from .exchange import Exchange, Sdk, current, receive_poll
 from .watch import watches
 
 _POLL = re.compile(r"/responses/([^/?]+)(/cancel)?($|\?)")
@@ -142,7 +142,7 @@ def _build_request(wrapped: Any, client: Any, args: Arguments, kwargs: Keywords)
     if exchange := current.get():
         with _ATTEMPTING:
             if not exchange.billed:
-                exchange.sending(body_of(args[0] if args else kwargs["options"]))
+                exchange.sending(args[0] if args else kwargs["options"])
             if exchange.propagates:
                 _TRACE_CONTEXT.inject(request.headers, exchange.context)
     return request

@@ -106,7 +106,7 @@ class Watch:
         role, held, plain = self._role, self._held, None if self._by_items else Role.BODY
         try:
             for item in items:
-                if role(item) is plain and not held:
+                if role(item) == plain and not held:
                     yield item
                 else:
                     yield from self._pass(item)
@@ -124,7 +124,7 @@ class Watch:
         role, held, plain = self._role, self._held, None if self._by_items else Role.BODY
         try:
             async for item in items:
-                if role(item) is plain and not held:
+                if role(item) == plain and not held:
                     yield item
                 else:
                     for passed in self._pass(item):
@@ -149,16 +149,16 @@ class Watch:
         if self._by_items:
             with _READING:
                 self.body.add_event(item.to_dict())
-        self._choices_left -= role is Role.FINISH
-        shown = [] if role is Role.USAGE and self._hide_usage else [item]
-        if role is Role.TRAILER and held:
+        self._choices_left -= role == Role.FINISH
+        shown = [] if role == Role.USAGE and self._hide_usage else [item]
+        if role == Role.TRAILER and held:
             held.append(item)
             return []
-        if role is Role.LAST or (role is Role.USAGE and held):
+        if role == Role.LAST or (role == Role.USAGE and held):
             self.end()
         passed = held[:]
         held.clear()
-        if role is Role.FINISH and self._choices_left <= 0:
+        if role == Role.FINISH and self._choices_left <= 0:
             held.append(item)
             return passed
         return passed + shown

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from enum import Enum
 from typing import Any, ClassVar
 
 from ..._core.facts import Endpoint, Prompt, Reply, Request
 from .values import Json, count, number, text
 
 
-class Role(Enum):
-    """What an item is to its stream."""
+class Role:
+    """What an item is to its stream. Not an `Enum`, whose members are slow to look up for every chunk on 3.11."""
 
     BODY = 0
     FINISH = 1  # the answer is over, but its usage may follow
@@ -37,7 +36,7 @@ class Api:
         return request
 
     @staticmethod
-    def role(item: Any) -> Role:
+    def role(item: Any) -> int:
         """Called for every item of a parsed stream, so it does very little."""
         return Role.BODY
 

@@ -52,14 +52,21 @@ class Body:
             if body := parse(data):
                 reader.read_body(body)
             return reader.reply()
-        events = split_events(data)
-        if not self._thorough and len(events) > _HEAD + _TAIL:
-            first, second = self._api.markers
-            marked = [event for event in events[_HEAD:-_TAIL] if first in event or second in event]
-            reply = self._read_events([*events[:_HEAD], *marked, *events[-_TAIL:]]).reply()
+        if not self._thorough:
+            reply = self._read_events(self._skim(data)).reply()
             if reply.final_usage and reply.finish_reasons:
                 return reply
-        return self._read_events(events).reply()
+        return self._read_events(split_events(data)).reply()
+
+    def _skim(self, data: bytes) -> list[bytes]:
+        """The first and last events, and those between that hold more than text."""
+        *head, rest = split_events(data, _HEAD)
+        middle, *tail = rest.rsplit(b"\n\n", _TAIL)
+        if len(tail) < _TAIL:
+            return [*head, middle, *tail]
+        markers = [marker for marker in self._api.markers if marker in middle]
+        events = split_events(middle) if markers else []
+        return [*head, *(event for event in events if any(marker in event for marker in markers)), *tail]
 
     def _read_events(self, events: Sequence[bytes], reader: Api | None = None) -> Api:
         reader = reader or (copy.deepcopy(self._folded) if self._folded else self._api())
@@ -81,10 +88,10 @@ class Body:
             self._chunks, self._room = [rest], max(FOLD_BYTES, len(rest))
 
 
-def split_events(data: bytes) -> list[bytes]:
+def split_events(data: bytes, most: int = -1) -> list[bytes]:
     if b"\r" in data:
         data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-    return data.split(b"\n\n")
+    return data.split(b"\n\n", most)
 
 
 def cut_at_event(data: bytes) -> tuple[bytes, bytes]:

@@ -32,7 +32,7 @@ class Chat(Api):
         return request
 
     @staticmethod
-    def role(item: Any) -> Role:
+    def role(item: Any) -> int:
         try:
             return Role.FINISH if item.choices[0].finish_reason else Role.BODY
         except (AttributeError, LookupError, TypeError):

@@ -30,7 +30,7 @@ class Messages(Api):
         return request
 
     @staticmethod
-    def role(item: Any) -> Role:
+    def role(item: Any) -> int:
         kind = getattr(item, "type", None)
         return Role.FINISH if kind == "message_delta" else Role.LAST if kind == "message_stop" else Role.BODY
 

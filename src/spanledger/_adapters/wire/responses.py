@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from ..._core.facts import Answers, Endpoint, Prompt, Request, ToolRequest
@@ -32,7 +33,7 @@ class Responses(Api):
         return request
 
     @staticmethod
-    def role(item: Any) -> Role:
+    def role(item: Any) -> int:
         return Role.LAST if getattr(item, "type", None) in _LAST_EVENTS else Role.BODY
 
     def read_body(self, body: Json) -> None:
@@ -44,7 +45,7 @@ class Responses(Api):
             return
         reply.complete = True
         reason = text(table(body.get("incomplete_details")).get("reason")) or "max_output_tokens"
-        if output := list(tables(body.get("output"))):
+        if output := tables(body.get("output")):
             reply.text, reply.tool_requests = [], []
             self._read_output(output)
         finish = {"completed": "tool_calls" if reply.tool_requests else "stop", "incomplete": reason, "failed": "error"}
@@ -72,7 +73,7 @@ class Responses(Api):
         elif "audio" not in kind and (delta := text(event.get("delta"))):
             (self._reply.text if kind == "response.output_text.delta" else self._reply.thinking).append(delta)
 
-    def _read_output(self, output: list[Json]) -> None:
+    def _read_output(self, output: Sequence[Json]) -> None:
         self._reply.thinking = []
         for item in output:
             for part in tables(item.get("content")):
@@ -80,7 +81,7 @@ class Responses(Api):
                     (self._reply.thinking if item.get("type") == "reasoning" else self._reply.text).append(words)
         self._read_tool_calls(output)
 
-    def _read_tool_calls(self, output: list[Json]) -> None:
+    def _read_tool_calls(self, output: Sequence[Json]) -> None:
         """Those that the app must run: they have a call id, and the server has not answered them itself."""
         answered = [item.get("call_id") for item in output if _is_answer(item)]
         for item in output:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 Json = Mapping[str, Any]
@@ -22,11 +22,11 @@ def table(value: object) -> Json:
 
 def items(value: object) -> Sequence[Any]:
     """Anything else may be an iterator, which reading would use up."""
-    return value if isinstance(value, list | tuple) else ()
+    return value if isinstance(value, (list, tuple)) else ()
 
 
-def tables(value: object) -> Iterator[Json]:
-    return (item for item in items(value) if isinstance(item, dict))
+def tables(value: object) -> Sequence[Json]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, (list, tuple)) else ()
 
 
 def text(value: object) -> str | None:
@@ -34,7 +34,9 @@ def text(value: object) -> str | None:
 
 
 def number(value: object) -> float | None:
-    return value if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < _MAX_COUNT else None
+    if value is None or isinstance(value, bool):
+        return None
+    return value if isinstance(value, int | float) and 0 <= value < _MAX_COUNT else None
 
 
 def count(value: object) -> int | None:
