@@ -78,7 +78,8 @@ class Ask:
         """Infer a span for each answered request that no tool of ours ran."""
         with self._lock:
             for index, request in enumerate(self.requests):
-                if request.id and request.id in answers:
+                # A prebuilt agent answers the call that holds its structured output, which is no tool's.
+                if request.id and request.id in answers and (answers[request.id] or self.turn.style != "agent"):
                     self._infer(index, TOOL_ERROR if answers[request.id] else COMPLETED, site, time.time_ns())
 
     def close(self, rest: Ending | None, *, now: bool) -> None:

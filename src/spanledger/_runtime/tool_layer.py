@@ -31,14 +31,19 @@ class ToolLayer(Layer[ToolCall]):
             super().__init__(tool, owner=False)
             tool.enter(name)
             return
-        super().__init__(loops.begin_tool(name, call_id, site, keys=keys() if keys else None, siblings=siblings))
+        found = keys() if keys else None
+        if site.side and call_id is None:  # Middleware runs it for itself, so it belongs to no round.
+            super().__init__(ToolCall(name, None, site, keys=found))
+        else:
+            super().__init__(loops.begin_tool(name, call_id, site, keys=found, siblings=siblings))
         self.operation.origin = origin
         self.operation.capture(names.TOOL_ARGUMENTS, arguments)
 
     def returned(self, value: object) -> None:
         read_result(self.operation, value)
         if self.owner:
-            self.operation.capture(names.TOOL_RESULT, getattr(value, "content", value))
+            # Not `getattr`: the `content` of an HTTP response reads its stream.
+            self.operation.capture(names.TOOL_RESULT, getattr(value, "__dict__", {}).get("content", value))
 
     def end(self, error: BaseException | None = None) -> None:
         if not self.owner and isinstance(error, Exception):

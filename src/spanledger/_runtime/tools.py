@@ -95,6 +95,11 @@ class ToolRound(Operation):
             self.parent.closers.pop(self, None)
         self.end(ending=self.worst, at=None if self.running else self.active)
 
+    def _conclude(self, ending: Ending) -> Attributes:
+        if self._uncounted and self.hold:
+            self.hold.settle(NOTHING)  # Every one of its tools was refused.
+        return {}
+
 
 class ToolCall(Container):
     kind = "tool_call"
@@ -201,6 +206,8 @@ class ToolCall(Container):
         with LOCK:
             if self._round:
                 self._round.note(ending)
+                if ending.outcome == "failed" and self.turn and self.turn.style == "agent":
+                    self.turn.last = ending  # Unless the model is called again, the error is the agent's answer.
             turn = self.turn if effects != "none" or ending.outcome == "cancelled" else None
             while turn is not None:
                 turn.note_tool(self, effects, cut=ending.outcome == "cancelled")

@@ -5,10 +5,9 @@ from __future__ import annotations
 import time
 from typing import Any
 
-from ..._runtime import loops, tree
+from ..._runtime import tree
 from ..._runtime.layers import Layer
 from ..._runtime.patches import Patch
-from ..._runtime.places import place_of
 from ..._runtime.turns import Turn
 from ..._runtime.wrapping import Arguments, Keywords, async_generator, coroutine, function, generator
 from ..wire.values import table, text
@@ -25,10 +24,8 @@ class _ExecutorRun(Turn):
 
 def _begin(executor: Any, config: object, *, streamed: bool = False) -> Layer[Turn]:
     met.wrap(type(executor._action_agent), "return_stopped_response", _STOPPED)
-    name, site = text(table(config).get("run_name")) or text(executor.name) or "AgentExecutor", tree.here()
-    if site.parent is None:
-        site = loops.beside(site, place_of(site)) or site
-    turn = _ExecutorRun(name, site, "agent", keys=keys_of(own(executor), config))
+    name = text(table(config).get("run_name")) or text(executor.name) or "AgentExecutor"
+    turn = _ExecutorRun(name, tree.here(), "agent", keys=keys_of(own(executor), config))
     turn.max_iterations, turn.max_seconds = executor.max_iterations, executor.max_execution_time
     turn.awaits_iterator = streamed
     return Layer(turn)

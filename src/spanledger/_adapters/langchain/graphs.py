@@ -13,7 +13,6 @@ from ..._runtime import loops, tree
 from ..._runtime.layers import Layer
 from ..._runtime.operation import Operation, Step
 from ..._runtime.patches import Patch
-from ..._runtime.places import place_of
 from ..._runtime.turns import Turn
 from ..._runtime.wrapping import Arguments, Keywords, async_generator, coroutine, function, generator
 from ..wire.values import field, items, table, text
@@ -44,12 +43,11 @@ def _builder(graph: Any) -> str | None:
 
 
 def _run(graph: Any, args: Arguments, kwargs: Keywords) -> Layer[Turn]:
-    config, builder, site = table(argument(args, kwargs, 1, "config")), _builder(graph), tree.here()
+    config, builder = table(argument(args, kwargs, 1, "config")), _builder(graph)
     name = text(config.get("run_name")) or text(table(graph.config).get("run_name")) or graph.get_name()
-    name = "agent" if builder and name == "LangGraph" else name
-    if site.parent is None:
-        site = loops.beside(site, place_of(site)) or site
-    turn = _GraphRun(name, site, "agent" if builder else "graph", keys=keys_of(graph.config, config))
+    if name == "LangGraph":  # It has none. An entrypoint's one node has the name of its function.
+        name = "agent" if builder else name if "__start__" in graph.nodes else next(iter(graph.nodes), name)
+    turn = _GraphRun(name, tree.here(), "agent" if builder else "graph", keys=keys_of(graph.config, config))
     turn.builder, turn.numbers = builder, {}
     return Layer(turn)
 
@@ -124,6 +122,8 @@ def _node(_: Any, args: Arguments, kwargs: Keywords) -> _NodeLayer | None:
     if task.name not in _AGENT_NODES:
         aside = otel_context.set_value(tree.SIDE_KEY, parent, layer.context)
         layer.context = otel_context.set_value(HOOK_STATE, task.input, aside)
+    elif task.name in ("model", "agent"):
+        parent.offered_tools = False  # Middleware may take the tools away for a last answer, which is no side call.
     return layer
 
 

@@ -23,9 +23,8 @@ _UNKNOWN_TOOL = outcome.failed("unknown_tool", "tool")
 
 class _RunLayer(ToolLayer):
     def returned(self, value: object) -> None:
-        if isinstance(value, list) or hasattr(value, "goto"):
-            call_id = self.operation.call_id
-            value = next((m for m in _carried(value) if call_id and field(m, "tool_call_id") == call_id), value)
+        if (call_id := self.operation.call_id) and (isinstance(value, list) or hasattr(value, "goto")):
+            value = next((m for m in _carried(value) if field(m, "tool_call_id") == call_id), value)
         super().returned(value)
 
 
