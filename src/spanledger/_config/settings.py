@@ -82,7 +82,7 @@ class _Reader:
         for key, value in document.items():
             with self._at(name):
                 values.put(sections, words.one_of(key, _FILE_KEYS, "key"), value)
-        if sections.pop("version", FILE_VERSION) != FILE_VERSION:
+        if sections.pop("version", FILE_VERSION) not in (FILE_VERSION, str(FILE_VERSION)):
             self.problems.append(f"{name}: this release reads only version = {FILE_VERSION}")
             return
         for key in filter(sections.__contains__, _FILE_KEYS):

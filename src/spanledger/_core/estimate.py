@@ -84,6 +84,9 @@ class Estimator:
 
     def input_tokens(self, request: Request, size: float) -> int:
         seen = self._seen.get(_thread_of(request))
+        if seen is None and request.offers_tools:
+            # The loop has fallen back on another model, or a framework and its client name the model differently.
+            seen = next((other for (_, loops), other in list(self._seen.items()) if loops), None)
         if seen is None:
             return max(1, round(size))
         rate = (seen.grown_tokens + _PRIOR_TOKENS) / (seen.grown_size + _PRIOR_TOKENS)
@@ -107,8 +110,7 @@ class Estimator:
         if seen is not None:
             grown = (seen.grown_size, seen.grown_tokens)
             if size > seen.size and input_tokens > seen.input and not request.continues:
-                # Halving the past lets the rate follow a loop whose tool results change in kind.
-                grown = (grown[0] / 2 + size - seen.size, grown[1] / 2 + input_tokens - seen.input)
+                grown = (grown[0] + size - seen.size, grown[1] + input_tokens - seen.input)
         self._seen[thread] = _Seen(size, input_tokens, output_tokens, *grown)
         self._longest[request.model] = max(output_tokens, self._longest.get(request.model, 0))
 

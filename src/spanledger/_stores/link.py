@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from importlib.resources import files
-from typing import Any, cast
+from typing import Any
 
 import redis
 from redis.backoff import NoBackoff
@@ -96,9 +96,15 @@ class Link:
             retry=Retry(NoBackoff(), 0),
             decode_responses=True,
         )
-        client = redis.Redis(connection_pool=pool, single_connection_client=True)
-        digest = client.script_load(_SCRIPT)
-        return lambda keys, request: cast(list[Any], client.evalsha(digest, len(keys), *keys, json.dumps(request)))
+        # Not a `Redis` client, for whose every command the app's Redis instrumentation would start a trace.
+        connection: Any = pool.make_connection()
+
+        def command(*words: object) -> Any:
+            connection.send_command(*words)
+            return connection.read_response()
+
+        digest = command("SCRIPT", "LOAD", _SCRIPT)
+        return lambda keys, request: command("EVALSHA", digest, len(keys), *keys, json.dumps(request))
 
     def _probe(self) -> None:
         """Tries the script itself: a Redis that is failing over answers PING, yet holds back every write."""
