@@ -1,0 +1,33 @@
+"""One worker of a fleet: `budget_worker.py THREADS [LEASE_S]`, with its settings in the environment.
+
+It prints `ready` and waits for a line. Then each thread makes calls until it is refused, and the worker prints the
+states of its budget spans.
+"""
+
+import json
+import sys
+
+import openai
+from budget_apps import alerts, goes_through, in_threads
+from tracing import Traces
+
+from spanledger._core.faults import faults
+from spanledger._runtime import state
+from spanledger._stores.redis import RedisStore
+
+
+def call_until_refused():
+    while goes_through(client, max_tokens=100):
+        pass
+
+
+traces = Traces()
+traces.instrument()
+if sys.argv[2:]:
+    runtime = state.current()
+    runtime.store = RedisStore(runtime.settings.store_url, refuse_in_outage=False, lease_s=float(sys.argv[2]))
+client = openai.OpenAI(max_retries=0)
+print("ready", flush=True)
+sys.stdin.readline()
+in_threads(int(sys.argv[1]), call_until_refused)
+print(json.dumps({"alerts": alerts(traces), "faults": faults}))

@@ -1,0 +1,71 @@
+"""What a stop budget reserves. tests/real_model holds the same estimate against a real tokenizer."""
+
+import json
+
+import pytest
+from budget_apps import HELLO, TOOLS, ask, tool_loop
+from scripted_provider import Reply
+
+import spanledger
+from spanledger import Budget
+from spanledger._runtime.billing import Meter
+
+
+@pytest.fixture
+def reserved(traces, monkeypatch):
+    """The input and output tokens that each call of the test's one turn reserved."""
+    seen, expected = [], Meter.expected
+
+    def noting(meter):
+        seen.append((amounts := expected(meter))[2:])
+        return amounts
+
+    monkeypatch.setattr(Meter, "expected", noting)
+    with spanledger.turn(budget=Budget(tokens=10**9, action="stop")):
+        yield seen
+
+
+@pytest.mark.parametrize(("overhead", "characters_per_token"), [(0, 4), (900, 4), (0, 1.5), (300, 8)])
+def test_a_loop_learns_the_providers_overhead_and_tokenizer(provider, client, reserved, overhead, characters_per_token):
+    def script(asked):
+        counted = overhead + round(len(json.dumps(asked.messages)) / characters_per_token)
+        return Reply(tools=["search"] * (asked.rounds < 6), input=counted)
+
+    provider.script = script
+    tool_loop(client, lambda: "The parcel left the depot on Monday morning. " * 12)
+    errors = [abs(given / reply.input - 1) for (given, _), reply in zip(reserved, provider.bill, strict=True)]
+    assert len(errors) == 7
+    assert max(errors[2:]) < 0.05
+
+
+def test_without_a_cap_the_longest_output_so_far_is_reserved(provider, client, reserved):
+    provider.play(*(Reply(output=written) for written in (50, 400, 20)))
+    for cap in (None, None, None, None, 7):
+        ask(client, max_tokens=cap)
+    assert [written for _, written in reserved] == [1, 50, 400, 400, 7]
+
+
+def test_a_side_call_does_not_disturb_the_loop_and_a_fallback_goes_on_from_it(provider, client, reserved):
+    provider.play(Reply(input=5000), Reply(input=9))
+    ask(client, tools=TOOLS)
+    ask(client)
+    ask(client, tools=TOOLS)
+    provider.play(Reply(input=5000))
+    ask(client, tools=TOOLS)
+    ask(client, tools=TOOLS, model="gpt-4o-mini")
+    _, side, again, _, fallback = (given for given, _ in reserved)
+    assert side < 20
+    assert again == fallback == 5000
+
+
+def test_history_that_the_server_holds_is_reserved_for(provider, client, reserved):
+    provider.play(Reply(input=5000, output=300))
+    first = client.responses.create(model="gpt-4o", input="Hello")
+    client.responses.create(model="gpt-4o", input="Go on", previous_response_id=first.id)
+    assert 5300 < reserved[1][0] < 5320
+
+
+def test_an_image_is_not_measured_by_its_base64_text(client, reserved):
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A1" * 100_000}}
+    ask(client, messages=[*HELLO, {"role": "user", "content": [image]}])
+    assert 800 < reserved[0][0] < 820
