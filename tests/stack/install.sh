@@ -20,10 +20,11 @@ PROMETHEUS=$(tag prom/prometheus | awk -F. '{ printf "v0.%d%02d.%d", $1, $2, $3 
 export CGO_ENABLED=0 GOWORK=off GOFLAGS="-buildvcs=false -trimpath"
 
 # Unoptimised, because building takes far longer than the tests run.
-build() { go build -gcflags='all=-N -l -dwarf=false' -ldflags='-s -w' "$@"; }
+QUICK='-gcflags=all=-N -l -dwarf=false'
+build() { go build "$QUICK" -ldflags='-s -w' "$@"; }
 
 collector() {
-    GOBIN=$PWD go install -gcflags='all=-N -l -dwarf=false' "go.opentelemetry.io/collector/cmd/builder@$COLLECTOR"
+    GOBIN=$PWD go install "$QUICK" "go.opentelemetry.io/collector/cmd/builder@$COLLECTOR"
     ./builder --config "$here/collector-manifest.yaml" --skip-compilation
     build -o "$bin/otelcol" .
 }
@@ -84,7 +85,19 @@ provide() {
 
 mkdir -p "$bin"
 provide compose "$COMPOSE" docker-compose
-provide jaeger "$JAEGER" jaeger
-provide alertmanager "$ALERTMANAGER" alertmanager
-provide prometheus "$PROMETHEUS" prometheus promtool
-provide collector "$(cksum <"$here/collector-manifest.yaml")" otelcol
+
+# Two at a time, so that one compiles while the other downloads.
+{
+    provide jaeger "$JAEGER" jaeger
+    provide prometheus "$PROMETHEUS" prometheus promtool
+} &
+first=$!
+{
+    provide collector "$(cksum <"$here/collector-manifest.yaml")" otelcol
+    provide alertmanager "$ALERTMANAGER" alertmanager
+} &
+second=$!
+status=0
+wait $first || status=1
+wait $second || status=1
+exit $status
