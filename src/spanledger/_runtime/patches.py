@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import pkgutil
 from collections.abc import Iterable
 from functools import partial
 from typing import Any, NamedTuple, cast
@@ -18,6 +20,27 @@ class Patch(NamedTuple):
     target: str
     wrapper: Wrapper
     optional: bool = False  # some supported releases do not have it
+
+
+class _Method(wrapt.BoundFunctionWrapper):  # type: ignore[type-arg]
+    """Apps hand `chain.invoke` to process pools and copy what holds it, which wrapt's proxies refuse."""
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        if self._self_instance is None:
+            return pkgutil.resolve_name, (f"{self.__module__}:{self.__qualname__}",)
+        return getattr, (self._self_instance, self.__name__)
+
+    def __copy__(self) -> Any:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        if self._self_instance is None:
+            return self
+        return getattr(copy.deepcopy(self._self_instance, memo), self.__name__)
+
+
+class _Function(wrapt.FunctionWrapper):  # type: ignore[type-arg]
+    __bound_function_wrapper__ = _Method
 
 
 class Patches:
@@ -53,7 +76,7 @@ class Patches:
         owner = next(base for base in getattr(owner, "__mro__", (owner,)) if name in vars(base))
         with LOCK:
             if self.active and (owner, name) not in self._applied:
-                wrapped = wrapt.FunctionWrapper(vars(owner)[name], wrapper, enabled=cast(bool, self._switch))
+                wrapped = _Function(vars(owner)[name], wrapper, enabled=cast(bool, self._switch))
                 self._applied[owner, name] = wrapped
                 setattr(owner, name, wrapped)
 

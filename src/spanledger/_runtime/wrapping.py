@@ -7,6 +7,7 @@ guard, and the context is never left attached across a `yield`.
 from __future__ import annotations
 
 import sys
+from asyncio import CancelledError
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator
 from contextlib import nullcontext
 from typing import Any
@@ -148,7 +149,7 @@ def first_step(items: AsyncIterator[Any], default: object) -> Awaitable[Any]:
 def async_generator(begin: Begin) -> Wrapper:
     async def wrapper(wrapped: Any, instance: Any, args: Arguments, kwargs: Keywords) -> AsyncIterator[Any]:
         layer = begin_layer(begin, instance, args, kwargs)
-        resumed, items = _Resumed(layer) if layer else nullcontext(), None
+        resumed, items, with_app = _Resumed(layer) if layer else nullcontext(), None, False
         try:
             with resumed:
                 if layer:
@@ -158,7 +159,9 @@ def async_generator(begin: Begin) -> Wrapper:
             while item is not resumed:
                 if layer:
                     _read_item(layer, item)
+                with_app = True
                 yield item
+                with_app = False
                 with resumed:
                     item = await anext(items, resumed)
         except BaseException as error:
@@ -168,7 +171,8 @@ def async_generator(begin: Begin) -> Wrapper:
                         await close()
             finally:
                 if layer:
-                    fail(layer, error)
+                    # A loop that is shutting down cancels the task that would have closed the generator.
+                    fail(layer, GeneratorExit() if with_app and isinstance(error, CancelledError) else error)
             raise
         if layer:
             finish(layer)
