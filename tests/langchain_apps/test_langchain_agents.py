@@ -113,9 +113,10 @@ def test_an_inner_agent_with_a_thread_of_its_own_keeps_it(provider, traces):
     assert {span["gen_ai.conversation.id"] for span in (reader, *reader.below())} == {"thread-2"}
 
 
-def test_an_agent_has_the_metadata_of_the_runnable_that_calls_it(provider, traces):
+@pytest.mark.parametrize("place", ["metadata", "configurable"])
+def test_an_agent_has_the_keys_of_the_runnable_that_calls_it(provider, traces, place):
     traces.instrument(budgets=[spanledger.Budget(per="tenant", model_calls=10)])
-    config = {"metadata": {"tenant": "acme", "session_id": "s-1"}}
+    config = {place: {"tenant": "acme", "session_id": "s-1"}}
     RunnableLambda(lambda question: agent().invoke(ask(question))).invoke("hello", config)
     turn = traces.one("turn")
     assert (turn["budget.key"], turn["gen_ai.conversation.id"]) == ("acme", "s-1")

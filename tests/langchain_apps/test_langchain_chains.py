@@ -128,3 +128,8 @@ def test_a_chain_with_history_has_its_session_as_the_conversation(provider, trac
         ("turn", "s-1"),
         ("model_call", "s-1"),
     ]
+
+
+def test_a_turn_is_named_without_its_classes_type_arguments(provider, traces):
+    RunnablePassthrough.assign(answer=answering(gpt())).invoke(GIVEN)
+    assert traces.one("turn").name == "invoke_workflow RunnableParallel"

@@ -10,6 +10,7 @@ from langchain_models import claude, gpt, mini, other
 from langchain_parts import Verdict, agent, as_tool, ask, calling, counts, ending, line, raising, span_id, tool_graph
 from langgraph.func import entrypoint, task
 from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.prebuilt import ToolNode
 from langgraph.types import Command, RetryPolicy, Send
 from scripted_provider import Reply, agent_script
 
@@ -183,3 +184,22 @@ def test_an_unfinished_subgraph_leaves_its_graph_unfinished(provider, traces):
     provider.play(Reply(truncated=True))
     line(work=agent(), save=lambda state: None).invoke(ask())
     assert [ending(turn) for turn in traces.of("turn")] == [("incomplete", "output_truncated")] * 2
+
+
+@pytest.mark.parametrize("runs_them", [True, False])
+def test_a_subgraph_may_leave_its_tool_calls_to_the_graph_above(provider, traces, runs_them):
+    provider.play(Reply(tools=["search"]))
+    planner = line("planner", think=calling(gpt().bind_tools([as_tool("search")])))
+    line(plan=planner, act=ToolNode([as_tool("search")]) if runs_them else lambda state: None).invoke(ask())
+    assert [turn["outcome"] for turn in traces.of("turn")] == ["completed" if runs_them else "incomplete", "completed"]
+
+
+def test_a_tool_node_in_the_apps_own_span_has_its_round_there(provider, traces):
+    provider.play(Reply(tools=["search"]))
+
+    def run_tools(state):
+        with traces.tracer.start_as_current_span("audit"):
+            return ToolNode([as_tool("search")]).invoke(state)
+
+    tool_graph(node=run_tools).invoke(ask())
+    assert traces.one("tool_round").parent.name == "audit"

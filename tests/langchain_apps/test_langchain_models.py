@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import json
 
 import openai
@@ -8,6 +9,7 @@ from langchain_core.messages import AIMessage, AIMessageChunk
 from langchain_core.outputs import ChatGeneration, ChatResult
 from langchain_core.rate_limiters import BaseRateLimiter
 from langchain_drivers import (
+    HAS_V3,
     ainvoke,
     astream,
     atokens,
@@ -117,14 +119,28 @@ def test_leaving_a_stream_at_its_last_chunk_loses_nothing(provider, traces, make
     traces.check_bill(provider)
 
 
-def test_usage_after_the_chunk_that_is_marked_last_counts(provider, traces):
+@pytest.mark.parametrize("reads_on", [True, False])
+def test_usage_after_the_chunk_that_is_marked_last_counts_or_is_estimated(provider, traces, reads_on):
     class Late(ChatOther):
         def _chunks(self, *reply):
             *early, usage = super()._chunks(*reply)
             return [*early, AIMessageChunk("", chunk_position="last"), usage]
 
-    stream(Late(server=provider), QUESTION)
-    traces.check_bill(provider)
+    for chunk in Late(server=provider).stream(QUESTION):
+        if chunk.chunk_position == "last" and not reads_on:
+            break
+    traces.check_bill(provider, estimated=not reads_on)
+
+
+@seen_or_not
+@pytest.mark.skipif(not HAS_V3, reason="this LangChain has no v3 events")
+@pytest.mark.filterwarnings("ignore")  # They are beta.
+def test_an_event_stream_that_the_app_drops_is_estimated(provider, traces, make):
+    with spanledger.turn():
+        next(iter(make(provider).stream_events(QUESTION, version="v3").text))
+        gc.collect()
+    assert traces.one("model_call")["outcome"] == "cancelled"
+    traces.check_bill(provider, estimated=1)
 
 
 @seen_or_not

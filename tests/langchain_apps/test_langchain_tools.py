@@ -187,3 +187,10 @@ def test_a_result_is_not_read(traces):
         content = property(lambda self: pytest.fail("the body was read"))
 
     assert isinstance(as_tool("fetch", Download).invoke(QUERY), Download)
+
+
+def test_calls_of_one_reply_that_share_an_id_are_each_one_span(provider, traces):
+    provider.play(Reply(tools=["search", "fetch", "fetch"], call_ids=["same"] * 3))
+    tool_graph().invoke(ask())
+    placed = sorted((call["path"][-1], call["gen_ai.tool.name"]) for call in traces.of("tool_call"))
+    assert placed == [("1", "search"), ("2", "fetch"), ("3", "fetch")]

@@ -53,10 +53,13 @@ class Ask:
 
     def wants(self, name: str, call_id: str | None) -> int | None:
         """The request that a tool is for: by its id, else the first of that name that has not been run."""
-        for index, request in enumerate(self.requests):
-            if request.id == call_id if call_id else request.name == name and index not in self._claimed:
-                return index
-        return None
+        requests, claimed = self.requests, self._claimed
+        if not call_id:
+            return next((n for n, request in enumerate(requests) if request.name == name and n not in claimed), None)
+        found = [n for n, request in enumerate(requests) if request.id == call_id]
+        if len(found) > 1:  # Some servers give every call of a reply the same id.
+            found.sort(key=lambda n: (requests[n].name != name, n in claimed))
+        return found[0] if found else None
 
     def run(self, name: str, call_id: str | None, caller: Site, keys: Attributes | None, *, real: bool) -> ToolCall:
         """The span of a call that we see run, or, if not `real`, see turned down.

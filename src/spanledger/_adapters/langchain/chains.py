@@ -38,7 +38,8 @@ def compose(runnable: Any, args: Arguments, kwargs: Keywords) -> Layer[Turn] | N
     configs = items(config) or [config]
     keys, *others = (keys_of(own(runnable), config) for config in configs)
     keys = {name: value for name, value in keys.items() if all(_same(other.get(name), value) for other in others)}
-    name = text(table(configs[0]).get("run_name")) or text(runnable.name) or type(runnable).__name__
+    name = text(table(configs[0]).get("run_name")) or text(runnable.name)
+    name = name or type(runnable).__name__.partition("[")[0]  # A generic class has its arguments in its name.
     turn = Turn(name, loops.beside(site, place_of(site)) or site, "chain", keys=keys)
     return _BatchLayer(turn) if kwargs.get("return_exceptions") else Layer(turn)
 

@@ -18,11 +18,15 @@ def keys_of(*configs: object) -> dict[str, Any]:
     keys: dict[str, Any] = {}
     conversation = None
     for config in map(table, (inherited, *configs)):
-        metadata = config.get("metadata")
+        if not config:
+            continue
+        metadata, configurable = config.get("metadata"), table(config.get("configurable"))
         metadata = metadata if isinstance(metadata, Mapping) else {}
+        # Some releases copy these into the metadata of a run's children, and some do not.
+        keys.update({name: value for name, value in configurable.items() if type(value) in (str, int)})
         keys.update(metadata)
         # Metadata that was copied from an outer graph can still name that graph's thread.
-        named = _conversation(table(config.get("configurable")), metadata)
+        named = _conversation(configurable, metadata)
         conversation = conversation if named is None else named
     if conversation is not None:
         keys[names.CONVERSATION] = conversation

@@ -8,7 +8,7 @@ from typing import Any
 from opentelemetry import context as otel_context
 
 from ..._core import outcome
-from ..._core.outcome import COMPLETED, SUSPENDED
+from ..._core.outcome import COMPLETED, SUSPENDED, Ending
 from ..._runtime import loops, tree
 from ..._runtime.layers import Layer
 from ..._runtime.operation import Operation, Step
@@ -30,6 +30,19 @@ _PREBUILT = ("langchain.agents.factory", _REACT_AGENT)
 class _GraphRun(Turn):
     builder: str | None = None
     numbers: dict[str, int]  # of the nodes that are about to run side by side
+    _hands_over = False
+
+    def _decide(self, error: BaseException | None, ending: Ending | None) -> Ending:
+        """A subgraph may leave its tool calls to the graph above, which is then the one that owes the answers."""
+        result = super()._decide(error, ending)
+        in_graph = self.style == "graph" and isinstance(self.parent, Step)
+        self._hands_over = in_graph and result.reason == "tool_calls_unanswered"
+        return COMPLETED if self._hands_over else result
+
+    def _ended(self, ending: Ending) -> None:
+        super()._ended(ending)
+        if self._hands_over and self.parent and self.parent.turn:
+            self.parent.turn.note_call(loops.UNANSWERED, self.started, self.active)
 
 
 def _builder(graph: Any) -> str | None:

@@ -64,13 +64,16 @@ class ModelLayer(CallLayer):
         return False
 
     def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
-        if self._finished and isinstance(error, GeneratorExit):
+        reply = self._reply
+        # A stream can report its input first, and its output only after it has said that it is done.
+        counted = bool(reply.usage and reply.usage[0].output)
+        if self._finished and (counted or not reply.usage) and isinstance(error, GeneratorExit):
             error = None
         if self.cache is not None and (self.taken or self.operation.read):
             self.operation.reserve(enforce=False)  # The model went past its cache without asking it.
             self.operation.go_ahead()
-        self._reply.complete = error is None
-        self._reply.final_usage = error is None or bool(self._reply.finish_reasons)
+        reply.complete = error is None
+        reply.final_usage = error is None or (counted and bool(reply.finish_reasons))
         super().end(error, ending)
 
     def _seen(self) -> Reply:
