@@ -94,7 +94,8 @@ def test_sigterm_kills_even_if_the_lock_is_never_let_go(tmp_path):
 
 def test_an_apps_own_sigterm_handler_rules_until_it_restores_the_default(tmp_path):
     source = """
-        import signal, spanledger
+        import pickle, signal, spanledger
+        assert pickle.loads(pickle.dumps(signal.signal)) is signal.signal  # as a pool's initializer must
         with spanledger.turn("open"):
             print(signal.getsignal(signal.SIGTERM) is signal.SIG_DFL)
             before = signal.signal(signal.SIGTERM, lambda *_: print("handled"))

@@ -37,7 +37,7 @@ def as_protobuf(line):
 
     def with_base64_ids(message):
         ids = message.keys() & {"traceId", "spanId", "parentSpanId"}
-        return message | {key: base64.b64encode(bytes.fromhex(message[key])).decode() for key in ids}
+        return message | {key: base64.urlsafe_b64encode(bytes.fromhex(message[key])).decode() for key in ids}
 
     return ParseDict(json.loads(line, object_hook=with_base64_ids), ExportTraceServiceRequest())
 

@@ -5,6 +5,7 @@ The app still sees the default disposition, so a handler of its own takes over, 
 
 from __future__ import annotations
 
+import functools
 import os
 import signal
 import threading
@@ -16,14 +17,12 @@ from typing import Any
 from .._core.faults import contained
 from .._runtime import lifecycle
 from .._runtime.operation import Operation
-from .._runtime.patches import Patch, Patches
-from .._runtime.wrapping import Arguments, Keywords
 
 END_WAIT_S = 3
 _PATIENCE_S = 0.25
 _RETRY_S = 0.001
 
-_set_handler = signal.signal
+_set_handler, _get_handler = signal.signal, signal.getsignal
 _forking = threading.local()
 
 
@@ -60,18 +59,23 @@ def install() -> None:
         return
     if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
         _set_handler(signal.SIGTERM, _Handler())
-    Patches([Patch("signal", "signal", _signal), Patch("signal", "getsignal", _getsignal)]).apply()
+    # Plain functions, since wrapt's do not pickle and `Pool(initializer=signal.signal)` is a common idiom.
+    vars(signal).update(signal=_signal, getsignal=_getsignal)
     os.register_at_fork(before=_hold, after_in_parent=_release, after_in_child=_release)
 
 
-def _signal(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> Any:
-    if args == (signal.SIGTERM, signal.SIG_DFL):
-        args = signal.SIGTERM, _Handler()
-    return _getsignal(wrapped, _, args, kwargs)
+@functools.wraps(_set_handler)
+def _signal(signalnum: int, handler: Any) -> Any:
+    default = signalnum == signal.SIGTERM and handler == signal.SIG_DFL
+    return _as_the_app_sees_it(_set_handler(signalnum, _Handler() if default else handler))
 
 
-def _getsignal(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> Any:
-    handler = wrapped(*args, **kwargs)
+@functools.wraps(_get_handler)
+def _getsignal(signalnum: int) -> Any:
+    return _as_the_app_sees_it(_get_handler(signalnum))
+
+
+def _as_the_app_sees_it(handler: object) -> object:
     return signal.SIG_DFL if isinstance(handler, _Handler) else handler
 
 
