@@ -137,7 +137,7 @@ def test_an_output_cap_that_does_not_fit_is_refused_unsent(provider, client, tra
 
 def test_every_choice_is_reserved_for(provider, client, traces):
     traces.instrument(budgets=[Budget(output_tokens=50, action="stop")])
-    with pytest.raises(BudgetExhausted):
+    with pytest.raises(BudgetExhausted, match="A call needed 60, by its prompt and its output cap"):
         ask(client, max_tokens=20, n=3)
 
 

@@ -170,11 +170,16 @@ def test_a_name_lookup_that_hangs_does_not_hang_the_app(client, traces, fragile_
     until(lambda: goes_through(client))
 
 
-def test_a_queue_that_has_grown_too_long_counts_as_an_outage(client, traces, fragile_redis, monkeypatch, caplog):
+@pytest.mark.parametrize(("slow_s", "max_queue_s", "served"), [(60, 60, 5), (0, 60, 4), (60, 0, 0)])
+def test_a_long_queue_is_an_outage_only_if_redis_is_slow_or_the_queue_has_no_end(
+    client, traces, fragile_redis, monkeypatch, caplog, slow_s, max_queue_s, served
+):
     monkeypatch.setattr(redis_store, "PATIENCE_S", 0)
+    monkeypatch.setattr(redis_store, "MAX_QUEUE_S", max_queue_s)
+    monkeypatch.setattr(link, "SLOW_S", slow_s)
     traces.instrument(budgets=[FIVE], store_url=fragile_redis.url, on_outage="refuse")
-    assert not goes_through(client)
-    assert "it answers too slowly" in warnings(caplog)[0]
+    assert sum(goes_through(client) for _ in range(5)) == served
+    assert any("it answers too slowly" in warning for warning in warnings(caplog)) == (served < 5)
 
 
 @pytest.mark.parametrize("rest", ["?no_such_option=1", "?socket_timeout=soon", "?username=nobody&password=hunter2"])

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, NamedTuple
 from opentelemetry import context as otel_context
 
 from .._core import tally as rules
-from .._core.budget import NOTHING, Amounts
+from .._core.budget import METERED, NOTHING, Amounts, shown
 from .._core.errors import BudgetExhausted
 from .._core.lock import LOCK
-from .._core.outcome import of_refusal, used_of
+from .._core.outcome import amount, of_refusal, used_of
 from .._core.report import BudgetUse
 from .._core.tally import Claim, Denial
 from .._stores.memory import PATIENCE_S
@@ -30,6 +30,7 @@ class Refusal(NamedTuple):
     use: BudgetUse
     denial: Denial
     until: float | None  # the end of the budget's window
+    expected: int  # what the first refused call was expected to use of the limit
 
     def error(self) -> BudgetExhausted:
         use = self.use
@@ -41,6 +42,10 @@ class Refusal(NamedTuple):
         message = (
             f"refused: budget {use.name!r} {why} ({use.dimension}: used {used_of(use.used, use.max, use.dimension)})"
         )
+        if self.denial.cause == "spent" and use.left and self.expected and self.denial.limit.dimension < METERED:
+            # Without this, a refusal with nothing used yet looks like a mistake.
+            need = amount(shown(self.denial.limit.dimension, self.expected), use.dimension)
+            message += f". A call needed {need}, by its prompt and its output cap"
         return BudgetExhausted(
             message, budget=use.name, per=use.per, key=use.key, dimension=use.dimension, used=use.used, max=use.max
         )
@@ -110,9 +115,10 @@ class Hold:
                 if scope.own_tally and claim.denial.cause == "reserved":
                     claim.denial = claim.denial._replace(cause="spent")  # The reservations are the turn's own.
                 limit, cause = claim.denial
-                until = claim.tally.expires if scope.budget.window else None
+                window_end = claim.tally.expires if scope.budget.window else None
+                until = window_end if cause == "spent" else self._store.clock()
                 use = scope.use(limit, claim.tally.used[limit.dimension])
-                self._refuse(scope, Refusal(use, claim.denial, until if cause == "spent" else self._store.clock()))
+                self._refuse(scope, Refusal(use, claim.denial, until, self._want[limit.dimension]))
         with LOCK:
             rules.review(self._local)
         self._note_passed()

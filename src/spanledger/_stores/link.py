@@ -21,6 +21,8 @@ from .memory import PATIENCE_S
 
 TIMEOUT_S = 1.0
 PROBE_S = 0.25
+SLOW_S = 0.1
+_SLOW_IN_A_ROW = 8
 _STALE_S = 120  # Load balancers drop an idle connection without a word, which would look like an outage.
 
 _SCRIPT = files(__package__).joinpath("budget.lua").read_text("utf-8")
@@ -34,8 +36,12 @@ class Link:
     def __init__(self, url: str, plan: str, on_back: Callable[[], None]) -> None:
         self._url, self._plan, self._on_back = url, plan, on_back
         self._run: _Run | None = None
-        self._asked_at = 0.0
+        self._asked_at, self._slow_answers = 0.0, 0
         self.down = self._said_down = self._closed = False
+
+    @property
+    def slow(self) -> bool:
+        return self._slow_answers >= _SLOW_IN_A_ROW
 
     def ask(self, keys: Sequence[str], request: Mapping[str, object]) -> list[Any] | None:
         """The script's reply, or `None` if there is none to be had."""
@@ -45,6 +51,7 @@ class Link:
             log.debug("spanledger: no answer from the budget store", exc_info=error)
             self.lose(type(error).__name__)
             return None
+        self._slow_answers = self._slow_answers + 1 if time.monotonic() - self._asked_at > SLOW_S else 0
         if self._said_down:
             self._said_down = False
             log.info("spanledger: the Redis budget store is back.")

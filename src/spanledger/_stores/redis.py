@@ -23,6 +23,7 @@ PREFIX = "spanledger:v1"
 LEASE_S = 30.0
 FORGET_S = 86400.0  # how long Redis keeps the line of a writer that has gone quiet; its spend stays in the total
 MAX_UNSYNCED = 200_000
+MAX_QUEUE_S = 60.0
 _GRACE_S = 3600  # a key outlives its window, for calls in flight and clocks that differ
 _BATCH = 100
 _STATES: tuple[State, ...] = ("warning", "exhausted")
@@ -105,7 +106,8 @@ class RedisStore(MemoryStore):
                 self._unsynced[cast(_SharedTally, claim.tally)] = None
             else:
                 drop("unsynced_budget_keys")
-        if not self._link.down and self._lane.delay_s > PATIENCE_S:
+        # A burst in a busy process queues too. Calling that an outage would lift the limits just when they matter.
+        if not self._link.down and self._lane.delay_s > (PATIENCE_S if self._link.slow else MAX_QUEUE_S):
             self._link.lose("it answers too slowly")
         return not self._link.down and self._round_trip(claims, want, judge=judge, alert=True)
 
