@@ -21,7 +21,7 @@ from .._core.lock import LOCK
 from .._core.outcome import Ending
 from .._otel.file_exporter import FileProcessor
 from .._otel.metrics import Metrics
-from .._runtime import lifecycle, state, threads, turns
+from .._runtime import lifecycle, operation, state, threads
 from .._runtime.patches import Patch, Patches
 from .._runtime.wrapping import Arguments, Keywords
 from . import destinations, sigterm
@@ -55,7 +55,7 @@ class _Run:
         atexit.register(self._exit)  # before the app's handlers and the SDK's, so that it runs after them
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._in_child)
-        turns.outermost_hooks.append(self._judge)
+        operation.outermost_hooks.append(self._judge)
         _instrument.enable()
         self._record(trace.get_tracer_provider())
         # Only now, so that a process which calls no model loads no exporter.
