@@ -23,7 +23,7 @@ LIMITS = [
     ("input_tokens", 3500, 3, 6),
     ("output_tokens", 300, 3, 6),
     ("model_calls", 3, 3, 6),
-    ("tool_calls", 5, 3, 5),
+    ("tool_calls", 4, 3, 4),
     ("tool_rounds", 2, 3, 4),
 ]
 
@@ -87,6 +87,14 @@ def test_reaching_a_limit_exactly_exhausts_nothing(provider, traces):
     assert turn.report.completed
     assert [(use.left, use.exhausted) for use in turn.report.budgets] == [(0, False)] * 3
     assert alerts(traces) == ["warning"]
+
+
+def test_of_parallel_tools_only_those_that_fit_run(provider, traces):
+    provider.script, ran = agent_script(fan=5), []
+    traces.instrument(budgets=[Budget(tool_calls=3, action="stop")])
+    with pytest.raises(BudgetExhausted):
+        agent(lambda: str(ran.append(1))).invoke(QUESTION)
+    assert len(ran) == 3
 
 
 def test_warn_at_moves_the_warning(client, traces):
