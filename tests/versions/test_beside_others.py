@@ -9,7 +9,12 @@ import spanledger
 OFFICIAL, OPENINFERENCE = "opentelemetry.instrumentation.genai", "openinference.instrumentation"
 
 
-@pytest.fixture(params=[(family, names) for family in (OFFICIAL, OPENINFERENCE) for names in ("openai", "langchain", "openai langchain")], ids=str)
+@pytest.fixture(
+    params=[
+        (family, names) for family in (OFFICIAL, OPENINFERENCE) for names in ("openai", "langchain", "openai langchain")
+    ],
+    ids=str,
+)
 def others(request, traces):
     family, names = request.param
     classes = {"openai": "OpenAIInstrumentor", "langchain": "LangChainInstrumentor"}

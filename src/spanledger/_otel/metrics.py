@@ -97,9 +97,9 @@ class Metrics:
     def _label(self, labels: dict[str, str], name: str, value: str | None) -> None:
         if value is None:
             return
-        value, seen = value[:_MAX_LABEL_LENGTH], self._values[name]
-        if value not in seen:
-            if len(seen) < MAX_LABEL_VALUES:
+        if value not in (seen := self._values[name]):
+            value = value[:_MAX_LABEL_LENGTH]
+            if value in seen or len(seen) < MAX_LABEL_VALUES:
                 seen.add(value)
             else:
                 faults.drop("label_values")

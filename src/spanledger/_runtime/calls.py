@@ -43,6 +43,7 @@ class ModelCall(Operation):
     first_chunk_at: int | None = None
     streaming = in_flight = cached = unreported = False
     _admitted = False
+    _refined: Request | None = None
     _entry: Entry | None = None
 
     def __init__(self, request: Request, site: Site) -> None:
@@ -64,8 +65,7 @@ class ModelCall(Operation):
     def refine(self, request: Request) -> None:
         """The client under a framework knows better where the call goes."""
         self.request.endpoint, self.request.model = request.endpoint, request.model or self.request.model
-        if self.open:
-            self.span.set_attributes(attributes.of_request(request))
+        self._refined = request
 
     def reserve(self, enforce: bool = True) -> Sequence[Future[None]]:
         if not self.scopes or self.hold:
@@ -178,6 +178,8 @@ class ModelCall(Operation):
             error_type = ending.error_type if ending.outcome == "failed" else None
             self.runtime.metrics.call(entry, self.request.model, seconds, error_type)
         facts = attributes.of_call(entry, self.reply)
+        if self._refined:
+            facts |= attributes.of_request(self._refined)
         facts[names.ATTEMPTS] = self.attempts.count or int(self._admitted and not self.cached)
         if self.first_chunk_at:
             facts[names.TIME_TO_FIRST_CHUNK] = (self.first_chunk_at - self.started) / 1e9
@@ -211,4 +213,4 @@ class ModelCall(Operation):
             for hook in outermost_hooks:
                 hook(ending)
         # An operation is part of a reference cycle, which must not keep the caller's prompt until a collection.
-        self.request.prompt, self.read, self._content = _NO_PROMPT, None, {}
+        self.request.prompt, self.read, self._refined, self._content = _NO_PROMPT, None, None, {}

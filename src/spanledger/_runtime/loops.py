@@ -39,7 +39,8 @@ waiting: Waiting[Wait] = Waiting(lambda: time.monotonic())
 
 def begin_call(request: Request, caller: Site, lineage: tuple[int, ...] | None = None) -> ModelCall:
     site = tree.cover(caller) if caller.above else caller
-    if caller.side or isinstance(site.parent, ModelCall):
+    lone = site.parent is None and not request.offers_tools and not waiting
+    if lone or caller.side or isinstance(site.parent, ModelCall):
         return ModelCall(request, caller)
     place = place_of(site, lineage)
     wait = _resume(request, site, place)

@@ -10,8 +10,6 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from opentelemetry import context as otel_context
-from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace import Span, SpanKind
 
@@ -115,8 +113,8 @@ class Operation(Node):
 
     def context(self, base: Context | None = None) -> Context:
         """`base`, or the context that this began in, with this operation and its span current."""
-        with_span = trace.set_span_in_context(self.span, self.site.context if base is None else base)
-        return otel_context.set_value(tree.OPERATION_KEY, self, with_span)
+        base = self.site.context if base is None else base
+        return Context({**base, tree.SPAN_KEY: self.span, tree.OPERATION_KEY: self})
 
     def inside(self, base: Context | None = None, *, loose: bool = False) -> Site:
         return Site(self.context(base), self, (self, *self.above), loose)
@@ -260,12 +258,10 @@ class Container(Operation):
 
     def __init__(self, name: str, site: Site, facts: Attributes, **options: Any) -> None:
         super().__init__(name, site, facts, **options)
-        if self.span.is_recording():
-            tree.register(self)
+        self._span_id = tree.register(self) if self.span.is_recording() else 0
 
     def _ended(self, ending: Ending) -> None:
-        if (ids := self.span.get_span_context()) != trace.get_current_span(self.site.context).get_span_context():
-            tree.release(ids.span_id)
+        tree.release(self._span_id)
 
 
 class Step(Container):

@@ -23,13 +23,15 @@ class BudgetSpanProcessor(SpanProcessor):
     __module__ = "spanledger"
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
-        with _PROCESSING:
-            if not _ours(span):
+        if not _ours(span):
+            with _PROCESSING:
                 tree.register(Host(span, tree.here(parent_context)))
 
     def on_end(self, span: ReadableSpan) -> None:
+        if _ours(span):
+            return
         with _PROCESSING:
-            if _ours(span) or span.context is None or not isinstance(host := tree.release(span.context.span_id), Host):
+            if span.context is None or not isinstance(host := tree.release(span.context.span_id), Host):
                 return
             with LOCK:
                 host.open = False

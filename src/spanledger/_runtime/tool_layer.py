@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._core.facts import ToolRequest
@@ -58,12 +58,12 @@ def read_result(tool: ToolCall, value: object) -> None:
 
 def _is_error(value: object) -> bool:
     """An exception, or a result that says so as LangChain's, Anthropic's and MCP's do."""
-    if isinstance(value, BaseException):
-        return True
+    if isinstance(value, (str, BaseException)):
+        return not isinstance(value, str)
     fields = value if isinstance(value, dict) else getattr(value, "__dict__", None)
-    if not isinstance(fields, Mapping):
+    if not isinstance(fields, dict):
         return False
     status, error = fields.get("status"), fields.get("error")
     flagged = fields.get("is_error") is True or fields.get("isError") is True
-    described = error is True or isinstance(error, BaseException) or (isinstance(error, str | dict) and bool(error))
+    described = error is True or isinstance(error, BaseException) or (isinstance(error, (str, dict)) and bool(error))
     return flagged or described or (isinstance(status, str) and status == "error")

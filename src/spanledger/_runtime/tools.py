@@ -13,7 +13,7 @@ from .._core.faults import contained, drop
 from .._core.ledger import Totals
 from .._core.lock import LOCK
 from .._core.outcome import COMPLETED, TOOL_ERROR, Ending
-from .._otel import attributes, content, names
+from .._otel import content, names
 from .._otel.attributes import Attributes
 from .hold import Hold
 from .operation import Container, Operation
@@ -87,7 +87,8 @@ class ToolRound(Operation):
                 self.tell(_count_round)
 
     def note(self, ending: Ending) -> None:
-        self.worst = max(self.worst, ending, key=lambda ending: _SEVERITY.index(ending.outcome))
+        if ending is not COMPLETED:
+            self.worst = max(self.worst, ending, key=lambda ending: _SEVERITY.index(ending.outcome))
 
     def close(self) -> None:
         """Dated at its last activity, unless a tool is still running."""
@@ -125,14 +126,10 @@ class ToolCall(Container):
         keys: Attributes | None = None,
     ) -> None:
         self.tool_name, self.call_id, self.receipts = name, call_id, Receipts()
-        facts = {
-            names.OPERATION: "execute_tool",
-            names.TOOL_NAME: name,
-            names.TOOL_TYPE: "function",
-            names.TOOL_CALL_ID: call_id,
-        }
-        options = {"number": number, "at": at, "inferred": inferred, "keys": keys}
-        super().__init__(f"execute_tool {name}", site, attributes.present(facts), **options)
+        facts = {names.OPERATION: "execute_tool", names.TOOL_NAME: name, names.TOOL_TYPE: "function"}
+        if call_id:
+            facts[names.TOOL_CALL_ID] = call_id
+        super().__init__(f"execute_tool {name}", site, facts, keys=keys, number=number, at=at, inferred=inferred)
         self._round = self.parent if isinstance(self.parent, ToolRound) else None
 
     @property
@@ -208,8 +205,7 @@ class ToolCall(Container):
                 self._round.note(ending)
                 if ending.outcome == "failed" and self.turn and self.turn.style == "agent":
                     self.turn.last = ending  # Unless the model is called again, the error is the agent's answer.
-            turn = self.turn if effects != "none" or ending.outcome == "cancelled" else None
-            while turn is not None:
-                turn.note_tool(self, effects, cut=ending.outcome == "cancelled")
-                turn = turn.parent.turn if turn.parent else None
+            cut = ending.outcome == "cancelled"
+            for turn in self.turns() if cut or effects != "none" else ():
+                turn.note_tool(self, effects, cut)
         return {}

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from opentelemetry import context as otel_context
 from opentelemetry import trace
 from opentelemetry.context import Context
+from opentelemetry.instrumentation.utils import is_instrumentation_enabled, suppress_instrumentation
 from opentelemetry.trace import Span
 
 from .._core.faults import drop
@@ -22,6 +23,13 @@ if TYPE_CHECKING:
 MAX_OPEN_SPANS = 65536
 OPERATION_KEY = otel_context.create_key("spanledger.operation")
 SIDE_KEY = otel_context.create_key("spanledger.side")  # the operation in which the calls made here are side calls
+
+# OpenTelemetry keeps these keys to itself. Knowing them saves several calls at each of our many steps.
+(SPAN_KEY,) = trace.set_span_in_context(trace.INVALID_SPAN, Context())
+_token = otel_context.attach(Context())
+with suppress_instrumentation():
+    _SUPPRESSING = frozenset(otel_context.get_current())
+otel_context.detach(_token)
 
 _MODEL_OPERATIONS = ("chat", "text_completion", "generate_content", "embeddings")
 
@@ -76,13 +84,15 @@ class Host(Node):
 _by_span_id: dict[int, Node] = {}
 
 
-def register(node: Node) -> None:
+def register(node: Node) -> int:
+    """Returns the span's id."""
     if span_id := node.span.get_span_context().span_id:
         with LOCK:
             _by_span_id.setdefault(span_id, node)
             if len(_by_span_id) > MAX_OPEN_SPANS:
                 drop("open_spans")
                 del _by_span_id[next(iter(_by_span_id))]
+    return span_id
 
 
 def release(span_id: int) -> Node | None:
@@ -90,12 +100,19 @@ def release(span_id: int) -> Node | None:
         return _by_span_id.pop(span_id, None)
 
 
+def enabled() -> bool:
+    """False inside `suppress_instrumentation()`."""
+    return _SUPPRESSING.isdisjoint(otel_context.get_current()) or is_instrumentation_enabled()
+
+
 def here(context: Context | None = None) -> Site:
     context = otel_context.get_current() if context is None else context
     parent: Operation | None = context.get(OPERATION_KEY)  # type: ignore[assignment]
-    span = trace.get_current_span(context)
-    if parent is not None and span is parent.span:
+    if parent is not None and context.get(SPAN_KEY) is parent.span:
         return Site(context, parent, (parent, *parent.above), False, context.get(SIDE_KEY) is parent)
+    if not context:
+        return Site(context)
+    span = trace.get_current_span(context)
     node = _by_span_id.get(span.get_span_context().span_id)
     if node is None and span.is_recording():
         node = Host(span, Site(context, parent, (parent, *parent.above) if parent else ()))

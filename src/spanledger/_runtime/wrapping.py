@@ -13,10 +13,10 @@ from contextlib import nullcontext
 from typing import Any
 
 from opentelemetry.context import attach, detach, get_current
-from opentelemetry.instrumentation.utils import is_instrumentation_enabled
 
 from .._core.faults import contained
 from .layers import Layer
+from .tree import enabled
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -28,7 +28,7 @@ _BEGINNING, _READING, _ENDING = contained("begin a span"), contained("read a res
 
 def begin_layer(begin: Begin, instance: object, args: Arguments, kwargs: Keywords) -> Layer[Any] | None:
     with _BEGINNING:
-        return begin(instance, args, kwargs) if is_instrumentation_enabled() else None
+        return begin(instance, args, kwargs) if enabled() else None
     return None
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
+from weakref import WeakKeyDictionary
 
 from ..._core.facts import Endpoint
 from ..wire.chat import Chat, Completions, Embeddings
@@ -15,13 +16,17 @@ from .exchange import Sdk
 # By a word in the name of one of the client's classes.
 _CLOUDS = {"Azure": "azure.ai.openai", "Bedrock": "aws.bedrock", "Vertex": "gcp.vertex_ai"}
 
+_endpoints: WeakKeyDictionary[object, tuple[object, Endpoint]] = WeakKeyDictionary()
+
 
 def _endpoint(default: str, client: Any) -> Endpoint:
-    kind: type = type(client)
-    return _endpoint_at(default, kind, str(client.base_url))
+    """Remembered by the URL object, which is slow to turn into text and is replaced when it changes."""
+    url, known = client.base_url, _endpoints.get(client)
+    if known is None or known[0] is not url:
+        known = _endpoints[client] = url, _endpoint_at(default, type(client), str(url))
+    return known[1]
 
 
-@lru_cache(maxsize=256)
 def _endpoint_at(default: str, client_type: type, base_url: str) -> Endpoint:
     names = [kind.__name__ for kind in client_type.__mro__]
     provider = next((cloud for word, cloud in _CLOUDS.items() if any(word in name for name in names)), default)

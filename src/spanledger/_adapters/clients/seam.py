@@ -10,11 +10,10 @@ import re
 import sys
 from typing import Any
 
-from opentelemetry.instrumentation.utils import is_instrumentation_enabled
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from ..._core.faults import contained
-from ..._runtime import wrapping
+from ..._runtime import tree, wrapping
 from ..._runtime.patches import Patch
 from ..._runtime.wrapping import Arguments, Keywords
 from . import queued
@@ -111,7 +110,7 @@ class _Seam:
             exchange.receive(response, stream)
         elif (poll := _POLL.match(options.url)) and (layer := queued.find(poll[1])):
             receive_poll(layer, self._sdk.routes["/responses"], response, stream)
-        elif is_instrumentation_enabled():
+        elif tree.enabled():
             self._observe_unannounced(exchange, client, options, response, stream)
 
     def _observe_unannounced(

@@ -18,10 +18,10 @@ def keys_of(*configs: object) -> dict[str, Any]:
     keys: dict[str, Any] = {}
     conversation = None
     for config in map(table, (inherited, *configs)):
-        if not config:
-            continue
         metadata, configurable = config.get("metadata"), table(config.get("configurable"))
-        metadata = metadata if isinstance(metadata, Mapping) else {}
+        metadata = metadata if isinstance(metadata, (dict, Mapping)) else {}
+        if not (metadata or configurable):
+            continue
         # Some releases copy these into the metadata of a run's children, and some do not.
         keys.update({name: value for name, value in configurable.items() if type(value) in (str, int)})
         keys.update(metadata)

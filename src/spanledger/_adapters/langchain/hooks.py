@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from opentelemetry import context as otel_context
-from opentelemetry.instrumentation.utils import is_instrumentation_enabled
 
 from ..._core.faults import contained
 from ..._runtime import tree
@@ -28,8 +27,8 @@ def argument(args: Arguments, kwargs: Keywords, position: int, name: str) -> Any
 
 def running(kind: type[Op]) -> Op | None:
     """The operation that the caller is directly in, if it is of this kind. Suppressed work is in none."""
-    operation = otel_context.get_value(tree.OPERATION_KEY)
-    return operation if isinstance(operation, kind) and is_instrumentation_enabled() else None
+    operation = otel_context.get_current().get(tree.OPERATION_KEY)
+    return operation if isinstance(operation, kind) and tree.enabled() else None
 
 
 def before(kind: type[Op], read: Callable[[Op, Any, Arguments, Keywords], None]) -> Wrapper:

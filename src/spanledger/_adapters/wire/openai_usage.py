@@ -8,7 +8,7 @@ from .values import Json, count, number, table
 
 def _first(usage: Json, *names: str) -> int | None:
     for name in names:
-        if (found := count(usage.get(name))) is not None:
+        if name in usage and (found := count(usage[name])) is not None:
             return found
     return None
 
