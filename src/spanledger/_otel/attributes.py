@@ -6,8 +6,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .._core.facts import EMBEDDINGS, PICO, Reply, Request
-from .._core.ledger import Entry, Ledger, Totals
+from .._core.facts import EMBEDDINGS, PICO, Reply, Request, Usage
+from .._core.ledger import Charge, Entry, Ledger, Totals
 from .._core.outcome import Ending, amount, explain, used_of
 from .._core.report import BudgetUse
 from . import names
@@ -20,49 +20,66 @@ def present(attributes: Attributes) -> Attributes:
 
 
 def of_request(request: Request) -> Attributes:
-    return present({
-        names.OPERATION: request.operation,
-        names.PROVIDER: request.endpoint.provider,
-        names.REQUEST_MODEL: request.model,
-        names.SERVER_ADDRESS: request.endpoint.host,
-        names.SERVER_PORT: request.endpoint.port,
-        names.REQUEST_STREAM: request.stream or None,
-        names.REQUEST_MAX_TOKENS: request.max_output,
-        names.REQUEST_CHOICES: request.choices if request.choices > 1 else None,
-        names.REQUEST_TEMPERATURE: request.temperature,
-        names.REQUEST_TOP_P: request.top_p,
-    })  # fmt: skip
+    provider, _, host, port = request.endpoint
+    attributes: Attributes = {names.OPERATION: request.operation, names.PROVIDER: provider}
+    if request.model:
+        attributes[names.REQUEST_MODEL] = request.model
+    if host:
+        attributes[names.SERVER_ADDRESS], attributes[names.SERVER_PORT] = host, port
+    if request.stream:
+        attributes[names.REQUEST_STREAM] = True
+    if request.max_output is not None:
+        attributes[names.REQUEST_MAX_TOKENS] = request.max_output
+    if request.choices > 1:
+        attributes[names.REQUEST_CHOICES] = request.choices
+    if request.temperature is not None:
+        attributes[names.REQUEST_TEMPERATURE] = request.temperature
+    if request.top_p is not None:
+        attributes[names.REQUEST_TOP_P] = request.top_p
+    return attributes
 
 
 def of_call(entry: Entry, reply: Reply) -> Attributes:
-    total = Totals()
+    attributes: Attributes = {names.USAGE_SOURCE: entry.source}
+    for name, value in (
+        (names.RESPONSE_MODEL, reply.model),
+        (names.RESPONSE_ID, reply.id),
+        (names.FINISH_REASONS, reply.finish_reasons),
+        (names.HTTP_STATUS, entry.http_status),
+        (names.REQUEST_ID, entry.request_id),
+        (names.USAGE_UNCERTAIN, entry.uncertain),
+        (names.SERVICE_TIER, entry.provider in ("openai", "azure.ai.openai") and reply.tier),
+    ):
+        if value:
+            attributes[name] = value
+    _, usage, cost = entry.charges[0] if len(entry.charges) == 1 else _added_up(entry, attributes)
+    if cost is None:
+        attributes[names.UNPRICED] = True
+    else:
+        attributes[names.COST] = cost / PICO
+    if entry.source == "estimated":
+        attributes[names.ESTIMATED_INPUT_TOKENS], attributes[names.ESTIMATED_OUTPUT_TOKENS] = usage.input, usage.output
+    elif entry.source == "provider":
+        attributes[names.INPUT_TOKENS] = usage.input
+        if entry.operation != EMBEDDINGS:
+            attributes[names.OUTPUT_TOKENS] = usage.output
+        if usage.cache_read:
+            attributes[names.CACHE_READ_TOKENS] = usage.cache_read
+        if usage.cache_write:
+            attributes[names.CACHE_WRITE_TOKENS] = usage.cache_write
+        if usage.reasoning:
+            attributes[names.REASONING_TOKENS] = usage.reasoning
+    return attributes
+
+
+def _added_up(entry: Entry, attributes: Attributes) -> Charge:
+    """For a call that billed nothing, or several parts. If those are several models', `attributes` gets each."""
+    total = Ledger()
     total.add(entry)
-    attributes = {
-        names.USAGE_SOURCE: entry.source,
-        names.COST: None if total.unpriced_calls else (total.cost or 0) / PICO,
-        names.UNPRICED: bool(total.unpriced_calls) or None,
-        names.RESPONSE_MODEL: reply.model,
-        names.RESPONSE_ID: reply.id,
-        names.FINISH_REASONS: reply.finish_reasons or None,
-        names.HTTP_STATUS: entry.http_status,
-        names.REQUEST_ID: entry.request_id,
-        names.USAGE_UNCERTAIN: entry.uncertain or None,
-        names.SERVICE_TIER: reply.tier if entry.provider in ("openai", "azure.ai.openai") else None,
-    }
-    if entry.source == "provider":
-        attributes[names.INPUT_TOKENS] = total.input
-        attributes[names.OUTPUT_TOKENS] = None if entry.operation == EMBEDDINGS else total.output
-        attributes[names.CACHE_READ_TOKENS] = total.cache_read or None
-        attributes[names.CACHE_WRITE_TOKENS] = total.cache_write or None
-        attributes[names.REASONING_TOKENS] = total.reasoning or None
-    elif entry.source == "estimated":
-        attributes[names.ESTIMATED_INPUT_TOKENS] = sum(charge.usage.input for charge in entry.charges)
-        attributes[names.ESTIMATED_OUTPUT_TOKENS] = sum(charge.usage.output for charge in entry.charges)
-    if len(entry.charges) > 1 and len({charge.model for charge in entry.charges}) > 1:
-        parts = Ledger()
-        parts.add(entry)
-        attributes[names.USAGE_BY_MODEL] = by_model(parts.by_model)
-    return present(attributes)
+    if len(total.by_model) > 1:
+        attributes[names.USAGE_BY_MODEL] = by_model(total.by_model)
+    usage = Usage(total.input, total.output, total.cache_read, total.cache_write, reasoning=total.reasoning)
+    return Charge("", usage, None if total.unpriced_calls else total.cost or 0)
 
 
 def of_totals(totals: Totals) -> Attributes:

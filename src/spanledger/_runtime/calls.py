@@ -88,7 +88,8 @@ class ModelCall(Operation):
         with LOCK:
             if not self._admitted and self.open:
                 self._admitted = self.in_flight = True
-                self.tell(lambda totals: totals.begin_call(self._counts))
+                if self.above:
+                    self.tell(lambda totals: totals.begin_call(self._counts))
 
     def usage_missing(self, response: object) -> UsageMissing:
         message = f"the call to {self.request.model!r} reported no usage, and SPANLEDGER_REQUIRE_USAGE is on"

@@ -60,7 +60,7 @@ class Chat(Api):
 
     def reply(self) -> Reply:
         reply = self._reply
-        reply.finish_reasons = [reason for _, reason in sorted(self._finishes.items()) if reason]
+        reply.finish_reasons = list(filter(None, map(self._finishes.get, sorted(self._finishes))))
         reply.complete |= bool(self._finishes) and all(self._finishes.values())
         if "error" in reply.finish_reasons:
             reply.error = "provider_error"

@@ -5,6 +5,11 @@ from __future__ import annotations
 from ..._core.facts import PICO, Reply, Usage
 from .values import Json, count, number, table
 
+_OPENAI_KEYS = {"total_tokens"} | {
+    f"{part}_tokens{more}" for part in ("prompt", "completion", "input", "output") for more in ("", "_details")
+}
+_CACHE_HIT_KEYS = ("prompt_cache_hit_tokens", "cached_tokens", "cache_read_input_tokens", "num_cached_tokens")
+
 
 def _first(usage: Json, *names: str) -> int | None:
     for name in names:
@@ -28,19 +33,20 @@ def read_usage(reply: Reply, usage: Json, *, output_expected: bool = True) -> No
         return
     read = table(usage.get("prompt_tokens_details") or usage.get("input_tokens_details"))
     wrote = table(usage.get("completion_tokens_details") or usage.get("output_tokens_details"))
-    cached = count(read.get("cached_tokens")) or _first(
-        usage, "prompt_cache_hit_tokens", "cached_tokens", "cache_read_input_tokens", "num_cached_tokens"
-    )
-    cache_write = _first(read, "cache_write_tokens", "cache_creation_tokens") or count(
-        usage.get("cache_creation_input_tokens")
-    )
+    cached = count(read.get("cached_tokens"))
+    cache_write = _first(read, "cache_write_tokens", "cache_creation_tokens")
+    reasoning = count(wrote.get("reasoning_tokens"))
+    if not usage.keys() <= _OPENAI_KEYS:
+        cached = cached or _first(usage, *_CACHE_HIT_KEYS)
+        cache_write = cache_write or count(usage.get("cache_creation_input_tokens"))
+        reasoning = reasoning or count(usage.get("reasoning_tokens"))
     reply.usage = [
         Usage(
             input=given or 0,
             output=written or 0,
             cache_read=cached or 0,
             cache_write=cache_write or 0,
-            reasoning=count(wrote.get("reasoning_tokens")) or count(usage.get("reasoning_tokens")) or 0,
+            reasoning=reasoning or 0,
             input_audio=count(read.get("audio_tokens")) or 0,
             output_audio=count(wrote.get("audio_tokens")) or 0,
             stated_cost=_stated_cost(usage) if "cost" in usage else None,

@@ -51,6 +51,9 @@ def count(value: object) -> int | None:
 
 def overwrite(known: dict[str, Any], update: Json, nested: bool = True) -> None:
     """Streams repeat their usage, whole or in part. The latest value of each field stands."""
+    if not known:
+        known.update(update)
+        return
     for name, value in update.items():
         if nested and isinstance(value, dict) and isinstance(known.get(name), dict):
             overwrite(known[name], value, nested=False)
