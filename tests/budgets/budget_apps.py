@@ -7,6 +7,7 @@ from contextvars import copy_context
 from datetime import datetime
 
 from budget_redis import DEADLINE_S, until
+from calling import client_of
 from scripted_provider import Reply
 
 import spanledger
@@ -53,7 +54,9 @@ def tool_loop(client, search=lambda: "found", messages=None, **options):
 def model(name="gpt-4o", **options):
     from langchain_openai import ChatOpenAI
 
-    return ChatOpenAI(model=name, max_retries=0, **options)
+    # By default it shares one async client among all models, whose connections would outlive a test's event loop.
+    http = client_of("openai", is_async=True)._client
+    return ChatOpenAI(**{"model": name, "max_retries": 0, "http_async_client": http, **options})
 
 
 def as_tool(search):

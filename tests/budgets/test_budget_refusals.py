@@ -6,7 +6,8 @@ from contextlib import suppress
 
 import pytest
 from budget_apps import HELLO, QUESTION, agent, alerts, as_tool, ask, goes_through, model, tool_loop
-from langchain.agents.middleware import ModelFallbackMiddleware, ModelRetryMiddleware, ToolRetryMiddleware
+from langchain.agents import middleware
+from langchain.agents.middleware import ModelFallbackMiddleware, ToolRetryMiddleware
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
 from langgraph.types import RetryPolicy
@@ -48,12 +49,18 @@ def swallowing():
     return search
 
 
+def model_retry():
+    if not hasattr(middleware, "ModelRetryMiddleware"):
+        pytest.skip("this release of LangChain has no ModelRetryMiddleware")
+    return middleware.ModelRetryMiddleware(initial_delay=0)
+
+
 GUARDS = {
     "with_retry on the model": lambda: graph(lambda tools: plain(tools).with_retry(**AT_ONCE)),
     "with_retry on the agent": lambda: agent().with_retry(**AT_ONCE),
     "with_fallbacks on the model": lambda: graph(lambda tools: plain(tools).with_fallbacks([model("gpt-4o-mini")])),
     "with_fallbacks on the agent": lambda: agent().with_fallbacks([agent()]),
-    "ModelRetryMiddleware": lambda: agent(middleware=[ModelRetryMiddleware(initial_delay=0)]),
+    "ModelRetryMiddleware": lambda: agent(middleware=[model_retry()]),
     "ModelFallbackMiddleware": lambda: agent(middleware=[ModelFallbackMiddleware(model("gpt-4o-mini"))]),
     "ToolRetryMiddleware": lambda: agent(delegating(), middleware=[ToolRetryMiddleware(initial_delay=0)]),
     "RetryPolicy": lambda: graph(plain, retry_policy=RetryPolicy(initial_interval=0, jitter=False, retry_on=Exception)),

@@ -6,6 +6,7 @@ import random
 import threading
 from contextlib import suppress
 
+import httpx  # Older clients let its error out of a cut stream.
 import openai
 import pytest
 from budget_apps import ask, model
@@ -98,7 +99,7 @@ def test_nothing_stays_reserved_after_errors_cancellations_and_dropped_streams(p
                     await asyncio.wait([task], timeout=cancel_after)
                     task.cancel()
             for task in tasks:
-                with suppress(asyncio.CancelledError, BudgetExhausted, openai.OpenAIError):
+                with suppress(asyncio.CancelledError, BudgetExhausted, openai.OpenAIError, httpx.TransportError):
                     await task
 
     async def main(llm):

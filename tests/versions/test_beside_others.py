@@ -1,5 +1,8 @@
 """Beside the real instrumentors of the same libraries. `make test-versions` installs them."""
 
+import importlib
+import importlib.util
+
 import pytest
 from calling import MESSAGES
 from scripted_provider import agent_script
@@ -7,6 +10,8 @@ from scripted_provider import agent_script
 import spanledger
 
 OFFICIAL, OPENINFERENCE = "opentelemetry.instrumentation.genai", "openinference.instrumentation"
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("openinference"), reason="needs the other instrumentors")
 
 
 @pytest.fixture(
@@ -18,7 +23,7 @@ OFFICIAL, OPENINFERENCE = "opentelemetry.instrumentation.genai", "openinference.
 def others(request, traces):
     family, names = request.param
     classes = {"openai": "OpenAIInstrumentor", "langchain": "LangChainInstrumentor"}
-    found = [getattr(pytest.importorskip(f"{family}.{name}"), classes[name])() for name in names.split()]
+    found = [getattr(importlib.import_module(f"{family}.{name}"), classes[name])() for name in names.split()]
     for other in found:
         other.instrument(tracer_provider=traces.tracer_provider)
     yield
