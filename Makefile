@@ -20,7 +20,7 @@ bench: .venv/demo.installed
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/scale.py
 
-# Builds the Collector and Jaeger the first time, which needs Go: see docs/architecture.md.
+# Builds the Collector and Jaeger the first time, which needs Go: see docs/jaeger.md.
 test-stack: .venv/test.installed
 	sh tests/stack/install.sh
 	$(BIN)/pytest tests/stack $(ARGS)

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable
 from typing import Generic, NamedTuple, TypeVar
 
-MAX_WAITS = 4096
+MAX_WAITS = 2048
 IDLE_S = 600
 
 T = TypeVar("T", bound=Hashable)
