@@ -15,7 +15,7 @@ from opentelemetry.trace import TracerProvider
 
 from ._adapters import langchain
 from ._adapters.clients import sdks, seam
-from ._config.settings import load
+from ._config.settings import is_disabled, load
 from ._core.budget import Budget
 from ._core.faults import contained
 from ._core.lock import LOCK
@@ -155,9 +155,8 @@ def instrument(
 
 def enable() -> None:
     """With the settings that are in force."""
-    disabled = os.environ.get("OTEL_PYTHON_DISABLED_INSTRUMENTATIONS", "").lower().replace(" ", "").split(",")
     for kind in INSTRUMENTORS:
-        if not kind().is_instrumented_by_opentelemetry and f"spanledger_{kind.library}" not in disabled:
+        if not kind().is_instrumented_by_opentelemetry and not is_disabled(kind.library):
             kind().instrument()
     if foreign.traced_libraries:
         _start()

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from decimal import Decimal
 from importlib import metadata
 
-from .._config.settings import CONFIG, Settings, load
+from .._config.settings import CONFIG, Settings, is_disabled, load
 from .._config.values import hide_password
 from .._core.budget import DIMENSIONS, Budget
 from .._report.page import Page, Terminal
@@ -81,14 +81,13 @@ def _options(settings: Settings, config: str | None) -> Iterator[str]:
 
 
 def _clients() -> Iterator[str]:
-    disabled = os.environ.get("OTEL_PYTHON_DISABLED_INSTRUMENTATIONS", "").lower().replace(" ", "").split(",")
     for package, library in _CLIENTS.items():
         try:
             version = metadata.version(package)
         except metadata.PackageNotFoundError:
             yield f"{package}: not installed"
         else:
-            off = f"spanledger_{library}" in disabled
+            off = is_disabled(library)
             yield f"{package}: {version}" + ", turned off by OTEL_PYTHON_DISABLED_INSTRUMENTATIONS" * off
 
 

@@ -60,6 +60,12 @@ def load(environ: Mapping[str, str] = os.environ, **arguments: Any) -> tuple[Set
     return reader.settings, reader.problems
 
 
+def is_disabled(library: str) -> bool:
+    """Whether OpenTelemetry's standard variable turns our instrumentor of `library` off."""
+    disabled = os.environ.get("OTEL_PYTHON_DISABLED_INSTRUMENTATIONS", "").lower().replace(" ", "").split(",")
+    return f"spanledger_{library}" in disabled
+
+
 class _Reader:
     def __init__(self) -> None:
         self.settings = Settings()

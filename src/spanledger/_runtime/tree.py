@@ -47,10 +47,6 @@ class Node:
     def changed(self) -> None:
         """Called under the lock, after `totals` or `exhausted` changed."""
 
-    @property
-    def root(self) -> Node:
-        return self.above[-1] if self.above else self
-
 
 class Site(NamedTuple):
     """Where a new operation stands."""
