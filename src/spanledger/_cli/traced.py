@@ -105,7 +105,7 @@ class _Run:
         """Other libraries' locks are still held at this point, so the rest waits for the child's first span."""
         self.providers = self.providers.afresh()
         if runtime := state.existing():
-            runtime.spans._bound = None  # so that it calls the provider hooks again
+            runtime.spans.announce_again()
 
     def _send_the_rest(self) -> None:
         self.providers.send_the_rest()

@@ -73,6 +73,7 @@ class Request:
     model: str | None
     prompt: Prompt
     stream: bool = False
+    answers_in: Callable[[object], Answers] = lambda messages: {}  # Only a call inside a turn is asked.
     max_output: int | None = None
     choices: int = 1
     temperature: float | None = None
@@ -81,7 +82,6 @@ class Request:
     offers_tools: bool = False
     forces_tool: bool = False
     continues: bool = False  # the server holds the history, so the prompt is only what is new
-    answers: Answers = field(default_factory=dict)
     keys: Mapping[str, Any] | None = None
 
 

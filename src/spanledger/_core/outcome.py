@@ -51,6 +51,7 @@ def cancelled(error_type: str) -> Ending:
 
 COMPLETED = Ending("completed")
 SUSPENDED = Ending("suspended")
+UNANSWERED = incomplete("tool_calls_unanswered")
 ABANDONED = cancelled("stream_abandoned")
 SHUTDOWN = cancelled("shutdown")
 ENDED_EARLY = failed("stream_ended_early", "connection", retryable=True)

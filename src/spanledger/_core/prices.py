@@ -66,14 +66,15 @@ class _Card:
         for rates in self._tiers:
             if usage.input > rates.above:
                 break
-        return (
-            (usage.input - usage.cache_read - usage.cache_write) * rates.input
-            + usage.cache_read * rates.cache_read
-            + (usage.cache_write - usage.cache_write_1h) * rates.cache_write
-            + usage.cache_write_1h * rates.cache_write_1h
-            + (usage.output - usage.reasoning) * rates.output
-            + usage.reasoning * rates.reasoning
-        )
+        cost = usage.input * rates.input + usage.output * rates.output
+        if usage.cache_read or usage.cache_write or usage.reasoning:
+            cost += (
+                usage.cache_read * (rates.cache_read - rates.input)
+                + usage.cache_write * (rates.cache_write - rates.input)
+                + usage.cache_write_1h * (rates.cache_write_1h - rates.cache_write)
+                + usage.reasoning * (rates.reasoning - rates.output)
+            )
+        return cost
 
     def _cost_by_library(self, usage: Usage) -> int:
         import genai_prices

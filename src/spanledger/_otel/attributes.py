@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._core.facts import EMBEDDINGS, PICO, Reply, Request, Usage
-from .._core.ledger import Charge, Entry, Ledger, Totals
+from .._core.ledger import Entry, Ledger, Totals
 from .._core.outcome import Ending, amount, explain, used_of
 from .._core.report import BudgetUse
 from . import names
@@ -41,25 +41,34 @@ def of_request(request: Request) -> Attributes:
 
 def of_call(entry: Entry, reply: Reply) -> Attributes:
     attributes: Attributes = {names.USAGE_SOURCE: entry.source}
-    for name, value in (
-        (names.RESPONSE_MODEL, reply.model),
-        (names.RESPONSE_ID, reply.id),
-        (names.FINISH_REASONS, reply.finish_reasons),
-        (names.HTTP_STATUS, entry.http_status),
-        (names.REQUEST_ID, entry.request_id),
-        (names.USAGE_UNCERTAIN, entry.uncertain),
-        (names.SERVICE_TIER, entry.provider in ("openai", "azure.ai.openai") and reply.tier),
-    ):
-        if value:
-            attributes[name] = value
-    _, usage, cost = entry.charges[0] if len(entry.charges) == 1 else _added_up(entry, attributes)
+    if reply.model:
+        attributes[names.RESPONSE_MODEL] = reply.model
+    if reply.id:
+        attributes[names.RESPONSE_ID] = reply.id
+    if reply.finish_reasons:
+        attributes[names.FINISH_REASONS] = reply.finish_reasons
+    if reply.tier and entry.provider in ("openai", "azure.ai.openai"):
+        attributes[names.SERVICE_TIER] = reply.tier
+    if entry.http_status:
+        attributes[names.HTTP_STATUS] = entry.http_status
+    if entry.request_id:
+        attributes[names.REQUEST_ID] = entry.request_id
+    if entry.uncertain:
+        attributes[names.USAGE_UNCERTAIN] = True
+    if len(entry.charges) == 1:
+        _, usage, cost = entry.charges[0]
+    else:  # It billed nothing, or several parts.
+        total = Ledger()
+        total.add(entry)
+        usage = Usage(total.input, total.output, total.cache_read, total.cache_write, reasoning=total.reasoning)
+        cost = None if total.unpriced_calls else total.cost or 0
+        if len(total.by_model) > 1:
+            attributes[names.USAGE_BY_MODEL] = by_model(total.by_model)
     if cost is None:
         attributes[names.UNPRICED] = True
     else:
         attributes[names.COST] = cost / PICO
-    if entry.source == "estimated":
-        attributes[names.ESTIMATED_INPUT_TOKENS], attributes[names.ESTIMATED_OUTPUT_TOKENS] = usage.input, usage.output
-    elif entry.source == "provider":
+    if entry.source == "provider":
         attributes[names.INPUT_TOKENS] = usage.input
         if entry.operation != EMBEDDINGS:
             attributes[names.OUTPUT_TOKENS] = usage.output
@@ -69,17 +78,9 @@ def of_call(entry: Entry, reply: Reply) -> Attributes:
             attributes[names.CACHE_WRITE_TOKENS] = usage.cache_write
         if usage.reasoning:
             attributes[names.REASONING_TOKENS] = usage.reasoning
+    elif entry.source == "estimated":
+        attributes[names.ESTIMATED_INPUT_TOKENS], attributes[names.ESTIMATED_OUTPUT_TOKENS] = usage.input, usage.output
     return attributes
-
-
-def _added_up(entry: Entry, attributes: Attributes) -> Charge:
-    """For a call that billed nothing, or several parts. If those are several models', `attributes` gets each."""
-    total = Ledger()
-    total.add(entry)
-    if len(total.by_model) > 1:
-        attributes[names.USAGE_BY_MODEL] = by_model(total.by_model)
-    usage = Usage(total.input, total.output, total.cache_read, total.cache_write, reasoning=total.reasoning)
-    return Charge("", usage, None if total.unpriced_calls else total.cost or 0)
 
 
 def of_totals(totals: Totals) -> Attributes:
@@ -113,14 +114,11 @@ def by_model(models: Mapping[str, Totals]) -> str:
     return json.dumps(rows, separators=(",", ":"), sort_keys=True)
 
 
-def of_ending(ending: Ending) -> Attributes:
-    if ending.failure is None:
-        return {names.OUTCOME: ending.outcome}
+def of_failure(ending: Ending) -> Attributes:
     return present({
-        names.OUTCOME: ending.outcome,
         names.ERROR_TYPE: ending.error_type,
         names.FAILURE_REASON: ending.reason,
-        names.FAILURE_FACTS: ending.failure.to_json(),
+        names.FAILURE_FACTS: ending.failure and ending.failure.to_json(),
     })  # fmt: skip
 
 

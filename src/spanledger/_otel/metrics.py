@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 
 from opentelemetry import metrics
 from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation
@@ -22,6 +23,8 @@ _TOKEN_BUCKETS = [4**power for power in range(14)]
 _SECOND_BUCKETS = [0.01 * 2**power for power in range(14)]
 _RECORDING = faults.contained("record a metric")
 
+_Labels = dict[str, str]
+
 
 class Metrics:
     """Records under the lock, so that a fork never copies one of the SDK's own locks while we hold it."""
@@ -29,6 +32,7 @@ class Metrics:
     def __init__(self, provider: MeterProvider | None) -> None:
         self._given = provider
         self._values: defaultdict[str, set[str]] = defaultdict(set)
+        self._labels = lru_cache(MAX_LABEL_VALUES)(self._find_labels)
         meter = metrics.get_meter(names.SCOPE, meter_provider=provider)
         self._tokens = meter.create_histogram(
             names.TOKEN_USAGE_METRIC, "{token}", "Tokens used", explicit_bucket_boundaries_advisory=_TOKEN_BUCKETS
@@ -54,28 +58,28 @@ class Metrics:
     def call(self, entry: Entry, requested: str | None, seconds: float | None, error_type: str | None) -> None:
         """`seconds` is `None` for a call whose own instrumentor records the conventions' histograms."""
         with _RECORDING, LOCK:
-            labels = {names.OPERATION: entry.operation}
-            self._label(labels, names.PROVIDER, entry.provider)
-            self._label(labels, names.REQUEST_MODEL, requested)
+            labels = None
             for model, usage, cost in entry.charges:
-                self._label(labels, names.RESPONSE_MODEL, model)
+                labels, of_input, of_output = self._labels(entry.operation, entry.provider, requested, model)
                 if entry.source == "estimated":
                     self._inexact.add(1, {**labels, names.INEXACT: "estimated"})
                 elif seconds is not None:
-                    self._tokens.record(usage.input, {**labels, names.TOKEN_TYPE: "input"})
+                    self._tokens.record(usage.input, of_input)
                     if entry.operation != EMBEDDINGS:
-                        self._tokens.record(usage.output, {**labels, names.TOKEN_TYPE: "output"})
+                        self._tokens.record(usage.output, of_output)
                 if cost is None:
                     self._inexact.add(1, {**labels, names.INEXACT: "unpriced"})
                 else:
-                    self._cost.add(cost / PICO, dict(labels))
+                    self._cost.add(cost / PICO, labels)
             if seconds is not None:
-                self._label(labels, names.ERROR_TYPE, error_type)
+                labels = labels or self._labels(entry.operation, entry.provider, requested, None)[0]
+                if error_type:
+                    self._label(labels := dict(labels), names.ERROR_TYPE, error_type)
                 self._duration.record(seconds, labels)
 
     def turn(self, ending: Ending) -> None:
         with _RECORDING, LOCK:
-            labels: dict[str, str] = {names.OUTCOME: ending.outcome}
+            labels: _Labels = {names.OUTCOME: ending.outcome}
             self._label(labels, names.FAILURE_REASON, ending.reason)
             self._turns.add(1, labels)
 
@@ -94,7 +98,17 @@ class Metrics:
             for instrument in [key for key in sums if key.instrumentation_scope.name == names.SCOPE]:
                 del sums[instrument]
 
-    def _label(self, labels: dict[str, str], name: str, value: str | None) -> None:
+    def _find_labels(
+        self, operation: str, provider: str | None, requested: str | None, model: str | None
+    ) -> tuple[_Labels, _Labels, _Labels]:
+        """Those of a call, of its input and of its output."""
+        labels = {names.OPERATION: operation}
+        self._label(labels, names.PROVIDER, provider)
+        self._label(labels, names.REQUEST_MODEL, requested)
+        self._label(labels, names.RESPONSE_MODEL, model)
+        return labels, {**labels, names.TOKEN_TYPE: "input"}, {**labels, names.TOKEN_TYPE: "output"}
+
+    def _label(self, labels: _Labels, name: str, value: str | None) -> None:
         if value is None:
             return
         if value not in (seen := self._values[name]):

@@ -32,11 +32,15 @@ class Spans:
         self.announce(provider)
         self._tracer, self._bound = provider.get_tracer(names.SCOPE), provider
 
+    def announce_again(self) -> None:
+        """Before the next span."""
+        self._bound = None
+
     def start(
         self, name: str, context: Context, facts: Attributes, at: int | None = None, kind: SpanKind = SpanKind.INTERNAL
     ) -> Span:
         with _STARTING:
-            if (provider := self.provider) is not self._bound:
+            if (provider := self._given or trace.get_tracer_provider()) is not self._bound:
                 self._bind(provider)
             return self._tracer.start_span(name, context, kind, facts, start_time=at)
         return NonRecordingSpan(trace.get_current_span(context).get_span_context())

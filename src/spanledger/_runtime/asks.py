@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from .._core.facts import Answers, ToolRequest
 from .._core.outcome import COMPLETED, TOOL_ERROR, Ending
@@ -20,15 +20,27 @@ class Ask:
     def __init__(self, turn: Turn, site: Site, requests: Sequence[ToolRequest], *, forced: bool = False) -> None:
         self.turn, self.requests, self.forced = turn, requests, forced
         self._site, self._asked_at = site, time.time_ns()
+        self.ids = [request.id for request in requests]
         self._lock = threading.RLock()
         self._claimed: set[int] = set()
         self._charged = False
         # A graph can run one reply's tools in several nodes. Each gets a span for the round, which counts once.
         self._rounds: dict[Operation | None, ToolRound] = {}
 
+    @classmethod
+    def unseen(
+        cls, turn: Turn, site: Site, request: ToolRequest, siblings: Callable[[], Sequence[ToolRequest]] | None
+    ) -> Ask:
+        """For a tool whose reply we did not see, as after a pause. `siblings` gives all the calls of that reply."""
+        return cls(turn, turn.inside(site.context), (siblings() if siblings else None) or [request])
+
     @property
     def untouched(self) -> bool:
         return not self._claimed
+
+    @property
+    def all_seen(self) -> bool:
+        return len(self._claimed) == len(self.requests)
 
     @property
     def busy(self) -> bool:
@@ -56,10 +68,11 @@ class Ask:
         requests, claimed = self.requests, self._claimed
         if not call_id:
             return next((n for n, request in enumerate(requests) if request.name == name and n not in claimed), None)
-        found = [n for n, request in enumerate(requests) if request.id == call_id]
-        if len(found) > 1:  # Some servers give every call of a reply the same id.
-            found.sort(key=lambda n: (requests[n].name != name, n in claimed))
-        return found[0] if found else None
+        if self.ids.count(call_id) < 2:
+            return self.ids.index(call_id) if call_id in self.ids else None
+        # Some servers give every call of a reply the same id.
+        found = (n for n, id_ in enumerate(self.ids) if id_ == call_id)
+        return min(found, key=lambda n: (requests[n].name != name, n in claimed))
 
     def run(self, name: str, call_id: str | None, caller: Site, keys: Attributes | None, *, real: bool) -> ToolCall:
         """The span of a call that we see run, or, if not `real`, see turned down.

@@ -26,7 +26,7 @@ class Meter:
         """The metered part of a reservation. Nothing that will be billed is expected to be 0."""
         output = 0 if self._request.operation == EMBEDDINGS else max(1, self._memory.output_tokens(self._request))
         usage = Usage(self._input_tokens(), output)
-        cost = self._cost(usage, Reply(tier=self._request.tier))
+        cost = self._charge(usage, Reply(tier=self._request.tier)).cost
         return (1 if cost is None else -(-cost * NANO // PICO), usage.input + output, usage.input, output)
 
     def reported(self, reply: Reply) -> list[Charge]:
@@ -56,15 +56,11 @@ class Meter:
         return 1
 
     def _charge(self, usage: Usage, reply: Reply) -> Charge:
-        return Charge(usage.model or reply.model or self._request.model or "unknown", usage, self._cost(usage, reply))
-
-    def _cost(self, usage: Usage, reply: Reply) -> int | None:
-        request = self._request
+        request, model, cost = self._request, usage.model or reply.model, None
         with _PRICING:
-            model = usage.model or reply.model
-            requested = request.model if usage.model in (None, reply.model) else None
-            return self._prices.cost(usage, request.endpoint, model, requested, reply.tier, reply.speed)
-        return None
+            requested = request.model if model == reply.model else None
+            cost = self._prices.cost(usage, request.endpoint, model, requested, reply.tier, reply.speed)
+        return Charge(model or request.model or "unknown", usage, cost)
 
 
 def spent(entry: Entry, scopes: Sequence[Scope]) -> Amounts:

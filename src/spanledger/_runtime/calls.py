@@ -41,26 +41,25 @@ class ModelCall(Operation):
     client_ending: Ending | None = None  # how the client's part failed, under a framework that owns the call
     on_end: Callable[[ModelCall], None] | None = None
     first_chunk_at: int | None = None
-    streaming = in_flight = cached = unreported = False
+    reply = Reply()  # until the call ends
+    streaming = in_flight = cached = False
     _admitted = False
+    _counts = True
+    _content: Attributes | None = None
     _refined: Request | None = None
     _entry: Entry | None = None
 
     def __init__(self, request: Request, site: Site) -> None:
         name = f"{request.operation} {request.model}" if request.model else request.operation
-        super().__init__(name, site, attributes.of_request(request), keys=request.keys)
-        self.request, self.reply, self.attempts = request, Reply(), Attempts()
-        self.side = self.side or request.operation == EMBEDDINGS
-        self._counts = request.operation != EMBEDDINGS
+        self._announced = attributes.of_request(request)
+        super().__init__(name, site, self._announced, keys=request.keys)
+        self.request, self.attempts = request, Attempts()
         self._meter = billing.Meter(request, self.runtime.prices, self.turn.estimator if self.turn else None)
-        self._content: Attributes = {}
-        if self.wants_content:
+        if request.operation == EMBEDDINGS:
+            self.side, self._counts = True, False
+        if self.runtime.captures:
             with _CAPTURING:
                 self._content = content.of_prompt(request.prompt)
-
-    @property
-    def wants_content(self) -> bool:
-        return self.runtime.settings.content != "no_content"
 
     def refine(self, request: Request) -> None:
         """The client under a framework knows better where the call goes."""
@@ -91,9 +90,9 @@ class ModelCall(Operation):
                 if self.above:
                     self.tell(lambda totals: totals.begin_call(self._counts))
 
-    def usage_missing(self, response: object) -> UsageMissing:
+    def objection(self, result: object) -> UsageMissing:
         message = f"the call to {self.request.model!r} reported no usage, and SPANLEDGER_REQUIRE_USAGE is on"
-        return UsageMissing(message, response=response, report=self.home.report())
+        return UsageMissing(message, response=result, report=self.home.report())
 
     def report(self, ending: Ending | None = None) -> Report:
         if self._entry and not self.totals.has_calls:
@@ -125,11 +124,11 @@ class ModelCall(Operation):
         if result is ABANDONED and self.client_ending is COMPLETED:
             result = replied  # The framework's stream was dropped after the provider's had ended.
         if self.runtime.settings.require_usage and self._lacks_usage(reply) and error is None and reply.complete:
-            self.unreported, result = True, outcome.of_refusal(UsageMissing(""))
+            self.objects, result = True, outcome.of_refusal(UsageMissing(""))
             for turn in () if self.site.loose else self.turns():
                 turn.usage_missing = True
                 turn.mark(result)
-        return self.attempts.explain(result)
+        return self.attempts.explain(result) if result.failure else result
 
     def _lacks_usage(self, reply: Reply) -> bool:
         return not (reply.usage and reply.final_usage) and not self.cached and not reply.error
@@ -180,11 +179,11 @@ class ModelCall(Operation):
             self.runtime.metrics.call(entry, self.request.model, seconds, error_type)
         facts = attributes.of_call(entry, self.reply)
         if self._refined:
-            facts |= attributes.of_request(self._refined)
+            facts.update(attributes.of_request(self._refined).items() - self._announced.items())
         facts[names.ATTEMPTS] = self.attempts.count or int(self._admitted and not self.cached)
         if self.first_chunk_at:
             facts[names.TIME_TO_FIRST_CHUNK] = (self.first_chunk_at - self.started) / 1e9
-        if self.wants_content:
+        if self.runtime.captures:
             with _CAPTURING:
                 facts |= self._capture(facts)
         return facts
@@ -198,7 +197,7 @@ class ModelCall(Operation):
         totals.has_calls = True
 
     def _capture(self, facts: Attributes) -> Attributes:
-        captured, mode = self._content | content.of_reply(self.reply), self.runtime.settings.content
+        captured, mode = (self._content or {}) | content.of_reply(self.reply), self.runtime.settings.content
         if mode in content.IN_EVENTS:
             content.emit(attributes.of_request(self.request) | facts | captured, self.context())
         return content.for_span(captured) if mode in content.ON_SPANS else {}
@@ -213,5 +212,6 @@ class ModelCall(Operation):
         if self.turn is None and ending.outcome == "incomplete":  # A failure raised, so the app has dealt with it.
             for hook in outermost_hooks:
                 hook(ending)
-        # An operation is part of a reference cycle, which must not keep the caller's prompt until a collection.
-        self.request.prompt, self.read, self._refined, self._content = _NO_PROMPT, None, None, {}
+        # A context or a stream can keep the call for long, but must not keep the caller's prompt.
+        self.request.prompt, self.read = _NO_PROMPT, None
+        self._refined = self._content = None

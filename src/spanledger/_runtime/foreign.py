@@ -39,14 +39,10 @@ class _ForeignCall(Operation):
     kind = "model_call"
 
     def __init__(self, host: Host) -> None:
-        self._host = host
-        super().__init__(str(getattr(host.span, "name", "")), host.site, {})
+        super().__init__(str(getattr(host.span, "name", "")), host.site, {}, span=host.span)
         unfinished.pop(self)
         if self.parent:
             self.parent.running.pop(self)
-
-    def _start_span(self, facts: object) -> Any:
-        return self._host.span
 
 
 def charge(host: Host, span: ReadableSpan) -> None:

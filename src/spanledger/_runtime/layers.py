@@ -27,25 +27,28 @@ _ADMITTING = contained("check a budget")
 
 
 class Layer(Generic[Op]):
-    def __init__(self, operation: Op, *, owner: bool = True) -> None:
-        self.operation, self.owner = operation, owner
-        self.context: Context = operation.context() if owner else otel_context.get_current()
+    owner = False
+    context: Context | None = None  # what to attach around the wrapped function
+    reads_items = False
+
+    def __init__(self, operation: Op) -> None:
+        """For the layer that begins `operation`. One that joins it only sets `self.operation`."""
+        self.operation, self.owner, self.context = operation, True, operation.context()
 
     def admit(self) -> None:
-        """Raises the refusal, if the budgets refuse."""
-        if self.owner:
-            for ready in self._reserve() if self.operation.scopes else ():
+        """Raises the refusal, if the budgets refuse. Only for the owner."""
+        if self.operation.scopes:
+            for ready in self._reserve():
                 ready.result()
-            self._check()
+        self._check()
 
     async def admit_async(self) -> None:
-        if self.owner:
-            for ready in self._reserve() if self.operation.scopes else ():
-                if running_loop():
-                    await asyncio.wrap_future(ready)
-                else:
-                    ready.result()
-            self._check()
+        for ready in self._reserve() if self.operation.scopes else ():
+            if running_loop():
+                await asyncio.wrap_future(ready)
+            else:
+                ready.result()
+        self._check()
 
     def returned(self, value: object) -> None:
         """Read the wrapped function's result."""
@@ -58,9 +61,13 @@ class Layer(Generic[Op]):
         if self.owner:
             self.operation.end(error)
 
-    def objection(self, result: object) -> Exception | None:
-        """What to raise instead of handing `result` to the app, after `end`."""
-        return None
+    def raise_objection(self, result: object) -> None:
+        """After `end`, if the app must not simply be handed `result`."""
+        objection = None
+        with _ADMITTING:
+            objection = self.operation.objection(result)
+        if objection and self.owner:
+            raise objection
 
     def _reserve(self) -> Sequence[Future[None]]:
         with _ADMITTING:
@@ -82,10 +89,12 @@ class CallLayer(Layer[ModelCall]):
 
     def __init__(self, request: Request, *, framework: bool, lineage: tuple[int, ...] | None = None) -> None:
         site = tree.here()
-        outer = self._take_seat(request, site)
-        super().__init__(outer.operation if outer else loops.begin_call(request, site, lineage), owner=outer is None)
+        if outer := _SEAT in site.context and self._take_seat(request, site):
+            self.operation = outer.operation
+        else:
+            super().__init__(loops.begin_call(request, site, lineage))
         if framework:
-            self.context = otel_context.set_value(_SEAT, self, self.context)
+            self.context = Context({**(self.context or site.context), _SEAT: self})
         elif outer:
             tree.cover(site)
             self.operation.refine(request)
@@ -103,9 +112,6 @@ class CallLayer(Layer[ModelCall]):
             if error is not None:
                 call.attempts.broke(error)
             call.client_ending = outcome.of_error(error, "provider") if error else ending or COMPLETED
-
-    def objection(self, result: object) -> Exception | None:
-        return self.operation.usage_missing(result) if self.owner and self.operation.unreported else None
 
     @staticmethod
     def _take_seat(request: Request, site: tree.Site) -> CallLayer | None:

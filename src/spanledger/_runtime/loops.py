@@ -6,14 +6,15 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
-from .._core import estimate, outcome
+from .._core import estimate
 from .._core.facts import Answers, Request, ToolRequest
 from .._core.faults import drop
 from .._core.lock import LOCK
-from .._core.outcome import COMPLETED, SUSPENDED, Ending
+from .._core.outcome import COMPLETED, SUSPENDED, UNANSWERED, Ending
 from .._core.waiting import Place, Waiting
 from .._otel.attributes import Attributes
 from . import background, tree
+from .agents import Agent
 from .asks import Ask
 from .calls import ModelCall
 from .operation import Operation
@@ -21,8 +22,6 @@ from .places import place_of
 from .tools import ToolCall
 from .tree import Node, Site
 from .turns import Turn
-
-UNANSWERED = outcome.incomplete("tool_calls_unanswered")
 
 
 class Wait:
@@ -39,26 +38,22 @@ waiting: Waiting[Wait] = Waiting(lambda: time.monotonic())
 
 def begin_call(request: Request, caller: Site, lineage: tuple[int, ...] | None = None) -> ModelCall:
     site = tree.cover(caller) if caller.above else caller
-    lone = site.parent is None and not request.offers_tools and not waiting
-    if lone or caller.side or isinstance(site.parent, ModelCall):
+    parent = site.parent
+    if (parent is None and not request.offers_tools and not waiting) or caller.side or isinstance(parent, ModelCall):
         return ModelCall(request, caller)
-    place = place_of(site, lineage)
-    wait = _resume(request, site, place)
-    if wait and (wait.turn.inferred or site.parent is None):
+    if parent and isinstance(parent.turn, Agent) and not parent.shields:
+        return parent.turn.begin_call(request, caller, site)
+    place, answers = place_of(site, lineage), request.answers_in(request.prompt.messages)
+    wait = _resume(request, answers, site, place)
+    if wait and (wait.turn.inferred or parent is None):
         caller = wait.turn.inside(caller.context)
-    elif request.offers_tools and not wait and (site.parent is None or site.parent.shields):
+    elif request.offers_tools and not wait and (parent is None or parent.shields):
         caller = Turn("loop", site, keys=request.keys, inferred=True).inside(caller.context)
     elif not request.offers_tools and not wait:
         caller = beside(site, place) or caller
     call = ModelCall(request, caller)
-    if (turn := call.turn) is not None and not call.side:
-        # Middleware, such as a summariser, makes calls of its own between an agent's.
-        call.side = turn.style == "agent" and turn.offered_tools and not (request.offers_tools or wait)
-        turn.offered_tools |= request.offers_tools
-    if turn is not None and not call.side:
-        if turn.style == "agent":
-            _close_earlier(place)
-        call.on_end = partial(_after_call, turn, site if caller.parent is site.parent else caller, place)
+    if call.turn is not None and not call.side:
+        call.on_end = partial(_after_call, call.turn, site if caller.parent is parent else caller, place, answers)
     return call
 
 
@@ -84,25 +79,16 @@ def begin_tool(
     siblings: Callable[[], Sequence[ToolRequest]] | None = None,
     real: bool = True,
 ) -> ToolCall:
-    """`siblings` gives all the calls of the reply, for a round whose reply we did not see, as after a pause."""
-    place, turn = place_of(site), site.parent.turn if site.parent else None
-    with LOCK:
-        wait = waiting.answered_by(_named([call_id], site.parent), place) if call_id else waiting.nearby(place)
-        ask = wait and wait.ask
-        if ask and ask.turn.style != "loop" and ask.wants(name, call_id) is None:
-            ask = None
-        if wait and ask:
-            waiting.touch(wait)
-        elif turn is not None and place.scope is turn and (siblings or turn.style == "agent"):
-            requests = (siblings() if siblings else None) or [ToolRequest(call_id, name)]
-            ask = Ask(turn, turn.inside(site.context), requests)
-            evicted = _wait(Wait(turn, place, ask), [request.id for request in requests], side_calls=False)
-            if evicted:
-                background.defer(partial(_close, evicted, COMPLETED))
-    if not ask:
+    """`siblings` is as for `Ask.unseen`."""
+    parent = site.parent
+    if parent and isinstance(parent.turn, Agent) and not parent.shields:
+        ask = parent.turn.ask_for(name, call_id, site, siblings)
+    elif (found := _ask_for(name, call_id, site, siblings)) is None:
         return ToolCall(name, call_id, site, keys=keys)
-    if ask.turn.style != "loop" and ask.turn.last is UNANSWERED:
-        ask.turn.last = COMPLETED
+    else:
+        ask = found
+    if ask.turn.style != "loop":
+        ask.turn.note_answer()
     return ask.run(name, call_id, site, keys, real=real)
 
 
@@ -112,8 +98,7 @@ def answer(answers: Answers, site: Site) -> None:
         wait = waiting.answered_by(_named(answers, site.parent), place_of(site))
     if wait and wait.ask:
         wait.ask.answer(answers, site)
-        if wait.turn.last is UNANSWERED:
-            wait.turn.last = COMPLETED
+        wait.turn.note_answer()
 
 
 def close_idle() -> None:
@@ -146,42 +131,48 @@ def _named(ids: Iterable[str | None], parent: Operation | None) -> list[str]:
     return [f"{parent.home.serial} {id_}" if parent else id_ for id_ in ids if id_]
 
 
-def _resume(request: Request, site: Site, place: Place) -> Wait | None:
+def _resume(request: Request, answers: Answers, site: Site, place: Place) -> Wait | None:
     """Close the round that the request answers, or find the loop whose failed request it repeats."""
     if not waiting:
         return None
     with LOCK:
-        wait = waiting.answered_by(_named(request.answers, site.parent), place) if request.answers else None
+        wait = waiting.answered_by(_named(answers, site.parent), place) if answers else None
         if wait is None and request.offers_tools and waiting.may_resend(place):
             wait = waiting.resent(_named([estimate.fingerprint(request.prompt)], site.parent)[0], place)
         if wait is None or not _take(wait):
             return None
     if wait.ask:
-        wait.ask.answer(request.answers)
-        wait.ask.close(COMPLETED if request.answers and wait.turn.style == "loop" else None, now=True)
+        wait.ask.answer(answers)
+        wait.ask.close(COMPLETED if answers and wait.turn.style == "loop" else None, now=True)
     return wait
 
 
-def _close_earlier(place: Place) -> None:
-    """An agent that calls its model again is done with its tools, whatever the prompt says of them."""
-    while True:
-        with LOCK:
-            wait = waiting.nearby(place)
-        if wait is None:
-            return
-        _give_up(wait, COMPLETED)
+def _ask_for(
+    name: str, call_id: str | None, site: Site, siblings: Callable[[], Sequence[ToolRequest]] | None
+) -> Ask | None:
+    place, turn = place_of(site), site.parent.turn if site.parent else None
+    with LOCK:
+        wait = waiting.answered_by(_named([call_id], site.parent), place) if call_id else waiting.nearby(place)
+        if wait and (ask := wait.ask) and (ask.turn.style == "loop" or ask.wants(name, call_id) is not None):
+            waiting.touch(wait)
+            return ask
+        if turn is None or place.scope is not turn or not siblings:
+            return None
+        ask = Ask.unseen(turn, site, ToolRequest(call_id, name), siblings)
+        if evicted := _wait(Wait(turn, place, ask), ask.ids, side_calls=False):
+            background.defer(partial(_close, evicted, COMPLETED))
+        return ask
 
 
-def _after_call(turn: Turn, site: Site, place: Place, call: ModelCall) -> None:
+def _after_call(turn: Turn, site: Site, place: Place, answers: Answers, call: ModelCall) -> None:
     ending, requests = call.ending or COMPLETED, call.reply.tool_requests
     forced = call.request.forces_tool
-    pending = bool(requests) and ending is COMPLETED and not forced and turn.style != "chain"
-    turn.note_call(UNANSWERED if pending else ending, call.started, time.time_ns())
+    turn.note_reply(call)
     ask = Ask(turn, site, requests, forced=forced) if requests else None
     resend = turn.inferred and (ending.outcome in ("failed", "cancelled") or ending.reason == "budget_exhausted")
     ids = [request.id for request in requests]
     if resend:
-        ids += [*call.request.answers, estimate.fingerprint(call.request.prompt)]
+        ids += [*answers, estimate.fingerprint(call.request.prompt)]
     if not turn.open:
         return
     if ask or resend:

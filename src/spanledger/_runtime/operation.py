@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 from opentelemetry.context import Context
 from opentelemetry.trace import Span, SpanKind
@@ -23,7 +23,7 @@ from .._core.lock import LOCK
 from .._core.outcome import COMPLETED, Ending
 from .._core.report import BudgetUse, Report, report
 from .._core.tally import State
-from .._otel import attributes, content, names, spans
+from .._otel import attributes, names, spans
 from .._otel.attributes import Attributes
 from . import background, scopes, state, tree
 from .hold import Hold, Refusal
@@ -47,12 +47,20 @@ class Operation(Node):
     category: ClassVar[Category] = "app"
     span_kind: ClassVar[SpanKind] = SpanKind.INTERNAL
     shields: bool = False  # whether model calls below it are side calls, which do not decide the turn's outcome
+    runs_app_code: ClassVar[bool] = False  # which may hand its span to another thread
 
-    turn: Turn | None = None  # the nearest one, itself included
-    ending: Ending | None = None
-    hold: Hold | None = None
-    scopes: tuple[scopes.Scope, ...] = ()
+    # Python gives an object with over 30 other attributes a dictionary of its own, which is slow to fill.
+    __slots__ = (
+        "above", "active", "closers", "depth", "ending", "hold", "keys", "name", "open", "parent", "path", "running",
+        "runtime", "scopes", "side", "site", "span", "started", "totals", "turn",
+    )  # fmt: skip
+    runtime: state.Runtime
+    turn: Turn | None  # the nearest one, itself included
+    depth: int
+    path: str
+    inferred = objects = False
     children = 0
+    _span_id = 0
 
     def __init__(
         self,
@@ -65,31 +73,40 @@ class Operation(Node):
         number: int | None = None,
         at: int | None = None,
         inferred: bool = False,
+        span: Span | None = None,
     ) -> None:
-        parent = self.parent = site.parent
-        self.name, self.site, self.above, self.inferred = name, site, site.above, inferred
-        self.runtime: state.Runtime = parent.runtime if parent else state.current()
-        self.serial = next(_serials)
-        self.top: Operation = parent.top if parent else self
-        self.depth: int = parent.depth + 1 if parent else 0
-        self.path: str = f"{parent.path}.{number or parent.next_number()}" if parent else "1"
-        self.side = site.side or (parent is not None and parent.shields)
-        inherited = parent.keys if parent and not site.loose else {}
-        self.keys: Mapping[str, Any] = {**inherited, **keys} if keys else inherited
-        if parent and self.turn is None:
-            self.turn = parent.turn
-        self.totals = Ledger() if self.home is self else Totals()
+        context, parent, self.above, loose, self.side = self.site = site
+        self.name, self.parent, self.open = name, parent, True
+        if parent is None:
+            self.runtime, self.turn = state.current(), None
+            self.depth, self.path = 0, "1"
+        else:
+            self.runtime, self.turn = parent.runtime, parent.turn
+            self.depth, self.path = parent.depth + 1, f"{parent.path}.{number or parent.next_number()}"
+            self.side |= parent.shields
+            if parent.keys and not loose:
+                keys = {**parent.keys, **keys} if keys else parent.keys
+        if self.kind == "turn":
+            self.turn = cast("Turn", self)
+        if parent is None or self.turn is self:
+            self.totals, self.serial = Ledger(), next(_serials)
+        else:
+            self.totals = Totals()
+        self.keys: Mapping[str, Any] = keys or {}
         self.closers = {}
         self.refusals: dict[object, Refusal] = {}
         self.running: dict[Operation, None] = {}
-        self.started = self.active = at or time.time_ns()
+        self.ending: Ending | None = None
+        self.hold: Hold | None = None
+        self.scopes: tuple[scopes.Scope, ...] = ()
+        self.started = self.active = at = at or time.time_ns()
 
-        facts |= {names.KIND: self.kind, names.DEPTH: self.depth, names.PATH: self.path}
+        facts[names.KIND], facts[names.DEPTH], facts[names.PATH] = self.kind, self.depth, self.path
         if inferred:
-            facts[names.INFERRED] = True
-        if (conversation := self.keys.get(names.CONVERSATION)) is not None:
+            self.inferred = facts[names.INFERRED] = True
+        if keys and (conversation := keys.get(names.CONVERSATION)) is not None:
             facts[names.CONVERSATION] = str(conversation)
-        self.span = self._start_span(facts)
+        self.span = span or self.runtime.spans.start(name, context, facts, at, self.span_kind)
         if budgets or self.runtime.settings.budgets or (parent and parent.scopes):
             with contained("find the budgets"):
                 self.scopes = scopes.resolve(self, budgets)
@@ -97,9 +114,16 @@ class Operation(Node):
             unfinished[self] = None
             if parent:
                 parent.running[self] = None
+        if self.runs_app_code and self.span.is_recording():
+            self._span_id = tree.register(self)
 
-    def _start_span(self, facts: Attributes) -> Span:
-        return self.runtime.spans.start(self.name, self.site.context, facts, self.started, self.span_kind)
+    @property
+    def top(self) -> Operation:
+        """Not stored, as an operation that refers to itself lasts until a collection."""
+        operation = self
+        while operation.parent:
+            operation = operation.parent
+        return operation
 
     @property
     def home(self) -> Operation:
@@ -155,6 +179,10 @@ class Operation(Node):
         error.report = self.home.report(outcome.of_refusal(error))
         return error
 
+    def objection(self, result: object) -> UsageMissing | None:
+        """What to raise instead of handing `result` to the app. Asked only if `objects` is set."""
+        return None
+
     def stop_turns(self, ending: Ending, up_to: Operation) -> None:
         """Mark each turn from here up to the one whose budget refused."""
         for turn in self.turns():
@@ -193,29 +221,37 @@ class Operation(Node):
         if background.collecting():
             background.defer(partial(self.end, error, ending, at))
             return
-        with LOCK:
-            if unfinished.pop(self, True):
-                return
+        if unfinished.pop(self, True):
+            return
         facts: Attributes = {}
         problem, result = None, ending or COMPLETED
         with _CONCLUDING:
             result = self._decide(error, ending)
-            for close in list(self.closers.values()) if self.closers else ():
-                close(result)
+            if self.closers:
+                for close in list(self.closers.values()):
+                    close(result)
         with _CONCLUDING:
             facts = self._conclude(result)
+        at = max(at or time.time_ns(), self.active)
         with LOCK:
-            self.ending, self.open, at = result, False, max(at or time.time_ns(), self.active)
-            if self.parent:
-                self.parent.running.pop(self, None)
-                self.parent.active = max(self.parent.active, at)
-        with _CONCLUDING:
-            facts |= self._summary() | attributes.of_ending(result)
-            if result.outcome in ("failed", "incomplete"):
-                problem = attributes.description(result, self.totals if self.kind != "model_call" else None)
-            if error is not None and result.failure:
-                self._leave(error, result)
+            self.ending, self.open = result, False
+            if parent := self.parent:
+                parent.running.pop(self, None)
+                if parent.active < at:
+                    parent.active = at
+        facts[names.OUTCOME] = result.outcome
+        if result.failure or self.totals.has_calls or self.turn is self:
+            with _CONCLUDING:
+                facts |= self._summary()
+                if result.failure:
+                    facts |= attributes.of_failure(result)
+                    if result.outcome != "cancelled":
+                        problem = attributes.description(result, self.totals if self.kind != "model_call" else None)
+                    if error is not None:
+                        self._leave(error, result)
         spans.end(self.span, facts, problem, at)
+        if self._span_id:
+            tree.release(self._span_id)
         with _CONCLUDING:
             self._ended(result)
 
@@ -249,25 +285,15 @@ class Operation(Node):
             cargo = carried.of(error)
             first = ending.outcome == "failed" and ending.origin is None
             cargo.ending, cargo.tree = replace(ending, origin=self.name) if first else ending, self.top.serial
-        if self.runtime.settings.content in content.ON_SPANS and isinstance(error, Exception):
+        if self.runtime.captures_on_spans and isinstance(error, Exception):
             self.span.record_exception(error)
 
 
-class Container(Operation):
-    """An operation in which the app's own code runs, and may hand its span to another thread."""
-
-    def __init__(self, name: str, site: Site, facts: Attributes, **options: Any) -> None:
-        super().__init__(name, site, facts, **options)
-        self._span_id = tree.register(self) if self.span.is_recording() else 0
-
-    def _ended(self, ending: Ending) -> None:
-        tree.release(self._span_id)
-
-
-class Step(Container):
+class Step(Operation):
     """One node of a hand-built graph."""
 
     kind = "step"
+    runs_app_code = True
 
     def __init__(self, name: str, site: Site, number: int | None = None) -> None:
         super().__init__(f"step {name}", site, {}, number=number)

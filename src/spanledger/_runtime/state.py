@@ -11,6 +11,7 @@ from .._config.settings import Settings, load
 from .._core.faults import warn_once
 from .._core.lock import LOCK
 from .._core.prices import Prices
+from .._otel.content import ON_SPANS
 from .._otel.metrics import Metrics
 from .._otel.spans import Spans
 from .._stores.memory import MemoryStore
@@ -28,6 +29,7 @@ class Runtime:
         store: MemoryStore | None = None,
     ) -> None:
         self.settings = settings
+        self.captures, self.captures_on_spans = settings.content != "no_content", settings.content in ON_SPANS
         self.prices = Prices(settings.prices)
         self.spans = Spans(tracer_provider, _announce)
         self.metrics = Metrics(meter_provider)

@@ -11,6 +11,8 @@ from . import loops, tree
 from .layers import Layer
 from .tools import ToolCall
 
+_FLAGS = ("error", "is_error", "isError")
+
 
 class ToolLayer(Layer[ToolCall]):
     """A framework's request, its tool object and a decorated function inside that are one tool call."""
@@ -28,42 +30,45 @@ class ToolLayer(Layer[ToolCall]):
         site = tree.here()
         tool = site.parent
         if isinstance(tool, ToolCall) and tool.open and tool.is_same(origin, name, call_id):
-            super().__init__(tool, owner=False)
+            self.operation = tool
             tool.enter(name)
             return
         found = keys() if keys else None
         if site.side and call_id is None:  # Middleware runs it for itself, so it belongs to no round.
-            super().__init__(ToolCall(name, None, site, keys=found))
+            tool = ToolCall(name, None, site, keys=found)
         else:
-            super().__init__(loops.begin_tool(name, call_id, site, keys=found, siblings=siblings))
-        self.operation.origin = origin
-        self.operation.capture(names.TOOL_ARGUMENTS, arguments)
+            tool = loops.begin_tool(name, call_id, site, keys=found, siblings=siblings)
+        super().__init__(tool)
+        tool.origin = origin
+        tool.capture(names.TOOL_ARGUMENTS, arguments)
 
     def returned(self, value: object) -> None:
         read_result(self.operation, value)
-        if self.owner:
+        if self.owner and self.operation.runtime.captures_on_spans:
             # Not `getattr`: the `content` of an HTTP response reads its stream.
             self.operation.capture(names.TOOL_RESULT, getattr(value, "__dict__", {}).get("content", value))
 
     def end(self, error: BaseException | None = None) -> None:
-        if not self.owner and isinstance(error, Exception):
+        if self.owner:
+            self.operation.end(error)
+        elif isinstance(error, Exception):
             self.operation.returned_error(error)  # The layer above may turn it into a message.
-        super().end(error)
 
 
 def read_result(tool: ToolCall, value: object) -> None:
-    if _is_error(value):
-        tool.returned_error(value if isinstance(value, BaseException) else None)
-
-
-def _is_error(value: object) -> bool:
-    """An exception, or a result that says so as LangChain's, Anthropic's and MCP's do."""
-    if isinstance(value, (str, BaseException)):
-        return not isinstance(value, str)
+    """An error can be an exception, or a result that says so as LangChain's, Anthropic's and MCP's do."""
     fields = value if isinstance(value, dict) else getattr(value, "__dict__", None)
-    if not isinstance(fields, dict):
-        return False
-    status, error = fields.get("status"), fields.get("error")
-    flagged = fields.get("is_error") is True or fields.get("isError") is True
-    described = error is True or isinstance(error, BaseException) or (isinstance(error, (str, dict)) and bool(error))
-    return flagged or described or (isinstance(status, str) and status == "error")
+    if isinstance(value, BaseException):
+        tool.returned_error(value)
+    elif isinstance(fields, dict):
+        status = fields.get("status")
+        if (isinstance(status, str) and status == "error") or (
+            not fields.keys().isdisjoint(_FLAGS) and _is_flagged(fields)
+        ):
+            tool.returned_error()
+
+
+def _is_flagged(fields: dict[str, Any]) -> bool:
+    error = fields.get("error")
+    described = isinstance(error, BaseException) or (isinstance(error, (str, dict)) and bool(error))
+    return described or any(fields.get(name) is True for name in _FLAGS)

@@ -16,7 +16,7 @@ from .._core.outcome import COMPLETED, TOOL_ERROR, Ending
 from .._otel import content, names
 from .._otel.attributes import Attributes
 from .hold import Hold
-from .operation import Container, Operation
+from .operation import Operation
 from .tree import Site
 
 _SEVERITY = ("completed", "suspended", "cancelled", "failed", "incomplete")
@@ -26,16 +26,14 @@ class Receipts:
     """What the app has said of an operation's side effects."""
 
     effects: Effects | None = None
-
-    def __init__(self) -> None:
-        self.ids: list[str] = []
+    ids: tuple[str, ...] = ()
 
     def add(self, receipt: str) -> None:
         with LOCK:
             if receipt in self.ids:
                 return
             if len(self.ids) < MAX_RECEIPTS:
-                self.ids.append(receipt)
+                self.ids += (receipt,)
             else:
                 drop("receipts")
 
@@ -63,7 +61,7 @@ class ToolRound(Operation):
     kind = "tool_round"
     shields = True
     worst = COMPLETED
-    _uncounted = False
+    uncounted = False
 
     def __init__(self, site: Site, size: int, at: int, *, inferred: bool) -> None:
         super().__init__("tool_round", site, {}, at=at, inferred=inferred)
@@ -73,7 +71,7 @@ class ToolRound(Operation):
 
     def charge(self, *, enforce: bool) -> None:
         """For its first tool that runs. A round of calls that were only paused or turned down is not counted."""
-        self._uncounted = True
+        self.uncounted = True
         if self.turn:
             self.turn.steps += 1
         self.hold = _hold_one(self, TOOL_ROUNDS, enforce)
@@ -82,13 +80,12 @@ class ToolRound(Operation):
 
     def count(self) -> None:
         with LOCK:
-            if self._uncounted:
-                self._uncounted = False
+            if self.uncounted:
+                self.uncounted = False
                 self.tell(_count_round)
 
     def note(self, ending: Ending) -> None:
-        if ending is not COMPLETED:
-            self.worst = max(self.worst, ending, key=lambda ending: _SEVERITY.index(ending.outcome))
+        self.worst = max(self.worst, ending, key=lambda ending: _SEVERITY.index(ending.outcome))
 
     def close(self) -> None:
         """Dated at its last activity, unless a tool is still running."""
@@ -97,15 +94,15 @@ class ToolRound(Operation):
         self.end(ending=self.worst, at=None if self.running else self.active)
 
     def _conclude(self, ending: Ending) -> Attributes:
-        if self._uncounted and self.hold:
+        if self.uncounted and self.hold:
             self.hold.settle(NOTHING)  # Every one of its tools was refused.
         return {}
 
 
-class ToolCall(Container):
+class ToolCall(Operation):
     kind = "tool_call"
     category = "tool"
-    shields = True
+    shields = runs_app_code = True
 
     origin = ""  # the sort of layer that began it
     began = False
@@ -159,7 +156,7 @@ class ToolCall(Container):
         self.began, self.error_value = self._ran_before, ending or self.error_value
 
     def capture(self, attribute: str, value: object) -> None:
-        if self.runtime.settings.content in content.ON_SPANS and self.open:
+        if self.runtime.captures_on_spans and self.open:
             with contained("capture content"):
                 self.span.set_attribute(attribute, content.text(value))
 
@@ -172,10 +169,11 @@ class ToolCall(Container):
         return [hold.ready for hold in holds if hold and hold.ready]
 
     def admit(self) -> BudgetExhausted | UsageMissing | None:
-        if refusal := (self._round and self._round.admit()) or super().admit():
+        round_ = self._round
+        if refusal := (round_ and round_.hold and round_.admit()) or (self.hold and super().admit()):
             return refusal
-        if self._round:
-            self._round.count()
+        if round_ and round_.uncounted:
+            round_.count()
         self.began = True
         self.tell(_count_tool)
         self.hold = None  # The count is spent, so there is nothing to settle.
@@ -188,10 +186,10 @@ class ToolCall(Container):
         self.tell(_count_tool)
 
     def _decide(self, error: BaseException | None, ending: Ending | None) -> Ending:
-        result = super()._decide(error, ending or self.error_value)
+        result = (ending or self.error_value or COMPLETED) if error is None else self._ending_of(error)
         if result.failure is None:
             return result
-        failure = adding(result.failure, tuple(self.receipts.ids), self.effects_so_far)
+        failure = adding(result.failure, self.receipts.ids, self.effects_so_far)
         if self._tries > 1:
             failure = replace(failure, retry=replace(failure.retry, attempts=min(self._tries, MAX_ATTEMPTS)))
         return replace(result, failure=failure)
@@ -199,6 +197,8 @@ class ToolCall(Container):
     def _conclude(self, ending: Ending) -> Attributes:
         if self.hold:
             self.hold.settle(NOTHING)
+        if ending is COMPLETED and self.receipts.effects is None:
+            return {}
         effects = ending.failure.effects if ending.failure else self.receipts.effects or "none"
         with LOCK:
             if self._round:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
@@ -13,13 +14,13 @@ from .._core.estimate import Estimator
 from .._core.failure import Effects, adding, stronger
 from .._core.ledger import Ledger
 from .._core.lock import LOCK
-from .._core.outcome import ABANDONED, COMPLETED, SUSPENDED, Ending
+from .._core.outcome import ABANDONED, COMPLETED, SUSPENDED, UNANSWERED, Ending
 from .._core.report import BudgetUse, Report, report
 from .._otel import attributes, names
 from .._otel.attributes import Attributes
 from . import background
 from .calls import ModelCall
-from .operation import Container, outermost_hooks
+from .operation import Operation, outermost_hooks
 from .tools import Receipts, ToolCall
 from .tree import Site
 
@@ -29,8 +30,9 @@ Style = Literal["loop", "agent", "graph", "chain"]
 ITERATION_LIMIT = "iteration_limit"
 
 
-class Turn(Container):
+class Turn(Operation):
     kind = "turn"
+    runs_app_code = True
     totals: Ledger
 
     stop: Ending | None = None  # a refusal or an explicit mark
@@ -39,7 +41,6 @@ class Turn(Container):
     handle: object = None  # what the app is given for it
     wait: object = None  # an inferred turn's latest, which `loops` keeps
     steps = 0  # its own rounds, without those of turns below it
-    offered_tools = False
     usage_missing = False
     effects: Effects = "none"
     _limit: BudgetUse | None = None
@@ -56,7 +57,7 @@ class Turn(Container):
         budgets: Sequence[Budget] = (),
         inferred: bool = False,
     ) -> None:
-        self.turn, self.style, self.title = self, style, name
+        self.style, self.title = style, name
         self.estimator, self.receipts = Estimator(), Receipts()
         operation, label = ("invoke_agent", names.AGENT_NAME)
         if style in ("graph", "chain"):
@@ -68,6 +69,11 @@ class Turn(Container):
         with LOCK:
             if self.open and self.stop in (None, SUSPENDED):
                 self.stop = ending
+
+    def note_pause(self, error: BaseException) -> None:
+        """For an exception that is on its way up to the turn, and may be a framework's way to pause it."""
+        if outcome.of_error(error, "app") is SUSPENDED:
+            self.mark(SUSPENDED)
 
     def forgive(self, identity: object) -> None:
         super().forgive(identity)
@@ -101,6 +107,16 @@ class Turn(Container):
         """A call that lost a race, and was cancelled for it, does not replace the winner."""
         if ending.outcome != "cancelled" or started >= self.last_at:
             self.last, self.last_at = ending, ended
+
+    def note_reply(self, call: ModelCall) -> None:
+        ending = call.ending or COMPLETED
+        if call.reply.tool_requests and ending is COMPLETED and not call.request.forces_tool and self.style != "chain":
+            ending = UNANSWERED
+        self.note_call(ending, call.started, time.time_ns())
+
+    def note_answer(self) -> None:
+        if self.last is UNANSWERED:
+            self.last = COMPLETED
 
     def note_tool(self, tool: ToolCall, effects: Effects, cut: bool) -> None:
         self.effects = stronger(self.effects, effects)
@@ -138,7 +154,7 @@ class Turn(Container):
                 if isinstance(tool, ToolCall):
                     self.note_tool(tool, tool.effects_so_far, cut=True)
             effects = stronger(self.effects, self.receipts.effects or "none")
-            return replace(ending, failure=adding(ending.failure, tuple(self.receipts.ids), effects))
+            return replace(ending, failure=adding(ending.failure, self.receipts.ids, effects))
 
     def _conclude(self, ending: Ending) -> Attributes:
         with LOCK:
@@ -167,7 +183,6 @@ class Turn(Container):
             error.report = final
 
     def _ended(self, ending: Ending) -> None:
-        super()._ended(ending)
         self.runtime.metrics.turn(ending)
         outer = self.parent.turn if self.parent else None
         if outer is None:

@@ -38,12 +38,10 @@ def fail(layer: Layer[Any], error: BaseException) -> None:
 
 
 def finish(layer: Layer[Any], result: Any = None) -> Any:
-    objection = None
     with _ENDING:
         layer.end()
-        objection = layer.objection(result)
-    if objection:
-        raise objection
+    if layer.operation.objects:
+        layer.raise_objection(result)
     return result
 
 
@@ -51,9 +49,10 @@ def function(begin: Begin) -> Wrapper:
     def wrapper(wrapped: Any, instance: Any, args: Arguments, kwargs: Keywords) -> Any:
         if (layer := begin_layer(begin, instance, args, kwargs)) is None:
             return wrapped(*args, **kwargs)
-        token = attach(layer.context)
+        token = None if layer.context is None else attach(layer.context)
         try:
-            layer.admit()
+            if layer.owner:
+                layer.admit()
             result = wrapped(*args, **kwargs)
             with _READING:
                 layer.returned(result)
@@ -61,7 +60,8 @@ def function(begin: Begin) -> Wrapper:
             fail(layer, error)
             raise
         finally:
-            detach(token)
+            if token is not None:
+                detach(token)
         return finish(layer, result)
 
     return wrapper
@@ -71,9 +71,10 @@ def coroutine(begin: Begin) -> Wrapper:
     async def wrapper(wrapped: Any, instance: Any, args: Arguments, kwargs: Keywords) -> Any:
         if (layer := begin_layer(begin, instance, args, kwargs)) is None:
             return await wrapped(*args, **kwargs)
-        token = attach(layer.context)
+        token = None if layer.context is None else attach(layer.context)
         try:
-            await layer.admit_async()
+            if layer.owner:
+                await layer.admit_async()
             result = await wrapped(*args, **kwargs)
             with _READING:
                 layer.returned(result)
@@ -81,7 +82,8 @@ def coroutine(begin: Begin) -> Wrapper:
             fail(layer, error)
             raise
         finally:
-            detach(token)
+            if token is not None:
+                detach(token)
         return finish(layer, result)
 
     return wrapper
@@ -91,7 +93,7 @@ class _Resumed:
     """Attaches a layer's context for one step of a generator, and keeps what the step made of it for the next."""
 
     def __init__(self, layer: Layer[Any]) -> None:
-        self._context = layer.context
+        self._context = layer.context or get_current()
 
     def __enter__(self) -> None:
         self._token = attach(self._context)
@@ -114,12 +116,14 @@ def generator(begin: Begin) -> Wrapper:
         resumed, items, sent = _Resumed(layer), None, None
         try:
             with resumed:
-                layer.admit()
+                if layer.owner:
+                    layer.admit()
                 items = iter(wrapped(*args, **kwargs))
             while True:
                 with resumed:
                     item = next(items) if sent is None else items.send(sent)
-                _read_item(layer, item)
+                if layer.reads_items:
+                    _read_item(layer, item)
                 sent = yield item
         except StopIteration as stop:
             result = stop.value
@@ -152,12 +156,12 @@ def async_generator(begin: Begin) -> Wrapper:
         resumed, items, with_app = _Resumed(layer) if layer else nullcontext(), None, False
         try:
             with resumed:
-                if layer:
+                if layer and layer.owner:
                     await layer.admit_async()
                 items = aiter(wrapped(*args, **kwargs))
                 item = await first_step(items, resumed)
             while item is not resumed:
-                if layer:
+                if layer and layer.reads_items:
                     _read_item(layer, item)
                 with_app = True
                 yield item

@@ -34,7 +34,7 @@ class Sdk:
     routes: Mapping[str, type[Api]]
     endpoint: Callable[[Any], Endpoint]
     request_id_header: str
-    prepare: Callable[[Any, Any], bool] = lambda client, options: False
+    prepare: Callable[[Any, Any], bool] | None = None
     """Adjusts the options of a traced request. True if the trace context is to be sent with it."""
 
 
@@ -46,13 +46,13 @@ def body_of(options: Any) -> Json:
 class Exchange(CallLayer):
     propagates = False
     billed = False
+    successor: Exchange | None = None
     _watch: Watch | None = None
     _unasked: tuple[Any, Any] | None = None  # the request as the app made it, once we have asked for usage
 
     def __init__(self, sdk: Sdk, api: type[Api], client: Any, options: Any, stream: bool) -> None:
         self.sdk, self.api = sdk, api
         super().__init__(api.request(body_of(options), sdk.endpoint(client), stream), framework=False)
-        self.successor: Exchange | None = None
 
     @property
     def request(self) -> Request:
@@ -86,8 +86,8 @@ class Exchange(CallLayer):
 
     def sending(self, options: Any) -> None:
         """By now the client has read any iterator that the caller gave, so the prompt is whole."""
-        request = self.request
-        if not isinstance(request.prompt.messages, list | str) and self.operation.open:
+        request = self.operation.request
+        if not isinstance(request.prompt.messages, (list, str)) and self.operation.open:
             request.prompt = self.api.request(body_of(options), request.endpoint, request.stream).prompt
         self.operation.attempts.begin()
 
@@ -107,8 +107,7 @@ class Exchange(CallLayer):
         call, self.billed = self.operation, True
         self.saw(response)
         if response.is_closed and not stream:
-            body = Body(self.api, thorough=True)
-            body.add(response.content)
+            body = Body(self.api, response.content)
         else:
             background.start()
             hide = self._unasked is not None
@@ -160,9 +159,7 @@ def receive_poll(layer: CallLayer, api: type[Api], response: Any, stream: bool) 
         if not watch.unread:
             watch.end()
     else:
-        body = Body(api, thorough=True)
-        body.add(response.content)
-        finish(body, None, None)
+        finish(Body(api, response.content), None, None)
 
 
 def _poll_ended(layer: CallLayer, body: Body, error: BaseException | None, ending: Ending | None) -> None:

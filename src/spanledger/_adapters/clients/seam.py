@@ -94,17 +94,19 @@ class _Seam:
 
     def _begin(self, client: Any, args: Arguments, kwargs: Keywords) -> Exchange | None:
         options, stream = _options(args, kwargs), bool(kwargs.get("stream"))
-        if exchange := self._open(client, options, stream):
-            current.set(exchange)
+        if (exchange := self._open(client, options, stream)) is None:
+            return None
+        current.set(exchange)
+        if stream or self._sdk.prepare:
             with _PREPARING:
-                exchange.propagates = self._sdk.prepare(client, options)
+                exchange.propagates = bool(self._sdk.prepare and self._sdk.prepare(client, options))
                 if stream and exchange.api.needs_usage_option:
                     exchange.ask_for_usage(options)
         return exchange
 
     def _observe(self, client: Any, options: Any, response: Any, stream: bool) -> None:
         exchange = current.get()
-        if not response.is_success:
+        if not 200 <= response.status_code < 300:
             return
         if exchange and not exchange.billed:
             exchange.receive(response, stream)

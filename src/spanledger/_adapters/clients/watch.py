@@ -44,7 +44,7 @@ class Watch:
         encoding = response.headers.get("content-encoding", "identity")
         self._encoded = encoding != "identity" and not response.is_closed
         decode = partial(_decode, type(response), encoding) if self._encoded else None
-        self.body = Body(api, thorough=call.wants_content or call.request.choices > 1, decode=decode)
+        self.body = Body(api, thorough=call.runtime.captures or call.request.choices > 1, decode=decode)
         self.unread = not response.is_closed
         if self.unread:
             response.stream = Tap(response.stream, self)
@@ -164,8 +164,8 @@ class Watch:
         return passed + shown
 
     def _object(self) -> None:
-        if objection := self._layer.objection(None):
-            raise objection
+        if self._layer.operation.objects:
+            self._layer.raise_objection(None)
 
 
 def _decode(response_type: Any, encoding: str, data: bytes) -> bytes:

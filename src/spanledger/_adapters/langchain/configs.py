@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..._otel import names
-from ..wire.values import table
 
 _CONVERSATION_KEYS = ("thread_id", "session_id", "conversation_id")
+_PLAIN = (str, int)
 
 
 def keys_of(*configs: object) -> dict[str, Any]:
@@ -17,17 +17,22 @@ def keys_of(*configs: object) -> dict[str, Any]:
     inherited = sys.modules["langchain_core.runnables.config"].var_child_runnable_config.get()
     keys: dict[str, Any] = {}
     conversation = None
-    for config in map(table, (inherited, *configs)):
-        metadata, configurable = config.get("metadata"), table(config.get("configurable"))
-        metadata = metadata if isinstance(metadata, (dict, Mapping)) else {}
-        if not (metadata or configurable):
+    for config in (inherited, *configs):
+        if not isinstance(config, dict):
             continue
-        # Some releases copy these into the metadata of a run's children, and some do not.
-        keys.update({name: value for name, value in configurable.items() if type(value) in (str, int)})
+        metadata, configurable = config.get("metadata"), config.get("configurable")
+        metadata = metadata if isinstance(metadata, (dict, Mapping)) else {}
+        if isinstance(configurable, dict):
+            # Some releases copy these into the metadata of a run's children, and some do not.
+            keys |= {name: value for name, value in configurable.items() if type(value) in _PLAIN}
+        else:
+            configurable = {}
         keys.update(metadata)
-        # Metadata that was copied from an outer graph can still name that graph's thread.
-        named = _conversation(configurable, metadata)
-        conversation = conversation if named is None else named
+        for name in _CONVERSATION_KEYS:
+            # Metadata that was copied from an outer graph can still name that graph's thread.
+            if (named := configurable.get(name)) is not None or (named := metadata.get(name)) is not None:
+                conversation = named
+                break
     if conversation is not None:
         keys[names.CONVERSATION] = conversation
     return keys
@@ -36,11 +41,3 @@ def keys_of(*configs: object) -> dict[str, Any]:
 def own(runnable: object) -> dict[str, Any]:
     """The metadata that a runnable was built with, as a configuration. `getattr` may be passed on to another."""
     return {"metadata": vars(runnable).get("metadata")}
-
-
-def _conversation(configurable: Mapping[str, Any], metadata: Mapping[str, Any]) -> object:
-    for name in _CONVERSATION_KEYS:
-        for source in (configurable, metadata):
-            if (value := source.get(name)) is not None:
-                return value
-    return None

@@ -6,6 +6,7 @@ import time
 from typing import Any
 
 from ..._runtime import tree
+from ..._runtime.agents import Agent
 from ..._runtime.layers import Layer
 from ..._runtime.patches import Patch
 from ..._runtime.turns import Turn
@@ -16,7 +17,7 @@ from .configs import keys_of, own
 from .hooks import argument, before, met, running
 
 
-class _ExecutorRun(Turn):
+class _ExecutorRun(Agent):
     max_iterations: int | None = None
     max_seconds: float | None = None
     awaits_iterator = False  # `stream` began it, and the iterator that it makes is the same run
@@ -25,7 +26,7 @@ class _ExecutorRun(Turn):
 def _begin(executor: Any, config: object, *, streamed: bool = False) -> Layer[Turn]:
     met.wrap(type(executor._action_agent), "return_stopped_response", _STOPPED)
     name = text(table(config).get("run_name")) or text(executor.name) or "AgentExecutor"
-    turn = _ExecutorRun(name, tree.here(), "agent", keys=keys_of(own(executor), config))
+    turn = _ExecutorRun(name, tree.here(), keys_of(own(executor), config))
     turn.max_iterations, turn.max_seconds = executor.max_iterations, executor.max_execution_time
     turn.awaits_iterator = streamed
     return Layer(turn)

@@ -7,9 +7,9 @@ from typing import Any
 
 from opentelemetry import context as otel_context
 
-from ..._core import outcome
-from ..._core.outcome import COMPLETED, SUSPENDED, Ending
+from ..._core.outcome import COMPLETED, UNANSWERED, Ending
 from ..._runtime import loops, tree
+from ..._runtime.agents import Agent
 from ..._runtime.layers import Layer
 from ..._runtime.operation import Operation, Step
 from ..._runtime.patches import Patch
@@ -23,65 +23,72 @@ from .messages import answers_in, tool_requests
 HOOK_STATE = otel_context.create_key("spanledger.hook_state")
 """The state that the running middleware hook was given."""
 
-_REACT_AGENT = "langgraph.prebuilt.chat_agent_executor"
-_PREBUILT = ("langchain.agents.factory", _REACT_AGENT)
+_PREBUILT = ("langchain.agents.factory", "langgraph.prebuilt.chat_agent_executor")
 
 
-class _GraphRun(Turn):
-    builder: str | None = None
+class _Run(Turn):
+    """Of any graph."""
+
+
+class _AgentRun(_Run, Agent):
+    pass
+
+
+class _GraphRun(_Run):
+    """Of a hand-built one."""
+
     numbers: dict[str, int]  # of the nodes that are about to run side by side
     _hands_over = False
 
     def _decide(self, error: BaseException | None, ending: Ending | None) -> Ending:
         """A subgraph may leave its tool calls to the graph above, which is then the one that owes the answers."""
         result = super()._decide(error, ending)
-        in_graph = self.style == "graph" and isinstance(self.parent, Step)
-        self._hands_over = in_graph and result.reason == "tool_calls_unanswered"
+        self._hands_over = isinstance(self.parent, Step) and result.reason == "tool_calls_unanswered"
         return COMPLETED if self._hands_over else result
 
     def _ended(self, ending: Ending) -> None:
         super()._ended(ending)
         if self._hands_over and self.parent and self.parent.turn:
-            self.parent.turn.note_call(loops.UNANSWERED, self.started, self.active)
+            self.parent.turn.note_call(UNANSWERED, self.started, self.active)
 
 
-def _builder(graph: Any) -> str | None:
-    """The module that made the graph, if it is a prebuilt agent."""
+def _is_prebuilt(graph: Any) -> bool:
     for name in ("model", "agent"):
         node = getattr(graph.nodes.get(name), "bound", None)
-        module = getattr(getattr(node, "func", None) or getattr(node, "afunc", None), "__module__", None)
-        if module in _PREBUILT:
-            return str(module)
-    return None
+        if getattr(getattr(node, "func", None) or getattr(node, "afunc", None), "__module__", None) in _PREBUILT:
+            return True
+    return False
 
 
 def _run(graph: Any, args: Arguments, kwargs: Keywords) -> Layer[Turn]:
-    config, builder = table(argument(args, kwargs, 1, "config")), _builder(graph)
+    config, prebuilt = table(argument(args, kwargs, 1, "config")), _is_prebuilt(graph)
     name = text(config.get("run_name")) or text(table(graph.config).get("run_name")) or graph.get_name()
     if name == "LangGraph":  # It has none. An entrypoint's one node has the name of its function.
-        name = "agent" if builder else name if "__start__" in graph.nodes else next(iter(graph.nodes), name)
-    turn = _GraphRun(name, tree.here(), "agent" if builder else "graph", keys=keys_of(graph.config, config))
-    turn.builder, turn.numbers = builder, {}
+        name = "agent" if prebuilt else name if "__start__" in graph.nodes else next(iter(graph.nodes), name)
+    if prebuilt:
+        return Layer(_AgentRun(name, tree.here(), keys_of(graph.config, config)))
+    turn = _GraphRun(name, tree.here(), "graph", keys=keys_of(graph.config, config))
+    turn.numbers = {}
     return Layer(turn)
 
 
 def _number_nodes(turn: _GraphRun, runner: Any, args: Arguments, kwargs: Keywords) -> None:
     """In the graph's order, which is the same on every run, as the order in which threads start is not."""
-    if turn.style == "graph":
-        tasks = items(argument(args, kwargs, 0, "tasks"))
-        turn.numbers = {task.id: turn.next_number() for task in tasks if task.name != "__start__"}
+    tasks = items(argument(args, kwargs, 0, "tasks"))
+    turn.numbers = {task.id: turn.next_number() for task in tasks if task.name != "__start__"}
 
 
 class _NodeLayer(Layer[Operation]):
     """Marks a pause at once, as the app may stop reading before the graph hears of it."""
 
     def __init__(self, task: Any, turn: Turn, step: Step | None = None) -> None:
-        super().__init__(step or turn, owner=step is not None)
-        self._task, self._turn = task, turn
+        self.operation, self._task, self._turn = turn, task, turn
+        if step:
+            super().__init__(step)
 
     def end(self, error: BaseException | None = None) -> None:
-        if error is not None and outcome.of_error(error, "app") is SUSPENDED:
-            self._turn.mark(SUSPENDED)
+        if error is not None:
+            self._turn.note_pause(error)
         super().end(error)
 
     def _written(self) -> Iterator[Sequence[Any]]:
@@ -100,7 +107,7 @@ class _ReactLayer(_NodeLayer):
 
     def returned(self, value: object) -> None:
         replies = [m for messages in self._written() for m in messages if field(m, "type") == "ai"]
-        if self._turn.last is loops.UNANSWERED and replies and not any(map(tool_requests, replies)):
+        if self._turn.last is UNANSWERED and replies and not any(map(tool_requests, replies)):
             _out_of_steps(self._turn, self._task.config)
 
 
@@ -108,43 +115,45 @@ class _AnswerLayer(_NodeLayer):
     """`create_agent` can take its structured answer from a tool call, also of a model that cannot be forced to one."""
 
     def returned(self, value: object) -> None:
-        answered = any(name == "structured_response" and answer is not None for name, answer in self._task.writes)
-        if answered and self._turn.last is loops.UNANSWERED:
-            self._turn.last = COMPLETED
+        if dict(self._task.writes).get("structured_response") is not None:
+            self._turn.note_answer()
 
 
-# A prebuilt agent's own nodes. Any other is a middleware hook.
+# A prebuilt agent's own nodes, but for `tools`, whose calls have layers of their own. Any other is a middleware hook.
 _AGENT_NODES = {
     "model": _AnswerLayer,
     "agent": _ReactLayer,
-    "tools": _NodeLayer,
     "generate_structured_response": _NodeLayer,
 }
 
 
 def _node(_: Any, args: Arguments, kwargs: Keywords) -> _NodeLayer | None:
     task = argument(args, kwargs, 0, "task")
-    parent = otel_context.get_value(tree.OPERATION_KEY)
-    if not isinstance(parent, Operation) or parent.turn is None or task.name == "__start__":
+    parent = otel_context.get_current().get(tree.OPERATION_KEY)
+    if task.name == "__start__":
         return None
-    if not isinstance(parent, _GraphRun):  # A task of the functional API stands under its caller.
-        return _StepLayer(task, parent.turn, Step(task.name, tree.here()))
-    if parent.builder is None:
+    if isinstance(parent, _AgentRun):
+        return None if task.name == "tools" else _agent_node(task, parent)
+    if isinstance(parent, _GraphRun):
         return _StepLayer(task, parent, Step(task.name, tree.here(), parent.numbers.pop(task.id, None)))
-    layer = _AGENT_NODES.get(task.name, _NodeLayer)(task, parent)
+    if isinstance(parent, Operation) and parent.turn:  # A task of the functional API stands under its caller.
+        return _StepLayer(task, parent.turn, Step(task.name, tree.here()))
+    return None
+
+
+def _agent_node(task: Any, agent: Agent) -> _NodeLayer:
+    layer = _AGENT_NODES.get(task.name, _NodeLayer)(task, agent)
     if task.name not in _AGENT_NODES:
-        aside = otel_context.set_value(tree.SIDE_KEY, parent, layer.context)
-        layer.context = otel_context.set_value(HOOK_STATE, task.input, aside)
+        layer.context = otel_context.set_value(HOOK_STATE, task.input, otel_context.set_value(tree.SIDE_KEY, agent))
     elif task.name in ("model", "agent"):
-        parent.offered_tools = False  # Middleware may take the tools away for a last answer, which is no side call.
+        agent.offered_tools = False  # Middleware may take the tools away for a last answer, which is no side call.
     return layer
 
 
-def _leave_loop(turn: _GraphRun, loop: Any, args: Arguments, kwargs: Keywords) -> None:
-    error = args[1]
-    if error is not None and outcome.of_error(error, "app") is SUSPENDED:
-        turn.mark(SUSPENDED)
-    elif loop.status == "out_of_steps":
+def _leave_loop(turn: _Run, loop: Any, args: Arguments, kwargs: Keywords) -> None:
+    if args[1] is not None:
+        turn.note_pause(args[1])
+    if loop.status == "out_of_steps":
         _out_of_steps(turn, loop.config)
 
 
@@ -166,6 +175,6 @@ PATCHES = [
     Patch(_RUNNER, "run_with_retry", function(_node)),
     Patch(_RUNNER, "arun_with_retry", coroutine(_node)),
     # The one place that sees every pause, and the recursion limit.
-    Patch(_LOOP, "SyncPregelLoop.__exit__", before(_GraphRun, _leave_loop)),
-    Patch(_LOOP, "AsyncPregelLoop.__aexit__", before(_GraphRun, _leave_loop)),
+    Patch(_LOOP, "SyncPregelLoop.__exit__", before(_Run, _leave_loop)),
+    Patch(_LOOP, "AsyncPregelLoop.__aexit__", before(_Run, _leave_loop)),
 ]

@@ -30,11 +30,12 @@ def answers_in(messages: object) -> Answers:
     """Looks no further back than the model's last message."""
     answers = {}
     for message in reversed(items(messages)):
-        kind = field(message, "role") or field(message, "type")
+        fields = message if isinstance(message, dict) else getattr(message, "__dict__", {})
+        kind = fields.get("role") or fields.get("type")
         if kind in ("ai", "AIMessageChunk", "assistant"):
             break
-        if kind in ("tool", "ToolMessageChunk") and (call_id := text(field(message, "tool_call_id"))):
-            answers[call_id] = field(message, "status") == "error"
+        if kind in ("tool", "ToolMessageChunk") and (call_id := text(fields.get("tool_call_id"))):
+            answers[call_id] = fields.get("status") == "error"
     return answers
 
 

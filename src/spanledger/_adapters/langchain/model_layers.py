@@ -14,23 +14,24 @@ from .messages import add_usage, read_block, read_message, read_metadata, read_p
 class ModelLayer(CallLayer):
     """A call that returns its reply whole, though a graph or a callback may have made it stream within."""
 
+    reads_items = True
     cache: object = None  # until it has been asked: a hit is free, so only a miss is put to the budgets
+    _reply: Reply | None = None  # unless a layer below reads it
+    _finished = False
 
     def __init__(self, request: Request, lineage: tuple[int, ...] | None = None) -> None:
         super().__init__(request, framework=True, lineage=lineage)
         self.streams = request.stream
-        self._reply = Reply()
         self._requests: dict[object, ToolRequest] = {}
-        self._finished = False
         if not self.owner:
             self.operation.refine(request)  # The model above only passes the call on to this one.
 
     def admit(self) -> None:
-        if self.cache is None:
+        if self.owner and self.cache is None:
             super().admit()
 
     async def admit_async(self) -> None:
-        if self.cache is None:
+        if self.owner and self.cache is None:
             await super().admit_async()
 
     def returned(self, result: Any) -> None:
@@ -41,7 +42,7 @@ class ModelLayer(CallLayer):
             self.operation.tool_requests = tool_requests(message)
         if self.taken:
             return
-        self._reply = Reply()  # It replaces the chunks that were seen on the way.
+        self._reply = None  # It replaces the chunks that were seen on the way.
         reply = self._seen()
         # Every choice repeats the whole usage.
         firsts = [choices[0] for choices in (found if message is None else found[:1]) if choices]
@@ -64,21 +65,23 @@ class ModelLayer(CallLayer):
         return False
 
     def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
-        reply = self._reply
-        # A stream can report its input first, and its output only after it has said that it is done.
-        counted = bool(reply.usage and reply.usage[0].output)
-        if self._finished and (counted or not reply.usage) and isinstance(error, GeneratorExit):
-            error = None
+        if reply := self._reply:
+            # A stream can report its input first, and its output only after it has said that it is done.
+            counted = bool(reply.usage and reply.usage[0].output)
+            if self._finished and (counted or not reply.usage) and isinstance(error, GeneratorExit):
+                error = None
+            reply.complete = error is None
+            reply.final_usage = error is None or (counted and bool(reply.finish_reasons))
         if self.cache is not None and (self.taken or self.operation.read):
             self.operation.reserve(enforce=False)  # The model went past its cache without asking it.
             self.operation.go_ahead()
-        reply.complete = error is None
-        reply.final_usage = error is None or (counted and bool(reply.finish_reasons))
+        self.context = None  # It refers to this layer.
         super().end(error, ending)
 
     def _seen(self) -> Reply:
-        self.operation.read, self.operation.streaming = lambda: self._reply, self.streams
-        return self._reply
+        reply = self._reply = self._reply or Reply()
+        self.operation.read, self.operation.streaming = lambda: reply, self.streams
+        return reply
 
     def _add_request(self, part: Any) -> None:
         call_id, index = text(part.get("id")), part.get("index")
@@ -86,7 +89,7 @@ class ModelLayer(CallLayer):
         request = self._requests.get(slot)
         if request is None or call_id not in (None, request.id):
             request = self._requests[slot] = ToolRequest(call_id, text(part.get("name")) or "")
-            self._reply.tool_requests.append(request)
+            self._seen().tool_requests.append(request)
         given = part.get("args") or ""
         request.arguments = f"{request.arguments}{given}" if isinstance(given, str) else given
 
@@ -112,4 +115,4 @@ class DecisionLayer(ModelLayer):
     def returned(self, response: Any) -> None:
         if not self.taken:
             self._seen().model = text(response.model)
-            add_usage(self._reply, table(response.usage))
+            add_usage(self._seen(), table(response.usage))

@@ -15,7 +15,7 @@ from ..._runtime.layers import CallLayer
 from ..._runtime.patches import Patch
 from ..._runtime.turns import Turn
 from ..._runtime.wrapping import Arguments, Keywords, async_generator, coroutine, function, generator
-from ..wire.chat import is_forced
+from ..wire.api import is_forced
 from ..wire.values import count, items, number, text
 from . import gates
 from .configs import keys_of, own
@@ -77,7 +77,7 @@ def _request(about: Mapping[str, Any], prompt: object, kwargs: Keywords, keys: d
         temperature=number(about.get("ls_temperature")),
         offers_tools=bool(tools),
         forces_tool=is_forced(kwargs.get("tool_choice")),
-        answers=answers_in(prompt),
+        answers_in=answers_in,
         keys=keys,
     )
 

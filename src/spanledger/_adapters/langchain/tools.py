@@ -8,6 +8,7 @@ from typing import Any
 
 from ..._core import outcome
 from ..._core.facts import ToolRequest
+from ..._runtime.agents import Agent
 from ..._runtime.patches import Patch
 from ..._runtime.tool_layer import ToolLayer, read_result
 from ..._runtime.tools import ToolCall
@@ -23,7 +24,8 @@ _UNKNOWN_TOOL = outcome.failed("unknown_tool", "tool")
 
 class _RunLayer(ToolLayer):
     def returned(self, value: object) -> None:
-        if (call_id := self.operation.call_id) and (isinstance(value, list) or hasattr(value, "goto")):
+        call_id = self.operation.call_id
+        if call_id and not hasattr(value, "tool_call_id") and (isinstance(value, list) or hasattr(value, "goto")):
             value = next((m for m in _carried(value) if field(m, "tool_call_id") == call_id), value)
         super().returned(value)
 
@@ -47,6 +49,12 @@ class _RequestLayer(_RunLayer):
         # Middleware can supply a tool that the node does not know.
         if not self.known and self.operation.error_value and not self.operation.entered:
             self.operation.never_ran(_UNKNOWN_TOOL)
+
+    def end(self, error: BaseException | None = None) -> None:
+        # At once, as the app may stop reading before the agent hears of it.
+        if error is not None and isinstance(agent := self.operation.turn, Agent):
+            agent.note_pause(error)
+        super().end(error)
 
 
 class _ActionLayer(_RequestLayer):
@@ -84,9 +92,12 @@ def _executor_request(executor: Any, args: Arguments, kwargs: Keywords) -> ToolL
 def _run(tool: Any, args: Arguments, kwargs: Keywords) -> ToolLayer | None:
     if type(tool).__name__ in _PLUMBING:
         return None
-    keys = partial(keys_of, own(tool), kwargs.get("config"), {"metadata": kwargs.get("metadata")})
     arguments = argument(args, kwargs, 0, "tool_input")
-    return _RunLayer("tool", tool.name, text(kwargs.get("tool_call_id")), arguments, keys=keys)
+    return _RunLayer("tool", tool.name, text(kwargs.get("tool_call_id")), arguments, keys=partial(_keys, tool, kwargs))
+
+
+def _keys(tool: Any, kwargs: Keywords) -> dict[str, Any]:
+    return keys_of(own(tool), kwargs.get("config"), {"metadata": kwargs.get("metadata")})
 
 
 def _parse_input(wrapped: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:
@@ -103,8 +114,12 @@ def _handled(tool: ToolCall, _: Any, args: Arguments, kwargs: Keywords) -> None:
     tool.returned_error(argument(args, kwargs, 0, "e"))
 
 
-def _formatted(tool: ToolCall, _: Any, args: Arguments, kwargs: Keywords) -> None:
-    read_result(tool, argument(args, kwargs, 0, "content"))
+def _format_output(wrapped: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:
+    if not isinstance(result := argument(args, kwargs, 0, "content"), str):
+        with READING:
+            if tool := running(ToolCall):
+                read_result(tool, result)
+    return wrapped(*args, **kwargs)
 
 
 _TOOLS, _NODE, _EXECUTOR = "langchain_core.tools.base", "langgraph.prebuilt.tool_node", "langchain_classic.agents.agent"
@@ -117,7 +132,7 @@ PATCHES = [
     # After these three, an error is a string like any other.
     Patch(_TOOLS, "_handle_tool_error", before(ToolCall, _handled)),
     Patch(_TOOLS, "_handle_validation_error", before(ToolCall, _handled)),
-    Patch(_TOOLS, "_format_output", before(ToolCall, _formatted)),
+    Patch(_TOOLS, "_format_output", _format_output),
     # These stand outside tool middleware, and know the call's id.
     Patch(_NODE, "ToolNode._run_one", function(_node_request)),
     Patch(_NODE, "ToolNode._arun_one", coroutine(_node_request)),

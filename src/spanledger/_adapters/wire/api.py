@@ -2,10 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
-from ..._core.facts import Endpoint, Prompt, Reply, Request
-from .values import Json, count, number, text
+from ..._core.facts import Answers, Endpoint, Prompt, Reply, Request
+from .values import Json, count, number, table, text
+
+Options = dict[str, tuple[str, Callable[[object], object]]]
+"""For each key of a request's body, the field of `Request` that it fills, and its reader. Later keys win."""
+
+
+def is_forced(choice: object) -> bool:
+    """Whether `tool_choice`, in any of the APIs' spellings, leaves the model no way but to call a tool."""
+    if isinstance(choice, dict):
+        choice = table(choice.get("allowed_tools", choice)).get("mode") or choice.get("type") or "named"
+    return choice is True or (isinstance(choice, str) and choice not in ("auto", "none"))
 
 
 class Role:
@@ -25,15 +36,33 @@ class Api:
     markers: ClassVar[tuple[bytes, bytes]] = (b"_tokens", b"tool_call")
     """An event in the middle of a stream that has neither of these holds only text."""
 
+    prompt_keys: ClassVar[tuple[str, ...]] = ("input",)  # in the order of `Prompt`
+    options: ClassVar[Options] = {
+        "temperature": ("temperature", number),
+        "top_p": ("top_p", number),
+        "service_tier": ("tier", text),
+        "max_tokens": ("max_output", count),
+        "tools": ("offers_tools", bool),
+        "tool_choice": ("forces_tool", is_forced),
+    }
+
     def __init__(self) -> None:
         self._reply = Reply()
 
     @classmethod
     def request(cls, body: Json, endpoint: Endpoint, stream: bool) -> Request:
-        request = Request(cls.operation, endpoint, text(body.get("model")), Prompt(body.get("input")), stream)
-        request.temperature, request.top_p = number(body.get("temperature")), number(body.get("top_p"))
-        request.tier, request.max_output = text(body.get("service_tier")), count(body.get("max_tokens"))
+        prompt = Prompt(*map(body.get, cls.prompt_keys))
+        request = Request(cls.operation, endpoint, text(body.get("model")), prompt, stream, cls.answers_in)
+        for name in filter(body.__contains__, cls.options):
+            field, read = cls.options[name]
+            if (value := read(body[name])) is not None:
+                setattr(request, field, value)
         return request
+
+    @staticmethod
+    def answers_in(messages: object) -> Answers:
+        """Looks no further back than the model's last message."""
+        return {}
 
     @staticmethod
     def role(item: Any) -> int:
@@ -56,4 +85,5 @@ class Api:
         reply = self._reply
         reply.id = reply.id or text(body.get("id"))
         reply.model = text(body.get("model")) or reply.model
-        reply.tier = text(body.get("service_tier")) or reply.tier
+        if "service_tier" in body:
+            reply.tier = text(body["service_tier"]) or reply.tier

@@ -19,10 +19,12 @@ _FOLDING = contained("read usage")
 
 
 class Body:
-    def __init__(self, api: type[Api], *, thorough: bool, decode: Callable[[bytes], bytes] | None = None) -> None:
+    def __init__(
+        self, api: type[Api], data: bytes = b"", thorough: bool = True, decode: Callable[[bytes], bytes] | None = None
+    ) -> None:
         """`thorough` reads every event. Otherwise plain text is skipped, unless it is needed for an estimate."""
         self._api, self._thorough, self._decode = api, thorough, decode
-        self._chunks: list[bytes] = []
+        self._chunks = [data]
         self._room = FOLD_BYTES
         self._folded: Api | None = None  # has read the bytes that were let go
         self._reply: Reply | None = None

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
-from ..._core.facts import EMBEDDINGS, Answers, Endpoint, Prompt, Reply, Request, ToolRequest
+from ..._core.facts import EMBEDDINGS, Answers, Endpoint, Reply, Request, ToolRequest
 from .api import Api, Role
 from .openai_usage import read_usage
 from .values import Json, count, field, items, overwrite, table, tables, text
 
 
+def _positive(value: object) -> int | None:
+    return count(value) or None
+
+
 class Chat(Api):
     needs_usage_option = True
+    prompt_keys: ClassVar[tuple[str, ...]] = ("messages", "system", "tools")
+    options = Api.options | {"max_completion_tokens": ("max_output", _positive), "n": ("choices", _positive)}
 
     def __init__(self) -> None:
         super().__init__()
@@ -19,17 +25,15 @@ class Chat(Api):
         self._finishes: dict[int, str | None] = {}
         self._calls: dict[tuple[int, int | None], ToolRequest] = {}
 
-    @classmethod
-    def request(cls, body: Json, endpoint: Endpoint, stream: bool) -> Request:
-        request = super().request(body, endpoint, stream)
-        messages, tools, choice = body.get("messages"), body.get("tools"), body.get("tool_choice")
-        request.prompt = Prompt(messages or body.get("prompt"), None, tools)
-        request.max_output = count(body.get("max_completion_tokens")) or request.max_output
-        request.choices = count(body.get("n")) or 1
-        request.offers_tools = bool(tools)
-        request.forces_tool = is_forced(choice)
-        request.answers = _answers(messages)
-        return request
+    @staticmethod
+    def answers_in(messages: object) -> Answers:
+        answers = {}
+        for message in reversed(items(messages)):
+            if field(message, "role") == "assistant":
+                break
+            if call_id := text(field(message, "tool_call_id")):
+                answers[call_id] = False
+        return answers
 
     @staticmethod
     def role(item: Any) -> int:
@@ -44,25 +48,32 @@ class Chat(Api):
 
     def read_event(self, event: Json) -> None:
         self._read_identity(event)
-        if event.get("error") and not event.get("choices"):
+        choices = items(event.get("choices"))
+        for choice in choices:
+            if isinstance(choice, dict):
+                self._read_choice(choice)
+        if not choices and event.get("error"):
             self._reply.error = "provider_error"
+        if usage := table(event.get("usage")):
+            overwrite(self._usage, usage)
+            if self._finishes and not choices:
+                self._reply.complete = True
+            return
         for name, value in event.items():
             if name.startswith("x_"):  # a vendor's own key, such as Groq's
                 overwrite(self._usage, table(table(value).get("usage")))
-        for choice in tables(event.get("choices")):
-            self._read_choice(choice)
-        if usage := table(event.get("usage")):
-            overwrite(self._usage, usage)
-            self._reply.complete |= not event.get("choices") and bool(self._finishes)
 
     def read_done(self) -> None:
         self._reply.complete = True
 
     def reply(self) -> Reply:
-        reply = self._reply
-        reply.finish_reasons = list(filter(None, map(self._finishes.get, sorted(self._finishes))))
-        reply.complete |= bool(self._finishes) and all(self._finishes.values())
-        if "error" in reply.finish_reasons:
+        reply, finishes = self._reply, self._finishes
+        if len(finishes) > 1:
+            finishes = dict(sorted(finishes.items()))
+        reasons = reply.finish_reasons = [*filter(None, finishes.values())]
+        if reasons and len(reasons) == len(finishes):
+            reply.complete = True
+        if "error" in reasons:
             reply.error = "provider_error"
         read_usage(reply, self._usage)
         reply.final_usage &= reply.complete
@@ -74,28 +85,33 @@ class Chat(Api):
         if "usage" in choice:
             overwrite(self._usage, table(choice["usage"]))
         message = table(choice.get("message") or choice.get("delta"))
-        if words := text(message.get("content") or message.get("refusal") or choice.get("text")):
+        if isinstance(words := message.get("content") or message.get("refusal") or choice.get("text"), str):
             self._reply.text.append(words)
-        if thought := text(message.get("reasoning_content") or message.get("reasoning")):
+        if isinstance(thought := message.get("reasoning_content") or message.get("reasoning"), str):
             self._reply.thinking.append(thought)
-        for call in tables(message.get("tool_calls")):
-            self._read_tool_call(index, call, whole="message" in choice)
+        if calls := message.get("tool_calls"):
+            for call in tables(calls):
+                self._read_tool_call(index, call, "message" in choice)
 
     def _read_tool_call(self, choice: int, call: Json, whole: bool) -> None:
-        function, call_id = table(call.get("function") or call.get("custom")), text(call.get("id"))
-        slot = (choice, count(call.get("index")))
-        known = self._calls.get(slot)
-        # Some servers give every call the same index, or none, so a new id also means a new call.
-        if whole or known is None or (call_id and known.id and call_id != known.id):
-            known = self._calls[slot] = ToolRequest(call_id, "")
-            if choice == 0:  # An app goes on with one choice, which is nearly always the first.
-                self._reply.tool_requests.append(known)
-        known.id, known.name = known.id or call_id, known.name or text(function.get("name")) or ""
-        known.arguments = f"{known.arguments}{text(function.get('arguments') or function.get('input')) or ''}"
+        function = table(call.get("function") or call.get("custom"))
+        arguments = text(function.get("arguments") or function.get("input")) or ""
+        part = ToolRequest(text(call.get("id")), text(function.get("name")) or "", arguments)
+        if not whole:
+            slot = (choice, count(call.get("index")))
+            # Some servers give every call the same index, or none, so a new id also means a new call.
+            if (known := self._calls.get(slot)) and not (part.id and known.id and part.id != known.id):
+                known.id, known.name = known.id or part.id, known.name or part.name
+                known.arguments = f"{known.arguments}{arguments}"
+                return
+            self._calls[slot] = part
+        if choice == 0:  # An app goes on with one choice, which is nearly always the first.
+            self._reply.tool_requests.append(part)
 
 
 class Completions(Chat):
     operation = "text_completion"
+    prompt_keys = ("prompt",)
 
     @classmethod
     def request(cls, body: Json, endpoint: Endpoint, stream: bool) -> Request:
@@ -113,21 +129,3 @@ class Embeddings(Api):
         self._read_identity(body)
         self._reply.complete = True
         read_usage(self._reply, table(body.get("usage")), output_expected=False)
-
-
-def is_forced(choice: object) -> bool:
-    """Whether `tool_choice`, in any of the APIs' spellings, leaves the model no way but to call a tool."""
-    if isinstance(choice, dict):
-        choice = table(choice.get("allowed_tools", choice)).get("mode") or choice.get("type") or "named"
-    return choice is True or (isinstance(choice, str) and choice not in ("auto", "none"))
-
-
-def _answers(messages: object) -> Answers:
-    """Looks no further back than the model's last message."""
-    answers = {}
-    for message in reversed(items(messages)):
-        if field(message, "role") == "assistant":
-            break
-        if call_id := text(field(message, "tool_call_id")):
-            answers[call_id] = False
-    return answers

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..._core.facts import Answers, Endpoint, Prompt, Reply, Request, ToolRequest, Usage
+from ..._core.facts import Answers, Endpoint, Reply, Request, ToolRequest, Usage
 from .api import Api, Role
-from .chat import is_forced
 from .values import Json, count, field, items, overwrite, table, tables, text
 
 
 class Messages(Api):
     markers = (b"_tokens", b"content_block_start")
+    prompt_keys = ("messages", "system", "tools")
 
     def __init__(self) -> None:
         super().__init__()
@@ -22,12 +22,21 @@ class Messages(Api):
     @classmethod
     def request(cls, body: Json, endpoint: Endpoint, stream: bool) -> Request:
         request = super().request(body, endpoint, stream)
-        request.prompt = Prompt(body.get("messages"), body.get("system"), body.get("tools"))
-        request.continues = bool(text(table(body.get("thread")).get("previous_message_id")))
-        request.offers_tools = bool(body.get("tools")) or request.continues  # A thread keeps its tools on the server.
-        request.forces_tool = is_forced(body.get("tool_choice"))
-        request.answers = _answers(body.get("messages"))
+        if "thread" in body and text(table(body["thread"]).get("previous_message_id")):
+            request.continues = request.offers_tools = True  # A thread keeps its tools on the server.
         return request
+
+    @staticmethod
+    def answers_in(messages: object) -> Answers:
+        """A prefill at the very end does not count as the model's last message."""
+        answers = {}
+        for place, message in enumerate(reversed(items(messages))):
+            if field(message, "role") == "assistant" and place:
+                break
+            for block in items(field(message, "content")):
+                if field(block, "type") == "tool_result" and (call_id := text(field(block, "tool_use_id"))):
+                    answers[call_id] = field(block, "is_error") is True
+        return answers
 
     @staticmethod
     def role(item: Any) -> int:
@@ -114,15 +123,3 @@ def _usage(usage: Json) -> Usage:
         reasoning=count(table(usage.get("output_tokens_details")).get("thinking_tokens")) or 0,
         model=text(usage.get("model")),
     )
-
-
-def _answers(messages: object) -> Answers:
-    """Looks no further back than the model's last message, unless that is a prefill at the very end."""
-    answers = {}
-    for place, message in enumerate(reversed(items(messages))):
-        if field(message, "role") == "assistant" and place:
-            break
-        for block in items(field(message, "content")):
-            if field(block, "type") == "tool_result" and (call_id := text(field(block, "tool_use_id"))):
-                answers[call_id] = field(block, "is_error") is True
-    return answers

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ..._core.facts import Answers, Endpoint, Prompt, Request, ToolRequest
+from ..._core.facts import Answers, Endpoint, Request, ToolRequest
 from ..._otel import names
 from .api import Api, Role
-from .chat import is_forced
 from .openai_usage import read_usage
 from .values import Json, count, field, items, table, tables, text
 
@@ -18,19 +17,27 @@ _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 class Responses(Api):
     has_background = True
     markers = (b"_tokens", b"output_item.done")
+    prompt_keys = ("input", "instructions", "tools")
+    options = Api.options | {"max_output_tokens": ("max_output", count)}
 
     @classmethod
     def request(cls, body: Json, endpoint: Endpoint, stream: bool) -> Request:
         request = super().request(body, endpoint, stream)
-        request.prompt = Prompt(body.get("input"), body.get("instructions"), body.get("tools"))
-        request.max_output = count(body.get("max_output_tokens"))
-        request.offers_tools = bool(body.get("tools"))
-        request.forces_tool = is_forced(body.get("tool_choice"))
-        request.answers = _answers(body.get("input"))
         conversation = text(table(body.get("conversation")).get("id") or body.get("conversation"))
         request.continues = bool(conversation or text(body.get("previous_response_id")))
         request.keys = {names.CONVERSATION: conversation} if conversation else None
         return request
+
+    @staticmethod
+    def answers_in(messages: object) -> Answers:
+        answers = {}
+        for item in reversed(items(messages)):
+            if _is_answer(item):
+                if call_id := text(field(item, "call_id")):
+                    answers[call_id] = field(item, "status") == "failed"
+            elif field(item, "role") not in ("user", "system", "developer"):
+                break
+        return answers
 
     @staticmethod
     def role(item: Any) -> int:
@@ -93,15 +100,3 @@ class Responses(Api):
 
 def _is_answer(item: object) -> bool:
     return (text(field(item, "type")) or "").endswith("_output")
-
-
-def _answers(given: object) -> Answers:
-    """Looks no further back than the model's last item."""
-    answers = {}
-    for item in reversed(items(given)):
-        if _is_answer(item):
-            if call_id := text(field(item, "call_id")):
-                answers[call_id] = field(item, "status") == "failed"
-        elif field(item, "role") not in ("user", "system", "developer"):
-            break
-    return answers

@@ -36,7 +36,7 @@ def text(value: object) -> str | None:
 def number(value: object) -> float | None:
     if value is None or isinstance(value, bool):
         return None
-    return value if isinstance(value, int | float) and 0 <= value < _MAX_COUNT else None
+    return value if isinstance(value, (int, float)) and 0 <= value < _MAX_COUNT else None
 
 
 def count(value: object) -> int | None:
