@@ -123,6 +123,23 @@ def test_with_an_endpoint_each_process_sends_its_own_spend_once(tmp_path, provid
     assert any(row.startswith("gpt-4o-2024-08-06 54,321 ") for row in ended.rows)
 
 
+def test_a_fork_does_not_catch_grpc_in_the_middle_of_an_export(tmp_path, provider):
+    source = """
+        import os, time
+
+        ask()
+        for _ in range(40):
+            time.sleep(0.003)
+            if os.fork() == 0:
+                os._exit(0)
+            os.wait()
+    """
+    with collector("grpc") as received:
+        ended = run(*app(tmp_path, CLIENT, source), env={"OTEL_METRIC_EXPORT_INTERVAL": "1"} | received.environment)
+    assert received.input_tokens()
+    assert "skipping fork() handlers" not in ended.err
+
+
 def test_a_thread_whose_first_call_comes_after_the_main_thread_has_ended_is_sent(tmp_path, provider):
     provider.play(Reply(input=7))
     source = "import threading; threading.Thread(target=lambda: (threading.main_thread().join(), ask())).start()"

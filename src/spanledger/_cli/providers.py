@@ -18,6 +18,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from .._core.faults import attempt, contained, warn_once
 from .._runtime.processor import BudgetSpanProcessor
 from .destinations import Destination
+from .fork_gate import ForkGate
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.metrics import MeterProvider
@@ -98,7 +99,10 @@ class Providers:
         """It reads headers, certificates, compression and its timeout from the standard variables by itself."""
         endpoint, protocol = self._destinations[signal]
         package = f"opentelemetry.exporter.otlp.proto.{protocol.partition('/')[0]}"
-        return getattr(importlib.import_module(f"{package}.{module}"), name)(endpoint=endpoint)
+        exporter = getattr(importlib.import_module(f"{package}.{module}"), name)(endpoint=endpoint)
+        if protocol == "grpc":
+            exporter.export = ForkGate(exporter.export)
+        return exporter
 
     def _at_exit(self, flush: Callable[[], object]) -> None:
         def send() -> None:
