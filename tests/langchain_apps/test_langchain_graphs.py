@@ -3,6 +3,7 @@ import inspect
 import threading
 
 import pytest
+from langchain.agents.middleware import wrap_model_call
 from langchain_core.messages import ToolMessage
 from langchain_core.tools import tool
 from langchain_drivers import each_graph_driver, main_drivers, sync_and_async
@@ -13,6 +14,8 @@ from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
 from langgraph.types import Command, RetryPolicy, Send
 from scripted_provider import Reply, agent_script
+
+import spanledger
 
 THINK = ["  step think", "    chat gpt-4o"]
 TOOLS = ["  step tools", "    tool_round", "      execute_tool search", "      execute_tool fetch"]
@@ -192,6 +195,46 @@ def test_a_subgraph_may_leave_its_tool_calls_to_the_graph_above(provider, traces
     planner = line("planner", think=calling(gpt().bind_tools([as_tool("search")])))
     line(plan=planner, act=ToolNode([as_tool("search")]) if runs_them else lambda state: None).invoke(ask())
     assert [turn["outcome"] for turn in traces.of("turn")] == ["completed" if runs_them else "incomplete", "completed"]
+
+
+def by_hand(state):
+    return {"messages": [ToolMessage("found", tool_call_id=call["id"]) for call in state["messages"][-1].tool_calls]}
+
+
+@sync_and_async
+@pytest.mark.parametrize("act", [ToolNode([as_tool("search")]), by_hand, None])
+def test_a_turn_around_a_nodes_model_call_leaves_its_tool_calls_to_the_graph(provider, traces, act, drive):
+    provider.play(Reply(tools=["search"]))
+    think = spanledger.turn("think")(calling(gpt().bind_tools([as_tool("search")])))
+    drive(line(think=think, act=act or (lambda state: None)), ask())
+    graph, inner = traces.of("turn")
+    assert (graph["outcome"], inner["outcome"]) == ("completed" if act else "incomplete", "completed")
+    assert counts(graph) == ((1, 1, 1) if act else (1, 0, 0))
+
+
+def test_a_turn_that_middleware_puts_around_the_model_leaves_its_tool_calls_to_the_agent(provider, traces):
+    @wrap_model_call
+    def budgeted(request, handler):
+        with spanledger.turn("think"):
+            return handler(request)
+
+    provider.script = agent_script(rounds=2, fan=2)
+    agent(None, None, budgeted).invoke(ask())
+    assert {span["outcome"] for span in traces.spans} == {"completed"}
+    assert counts(traces.of("turn")[0]) == (3, 2, 4)
+
+
+def test_a_loop_that_gives_up_inside_a_node_is_incomplete(provider, traces):
+    provider.script = agent_script(rounds=5)
+    model = gpt().bind_tools([as_tool("search")])
+
+    @spanledger.turn("research")
+    def research(state):
+        history = [*state["messages"], model.invoke(state["messages"])]
+        model.invoke(history + by_hand({"messages": history})["messages"])
+
+    line(research=research).invoke(ask())
+    assert [ending(turn) for turn in traces.of("turn")] == [("incomplete", "tool_calls_unanswered")] * 2
 
 
 def test_a_tool_node_in_the_apps_own_span_has_its_round_there(provider, traces):

@@ -119,6 +119,16 @@ def test_leaving_a_stream_at_its_last_chunk_loses_nothing(provider, traces, make
     traces.check_bill(provider)
 
 
+@each_model
+@pytest.mark.parametrize("to_the_end", [True, False])
+async def test_a_turn_that_breaks_out_of_an_async_stream_is_cancelled(provider, traces, make, to_the_end):
+    with spanledger.turn() as turn:
+        async for chunk in make(provider).astream(QUESTION):
+            if chunk.chunk_position == "last" or not to_the_end:
+                break
+    assert turn.report.outcome == ("completed" if to_the_end else "cancelled")
+
+
 @pytest.mark.parametrize("reads_on", [True, False])
 def test_usage_after_the_chunk_that_is_marked_last_counts_or_is_estimated(provider, traces, reads_on):
     class Late(ChatOther):

@@ -8,7 +8,7 @@ from typing import Any
 
 from .._core.facts import EMBEDDINGS, Request, ToolRequest
 from .._core.lock import LOCK
-from .._core.outcome import SUSPENDED, Ending
+from .._core.outcome import COMPLETED, SUSPENDED, Ending
 from .asks import Ask
 from .calls import ModelCall
 from .tree import Site
@@ -45,6 +45,12 @@ class Agent(Turn):
                     return ask
             self._asks.append(Ask.unseen(self, site, ToolRequest(call_id, name), siblings))
             return self._asks[-1]
+
+    def take_over(self, site: Site, requests: Sequence[ToolRequest]) -> None:
+        """The tool calls of a reply that came in a turn below, as when middleware puts one around the model."""
+        self._give_up(COMPLETED)
+        with LOCK:
+            self._asks.append(Ask(self, site, requests))
 
     def _is_own(self, request: Request) -> bool:
         """Middleware, such as a summariser, makes calls of its own between an agent's."""

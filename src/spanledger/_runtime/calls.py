@@ -103,6 +103,9 @@ class ModelCall(Operation):
         reply = self._read()
         return self._make_entry(reply, *self._charges(reply, ABANDONED), "in_flight")
 
+    def left_unread(self) -> bool:
+        return self.with_app and not self._read().complete
+
     def _read(self) -> Reply:
         with _READING:
             return self.read() if self.read else Reply()

@@ -217,7 +217,9 @@ def _give_up(wait: Wait, holder_ending: Ending) -> None:
 def _close(wait: Wait, holder_ending: Ending) -> None:
     """No answer came. A forced call that nobody ran was structured output, and leaves no round."""
     turn, ask = wait.turn, wait.ask
-    if ask:
+    if ask and ask.untouched and turn.hands_over:
+        _hand_over(ask)
+    elif ask:
         rest = None
         if holder_ending is SUSPENDED:
             rest = SUSPENDED
@@ -226,6 +228,17 @@ def _close(wait: Wait, holder_ending: Ending) -> None:
         ask.close(rest, now=False)
     if turn.inferred:
         turn.end(at=turn.active)
+
+
+def _hand_over(ask: Ask) -> None:
+    site = ask.turn.site
+    outer = site.parent.turn if site.parent else None
+    if isinstance(outer, Agent):
+        outer.take_over(site, ask.requests)
+    elif outer and outer.style == "graph" and outer.open:
+        wait = Wait(outer, place_of(site), Ask(outer, site, ask.requests))
+        if evicted := _wait(wait, ask.ids, side_calls=False):
+            _close(evicted, COMPLETED)
 
 
 background.chores.append(close_idle)

@@ -59,6 +59,7 @@ class Operation(Node):
     depth: int
     path: str
     inferred = objects = False
+    with_app = False  # whether its async generator has yielded, and has not been asked for more
     children = 0
     _span_id = 0
 

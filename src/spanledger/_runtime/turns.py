@@ -20,7 +20,7 @@ from .._otel import attributes, names
 from .._otel.attributes import Attributes
 from . import background
 from .calls import ModelCall
-from .operation import Operation, outermost_hooks
+from .operation import Operation, Step, outermost_hooks
 from .tools import Receipts, ToolCall
 from .tree import Site
 
@@ -42,6 +42,7 @@ class Turn(Operation):
     wait: object = None  # an inferred turn's latest, which `loops` keeps
     steps = 0  # its own rounds, without those of turns below it
     usage_missing = False
+    hands_over = False  # whether the turn above now owes the answers to its tool calls
     effects: Effects = "none"
     _limit: BudgetUse | None = None
     _final_uses: list[BudgetUse] | None = None
@@ -140,10 +141,28 @@ class Turn(Operation):
             if self.stop and self.stop.reason == "iteration_limit":
                 result = replace(self.stop, error_type=result.error_type)
         elif result is COMPLETED:
-            result = self.stop or (COMPLETED if error else self.last) or COMPLETED
+            result = self.stop or (COMPLETED if error else self._by_last_call())
         elif result is ABANDONED and self.stop:
             result = self.stop  # The app read as far as the pause or the limit, and no further.
         return self._with_effects(result)
+
+    def _by_last_call(self) -> Ending:
+        # After `break`, the event loop closes an async generator only later.
+        for call in list(self.running):
+            if isinstance(call, ModelCall) and not call.side and call.started >= self.last_at and call.left_unread():
+                return ABANDONED
+        if self.last and self.last.reason == UNANSWERED.reason and self._may_hand_over():
+            self.hands_over = True
+            return COMPLETED
+        return self.last or COMPLETED
+
+    def _may_hand_over(self) -> bool:
+        """A subgraph, or a turn around one model call, can leave its tool calls to the framework above."""
+        outer = self.parent.turn if self.parent else None
+        if self.style == "graph":
+            return isinstance(self.parent, Step)
+        by_framework = outer is not None and outer.style in ("graph", "agent") and not self.side
+        return by_framework and self.style == "loop" and not self.steps and not self.inferred
 
     def _with_effects(self, ending: Ending) -> Ending:
         """Whatever ended the turn, running it again would repeat what its tools did."""
@@ -188,6 +207,8 @@ class Turn(Operation):
         if outer is None:
             for hook in outermost_hooks:
                 hook(ending)
+        elif self.hands_over:
+            outer.note_call(UNANSWERED, self.started, self.active)
         elif not self.side:
             # To the turn above, this one is its latest main work. An exception that it caught is its own affair.
             if ending.outcome in ("incomplete", "suspended") or outer.last is SUSPENDED:

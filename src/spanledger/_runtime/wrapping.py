@@ -10,6 +10,7 @@ import sys
 from asyncio import CancelledError
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator
 from contextlib import nullcontext
+from types import SimpleNamespace
 from typing import Any
 
 from opentelemetry.context import attach, detach, get_current
@@ -153,7 +154,8 @@ def first_step(items: AsyncIterator[Any], default: object) -> Awaitable[Any]:
 def async_generator(begin: Begin) -> Wrapper:
     async def wrapper(wrapped: Any, instance: Any, args: Arguments, kwargs: Keywords) -> AsyncIterator[Any]:
         layer = begin_layer(begin, instance, args, kwargs)
-        resumed, items, with_app = _Resumed(layer) if layer else nullcontext(), None, False
+        resumed, items = _Resumed(layer) if layer else nullcontext(), None
+        reading = layer.operation if layer and layer.owner else SimpleNamespace(with_app=False)
         try:
             with resumed:
                 if layer and layer.owner:
@@ -163,9 +165,9 @@ def async_generator(begin: Begin) -> Wrapper:
             while item is not resumed:
                 if layer and layer.reads_items:
                     _read_item(layer, item)
-                with_app = True
+                reading.with_app = True
                 yield item
-                with_app = False
+                reading.with_app = False
                 with resumed:
                     item = await anext(items, resumed)
         except BaseException as error:
@@ -176,7 +178,7 @@ def async_generator(begin: Begin) -> Wrapper:
             finally:
                 if layer:
                     # A loop that is shutting down cancels the task that would have closed the generator.
-                    fail(layer, GeneratorExit() if with_app and isinstance(error, CancelledError) else error)
+                    fail(layer, GeneratorExit() if reading.with_app and isinstance(error, CancelledError) else error)
             raise
         if layer:
             finish(layer)

@@ -7,7 +7,7 @@ from typing import Any
 
 from opentelemetry import context as otel_context
 
-from ..._core.outcome import COMPLETED, UNANSWERED, Ending
+from ..._core.outcome import UNANSWERED
 from ..._runtime import loops, tree
 from ..._runtime.agents import Agent
 from ..._runtime.layers import Layer
@@ -38,18 +38,6 @@ class _GraphRun(_Run):
     """Of a hand-built one."""
 
     numbers: dict[str, int]  # of the nodes that are about to run side by side
-    _hands_over = False
-
-    def _decide(self, error: BaseException | None, ending: Ending | None) -> Ending:
-        """A subgraph may leave its tool calls to the graph above, which is then the one that owes the answers."""
-        result = super()._decide(error, ending)
-        self._hands_over = isinstance(self.parent, Step) and result.reason == "tool_calls_unanswered"
-        return COMPLETED if self._hands_over else result
-
-    def _ended(self, ending: Ending) -> None:
-        super()._ended(ending)
-        if self._hands_over and self.parent and self.parent.turn:
-            self.parent.turn.note_call(UNANSWERED, self.started, self.active)
 
 
 def _is_prebuilt(graph: Any) -> bool:

@@ -17,7 +17,6 @@ class ModelLayer(CallLayer):
     reads_items = True
     cache: object = None  # until it has been asked: a hit is free, so only a miss is put to the budgets
     _reply: Reply | None = None  # unless a layer below reads it
-    _finished = False
 
     def __init__(self, request: Request, lineage: tuple[int, ...] | None = None) -> None:
         super().__init__(request, framework=True, lineage=lineage)
@@ -61,14 +60,14 @@ class ModelLayer(CallLayer):
             for part in tables(getattr(chunk, "tool_call_chunks", None) or getattr(chunk, "tool_calls", None)):
                 self._add_request(part)
             # Some providers send usage after this chunk, so the call stays open for an app that reads on.
-            self._finished |= getattr(chunk, "chunk_position", None) == "last"
+            self._seen().complete |= getattr(chunk, "chunk_position", None) == "last"
         return False
 
     def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
         if reply := self._reply:
             # A stream can report its input first, and its output only after it has said that it is done.
             counted = bool(reply.usage and reply.usage[0].output)
-            if self._finished and (counted or not reply.usage) and isinstance(error, GeneratorExit):
+            if reply.complete and (counted or not reply.usage) and isinstance(error, GeneratorExit):
                 error = None
             reply.complete = error is None
             reply.final_usage = error is None or (counted and bool(reply.finish_reasons))
