@@ -8,7 +8,7 @@ from dataclasses import replace
 from opentelemetry.trace import SpanKind
 
 from .._core import outcome
-from .._core.failure import MAX_ATTEMPTS, MAX_WAIT_S, Failure, Retry, adding, is_receipt
+from .._core.failure import MAX_ATTEMPTS, MAX_RECEIPTS, Failure, Retry, adding, is_receipt
 from .._core.outcome import TRANSIENT, Ending
 from .._otel import attributes, names
 from .operation import Operation
@@ -37,7 +37,7 @@ class Attempts:
     status: int | None = None
     request_id: str | None = None
     retry_after: float | None = None
-    receipts: tuple[str, ...] = ()
+    _request_ids: tuple[str, ...] = ()
     _started = 0
 
     def begin(self) -> None:
@@ -45,12 +45,10 @@ class Attempts:
         self.sent, self._started = True, time.time_ns()
         self.status = self.request_id = self.retry_after = None
 
-    def responded(self, status: int, request_id: str | None, retry_after: float | None) -> None:
-        self.status, self.request_id = status, request_id
-        self.retry_after = retry_after if retry_after is not None and 0 <= retry_after <= MAX_WAIT_S else None
-        self.sent = status < 300
-        if request_id and request_id not in self.receipts and is_receipt(request_id):
-            self.receipts += (request_id,)
+    def responded(self, status: int, request_id: str | None) -> None:
+        self.status, self.request_id, self.sent = status, request_id, status < 300
+        if request_id and request_id not in self._request_ids:
+            self._request_ids += (request_id,)
 
     def broke(self, error: BaseException) -> None:
         if any(type(cause).__name__ in _NEVER_SENT for cause in outcome.causes(error)):
@@ -65,10 +63,10 @@ class Attempts:
             ending = outcome.failed(str(self.status), "provider")
         self.uncertain, self.sent = self.uncertain or self.sent, False
         facts = attributes.present({names.HTTP_STATUS: self.status, names.REQUEST_ID: self.request_id})
-        own = self.receipts[-1:] if self.request_id in self.receipts else ()
+        own = (self.request_id,) if self.request_id else ()
         _Attempt("attempt", call.inside(), facts, at=self._started).end(ending=self.explain(ending, own))
 
-    def explain(self, ending: Ending, receipts: tuple[str, ...] | None = None) -> Ending:
+    def explain(self, ending: Ending, request_ids: tuple[str, ...] | None = None) -> Ending:
         """Add what the tries showed to the facts of a failure."""
         if ending.failure is None or ending.failure.category == "budget":
             return ending
@@ -77,5 +75,5 @@ class Attempts:
             category = "timeout" if status == 408 else "rate_limit"
         retryable = category in TRANSIENT or (ending.outcome == "failed" and (status == 409 or status >= 500))
         retry = Retry(attempts=min(max(1, self.count), MAX_ATTEMPTS), retryable=retryable, after_s=self.retry_after)
-        ids = self.receipts[-8:] if receipts is None else receipts
+        ids = tuple(filter(is_receipt, self._request_ids if request_ids is None else request_ids))[-MAX_RECEIPTS:]
         return replace(ending, failure=adding(Failure(category=category, retry=retry), ids, "none"))

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from ..._core.facts import Endpoint, Request
+from ..._core.failure import MAX_WAIT_S
 from ..._core.faults import contained
 from ..._core.outcome import ABANDONED, Ending
 from ..._runtime import background
@@ -48,7 +49,7 @@ class Exchange(CallLayer):
     billed = False
     successor: Exchange | None = None
     _watch: Watch | None = None
-    _unasked: tuple[Any, Any] | None = None  # the request as the app made it, once we have asked for usage
+    _unasked: tuple[Any, Any, Any] | None = None  # the options and the body that the app gave, once we have added to it
 
     def __init__(self, sdk: Sdk, api: type[Api], client: Any, options: Any, stream: bool) -> None:
         self.sdk, self.api = sdk, api
@@ -68,16 +69,17 @@ class Exchange(CallLayer):
             and given.get("include_usage") is None
             and headers.get("X-Stainless-Raw-Response") != "stream"
         ):
-            self._unasked = options.json_data, options.extra_json
+            self._unasked = options, options.json_data, options.extra_json
             options.extra_json = {**(options.extra_json or {}), "stream_options": {**given, "include_usage": True}}
 
-    def take_back_usage_option(self, options: Any, error: Exception) -> bool:
+    def take_back_usage_option(self, error: Exception) -> bool:
         """True if the server refused what we added, so that the request must be sent again as the app made it."""
         if self._unasked is None or getattr(error, "status_code", None) not in (400, 422):
             return False
         if not any(word in f"{error} {getattr(error, 'body', '')}" for word in ("stream_options", "include_usage")):
             return False
-        (options.json_data, options.extra_json), self._unasked = self._unasked, None
+        options, body, extra = self._unasked
+        options.json_data, options.extra_json, self._unasked = body, extra, None
         with contained("record an attempt"):
             if len(refuses_usage_option) < MAX_SERVERS:
                 refuses_usage_option.add(self.request.endpoint.url)
@@ -92,10 +94,11 @@ class Exchange(CallLayer):
         self.operation.attempts.begin()
 
     def saw(self, response: Any) -> None:
-        headers, wait = response.headers, None
+        self.operation.attempts.responded(response.status_code, response.headers.get(self.sdk.request_id_header))
         if response.status_code >= 300:
+            headers = response.headers
             wait = _seconds(headers.get("retry-after-ms"), 1000) or _seconds(headers.get("retry-after"), 1)
-        self.operation.attempts.responded(response.status_code, headers.get(self.sdk.request_id_header), wait)
+            self.operation.attempts.retry_after = wait if wait is None or wait <= MAX_WAIT_S else None
 
     def retrying(self, error: BaseException | None) -> None:
         if not self.billed:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 import sys
+from functools import partial
 from typing import Any
 
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
@@ -42,10 +43,6 @@ def patches(sdk: Sdk) -> list[Patch]:
     return table
 
 
-def _options(args: Arguments, kwargs: Keywords) -> Any:
-    return args[1] if len(args) > 1 else kwargs["options"]
-
-
 class _Seam:
     def __init__(self, sdk: Sdk) -> None:
         self._sdk = sdk
@@ -53,30 +50,14 @@ class _Seam:
         self._traced_async = wrapping.coroutine(self._begin)
 
     def request(self, wrapped: Any, client: Any, args: Arguments, kwargs: Keywords) -> Any:
-        def send(*args: Any, **kwargs: Any) -> Any:
-            try:
-                return wrapped(*args, **kwargs)
-            except Exception as error:
-                if not _must_resend(error, args, kwargs):
-                    raise
-            return wrapped(*args, **kwargs)
-
         token = current.set(None)
         try:
-            return self._traced(send, client, args, kwargs)
+            return self._traced(partial(_send, wrapped) if kwargs.get("stream") else wrapped, client, args, kwargs)
         finally:
             current.reset(token)
 
     async def request_async(self, wrapped: Any, client: Any, args: Arguments, kwargs: Keywords) -> Any:
-        async def send(*args: Any, **kwargs: Any) -> Any:
-            try:
-                return await wrapped(*args, **kwargs)
-            except Exception as error:
-                if not _must_resend(error, args, kwargs):
-                    raise
-            return await wrapped(*args, **kwargs)
-
-        outer = current.get()
+        send, outer = partial(_send_async, wrapped) if kwargs.get("stream") else wrapped, current.get()
         current.set(None)
         try:
             return await self._traced_async(send, client, args, kwargs)
@@ -85,7 +66,12 @@ class _Seam:
 
     def process_response(self, wrapped: Any, client: Any, args: Arguments, kwargs: Keywords) -> Any:
         with _OBSERVING:
-            self._observe(client, kwargs["options"], kwargs["response"], kwargs["stream"])
+            exchange, response = current.get(), kwargs["response"]
+            succeeded = 200 <= response.status_code < 300
+            if succeeded and exchange and not exchange.billed:
+                exchange.receive(response, kwargs["stream"])
+            elif succeeded:
+                self._observe_other(exchange, client, kwargs["options"], response, kwargs["stream"])
         return wrapped(*args, **kwargs)
 
     def _open(self, client: Any, options: Any, stream: bool) -> Exchange | None:
@@ -93,7 +79,7 @@ class _Seam:
         return None if api is None else Exchange(self._sdk, api, client, options, stream)
 
     def _begin(self, client: Any, args: Arguments, kwargs: Keywords) -> Exchange | None:
-        options, stream = _options(args, kwargs), bool(kwargs.get("stream"))
+        options, stream = args[1] if len(args) > 1 else kwargs["options"], bool(kwargs.get("stream"))
         if (exchange := self._open(client, options, stream)) is None:
             return None
         current.set(exchange)
@@ -104,22 +90,12 @@ class _Seam:
                     exchange.ask_for_usage(options)
         return exchange
 
-    def _observe(self, client: Any, options: Any, response: Any, stream: bool) -> None:
-        exchange = current.get()
-        if not 200 <= response.status_code < 300:
-            return
-        if exchange and not exchange.billed:
-            exchange.receive(response, stream)
-        elif (poll := _POLL.match(options.url)) and (layer := queued.find(poll[1])):
+    def _observe_other(self, first: Exchange | None, client: Any, options: Any, response: Any, stream: bool) -> None:
+        """A poll, or a further billed request that Anthropic's middleware has made, perhaps while a stream is read."""
+        if (poll := _POLL.match(options.url)) and (layer := queued.find(poll[1])):
             receive_poll(layer, self._sdk.routes["/responses"], response, stream)
-        elif tree.enabled():
-            self._observe_unannounced(exchange, client, options, response, stream)
-
-    def _observe_unannounced(
-        self, first: Exchange | None, client: Any, options: Any, response: Any, stream: bool
-    ) -> None:
-        """Anthropic's middleware can make further billed requests, within `request` or while its stream is read."""
-        if (extra := self._open(client, options, stream)) is None:
+            return
+        if not tree.enabled() or (extra := self._open(client, options, stream)) is None:
             return
         extra.operation.reserve(enforce=False)
         extra.operation.go_ahead()
@@ -133,9 +109,23 @@ class _Seam:
             first.successor = extra
 
 
-def _must_resend(error: Exception, args: Arguments, kwargs: Keywords) -> bool:
-    exchange = current.get()
-    return exchange is not None and exchange.take_back_usage_option(_options(args, kwargs), error)
+def _send(wrapped: Any, *args: Any, **kwargs: Any) -> Any:
+    """Once more as the app made it, if the server refuses the usage option that we add to a stream."""
+    try:
+        return wrapped(*args, **kwargs)
+    except Exception as error:
+        if not ((exchange := current.get()) and exchange.take_back_usage_option(error)):
+            raise
+    return wrapped(*args, **kwargs)
+
+
+async def _send_async(wrapped: Any, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return await wrapped(*args, **kwargs)
+    except Exception as error:
+        if not ((exchange := current.get()) and exchange.take_back_usage_option(error)):
+            raise
+    return await wrapped(*args, **kwargs)
 
 
 def _build_request(wrapped: Any, client: Any, args: Arguments, kwargs: Keywords) -> Any:
