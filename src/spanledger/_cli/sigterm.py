@@ -17,6 +17,9 @@ from typing import Any
 from .._core.faults import contained
 from .._runtime import lifecycle
 from .._runtime.operation import Operation
+from .._runtime.patches import Patch, Patches
+from .._runtime.wrapping import Arguments, Keywords
+from . import wakeup
 
 END_WAIT_S = 3
 _PATIENCE_S = 0.25
@@ -29,16 +32,28 @@ _forking = threading.local()
 class _Handler:
     """Works on another thread, since the main one may have been stopped with any lock in its hands."""
 
+    running = False
     _deadline: float | None = None
     _ending: threading.Thread | None = None
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
+        if not self.running:
+            try:
+                self.running = True
+                self._handle(number, frame)
+            finally:
+                self.running = False
+
+    def reset(self) -> None:
+        self.running, self._deadline, self._ending = False, None, None
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
         with contained("end open turns"):
-            self._deadline = self._deadline or time.monotonic() + END_WAIT_S
+            if self._deadline is None:
+                self._deadline = time.monotonic() + END_WAIT_S
+                wakeup.start_deaf(_insist)
             if not self._ended(frame) and time.monotonic() < self._deadline:
-                # The main thread runs on for a moment, to let go of what it holds.
-                threading.Timer(_RETRY_S, os.kill, (os.getpid(), number)).start()
-                return
+                return  # The main thread runs on for a moment, to let go of what it holds.
             lifecycle.flush()
         _set_handler(number, signal.SIG_DFL)
         signal.raise_signal(number)
@@ -54,6 +69,14 @@ class _Handler:
         return not self._ending.is_alive()
 
 
+def _insist() -> None:
+    """Repeat the signal until the process has died of it, as any one of them may fail to wake the main thread."""
+    while handler := _ours():
+        if not handler.running:
+            os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(_RETRY_S)
+
+
 def install() -> None:
     if not hasattr(os, "register_at_fork"):  # Windows ends a process without running a handler.
         return
@@ -61,13 +84,30 @@ def install() -> None:
         _set_handler(signal.SIGTERM, _Handler())
     # Plain functions, since wrapt's do not pickle and `Pool(initializer=signal.signal)` is a common idiom.
     vars(signal).update(signal=_signal, getsignal=_getsignal)
-    os.register_at_fork(before=_hold, after_in_parent=_release, after_in_child=_release)
+    wakeup.install()
+    os.register_at_fork(before=_hold, after_in_parent=_release, after_in_child=_in_child)
+    # The one method that every worker passes through, whatever its class and however it was started.
+    Patches([Patch("multiprocessing.process", "BaseProcess._bootstrap", _begin_worker)]).apply()
+
+
+def _begin_worker(wrapped: Any, process: object, args: Arguments, kwargs: Keywords) -> Any:
+    """A pool sends SIGTERM once, just as its workers contend for a lock, and then waits for them forever."""
+    with contained("watch for SIGTERM"):
+        wakeup.watch(signal.SIGTERM, _insist)
+        wakeup.listen(_ours() is not None)
+    return wrapped(*args, **kwargs)
+
+
+def _ours() -> _Handler | None:
+    return handler if isinstance(handler := _get_handler(signal.SIGTERM), _Handler) else None
 
 
 @functools.wraps(_set_handler)
 def _signal(signalnum: int, handler: Any) -> Any:
     default = signalnum == signal.SIGTERM and handler == signal.SIG_DFL
-    return _as_the_app_sees_it(_set_handler(signalnum, _Handler() if default else handler))
+    before = _set_handler(signalnum, _Handler() if default else handler)
+    wakeup.listen(_ours() is not None)
+    return _as_the_app_sees_it(before)
 
 
 @functools.wraps(_get_handler)
@@ -82,6 +122,13 @@ def _as_the_app_sees_it(handler: object) -> object:
 def _hold() -> None:
     """Python forgets a signal that reaches a child just after the fork, and a pool would wait for it forever."""
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+
+
+def _in_child() -> None:
+    wakeup.after_fork()
+    if handler := _ours():
+        handler.reset()  # The parent may have been half-way through it.
+    _release()
 
 
 def _release() -> None:
