@@ -8,7 +8,7 @@ from dataclasses import replace
 from opentelemetry.trace import SpanKind
 
 from .._core import outcome
-from .._core.failure import MAX_ATTEMPTS, MAX_RECEIPTS, Failure, Retry, adding, is_receipt
+from .._core.failure import MAX_ATTEMPTS, MAX_RECEIPTS, MAX_WAIT_S, Failure, Retry, adding, is_receipt
 from .._core.outcome import TRANSIENT, Ending
 from .._otel import attributes, names
 from .operation import Operation
@@ -45,8 +45,9 @@ class Attempts:
         self.sent, self._started = True, time.time_ns()
         self.status = self.request_id = self.retry_after = None
 
-    def responded(self, status: int, request_id: str | None) -> None:
+    def responded(self, status: int, request_id: str | None, retry_after: float | None) -> None:
         self.status, self.request_id, self.sent = status, request_id, status < 300
+        self.retry_after = retry_after if retry_after is not None and 0 <= retry_after <= MAX_WAIT_S else None
         if request_id and request_id not in self._request_ids:
             self._request_ids += (request_id,)
 

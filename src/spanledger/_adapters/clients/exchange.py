@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any
 
 from ..._core.facts import Endpoint, Request
-from ..._core.failure import MAX_WAIT_S
 from ..._core.faults import contained
 from ..._core.outcome import ABANDONED, Ending
 from ..._runtime import background
@@ -94,11 +93,10 @@ class Exchange(CallLayer):
         self.operation.attempts.begin()
 
     def saw(self, response: Any) -> None:
-        self.operation.attempts.responded(response.status_code, response.headers.get(self.sdk.request_id_header))
+        headers, wait = response.headers, None
         if response.status_code >= 300:
-            headers = response.headers
             wait = _seconds(headers.get("retry-after-ms"), 1000) or _seconds(headers.get("retry-after"), 1)
-            self.operation.attempts.retry_after = wait if wait is None or wait <= MAX_WAIT_S else None
+        self.operation.attempts.responded(response.status_code, headers.get(self.sdk.request_id_header), wait)
 
     def retrying(self, error: BaseException | None) -> None:
         if not self.billed:

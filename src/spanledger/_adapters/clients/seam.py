@@ -66,12 +66,7 @@ class _Seam:
 
     def process_response(self, wrapped: Any, client: Any, args: Arguments, kwargs: Keywords) -> Any:
         with _OBSERVING:
-            exchange, response = current.get(), kwargs["response"]
-            succeeded = 200 <= response.status_code < 300
-            if succeeded and exchange and not exchange.billed:
-                exchange.receive(response, kwargs["stream"])
-            elif succeeded:
-                self._observe_other(exchange, client, kwargs["options"], response, kwargs["stream"])
+            self._observe(client, kwargs["options"], kwargs["response"], kwargs["stream"])
         return wrapped(*args, **kwargs)
 
     def _open(self, client: Any, options: Any, stream: bool) -> Exchange | None:
@@ -90,12 +85,22 @@ class _Seam:
                     exchange.ask_for_usage(options)
         return exchange
 
-    def _observe_other(self, first: Exchange | None, client: Any, options: Any, response: Any, stream: bool) -> None:
-        """A poll, or a further billed request that Anthropic's middleware has made, perhaps while a stream is read."""
-        if (poll := _POLL.match(options.url)) and (layer := queued.find(poll[1])):
-            receive_poll(layer, self._sdk.routes["/responses"], response, stream)
+    def _observe(self, client: Any, options: Any, response: Any, stream: bool) -> None:
+        exchange = current.get()
+        if not 200 <= response.status_code < 300:
             return
-        if not tree.enabled() or (extra := self._open(client, options, stream)) is None:
+        if exchange and not exchange.billed:
+            exchange.receive(response, stream)
+        elif (poll := _POLL.match(options.url)) and (layer := queued.find(poll[1])):
+            receive_poll(layer, self._sdk.routes["/responses"], response, stream)
+        elif tree.enabled():
+            self._observe_unannounced(exchange, client, options, response, stream)
+
+    def _observe_unannounced(
+        self, first: Exchange | None, client: Any, options: Any, response: Any, stream: bool
+    ) -> None:
+        """Anthropic's middleware can make further billed requests, within `request` or while its stream is read."""
+        if (extra := self._open(client, options, stream)) is None:
             return
         extra.operation.reserve(enforce=False)
         extra.operation.go_ahead()
@@ -109,12 +114,17 @@ class _Seam:
             first.successor = extra
 
 
+def _must_resend(error: Exception) -> bool:
+    exchange = current.get()
+    return exchange is not None and exchange.take_back_usage_option(error)
+
+
 def _send(wrapped: Any, *args: Any, **kwargs: Any) -> Any:
     """Once more as the app made it, if the server refuses the usage option that we add to a stream."""
     try:
         return wrapped(*args, **kwargs)
     except Exception as error:
-        if not ((exchange := current.get()) and exchange.take_back_usage_option(error)):
+        if not _must_resend(error):
             raise
     return wrapped(*args, **kwargs)
 
@@ -123,7 +133,7 @@ async def _send_async(wrapped: Any, *args: Any, **kwargs: Any) -> Any:
     try:
         return await wrapped(*args, **kwargs)
     except Exception as error:
-        if not ((exchange := current.get()) and exchange.take_back_usage_option(error)):
+        if not _must_resend(error):
             raise
     return await wrapped(*args, **kwargs)
 
