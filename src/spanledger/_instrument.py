@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import gc
 import os
 import weakref
 from collections.abc import Collection, Mapping, Sequence
@@ -60,7 +59,7 @@ _sdk = Patches([
 def _start() -> None:
     if not _sdk.active:
         _sdk.apply()
-        gc.callbacks.append(background.on_collection)
+        background.watch_collector()
         atexit.register(lifecycle.end_everything)
         state.provider_hooks.append(_add_processor)
     with contained("add the span processor"):
@@ -71,7 +70,7 @@ def _start() -> None:
 def _stop() -> None:
     lifecycle.end_inferred()
     _sdk.remove()
-    gc.callbacks.remove(background.on_collection)
+    background.unwatch_collector()
     atexit.unregister(lifecycle.end_everything)
     state.provider_hooks.remove(_add_processor)
     with contained("use the budget store"):

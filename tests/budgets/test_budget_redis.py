@@ -29,7 +29,7 @@ ONE_CALL = (0, 0, 0, 0, 1, 0, 0)
 def spend_a_call(store, budget):
     """As another worker would. Returns the alerts that fell to it."""
     claim = Claim(budget, store.tally(budget, None), enforced=True)
-    store.submit(lambda: store.reserve([claim], ONE_CALL)).result()
+    store.submit(lambda: store.reserve([claim], ONE_CALL)).wait()
     return [state for state, *_ in claim.alerts]
 
 
@@ -174,7 +174,7 @@ def test_quiet_writers_leave_the_hash_and_their_spend_stays_once(worker, redis_s
         spend_a_call(store, ROOMY)
     busy = workers[-1]
     claim = Claim(ROOMY, busy.tally(ROOMY, None), enforced=False)
-    until(lambda: busy.submit(lambda: busy.publish([claim])).result() or writers() == 1)
+    until(lambda: busy.submit(lambda: busy.publish([claim])).wait() and writers() == 1)
     for store in workers:
         spend_a_call(store, ROOMY)
     assert redis_server.used("model_calls") == 10
@@ -184,9 +184,9 @@ def test_two_writers_of_one_tally_in_one_request_both_count(worker, redis_server
     store, claims = worker(), []
     for _ in range(2):
         claims.append(Claim(ROOMY, store.tally(ROOMY, None), enforced=False))
-        rules.take(claims[-1].tally, ONE_CALL)
+        rules.take(claims[-1], ONE_CALL)
         store._tables.clear()  # as when a key is evicted and comes back
-    store.submit(lambda: store.publish(claims)).result()
+    store.submit(lambda: store.publish(claims)).wait()
     assert redis_server.used("model_calls") == 2
 
 

@@ -148,7 +148,7 @@ def test_several_workers_on_redis_decide_as_one_process_does(redis_server, seed)
         if in_flight and chance.random() < 0.4:
             stores, claims, want = in_flight.pop(chance.randrange(len(in_flight)))
             for store, own in zip(stores, claims, strict=True):
-                rules.settle(own, want, (*amounts[:METERED], *want[METERED:]))
+                rules.settle(own, (*amounts[:METERED], *want[METERED:]))
                 store.publish(own)
         else:
             stores, asked = (alone, chance.choice(fleet)), chance.sample(budgets, chance.randint(1, 2))

@@ -7,12 +7,17 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from types import TracebackType
 
+from .interrupts import is_interrupt
+
 MAX_WARNINGS = 1024
 
 log = logging.getLogger("spanledger")
 faults: Counter[str] = Counter()
 dropped: Counter[str] = Counter()
 _said: set[Hashable] = set()
+
+fault_hooks: list[Callable[[bool], None]] = []
+"""Each is called where a fault was swallowed, and told whether it may have hidden how some work ended."""
 
 
 def warn_once(topic: Hashable, message: str, *args: object) -> None:
@@ -27,28 +32,43 @@ def drop(table: str) -> None:
 
 
 class contained:
-    """Guards our own code, never the app's call. It holds no state, so one instance can serve many threads."""
+    """Guards our own code, never the app's call. It holds no state, so one instance can serve many threads.
 
-    __slots__ = ("_step",)
+    `decides` marks a step without which we cannot say that the work around it completed.
+    """
 
-    def __init__(self, step: str) -> None:
-        self._step = step
+    __slots__ = ("_decides", "_step")
+
+    def __init__(self, step: str, *, decides: bool = False) -> None:
+        self._step, self._decides = step, decides
 
     __enter__ = staticmethod(bool)  # Does nothing, and without a Python call: a guard is entered often.
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> bool:
-        if not isinstance(error, Exception):
-            return False
-        faults[self._step] += 1
-        # The message could quote a prompt, so it shows only at debug level.
-        warn_once(
-            ("fault", self._step),
-            "could not %s (%s). The app is not affected; the 'spanledger' logger has details at DEBUG level.",
-            self._step,
-            type(error).__name__,
-        )
-        log.debug("spanledger: could not %s", self._step, exc_info=error)
-        return True
+        return error is not None and swallow(self._step, error, decides=self._decides)
+
+
+def swallow(step: str, error: BaseException, *, decides: bool = False) -> bool:
+    """Count and log a fault. False for an interrupt, which must go on to the app."""
+    if is_interrupt(error):
+        return False
+    faults[step] += 1
+    # The message could quote a prompt, so it shows only at debug level.
+    warn_once(
+        ("fault", step),
+        "could not %s (%s). The app is not affected; the 'spanledger' logger has details at DEBUG level.",
+        step,
+        type(error).__name__,
+    )
+    log.debug("spanledger: could not %s", step, exc_info=error)
+    for hook in fault_hooks:
+        try:
+            hook(decides)
+        except Exception as second:
+            if is_interrupt(second):
+                raise
+            log.debug("spanledger: could not flag the totals", exc_info=second)
+    return True
 
 
 def attempt(step: str, action: Callable[[], object]) -> None:

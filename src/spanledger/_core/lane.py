@@ -6,8 +6,8 @@ import contextvars
 import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
 
 from .faults import attempt
 from .lock import LOCK
@@ -18,47 +18,93 @@ def start_daemon(target: Callable[[], None], name: str) -> None:
     contextvars.Context().run(threading.Thread(target=target, name=name, daemon=True).start)
 
 
+class Completion:
+    """Says when a job is done. A `Future` would not do: an interrupt can leave its lock held, and stop the thread."""
+
+    done = False
+
+    def __init__(self) -> None:
+        self._callbacks: deque[Callable[[], object]] = deque()
+
+    def finish(self) -> None:
+        self.done = True
+        while self._callbacks:
+            try:
+                callback = self._callbacks.popleft()
+            except IndexError:  # A waiter that came just now took it.
+                return
+            callback()
+
+    def on_done(self, callback: Callable[[], object]) -> None:
+        self._callbacks.append(callback)
+        if self.done:
+            self.finish()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        if not self.done:
+            gate = threading.Lock()
+            gate.acquire()
+            self.on_done(gate.release)
+            gate.acquire(timeout=-1 if timeout is None else max(timeout, 0))
+        return self.done
+
+
+_Job = tuple[Callable[[], object], Completion, float]
+
+
 class Lane:
     def __init__(self, chore: Callable[[], None], every_s: float) -> None:
         self._chore, self._every_s = chore, every_s
-        # SimpleQueue is the one queue that a finalizer may safely put to.
-        self._jobs: queue.SimpleQueue[tuple[Callable[[], object], Future[None], float]] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[_Job] | None = None
+        self._runner: object = None
         self.started = self._stopped = False
         self.delay_s = 0.0
         """How long the running job had to queue."""
 
-    def start(self) -> None:
-        if not self.started:
+    def start(self) -> queue.SimpleQueue[_Job]:
+        if self._jobs is None:
             with LOCK:
-                if not self.started:
-                    start_daemon(self._run, "spanledger")
-                    self.started = True
+                # Made with the thread and no sooner: once gevent has patched both, a native queue would block every
+                # greenlet. SimpleQueue is the one queue that a finalizer may safely put to.
+                self._jobs = self._jobs or queue.SimpleQueue()
+        if not self.started:
+            start_daemon(self._run, "spanledger")
+            self.started = True
+        return self._jobs
 
-    def submit(self, job: Callable[[], object]) -> Future[None]:
-        done: Future[None] = Future()
-        done.set_running_or_notify_cancel()  # A waiter that is cancelled must not take the job with it.
-        self.start()  # First, so that a job whose thread cannot be started is not left to run some other day.
-        self._jobs.put((job, done, time.monotonic()))
+    def submit(self, job: Callable[[], object]) -> Completion:
+        # Started first, so that a job whose thread cannot be started is not left to run some other day.
+        self.start().put((job, done := Completion(), time.monotonic()))
         return done
 
     def stop(self) -> None:
         """Let the thread end. Only for a lane that nobody can submit to any more."""
-        self._jobs.put((lambda: setattr(self, "_stopped", True), Future(), time.monotonic()))
+        if self._jobs is not None:
+            self._jobs.put((lambda: setattr(self, "_stopped", True), Completion(), time.monotonic()))
 
     def _run(self) -> None:
+        me = object()
+        with LOCK:  # Two callers can each have started a thread.
+            self._runner = self._runner or me
         due = time.monotonic() + self._every_s
-        while not self._stopped:
-            self._run_next(max(0, due - time.monotonic()))
-            if time.monotonic() >= due:
-                self.delay_s = 0
-                attempt("do background work", self._chore)
-                due = time.monotonic() + self._every_s
+        while self._runner is me and not self._stopped:
+            try:
+                self._run_next(max(0, due - time.monotonic()))
+                if time.monotonic() >= due:
+                    self.delay_s = 0
+                    attempt("do background work", self._chore)
+                    due = time.monotonic() + self._every_s
+            except (Exception, KeyboardInterrupt, SystemExit):
+                continue  # Under gevent a signal's exception can land here, and callers still wait for their jobs.
 
     def _run_next(self, timeout: float) -> None:
+        assert self._jobs is not None
         try:
             job, done, submitted = self._jobs.get(timeout=timeout)
         except queue.Empty:
             return
-        self.delay_s = time.monotonic() - submitted
-        attempt("do background work", job)
-        done.set_result(None)
+        try:
+            self.delay_s = time.monotonic() - submitted
+            attempt("do background work", job)
+        finally:
+            done.finish()

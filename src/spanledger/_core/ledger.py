@@ -48,10 +48,11 @@ class Totals:
     estimated_calls = unpriced_calls = uncertain_calls = in_flight = 0
     cost: int | None = None
     has_calls = False  # of any sort, cache hits and embeddings too
+    faulted = False  # a fault of ours may have left something out
 
     @property
     def exact(self) -> bool:
-        return not (self.estimated_calls or self.unpriced_calls or self.uncertain_calls or self.in_flight)
+        return not any((self.estimated_calls, self.unpriced_calls, self.uncertain_calls, self.in_flight, self.faulted))
 
     def begin_call(self, counted: bool) -> None:
         """A call that is in flight already counts, though its usage is still unknown."""

@@ -11,7 +11,15 @@ from .facts import Reply
 from .failure import Category, Failure, Retry
 
 Outcome = Literal["completed", "failed", "incomplete", "cancelled", "suspended"]
-Reason = Literal["budget_exhausted", "iteration_limit", "output_truncated", "content_filtered", "tool_calls_unanswered"]
+Reason = Literal[
+    "budget_exhausted",
+    "iteration_limit",
+    "output_truncated",
+    "content_filtered",
+    "tool_calls_unanswered",
+    "stopped_early",
+    "unverified",
+]
 
 REASONS: dict[Reason, tuple[Category, str]] = {
     "budget_exhausted": ("budget", "a budget ran out"),
@@ -19,6 +27,8 @@ REASONS: dict[Reason, tuple[Category, str]] = {
     "output_truncated": ("output", "the answer was cut off at the output limit"),
     "content_filtered": ("output", "the answer was filtered or refused"),
     "tool_calls_unanswered": ("app", "the model asked for tools and got no answer"),
+    "stopped_early": ("output", "the model stopped before it had finished"),
+    "unverified": ("app", "a fault in spanledger hid how it ended"),
 }
 
 
@@ -52,6 +62,7 @@ def cancelled(error_type: str) -> Ending:
 COMPLETED = Ending("completed")
 SUSPENDED = Ending("suspended")
 UNANSWERED = incomplete("tool_calls_unanswered")
+UNVERIFIED = incomplete("unverified")
 ABANDONED = cancelled("stream_abandoned")
 SHUTDOWN = cancelled("shutdown")
 ENDED_EARLY = failed("stream_ended_early", "connection", retryable=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import add, sub
 from typing import Literal, NamedTuple
 
 from .budget import METERED, NOTHING, Amounts, Budget, Limit
@@ -22,9 +23,6 @@ class Tally:
         self.held = [0] * METERED
         self.announced: set[State] = set()
 
-    def spend(self, dimension: int, amount: int) -> None:
-        self.used[dimension] += amount
-
     def reserved(self, dimension: int) -> int:
         return self.held[dimension] if dimension < METERED else 0
 
@@ -37,13 +35,14 @@ class Denial(NamedTuple):
 class Claim:
     """One operation's dealings with one tally. Stores write their answers into it."""
 
-    __slots__ = ("alerts", "budget", "denial", "enforced", "tally", "wrapping_up")
+    __slots__ = ("alerts", "budget", "denial", "enforced", "taken", "tally", "wrapping_up")
 
     def __init__(self, budget: Budget, tally: Tally, *, enforced: bool, wrapping_up: bool = False) -> None:
         self.budget = budget
         self.tally = tally
         self.enforced = enforced
         self.wrapping_up = wrapping_up
+        self.taken: Amounts | None = None  # until it is settled
         self.denial: Denial | None = None
         self.alerts: list[tuple[State, Limit, int]] = []
 
@@ -63,27 +62,29 @@ def reserve(claims: Sequence[Claim], want: Amounts) -> bool:
     if any(claim.denial for claim in claims):
         return False
     for claim in claims:
-        take(claim.tally, want)
+        take(claim, want)
     return True
 
 
-def take(tally: Tally, want: Amounts) -> None:
-    for dimension, amount in enumerate(want):
-        if dimension < METERED:
-            tally.held[dimension] += amount
-        elif amount:
-            tally.spend(dimension, amount)
+# These two change a tally and its claim in one assignment, which no interrupt can split. So whatever was taken can be
+# settled afterwards, and settling again does no harm.
 
 
-def settle(claims: Sequence[Claim], want: Amounts, spent: Amounts) -> None:
+def take(claim: Claim, want: Amounts) -> None:
+    tally = claim.tally
+    held = [*map(add, tally.held, want)]
+    used = [*tally.used[:METERED], *map(add, tally.used[METERED:], want[METERED:])]
+    tally.held, tally.used, claim.taken = held, used, want
+
+
+def settle(claims: Sequence[Claim], spent: Amounts) -> None:
     """Replace what `reserve` took with what was really spent."""
     for claim in claims:
-        for dimension, (wanted, amount) in enumerate(zip(want, spent, strict=True)):
-            if dimension < METERED:
-                claim.tally.held[dimension] -= wanted
-                claim.tally.spend(dimension, amount)
-            elif amount != wanted:
-                claim.tally.spend(dimension, amount - wanted)
+        if (taken := claim.taken) is not None:
+            tally = claim.tally
+            held = [*map(sub, tally.held, taken)]
+            used = [*map(add, tally.used, (*spent[:METERED], *map(sub, spent[METERED:], taken[METERED:])))]
+            tally.held, tally.used, claim.taken = held, used, None
 
 
 def review(claims: Sequence[Claim]) -> None:

@@ -97,6 +97,8 @@ def of_totals(totals: Totals) -> Attributes:
     }
     if totals.cost is not None:
         attributes[names.TOTAL_COST] = totals.cost / PICO
+    if totals.faulted:
+        attributes[names.TOTAL_FAULTED] = True
     return attributes
 
 

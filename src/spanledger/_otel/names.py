@@ -68,6 +68,7 @@ TOTAL_TOOL_ROUNDS = "spanledger.total.tool_rounds"
 TOTAL_ESTIMATED_CALLS = "spanledger.total.estimated_calls"
 TOTAL_UNPRICED_CALLS = "spanledger.total.unpriced_calls"
 TOTAL_EXACT = "spanledger.total.exact"
+TOTAL_FAULTED = "spanledger.total.faulted"
 TOTAL_BY_MODEL = "spanledger.total.by_model"
 
 BUDGET_EXHAUSTED = "spanledger.budget.exhausted"

@@ -131,3 +131,5 @@ def _footnotes(summary: Summary) -> Iterator[str]:
         yield f"The totals may be too low: at least {wording.count(summary.missing_spans, 'span')} never arrived."
     elif summary.skipped_lines:
         yield f"The totals may be too low: {wording.count(summary.skipped_lines, 'line')} could not be read."
+    if faulted := summary.faulted_turns:
+        yield f"The totals may be too low: spanledger had a fault of its own in {wording.count(faulted, 'turn')}."

@@ -36,6 +36,7 @@ class Span:
     stated_calls: int = 0  # A turn's own count, used only to notice that calls are missing.
     stated_models: str | None = None  # A turn's own figures by model, used only to price other instrumentors' calls.
     over_budget: bool = False
+    faulted: bool = False  # A fault of spanledger's own may have left something out of the turn.
     response_id: str | None = None
     service: str | None = None  # Kept on our spans, and on those of another instrumentor of a library that we trace.
     charges: Charges = ()
@@ -82,6 +83,7 @@ class Span:
                 self.outcome = self.outcome or "unknown"
                 self.stated_calls = int(amount(attributes.get(names.TOTAL_MODEL_CALLS)) or 0)
                 self.over_budget = attributes.get(names.BUDGET_EXHAUSTED) is True
+                self.faulted = attributes.get(names.TOTAL_FAULTED) is True
                 if not self.nested and isinstance(models := attributes.get(names.TOTAL_BY_MODEL), str):
                     self.stated_models = models
             case "budget":

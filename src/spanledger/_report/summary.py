@@ -42,7 +42,11 @@ class Summary:
     @property
     def whole(self) -> bool:
         """False when the files show signs of lost spans."""
-        return not (self.skipped_lines or self.missing_spans)
+        return not (self.skipped_lines or self.missing_spans or self.faulted_turns)
+
+    @property
+    def faulted_turns(self) -> int:
+        return sum(turn.faulted for turn in self.turns)
 
     def groups(self, by: str) -> list[tuple[str | None, Spend]]:
         """Spend by `model`, `turn`, `outcome` or the attribute that the reader kept, most costly first."""

@@ -5,10 +5,14 @@ The collector can strike inside any lock, the SDK's too, so a span that it ends 
 
 from __future__ import annotations
 
+import gc
 import sys
 import threading
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
 from .._core.faults import attempt
 from .._core.lane import Lane
@@ -18,15 +22,33 @@ _LOCK_HOLDERS = ("opentelemetry", "spanledger", "logging", "threading", "queue",
 
 chores: list[Callable[[], None]] = []
 _deferred: deque[Callable[[], None]] = deque()
-_collector: int | None = None
+
+# The collector calls each with its phase and a fresh dict. None is Python code, in which a signal that came during the
+# collection would be handled, and its exception thrown away. The latest phase is the last key of `_phases`.
+_phases: dict[str, object] = {}
+_this_thread = threading.local()
+_PHASE_RECORDERS: tuple[Any, ...] = (_phases.pop, _phases.__setitem__, partial(setattr, _this_thread))
+
+
+def watch_collector() -> None:
+    gc.callbacks.extend(_PHASE_RECORDERS)
+
+
+def unwatch_collector() -> None:
+    for recorder in _PHASE_RECORDERS:
+        gc.callbacks.remove(recorder)
+    _phases.clear()
 
 
 def collecting() -> bool:
-    return _collector is not None and _collector == threading.get_ident()
+    """Whether the collector is running on this thread."""
+    return [*_phases][-1:] == ["start"] and getattr(_this_thread, "start", None) is _phases.get("start")
 
 
 def defer(job: Callable[[], None]) -> None:
     _deferred.append(job)
+    if _after_collection not in gc.callbacks:
+        gc.callbacks.append(_after_collection)
 
 
 def drain() -> None:
@@ -38,14 +60,15 @@ def drain() -> None:
         attempt("end a span", job)
 
 
-def on_collection(phase: str, info: object) -> None:
-    global _collector
-    _collector = threading.get_ident() if phase == "start" else None
-    if _deferred and phase == "stop" and not sys.is_finalizing():
-        if _may_hold_a_lock():
-            _lane.submit(drain)
-        else:
-            drain()
+def _after_collection(phase: str, info: object) -> None:
+    if phase != "stop" or sys.is_finalizing():
+        return
+    with suppress(ValueError):
+        gc.callbacks.remove(_after_collection)
+    if _may_hold_a_lock():
+        _lane.submit(drain)
+    else:
+        drain()
 
 
 def start() -> None:

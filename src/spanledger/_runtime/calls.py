@@ -4,29 +4,29 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from dataclasses import replace
 
 from opentelemetry.trace import SpanKind
 
 from .._core import outcome
-from .._core.budget import METERED
+from .._core.budget import METERED, NOTHING, Amounts
 from .._core.errors import BudgetExhausted, UsageMissing
 from .._core.facts import EMBEDDINGS, Prompt, Reply, ReplySource, Request, ToolRequest
 from .._core.faults import contained
+from .._core.lane import Completion
 from .._core.ledger import Charge, Entry, Source, Totals
 from .._core.lock import LOCK
 from .._core.outcome import ABANDONED, COMPLETED, Ending
 from .._core.report import Report
 from .._otel import attributes, content, names
 from .._otel.attributes import Attributes
-from . import billing
+from . import billing, tree
 from .attempts import Attempts
 from .hold import Hold
 from .operation import Operation, outermost_hooks
 from .tree import Site
 
-_READING, _CAPTURING, _SETTLING = contained("read usage"), contained("capture content"), contained("settle a budget")
+_READING, _CAPTURING = contained("read usage"), contained("capture content")
 _NO_PROMPT = Prompt()
 
 
@@ -66,13 +66,14 @@ class ModelCall(Operation):
         self.request.endpoint, self.request.model = request.endpoint, request.model or self.request.model
         self._refined = request
 
-    def reserve(self, enforce: bool = True) -> Sequence[Future[None]]:
+    def reserve(self, enforce: bool = True) -> Sequence[Completion]:
         if not self.scopes or self.hold:
             return ()
         stops = (scope.budget for scope in self.scopes if scope.budget.action == "stop")
         metered = any(budget._limits[0].dimension < METERED for budget in stops)
         want = (*(self._meter.expected() if metered else (0,) * METERED), int(self._counts), 0, 0)
-        self.hold = Hold(self, self.scopes, want, enforce=enforce)
+        self.hold = Hold(self, want)
+        self.hold.reserve(self.scopes, enforce=enforce)
         return [self.hold.ready] if self.hold.ready and enforce else ()
 
     def admit(self) -> BudgetExhausted | UsageMissing | None:
@@ -109,7 +110,8 @@ class ModelCall(Operation):
     def _read(self) -> Reply:
         with _READING:
             return self.read() if self.read else Reply()
-        return Reply(complete=not self.streaming)
+        self.unverified = True
+        return Reply(complete=True)
 
     def _decide(self, error: BaseException | None, ending: Ending | None) -> Ending:
         reply = self.reply = self._read()
@@ -168,18 +170,18 @@ class ModelCall(Operation):
         )
 
     def _conclude(self, ending: Ending) -> Attributes:
-        entry = self._entry = self._make_entry(self.reply, *self._charges(self.reply, ending), ending.outcome)
-        with LOCK:
-            if self.above:
-                self.tell(self._record)
-            self.in_flight = False
-        if self.hold:
-            with _SETTLING:
-                self.hold.settle(billing.spent(entry, self.scopes))
-        if self._admitted and not self.cached:
-            seconds = max(0, time.time_ns() - self.started) / 1e9
-            error_type = ending.error_type if ending.outcome == "failed" else None
-            self.runtime.metrics.call(entry, self.request.model, seconds, error_type)
+        if (entry := self._entry) is None:
+            entry = self._entry = self._make_entry(self.reply, *self._charges(self.reply, ending), ending.outcome)
+            with LOCK:
+                if self.above:
+                    self.tell(self._record)
+                self.in_flight = False
+            if self._admitted and not self.cached:
+                seconds = max(0, time.time_ns() - self.started) / 1e9
+                error_type = ending.error_type if ending.outcome == "failed" else None
+                self.runtime.metrics.call(entry, self.request.model, seconds, error_type)
+        elif self.in_flight:  # An interrupt came while the totals were being told.
+            tree.note_fault(self.above, decides=False)
         facts = attributes.of_call(entry, self.reply)
         if self._refined:
             facts.update(attributes.of_request(self._refined).items() - self._announced.items())
@@ -190,6 +192,11 @@ class ModelCall(Operation):
             with _CAPTURING:
                 facts |= self._capture(facts)
         return facts
+
+    def _spent(self, reserved: Amounts) -> Amounts:
+        if self._entry is None:  # A fault has kept us from reading the bill, so the estimate stands.
+            return reserved if self._admitted else NOTHING
+        return billing.spent(self._entry, self.scopes)
 
     def _record(self, totals: Totals) -> None:
         assert self._entry is not None

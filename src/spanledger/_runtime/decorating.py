@@ -16,19 +16,7 @@ R = TypeVar("R")
 def decorate(function: Callable[P, R], begin: wrapping.Begin) -> Callable[P, R]:
     """The result is a real function of the same sort, as frameworks look at that and at its signature."""
     if inspect.isasyncgenfunction(function):
-        relay = wrapping.async_generator(begin)
-
-        async def traced_async_generator(*args: Any, **kwargs: Any) -> Any:
-            items = relay(function, None, args, kwargs)
-            try:
-                item = await wrapping.first_step(items, items)
-                while item is not items:
-                    yield item
-                    item = await anext(items, items)
-            finally:
-                await items.aclose()
-
-        return cast(Callable[P, R], functools.wraps(function)(traced_async_generator))
+        return cast(Callable[P, R], functools.wraps(function)(wrapping.async_generator(begin, function)))
     if inspect.iscoroutinefunction(function):
         run = wrapping.coroutine(begin)
 

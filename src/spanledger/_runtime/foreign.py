@@ -89,7 +89,9 @@ def _record(call: _ForeignCall, facts: Mapping[str, Any], operation: str) -> Non
     call.tell(lambda totals: totals.add(entry))
     if call.scopes:
         want = (*NOTHING[:MODEL_CALLS], int(entry.counted), 0, 0)
-        Hold(call, call.scopes, want, enforce=False).settle(billing.spent(entry, call.scopes))
+        hold = Hold(call, want)
+        hold.reserve(call.scopes, enforce=False)
+        hold.settle(billing.spent(entry, call.scopes))
     call.runtime.metrics.call(entry, request.model, None, None)
 
 

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Sequence
-from concurrent.futures import Future, wait
-from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from opentelemetry import context as otel_context
@@ -13,11 +10,13 @@ from opentelemetry import context as otel_context
 from .._core import tally as rules
 from .._core.budget import METERED, NOTHING, Amounts, shown
 from .._core.errors import BudgetExhausted
+from .._core.lane import Completion
 from .._core.lock import LOCK
 from .._core.outcome import amount, of_refusal, used_of
 from .._core.report import BudgetUse
 from .._core.tally import Claim, Denial
 from .._stores.memory import PATIENCE_S
+from .event_loops import current_task
 from .scopes import USING_STORE, Scope
 
 if TYPE_CHECKING:
@@ -52,15 +51,23 @@ class Refusal(NamedTuple):
 
 
 class Hold:
-    """Budgets per turn answer at once. The store's may answer later: then `ready` is the future to wait for."""
+    """Budgets per turn answer at once. The store's may answer later: then `ready` says when.
 
-    ready: Future[None] | None = None
+    An operation keeps its hold before it calls `reserve`, so that it can settle whatever an interrupt has left.
+    """
+
+    ready: Completion | None = None
     refusal: Refusal | None = None
+    _spent: Amounts | None = None
 
-    def __init__(self, operation: Operation, scopes: Sequence[Scope], want: Amounts, *, enforce: bool) -> None:
-        self._operation, self._want, self._store = operation, want, operation.runtime.store
+    def __init__(self, operation: Operation, want: Amounts) -> None:
+        self._operation, self.want, self._store = operation, want, operation.runtime.store
         self._claims: dict[Claim, Scope] = {}
-        self._taken: list[Claim] = []
+        self._local: list[Claim] = []
+        self._shared: list[Claim] = []
+
+    def reserve(self, scopes: Sequence[Scope], *, enforce: bool) -> None:
+        operation, want = self._operation, self.want
         wrapping_up = bool(operation.site.context.get(WRAPPING_UP))
         if enforce and not wrapping_up and self._refused_before():
             return
@@ -74,8 +81,6 @@ class Hold:
         self._shared = [claim for claim, scope in self._claims.items() if not scope.own_tally]
         with LOCK:
             granted = rules.reserve(self._local, want)
-        if granted:
-            self._taken += self._local
         if granted and self._shared:
             with USING_STORE:
                 self.ready = self._store.submit(self._reserve_shared)
@@ -83,10 +88,9 @@ class Hold:
         self._conclude()
 
     def settle(self, spent: Amounts) -> None:
-        if self.ready is not None and not self.ready.done():
-            self._store.submit(partial(self._settle_late, spent))  # Its caller did not wait for the store.
-        elif self._settle(spent) and (published := self._store.submit(self._publish)) and running_loop() is None:
-            wait([published], PATIENCE_S)  # Not for ever: a signal handler may be here with the lock held.
+        self._spent = spent
+        if self._settle() and (published := self._store.submit(self._publish)) and current_task() is None:
+            published.wait(PATIENCE_S)  # Not for ever: a signal handler may be here with the lock held.
 
     def _refused_before(self) -> bool:
         for scope in self._operation.scopes:
@@ -101,13 +105,12 @@ class Hold:
 
     def _reserve_shared(self) -> None:
         with USING_STORE:
-            if self._store.reserve(self._shared, self._want):
-                self._taken += self._shared
-            else:
+            if not self._store.reserve(self._shared, self.want):
                 with LOCK:
-                    rules.settle(self._taken, self._want, NOTHING)
-                self._taken = []
+                    rules.settle(self._local, NOTHING)
         self._conclude()
+        if self._settle():  # Its caller did not wait for the store, and has ended.
+            self._publish()
 
     def _conclude(self) -> None:
         for claim, scope in self._claims.items():
@@ -118,7 +121,7 @@ class Hold:
                 window_end = claim.tally.expires if scope.budget.window else None
                 until = window_end if cause == "spent" else self._store.clock()
                 use = scope.use(limit, claim.tally.used[limit.dimension])
-                self._refuse(scope, Refusal(use, claim.denial, until, self._want[limit.dimension]))
+                self._refuse(scope, Refusal(use, claim.denial, until, self.want[limit.dimension]))
         with LOCK:
             rules.review(self._local)
         self._note_passed()
@@ -131,21 +134,17 @@ class Hold:
         if refusal.denial.cause == "spent":
             self._operation.exhaust()
 
-    def _settle(self, spent: Amounts) -> bool:
+    def _settle(self) -> bool:
         """True if the store has yet to hear of it."""
         with LOCK:
-            taken, self._taken = self._taken, []
-            if not taken:
+            taken = [claim for claim in self._claims if claim.taken is not None]
+            if self._spent is None or not taken:
                 return False
-            rules.settle(taken, self._want, spent)
+            rules.settle(taken, self._spent)
             rules.review(self._local)
         self._note_passed()
         self._alert(self._local)
-        return len(taken) > len(self._local)
-
-    def _settle_late(self, spent: Amounts) -> None:
-        if self._settle(spent):
-            self._publish()
+        return any(claim in self._shared for claim in taken)
 
     def _publish(self) -> None:
         with USING_STORE:
@@ -162,7 +161,3 @@ class Hold:
             while claim.alerts:
                 state, limit, used = claim.alerts.pop(0)
                 self._operation.alert(state, self._claims[claim].use(limit, used))
-
-
-def running_loop() -> asyncio.AbstractEventLoop | None:
-    return asyncio._get_running_loop()

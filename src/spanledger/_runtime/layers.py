@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Sequence
-from concurrent.futures import Future
 from typing import Generic, TypeVar
 
 from opentelemetry import context as otel_context
@@ -13,11 +11,11 @@ from opentelemetry.context import Context
 from .._core import outcome
 from .._core.facts import Request
 from .._core.faults import contained
+from .._core.lane import Completion
 from .._core.lock import LOCK
 from .._core.outcome import COMPLETED, Ending
-from . import loops, tree
+from . import event_loops, loops, tree
 from .calls import ModelCall
-from .hold import running_loop
 from .operation import Operation
 
 Op = TypeVar("Op", bound=Operation)
@@ -39,15 +37,12 @@ class Layer(Generic[Op]):
         """Raises the refusal, if the budgets refuse. Only for the owner."""
         if self.operation.scopes:
             for ready in self._reserve():
-                ready.result()
+                ready.wait()
         self._check()
 
     async def admit_async(self) -> None:
         for ready in self._reserve() if self.operation.scopes else ():
-            if running_loop():
-                await asyncio.wrap_future(ready)
-            else:
-                ready.result()
+            await event_loops.wait(ready)
         self._check()
 
     def returned(self, value: object) -> None:
@@ -69,7 +64,7 @@ class Layer(Generic[Op]):
         if objection and self.owner:
             raise objection
 
-    def _reserve(self) -> Sequence[Future[None]]:
+    def _reserve(self) -> Sequence[Completion]:
         with _ADMITTING:
             return self.operation.reserve()
         return ()

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, cast
@@ -14,13 +14,14 @@ from opentelemetry.context import Context
 from opentelemetry.trace import Span, SpanKind
 
 from .._core import carried, outcome
-from .._core.budget import Budget
+from .._core.budget import Amounts, Budget
 from .._core.errors import BudgetExhausted, UsageMissing
 from .._core.failure import Category
-from .._core.faults import contained
+from .._core.faults import contained, swallow
+from .._core.lane import Completion
 from .._core.ledger import Ledger, Totals
 from .._core.lock import LOCK
-from .._core.outcome import COMPLETED, Ending
+from .._core.outcome import COMPLETED, UNVERIFIED, Ending
 from .._core.report import BudgetUse, Report, report
 from .._core.tally import State
 from .._otel import attributes, names, spans
@@ -39,7 +40,8 @@ outermost_hooks: list[Callable[[Ending], None]] = []
 """Each is told how every outermost turn ended, and of a lone call that was incomplete, whatever the sampler decided."""
 
 _serials = itertools.count(1)
-_CONCLUDING = contained("conclude an operation")
+_CONCLUDE = "conclude an operation"
+_CONCLUDING, _SETTLING = contained(_CONCLUDE), contained("settle a budget")
 
 
 class Operation(Node):
@@ -52,7 +54,7 @@ class Operation(Node):
     # Python gives an object with over 30 other attributes a dictionary of its own, which is slow to fill.
     __slots__ = (
         "above", "active", "closers", "depth", "ending", "hold", "keys", "name", "open", "parent", "path", "running",
-        "runtime", "scopes", "side", "site", "span", "started", "totals", "turn",
+        "runtime", "scopes", "side", "site", "span", "started", "thread", "totals", "turn",
     )  # fmt: skip
     runtime: state.Runtime
     turn: Turn | None  # the nearest one, itself included
@@ -61,6 +63,8 @@ class Operation(Node):
     inferred = objects = False
     with_app = False  # whether its async generator has yielded, and has not been asked for more
     children = 0
+    _decided: Ending | None = None
+    _exported = False
     _span_id = 0
 
     def __init__(
@@ -101,6 +105,7 @@ class Operation(Node):
         self.hold: Hold | None = None
         self.scopes: tuple[scopes.Scope, ...] = ()
         self.started = self.active = at = at or time.time_ns()
+        self.thread = threading.get_ident()
 
         facts[names.KIND], facts[names.DEPTH], facts[names.PATH] = self.kind, self.depth, self.path
         if inferred:
@@ -168,8 +173,8 @@ class Operation(Node):
 
     # Budgets
 
-    def reserve(self) -> Sequence[Future[None]]:
-        """Ask the budgets for room. `admit` may be called once the futures are done."""
+    def reserve(self) -> Sequence[Completion]:
+        """Ask the budgets for room. `admit` may be called once these are done."""
         return ()
 
     def admit(self) -> BudgetExhausted | UsageMissing | None:
@@ -222,17 +227,39 @@ class Operation(Node):
         if background.collecting():
             background.defer(partial(self.end, error, ending, at))
             return
-        if unfinished.pop(self, True):
-            return
+        try:
+            if not unfinished.pop(self, True):
+                self._end(error, ending, at)
+        except BaseException as interrupt:
+            if not self._exported:  # The bill and the budgets must hear of it all the same.
+                unfinished.pop(self, None)
+                self._end(error or interrupt, ending, at)
+            raise
+
+    def _end(self, error: BaseException | None, ending: Ending | None, at: int | None) -> None:
+        """Each step goes ahead though the one before it has failed, and can be repeated after an interrupt."""
         facts: Attributes = {}
-        problem, result = None, ending or COMPLETED
-        with _CONCLUDING:
-            result = self._decide(error, ending)
+        problem = None
+        try:
+            result = self._decided = self._decided or self._decide(error, ending)
             if self.closers:
                 for close in list(self.closers.values()):
                     close(result)
-        with _CONCLUDING:
+        except Exception as fault:
+            self._contain(fault, decides=True)
+            result = self._decided or (outcome.of_error(error, self.category) if error else ending or COMPLETED)
+        if self.unverified and result is COMPLETED:
+            result = UNVERIFIED
+        try:
             facts = self._conclude(result)
+        except Exception as fault:
+            self._contain(fault, decides=False)
+        if self.hold:
+            spent = self.hold.want
+            with _SETTLING:
+                spent = self._spent(spent)
+            with _SETTLING:
+                self.hold.settle(spent)
         at = max(at or time.time_ns(), self.active)
         with LOCK:
             self.ending, self.open = result, False
@@ -251,10 +278,19 @@ class Operation(Node):
                     if error is not None:
                         self._leave(error, result)
         spans.end(self.span, facts, problem, at)
+        self._exported = True
         if self._span_id:
             tree.release(self._span_id)
-        with _CONCLUDING:
+        try:
             self._ended(result)
+        except Exception as fault:
+            self._contain(fault, decides=not self.side)
+
+    def _contain(self, fault: Exception, *, decides: bool) -> None:
+        """As `contained` does, but for this operation, which need not be the one that is current."""
+        if not swallow(_CONCLUDE, fault):
+            raise fault
+        tree.note_fault((self, *self.above), decides)
 
     def _decide(self, error: BaseException | None, ending: Ending | None) -> Ending:
         return (ending or COMPLETED) if error is None else self._ending_of(error)
@@ -262,6 +298,10 @@ class Operation(Node):
     def _conclude(self, ending: Ending) -> Attributes:
         """Last work while the ledger is still open. Returns attributes for the span."""
         return {}
+
+    def _spent(self, reserved: Amounts) -> Amounts:
+        """What takes the place of its reservation."""
+        return reserved
 
     def _summary(self) -> Attributes:
         return attributes.of_totals(self.totals) if self.totals.has_calls else {}
@@ -288,6 +328,17 @@ class Operation(Node):
             cargo.ending, cargo.tree = replace(ending, origin=self.name) if first else ending, self.top.serial
         if self.runtime.captures_on_spans and isinstance(error, Exception):
             self.span.record_exception(error)
+
+
+def discard_begun(since: int) -> None:
+    """Forget what this thread has begun since then. Its wrapper never got hold of it, so nothing would end it."""
+    with LOCK:
+        for operation in list(unfinished):
+            mine = operation.thread == threading.get_ident() and operation.started >= since
+            if mine and operation.kind != "tool_round":  # A round belongs to its reply.
+                unfinished.pop(operation, None)
+                if operation.parent:
+                    operation.parent.running.pop(operation, None)
 
 
 class Step(Operation):

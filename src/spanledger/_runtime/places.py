@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import itertools
 import threading
 from collections.abc import Hashable
@@ -11,7 +10,7 @@ from contextvars import ContextVar
 from opentelemetry import trace
 
 from .._core.waiting import Place
-from .hold import running_loop
+from .event_loops import current_task
 from .tree import Site
 
 _MAX_LINEAGE = 4
@@ -21,8 +20,7 @@ _strand: ContextVar[tuple[int, tuple[int, ...]]] = ContextVar("spanledger.strand
 
 def strand() -> tuple[int, ...]:
     """A number for this thread or task, then those of the ones that started it. The system's own ids are reused."""
-    loop = running_loop()
-    task = asyncio.current_task(loop) if loop else None
+    task = current_task()
     runner = id(task) if task else threading.get_ident()
     owner, lineage = _strand.get()
     if owner != runner:

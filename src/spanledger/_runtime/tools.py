@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from concurrent.futures import Future
 from dataclasses import replace
 
-from .._core.budget import NOTHING, TOOL_CALLS, TOOL_ROUNDS
+from .._core.budget import NOTHING, TOOL_CALLS, TOOL_ROUNDS, Amounts
 from .._core.errors import BudgetExhausted, UsageMissing
 from .._core.failure import MAX_ATTEMPTS, MAX_RECEIPTS, Effects, adding
 from .._core.faults import contained, drop
+from .._core.lane import Completion
 from .._core.ledger import Totals
 from .._core.lock import LOCK
 from .._core.outcome import COMPLETED, TOOL_ERROR, Ending
@@ -38,13 +38,12 @@ class Receipts:
                 drop("receipts")
 
 
-def _hold_one(operation: Operation, dimension: int, enforce: bool) -> Hold | None:
+def _hold_one(operation: Operation, dimension: int, enforce: bool) -> None:
     """Budgets with no limit on tools are not asked, which spares their store a round trip."""
-    if not operation.scopes:
-        return None
-    scopes = [scope for scope in operation.scopes if scope.budget._limits[-1].dimension >= TOOL_CALLS]
-    want = tuple(int(index == dimension) for index in range(len(NOTHING)))
-    return Hold(operation, scopes, want, enforce=enforce)
+    if operation.scopes:
+        scopes = [scope for scope in operation.scopes if scope.budget._limits[-1].dimension >= TOOL_CALLS]
+        operation.hold = Hold(operation, tuple(int(index == dimension) for index in range(len(NOTHING))))
+        operation.hold.reserve(scopes, enforce=enforce)
 
 
 def _count_round(totals: Totals) -> None:
@@ -74,7 +73,7 @@ class ToolRound(Operation):
         self.uncounted = True
         if self.turn:
             self.turn.steps += 1
-        self.hold = _hold_one(self, TOOL_ROUNDS, enforce)
+        _hold_one(self, TOOL_ROUNDS, enforce)
         if not enforce:
             self.count()
 
@@ -93,10 +92,8 @@ class ToolRound(Operation):
             self.parent.closers.pop(self, None)
         self.end(ending=self.worst, at=None if self.running else self.active)
 
-    def _conclude(self, ending: Ending) -> Attributes:
-        if self.uncounted and self.hold:
-            self.hold.settle(NOTHING)  # Every one of its tools was refused.
-        return {}
+    def _spent(self, reserved: Amounts) -> Amounts:
+        return NOTHING if self.uncounted else reserved  # Every one of its tools may have been refused.
 
 
 class ToolCall(Operation):
@@ -163,8 +160,8 @@ class ToolCall(Operation):
     def returned_error(self, error: BaseException | None = None) -> None:
         self.error_value = self._ending_of(error) if error else self.error_value or TOOL_ERROR
 
-    def reserve(self) -> Sequence[Future[None]]:
-        self.hold = _hold_one(self, TOOL_CALLS, enforce=True)
+    def reserve(self) -> Sequence[Completion]:
+        _hold_one(self, TOOL_CALLS, enforce=True)
         holds = (self.hold, self._round and self._round.hold)
         return [hold.ready for hold in holds if hold and hold.ready]
 
@@ -182,8 +179,11 @@ class ToolCall(Operation):
     def count_unseen(self) -> None:
         """For a tool that the app ran out of our sight, and that no budget could have refused."""
         _hold_one(self, TOOL_CALLS, enforce=False)
-        self.began = True
+        self.began, self.hold = True, None
         self.tell(_count_tool)
+
+    def _spent(self, reserved: Amounts) -> Amounts:
+        return NOTHING  # One that began has let go of its hold.
 
     def _decide(self, error: BaseException | None, ending: Ending | None) -> Ending:
         result = (ending or self.error_value or COMPLETED) if error is None else self._ending_of(error)
@@ -195,8 +195,6 @@ class ToolCall(Operation):
         return replace(result, failure=failure)
 
     def _conclude(self, ending: Ending) -> Attributes:
-        if self.hold:
-            self.hold.settle(NOTHING)
         if ending is COMPLETED and self.receipts.effects is None:
             return {}
         effects = ending.failure.effects if ending.failure else self.receipts.effects or "none"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from opentelemetry import context as otel_context
@@ -11,7 +11,7 @@ from opentelemetry.context import Context
 from opentelemetry.instrumentation.utils import is_instrumentation_enabled, suppress_instrumentation
 from opentelemetry.trace import Span
 
-from .._core.faults import drop
+from .._core.faults import contained, drop, fault_hooks
 from .._core.ledger import Totals
 from .._core.lock import LOCK
 from .._core.outcome import Ending
@@ -31,6 +31,7 @@ with suppress_instrumentation():
     _SUPPRESSING = frozenset(otel_context.get_current())
 otel_context.detach(_token)
 
+_TOTALLING = contained("total a span")
 _MODEL_OPERATIONS = ("chat", "text_completion", "generate_content", "embeddings")
 
 
@@ -43,6 +44,7 @@ class Node:
     closers: dict[object, Callable[[Ending], None]]  # what must end when this does
     open = True
     exhausted = False
+    unverified = False  # a fault of ours may have hidden how it ended
 
     def changed(self) -> None:
         """Called under the lock, after `totals` or `exhausted` changed."""
@@ -70,7 +72,8 @@ class Host(Node):
 
     def changed(self) -> None:
         if self.totals.has_calls and self.span.is_recording():
-            self.span.set_attributes({**attributes.of_totals(self.totals), names.BUDGET_EXHAUSTED: self.exhausted})
+            with _TOTALLING:
+                self.span.set_attributes({**attributes.of_totals(self.totals), names.BUDGET_EXHAUSTED: self.exhausted})
 
     @property
     def is_model_call(self) -> bool:
@@ -130,3 +133,17 @@ def cover(site: Site) -> Site:
     while site.above and isinstance(host := site.above[0], Host) and host.is_model_call:
         site = host.site
     return site
+
+
+def note_fault(nodes: Sequence[Node], decides: bool) -> None:
+    """After a fault of ours, the totals of these nodes are not exact. `decides` is as for `contained`."""
+    with LOCK:
+        for node in nodes:
+            if node.open:
+                node.unverified |= decides
+                if not node.totals.faulted:
+                    node.totals.faulted = True
+                    node.changed()
+
+
+fault_hooks.append(lambda decides: note_fault(here().above, decides))

@@ -5,11 +5,11 @@ from __future__ import annotations
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 
 from .._core import tally as rules
 from .._core.budget import METERED, Amounts, Budget, window_of
 from .._core.faults import drop, warn_once
+from .._core.lane import Completion
 from .._core.lock import LOCK
 from .._core.tally import Claim, Tally
 
@@ -51,8 +51,8 @@ class MemoryStore:
             tallies[key].expires = table.expires
             return tallies[key]
 
-    def submit(self, job: Callable[[], object]) -> Future[None] | None:
-        """Run a job that reserves or settles. A store that must wait for a server returns a future instead."""
+    def submit(self, job: Callable[[], object]) -> Completion | None:
+        """Run a job that reserves or settles. A store that must wait for a server runs it later, and says when."""
         job()
         return None
 

@@ -6,14 +6,14 @@ import time
 import uuid
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
+from operator import sub
 from typing import Any, cast
 from urllib.parse import quote
 
 from .._core import tally as rules
 from .._core.budget import DIMENSIONS, METERED, NOTHING, Amounts, Budget
 from .._core.faults import drop
-from .._core.lane import Lane
+from .._core.lane import Completion, Lane
 from .._core.lock import LOCK
 from .._core.tally import Claim, Denial, State, Tally
 from .link import Link
@@ -30,7 +30,7 @@ _STATES: tuple[State, ...] = ("warning", "exhausted")
 
 
 class _SharedTally(Tally):
-    __slots__ = ("budget", "heard", "heard_at", "name", "others_hold", "spent", "writer")
+    __slots__ = ("budget", "heard", "heard_at", "name", "others_hold", "others_spent", "writer")
 
     def __init__(self, budget: Budget, key: str | None, start: int) -> None:
         super().__init__(key)
@@ -38,13 +38,14 @@ class _SharedTally(Tally):
         self.budget = budget
         self.name = ":".join([PREFIX, *(quote(str(part or ""), safe="") for part in parts)])
         self.writer = uuid.uuid4().hex
-        self.spent = list(NOTHING)  # by this writer alone
-        self.heard, self.heard_at = NOTHING, 0  # how much of that Redis has confirmed, and when by its clock
+        self.others_spent: Sequence[int] = NOTHING
+        self.heard, self.heard_at = NOTHING, 0  # how much of `spent` Redis has confirmed, and when by its clock
         self.others_hold: Sequence[int] = NOTHING
 
-    def spend(self, dimension: int, amount: int) -> None:
-        super().spend(dimension, amount)
-        self.spent[dimension] += amount
+    @property
+    def spent(self) -> list[int]:
+        """By this writer alone."""
+        return [*map(sub, self.used, self.others_spent)]
 
     def reserved(self, dimension: int) -> int:
         return self.held[dimension] + self.others_hold[dimension] if dimension < METERED else 0
@@ -70,7 +71,7 @@ class RedisStore(MemoryStore):
         self._sequence = 0
         self._unsynced: dict[_SharedTally, None] = {}  # what Redis has not heard of, or holds on a lease
 
-    def submit(self, job: Callable[[], object]) -> Future[None]:
+    def submit(self, job: Callable[[], object]) -> Completion:
         return self._lane.submit(job)
 
     def reserve(self, claims: Sequence[Claim], want: Amounts) -> bool:
@@ -90,7 +91,7 @@ class RedisStore(MemoryStore):
 
     def flush(self) -> None:
         if self._lane.started:
-            wait([self._lane.submit(lambda: self._catch_up(last_chance=True))], PATIENCE_S)
+            self._lane.submit(lambda: self._catch_up(last_chance=True)).wait(PATIENCE_S)
 
     def after_fork(self) -> None:
         self._tables.clear()  # The parent's spend is the parent's to report.
@@ -127,9 +128,9 @@ class RedisStore(MemoryStore):
         replies = self._link.ask([key for name in names for key in (name, f"{name}:held")], request)
         if replies is None:
             return False
-        granted = not any(denial for denial, *_ in replies)
+        granted = judge and not any(denial for denial, *_ in replies)
         for claim, sent, reply in zip(claims, described, replies, strict=True):
-            self._absorb(claim, sent["spent"], want if granted else NOTHING, reply)
+            self._absorb(claim, sent["spent"], want if granted else None, reply)
         return True
 
     def _describe(self, claim: Claim, judge: bool, alert: bool) -> dict[str, Any]:
@@ -137,7 +138,7 @@ class RedisStore(MemoryStore):
         limits = claim.budget._limits if alert else ()
         return {
             "writer": tally.writer,
-            "spent": list(tally.spent),
+            "spent": tally.spent,
             "held": list(tally.held),
             "heard": tally.heard,
             "heard_at": tally.heard_at,
@@ -148,14 +149,16 @@ class RedisStore(MemoryStore):
             "limits": [{**limit._asdict(), "ceiling": claim.ceiling(limit)} for limit in limits],
         }
 
-    def _absorb(self, claim: Claim, sent: list[int], taken: Amounts, reply: list[Any]) -> None:
+    def _absorb(self, claim: Claim, sent: list[int], taken: Amounts | None, reply: list[Any]) -> None:
         """`reply` names limits from 1. For a state, 0 is not due and -1 announced earlier or elsewhere."""
         denial, used, others_hold, heard, now, *states = reply
         tally, limits = cast(_SharedTally, claim.tally), claim.budget._limits
         with LOCK:
             since = [spent - then for spent, then in zip(tally.spent, sent, strict=True)]  # settled in the meantime
-            rules.take(tally, taken)
+            if taken is not None:
+                rules.take(claim, taken)
             tally.used = [total + late for total, late in zip(used, since, strict=True)]
+            tally.others_spent = [*map(sub, used, heard)]
             tally.others_hold, tally.heard, tally.heard_at = others_hold, tuple(heard), now
             claim.denial = Denial(limits[denial[0] - 1], denial[1]) if denial else None
             for state, standing in zip(_STATES, states, strict=True):

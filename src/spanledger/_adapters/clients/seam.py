@@ -22,7 +22,7 @@ from .exchange import Exchange, Sdk, current, receive_poll
 from .watch import watches
 
 _POLL = re.compile(r"/responses/([^/?]+)(/cancel)?($|\?)")
-_OBSERVING, _ATTEMPTING = contained("observe a response"), contained("record an attempt")
+_OBSERVING, _ATTEMPTING = contained("observe a response", decides=True), contained("record an attempt")
 _PREPARING = contained("prepare a request")
 _TRACE_CONTEXT = TraceContextTextMapPropagator()
 

@@ -27,7 +27,7 @@ watches: weakref.WeakKeyDictionary[Any, Watch] = weakref.WeakKeyDictionary()
 
 Finish = Callable[[Body, BaseException | None, Ending | None], None]
 
-_ENDING, _READING = contained("end a stream"), contained("read usage")
+_ENDING, _READING = contained("end a stream", decides=True), contained("read usage")
 
 
 class Watch:

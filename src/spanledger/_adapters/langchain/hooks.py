@@ -15,7 +15,7 @@ from ..._runtime.wrapping import Arguments, Keywords, Wrapper
 
 Op = TypeVar("Op", bound=Operation)
 
-READING = contained("read an outcome")
+READING = contained("read an outcome", decides=True)
 
 met = Patches(())
 """For methods that every subclass overrides. Each class is patched when we first meet an instance of it."""

@@ -15,7 +15,7 @@ from .values import Json, table
 FOLD_BYTES = 1 << 20
 _HEAD, _TAIL = 3, 5
 _JSON = re.compile(rb"(\xef\xbb\xbf)?\s*[{\[]")
-_FOLDING = contained("read usage")
+_FOLDING = contained("read usage", decides=True)
 
 
 class Body:
