@@ -10,9 +10,9 @@ import spanledger
 
 STEPS = {
     "read a request": "spanledger._adapters.wire.api.text",
-    "read usage": "spanledger._adapters.wire.body.Body._read",
-    "price": "spanledger._core.prices.Prices.cost",
-    "estimate": "spanledger._core.estimate.prompt_size",
+    "read usage": "spanledger._adapters.wire.body.Body._take_in",
+    "price": "spanledger._core.prices.Prices.price",
+    "estimate": "spanledger._core.prompts.measure",
     "find budgets": "spanledger._runtime.scopes.resolve",
     "open the store": "spanledger._stores.memory.MemoryStore.tally",
     "reserve": "spanledger._stores.memory.MemoryStore.reserve",

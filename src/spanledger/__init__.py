@@ -3,7 +3,7 @@
 These are the only public names. Importing them patches nothing and loads no client library.
 """
 
-from ._api import Turn, add_receipt, current_turn, report_of, set_effects, tool, turn
+from ._api import Turn, add_receipt, current_turn, flush, report_of, set_effects, tool, turn
 from ._core.budget import Budget
 from ._core.errors import BudgetExhausted, UsageMissing
 from ._core.failure import Failure
@@ -21,6 +21,7 @@ __all__ = [
     "UsageMissing",
     "add_receipt",
     "current_turn",
+    "flush",
     "instrument",
     "report_of",
     "set_effects",

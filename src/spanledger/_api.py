@@ -1,8 +1,9 @@
-"""Turns and tools, as an app marks them in its own code."""
+"""What an app calls in its own code: turns, tools and flushing."""
 
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,11 +17,11 @@ from ._core import carried, outcome, words
 from ._core.budget import Budget, default_name, free_name
 from ._core.errors import BudgetExhausted, UsageMissing
 from ._core.failure import EFFECTS, RECEIPT_RULE, Effects, is_receipt
-from ._core.faults import warn_once
+from ._core.faults import contained, warn_once
 from ._core.outcome import REASONS, Reason
 from ._core.report import Report
 from ._otel import names
-from ._runtime import tree, turns
+from ._runtime import background, lifecycle, tree, turns
 from ._runtime.decorating import decorate
 from ._runtime.hold import WRAPPING_UP
 from ._runtime.layers import Layer
@@ -94,9 +95,11 @@ class _TurnBlock:
         assert self._entered is not None
         (running, token), self._entered = self._entered, None
         # An abandoned generator is closed from another context, where there is nothing of ours to detach.
-        if not isinstance(error, GeneratorExit) or otel_context.get_value(tree.OPERATION_KEY) is running:
-            otel_context.detach(token)
-        running.end(error)
+        try:
+            if not isinstance(error, GeneratorExit) or otel_context.get_value(tree.OPERATION_KEY) is running:
+                otel_context.detach(token)
+        finally:
+            running.end(error)
 
     async def __aenter__(self) -> Turn:
         return self.__enter__()
@@ -192,6 +195,19 @@ def set_effects(effects: Effects) -> None:
     known = cast(Effects, words.one_of(effects, EFFECTS, "effects"))
     if receipts := _receipts():
         receipts.effects = known
+
+
+def flush(*, timeout: float = 10) -> bool:
+    """Send the spans that have ended, the metrics and the budgets' figures now. False if that took over `timeout` s.
+
+    For a process that may be frozen or killed next, such as a serverless handler's. It ends no open turn.
+    """
+    seconds = float(words.number(timeout, "timeout"))
+    with contained("flush"):
+        background.drain()
+        background.moved_on()
+        return lifecycle.flush(min(seconds, threading.TIMEOUT_MAX))
+    return False
 
 
 def _receipts() -> Receipts | None:

@@ -15,15 +15,19 @@ from opentelemetry.trace import TracerProvider
 from ._adapters import langchain
 from ._adapters.clients import sdks, seam
 from ._config.settings import is_disabled, load
+from ._core import interrupts
 from ._core.budget import Budget
 from ._core.faults import contained
 from ._core.lock import LOCK
-from ._runtime import background, foreign, lifecycle, state
+from ._runtime import background, lifecycle, state
 from ._runtime.patches import Patch, Patches
 from ._runtime.processor import BudgetSpanProcessor
 from ._runtime.wrapping import Arguments, Keywords
 
+_SDK_LOGGERS = ("opentelemetry.context", "opentelemetry.sdk.trace", "opentelemetry.sdk.trace.export")
+
 _processed: weakref.WeakSet[TracerProvider] = weakref.WeakSet()
+_traced_libraries: set[str] = set()
 
 
 def _add_processor(provider: TracerProvider) -> None:
@@ -53,6 +57,7 @@ _sdk = Patches([
     Patch("opentelemetry.sdk.trace", "TracerProvider.get_tracer", _get_tracer),
     Patch("opentelemetry.sdk.trace", "TracerProvider.shutdown", _shutdown),
     Patch("opentelemetry.sdk.metrics", "MeterProvider.shutdown", _shutdown),
+    Patch("os", "_exit", lifecycle.before_hard_exit),
 ])  # fmt: skip
 
 
@@ -60,6 +65,7 @@ def _start() -> None:
     if not _sdk.active:
         _sdk.apply()
         background.watch_collector()
+        interrupts.pass_through(*_SDK_LOGGERS)
         atexit.register(lifecycle.end_everything)
         state.provider_hooks.append(_add_processor)
     with contained("add the span processor"):
@@ -71,6 +77,7 @@ def _stop() -> None:
     lifecycle.end_inferred()
     _sdk.remove()
     background.unwatch_collector()
+    interrupts.stop_passing_through(*_SDK_LOGGERS)
     atexit.unregister(lifecycle.end_everything)
     state.provider_hooks.remove(_add_processor)
     with contained("use the budget store"):
@@ -90,15 +97,15 @@ class _Instrumentor(BaseInstrumentor):
         if any(providers):
             state.configure(state.current().settings, *providers)
         _start()
-        foreign.traced_libraries.add(self.library)
+        _traced_libraries.add(self.library)
         for patches in self.patches:
             patches.apply()
 
     def _uninstrument(self, **kwargs: Any) -> None:
         for patches in self.patches:
             patches.remove()
-        foreign.traced_libraries.discard(self.library)
-        if not foreign.traced_libraries:
+        _traced_libraries.discard(self.library)
+        if not _traced_libraries:
             _stop()
 
 
@@ -129,6 +136,7 @@ def instrument(
     prices: Mapping[str, Mapping[str, float]] | None = None,
     require_usage: bool | None = None,
     stream_usage: bool | None = None,
+    normal_finish_reasons: Sequence[str] | None = None,
     store_url: str | None = None,
     on_outage: Literal["local", "refuse"] | None = None,
 ) -> None:
@@ -143,6 +151,7 @@ def instrument(
         prices=prices,
         require_usage=require_usage,
         stream_usage=stream_usage,
+        normal_finish_reasons=normal_finish_reasons,
         store_url=store_url,
         on_outage=on_outage,
     )
@@ -157,7 +166,7 @@ def enable() -> None:
     for kind in INSTRUMENTORS:
         if not kind().is_instrumented_by_opentelemetry and not is_disabled(kind.library):
             kind().instrument()
-    if foreign.traced_libraries:
+    if _traced_libraries:
         _start()
 
 

@@ -188,7 +188,7 @@ def test_a_mistake_in_the_file_is_named_with_its_place_and_its_fix(read, text, p
         ("SPANLEDGER_ON_EXHAUSTED", "alerts", "Did you mean 'alert'?"),
         ("SPANLEDGER_STREAM_USAGE", "maybe", "true or false"),
         ("SPANLEDGER_CONFIG", "no-such-file.toml", "No such file"),
-        (CONTENT, "true", "span_only"),
+        (CONTENT, "spans", "span_only"),
     ],
 )
 def test_a_mistake_in_the_environment_is_named_and_left_out(read, variable, value, advice):

@@ -11,6 +11,7 @@ from opentelemetry.sdk.trace import SpanLimits, TracerProvider
 from opentelemetry.sdk.trace.sampling import Decision, StaticSampler
 from opentelemetry.trace import Link, NonRecordingSpan, SpanContext, SpanKind, StatusCode, TraceFlags, TraceState
 
+from spanledger._cli.shared_file import SharedFile
 from spanledger._otel.file_exporter import FileProcessor
 
 VALUES = {
@@ -28,7 +29,7 @@ VALUES = {
 
 def tracer(*paths, **options):
     provider = TracerProvider(resource=Resource({"service.name": "shop"}, "https://r"), **options)
-    provider.add_span_processor(FileProcessor([str(path) for path in paths]))
+    provider.add_span_processor(FileProcessor([SharedFile(path).append for path in paths]))
     return provider.get_tracer("app", "1.2", "https://s", {"scope": 1})
 
 

@@ -7,13 +7,14 @@ import pytest
 from genai_prices.data_snapshot import get_snapshot
 
 from spanledger._core.facts import PICO, Endpoint, Usage
+from spanledger._core.price_list import Served
 from spanledger._core.prices import Prices
 
 OPENAI, ANTHROPIC = Endpoint("openai"), Endpoint("anthropic")
 
 
-def dollars(usage, endpoint, model, own=None, **served):
-    cost = Prices(own or {}).cost(usage, endpoint, model, **served)
+def dollars(usage, endpoint, model, own=None, requested=None, **served):
+    cost = Prices(own or {}).price(usage, endpoint, model, requested, Served(**served)).cost
     return None if cost is None else Decimal(cost) / PICO
 
 
@@ -35,7 +36,9 @@ def test_our_quick_sum_agrees_with_genai_prices_for_every_listed_model(provider)
             output_reasoning_tokens=usage.reasoning,
         )
         right = genai_prices.calc_price(counts, model.id, provider_id=provider).total_price
-        assert dollars(usage, Endpoint(provider), model.id) == pytest.approx(right, abs=Decimal("1e-6")), model.id
+        assert dollars(usage, Endpoint(provider, host=f"api.{provider}.com"), model.id) == pytest.approx(
+            right, abs=Decimal("1e-6")
+        ), model.id
         compared += 1
     assert compared > 1
 
@@ -67,5 +70,5 @@ def test_a_deployments_own_price_comes_before_the_list_and_a_stated_cost_before_
 
 def test_the_apps_decimal_context_does_not_round_a_cost():
     with decimal.localcontext(prec=2):
-        cost = Prices({}).cost(Usage(123_457), OPENAI, "gpt-4o")
+        cost = Prices({}).price(Usage(123_457), OPENAI, "gpt-4o").cost
     assert cost == 123_457 * 2_500_000

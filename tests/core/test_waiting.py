@@ -17,9 +17,10 @@ def test_an_id_is_answered_from_anywhere():
     assert waiting(HERE).answered_by(["id"], THERE) == 0
 
 
-def test_a_reused_id_is_told_apart_by_its_place_or_not_at_all():
+def test_a_reused_id_is_told_apart_by_its_place_and_there_belongs_to_the_latest_loop():
     assert waiting(HERE, THERE).answered_by(["id"], THERE) == 1
-    assert waiting(HERE, HERE).answered_by(["id"], HERE) is None
+    assert waiting(HERE, HERE).answered_by(["id"], HERE) == 1
+    assert waiting(HERE, HERE).answered_by(["id"], THERE) is None
 
 
 def test_a_side_call_with_no_span_joins_by_thread_or_task():

@@ -9,6 +9,7 @@ from report_spans import receipt, run_json
 from scripted_provider import Reply
 
 import spanledger
+from spanledger._cli.shared_file import SharedFile
 from spanledger._otel.file_exporter import FileProcessor
 
 SHARED = ("input_tokens", "output_tokens", "model_calls", "estimated_calls", "unpriced_calls", "exact")
@@ -16,7 +17,7 @@ SHARED = ("input_tokens", "output_tokens", "model_calls", "estimated_calls", "un
 
 @pytest.fixture
 def path(tmp_path, traces):
-    traces.tracer_provider.add_span_processor(FileProcessor([str(tmp_path / "t")]))
+    traces.tracer_provider.add_span_processor(FileProcessor([SharedFile(tmp_path / "t").append]))
     return tmp_path / "t"
 
 

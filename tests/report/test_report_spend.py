@@ -114,12 +114,14 @@ def test_another_instrumentors_record_of_our_call_is_never_added(tmp_path, capsy
     http = span("POST", mine)
     elsewhere = foreign(None, {"gen_ai.response.id": "resp_1"})
     rival = "opentelemetry.instrumentation.langchain"
+    same_call = {"gen_ai.request.model": "gpt-4o", "gen_ai.usage.input_tokens": 100.0, "gen_ai.usage.output_tokens": 10}
     (tmp_path / "t").write_text(
         line(above, between, mine, http, foreign(http), elsewhere, resource={"service.name": "shop"})
+        + line(foreign(None, same_call), resource={"service.name": "shop"}, scope=rival)
         + line(foreign(), resource={"service.name": "shop"}, scope=rival)
         + line(foreign(None, {"gen_ai.request.model": "theirs"}), resource={"service.name": "other"}, scope=rival)
     )
-    assert costs(run_json(capsys, tmp_path / "t")) == [("gpt-4o", 0.01), ("theirs", None)]
+    assert costs(run_json(capsys, tmp_path / "t")) == [("gpt-4o", 0.01), ("nova", None), ("theirs", None)]
 
 
 def test_a_turn_that_never_arrived_is_shown_as_missing(report, tmp_path):

@@ -8,6 +8,7 @@ from importlib import metadata
 
 from .._config.settings import CONFIG, Settings, is_disabled, load
 from .._config.values import hide_password
+from .._core import price_list
 from .._core.budget import DIMENSIONS, Budget
 from .._report.page import Page, Terminal
 from . import destinations
@@ -32,6 +33,7 @@ def main(args: argparse.Namespace) -> int:
     sections = {
         "Budgets": [_budget(budget) for budget in settings.budgets] or ["none"],
         "Own prices, in dollars for a million tokens": list(_prices(settings)) or ["none"],
+        "Price list": [price_list.describe()],
         "Store": [_store(settings)],
         "Options": list(_options(settings, args.config)),
         "Clients": list(_clients()),
@@ -42,6 +44,8 @@ def main(args: argparse.Namespace) -> int:
         page.say_unbroken(title, "bold")
         for line in lines:
             page.say_unbroken(f"  {line}")
+    for warning in settings.warnings:
+        Page(Terminal(stderr=True)).say_unbroken(f"spanledger: {warning}", "yellow")
     if not problems:
         page.say_unbroken("The settings are valid.", "green")
     for problem in problems:
@@ -76,6 +80,7 @@ def _options(settings: Settings, config: str | None) -> Iterator[str]:
     yield f"file: {config or os.environ.get(CONFIG, '').strip() or 'none'}"
     yield f"require_usage: {str(settings.require_usage).lower()}"
     yield f"stream_usage: {str(settings.stream_usage).lower()}"
+    yield f"normal_finish_reasons: {', '.join(settings.normal_finish_reasons) or 'the known ones'}"
     captured = settings.content != "no_content"
     yield f"prompts and replies: {f'exported ({settings.content})' if captured else 'not exported'}"
 

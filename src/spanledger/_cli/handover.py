@@ -2,11 +2,15 @@
 
 import json
 import os
-from contextlib import suppress
+import secrets
+import tempfile
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from enum import StrEnum
 from pathlib import Path
 from typing import Self
+
+from .shared_file import SharedFile, is_root
 
 _VARIABLE = "_SPANLEDGER_RUN"
 
@@ -24,6 +28,21 @@ class Handover:
     receipt: bool
 
     @classmethod
+    def create(cls, temporary: str, out: str | None, *, receipt: bool) -> Self:
+        """In the private directory `temporary`.
+
+        An app that is run as root may go on as any user. So then anyone may append to the files, but only those who
+        know the name of their directory, which cannot be listed and is passed in the environment.
+        """
+        handover = cls(tempfile.mkdtemp(secrets.token_hex(16), dir=temporary), out, receipt)
+        for path in (handover.spool, handover.notes, handover.late_out):
+            path.touch()
+            path.chmod(0o622 if is_root() else 0o600)
+        for directory in (handover.directory, temporary) if is_root() else ():
+            os.chmod(directory, 0o711)
+        return handover
+
+    @classmethod
     def received(cls) -> Self | None:
         return cls(**json.loads(text)) if (text := os.environ.get(_VARIABLE)) else None
 
@@ -35,12 +54,24 @@ class Handover:
         return Path(self.directory, "spans.jsonl")
 
     @property
-    def trace_files(self) -> list[str]:
-        return [path for path in (self.receipt and str(self.spool), self.out) if path]
+    def notes(self) -> Path:
+        return Path(self.directory, "notes")
 
-    def note(self, note: Note) -> None:
-        with suppress(FileNotFoundError):  # This process has outlived the command.
-            Path(self.directory, note).touch()
+    @property
+    def late_out(self) -> Path:
+        """The spans of processes that may not write to `out`. They are added to it when the command ends."""
+        return Path(self.directory, "out.jsonl")
+
+    def open_trace_files(self) -> list[Callable[[bytes], None]]:
+        files = [SharedFile(self.spool)] if self.receipt else []
+        if self.out:
+            files.append(SharedFile(self.out, instead=SharedFile(self.late_out)))
+        return [file.append for file in files]
+
+    def complete_out(self) -> None:
+        if self.out and self.late_out.stat().st_size:
+            with self.late_out.open("rb") as lines, open(self.out, "ab", buffering=0) as out:
+                out.writelines(lines)
 
     def has(self, note: Note) -> bool:
-        return Path(self.directory, note).exists()
+        return note in self.notes.read_text("utf-8", "replace").split()

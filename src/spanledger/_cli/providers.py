@@ -15,15 +15,14 @@ from opentelemetry.sdk.resources import PROCESS_PID, SERVICE_INSTANCE_ID, OTELRe
 from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-from .._core.faults import attempt, contained, warn_once
-from .._runtime.processor import BudgetSpanProcessor
+from .._core.faults import attempt, contained
+from .._runtime import lifecycle
 from .destinations import Destination
 from .fork_gate import ForkGate
+from .scrubbing import ScrubbingProcessor
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.metrics import MeterProvider
-
-EXIT_WAIT_S = 3
 
 
 class Providers:
@@ -57,26 +56,29 @@ class Providers:
                 self._meters = self._meters or contextvars.Context().run(self._make_meters)
         return self._meters
 
+    def in_use(self) -> list[object]:
+        return [provider for provider in (self._tracers, self._meters) if provider]
+
     def send_the_rest(self) -> None:
         """Once, at exit. The SDK ignores a flush's timeout, and retries a dead collector for ten seconds a batch."""
         if self._exiting.is_set():
             return
         self._exiting.set()
-        deadline = time.monotonic() + EXIT_WAIT_S
+        deadline = time.monotonic() + lifecycle.FLUSH_WAIT_S
         for sender in self._senders:
             sender.join(max(deadline - time.monotonic(), 0))
         if any(sender.is_alive() for sender in self._senders):
-            warn_once("exit", "gave up on the collector after %d s: the last spans or metrics are lost.", EXIT_WAIT_S)
+            lifecycle.warn_of_loss()
 
     def _make_tracers(self) -> TracerProvider:
         provider = TracerProvider(resource=self._resource, shutdown_on_exit=False)
-        provider.add_span_processor(BudgetSpanProcessor())
-        provider.add_span_processor(self._files)
+        outlets = [self._files]
         if "traces" in self._destinations:
             with contained("set up the export of spans"):
                 batches = BatchSpanProcessor(self._exporter("traces", "trace_exporter", "OTLPSpanExporter"))
-                provider.add_span_processor(batches)
+                outlets.append(batches)
                 self._at_exit(batches.force_flush)
+        provider.add_span_processor(ScrubbingProcessor(outlets))
         return provider
 
     def _make_meters(self) -> MeterProvider:

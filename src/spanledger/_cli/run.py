@@ -47,12 +47,16 @@ def main(args: argparse.Namespace) -> int:
         return BAD_SETTING
 
     with tempfile.TemporaryDirectory(prefix="spanledger-", ignore_cleanup_errors=True) as directory:
-        handover = Handover(directory, str(args.out.absolute()) if args.out else None, receipt=not args.quiet)
+        handover = Handover.create(directory, str(args.out.absolute()) if args.out else None, receipt=not args.quiet)
         try:
             code = process.run(command, environ | handover.environment())
         except process.CannotStart as error:
             _say(f"cannot run {shlex.quote(command[0])}: {error.cause.strerror}.{_advice(command)}")
             return NOT_FOUND if isinstance(error.cause, FileNotFoundError) else NOT_EXECUTABLE
+        try:
+            handover.complete_out()
+        except OSError as error:
+            _say(f"--out: cannot add the last spans to {args.out}: {error.strerror}")
         unfinished = args.fail_incomplete and code == 0 and handover.has(Note.UNFINISHED)
         with suppress(OSError):  # With the terminal gone, the exit code is still the app's.
             if handover.receipt:
@@ -93,7 +97,6 @@ def _print_receipt(handover: Handover) -> None:
     terminal = Terminal(stderr=True)
     if terminal.is_terminal:
         terminal.line()  # to set it apart from the app's output
-    handover.spool.touch()
     print_receipt(handover.spool, terminal)
     if handover.has(Note.SAMPLED):
         _say("a sampler dropped spans, so this receipt may be too low. Budgets counted every call.")

@@ -21,7 +21,6 @@ from .._runtime.patches import Patch, Patches
 from .._runtime.wrapping import Arguments, Keywords
 from . import wakeup
 
-END_WAIT_S = 3
 _PATIENCE_S = 0.25
 _RETRY_S = 0.001
 
@@ -50,11 +49,11 @@ class _Handler:
     def _handle(self, number: int, frame: FrameType | None) -> None:
         with contained("end open turns"):
             if self._deadline is None:
-                self._deadline = time.monotonic() + END_WAIT_S
+                self._deadline = time.monotonic() + lifecycle.END_WAIT_S
                 wakeup.start_deaf(_insist)
             if not self._ended(frame) and time.monotonic() < self._deadline:
                 return  # The main thread runs on for a moment, to let go of what it holds.
-            lifecycle.flush()
+            lifecycle.flush_at_exit()
         _set_handler(number, signal.SIG_DFL)
         signal.raise_signal(number)
 

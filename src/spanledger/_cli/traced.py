@@ -9,6 +9,7 @@ from __future__ import annotations
 import atexit
 import os
 import weakref
+from contextlib import suppress
 from typing import Any
 
 from opentelemetry import metrics, trace
@@ -19,14 +20,16 @@ from .. import _instrument
 from .._core.faults import contained
 from .._core.lock import LOCK
 from .._core.outcome import Ending
+from .._otel import names
 from .._otel.file_exporter import FileProcessor
 from .._otel.metrics import Metrics
 from .._runtime import lifecycle, operation, state, threads
 from .._runtime.patches import Patch, Patches
 from .._runtime.wrapping import Arguments, Keywords
-from . import destinations, sigterm
+from . import destinations, libraries, scrubbing, sigterm
 from .handover import Handover, Note
 from .providers import Providers
+from .shared_file import SharedFile
 
 
 def start() -> None:
@@ -37,9 +40,10 @@ def start() -> None:
 class _Run:
     def __init__(self, handover: Handover) -> None:
         self._handover = handover
-        self._files = FileProcessor(handover.trace_files)
+        self._files = FileProcessor(handover.open_trace_files())
         self._recorded: weakref.WeakSet[TracerProvider] = weakref.WeakSet()
         self._notes: set[Note] = set()
+        self._note_file = SharedFile(handover.notes)
         self._unset_meters = metrics.get_meter_provider()
         self._our_metrics: Metrics | None = None
         self.providers = Providers(self._files, destinations.read(os.environ)[0], Resource.create())
@@ -51,7 +55,7 @@ class _Run:
         Patches(table).apply()
         threads.patches.apply()
         sigterm.install()
-        lifecycle.flush_hooks.append(self._send_the_rest)
+        lifecycle.flush_hooks.append(lambda: self.providers.in_use())
         atexit.register(self._exit)  # before the app's handlers and the SDK's, so that it runs after them
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._in_child)
@@ -63,6 +67,10 @@ class _Run:
         self._note(Note.STARTED)
 
     def _get_tracer(self, wrapped: Any, provider: Any, args: Arguments, kwargs: Keywords) -> Tracer:
+        with contained("tell a library's tracer from the app's"):
+            name = args[0] if args else kwargs["instrumenting_module_name"]
+            if name != names.SCOPE and libraries.called_by_library():
+                scrubbing.library_scopes.add(name or "")
         return _StandInTracer(self, args, kwargs)
 
     def _start_span(self, wrapped: Any, tracer: Any, args: Arguments, kwargs: Keywords) -> Any:
@@ -98,8 +106,9 @@ class _Run:
     def _note(self, note: Note) -> None:
         if note not in self._notes:
             self._notes.add(note)
-            with contained("leave a note for `spanledger run`"):
-                self._handover.note(note)
+            # The file is gone if this process has outlived the command.
+            with contained("leave a note for `spanledger run`"), suppress(FileNotFoundError):
+                self._note_file.append(f"{note}\n".encode())
 
     def _in_child(self) -> None:
         """Other libraries' locks are still held at this point, so the rest waits for the child's first span."""
@@ -107,12 +116,9 @@ class _Run:
         if runtime := state.existing():
             runtime.spans.announce_again()
 
-    def _send_the_rest(self) -> None:
-        self.providers.send_the_rest()
-
     def _exit(self) -> None:
         lifecycle.end_everything()
-        self._send_the_rest()
+        self.providers.send_the_rest()
 
 
 class _StandInTracer(ProxyTracer):

@@ -25,11 +25,21 @@ VARIABLES = {
     "SPANLEDGER_STREAM_USAGE": "stream_usage",
     "SPANLEDGER_STORE_URL": "store_url",
     "SPANLEDGER_ON_OUTAGE": "on_outage",
+    "SPANLEDGER_NORMAL_FINISH_REASONS": "normal_finish_reasons",
     CONTENT: "content",
 }
 FILE_VERSION = 1
 MAX_FILE_BYTES = 1 << 20
-_FILE_KEYS = ("version", "on_exhausted", "budget", "require_usage", "stream_usage", "prices", "store")
+_FILE_KEYS = (
+    "version",
+    "on_exhausted",
+    "budget",
+    "require_usage",
+    "stream_usage",
+    "normal_finish_reasons",
+    "prices",
+    "store",
+)
 _CONTENT_MODES = ("no_content", "span_only", "event_only", "span_and_event")
 
 
@@ -42,6 +52,8 @@ class Settings:
     store_url: str | None = field(default=None, repr=False)
     on_outage: str = "local"
     content: str = "no_content"
+    normal_finish_reasons: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()  # of settings that are not malformed, but do not do what they seem to
 
 
 def load(environ: Mapping[str, str] = os.environ, **arguments: Any) -> tuple[Settings, list[str]]:
@@ -124,13 +136,27 @@ class _Reader:
                 case "on_outage":
                     self._set(on_outage=words.one_of(value, ("local", "refuse"), "on_outage"))
                 case "content":
-                    mode = "no_content" if value.lower() == "false" else value
-                    self._set(content=words.one_of(mode, _CONTENT_MODES, "value"))
+                    self._set_content(value)
+                case "normal_finish_reasons":
+                    self._set(normal_finish_reasons=values.word_list(value))
                 case _:
                     self._set(**{name: words.flag(value, name)})
 
     def _set(self, **changes: Any) -> None:
         self.settings = replace(self.settings, **changes)
+
+    def _set_content(self, value: str) -> None:
+        """Other instrumentors read the same variable, and some of them take `true`."""
+        try:
+            wanted = words.flag(value, CONTENT)
+        except ValueError:
+            self._set(content=words.one_of(value, _CONTENT_MODES, "value"))
+            return
+        if wanted:
+            advice = "Use span_only, event_only or span_and_event"
+            self._set(
+                warnings=(f"{CONTENT}={value} does not say where to put content, so none is captured. {advice}.",)
+            )
 
     def _add_budgets(self, place: str, given: Sequence[object]) -> None:
         """A budget replaces one of the same name from a source of lower precedence."""

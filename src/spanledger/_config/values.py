@@ -56,6 +56,14 @@ def limits(text: str) -> dict[str, Any]:
     return result
 
 
+def word_list(value: object) -> tuple[str, ...]:
+    """Read a list of words, or `eos,done`, in lower case."""
+    given = re.split(r"[,;\s]+", value) if isinstance(value, str) else value
+    if not isinstance(given, list | tuple) or not all(isinstance(word, str) for word in given):
+        raise ValueError(f'expected a list of words such as ["eos", "done"], not {words.quote(value)}')
+    return tuple(filter(None, (word.strip().strip("[]\"'").lower() for word in given)))
+
+
 def rates(value: object) -> dict[str, Decimal]:
     if isinstance(value, Mapping) and any(isinstance(item, Mapping) for item in value.values()):
         raise ValueError('a model name with a dot needs quotes, as in [prices."gpt-4.1"]')

@@ -16,7 +16,7 @@ from . import words
 
 # Amounts are vectors in this order. The first four are estimated before a call; the rest are counts.
 DIMENSIONS = ("cost_usd", "tokens", "input_tokens", "output_tokens", "model_calls", "tool_calls", "tool_rounds")
-COST, MODEL_CALLS, TOOL_CALLS, TOOL_ROUNDS = 0, 4, 5, 6
+COST, TOKENS, MODEL_CALLS, TOOL_CALLS, TOOL_ROUNDS = 0, 1, 4, 5, 6
 METERED = 4
 NANO = 10**9
 """Budgets count money in nanodollars, which Redis's scripts hold exactly up to nine million dollars."""

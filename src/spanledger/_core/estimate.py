@@ -2,77 +2,35 @@
 
 from __future__ import annotations
 
-import string
-from collections.abc import Mapping
 from typing import NamedTuple
 
-from .facts import Prompt, Reply, Request
+from . import prompts
+from .facts import Reply, Request, Usage
+from .prompts import MESSAGE_TOKENS, Measure
 
 MAX_MODELS = 64
-_MAX_DEPTH = 32
-_MESSAGE_TOKENS = 4
-_MEDIA_TOKENS = 800
 _PRIOR_TOKENS = 16  # how much evidence it takes to move halfway from the rough size
-_WORDS = (string.ascii_letters + " ").encode()
-_ASCII = bytes(range(128))
-_MEDIA = {"image", "image_url", "input_image", "input_audio", "audio", "file", "input_file", "base64"}
-_UNSEEN = {"role", "type", "id", "call_id", "tool_call_id", "tool_use_id", "signature", "encrypted_content", "status"}
-# The fields of a client's or a framework's message objects that reach the model.
-_FIELDS = ("content", "text", "thinking", "tool_calls", "function", "name", "arguments", "input", "output")
-
-
-def text_size(text: str) -> float:
-    """Words pack about 4.6 characters into a token, digits and marks far fewer, other scripts about 3 bytes."""
-    data = text.encode(errors="replace")
-    marks = data.translate(None, _WORDS)
-    other = len(marks.translate(None, _ASCII))
-    return (len(data) - len(marks)) / 4.6 + (len(marks) - other) * 0.8 + other / 3
-
-
-def _size(value: object, depth: int = 0, schema: bool = False) -> float:
-    """Reads only strings, lists, mappings and known fields: an iterator belongs to the caller."""
-    if isinstance(value, str):
-        return text_size(value)
-    if isinstance(value, int | float):
-        return 1
-    if value is None or depth > _MAX_DEPTH:
-        return 0
-    if isinstance(value, list | tuple):
-        return sum(_size(item, depth + 1, schema) for item in value)
-    if not isinstance(value, Mapping):
-        return sum(_size(getattr(value, "__dict__", {}).get(name), depth + 1) for name in _FIELDS)
-    if schema:
-        return sum(1 + _size(key) + _size(item, depth + 1, schema) for key, item in value.items())
-    if isinstance(kind := value.get("type"), str) and kind in _MEDIA:
-        return _MEDIA_TOKENS
-    return sum(_size(item, depth + 1) for key, item in value.items() if key not in _UNSEEN)
-
-
-def prompt_size(prompt: Prompt) -> float:
-    messages = prompt.messages if isinstance(prompt.messages, list | tuple) else [prompt.messages]
-    framing = _MESSAGE_TOKENS * sum(not isinstance(message, int | str | list) for message in messages)
-    return framing + _size(messages) + _size(prompt.system) + _size(prompt.tools, schema=True)
+# No tokenizer and no preamble of the provider's makes more of a text than this many times its size, and this many more.
+_MOST_TIMES, _MOST_ADDED = 4, 1500
 
 
 def output_tokens(reply: Reply) -> int:
-    calls = sum(_MESSAGE_TOKENS + _size(call.name) + _size(call.arguments) for call in reply.tool_requests)
-    return round(text_size("".join(reply.text + reply.thinking)) + calls)
-
-
-def fingerprint(prompt: Prompt) -> str:
-    """The same for a request that is sent again, to whichever model."""
-    messages = prompt.messages if isinstance(prompt.messages, list | tuple) else [prompt.messages]
-    last = messages[-1] if messages else None
-    content = last.get("content") if isinstance(last, Mapping) else getattr(last, "content", last)
-    return f"resend {len(messages)} {hash(content if isinstance(content, str) else _size(content))}"
+    calls = sum(MESSAGE_TOKENS + prompts.size([call.name, call.arguments]) for call in reply.tool_requests)
+    return round(prompts.text_size("".join(reply.text + reply.thinking)) + calls)
 
 
 class _Seen(NamedTuple):
-    size: float
+    prompt: Measure
     input: int
     output: int
+    searched: bool  # the provider ran tools of its own, whose results it counted as input
     grown_size: float  # how the prompt has grown from call to call, by size and by the provider's count
     grown_tokens: float
+
+    @property
+    def enlarged(self) -> bool:
+        """Whether the provider counted more than the text that we saw, such as a file's pages."""
+        return self.searched or self.prompt.media > 0 or not _plausible(self.prompt.size, self.input)
 
 
 class Estimator:
@@ -82,8 +40,8 @@ class Estimator:
         self._seen: dict[tuple[str | None, bool], _Seen] = {}
         self._longest: dict[str | None, int] = {}
 
-    def input_tokens(self, request: Request, size: float) -> int:
-        seen = self._seen.get(_thread_of(request))
+    def input_tokens(self, request: Request, prompt: Measure) -> int:
+        seen, size = self._seen.get(_thread_of(request)), prompt.size
         if seen is None and request.offers_tools:
             # The loop has fallen back on another model, or a framework and its client name the model differently.
             seen = next((other for (_, loops), other in list(self._seen.items()) if loops), None)
@@ -92,27 +50,41 @@ class Estimator:
         rate = (seen.grown_tokens + _PRIOR_TOKENS) / (seen.grown_size + _PRIOR_TOKENS)
         if request.continues:
             return round(seen.input + seen.output + size * rate)
-        if size < seen.size:
-            return max(1, round(size * seen.input / seen.size))
-        return max(1, round(seen.input + (size - seen.size) * rate))
+        if seen.enlarged and (seen.searched or not _extends(request, prompt, seen.prompt)):
+            return max(1, round(size * rate))
+        if size < seen.prompt.size:
+            return max(1, round(size * seen.input / seen.prompt.size))
+        return max(1, round(seen.input + (size - seen.prompt.size) * rate))
 
     def output_tokens(self, request: Request) -> int:
         if request.max_output is not None:
             return request.max_output * request.choices
         return self._longest.get(request.model) or max(self._longest.values(), default=0)
 
-    def learn(self, request: Request, size: float, input_tokens: int, output_tokens: int) -> None:
+    def learn(self, request: Request, prompt: Measure, usage: Usage) -> None:
         thread = _thread_of(request)
         seen = self._seen.get(thread)
         if seen is None and len(self._seen) >= MAX_MODELS:
             return
-        grown = (0.0, 0.0)
+        grown, searched = (0.0, 0.0), bool(usage.web_searches or (usage.units or {}).get("storage_searches"))
         if seen is not None:
             grown = (seen.grown_size, seen.grown_tokens)
-            if size > seen.size and input_tokens > seen.input and not request.continues:
-                grown = (grown[0] + size - seen.size, grown[1] + input_tokens - seen.input)
-        self._seen[thread] = _Seen(size, input_tokens, output_tokens, *grown)
-        self._longest[request.model] = max(output_tokens, self._longest.get(request.model, 0))
+            size, tokens = prompt.size - seen.prompt.size, usage.input - seen.input
+            only_text = prompt.media == seen.prompt.media and not (searched or request.continues)
+            if size > 0 and tokens > 0 and only_text and _plausible(size, tokens):
+                grown = (grown[0] + size, grown[1] + tokens)
+        self._seen[thread] = _Seen(prompt, usage.input, usage.output, searched, *grown)
+        self._longest[request.model] = max(usage.output, self._longest.get(request.model, 0))
+
+
+def _plausible(size: float, tokens: int) -> bool:
+    return tokens <= size * _MOST_TIMES + _MOST_ADDED
+
+
+def _extends(request: Request, prompt: Measure, earlier: Measure) -> bool:
+    """Whether the earlier prompt is still at the start of this one."""
+    same_place = prompts.messages_of(request.prompt)[: earlier.messages][-1:]
+    return prompt.media >= earlier.media and prompts.digest(same_place) == earlier.last
 
 
 def _thread_of(request: Request) -> tuple[str | None, bool]:

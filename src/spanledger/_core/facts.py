@@ -26,7 +26,24 @@ class Usage:
     output_audio: int = 0
     web_searches: int = 0
     model: str | None = None  # when it is not the model that replied
-    stated_cost: int | None = None
+    stated_cost: int | None = None  # 0 for what the provider reports but does not bill
+    units: Mapping[str, int] | None = None
+    """What else was billed, by genai-prices' name for the unit. One that it has no name for has no rate either."""
+
+    @property
+    def has_other_units(self) -> bool:
+        """Whether anything but text tokens was billed."""
+        return bool(self.units or self.web_searches or self.input_audio or self.output_audio)
+
+    def add_unit(self, unit: str, count: int = 1) -> None:
+        if count:
+            units = self.units or {}
+            self.units = {**units, unit: units.get(unit, 0) + count}
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        """A report that was pickled by an earlier release lacks the later fields."""
+        for name, value in {"units": None, **state[1]}.items():
+            setattr(self, name, value)
 
     def __post_init__(self) -> None:
         # Servers do report details that exceed their totals. The totals are trusted.
@@ -83,6 +100,7 @@ class Request:
     forces_tool: bool = False
     continues: bool = False  # the server holds the history, so the prompt is only what is new
     keys: Mapping[str, Any] | None = None
+    wanted_finish: str | None = None  # a finish reason that is a normal end for this request alone
 
 
 @dataclass(slots=True)
@@ -91,12 +109,15 @@ class Reply:
     model: str | None = None
     tier: str | None = None
     speed: str | None = None
+    region: str | None = None
+    stated_cost: int | None = None  # of the whole call, by a gateway or the provider
     usage: Sequence[Usage] = ()
     final_usage: bool = False  # false for a count that a stream would have gone on to raise
     complete: bool = False
     queued: bool = False  # a background response that is still to run
     error: str | None = None  # a failure that came as a value
     finish_reasons: list[str] = field(default_factory=list)
+    hints: tuple[str, ...] = ()  # further words for how it ended, such as a refusal that has a field of its own
     tool_requests: list[ToolRequest] = field(default_factory=list)
     text: list[str] = field(default_factory=list)
     thinking: list[str] = field(default_factory=list)

@@ -9,21 +9,39 @@ from __future__ import annotations
 import dis
 import functools
 import inspect
+import itertools
+import logging
 import signal
 import sys
-from types import CodeType, FrameType, TracebackType
+import traceback
+from types import CodeType, FrameType
 
 
 def is_interrupt(error: BaseException) -> bool:
-    if not isinstance(error, Exception):
-        return True
+    return not isinstance(error, Exception) or _came_from_a_handler(error) or _came_from_another_thread(error)
+
+
+def pass_through(*loggers: str) -> None:
+    """OpenTelemetry logs and swallows any exception in the work that we give it. Raise an interrupt on from there."""
+    for name in loggers:
+        logging.getLogger(name).addFilter(_raise_interrupt)
+
+
+def stop_passing_through(*loggers: str) -> None:
+    for name in loggers:
+        logging.getLogger(name).removeFilter(_raise_interrupt)
+
+
+def _raise_interrupt(record: logging.LogRecord) -> bool:
+    if record.exc_info and (error := record.exc_info[1]) and _came_from_a_handler(error):
+        raise error
+    return True
+
+
+def _came_from_a_handler(error: BaseException) -> bool:
     handlers = {_code_of(signal.getsignal(number)) for number in signal.valid_signals()}
-    entry = last = error.__traceback__
-    while entry is not None:
-        if entry.tb_frame.f_code in handlers or (entry is not last and _is_handler_call(entry.tb_frame, last)):
-            return True
-        last, entry = entry, entry.tb_next
-    return last is not None and _came_from_another_thread(error, last)
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(frame.f_code in handlers or _was_given(frame, caller) for caller, frame in itertools.pairwise(frames))
 
 
 def _code_of(handler: object) -> CodeType | None:
@@ -34,19 +52,21 @@ def _code_of(handler: object) -> CodeType | None:
     return getattr(handler, "__code__", None)
 
 
-def _is_handler_call(frame: FrameType, caller: TracebackType | None) -> bool:
-    """For a handler that has removed itself: it was given the frame that it interrupted."""
+def _was_given(frame: FrameType, caller: FrameType) -> bool:
+    """For a handler that has removed itself: one of its arguments is the frame that it interrupted."""
     names, rest, _, values = inspect.getargvalues(frame)
     given = [values.get(name) for name in names]
     if rest and isinstance(more := values.get(rest), tuple):
         given += more
-    return caller is not None and any(value is caller.tb_frame for value in given)
+    return any(value is caller for value in given)
 
 
-def _came_from_another_thread(error: Exception, origin: TracebackType) -> bool:
+def _came_from_another_thread(error: Exception) -> bool:
     """`PyThreadState_SetAsyncExc` shows as a Python class's exception at a place that has no `raise`."""
-    module = type(error).__module__
-    if module.partition(".")[0] in sys.stdlib_module_names or origin.tb_lasti < 0:
+    origin, module = error.__traceback__, type(error).__module__
+    while origin is not None and origin.tb_next is not None:
+        origin = origin.tb_next
+    if origin is None or origin.tb_lasti < 0 or module.partition(".")[0] in sys.stdlib_module_names:
         return False
     compiled = not str(getattr(sys.modules.get(module), "__file__", ".py")).endswith(".py")
     return not compiled and dis.opname[origin.tb_frame.f_code.co_code[origin.tb_lasti]] != "RAISE_VARARGS"

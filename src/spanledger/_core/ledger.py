@@ -21,6 +21,7 @@ class Charge(NamedTuple):
     model: str
     usage: Usage
     cost: int | None
+    exact: bool = True  # false when `cost` leaves out something that has no rate
 
 
 class Entry(NamedTuple):
@@ -71,7 +72,7 @@ class Totals:
         self.model_calls += entry.counted
         self.estimated_calls += estimated
         self.uncertain_calls += entry.uncertain
-        for _, usage, cost in charges or entry.charges:
+        for _, usage, cost, exact in charges or entry.charges:
             if estimated:
                 self.estimated_tokens += usage.input + usage.output
             else:
@@ -80,9 +81,8 @@ class Totals:
                 self.cache_read += usage.cache_read
                 self.cache_write += usage.cache_write
                 self.reasoning += usage.reasoning
-            if cost is None:
-                unpriced = True
-            else:
+            unpriced = unpriced or cost is None or not exact
+            if cost is not None:
                 self.cost = (self.cost or 0) + cost
         self.unpriced_calls += unpriced
 

@@ -1,4 +1,4 @@
-"""How an operation ended, and the rules that read it from an exception or a reply."""
+"""How an operation ended, and the rules that read it from an exception."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from .errors import BudgetExhausted, UsageMissing
-from .facts import Reply
 from .failure import Category, Failure, Retry
 
 Outcome = Literal["completed", "failed", "incomplete", "cancelled", "suspended"]
@@ -68,18 +67,6 @@ SHUTDOWN = cancelled("shutdown")
 ENDED_EARLY = failed("stream_ended_early", "connection", retryable=True)
 TOOL_ERROR = failed("tool_error", "tool")
 
-_FINISHES: dict[str, Ending] = {
-    **dict.fromkeys(
-        ("length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded"),
-        incomplete("output_truncated"),
-    ),
-    **dict.fromkeys(
-        ("content_filter", "content_filtered", "refusal", "safety", "recitation", "guardrail_intervened"),
-        incomplete("content_filtered"),
-    ),
-    "cancelled": cancelled("response_cancelled"),
-}
-
 # Frameworks' exceptions are known by name, so that no framework is imported to recognise them.
 _CONTROL_FLOW: dict[str, Ending] = {
     "GraphInterrupt": SUSPENDED,
@@ -94,14 +81,21 @@ _LIMITS: dict[str, Reason] = {
     "MaxTurnsExceeded": "iteration_limit",
     "LengthFinishReasonError": "output_truncated",
     "ContentFilterFinishReasonError": "content_filtered",
+    "ModelRefusalError": "content_filtered",
 }
 _CATEGORIES: dict[str, Category] = {
     **dict.fromkeys(("TimeoutError", "APITimeoutError", "TimeoutException", "NodeTimeoutError"), "timeout"),
     **dict.fromkeys(("ConnectionError", "APIConnectionError", "TransportError", "IncompleteStreamError"), "connection"),
     **dict.fromkeys(("RateLimitError", "ModelRateLimitError"), "rate_limit"),
+    "ModelTimeoutError": "timeout",
+    "ModelConnectionError": "connection",
     **dict.fromkeys(("OutputParserException", "UsageMissing"), "output"),
 }
 TRANSIENT: frozenset[Category] = frozenset(("timeout", "connection", "rate_limit"))
+_RETRYABLE_CODES = {
+    **dict.fromkeys(("insufficient_quota", "billing_not_active", "billing_error"), False),  # though they come as a 429
+    **dict.fromkeys(("overloaded_error", "rate_limit_error"), True),  # also in the middle of a stream, under a 200
+}
 _MAX_CAUSES = 8
 
 
@@ -117,15 +111,6 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
             return
         yield error
         error = error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error.__cause__
-
-
-def of_reply(reply: Reply) -> Ending:
-    if reply.error:
-        return failed(reply.error, "provider")
-    for reason in reply.finish_reasons:
-        if ending := _FINISHES.get(reason.lower()):
-            return ending
-    return COMPLETED if reply.complete else ENDED_EARLY
 
 
 def of_refusal(refusal: BudgetExhausted | UsageMissing) -> Ending:
@@ -149,8 +134,22 @@ def of_error(error: BaseException, category: Category) -> Ending:
             return replace(incomplete(_LIMITS[kind]), error_type=name)
     if not isinstance(error, Exception) or "CancelledError" in kinds:
         return cancelled(name)
+    category = "provider" if "ModelError" in kinds else category
     category = next((_CATEGORIES[kind] for kind in kinds if kind in _CATEGORIES), category)
-    return failed(name, category, retryable=category in TRANSIENT)
+    retryable = stated_retryable(error)
+    return failed(name, category, retryable=category in TRANSIENT if retryable is None else retryable)
+
+
+def stated_retryable(error: BaseException) -> bool | None:
+    """What the provider's error code, or else LangChain's class for the error, says of trying again."""
+    for cause in causes(error):
+        body = getattr(cause, "__dict__", {}).get("body")
+        detail = body.get("error", body) if isinstance(body, dict) else None
+        for code in (detail.get("code"), detail.get("type")) if isinstance(detail, dict) else ():
+            if isinstance(code, str) and code in _RETRYABLE_CODES:
+                return _RETRYABLE_CODES[code]
+    said = getattr(error, "is_retryable", None)
+    return said if isinstance(said, bool) else None
 
 
 def amount(value: float, dimension: str | None) -> str:

@@ -1,171 +1,156 @@
-"""What a call costs: the gateway's own figure, else the user's price, else genai-prices' list."""
+"""What a call costs: the figure that its response states, else the user's price, else genai-prices' list."""
 
 from __future__ import annotations
 
 import re
 import time
-from collections.abc import Iterator, Mapping
-from datetime import UTC, datetime
+from collections.abc import Mapping
 from decimal import Decimal
+from fractions import Fraction
 from functools import lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from . import price_list
 from .facts import PICO, Endpoint, Usage
+from .price_list import Listing, Served, Steps
 
-if TYPE_CHECKING:
-    from genai_prices.types import ModelInfo, ModelPrice, Provider
 
-# In the order of `_Rates`. A rate that is not given falls back to the one it is a part of.
-RATE_NAMES = {
-    "input_mtok": None,
-    "output_mtok": None,
-    "cache_read_mtok": "input_mtok",
-    "cache_write_mtok": "input_mtok",
-    "cache_write_1h_mtok": "cache_write_mtok",
-    "output_reasoning_mtok": "output_mtok",
+class _Unit(NamedTuple):
+    rate: str
+    part_of: str | None = None  # the rate that its tokens are first counted at; `None` for a fee
+    needs_rate: bool = True  # false where a provider that names no rate bills it as the whole that it is a part of
+
+
+# Each whole comes before its parts.
+_UNITS = {
+    "cache_read_tokens": _Unit("cache_read_mtok", "input_mtok", needs_rate=False),
+    "cache_write_tokens": _Unit("cache_write_mtok", "input_mtok", needs_rate=False),
+    "cache_write_1h_tokens": _Unit("cache_write_1h_mtok", "cache_write_mtok"),
+    "cache_write_12h_tokens": _Unit("cache_write_12h_mtok", "cache_write_mtok"),
+    "output_reasoning_tokens": _Unit("output_reasoning_mtok", "output_mtok", needs_rate=False),
+    "input_audio_tokens": _Unit("input_audio_mtok", "input_mtok"),
+    "input_image_tokens": _Unit("input_image_mtok", "input_mtok", needs_rate=False),
+    "input_video_tokens": _Unit("input_video_mtok", "input_mtok", needs_rate=False),
+    "output_audio_tokens": _Unit("output_audio_mtok", "output_mtok"),
+    "output_image_tokens": _Unit("output_image_mtok", "output_mtok"),
+    "output_video_tokens": _Unit("output_video_mtok", "output_mtok"),
+    "web_searches": _Unit("web_searches_kcount"),
+    "storage_searches": _Unit("storage_searches_kcount"),
+    "social_searches": _Unit("social_searches_kcount"),
+    "code_executions": _Unit("code_executions_kcount"),
+    "requests": _Unit("requests_kcount", needs_rate=False),
 }
-_PROVIDER_IDS = {"azure.ai.openai": "azure", "mistral_ai": "mistral", "x_ai": "x-ai"}
+RATE_NAMES = ("input_mtok", "output_mtok", *(unit.rate for unit in _UNITS.values()))
+# An own price sets these, if only by falling back. The rest of the list's rates stay unless it names them.
+_TEXT_RATES = {*RATE_NAMES[:2], "cache_read_mtok", "cache_write_mtok", "cache_write_1h_mtok", "output_reasoning_mtok"}
 _MAX_NAMES = 1024
-_SELF_HOSTED = {"ollama", "llamacpp"}
 _SNAPSHOT = re.compile(r"-(\d{4}-\d\d-\d\d|\d{8})$")
+_AS_USUAL = Served()
 
 
-class _Rates(NamedTuple):
-    """Picodollars for each token, once the input is longer than `above`."""
+class Price(NamedTuple):
+    cost: int | None  # picodollars, or `None` for a model with no known price
+    exact: bool = True  # false when something that was billed has no rate, and `cost` is only what could be priced
 
-    above: int
-    input: int
-    output: int
-    cache_read: int
-    cache_write: int
-    cache_write_1h: int
-    reasoning: int
+
+UNPRICED = Price(None, exact=False)
+
+
+def units_of(usage: Usage) -> dict[str, int]:
+    """What was billed beside plain input and output."""
+    counts = {
+        "cache_read_tokens": usage.cache_read,
+        "cache_write_tokens": usage.cache_write,
+        "cache_write_1h_tokens": usage.cache_write_1h,
+        "output_reasoning_tokens": usage.reasoning,
+        "input_audio_tokens": usage.input_audio,
+        "output_audio_tokens": usage.output_audio,
+        "web_searches": usage.web_searches,
+        **(usage.units or {}),
+    }
+    return {unit: count for unit, count in counts.items() if count}
 
 
 class _Card:
-    """A model's price, compiled so that an ordinary call costs a few multiplications."""
+    """A model's rates in picodollars, so that an ordinary call costs a few multiplications."""
 
-    def __init__(self, price: ModelPrice) -> None:
-        self._price = price
-        self._per_request = price.requests_kcount is not None
-        starts = {tier.start for name in RATE_NAMES for tier in getattr(getattr(price, name), "tiers", ())}
-        self._tiers = [self._rates(above) for above in sorted({-1, *starts}, reverse=True)]
+    def __init__(self, listing: Listing | None, own: Mapping[str, Decimal] | None) -> None:
+        rates: dict[str, Steps] = dict(listing.rates) if listing else {}
+        if own is not None:
+            rates = {name: steps for name, steps in rates.items() if name not in _TEXT_RATES}
+            rates |= {name: [(-1, rate)] for name, rate in own.items()}
+        premium = listing.premium if listing and own is None else Decimal(1)
+        self._certain = own is not None or bool(listing and listing.certain)
+        self._unrated = {name for name, unit in _UNITS.items() if unit.needs_rate and unit.rate not in rates}
+        if own is not None:  # It holds for every kind of token that has no rate of its own.
+            self._unrated = {name for name in self._unrated if _UNITS[name].part_of is None}
+        elif listing and listing.provider == "google":  # Google names a rate for audio input only where it differs.
+            self._unrated.discard("input_audio_tokens")
+        starts = sorted({-1, *(start for steps in rates.values() for start, _ in steps)}, reverse=True)
+        self._tiers = [(above, _compile(rates, above, premium)) for above in starts]
 
-    def _rates(self, above: int) -> _Rates:
-        rates: dict[str | None, int] = {None: 0}
-        for name, whole in RATE_NAMES.items():
-            rate = getattr(self._price, name)
-            if hasattr(rate, "tiers"):
-                rate = next((tier.price for tier in reversed(rate.tiers) if tier.start <= above), rate.base)
-            rates[name] = rates[whole] if rate is None else _pico(rate) // 10**6
-        return _Rates(above, *(rates[name] for name in RATE_NAMES))
-
-    def cost(self, usage: Usage) -> int:
-        if self._per_request or usage.input_audio or usage.output_audio or usage.web_searches:
-            return self._cost_by_library(usage)
-        for rates in self._tiers:
-            if usage.input > rates.above:
+    def price(self, usage: Usage) -> Price:
+        for above, rates in self._tiers:  # noqa: B007
+            if usage.input > above:
                 break
-        cost = usage.input * rates.input + usage.output * rates.output
-        if usage.cache_read or usage.cache_write or usage.reasoning:
-            cost += (
-                usage.cache_read * (rates.cache_read - rates.input)
-                + usage.cache_write * (rates.cache_write - rates.input)
-                + usage.cache_write_1h * (rates.cache_write_1h - rates.cache_write)
-                + usage.reasoning * (rates.reasoning - rates.output)
-            )
-        return cost
+        cost = usage.input * rates["input_mtok"] + usage.output * rates["output_mtok"] + rates["requests_kcount"]
+        exact = self._certain
+        if usage.cache_read or usage.cache_write or usage.reasoning or usage.has_other_units:
+            for name, count in units_of(usage).items():
+                if unit := _UNITS.get(name):
+                    cost += count * (rates[unit.rate] - (rates[unit.part_of] if unit.part_of else 0))
+                exact = exact and unit is not None and name not in self._unrated
+        return Price(max(cost, 0), exact)
 
-    def _cost_by_library(self, usage: Usage) -> int:
-        import genai_prices
 
-        counts = genai_prices.Usage(
-            input_tokens=usage.input,
-            output_tokens=usage.output,
-            cache_read_tokens=usage.cache_read,
-            cache_write_tokens=usage.cache_write,
-            cache_write_1h_tokens=usage.cache_write_1h,
-            output_reasoning_tokens=usage.reasoning,
-            input_audio_tokens=usage.input_audio,
-            cache_audio_read_tokens=0,
-            output_audio_tokens=usage.output_audio,
-            web_searches=usage.web_searches,
-        )
-        return _pico(self._price.calc_price(counts)["total_price"])
+def _compile(rates: Mapping[str, Steps], above: int, premium: Decimal) -> dict[str, int]:
+    """Picodollars for one of each unit. In fractions, which the app's decimal context cannot round."""
+    wholes = {unit.rate: unit.part_of for unit in _UNITS.values()}
+    compiled: dict[str, int] = {}
+    for name in RATE_NAMES:
+        if name in rates:
+            dollars = Fraction(next(rate for start, rate in reversed(rates[name]) if start <= above))
+            each = dollars * Fraction(premium) / 10**6 if name.endswith("_mtok") else dollars / 1000
+            compiled[name] = int(each * PICO)
+        else:
+            compiled[name] = compiled.get(wholes.get(name) or "", 0)
+    return compiled
 
 
 class Prices:
     def __init__(self, own: Mapping[str, Mapping[str, Decimal]]) -> None:
         self._own = {model.lower(): rates for model, rates in own.items()}
         self._card = lru_cache(maxsize=_MAX_NAMES)(self._find_card)
-        self._served: dict[str | None, str] = {}
+        self._served: dict[tuple[str | None, str | None], str] = {}
 
-    def cost(
+    def price(
         self,
         usage: Usage,
         endpoint: Endpoint,
         model: str | None,
         requested: str | None = None,
-        tier: str | None = None,
-        speed: str | None = None,
-    ) -> int | None:
-        """Picodollars, or `None` for a model with no known price."""
+        served: Served = _AS_USUAL,
+    ) -> Price:
         if usage.stated_cost is not None:
-            return usage.stated_cost
+            return Price(usage.stated_cost)
+        deployment = endpoint.host, requested
         if model is None:
-            model = self._served.get(requested)  # A deployment's name says nothing until its first reply.
-        elif usage.model is None and (len(self._served) < _MAX_NAMES or requested in self._served):
-            self._served[requested] = model
+            model = self._served.get(deployment)  # A deployment's name says nothing until its first reply.
+        elif usage.model is None and (len(self._served) < _MAX_NAMES or deployment in self._served):
+            self._served[deployment] = self._served[None, requested] = model  # A framework asks with no host.
         # List prices change by date and, at some providers, by time of day.
-        card = self._card(endpoint, model or requested, requested, tier, speed, int(time.time()) // 60)
-        return None if card is None else card.cost(usage)
+        card = self._card(endpoint, model or requested, requested, served, int(time.time()) // 60)
+        return UNPRICED if card is None else card.price(usage)
 
     def _find_card(
-        self,
-        endpoint: Endpoint,
-        model: str | None,
-        requested: str | None,
-        tier: str | None,
-        speed: str | None,
-        minute: int,
+        self, endpoint: Endpoint, model: str | None, requested: str | None, served: Served, minute: int
     ) -> _Card | None:
-        from genai_prices.types import ModelPrice
-
         if model is None:
             return None
-        names = [model.lower(), _SNAPSHOT.sub("", model.lower())]
-        for name in (*names, (requested or "").lower()):
-            if name in self._own:
-                return _Card(ModelPrice(**self._own[name]))
-        listed = next(_listed(endpoint, names), None)
-        if listed is None:
-            return None
-        served = {key: value for key, value in (("service_tier", tier), ("speed", speed)) if value}
-        if tier == "batch":
-            served["processing"] = "batch"
-        return _Card(listed.get_prices(datetime.fromtimestamp(minute * 60, UTC), served))
-
-
-def _listed(endpoint: Endpoint, names: list[str]) -> Iterator[ModelInfo]:
-    """Prices at the provider that the URL names, then the client's, then the one that the model's name suggests."""
-    # The snapshot's own look-ups are left aside: they remember every name that they are asked for.
-    from genai_prices.data_snapshot import find_provider_by_id, get_snapshot
-
-    if endpoint.provider in _SELF_HOSTED:
-        return
-    providers = get_snapshot().providers
-    candidates: list[Provider | None] = [
-        *(p for p in providers if endpoint.url and re.match(p.api_pattern, endpoint.url)),
-        find_provider_by_id(providers, _PROVIDER_IDS.get(endpoint.provider, endpoint.provider)),
-        *(p for p in providers if p.model_match and p.model_match.is_match(names[0])),
-    ]
-    for provider in filter(None, candidates):
-        for name in names:
-            if found := provider.find_model(name, all_providers=providers):
-                yield found
-
-
-def _pico(dollars: Decimal) -> int:
-    """Exact, whatever decimal context the app has set."""
-    numerator, denominator = dollars.as_integer_ratio()
-    return numerator * PICO // denominator
+        name = model.lower().removeprefix("models/")
+        names = [name, _SNAPSHOT.sub("", name)]
+        own = next(
+            (self._own[key] for key in (model.lower(), *names, (requested or "").lower()) if key in self._own), None
+        )
+        listing = price_list.find(endpoint, names, requested, served, minute * 60)
+        return None if own is None and listing is None else _Card(listing, own)

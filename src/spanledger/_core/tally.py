@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from operator import add, sub
 from typing import Literal, NamedTuple
 
-from .budget import METERED, NOTHING, Amounts, Budget, Limit
+from .budget import COST, METERED, NOTHING, TOKENS, Amounts, Budget, Limit
 
 State = Literal["warning", "exhausted"]
 
@@ -101,12 +101,17 @@ def review(claims: Sequence[Claim]) -> None:
             claim.announce("exhausted", claim.denial.limit)
 
 
+def is_free(limit: Limit, want: Amounts) -> bool:
+    """Whether this is a limit on cost, and the call is to a model whose tokens cost nothing."""
+    return limit.dimension == COST and not want[COST] and want[TOKENS] > 0
+
+
 def _judge(claim: Claim, want: Amounts) -> Denial | None:
     crowded = None
     for limit in claim.budget._limits:
         used, wanted = claim.tally.used[limit.dimension], want[limit.dimension]
         # A last summary is still allowed after the tools have run over their own limit.
-        passed = used > limit.max and (wanted or not claim.wrapping_up)
+        passed = used > limit.max and (wanted or not claim.wrapping_up) and not is_free(limit, want)
         if passed or (wanted and used + wanted > claim.ceiling(limit)):
             return Denial(limit, "spent")
         if wanted and used + claim.tally.reserved(limit.dimension) + wanted > claim.ceiling(limit):

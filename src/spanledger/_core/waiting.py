@@ -29,10 +29,13 @@ class Place(NamedTuple):
 class _Wait(NamedTuple):
     place: Place
     keys: tuple[Hashable, ...]
+    opening: Hashable  # how its conversation began
 
 
 class Waiting(Generic[T]):
-    """Loops that wait for the answers to their tool calls, or for a failed request to be sent again."""
+    """Loops that wait for the answers to their tool calls, for a failed request to be sent again, or for a paused
+    reply to be continued.
+    """
 
     def __init__(self, clock: Callable[[], float], *, limit: int = MAX_WAITS, idle_s: float = IDLE_S) -> None:
         self._clock, self._limit, self._idle_s = clock, limit, idle_s
@@ -43,13 +46,15 @@ class Waiting(Generic[T]):
     def __len__(self) -> int:
         return len(self._waits)
 
-    def add(self, item: T, place: Place, ids: Iterable[str], *, resend: bool, side_calls: bool) -> T | None:
+    def add(
+        self, item: T, place: Place, ids: Iterable[str], *, resend: bool, side_calls: bool, opening: Hashable = None
+    ) -> T | None:
         """Start waiting for `ids`. Returns the item that had to go to make room, if one did."""
         keys: list[Hashable] = [("id", id_) for id_ in dict.fromkeys(ids)]
         for topic, wanted in (("near", True), ("resend", resend), ("side", side_calls)):
             if wanted:
                 keys += [(topic, place.anchor, place.strand[0]), (topic, place.anchor, None)]
-        self._waits[item] = _Wait(place, tuple(keys))
+        self._waits[item] = _Wait(place, tuple(keys), opening)
         self._active[item] = self._clock()
         for key in keys:
             self._index.setdefault(key, {})[item] = None
@@ -82,21 +87,32 @@ class Waiting(Generic[T]):
     def items(self) -> list[T]:
         return list(self._waits)
 
-    def answered_by(self, ids: Iterable[str], place: Place) -> T | None:
-        """The one loop that waits for these ids. Where servers reuse ids, only the caller's place can tell."""
+    def answered_by(self, ids: Iterable[str], place: Place, opening: Callable[[], Hashable] = lambda: None) -> T | None:
+        """The loop that waits for these ids.
+
+        Where servers reuse ids, it is the one with the same opening in the caller's place, and of those the latest:
+        an earlier one was abandoned, or waits for this one to end.
+        """
         found = next((list(items) for id_ in ids if (items := self._index.get(("id", id_)))), [])
-        if len(found) > 1:
-            found = [item for item in found if self._waits[item].place.anchor == place.anchor]
-        if len(found) > 1:
-            found = [item for item in found if self._waits[item].place.strand[0] == place.strand[0]]
-        return found[0] if len(found) == 1 else None
+        if len(found) < 2:
+            return next(iter(found), None)
+        began = opening()
+
+        def likeness(item: T) -> tuple[bool, bool, bool]:
+            was = self._waits[item]
+            anchored, alike = was.place.anchor == place.anchor, began is not None and was.opening == began
+            return anchored, alike, anchored and was.place.strand[0] == place.strand[0]
+
+        best = max(reversed(found), key=likeness)
+        anchored, alike, same_strand = likeness(best)
+        return best if same_strand or alike or (anchored and place.anchor is not None) else None
 
     def may_resend(self, place: Place) -> bool:
         return self._latest("resend", place) is not None
 
     def resent(self, fingerprint: str, place: Place) -> T | None:
-        """The loop whose first request failed and is being sent again. Equal prompts from elsewhere are not it."""
-        for item in self._index.get(("id", fingerprint), ()):
+        """The loop whose request is being sent again, or continued. Equal prompts from elsewhere are not it."""
+        for item in reversed(self._index.get(("id", fingerprint), {})):
             was = self._waits[item].place
             if was.anchor == place.anchor and (place.anchor is not None or was.strand[0] in place.strand):
                 return item

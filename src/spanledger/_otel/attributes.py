@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._core.facts import EMBEDDINGS, PICO, Reply, Request, Usage
 from .._core.ledger import Entry, Ledger, Totals
 from .._core.outcome import Ending, amount, explain, used_of
+from .._core.prices import units_of
 from .._core.report import BudgetUse
 from . import names
 
@@ -33,9 +35,9 @@ def of_request(request: Request) -> Attributes:
     if request.choices > 1:
         attributes[names.REQUEST_CHOICES] = request.choices
     if request.temperature is not None:
-        attributes[names.REQUEST_TEMPERATURE] = request.temperature
+        attributes[names.REQUEST_TEMPERATURE] = float(request.temperature)
     if request.top_p is not None:
-        attributes[names.REQUEST_TOP_P] = request.top_p
+        attributes[names.REQUEST_TOP_P] = float(request.top_p)
     return attributes
 
 
@@ -56,18 +58,20 @@ def of_call(entry: Entry, reply: Reply) -> Attributes:
     if entry.uncertain:
         attributes[names.USAGE_UNCERTAIN] = True
     if len(entry.charges) == 1:
-        _, usage, cost = entry.charges[0]
+        _, usage, cost, exact = entry.charges[0]
     else:  # It billed nothing, or several parts.
         total = Ledger()
         total.add(entry)
         usage = Usage(total.input, total.output, total.cache_read, total.cache_write, reasoning=total.reasoning)
-        cost = None if total.unpriced_calls else total.cost or 0
+        cost, exact = total.cost if entry.charges else 0, not total.unpriced_calls
         if len(total.by_model) > 1:
             attributes[names.USAGE_BY_MODEL] = by_model(total.by_model)
-    if cost is None:
+    if cost is None or not exact:
         attributes[names.UNPRICED] = True
-    else:
+    if cost is not None:
         attributes[names.COST] = cost / PICO
+    if others := [units_of(charge.usage) for charge in entry.charges if charge.usage.has_other_units]:
+        attributes[names.USAGE_UNITS] = json.dumps(sum(map(Counter, others), Counter()), separators=(",", ":"))
     if entry.source == "provider":
         attributes[names.INPUT_TOKENS] = usage.input
         if entry.operation != EMBEDDINGS:

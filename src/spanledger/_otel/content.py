@@ -28,7 +28,7 @@ def of_prompt(prompt: Prompt) -> Attributes:
     if isinstance(prompt.system, str | list):
         content[names.SYSTEM_INSTRUCTIONS] = _parts(_plain(prompt.system))
     if isinstance(prompt.tools, list | tuple):
-        content[names.TOOL_DEFINITIONS] = _plain(prompt.tools)
+        content[names.TOOL_DEFINITIONS] = [found for tool in _plain(prompt.tools) for found in _definitions(tool)]
     return content
 
 
@@ -77,6 +77,22 @@ def _plain(value: object, depth: int = 0) -> Any:
         if hasattr(type(value), "model_fields") or hasattr(type(value), "__dataclass_fields__"):
             return _plain(getattr(value, "__dict__", None), depth + 1)
     return f"<{type(value).__name__}>"
+
+
+def _definitions(tool: Any) -> list[dict[str, Any]]:
+    """A function has its description and parameters. Any other tool is only named: its settings can hold a key."""
+    if not isinstance(tool, dict):
+        return [{"type": "function", "name": str(tool)}]
+    if isinstance(group := tool.get("function_declarations") or tool.get("tools"), list):
+        return [found for member in group for found in _definitions(member)]
+    kind = tool.get("type")
+    fields = next((tool[key] for key in (str(kind), "toolSpec") if isinstance(tool.get(key), dict)), tool)
+    schema = fields.get("parameters") or fields.get("input_schema") or fields.get("inputSchema")
+    name = fields.get("name") or fields.get("server_label") or kind or next(iter(tool), "unknown")
+    if kind == "function" or schema is not None or (kind is None and "name" in fields):
+        schema = schema.get("json", schema) if isinstance(schema, dict) else None
+        return [{"type": "function", "name": str(name), "description": fields.get("description"), "parameters": schema}]
+    return [{"type": str(kind or name), "name": str(name)}]
 
 
 def _message(message: Any) -> dict[str, Any]:

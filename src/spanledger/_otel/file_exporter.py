@@ -8,7 +8,7 @@ from __future__ import annotations
 import base64
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from opentelemetry.sdk.trace import Event, ReadableSpan, SpanProcessor
@@ -21,22 +21,21 @@ _WRITING = contained("write the trace file")
 
 
 class FileProcessor(SpanProcessor):
-    """Writes each sampled span as it ends, in one unbuffered append. So processes can share a file, and a crash loses
-    no ended span. It holds no lock for a fork or a signal to catch, and no provider's shutdown stops it.
+    """Hands each sampled span, as it ends, to functions that append a line to a file. So a crash loses no ended span.
+    It holds no lock for a fork or a signal to catch, and no provider's shutdown stops it.
     """
 
-    def __init__(self, paths: Sequence[str]) -> None:
-        self._paths = paths
+    def __init__(self, appenders: Sequence[Callable[[bytes], None]]) -> None:
+        self._appenders = appenders
 
     def on_end(self, span: ReadableSpan) -> None:
-        if not (self._paths and span.context and span.context.trace_flags.sampled):
+        if not (self._appenders and span.context and span.context.trace_flags.sampled):
             return
         with _WRITING:
             line = json.dumps({"resourceSpans": [_resource_spans(span)]}, separators=(",", ":")).encode() + b"\n"
-            for path in self._paths:
-                with _WRITING, open(path, "ab", buffering=0) as file:
-                    if file.write(line) < len(line):
-                        raise OSError("the disk is full")
+            for append in self._appenders:
+                with _WRITING:
+                    append(line)
 
 
 def _resource_spans(span: ReadableSpan) -> dict[str, Any]:

@@ -59,7 +59,7 @@ class Metrics:
         """`seconds` is `None` for a call whose own instrumentor records the conventions' histograms."""
         with _RECORDING, LOCK:
             labels = None
-            for model, usage, cost in entry.charges:
+            for model, usage, cost, exact in entry.charges:
                 labels, of_input, of_output = self._labels(entry.operation, entry.provider, requested, model)
                 if entry.source == "estimated":
                     self._inexact.add(1, {**labels, names.INEXACT: "estimated"})
@@ -67,9 +67,9 @@ class Metrics:
                     self._tokens.record(usage.input, of_input)
                     if entry.operation != EMBEDDINGS:
                         self._tokens.record(usage.output, of_output)
-                if cost is None:
+                if cost is None or not exact:
                     self._inexact.add(1, {**labels, names.INEXACT: "unpriced"})
-                else:
+                if cost is not None:
                     self._cost.add(cost / PICO, labels)
             if seconds is not None:
                 labels = labels or self._labels(entry.operation, entry.provider, requested, None)[0]

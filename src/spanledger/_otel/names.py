@@ -50,6 +50,7 @@ FAILURE_FACTS = "spanledger.failure.facts"
 
 USAGE_SOURCE = "spanledger.usage.source"
 USAGE_BY_MODEL = "spanledger.usage.by_model"
+USAGE_UNITS = "spanledger.usage.units"
 USAGE_UNCERTAIN = "spanledger.usage.uncertain"
 ESTIMATED_INPUT_TOKENS = "spanledger.usage.estimated_input_tokens"
 ESTIMATED_OUTPUT_TOKENS = "spanledger.usage.estimated_output_tokens"

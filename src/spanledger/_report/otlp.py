@@ -15,7 +15,6 @@ MAX_LINE = 64 * 2**20
 
 _OPENING = b'{"resourceSpans"'
 _BEFORE_OPENING = re.compile(b"(?=%s)" % re.escape(_OPENING))
-_OUR_LIBRARIES = re.compile("openai|anthropic|langchain", re.IGNORECASE)
 _SIGNALS = ("resourceSpans", "resourceMetrics", "resourceLogs", "resourceProfiles")
 _TRACE_ID = re.compile(r"[0-9a-fA-F]{32}")
 _SPAN_ID = re.compile(r"[0-9a-fA-F]{16}")
@@ -66,6 +65,7 @@ class Reader:
     def _requests(self, file: BufferedReader, path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
         head = file.peek()[:4096]
         recognised, damaged, first_damaged, number = False, 0, 0, 0
+        torn_start = 0  # A file that `tail -c` or a log's rotation has cut begins in the middle of a line.
         while line := file.readline(MAX_LINE + 1):
             number += 1
             if len(line) > MAX_LINE:
@@ -76,11 +76,13 @@ class Reader:
                 continue
             requests = [_parse(line)]
             if requests[0] is None:
-                if not recognised and not _begins_as_otlp(line):
-                    raise BadInput(f"{path} {_diagnose(head, number)}")
                 # After a writer is killed, the next one appends to its torn line.
                 requests = [_parse(part) for part in _BEFORE_OPENING.split(line) if part]
-            recognised = True
+            if not recognised and requests[0] is None and not _begins_as_otlp(line):
+                if torn_start or _other_format(head):
+                    raise BadInput(f"{path} {_diagnose(head, torn_start or number)}")
+                torn_start = number
+            recognised = recognised or number != torn_start or any(requests)
             yield from ((number, request) for request in requests if request)
             if None in requests:
                 self.skipped_lines += 1
@@ -88,6 +90,8 @@ class Reader:
                     damaged, first_damaged = damaged + 1, first_damaged or number
                 else:
                     self.warnings.append(f"{path}: the last line ({number}) is torn, and was skipped.")
+        if torn_start and not recognised:
+            raise BadInput(f"{path} {_diagnose(head, torn_start)}")
         if damaged:
             lines = f"line {first_damaged} is" if damaged == 1 else f"{damaged:,} lines, from line {first_damaged}, are"
             self.warnings.append(f"{path}: {lines} torn or not OTLP JSON, and skipped.")
@@ -97,11 +101,9 @@ class Reader:
             resource = _attributes(batch.get("resource") or {})
             service, resource_value = intern(str(resource.get("service.name"))), self._group_value(resource)
             for scope in batch.get("scopeSpans") or ():
-                same_library = _OUR_LIBRARIES.search((scope.get("scope") or {}).get("name") or "")
                 for raw in scope.get("spans") or ():
                     if span := self._add_span(raw):
-                        span.resource_value = resource_value
-                        span.service = service if span.kind or same_library else None
+                        span.resource_value, span.service = resource_value, service
 
     def _add_span(self, raw: dict[str, Any]) -> Span | None:
         trace_id = intern(_hex(raw, "traceId", _TRACE_ID).lower())
@@ -116,6 +118,8 @@ class Reader:
         attributes = _attributes(raw)
         span = trace[span_id] = Span(trace_id, span_id, parent_id, name, start, value=self._group_value(attributes))
         span.describe(attributes, error=(raw.get("status") or {}).get("code") in (2, "STATUS_CODE_ERROR"))
+        if span.charges:
+            span.end = int(raw.get("endTimeUnixNano") or 0)
         return span
 
     def _group_value(self, attributes: dict[str, object]) -> str | None:
@@ -148,11 +152,13 @@ def _begins_as_otlp(line: bytes) -> bool:
     return _OPENING.startswith(line) or re.match(rb'\{"resource[SMLP]', line) is not None
 
 
+def _other_format(head: bytes) -> str | None:
+    return next((message for pattern, message in _OTHER_FORMATS if re.search(pattern, head, re.DOTALL)), None)
+
+
 def _diagnose(head: bytes, number: int) -> str:
-    for pattern, message in _OTHER_FORMATS:
-        if re.search(pattern, head, re.DOTALL):
-            return message
-    return f"is not OTLP JSON lines: line {number} is not a UTF-8 JSON object with `resourceSpans`. {_WANTED}"
+    unknown = f"is not OTLP JSON lines: line {number} is not a UTF-8 JSON object with `resourceSpans`. {_WANTED}"
+    return _other_format(head) or unknown
 
 
 def _attributes(owner: dict[str, Any]) -> dict[str, object]:

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from sys import intern
 from typing import NamedTuple
 
-from .._otel import names
+from .._otel import foreign_spans, names
+from .._otel.foreign_spans import ForeignCall
 from .spend import NOTHING, Charges, Spend, amount, foreign_charges, own_charges
 
 MISSING = "missing"  # The kind and the outcome of a stand-in for a parent that is not in the files.
+_MAX_DIGITS = 10
 
 
 class BudgetEvent(NamedTuple):
@@ -28,6 +30,8 @@ class Span:
     parent_id: int  # 0 for none
     name: str
     start: int
+    end: int = 0
+    number: int = 0  # its place among its siblings, on a tool call
     kind: str | None = None  # None on a span that is not ours
     outcome: str | None = None
     reason: str | None = None
@@ -38,7 +42,9 @@ class Span:
     over_budget: bool = False
     faulted: bool = False  # A fault of spanledger's own may have left something out of the turn.
     response_id: str | None = None
-    service: str | None = None  # Kept on our spans, and on those of another instrumentor of a library that we trace.
+    requested: str | None = None  # the model that one of our calls asked for
+    foreign: ForeignCall | None = None
+    service: str | None = None
     charges: Charges = ()
     budget: BudgetEvent | None = None
     value: str | None = None  # Of the attribute to group by. Once assembled: the nearest at or above it.
@@ -75,9 +81,13 @@ class Span:
             self.reason = word(names.FAILURE_REASON) or word(names.ERROR_TYPE) or (f"HTTP {status}" if status else None)
         match self.kind:
             case "model_call":
-                self.charges = own_charges(attributes)
+                self.charges, self.requested = own_charges(attributes), word(names.REQUEST_MODEL)
             case None:
-                self.charges = foreign_charges(attributes)
+                self.foreign = foreign_spans.read(attributes, failed=error)
+                self.charges = foreign_charges(self.foreign) if self.foreign else ()
+            case "tool_call":
+                number = (word(names.PATH) or "").rpartition(".")[2]
+                self.number = int(number) if number.isdecimal() and len(number) < _MAX_DIGITS else 0
             case "turn":
                 self.turn_name = word(names.AGENT_NAME) or word(names.WORKFLOW_NAME) or self.name
                 self.outcome = self.outcome or "unknown"

@@ -7,15 +7,11 @@ from sys import intern
 from typing import NamedTuple
 
 from .._otel import names
+from .._otel.foreign_spans import ForeignCall
 
 PICO = 10**12  # Money is summed in whole picodollars, so that the order of the spans cannot change a total.
 
-# What other instrumentors write: the conventions' names, their older spelling, and OpenInference's.
-_INPUT = (names.INPUT_TOKENS, "gen_ai.usage.prompt_tokens", "llm.token_count.prompt")
-_OUTPUT = (names.OUTPUT_TOKENS, "gen_ai.usage.completion_tokens", "llm.token_count.completion")
-_MODEL = (names.RESPONSE_MODEL, "llm.model_name", names.REQUEST_MODEL)
-_OPERATION = (names.OPERATION, "openinference.span.kind")
-_NOT_CALLS = ("invoke_agent", "invoke_workflow", "create_agent", "execute_tool", "AGENT", "CHAIN", "TOOL")
+_MODEL = (names.RESPONSE_MODEL, names.REQUEST_MODEL)
 
 
 class Spend(NamedTuple):
@@ -83,15 +79,19 @@ def own_charges(attributes: Mapping[str, object]) -> Charges:
         spend = _counted(_as_estimate(spend), attributes)
     else:
         spend = _counted(_billed(get(names.INPUT_TOKENS), get(names.OUTPUT_TOKENS), get(names.COST)), attributes)
+    if get(names.UNPRICED) is True:  # also beside a cost, which is then only what could be priced
+        spend = spend._replace(unpriced_calls=1)
     return _split(spend, model, get(names.USAGE_BY_MODEL)) or ((model, spend),)
 
 
-def foreign_charges(attributes: Mapping[str, object]) -> Charges:
-    """The charges of another instrumentor's span: none, unless it is a model call with usage."""
-    tokens = _first(attributes, _INPUT), _first(attributes, _OUTPUT)
-    if tokens == (None, None) or _first(attributes, _OPERATION) in _NOT_CALLS:
-        return ()
-    return ((_model(attributes), _counted(_billed(*tokens, None), attributes)),)
+def foreign_charges(call: ForeignCall) -> Charges:
+    spend = _billed(call.input, call.output, call.cost_usd)._replace(
+        model_calls=int(not call.embedding),
+        embedding_calls=int(call.embedding),
+        unknown_usage_calls=int(call.input is None or call.output is None),
+    )
+    model = call.served or call.requested
+    return ((model and intern(model), spend),)
 
 
 def share_of_stated(by_model: str | None, ours: Sequence[Charge], foreign: Sequence[Charge]) -> list[Charge]:
@@ -159,7 +159,7 @@ def _as_estimate(spend: Spend) -> Spend:
 
 
 def _counted(spend: Spend, attributes: Mapping[str, object]) -> Spend:
-    embedding = _first(attributes, _OPERATION) in ("embeddings", "EMBEDDING")
+    embedding = attributes.get(names.OPERATION) == "embeddings"
     uncertain = attributes.get(names.USAGE_UNCERTAIN) is True
     return spend._replace(
         model_calls=int(not embedding), embedding_calls=int(embedding), uncertain_calls=int(uncertain)
@@ -190,4 +190,6 @@ def _split(call: Spend, main: str | None, by_model: object) -> Charges:
                 uncertain_calls=call.uncertain_calls,
             )
         charges.append((model, part))
+    if charges and call.unpriced_calls and not any(part.unpriced_calls for _, part in charges):
+        charges[0] = charges[0][0], charges[0][1]._replace(unpriced_calls=1)
     return tuple(charges)

@@ -1,8 +1,9 @@
 """Joins spans into trees, decides which are charged, and sums their spend upwards. Nothing here recurses."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
 
+from .duplicates import OurCalls, drop_repeated_charges
 from .span import MISSING, Span
 from .spend import add_up, share_of_stated
 
@@ -11,13 +12,12 @@ in_time = attrgetter("start", "span_id")
 
 def assemble(traces: Mapping[str, dict[int, Span]]) -> list[Span]:
     """Returns the roots in order of time, without the branches that hold neither our spans nor spend."""
-    ours = [span for spans in traces.values() for span in spans.values() if span.kind == "model_call"]
-    responses, services = {span.response_id for span in ours} - {None}, {span.service for span in ours}
+    ours = OurCalls(span for spans in traces.values() for span in spans.values() if span.kind == "model_call")
     roots = []
     for spans in traces.values():
         for root in _link(spans):
             order = list(walk([root]))
-            _drop_repeated_charges(order, responses, services)
+            drop_repeated_charges(order, ours)
             _inherit(order)
             _price_foreign_calls(order)
             _sum_upwards(order)
@@ -40,7 +40,9 @@ def _link(spans: dict[int, Span]) -> list[Span]:
         # A remote parent is normal. One of our own spans that is missing means that work never ended, or was lost.
         if span.nested and span.parent_id and span.parent_id not in spans:
             name = "(span not in the file)"
-            spans[span.parent_id] = Span(span.trace_id, span.parent_id, 0, name, span.start, MISSING, MISSING)
+            spans[span.parent_id] = Span(
+                span.trace_id, span.parent_id, 0, name, span.start, kind=MISSING, outcome=MISSING
+            )
     ordered = sorted(spans.values(), key=in_time)
     for span in ordered:
         span.parent = spans.get(span.parent_id) if span.parent_id else None
@@ -50,7 +52,15 @@ def _link(spans: dict[int, Span]) -> list[Span]:
         children.setdefault(span.parent, []).append(span)
     for span in ordered:
         span.children = children.get(span, ())
+        if span.kind == "tool_round":  # Tools that run side by side begin in any order.
+            span.children = _in_order_asked(span.children)
     return children.get(None, [])
+
+
+def _in_order_asked(children: Sequence[Span]) -> list[Span]:
+    """The tools change places among themselves, and anything else stays where it is."""
+    tools = iter(sorted((span for span in children if span.number), key=attrgetter("number")))
+    return [next(tools) if span.number else span for span in children]
 
 
 def _cut_cycles(spans: list[Span]) -> None:
@@ -62,23 +72,6 @@ def _cut_cycles(spans: list[Span]) -> None:
             span = span.parent
         if span and reached_by[span] == climb:  # This climb met its own trail.
             span.parent = None
-
-
-def _drop_repeated_charges(order: list[Span], responses: set[str | None], services: set[str | None]) -> None:
-    """Another instrumentor's span is charged only if it cannot be a second record of some call."""
-    if not any(span.charges and not span.kind for span in order):
-        return
-    under_ours: set[Span | None] = set()
-    for span in order:
-        if span.kind == "model_call" or span.parent in under_ours:
-            under_ours.add(span)
-    over_a_call: set[Span | None] = set()
-    for span in reversed(order):
-        if span.charges or span in over_a_call:
-            over_a_call.add(span.parent)
-        seen_by_us = span in under_ours or span.response_id in responses or span.service in services
-        if not span.kind and (seen_by_us or span in over_a_call):
-            span.charges = ()
 
 
 def _inherit(order: list[Span]) -> None:

@@ -11,6 +11,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -22,6 +23,7 @@ _LOCK_HOLDERS = ("opentelemetry", "spanledger", "logging", "threading", "queue",
 
 chores: list[Callable[[], None]] = []
 _deferred: deque[Callable[[], None]] = deque()
+_left_behind: ContextVar[list[Callable[[], None]] | None] = ContextVar("spanledger.left_behind", default=None)
 
 # The collector calls each with its phase and a fresh dict. None is Python code, in which a signal that came during the
 # collection would be handled, and its exception thrown away. The latest phase is the last key of `_phases`.
@@ -49,6 +51,19 @@ def defer(job: Callable[[], None]) -> None:
     _deferred.append(job)
     if _after_collection not in gc.callbacks:
         gc.callbacks.append(_after_collection)
+
+
+def when_moved_on(job: Callable[[], None]) -> None:
+    """Run `job` when this thread or task next begins or ends some work. It must be harmless to run more than once."""
+    moved_on()
+    _left_behind.set([job])
+
+
+def moved_on() -> None:
+    jobs = _left_behind.get()
+    while jobs:
+        with suppress(IndexError):  # A task that shares the list has taken it.
+            attempt("end a span", jobs.pop())
 
 
 def drain() -> None:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from opentelemetry.trace import SpanKind
 
-from .._core import outcome
+from .._core import finish_reasons, outcome
 from .._core.budget import METERED, NOTHING, Amounts
 from .._core.errors import BudgetExhausted, UsageMissing
 from .._core.facts import EMBEDDINGS, Prompt, Reply, ReplySource, Request, ToolRequest
@@ -28,6 +29,12 @@ from .tree import Site
 
 _READING, _CAPTURING = contained("read usage"), contained("capture content")
 _NO_PROMPT = Prompt()
+MAX_RECENT = 512
+
+recent_calls: deque[tuple[int, str | None, Entry]] = deque(maxlen=MAX_RECENT)
+"""When each of the latest calls ended, the model that it asked for, and its entry. Another instrumentor's record of
+one is known by these.
+"""
 
 
 class ModelCall(Operation):
@@ -48,11 +55,13 @@ class ModelCall(Operation):
     _content: Attributes | None = None
     _refined: Request | None = None
     _entry: Entry | None = None
+    _split_at: int | None = None
+    _reported = False
 
-    def __init__(self, request: Request, site: Site) -> None:
+    def __init__(self, request: Request, site: Site, at: int | None = None) -> None:
         name = f"{request.operation} {request.model}" if request.model else request.operation
         self._announced = attributes.of_request(request)
-        super().__init__(name, site, self._announced, keys=request.keys)
+        super().__init__(name, site, self._announced, keys=request.keys, at=at)
         self.request, self.attempts = request, Attempts()
         self._meter = billing.Meter(request, self.runtime.prices, self.turn.estimator if self.turn else None)
         if request.operation == EMBEDDINGS:
@@ -65,6 +74,23 @@ class ModelCall(Operation):
         """The client under a framework knows better where the call goes."""
         self.request.endpoint, self.request.model = request.endpoint, request.model or self.request.model
         self._refined = request
+
+    def split_off(self, following: Request) -> ModelCall:
+        """Hand what has been sent so far to a call below this one, which then stands for `following`."""
+        earlier = ModelCall(replace(self._refined or self.request), self.inside(), self._split_at or self.started)
+        with LOCK:
+            if self.in_flight:
+                self.tell(lambda totals: totals.end_call(self._counts))
+                earlier.go_ahead()
+            self._admitted = self.in_flight = False
+        for name in ("hold", "attempts", "read", "streaming", "first_chunk_at"):
+            setattr(earlier, name, getattr(self, name))
+        earlier._meter = self._meter.for_request(earlier.request)
+        self.hold, self.attempts, self.read, self.streaming = None, Attempts(), None, False
+        self._split_at, self._meter = time.time_ns(), self._meter.for_request(following, measured=False)
+        self.refine(following)
+        self.span.update_name(f"{following.operation} {self.request.model}")
+        return earlier
 
     def reserve(self, enforce: bool = True) -> Sequence[Completion]:
         if not self.scopes or self.hold:
@@ -96,7 +122,8 @@ class ModelCall(Operation):
         return UsageMissing(message, response=result, report=self.home.report())
 
     def report(self, ending: Ending | None = None) -> Report:
-        if self._entry and not self.totals.has_calls:
+        if self._entry and not self._reported:
+            self._reported = True
             self.totals.add(self._entry)
         return super().report(ending)
 
@@ -105,7 +132,7 @@ class ModelCall(Operation):
         return self._make_entry(reply, *self._charges(reply, ABANDONED), "in_flight")
 
     def left_unread(self) -> bool:
-        return self.with_app and not self._read().complete
+        return bool(self.with_app or self.first_chunk_at) and not self._read().complete
 
     def _read(self) -> Reply:
         with _READING:
@@ -117,7 +144,12 @@ class ModelCall(Operation):
         reply = self.reply = self._read()
         if self.tool_requests is not None:
             reply.tool_requests = self.tool_requests
-        replied = outcome.of_reply(reply) if self.read else COMPLETED
+        normal = self.runtime.settings.normal_finish_reasons
+        if wanted := (self._refined or self.request).wanted_finish:
+            normal = (*normal, wanted)
+        replied = finish_reasons.ending_of(reply, normal) if self.read else COMPLETED
+        if self.hold and self.hold.refusal and not self._admitted:
+            replied = outcome.of_refusal(self.hold.refusal.error())  # Middleware may have swallowed the exception.
         result = ending or replied
         if error is not None:
             self.attempts.broke(error)
@@ -133,7 +165,7 @@ class ModelCall(Operation):
             for turn in () if self.site.loose else self.turns():
                 turn.usage_missing = True
                 turn.mark(result)
-        return self.attempts.explain(result) if result.failure else result
+        return self.attempts.explain(result, error) if result.failure else result
 
     def _lacks_usage(self, reply: Reply) -> bool:
         return not (reply.usage and reply.final_usage) and not self.cached and not reply.error
@@ -176,8 +208,9 @@ class ModelCall(Operation):
                 if self.above:
                     self.tell(self._record)
                 self.in_flight = False
+                recent_calls.append((now := time.time_ns(), self.request.model, entry))
             if self._admitted and not self.cached:
-                seconds = max(0, time.time_ns() - self.started) / 1e9
+                seconds = max(0, now - self.started) / 1e9
                 error_type = ending.error_type if ending.outcome == "failed" else None
                 self.runtime.metrics.call(entry, self.request.model, seconds, error_type)
         elif self.in_flight:  # An interrupt came while the totals were being told.
@@ -219,9 +252,12 @@ class ModelCall(Operation):
         on_end, self.on_end = self.on_end, None
         if on_end:
             on_end(self)
-        if self.turn is None and ending.outcome == "incomplete":  # A failure raised, so the app has dealt with it.
+        alone = self.turn is None and not isinstance(self.parent, ModelCall)
+        if alone and ending.outcome == "incomplete":  # A failure raised, so the app has dealt with it.
             for hook in outermost_hooks:
                 hook(ending)
         # A context or a stream can keep the call for long, but must not keep the caller's prompt.
         self.request.prompt, self.read = _NO_PROMPT, None
+        if self._split_at and self._refined:
+            self._refined.prompt = _NO_PROMPT
         self._refined = self._content = None

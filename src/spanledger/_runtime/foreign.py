@@ -2,35 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator
 
 from opentelemetry.sdk.trace import ReadableSpan
+from opentelemetry.trace import StatusCode
 
 from .._core.budget import MODEL_CALLS, NOTHING
-from .._core.facts import EMBEDDINGS, Endpoint, Prompt, Reply, Request, Usage
+from .._core.facts import EMBEDDINGS, PICO, Endpoint, Prompt, Reply, Request, Usage
 from .._core.faults import warn_once
 from .._core.ledger import Entry
-from .._otel import names
+from .._core.lock import LOCK
+from .._core.providers import provider_at
+from .._otel import attributes, foreign_spans, names
+from .._otel.foreign_spans import ForeignCall, OurCall
 from . import billing, tree
-from .calls import ModelCall
+from .calls import ModelCall, recent_calls
 from .hold import Hold
 from .operation import Operation, unfinished
 from .tree import Host
-
-traced_libraries: set[str] = set()
-"""The libraries that we trace ourselves. Another instrumentor of one sees the same calls, wherever its spans stand."""
-
-# The conventions' names, their older spelling, and OpenInference's.
-_INPUT = (names.INPUT_TOKENS, "gen_ai.usage.prompt_tokens", "llm.token_count.prompt")
-_OUTPUT = (names.OUTPUT_TOKENS, "gen_ai.usage.completion_tokens", "llm.token_count.completion")
-_CACHE_READ = (
-    names.CACHE_READ_TOKENS,
-    "gen_ai.usage.cache_read_input_tokens",
-    "llm.token_count.prompt_details.cache_read",
-)
-_CACHE_WRITE = (names.CACHE_WRITE_TOKENS, "gen_ai.usage.cache_creation.input_tokens")
-_NOT_CALLS = ("invoke_agent", "invoke_workflow", "create_agent", "execute_tool", "AGENT", "CHAIN", "TOOL")
 
 
 class _ForeignCall(Operation):
@@ -46,58 +35,84 @@ class _ForeignCall(Operation):
 
 
 def charge(host: Host, span: ReadableSpan) -> None:
-    facts = span.attributes or {}
-    operation = facts.get(names.OPERATION) or facts.get("openinference.span.kind")
-    if operation in _NOT_CALLS or not any(name in facts for name in (*_INPUT, *_OUTPUT)):
+    theirs = foreign_spans.read(span.attributes or {}, failed=span.status.status_code is StatusCode.ERROR)
+    if theirs is None:
         return
-    scope = span.instrumentation_scope.name if span.instrumentation_scope else ""
-    if host.covered or _under_our_call(host) or any(library in scope.lower() for library in traced_libraries):
-        warn_once(
-            "duplicates",
-            "%r traces the same model calls as spanledger. Our totals and budgets count each once, but back ends "
-            "will see each call twice. Turn one off, for example with OTEL_PYTHON_DISABLED_INSTRUMENTATIONS.",
-            scope,
-        )
+    if _repeats_a_call(host, span, theirs):
+        if theirs.has_usage and not host.scrubbed:
+            warn_once(
+                "duplicates",
+                "%r traces the same model calls as spanledger. Our totals and budgets count each once, but back ends "
+                "will see each call twice. Turn one off, for example with OTEL_PYTHON_DISABLED_INSTRUMENTATIONS.",
+                span.instrumentation_scope.name if span.instrumentation_scope else "",
+            )
         return
-    tree.cover(host.site)
-    _record(_ForeignCall(host), facts, EMBEDDINGS if "embedding" in str(operation).lower() else "chat")
+    if theirs.has_usage:
+        tree.cover(host.site)
+    elif any(isinstance(node, Host) and node.is_model_call for node in host.above):
+        return  # The span around it may have the usage.
+    address = (span.attributes or {}).get(names.SERVER_ADDRESS)
+    _record(host, theirs, address if isinstance(address, str) else None)
 
 
-def _under_our_call(host: Host) -> bool:
-    return any(isinstance(node, ModelCall) for node in host.above)
+def _repeats_a_call(host: Host, span: ReadableSpan, theirs: ForeignCall) -> bool:
+    # A callback's span can have a parent of its own choosing, though it begins or ends within our call.
+    if host.covered or host.began_in_a_call or any(isinstance(node, ModelCall) for node in host.above):
+        return True
+    return any(foreign_spans.same_call(theirs, ours) for ours in _our_calls_since(span.start_time or 0, theirs))
 
 
-def _record(call: _ForeignCall, facts: Mapping[str, Any], operation: str) -> None:
-    provider = _text(facts, names.PROVIDER, "gen_ai.system", "llm.provider", "llm.system") or "unknown"
-    request = Request(operation, Endpoint(provider.lower()), _text(facts, names.REQUEST_MODEL), Prompt())
-    usage = Usage(
-        _count(facts, _INPUT), _count(facts, _OUTPUT), _count(facts, _CACHE_READ), _count(facts, _CACHE_WRITE)
+def _our_calls_since(start: int, theirs: ForeignCall) -> Iterator[OurCall]:
+    with LOCK:
+        ended, running = list(recent_calls), list(unfinished)
+    for at, requested, entry in reversed(ended):
+        if at < start:
+            break
+        if entry.source != "none":
+            yield _as_seen(requested, entry)
+    for call in running:
+        if isinstance(call, ModelCall) and call.in_flight and call.started >= start:
+            entry = call.entry_so_far()
+            if entry.source == "provider" or not theirs.has_usage:
+                yield _as_seen(call.request.model, entry)
+
+
+def _as_seen(requested: str | None, entry: Entry) -> OurCall:
+    if entry.source != "provider":
+        return OurCall((requested, entry.model), entry.response_id)
+    usage = entry.charges[-1].usage
+    return OurCall((requested, entry.model), entry.response_id, usage.input, usage.output)
+
+
+def _record(host: Host, theirs: ForeignCall, address: str | None) -> None:
+    call = _ForeignCall(host)
+    provider = provider_at(address) or (theirs.provider or "unknown").lower()
+    endpoint = Endpoint(provider, address and f"https://{address}/", address, 443)
+    request = Request(EMBEDDINGS if theirs.embedding else "chat", endpoint, theirs.requested, Prompt())
+    reply = Reply(
+        id=theirs.response_id,
+        model=theirs.served,
+        usage=[Usage(theirs.input or 0, theirs.output or 0, theirs.cache_read, theirs.cache_write)],
+        stated_cost=None if theirs.cost_usd is None else round(theirs.cost_usd * PICO),
     )
-    reply = Reply(model=_text(facts, names.RESPONSE_MODEL, "llm.model_name"), usage=[usage])
     charges = billing.Meter(request, call.runtime.prices, None).reported(reply)
     entry = Entry(
-        "provider",
+        "estimated" if theirs.input is None or theirs.output is None else "provider",
         charges,
-        counted=operation != EMBEDDINGS,
+        counted=not theirs.embedding,
         path=call.path,
         depth=call.depth,
-        operation=operation,
+        operation=request.operation,
         provider=provider,
         model=charges[0].model,
-        response_id=_text(facts, names.RESPONSE_ID),
+        response_id=reply.id,
     )
     call.tell(lambda totals: totals.add(entry))
     if call.scopes:
-        want = (*NOTHING[:MODEL_CALLS], int(entry.counted), 0, 0)
-        hold = Hold(call, want)
+        hold = Hold(call, (*NOTHING[:MODEL_CALLS], int(entry.counted), 0, 0))
         hold.reserve(call.scopes, enforce=False)
         hold.settle(billing.spent(entry, call.scopes))
     call.runtime.metrics.call(entry, request.model, None, None)
-
-
-def _text(facts: Mapping[str, Any], *keys: str) -> str | None:
-    return next((value for key in keys if isinstance(value := facts.get(key), str) and value), None)
-
-
-def _count(facts: Mapping[str, Any], keys: tuple[str, ...]) -> int:
-    return next((max(0, value) for key in keys if isinstance(value := facts.get(key), int)), 0)
+    request.endpoint = Endpoint(provider)
+    host.charged = attributes.of_request(request) | attributes.of_call(entry, reply)
+    host.charged |= {names.KIND: call.kind, names.DEPTH: call.depth, names.PATH: call.path}

@@ -98,7 +98,7 @@ class Hold:
             # An inferred turn has no end that the app controls, so there a refusal lasts only for its window.
             if refusal and scope.owner.inferred and refusal.until and refusal.until <= self._store.clock():
                 scope.owner.forgive(scope.identity)
-            elif refusal:
+            elif refusal and not rules.is_free(refusal.denial.limit, self.want):
                 self._refuse(scope, refusal)
                 return True
         return False

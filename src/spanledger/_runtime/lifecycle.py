@@ -2,27 +2,35 @@
 
 from __future__ import annotations
 
-import importlib
 import os
-import sys
-import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 from .._core import faults
-from .._core.faults import attempt, contained
+from .._core.faults import attempt, contained, warn_once
+from .._core.lane import Completion, start_daemon
 from .._core.outcome import SHUTDOWN
 from .._otel.content import IN_EVENTS, logs_api
 from . import background, loops, state
+from .calls import recent_calls
 from .operation import unfinished
 from .tools import ToolRound
 from .turns import Turn
+from .wrapping import Arguments, Keywords
 
-FLUSH_TIMEOUT_S = 3.5
+END_WAIT_S = FLUSH_WAIT_S = 3
 
-fork_hooks: list[Callable[[], None]] = [faults.forget, unfinished.clear, loops.after_fork, background.after_fork]
-flush_hooks: list[Callable[[], None]] = []
+fork_hooks: list[Callable[[], None]] = [
+    faults.forget,
+    unfinished.clear,
+    recent_calls.clear,
+    loops.after_fork,
+    background.after_fork,
+]
+flush_hooks: list[Callable[[], Iterable[Any]]] = []
+"""Each gives further providers to flush."""
 
 
 def end_inferred() -> None:
@@ -34,6 +42,7 @@ def end_inferred() -> None:
 def end_everything() -> None:
     """End what is still open, children first, with the usage that it has."""
     background.drain()
+    background.moved_on()
     with contained("end open turns"):
         for operation in reversed(list(unfinished)):
             if isinstance(operation, Turn) and operation.inferred:
@@ -44,38 +53,73 @@ def end_everything() -> None:
         attempt("use the budget store", runtime.store.flush)
 
 
-def flush() -> None:
-    """For an exit that runs no exit handlers. It waits on threads, as the SDK ignores the timeout that it is given."""
-    jobs = list(flush_hooks)
+def flush(timeout_s: float) -> bool:
+    """Send what has ended. It waits on threads, as the SDK ignores the timeout that it is given."""
+    providers = [provider for hook in flush_hooks for provider in hook()]
+    jobs: list[Callable[[], object]] = []
     if runtime := state.existing():
-        providers: list[Any] = [runtime.spans.provider, runtime.metrics.provider]
+        jobs.append(runtime.store.flush)
+        providers += runtime.spans.provider, runtime.metrics.provider
         if runtime.settings.content in IN_EVENTS:
             providers.append(logs_api().get_logger_provider())
-        jobs += [provider.force_flush for provider in providers if hasattr(provider, "force_flush")]
-    threads = [threading.Thread(target=attempt, args=("flush at exit", job), daemon=True) for job in jobs]
-    deadline = time.monotonic() + FLUSH_TIMEOUT_S
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join(max(deadline - time.monotonic(), 0))
+    jobs += [provider.force_flush for provider in dict.fromkeys(providers) if hasattr(provider, "force_flush")]
+    deadline = time.monotonic() + timeout_s
+    return all(done.wait(deadline - time.monotonic()) for done in [_aside("flush", job) for job in jobs])
 
 
-def end_and_flush() -> None:
-    end_everything()
+def flush_at_exit() -> None:
+    """For an exit that runs no exit handlers."""
     with contained("flush at exit"):
-        flush()
+        if not flush(FLUSH_WAIT_S):
+            warn_of_loss()
+
+
+def warn_of_loss() -> None:
+    warn_once("exit", "gave up on the collector after %d s: the last spans or metrics are lost.", FLUSH_WAIT_S)
+
+
+def before_hard_exit(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> Any:
+    """Wraps `os._exit`, by which the workers of Celery, RQ and multiprocessing leave.
+
+    The work is done on other threads, as the caller may be a signal handler that has stopped a lock's holder.
+    """
+    try:
+        if state.has_traced:
+            background.moved_on()
+            left = _aside("flush at exit", _end_and_flush)
+            deadline = time.monotonic() + END_WAIT_S + FLUSH_WAIT_S
+            while not left.done and time.monotonic() < deadline:
+                with suppress(BaseException):  # Celery sends SIGTERM to a worker that has said that it is leaving.
+                    left.wait(deadline - time.monotonic())
+    finally:
+        wrapped(*args, **kwargs)
+
+
+def _end_and_flush() -> None:
+    _aside("end open turns", end_everything).wait(END_WAIT_S)
+    flush_at_exit()
+
+
+def _aside(step: str, job: Callable[[], object]) -> Completion:
+    done = Completion()
+
+    def run() -> None:
+        try:
+            attempt(step, job)
+        finally:
+            done.finish()
+
+    start_daemon(run, "spanledger-flush")
+    return done
 
 
 def _in_child() -> None:
     """The parent's open work is the parent's to end and export."""
+    state.has_traced = False
     if (runtime := state.existing()) is None:
         return
     for hook in (*fork_hooks, runtime.store.after_fork, runtime.metrics.after_fork):
         attempt("start afresh after a fork", hook)
-    if "multiprocessing.util" in sys.modules:
-        # Its workers skip atexit but run its own finalizers, whose list they clear just after this hook.
-        util = importlib.import_module("multiprocessing.util")
-        util.register_after_fork(_in_child, lambda _: util.Finalize(None, end_and_flush, exitpriority=0))
 
 
 if hasattr(os, "register_at_fork"):

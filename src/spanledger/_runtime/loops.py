@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
-from .._core import estimate
+from .._core import finish_reasons, prompts
 from .._core.facts import Answers, Request, ToolRequest
 from .._core.faults import drop
 from .._core.lock import LOCK
@@ -23,6 +23,8 @@ from .tools import ToolCall
 from .tree import Node, Site
 from .turns import Turn
 
+_PAUSED = "paused reply"
+
 
 class Wait:
     """A turn between two of its model calls."""
@@ -37,6 +39,7 @@ waiting: Waiting[Wait] = Waiting(lambda: time.monotonic())
 
 
 def begin_call(request: Request, caller: Site, lineage: tuple[int, ...] | None = None) -> ModelCall:
+    background.moved_on()
     site = tree.cover(caller) if caller.above else caller
     parent = site.parent
     if (parent is None and not request.offers_tools and not waiting) or caller.side or isinstance(parent, ModelCall):
@@ -80,6 +83,7 @@ def begin_tool(
     real: bool = True,
 ) -> ToolCall:
     """`siblings` is as for `Ask.unseen`."""
+    background.moved_on()
     parent = site.parent
     if parent and isinstance(parent.turn, Agent) and not parent.shields:
         ask = parent.turn.ask_for(name, call_id, site, siblings)
@@ -132,19 +136,31 @@ def _named(ids: Iterable[str | None], parent: Operation | None) -> list[str]:
 
 
 def _resume(request: Request, answers: Answers, site: Site, place: Place) -> Wait | None:
-    """Close the round that the request answers, or find the loop whose failed request it repeats."""
+    """Close the round that the request answers, or find the loop whose request it repeats or continues."""
     if not waiting:
         return None
     with LOCK:
-        wait = waiting.answered_by(_named(answers, site.parent), place) if answers else None
-        if wait is None and request.offers_tools and waiting.may_resend(place):
-            wait = waiting.resent(_named([estimate.fingerprint(request.prompt)], site.parent)[0], place)
+        opening = partial(prompts.opening, request.prompt)
+        wait = waiting.answered_by(_named(answers, site.parent), place, opening) if answers else None
+        if wait is None and waiting.may_resend(place):
+            found = (waiting.resent(mark, place) for mark in _named(_marks_of(request), site.parent))
+            wait = next(filter(None, found), None)
         if wait is None or not _take(wait):
             return None
     if wait.ask:
         wait.ask.answer(answers)
         wait.ask.close(COMPLETED if answers and wait.turn.style == "loop" else None, now=True)
     return wait
+
+
+def _marks_of(request: Request) -> list[str]:
+    """What a loop that waits for this request, though not for its answers, is known by."""
+    marks = [prompts.fingerprint(request.prompt)] if request.offers_tools else []
+    if request.continues:
+        marks.append(_PAUSED)
+    elif any(prompts.role_of(message) in ("assistant", "ai") for message in prompts.messages_of(request.prompt)[-2:]):
+        marks.append(f"{_PAUSED} {prompts.opening(request.prompt)}")
+    return marks
 
 
 def _ask_for(
@@ -172,18 +188,24 @@ def _after_call(turn: Turn, site: Site, place: Place, answers: Answers, call: Mo
     resend = turn.inferred and (ending.outcome in ("failed", "cancelled") or ending.reason == "budget_exhausted")
     ids = [request.id for request in requests]
     if resend:
-        ids += [*answers, estimate.fingerprint(call.request.prompt)]
+        ids += [*answers, prompts.fingerprint(call.request.prompt)]
+    paused = turn.inferred and finish_reasons.is_paused(call.reply)
     if not turn.open:
         return
-    if ask or resend:
+    if ask or resend or paused:
+        opening = prompts.opening(call.request.prompt)
+        if paused:
+            ids += [_PAUSED, f"{_PAUSED} {opening}"]
         side_calls = ask is not None and turn.style == "loop" and not forced and not resend
-        if evicted := _wait(Wait(turn, place, ask), ids, resend=resend, side_calls=side_calls):
+        if evicted := _wait(Wait(turn, place, ask), ids, opening, resend=resend or paused, side_calls=side_calls):
             _close(evicted, COMPLETED)
     elif turn.inferred:
         turn.end()
 
 
-def _wait(wait: Wait, ids: list[str | None], *, resend: bool = False, side_calls: bool) -> Wait | None:
+def _wait(
+    wait: Wait, ids: list[str | None], opening: int | None = None, *, resend: bool = False, side_calls: bool
+) -> Wait | None:
     """Returns the wait that had to make room, for the caller to close."""
     scope = wait.place.scope
     known_as = _named(ids, scope if isinstance(scope, Operation) else None)
@@ -195,7 +217,7 @@ def _wait(wait: Wait, ids: list[str | None], *, resend: bool = False, side_calls
     with LOCK:
         if wait.holder:
             wait.holder.closers[wait] = partial(_give_up, wait)
-        evicted = waiting.add(wait, wait.place, known_as, resend=resend, side_calls=side_calls)
+        evicted = waiting.add(wait, wait.place, known_as, resend=resend, side_calls=side_calls, opening=opening)
         if evicted:
             drop("open_loops")
             _take(evicted)

@@ -61,7 +61,7 @@ class Operation(Node):
     depth: int
     path: str
     inferred = objects = False
-    with_app = False  # whether its async generator has yielded, and has not been asked for more
+    with_app = False  # whether its generator has yielded, and has not been asked for more
     children = 0
     _decided: Ending | None = None
     _exported = False
@@ -117,7 +117,7 @@ class Operation(Node):
             with contained("find the budgets"):
                 self.scopes = scopes.resolve(self, budgets)
         with LOCK:
-            unfinished[self] = None
+            unfinished[self], state.has_traced = None, True
             if parent:
                 parent.running[self] = None
         if self.runs_app_code and self.span.is_recording():
@@ -170,6 +170,10 @@ class Operation(Node):
                 if node.open:
                     update(node.totals)
                     node.changed()
+
+    def left_unread(self) -> bool:
+        """Whether the app began to read its stream, and has stopped short of the end."""
+        return self.with_app
 
     # Budgets
 

@@ -42,6 +42,9 @@ class _Method(wrapt.BoundFunctionWrapper):  # type: ignore[type-arg]
 class _Function(wrapt.FunctionWrapper):  # type: ignore[type-arg]
     __bound_function_wrapper__ = _Method
 
+    def __reduce_ex__(self, protocol: object) -> Any:
+        return pkgutil.resolve_name, (f"{self.__module__}:{self.__qualname__}",)
+
 
 class Patches:
     def __init__(self, table: Iterable[Patch]) -> None:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from opentelemetry.context import Context
+from opentelemetry.context import Context, get_value
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 
 from .._core.faults import contained
 from .._core.lock import LOCK
 from .._core.outcome import COMPLETED
 from .._otel import names
-from . import foreign, tree
+from . import background, foreign, tree
+from .calls import ModelCall
 from .tree import Host
 
 _PROCESSING = contained("process a span")
@@ -25,7 +26,14 @@ class BudgetSpanProcessor(SpanProcessor):
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         if not _ours(span):
             with _PROCESSING:
-                tree.register(Host(span, tree.here(parent_context)))
+                host = Host(span, tree.here(parent_context))
+                host.began_in_a_call = isinstance(get_value(tree.OPERATION_KEY), ModelCall)
+                tree.register(host)
+
+    def _on_ending(self, span: Span) -> None:
+        """The SDK's last moment at which totals can be added. Without it, a span may end as not exact."""
+        if not _ours(span) and (host := tree.find(span.context.span_id)) and host.totals.in_flight:
+            background.moved_on()
 
     def on_end(self, span: ReadableSpan) -> None:
         if _ours(span):

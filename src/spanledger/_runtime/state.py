@@ -19,6 +19,9 @@ from .._stores.memory import MemoryStore
 provider_hooks: list[Callable[[TracerProvider], None]] = []
 """Each is called with a tracer provider before our first span on it."""
 
+has_traced = False
+"""Whether this process has begun any operation. One that has not has nothing to send when it exits."""
+
 
 class Runtime:
     def __init__(
@@ -29,6 +32,8 @@ class Runtime:
         store: MemoryStore | None = None,
     ) -> None:
         self.settings = settings
+        for warning in settings.warnings:
+            warn_once(warning, "%s", warning)
         self.captures, self.captures_on_spans = settings.content != "no_content", settings.content in ON_SPANS
         self.prices = Prices(settings.prices)
         self.spans = Spans(tracer_provider, _announce)

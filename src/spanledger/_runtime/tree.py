@@ -16,6 +16,8 @@ from .._core.ledger import Totals
 from .._core.lock import LOCK
 from .._core.outcome import Ending
 from .._otel import attributes, names
+from .._otel.attributes import Attributes
+from .._otel.foreign_spans import CALLS
 
 if TYPE_CHECKING:
     from .operation import Operation
@@ -32,7 +34,6 @@ with suppress_instrumentation():
 otel_context.detach(_token)
 
 _TOTALLING = contained("total a span")
-_MODEL_OPERATIONS = ("chat", "text_completion", "generate_content", "embeddings")
 
 
 class Node:
@@ -64,6 +65,9 @@ class Host(Node):
     """A span that the app or another library made."""
 
     covered = False  # a model call below it has been charged
+    began_in_a_call = False  # of ours, whatever parent it was given
+    scrubbed = False  # it is exported by `spanledger run`, which leaves out usage that was not charged
+    charged: Attributes | None = None  # if it is a model call that was charged: what a span of ours would say of it
 
     def __init__(self, span: Span, site: Site) -> None:
         self.span, self.site, self.above = span, site, site.above
@@ -77,7 +81,7 @@ class Host(Node):
 
     @property
     def is_model_call(self) -> bool:
-        return (getattr(self.span, "attributes", None) or {}).get(names.OPERATION) in _MODEL_OPERATIONS
+        return (getattr(self.span, "attributes", None) or {}).get(names.OPERATION) in CALLS
 
 
 _by_span_id: dict[int, Node] = {}
@@ -92,6 +96,10 @@ def register(node: Node) -> int:
                 drop("open_spans")
                 del _by_span_id[next(iter(_by_span_id))]
     return span_id
+
+
+def find(span_id: int) -> Node | None:
+    return _by_span_id.get(span_id)
 
 
 def release(span_id: int) -> Node | None:

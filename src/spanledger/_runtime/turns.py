@@ -135,6 +135,8 @@ class Turn(Operation):
 
     def _decide(self, error: BaseException | None, ending: Ending | None) -> Ending:
         background.drain()
+        if not self.inferred:
+            background.moved_on()
         result = super()._decide(error, ending)
         if error is not None and result.reason == "iteration_limit" and carried.find(error) is None:
             self.hit_limit(None, None)
@@ -147,9 +149,9 @@ class Turn(Operation):
         return self._with_effects(result)
 
     def _by_last_call(self) -> Ending:
-        # After `break`, the event loop closes an async generator only later.
-        for call in list(self.running):
-            if isinstance(call, ModelCall) and not call.side and call.started >= self.last_at and call.left_unread():
+        # After `break`, or when a server's client has gone, a generator is closed only later.
+        for work in list(self.running):
+            if not work.side and (work.started >= self.last_at or work.kind == "turn") and work.left_unread():
                 return ABANDONED
         if self.last and self.last.reason == UNANSWERED.reason and self._may_hand_over():
             self.hands_over = True
@@ -211,7 +213,7 @@ class Turn(Operation):
             outer.note_call(UNANSWERED, self.started, self.active)
         elif not self.side:
             # To the turn above, this one is its latest main work. An exception that it caught is its own affair.
-            if ending.outcome in ("incomplete", "suspended") or outer.last is SUSPENDED:
+            if ending.outcome in ("incomplete", "suspended", "cancelled") or outer.last is SUSPENDED:
                 outer.note_call(ending, self.started, self.active)
             elif self.last is not None:
                 outer.note_call(ending if ending.outcome == "completed" else self.last, self.started, self.active)

@@ -5,7 +5,7 @@
 -- and a Redis that lost its data is given it again.
 
 local request = cjson.decode(ARGV[1])
-local METERED, DIMENSIONS = 4, 7
+local COST, TOKENS, METERED, DIMENSIONS = 1, 2, 4, 7
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 local want, granted = request.want, true
@@ -65,7 +65,8 @@ local function judge(claim)
   for n, limit in ipairs(claim.limits) do
     local d = limit.dimension + 1
     local used = claim.used[d]
-    local passed = used > limit.max and (want[d] > 0 or not claim.wrapping_up)
+    local free = d == COST and want[COST] == 0 and want[TOKENS] > 0
+    local passed = used > limit.max and (want[d] > 0 or not claim.wrapping_up) and not free
     if passed or (want[d] > 0 and used + want[d] > limit.ceiling) then return { n, 'spent' } end
     local reserved = d <= METERED and claim.others[d] + claim.held[d] or 0
     if want[d] > 0 and used + reserved + want[d] > limit.ceiling then crowded = crowded or { n, 'reserved' } end

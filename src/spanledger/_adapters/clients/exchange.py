@@ -15,15 +15,15 @@ from ..._runtime import background
 from ..._runtime.layers import CallLayer
 from ..wire.api import Api
 from ..wire.body import Body
-from ..wire.values import Json, number
-from . import queued
-from .watch import Watch
+from ..wire.values import Json
+from . import queued, retry_hints
+from .watch import Watch, headers_of
 
 MAX_SERVERS = 256
 
 current: ContextVar[Exchange | None] = ContextVar("spanledger.exchange", default=None)
-refuses_usage_option: set[str | None] = set()
-"""The base URLs whose servers have refused `stream_options`."""
+refuses_usage_option: set[tuple[str | None, str | None]] = set()
+"""Each base URL and model that refused a request with our `stream_options`, and then took it without."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class Sdk:
     request_id_header: str
     prepare: Callable[[Any, Any], bool] | None = None
     """Adjusts the options of a traced request. True if the trace context is to be sent with it."""
+    has_middleware: bool = False
 
 
 def body_of(options: Any) -> Json:
@@ -46,7 +47,7 @@ def body_of(options: Any) -> Json:
 class Exchange(CallLayer):
     propagates = False
     billed = False
-    successor: Exchange | None = None
+    _usage_follows = _resent = False
     _watch: Watch | None = None
     _unasked: tuple[Any, Any, Any] | None = None  # the options and the body that the app gave, once we have added to it
 
@@ -60,28 +61,28 @@ class Exchange(CallLayer):
 
     def ask_for_usage(self, options: Any) -> None:
         given = body_of(options).get("stream_options") or {}
-        headers = options.headers or {}
+        if not isinstance(given, Mapping):
+            return
+        self._usage_follows = bool(given.get("include_usage"))
         if (
             self.operation.runtime.settings.stream_usage
-            and self.request.endpoint.url not in refuses_usage_option
-            and isinstance(given, Mapping)
+            and (self.request.endpoint.url, self.request.model) not in refuses_usage_option
             and given.get("include_usage") is None
-            and headers.get("X-Stainless-Raw-Response") != "stream"
+            and (options.headers or {}).get("X-Stainless-Raw-Response") != "stream"
         ):
-            self._unasked = options, options.json_data, options.extra_json
+            self._unasked, self._usage_follows = (options, options.json_data, options.extra_json), True
             options.extra_json = {**(options.extra_json or {}), "stream_options": {**given, "include_usage": True}}
 
     def take_back_usage_option(self, error: Exception) -> bool:
-        """True if the server refused what we added, so that the request must be sent again as the app made it."""
+        """True if the server may have refused what we added, so that the request must be sent again as the app made it."""
         if self._unasked is None or getattr(error, "status_code", None) not in (400, 422):
             return False
         if not any(word in f"{error} {getattr(error, 'body', '')}" for word in ("stream_options", "include_usage")):
             return False
         options, body, extra = self._unasked
         options.json_data, options.extra_json, self._unasked = body, extra, None
+        self._usage_follows, self._resent = False, True
         with contained("record an attempt"):
-            if len(refuses_usage_option) < MAX_SERVERS:
-                refuses_usage_option.add(self.request.endpoint.url)
             self.retrying(error)
         return True
 
@@ -93,10 +94,10 @@ class Exchange(CallLayer):
         self.operation.attempts.begin()
 
     def saw(self, response: Any) -> None:
-        headers, wait = response.headers, None
+        headers, wait, again = response.headers, None, None
         if response.status_code >= 300:
-            wait = _seconds(headers.get("retry-after-ms"), 1000) or _seconds(headers.get("retry-after"), 1)
-        self.operation.attempts.responded(response.status_code, headers.get(self.sdk.request_id_header), wait)
+            wait, again = retry_hints.wait_s(headers), retry_hints.should_retry(headers)
+        self.operation.attempts.responded(response.status_code, headers.get(self.sdk.request_id_header), wait, again)
 
     def retrying(self, error: BaseException | None) -> None:
         if not self.billed:
@@ -107,27 +108,29 @@ class Exchange(CallLayer):
         """A successful response, before the client parses it: parsing can fail after the bill is run up."""
         call, self.billed = self.operation, True
         self.saw(response)
+        if self._resent and len(refuses_usage_option) < MAX_SERVERS:
+            refuses_usage_option.add((self.request.endpoint.url, self.request.model))
         if response.is_closed and not stream:
-            body = Body(self.api, response.content)
+            body = _whole_body(self.api, response)
         else:
             background.start()
-            hide = self._unasked is not None
-            self._watch = Watch(self, self.api, response, lambda _, *end: self._end_or_queue(*end), hide_usage=hide)
+            usage = {"usage_follows": self._usage_follows, "hide_usage": self._unasked is not None}
+            self._watch = Watch(self, self.api, response, self._stream_ended, **usage)
             body, call.streaming = self._watch.body, True
         call.read = body.reply
 
     def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
         """The client's `request` has returned or raised."""
         watch, self._watch = self._watch, None
-        if self.successor:
-            self.successor.end(error)
-            error = None
-        elif not self.billed:
+        if not self.billed:
             self._saw_error(error)
         if watch is None:
             self._end_or_queue(error, ending)
         elif error or not (watch.unread or watch.relayed):
             watch.end(error)
+
+    def _stream_ended(self, body: Body, error: BaseException | None, ending: Ending | None) -> None:
+        self._end_or_queue(error, ending)
 
     def _saw_error(self, error: BaseException | None) -> None:
         response = getattr(error, "response", None)
@@ -156,11 +159,11 @@ class _Parked(CallLayer):
 def receive_poll(layer: CallLayer, api: type[Api], response: Any, stream: bool) -> None:
     finish = partial(_poll_ended, layer)
     if stream or not response.is_closed:
-        watch = Watch(layer, api, response, finish, hide_usage=False)
+        watch = Watch(layer, api, response, finish)
         if not watch.unread:
             watch.end()
     else:
-        finish(Body(api, response.content), None, None)
+        finish(_whole_body(api, response), None, None)
 
 
 def _poll_ended(layer: CallLayer, body: Body, error: BaseException | None, ending: Ending | None) -> None:
@@ -173,9 +176,7 @@ def _poll_ended(layer: CallLayer, body: Body, error: BaseException | None, endin
         queued.keep(reply.id, layer)
 
 
-def _seconds(header: str | None, per_second: int) -> float | None:
-    try:
-        wait = number(float(header or ""))
-    except ValueError:
-        return None
-    return None if wait is None else wait / per_second
+def _whole_body(api: type[Api], response: Any) -> Body:
+    body = Body(api, headers_of(response))
+    body.add(response.content)
+    return body

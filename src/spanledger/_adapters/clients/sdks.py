@@ -8,13 +8,14 @@ from urllib.parse import urlsplit
 from weakref import WeakKeyDictionary
 
 from ..._core.facts import Endpoint
+from ..._core.providers import AZURE, BEDROCK, VERTEX, provider_at
 from ..wire.chat import Chat, Completions, Embeddings
 from ..wire.messages import Messages
 from ..wire.responses import Responses
 from .exchange import Sdk
 
 # By a word in the name of one of the client's classes.
-_CLOUDS = {"Azure": "azure.ai.openai", "Bedrock": "aws.bedrock", "Vertex": "gcp.vertex_ai"}
+_CLOUDS = {"Azure": AZURE, "Bedrock": BEDROCK, "Vertex": VERTEX}
 
 _endpoints: WeakKeyDictionary[object, tuple[object, Endpoint]] = WeakKeyDictionary()
 
@@ -29,8 +30,9 @@ def _endpoint(default: str, client: Any) -> Endpoint:
 
 def _endpoint_at(default: str, client_type: type, base_url: str) -> Endpoint:
     names = [kind.__name__ for kind in client_type.__mro__]
-    provider = next((cloud for word, cloud in _CLOUDS.items() if any(word in name for name in names)), default)
+    cloud = next((cloud for word, cloud in _CLOUDS.items() if any(word in name for name in names)), None)
     parts = urlsplit(base_url)
+    provider = cloud or provider_at(parts.hostname) or default
     return Endpoint(provider, base_url, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80))
 
 
@@ -61,4 +63,5 @@ ANTHROPIC = Sdk(
     endpoint=partial(_endpoint, "anthropic"),
     request_id_header="request-id",
     prepare=_replace_own_span,
+    has_middleware=True,
 )

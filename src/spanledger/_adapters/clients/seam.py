@@ -17,13 +17,15 @@ from ..._core.faults import contained
 from ..._runtime import tree, wrapping
 from ..._runtime.patches import Patch
 from ..._runtime.wrapping import Arguments, Keywords
+from ..wire.api import Api
 from . import queued
 from .exchange import Exchange, Sdk, current, receive_poll
+from .middleware import MiddlewareExchange
 from .watch import watches
 
 _POLL = re.compile(r"/responses/([^/?]+)(/cancel)?($|\?)")
 _OBSERVING, _ATTEMPTING = contained("observe a response", decides=True), contained("record an attempt")
-_PREPARING = contained("prepare a request")
+_PREPARING, _SPLITTING = contained("prepare a request"), contained("begin a span", decides=True)
 _TRACE_CONTEXT = TraceContextTextMapPropagator()
 
 
@@ -40,6 +42,9 @@ def patches(sdk: Sdk) -> list[Patch]:
     for client in ("SyncAPIClient", "AsyncAPIClient"):
         table.append(Patch(base, f"{client}._process_response", seam.process_response))
         table.append(Patch(base, f"{client}._sleep_for_retry", _sleep_for_retry))
+    if sdk.has_middleware:  # Releases with no middleware lack these.
+        table.append(Patch(base, "SyncAPIClient._attempt_request", seam.attempt, optional=True))
+        table.append(Patch(base, "AsyncAPIClient._attempt_request", seam.attempt_async, optional=True))
     return table
 
 
@@ -64,14 +69,52 @@ class _Seam:
         finally:
             current.set(outer)  # Not `reset`, which fails when a pending task is destroyed.
 
+    def attempt(self, wrapped: Any, client: Any, args: Arguments, kwargs: Keywords) -> Any:
+        """The last place at which a request that middleware makes can be refused."""
+        exchange, to_admit = self._exchange_for(args, kwargs)
+        if exchange is None:
+            return wrapped(*args, **kwargs)
+        if to_admit:
+            exchange.admit()
+        token = current.set(exchange)
+        try:
+            return wrapped(*args, **kwargs)
+        finally:
+            current.reset(token)
+
+    async def attempt_async(self, wrapped: Any, client: Any, args: Arguments, kwargs: Keywords) -> Any:
+        (exchange, to_admit), outer = self._exchange_for(args, kwargs), current.get()
+        if exchange is None:
+            return await wrapped(*args, **kwargs)
+        if to_admit:
+            await exchange.admit_async()
+        current.set(exchange)
+        try:
+            return await wrapped(*args, **kwargs)
+        finally:
+            current.set(outer)
+
     def process_response(self, wrapped: Any, client: Any, args: Arguments, kwargs: Keywords) -> Any:
         with _OBSERVING:
             self._observe(client, kwargs["options"], kwargs["response"], kwargs["stream"])
         return wrapped(*args, **kwargs)
 
     def _open(self, client: Any, options: Any, stream: bool) -> Exchange | None:
-        api = self._sdk.routes.get(options.url.partition("?")[0]) if options.method.lower() == "post" else None
-        return None if api is None else Exchange(self._sdk, api, client, options, stream)
+        if (api := self._route(options)) is None:
+            return None
+        kind = MiddlewareExchange if self._sdk.has_middleware and getattr(client, "_middleware", None) else Exchange
+        return kind(self._sdk, api, client, options, stream)
+
+    def _route(self, options: Any) -> type[Api] | None:
+        return self._sdk.routes.get(options.url.partition("?")[0]) if options.method.lower() == "post" else None
+
+    def _exchange_for(self, args: Arguments, kwargs: Keywords) -> tuple[Exchange | None, bool]:
+        """The exchange that an HTTP request belongs to, and whether the budgets have yet to admit the request."""
+        with _SPLITTING:
+            options = args[0] if args else kwargs["options"]
+            if self._route(options) and (exchange := MiddlewareExchange.of(options)):
+                return exchange, exchange.go_on(options)
+        return None, False
 
     def _begin(self, client: Any, args: Arguments, kwargs: Keywords) -> Exchange | None:
         options, stream = args[1] if len(args) > 1 else kwargs["options"], bool(kwargs.get("stream"))
@@ -86,32 +129,26 @@ class _Seam:
         return exchange
 
     def _observe(self, client: Any, options: Any, response: Any, stream: bool) -> None:
-        exchange = current.get()
+        exchange = current.get() or (MiddlewareExchange.of(options) if self._sdk.has_middleware else None)
+        if isinstance(exchange, MiddlewareExchange) and not (self._route(options) and exchange.operation.open):
+            exchange = None
         if not 200 <= response.status_code < 300:
-            return
-        if exchange and not exchange.billed:
+            if exchange and not exchange.billed:
+                exchange.saw(response)
+        elif exchange and not exchange.billed:
             exchange.receive(response, stream)
         elif (poll := _POLL.match(options.url)) and (layer := queued.find(poll[1])):
             receive_poll(layer, self._sdk.routes["/responses"], response, stream)
-        elif tree.enabled():
-            self._observe_unannounced(exchange, client, options, response, stream)
+        elif tree.enabled() and (api := self._route(options)):
+            self._observe_unannounced(Exchange(self._sdk, api, client, options, stream), response, stream)
 
-    def _observe_unannounced(
-        self, first: Exchange | None, client: Any, options: Any, response: Any, stream: bool
-    ) -> None:
-        """Anthropic's middleware can make further billed requests, within `request` or while its stream is read."""
-        if (extra := self._open(client, options, stream)) is None:
-            return
+    def _observe_unannounced(self, extra: Exchange, response: Any, stream: bool) -> None:
+        """A billed response that no budget was asked about, as when middleware sends two requests at once."""
         extra.operation.reserve(enforce=False)
         extra.operation.go_ahead()
         extra.operation.attempts.begin()
         extra.receive(response, stream)
-        if first is None:
-            extra.end()
-        else:
-            if first.successor:
-                first.successor.end()
-            first.successor = extra
+        extra.end()
 
 
 def _must_resend(error: Exception) -> bool:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 import time
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -18,7 +18,7 @@ from ..._core.faults import contained
 from ..._core.outcome import ABANDONED, Ending
 from ..._runtime import background
 from ..._runtime.layers import CallLayer
-from ..wire.api import Api, Role
+from ..wire.api import HEADERS, Api, Role
 from ..wire.body import Body
 from .tap import Tap
 
@@ -27,24 +27,39 @@ watches: weakref.WeakKeyDictionary[Any, Watch] = weakref.WeakKeyDictionary()
 
 Finish = Callable[[Body, BaseException | None, Ending | None], None]
 
+_HEADERS = {name.encode(): name for name in HEADERS}
+_DECODE_BYTES = 1 << 14
 _ENDING, _READING = contained("end a stream", decides=True), contained("read usage")
 
 
 class Watch:
     ended = False
     parsed = False  # whether the app reads items. It can also take the bytes from under a parsed stream.
+    _answered = False  # whether the app has been given the item that finishes the answer
     _relay: weakref.ref[Any] | None = None
 
-    def __init__(self, layer: CallLayer, api: type[Api], response: Any, finish: Finish, *, hide_usage: bool) -> None:
+    def __init__(
+        self,
+        layer: CallLayer,
+        api: type[Api],
+        response: Any,
+        finish: Finish,
+        *,
+        usage_follows: bool = False,
+        hide_usage: bool = False,
+    ) -> None:
+        """`usage_follows` says that the request asked for a last chunk of usage, and `hide_usage` that we did."""
         call = layer.operation
-        self._layer, self._role, self._finish, self._hide_usage = layer, api.role, finish, hide_usage
+        self._layer, self._role, self.finish = layer, api.role, finish
+        self._usage_follows, self._hide_usage = usage_follows, hide_usage
         self._choices_left = call.request.choices
         self._held: list[Any] = []
         self._by_items = "eventstream" in response.headers.get("content-type", "")  # Bedrock's binary frames
         encoding = response.headers.get("content-encoding", "identity")
         self._encoded = encoding != "identity" and not response.is_closed
-        decode = partial(_decode, type(response), encoding) if self._encoded else None
-        self.body = Body(api, thorough=call.runtime.captures or call.request.choices > 1, decode=decode)
+        decode = _decoder(type(response), encoding) if self._encoded else None
+        thorough = call.runtime.captures or call.request.choices > 1
+        self.body = Body(api, headers_of(response), thorough=thorough, decode=decode)
         self.unread = not response.is_closed
         if self.unread:
             response.stream = Tap(response.stream, self)
@@ -56,20 +71,30 @@ class Watch:
     def relayed(self) -> bool:
         return self._relay is not None
 
+    @property
+    def reading(self) -> bool:
+        relay = self._relay and self._relay()
+        return getattr(relay, "gi_running", False) or getattr(relay, "ag_running", False)
+
     def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
+        if isinstance(error, GeneratorExit):
+            error, ending = None, ABANDONED
+        if ending is ABANDONED and self._answered:
+            ending = None
         if background.collecting():
             background.defer(partial(self.end, None, ABANDONED))
         elif not self.ended:
-            self.ended = True
-            with _ENDING:
-                if isinstance(error, GeneratorExit):
-                    error, ending = None, ABANDONED
-                self._finish(self.body, error, ending)
+            try:
+                self.ended = True
+                with _ENDING:
+                    self.finish(self.body, error, ending)
+            except BaseException as interrupt:
+                self.finish(self.body, error or interrupt, ending)  # Its reservation must still be settled.
+                raise
 
     def closed(self) -> None:
         """The client closes the response before it raises a read's error, so a running read decides for itself."""
-        relay = self._relay and self._relay()
-        if not (self.ended or getattr(relay, "gi_running", False) or getattr(relay, "ag_running", False)):
+        if not (self.ended or self.reading):
             self.stopped(None)
 
     def stopped(self, error: BaseException | None) -> None:
@@ -142,25 +167,29 @@ class Watch:
     def _pass(self, item: Any) -> list[Any]:
         """The items to hand on now.
 
-        The item that finishes the answer is held until the usage behind it has been read, since many apps, and the
-        client's own parsing helper, stop there.
+        Many apps, and the client's own parsing helper, stop at the item that finishes the answer. So that is held
+        until the usage behind it has been read, if any is due. If none is, the call ends when the app stops reading.
         """
         role, held = self._role(item), self._held
         if self._by_items:
             with _READING:
                 self.body.add_event(item.to_dict())
-        self._choices_left -= role == Role.FINISH
+        finishes = role in (Role.FINISH, Role.FINISH_WITH_USAGE)
+        self._choices_left -= finishes
         shown = [] if role == Role.USAGE and self._hide_usage else [item]
         if role == Role.TRAILER and held:
             held.append(item)
             return []
-        if role == Role.LAST or (role == Role.USAGE and held):
+        if role == Role.LAST or (role == Role.USAGE and (held or self._answered)):
             self.end()
         passed = held[:]
         held.clear()
-        if role == Role.FINISH and self._choices_left <= 0:
-            held.append(item)
-            return passed
+        if finishes and self._choices_left <= 0:
+            if role == Role.FINISH and self._usage_follows and not self._answered:
+                held.append(item)
+                return passed
+            self._answered = True
+            background.when_moved_on(partial(_end_if_alive, weakref.ref(self)))
         return passed + shown
 
     def _object(self) -> None:
@@ -168,10 +197,25 @@ class Watch:
             self._layer.raise_objection(None)
 
 
-def _decode(response_type: Any, encoding: str, data: bytes) -> bytes:
-    """As much as there is: a stream may have been left before its end."""
-    parts = []
-    with suppress(sys.modules[response_type.__module__].DecodingError):
-        for part in response_type(200, headers={"content-encoding": encoding}, content=iter([data])).iter_bytes():
-            parts.append(part)
-    return b"".join(parts)
+def headers_of(response: Any) -> dict[str, str]:
+    """The few that a reply is read from. One pass over them is quicker than a look-up for each."""
+    return {name: value.decode("latin-1") for key, value in response.headers.raw if (name := _HEADERS.get(key.lower()))}
+
+
+def _end_if_alive(reference: weakref.ref[Watch]) -> None:
+    if (watch := reference()) and not watch.reading:
+        watch.end()
+
+
+def _decoder(response_type: Any, encoding: str) -> Callable[[bytes], Iterable[bytes]]:
+    """Private to httpx, whose public way to decode a body cannot be fed a piece at a time."""
+    decoder = response_type(200, headers={"content-encoding": encoding})._get_content_decoder()
+    damaged = sys.modules[response_type.__module__].DecodingError
+
+    def decode(data: bytes) -> Iterator[bytes]:
+        with suppress(damaged):  # That is the client's to complain of.
+            for at in range(0, len(data), _DECODE_BYTES):
+                parts = decoder.decode(data[at : at + _DECODE_BYTES])
+                yield from [parts] if isinstance(parts, bytes) else parts  # httpx2 gives several
+
+    return decode

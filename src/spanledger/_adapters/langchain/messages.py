@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..._core.facts import Answers, Reply, ToolRequest, Usage
+from ..._core.finish_reasons import PAUSED, REFUSAL
+from ..wire import stated_cost
+from ..wire.api import flag_early_refusal, read_headers
 from ..wire.openai_usage import read_usage
 from ..wire.values import Json, count, field, items, table, tables, text
 
-_FINISH_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason")
+_FINISH_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason", "finishReason", "completionReason")
+_MEDIA_BLOCKS = ("image", "image_url", "audio", "video", "media")
 _TIERS = ("priority", "flex")
 _MADE_UP_IDS = ("lc_", "run-")  # LangChain's own, for a reply that came without one
 _ROLES = {"human": "user", "ai": "assistant"}
@@ -62,10 +67,14 @@ def read_message(reply: Reply, message: Any, *infos: object) -> None:
     read_metadata(reply, *infos, getattr(message, "response_metadata", None))
     if usage := table(getattr(message, "usage_metadata", None)):
         add_usage(reply, usage)
+    if text(table(getattr(message, "additional_kwargs", None)).get("refusal")):
+        _hint(reply, REFUSAL)
 
 
 def read_block(reply: Reply, block: object) -> None:
     fields = table(block)
+    if fields.get("type") == "refusal":
+        _hint(reply, REFUSAL)
     if said := text(block) or text(fields.get("text")):
         reply.text.append(said)
     elif thought := text(fields.get("reasoning")) or text(fields.get("thinking")):
@@ -76,9 +85,51 @@ def read_metadata(reply: Reply, *infos: object) -> None:
     for info in filter(None, map(table, infos)):
         reply.model = text(info.get("model_name") or info.get("model") or info.get("model_id")) or reply.model
         reply.id, reply.tier = text(info.get("id")) or reply.id, text(info.get("service_tier")) or reply.tier
-        for key in _FINISH_KEYS:
-            if reason := text(info.get(key)):
-                reply.finish_reasons = [reason]
+        reply.tier = text(table(info.get("serviceTier")).get("type")) or reply.tier  # Bedrock's
+        if table(info.get("performanceConfig")).get("latency") == "optimized":
+            reply.speed = "optimized"
+        if reasons := read_ending(reply, info):
+            reply.finish_reasons = reasons
+        for fields in (info, *(table(info.get(key)) for key in ("token_usage", "usage"))):
+            if (cost := stated_cost.in_fields(fields)) is not None:
+                reply.stated_cost = cost
+        if headers := table(info.get("headers")):
+            read_headers(reply, headers, streamed=False)
+
+
+def read_ending(reply: Reply, info: Json) -> list[str]:
+    """Returns the finish reason, if there is one, and notes whatever else says how the reply ended."""
+    _hint(reply, info.get("normalized_finish_reason"), info.get("native_finish_reason"))
+    if info.get("finish_state") == "suspended":
+        _hint(reply, PAUSED)
+    if info.get("status") in ("incomplete", "cancelled"):  # of a Response
+        _hint(reply, table(info.get("incomplete_details")).get("reason"), info["status"])
+    if table(info.get("prompt_feedback")).get("block_reason"):  # Gemini has blocked the prompt.
+        _hint(reply, REFUSAL)
+    reasons = [reason for key in _FINISH_KEYS if (reason := text(info.get(key)))]
+    return reasons[:1] or (["other"] if info.get("normalized_finish_reason") == "other" else [])
+
+
+def _hint(reply: Reply, *words: object) -> None:
+    reply.hints += tuple(word for word in words if isinstance(word, str) and word not in reply.hints)
+
+
+def units_in(message: object) -> dict[str, int]:
+    """What a message shows to have been billed beside its tokens, where its usage does not say."""
+    grounding = table(table(getattr(message, "response_metadata", None)).get("grounding_metadata"))
+    queries = {query for key in ("web_search_queries", "image_search_queries") for query in items(grounding.get(key))}
+    media = sum(block.get("type") in _MEDIA_BLOCKS for block in tables(getattr(message, "content", None)))
+    media += "audio" in table(getattr(message, "additional_kwargs", None))
+    return {unit: number for unit, number in (("searches", len(queries - {""})), ("media", media)) if number}
+
+
+def add_units(reply: Reply, units: Mapping[str, int]) -> None:
+    usage = reply.usage[0]
+    if searches := units.get("searches"):  # Before Gemini 3, a prompt pays once, however many searches it makes.
+        usage.web_searches = 1 if re.search(r"gemini-[12]\.", reply.model or "") else searches
+    if not (usage.output_audio or "output_image_tokens" in (usage.units or ())):
+        usage.add_unit("generated_media", units.get("media", 0))  # Its tokens cost more, but are not told apart.
+    flag_early_refusal(reply)
 
 
 def add_usage(reply: Reply, usage: Json) -> None:
@@ -98,20 +149,26 @@ def add_usage(reply: Reply, usage: Json) -> None:
             reasoning=known.reasoning + _detail(wrote, "reasoning"),
             input_audio=known.input_audio + _detail(read, "audio"),
             output_audio=known.output_audio + _detail(wrote, "audio"),
+            units=known.units,
         )
     ]
+    reply.usage[0].add_unit("input_image_tokens", _detail(read, "image"))
+    reply.usage[0].add_unit("output_image_tokens", _detail(wrote, "image"))
 
 
 def read_provider_usage(reply: Reply, *infos: object) -> None:
-    """The provider's own object. Text models have no other, and it alone can hold a cost that a gateway states."""
+    """The provider's own object. Text models have no other, and it alone shows some of what is billed."""
     for info in map(table, infos):
         for key in ("token_usage", "usage", "usage_metadata"):
             usage = table(info.get(key))
             if usage and not reply.usage:
                 read_usage(reply, usage)
-            elif "cost" in usage:
-                read_usage(stated := Reply(), usage)
-                reply.usage[0].stated_cost = stated.usage[0].stated_cost if stated.usage else None
+            elif usage:
+                read_usage(own := Reply(), usage)
+                reply.region = text(usage.get("inference_geo")) or reply.region
+                for part in own.usage:
+                    reply.usage[0].web_searches = part.web_searches
+                    reply.usage[0].units = part.units or reply.usage[0].units
 
 
 def _detail(details: Json, name: str) -> int:

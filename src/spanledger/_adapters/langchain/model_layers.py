@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any
 
 from ..._core.facts import Reply, Request, ToolRequest
 from ..._core.outcome import Ending
 from ..._runtime.layers import CallLayer
 from ..wire.values import table, tables, text
-from .messages import add_usage, read_block, read_message, read_metadata, read_provider_usage, tool_requests
+from .messages import (
+    add_units,
+    add_usage,
+    read_block,
+    read_ending,
+    read_message,
+    read_metadata,
+    read_provider_usage,
+    tool_requests,
+    units_in,
+)
 
 
 class ModelLayer(CallLayer):
@@ -21,6 +32,7 @@ class ModelLayer(CallLayer):
     def __init__(self, request: Request, lineage: tuple[int, ...] | None = None) -> None:
         super().__init__(request, framework=True, lineage=lineage)
         self.streams = request.stream
+        self._units: Counter[str] = Counter()
         self._requests: dict[object, ToolRequest] = {}
         if not self.owner:
             self.operation.refine(request)  # The model above only passes the call on to this one.
@@ -47,6 +59,9 @@ class ModelLayer(CallLayer):
         firsts = [choices[0] for choices in (found if message is None else found[:1]) if choices]
         for first in firsts:
             read_message(reply, first.text if message is None else message, result.llm_output, first.generation_info)
+        if len(choices := [choice for listed in found for choice in listed]) > 1:
+            reply.finish_reasons = [reason for choice in choices for reason in _reasons_of(reply, choice)]
+        self._units = sum((Counter(units_in(getattr(choice, "message", None))) for choice in choices), Counter())
         read_provider_usage(reply, result.llm_output, getattr(message, "response_metadata", None))
         if message is None and not reply.usage:
             for first in firsts:
@@ -57,6 +72,7 @@ class ModelLayer(CallLayer):
     def yielded(self, chunk: Any) -> bool:
         if not self.taken:
             read_message(self._seen(), chunk)
+            self._units.update(units_in(chunk))
             for part in tables(getattr(chunk, "tool_call_chunks", None) or getattr(chunk, "tool_calls", None)):
                 self._add_request(part)
             # Some providers send usage after this chunk, so the call stays open for an app that reads on.
@@ -71,6 +87,9 @@ class ModelLayer(CallLayer):
                 error = None
             reply.complete = error is None
             reply.final_usage = error is None or (counted and bool(reply.finish_reasons))
+            reply.tier = reply.tier or self.operation.request.tier
+            if reply.usage:
+                add_units(reply, self._units)
         if self.cache is not None and (self.taken or self.operation.read):
             self.operation.reserve(enforce=False)  # The model went past its cache without asking it.
             self.operation.go_ahead()
@@ -91,6 +110,11 @@ class ModelLayer(CallLayer):
             self._seen().tool_requests.append(request)
         given = part.get("args") or ""
         request.arguments = f"{request.arguments}{given}" if isinstance(given, str) else given
+
+
+def _reasons_of(reply: Reply, choice: Any) -> list[str]:
+    infos = choice.generation_info, getattr(getattr(choice, "message", None), "response_metadata", None)
+    return [reason for info in infos for reason in read_ending(reply, table(info))][:1]
 
 
 class EventsLayer(ModelLayer):

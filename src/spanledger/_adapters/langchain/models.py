@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from opentelemetry import context as otel_context
 
 from ..._core.facts import Endpoint, Prompt, Request
+from ..._core.providers import AZURE, BEDROCK, GEMINI, VERTEX
 from ..._runtime import places, tree
 from ..._runtime.layers import CallLayer
 from ..._runtime.patches import Patch
@@ -25,10 +26,10 @@ from .model_layers import DecisionLayer, EventsLayer, ModelLayer
 
 # LangChain's names for providers, where the conventions have another.
 _PROVIDERS = {
-    "azure": "azure.ai.openai",
-    "amazon_bedrock": "aws.bedrock",
-    "google_genai": "gcp.gemini",
-    "google_vertexai": "gcp.vertex_ai",
+    "azure": AZURE,
+    "amazon_bedrock": BEDROCK,
+    "google_genai": GEMINI,
+    "google_vertexai": VERTEX,
     "mistral": "mistral_ai",
     "xai": "x_ai",
 }
@@ -82,6 +83,18 @@ def _request(about: Mapping[str, Any], prompt: object, kwargs: Keywords, keys: d
     )
 
 
+def _locate(request: Request, model: Any, kwargs: Keywords) -> Request:
+    """Add what sets the price and is not in LangChain's account of a model: its server, profile and tier."""
+    fields, provider = vars(model), request.endpoint.provider
+    request.tier = text(kwargs.get("service_tier")) or text(fields.get("service_tier"))
+    if provider == BEDROCK:
+        request.model = text(fields.get("model_id")) or request.model
+    elif provider == GEMINI and getattr(model, "_use_vertexai", False):
+        region = text(fields.get("location")) or "global"
+        request.endpoint = Endpoint(VERTEX, None, f"{region}-aiplatform.googleapis.com".removeprefix("global-"), 443)
+    return request
+
+
 def _describe(model: Any, kwargs: Keywords) -> dict[str, Any]:
     """The model's account of itself, where no run's metadata holds it."""
     options = {name: kwargs[name] for name in ("model", "temperature", "max_tokens") if name in kwargs}
@@ -109,7 +122,7 @@ def _in_run(kind: type[ModelLayer], model: Any, prompt: object, run: object, kwa
     metadata = getattr(run, "metadata", None) or {}
     about = metadata if "ls_provider" in metadata and "ls_model_type" in metadata else _describe(model, kwargs)
     keys = keys_of(own(model), caller.config) if caller.model is model else keys_of({"metadata": metadata})
-    request = _request(about, prompt, kwargs, keys)
+    request = _locate(_request(about, prompt, kwargs, keys), model, kwargs)
     request.stream = kind is EventsLayer
     return _begin(kind, request, caller.structured, caller.lineage)
 
@@ -141,7 +154,7 @@ def _stream(model: Any, args: Arguments, kwargs: Keywords, *, is_async: bool = F
     keys = keys_of(own(model), argument(args, kwargs, 1, "config"))
     request = _request(_describe(model, kwargs), as_prompt(argument(args, kwargs, 0, "input")), kwargs, keys)
     request.stream = True
-    layer = _begin(ModelLayer, request, _STRUCTURED in kwargs)
+    layer = _begin(ModelLayer, _locate(request, model, kwargs), _STRUCTURED in kwargs)
     return gates.watch(model, layer, cache=False) if is_chat else layer
 
 

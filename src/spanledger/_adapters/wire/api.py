@@ -6,10 +6,17 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from ..._core.facts import Answers, Endpoint, Prompt, Reply, Request
+from . import stated_cost
 from .values import Json, count, number, table, text
 
 Options = dict[str, tuple[str, Callable[[object], object]]]
 """For each key of a request's body, the field of `Request` that it fills, and its reader. Later keys win."""
+
+EARLY_REFUSALS = "refusals_before_output"
+"""Anthropic bills some of these and not others. This unit has no rate, and stands for one of which we cannot tell."""
+
+HEADERS = ("x-ms-served-model", *stated_cost.HEADERS)
+"""Those that `read_headers` looks at."""
 
 
 def is_forced(choice: object) -> bool:
@@ -27,6 +34,7 @@ class Role:
     TRAILER = 2
     USAGE = 3  # nothing but usage
     LAST = 4
+    FINISH_WITH_USAGE = 5
 
 
 class Api:
@@ -81,9 +89,33 @@ class Api:
     def reply(self) -> Reply:
         return self._reply
 
+    def _read_cost(self, fields: Json) -> None:
+        if (cost := stated_cost.in_fields(fields)) is not None:
+            self._reply.stated_cost = cost
+
+    def _hint(self, word: object) -> None:
+        if isinstance(word, str) and word not in self._reply.hints:
+            self._reply.hints += (word,)
+
     def _read_identity(self, body: Json) -> None:
         reply = self._reply
         reply.id = reply.id or text(body.get("id"))
         reply.model = text(body.get("model")) or reply.model
+        if "cost" in body:
+            self._read_cost(body)
         if "service_tier" in body:
             reply.tier = text(body["service_tier"]) or reply.tier
+
+
+def read_headers(reply: Reply, headers: Json, *, streamed: bool) -> None:
+    """Azure's Responses repeat the deployment's name where the model's should be, and name the model in a header."""
+    reply.model = text(headers.get("x-ms-served-model")) or reply.model
+    if reply.stated_cost is None and not streamed:
+        reply.stated_cost = stated_cost.in_headers(headers)
+
+
+def flag_early_refusal(reply: Reply) -> None:
+    """For a format that does not pass on the category of a refusal by Claude."""
+    silent = reply.usage and not reply.usage[0].output and "claude" in (reply.model or "")
+    if silent and {"refusal", "content_filter", "content_filtered"} & {*reply.finish_reasons, *reply.hints}:
+        reply.usage[0].add_unit(EARLY_REFUSALS)

@@ -1,15 +1,16 @@
-"""Reads a response's bytes. They are only kept as they arrive, and read when the reply is asked for."""
+"""Reads a response's bytes. Up to a size they are only kept as they arrive, and read when the reply is asked for."""
 
 from __future__ import annotations
 
 import copy
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from ..._core.facts import Reply
 from ..._core.faults import contained
-from .api import Api
+from .api import Api, read_headers
+from .large_json import Pruner
 from .values import Json, table
 
 FOLD_BYTES = 1 << 20
@@ -19,15 +20,23 @@ _FOLDING = contained("read usage", decides=True)
 
 
 class Body:
+    _folded: Api | None = None  # has read the events that were let go
+    _pruner: Pruner | None = None  # has what matters of the JSON that was let go
+    _reply: Reply | None = None
+
     def __init__(
-        self, api: type[Api], data: bytes = b"", thorough: bool = True, decode: Callable[[bytes], bytes] | None = None
+        self,
+        api: type[Api],
+        headers: Json | None = None,
+        *,
+        thorough: bool = True,
+        decode: Callable[[bytes], Iterable[bytes]] | None = None,
     ) -> None:
         """`thorough` reads every event. Otherwise plain text is skipped, unless it is needed for an estimate."""
-        self._api, self._thorough, self._decode = api, thorough, decode
-        self._chunks = [data]
+        self._api, self._headers, self._thorough, self._decode = api, headers, thorough, decode
+        self._chunks: list[bytes] = []  # as they arrived
+        self._decoded = b""
         self._room = FOLD_BYTES
-        self._folded: Api | None = None  # has read the bytes that were let go
-        self._reply: Reply | None = None
 
     def add(self, chunk: bytes) -> None:
         self._chunks.append(chunk)
@@ -35,7 +44,7 @@ class Body:
         self._room -= len(chunk)
         if self._room < 0:
             with _FOLDING:
-                self._fold()
+                self._take_in()
 
     def add_event(self, event: Json) -> None:
         """For a stream whose bytes are not server-sent events."""
@@ -44,16 +53,24 @@ class Body:
 
     def reply(self) -> Reply:
         if self._reply is None:
-            data = b"".join(self._chunks)
-            self._reply = self._read(self._decode(data) if self._decode and data else data)
+            self._take_in()
+            data = self._decoded
+            whole = self._pruner is not None or (self._folded is None and _JSON.match(data) is not None)
+            self._reply = self._read_json(data) if whole else self._read_stream(data)
+            if self._headers:
+                read_headers(self._reply, self._headers, streamed=not whole)
         return self._reply
 
-    def _read(self, data: bytes) -> Reply:
-        if self._folded is None and _JSON.match(data):
-            reader = self._api()
-            if body := parse(data):
-                reader.read_body(body)
-            return reader.reply()
+    def _read_json(self, data: bytes) -> Reply:
+        if self._pruner:
+            self._pruner.feed(data)
+            self._decoded = b""
+        reader = self._api()
+        if body := parse(self._pruner.text() if self._pruner else data):
+            reader.read_body(body)
+        return reader.reply()
+
+    def _read_stream(self, data: bytes) -> Reply:
         if not self._thorough:
             reply = self._read_events(self._skim(data)).reply()
             if reply.final_usage and reply.finish_reasons:
@@ -80,14 +97,23 @@ class Body:
                 reader.read_event(payload)
         return reader
 
+    def _take_in(self) -> None:
+        """Decode what has arrived, a piece at a time, so that a large body never stands in memory."""
+        data, self._chunks, self._room = b"".join(self._chunks), [], FOLD_BYTES
+        for part in self._decode(data) if self._decode and data else (data,):
+            for at in range(0, len(part), FOLD_BYTES):
+                self._decoded += part[at : at + FOLD_BYTES]
+                if len(self._decoded) >= FOLD_BYTES:
+                    self._fold()
+
     def _fold(self) -> None:
-        """Keeps the memory of a very long stream small."""
-        data = b"".join(self._chunks)
-        self._chunks, self._room = [data], max(FOLD_BYTES, len(data))
-        if self._decode is None and (self._folded or not _JSON.match(data)):
-            whole, rest = cut_at_event(data)
+        if self._pruner or (self._folded is None and _JSON.match(self._decoded)):
+            self._pruner = self._pruner or Pruner()
+            self._pruner.feed(self._decoded)
+            self._decoded = b""
+        else:
+            whole, self._decoded = cut_at_event(self._decoded)
             self._folded = self._read_events(split_events(whole), self._folded or self._api())
-            self._chunks, self._room = [rest], max(FOLD_BYTES, len(rest))
 
 
 def split_events(data: bytes, most: int = -1) -> list[bytes]:
@@ -106,7 +132,7 @@ def data_of(event: bytes) -> bytes:
     return b"\n".join([line[5:] for line in event.split(b"\n") if line.startswith(b"data:")]).lstrip()
 
 
-def parse(data: bytes) -> Json:
+def parse(data: bytes | str) -> Json:
     """Empty for a body that was cut short or is not JSON, which is the client's to complain of."""
     try:
         return table(json.loads(data))

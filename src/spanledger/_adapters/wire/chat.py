@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, ClassVar
 
 from ..._core.facts import EMBEDDINGS, Answers, Endpoint, Reply, Request, ToolRequest
-from .api import Api, Role
-from .openai_usage import read_usage
+from ..._core.finish_reasons import REFUSAL
+from .api import Api, Role, flag_early_refusal
+from .openai_usage import PREVIEW_SEARCHES, read_usage
 from .values import Json, count, field, items, overwrite, table, tables, text
+
+_SEARCH_MODEL = re.compile(r"gpt-.*-search-(preview|api)")  # It searches once in each call, for a fee.
 
 
 def _positive(value: object) -> int | None:
@@ -38,9 +42,13 @@ class Chat(Api):
     @staticmethod
     def role(item: Any) -> int:
         try:
-            return Role.FINISH if item.choices[0].finish_reason else Role.BODY
+            if not item.choices[0].finish_reason:
+                return Role.BODY
         except (AttributeError, LookupError, TypeError):
             return Role.USAGE if field(item, "usage") else Role.TRAILER
+        places = (item, item.choices[0], field(item, "x_groq"))
+        counted = any(field(field(place, "usage"), "completion_tokens") for place in places)
+        return Role.FINISH_WITH_USAGE if counted else Role.FINISH
 
     def read_body(self, body: Json) -> None:
         self.read_event(body)
@@ -77,6 +85,12 @@ class Chat(Api):
             reply.error = "provider_error"
         read_usage(reply, self._usage)
         reply.final_usage &= reply.complete
+        flag_early_refusal(reply)
+        if reply.usage and (search := _SEARCH_MODEL.search(reply.model or "")):
+            usage = reply.usage[0]
+            usage.web_searches = usage.web_searches or 1
+            if search[1] == "preview":
+                usage.add_unit(PREVIEW_SEARCHES)
         return reply
 
     def _read_choice(self, choice: Json) -> None:
@@ -85,6 +99,13 @@ class Chat(Api):
         if "usage" in choice:
             overwrite(self._usage, table(choice["usage"]))
         message = table(choice.get("message") or choice.get("delta"))
+        if text(message.get("refusal")):
+            self._hint(REFUSAL)
+        if "provider_metadata" in message:
+            self._read_cost(message)
+        if self._finishes[index]:  # A gateway may give the model's own reason too.
+            self._hint(choice.get("native_finish_reason"))
+            self._hint(table(choice.get("provider_specific_fields")).get("native_finish_reason"))
         if isinstance(words := message.get("content") or message.get("refusal") or choice.get("text"), str):
             self._reply.text.append(words)
         if isinstance(thought := message.get("reasoning_content") or message.get("reasoning"), str):

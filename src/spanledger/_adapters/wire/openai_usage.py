@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from ..._core.facts import PICO, Reply, Usage
-from .values import Json, count, number, table
+from ..._core.facts import Reply, Usage
+from . import stated_cost
+from .values import Json, count, table
+
+PREVIEW_SEARCHES = "preview_web_searches"
+"""The preview of web search costs more on GPT-4 models than the one rate that the list has for a search."""
 
 _OPENAI_KEYS = {"total_tokens"} | {
     f"{part}_tokens{more}" for part in ("prompt", "completion", "input", "output") for more in ("", "_details")
 }
 _CACHE_HIT_KEYS = ("prompt_cache_hit_tokens", "cached_tokens", "cache_read_input_tokens", "num_cached_tokens")
+_SHORT_LIFETIMES = ("ttl_5m_tokens", "ttl_30m_tokens")  # which the plain rate for cache writes is for
 
 
 def _first(usage: Json, *names: str) -> int:
@@ -32,6 +37,8 @@ def read_usage(reply: Reply, usage: Json, *, output_expected: bool = True) -> No
             written = max(0, total - given)
     elif total is not None and written is not None:
         given = max(0, total - written)
+    if not _OPENAI_KEYS.issuperset(usage) and (cost := stated_cost.in_fields(usage)) is not None:
+        reply.stated_cost = cost
     if given is not None or written is not None:
         reply.usage = [_with_details(given or 0, written or 0, usage)]
         reply.final_usage = stated and given is not None and written is not None
@@ -51,13 +58,25 @@ def _with_details(given: int, written: int, usage: Json) -> Usage:
         reasoning=count(wrote.get("reasoning_tokens")) or _first(usage, "reasoning_tokens"),
         input_audio=_first(read, "audio_tokens"),
         output_audio=_first(wrote, "audio_tokens"),
-        stated_cost=_stated_cost(usage) if "cost" in usage else None,
+        cache_write_1h=_first(table(read.get("cache_write_tokens_details")), "ttl_1h_tokens")
+        or _first(table(read.get("cache_creation_token_details")), "ephemeral_1h_input_tokens"),
+        web_searches=_first(table(usage.get("server_tool_use")), "web_search_requests")
+        or _first(read, "web_search_requests")
+        or _first(usage, "num_search_queries"),
+        units=_units(given, written, read, wrote, usage) or None,
     )
 
 
-def _stated_cost(usage: Json) -> int | None:
-    cost = number(table(usage["cost"]).get("total_cost", usage["cost"]))
-    if cost is not None and usage.get("is_byok") is True:
-        # With the user's own provider key, OpenRouter's `cost` is its fee alone.
-        cost += number(table(usage.get("cost_details")).get("upstream_inference_cost")) or 0
-    return None if cost is None else round(cost * PICO)
+def _units(given: int, written: int, read: Json, wrote: Json, usage: Json) -> dict[str, int]:
+    units = {
+        "input_image_tokens": min(_first(read, "image_tokens"), given),
+        "input_video_tokens": min(_first(read, "video_tokens"), given),
+        "output_image_tokens": min(_first(wrote, "image_tokens"), written),
+        "output_video_tokens": min(_first(wrote, "video_tokens"), written),
+        "output_citation_tokens": _first(usage, "citation_tokens"),
+        "search_sources": _first(usage, "num_sources_used"),
+    }
+    for lifetime, tokens in table(read.get("cache_write_tokens_details")).items():
+        if lifetime not in (*_SHORT_LIFETIMES, "ttl_1h_tokens"):
+            units[f"cache_write_{lifetime.removeprefix('ttl_')[:40]}"] = count(tokens) or 0
+    return {unit: amount for unit, amount in units.items() if amount}

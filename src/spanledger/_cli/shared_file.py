@@ -1,0 +1,49 @@
+"""A file that several processes append to, also after they have given up root."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+
+class SharedFile:
+    """It is opened for each write, so that it can be rotated and the app sees no descriptor of ours. Only a process
+    that begins as root keeps one, for the time when it may no longer open the file.
+    """
+
+    def __init__(self, path: str | Path, instead: SharedFile | None = None) -> None:
+        """`instead` takes what this process may not write at all."""
+        self._path, self._instead = path, instead
+        self._kept: tuple[int, os.stat_result] | None = None
+        if is_root():
+            with suppress(OSError):
+                descriptor = os.open(path, os.O_WRONLY | os.O_APPEND)
+                self._kept = descriptor, os.fstat(descriptor)
+
+    def append(self, data: bytes) -> None:
+        """In one unbuffered write, so that lines from several processes do not mix."""
+        try:
+            with open(self._path, "ab", buffering=0) as file:
+                written = file.write(data)
+        except (PermissionError, FileNotFoundError):
+            if (descriptor := self._descriptor()) is not None:
+                written = os.write(descriptor, data)
+            elif self._instead:
+                return self._instead.append(data)
+            else:
+                raise
+        if written < len(data):
+            raise OSError("the disk is full")
+        return None
+
+    def _descriptor(self) -> int | None:
+        """A daemon closes every descriptor, and the number may then stand for a file of the app's."""
+        with suppress(OSError):
+            if self._kept and os.path.samestat(os.fstat(self._kept[0]), self._kept[1]):
+                return self._kept[0]
+        return None
+
+
+def is_root() -> bool:
+    return hasattr(os, "geteuid") and os.geteuid() == 0

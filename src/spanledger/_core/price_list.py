@@ -1,0 +1,140 @@
+"""Finds a model's rates in genai-prices, for the place that served it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from decimal import Decimal
+from importlib import metadata
+from typing import Any, NamedTuple
+
+from .facts import Endpoint
+from .faults import faults, log, warn_once
+from .interrupts import is_interrupt
+from .providers import AZURE, BEDROCK, VERTEX, provider_at
+
+Steps = Sequence[tuple[int, Decimal]]
+"""A rate in dollars: what it is once the input is longer than so many tokens, from -1 upwards."""
+
+_LIST_IDS = {AZURE: "azure", "azure.ai.inference": "azure", "mistral_ai": "mistral", "x_ai": "x-ai"}
+_SELF_HOSTED = ("ollama", "llamacpp")
+_PROTOCOLS = ("openai", "anthropic")  # Many servers speak these, so the client's name does not say who sends the bill.
+# Wherever these makers' models are served, the maker is paid. Any other model can run on anyone's machine.
+_CLOSED_MAKERS = ("openai", "anthropic", "google", "x-ai", "meta", "cursor", "typesafe", "voyageai")
+_OPEN_WEIGHTS = re.compile(r"gpt-oss|gemma|llama|deepseek|qwen|glm|kimi|distill|gguf")
+_STANDARD = (None, "default", "auto", "standard", "on_demand")
+
+_REGIONAL = Decimal("1.1")
+# The models that came before their provider began to charge more for a regional endpoint.
+_NO_PREMIUM = re.compile(
+    r"text-embedding|o[134]|(ft:)?gpt-([34]|5(\.[1-3])?($|-))"
+    r"|gemini-[12]|claude-(3|(opus|sonnet)-4(-[01])?($|[-@]20))"
+)
+
+
+class Served(NamedTuple):
+    """What a reply says of how it was served."""
+
+    tier: str | None = None
+    speed: str | None = None
+    region: str | None = None
+
+
+class Listing(NamedTuple):
+    provider: str
+    rates: dict[str, Steps]
+    premium: Decimal  # on the token rates
+    certain: bool  # false if these are the nearest rates that the list has, and not known to be the ones billed
+
+
+def find(endpoint: Endpoint, names: Sequence[str], requested: str | None, served: Served, at: float) -> Listing | None:
+    """`names` are the served model's, in lower case. Any release of genai-prices may be installed."""
+    try:
+        return _find(endpoint, names, requested or "", served, datetime.fromtimestamp(at, UTC))
+    except Exception as error:
+        if is_interrupt(error):
+            raise
+        faults["read the price list"] += 1
+        warn_once("price list", "%s", _unreadable(error))
+        log.debug("spanledger: could not read the price list", exc_info=error)
+        return None
+
+
+def describe() -> str:
+    """The installed list, or why it cannot be used."""
+    try:
+        if _find(Endpoint("openai"), ["gpt-4o"], "", Served(), datetime.now(UTC)) is None:
+            raise LookupError("gpt-4o")
+    except Exception as error:
+        return _unreadable(error)
+    return f"genai-prices {metadata.version('genai-prices')}"
+
+
+def _unreadable(error: Exception) -> str:
+    return (
+        f"cannot read the price list of the installed genai-prices ({type(error).__name__}). Calls without a stated "
+        "cost or an own price are unpriced, and cost_usd limits do not count them. Upgrade spanledger, or install "
+        "'genai-prices==0.4.*'."
+    )
+
+
+def _find(endpoint: Endpoint, names: Sequence[str], requested: str, served: Served, at: datetime) -> Listing | None:
+    if endpoint.provider == BEDROCK and requested:
+        # Only the request names the inference profile, which sets the price. A router's request names no model.
+        names = [requested.lower(), *names]
+    for provider, model, certain in _candidates(endpoint, names):
+        context = {"service_tier": served.tier, "speed": served.speed}
+        context = {key: value for key, value in context.items() if value not in _STANDARD}
+        if context.get("service_tier") == "batch":
+            context["processing"] = context.pop("service_tier")
+        variants = [variant.when.items() for variant in model.price_variants or ()]
+        certain &= all(any(wanted in variant for variant in variants) for wanted in context.items())
+        premium = _premium(endpoint, model.id, requested, served.region)
+        price = model.get_prices(at, {"service_tier": served.tier or "", **context})
+        rates = {name: _steps(rate) for name, rate in vars(price).items() if rate is not None and name[0] != "_"}
+        return Listing(provider, rates, premium or Decimal(1), certain and premium is not None)
+    return None
+
+
+def _candidates(endpoint: Endpoint, names: Sequence[str]) -> Iterator[tuple[str, Any, bool]]:
+    """The model at whoever sends the bill. Failing that, a closed model at its maker's."""
+    # The snapshot's own look-ups are left aside: they remember every name that they are asked for.
+    from genai_prices.data_snapshot import find_provider_by_id, get_snapshot
+
+    if endpoint.provider in _SELF_HOSTED:
+        return
+    providers = get_snapshot().providers
+    named = find_provider_by_id(providers, _LIST_IDS.get(endpoint.provider, endpoint.provider))
+    sellers = [provider for provider in providers if endpoint.url and re.match(provider.api_pattern, endpoint.url)]
+    if named and (endpoint.provider not in _PROTOCOLS or provider_at(endpoint.host) == endpoint.provider):
+        sellers.append(named)
+    makers = [named, *(p for p in providers if p.model_match and p.model_match.is_match(names[-1]))]
+    closed = [] if _OPEN_WEIGHTS.search(names[-1]) else [p for p in makers if p and p.id in _CLOSED_MAKERS]
+    for provider in (*sellers, *closed):
+        for name in names:
+            if model := provider.find_model(name, all_providers=providers):
+                yield provider.id, model, not sellers or provider in sellers
+
+
+def _premium(endpoint: Endpoint, model: str, requested: str, region: str | None) -> Decimal | None:
+    """What keeping the work in one region multiplies the token rates by, if we know. The list has no such prices."""
+    host = endpoint.host or ""
+    if endpoint.provider == BEDROCK:
+        hidden = "application-inference-profile" in requested or "us-gov" in f"{requested} {host}"
+        return None if hidden else Decimal(1)
+    if region not in (None, "global", "not_available"):
+        return _REGIONAL if region == "us" else None
+    if host.endswith(".api.openai.com"):
+        if host.startswith("gov."):
+            return None
+        return Decimal(1) if _NO_PREMIUM.match(model) else _REGIONAL
+    if provider_at(host) == VERTEX and host != "aiplatform.googleapis.com" and not _NO_PREMIUM.match(model):
+        return _REGIONAL if model.startswith("claude") else None
+    return Decimal(1)
+
+
+def _steps(rate: Any) -> Steps:
+    if hasattr(rate, "tiers"):
+        return [(-1, Decimal(rate.base)), *((tier.start, Decimal(tier.price)) for tier in rate.tiers)]
+    return [(-1, Decimal(rate))]

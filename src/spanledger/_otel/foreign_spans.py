@@ -1,0 +1,124 @@
+"""Reads another instrumentor's model-call span, and tells whether it is a second record of one of our calls."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from . import names
+
+# The conventions' names, their older spellings, and OpenInference's.
+_INPUT = (names.INPUT_TOKENS, "gen_ai.usage.prompt_tokens", "llm.token_count.prompt")
+_OUTPUT = (names.OUTPUT_TOKENS, "gen_ai.usage.completion_tokens", "llm.token_count.completion")
+_TOTAL = ("gen_ai.usage.total_tokens", "llm.usage.total_tokens", "llm.token_count.total")
+_CACHE_READ = (
+    names.CACHE_READ_TOKENS,
+    "gen_ai.usage.cache_read_input_tokens",
+    "llm.token_count.prompt_details.cache_read",
+)
+_CACHE_WRITE = (
+    names.CACHE_WRITE_TOKENS,
+    "gen_ai.usage.cache_creation.input_tokens",
+    "gen_ai.usage.cache_creation_input_tokens",
+    "gen_ai.usage.cache_write_input_tokens",
+    "llm.token_count.prompt_details.cache_write",
+)
+_COST = ("gen_ai.usage.cost", "llm.cost.total")
+_PROVIDER = (names.PROVIDER, "gen_ai.system", "llm.provider", "llm.system")
+_OPERATION = (names.OPERATION, "openinference.span.kind")
+_SERVED_MODEL = (names.RESPONSE_MODEL, "llm.model_name", "embedding.model_name")
+CALLS = ("chat", "text_completion", "generate_content", "embeddings", "LLM", "EMBEDDING")
+_NOT_CALLS = ("invoke_agent", "invoke_workflow", "create_agent", "execute_tool", "AGENT", "CHAIN", "TOOL")
+_MADE_UP_IDS = ("lc_", "run-")  # LangChain's own
+_MAX_COUNT = 2**63
+
+
+class ForeignCall(NamedTuple):
+    """`None` stands for what the span does not say."""
+
+    embedding: bool
+    provider: str | None
+    requested: str | None
+    served: str | None
+    response_id: str | None
+    input: int | None
+    output: int | None
+    cache_read: int
+    cache_write: int
+    cost_usd: float | None
+
+    @property
+    def has_usage(self) -> bool:
+        return self.input is not None or bool(self.output)
+
+
+class OurCall(NamedTuple):
+    """The counts are `None` unless the provider reported them."""
+
+    models: tuple[str | None, ...]
+    response_id: str | None
+    input: int | None = None
+    output: int | None = None
+
+
+def read(attributes: Mapping[str, object], *, failed: bool) -> ForeignCall | None:
+    """`None` unless it is a model call that may have been billed."""
+    operation = _text(attributes, _OPERATION)
+    given, written = _count(attributes, _INPUT), _count(attributes, _OUTPUT)
+    if operation in _NOT_CALLS or (given is None and written is None and (failed or operation not in CALLS)):
+        return None
+    requested, served = _text(attributes, (names.REQUEST_MODEL,)), _text(attributes, _SERVED_MODEL)
+    if given is None and written is None and not (requested or served):
+        return None
+    embedding = "embedding" in (operation or "").lower()
+    if (total := _count(attributes, _TOTAL)) is not None and (given is None) != (written is None):
+        given, written = (max(0, total - (written or 0)), written) if given is None else (given, max(0, total - given))
+    cache_read, cache_write = _count(attributes, _CACHE_READ) or 0, _count(attributes, _CACHE_WRITE) or 0
+    if given is not None and cache_read + cache_write > given:  # It counts as Anthropic does, without the cache.
+        given += cache_read + cache_write
+    return ForeignCall(
+        embedding,
+        _text(attributes, _PROVIDER),
+        requested,
+        served,
+        _text(attributes, (names.RESPONSE_ID,)),
+        given,
+        0 if embedding and written is None else written,
+        cache_read,
+        cache_write,
+        _number(attributes, _COST),
+    )
+
+
+def same_call(theirs: ForeignCall, ours: OurCall) -> bool:
+    """For two records whose times overlap. The instrumentor's name is no evidence of what it has traced."""
+    if theirs.response_id and ours.response_id and not theirs.response_id.startswith(_MADE_UP_IDS):
+        return theirs.response_id == ours.response_id
+    their_models = [model.lower() for model in (theirs.requested, theirs.served) if model]
+    our_models = [model.lower() for model in ours.models if model]
+    if their_models and our_models and not any(a in b or b in a for a in their_models for b in our_models):
+        return False
+    if ours.input is None or not theirs.has_usage:
+        return bool(their_models and our_models)
+    return theirs.input == ours.input or (bool(theirs.output) and theirs.output == ours.output)
+
+
+def _text(attributes: Mapping[str, object], keys: tuple[str, ...]) -> str | None:
+    for key in keys:
+        if isinstance(value := attributes.get(key), str) and value:
+            return value
+    return None
+
+
+def _number(attributes: Mapping[str, object], keys: tuple[str, ...]) -> float | None:
+    for key in keys:
+        value = attributes.get(key)
+        if isinstance(value, str) and value.replace(".", "", 1).isdecimal():
+            value = float(value)
+        if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < _MAX_COUNT:
+            return value
+    return None
+
+
+def _count(attributes: Mapping[str, object], keys: tuple[str, ...]) -> int | None:
+    return None if (found := _number(attributes, keys)) is None else int(found)
