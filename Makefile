@@ -7,7 +7,7 @@ BIN := .venv/bin
 demo: .venv/demo.installed
 	@$(BIN)/spanledger run --budget model_calls=4 $(BIN)/python examples/demo.py $(ARGS)
 
-test: .venv/test.installed
+test: .venv/test.installed .venv/integrations.installed
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --ignore=tests/stack $(ARGS)
 
 lint: .venv/test.installed .venv/lint.installed

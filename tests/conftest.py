@@ -14,14 +14,17 @@ from spanledger._adapters.clients import exchange
 from spanledger._core import faults
 from spanledger._runtime import lifecycle, state
 
+SETTINGS = ("SPANLEDGER_", "OTEL_", "OPENAI_", "ANTHROPIC_", "AZURE_", "AWS_", "GOOGLE_", "LANGSMITH_", "LANGCHAIN_")
+
 
 @pytest.fixture(autouse=True)
 def clean_environment(monkeypatch):
     """No test takes a setting, a key or an address from whoever runs it."""
     for name in os.environ:
-        if name.startswith(("SPANLEDGER_", "OTEL_", "OPENAI_", "ANTHROPIC_", "AZURE_", "LANGSMITH_", "LANGCHAIN_")):
+        if name.startswith(SETTINGS):
             monkeypatch.delenv(name)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,7 @@ import importlib
 import json
 
 import pytest
-from calling import MESSAGES, QUESTION, done, drained, each_api
+from calling import MESSAGES, QUESTION, SCHEMA, done, drained, each_api
 from scripted_provider import Reply
 
 import spanledger
@@ -64,3 +64,30 @@ def test_content_can_go_in_events_alone(api, traces, monkeypatch):
     assert QUESTION in str(event.attributes["gen_ai.input.messages"])
     assert event.span_id == traces.one("model_call").raw.context.span_id
     assert QUESTION not in traces.one("model_call").raw.to_json()
+
+
+@each_api()
+async def test_tool_definitions_follow_the_conventions_schema(api, provider, traces, monkeypatch):
+    monkeypatch.setenv(SETTING, "span_only")
+    traces.instrument()
+    remote = {"type": "mcp", "server_label": "shop", "authorization": "a private key"}
+    await done(api.resource.create(**api.arguments(), tools=[api.tool("search"), remote]))
+    assert json.loads(traces.one("model_call")["gen_ai.tool.definitions"]) == [
+        {"type": "function", "name": "search", "description": None, "parameters": SCHEMA},
+        {"type": "mcp", "name": "shop"},
+    ]
+
+
+@pytest.mark.parametrize("value", ["true", " TRUE ", "1"])
+async def test_true_warns_and_captures_nothing(value, api, provider, traces, monkeypatch, caplog):
+    monkeypatch.setenv(SETTING, value)
+    traces.instrument()
+    await converse(api, provider)
+    assert "private" not in "".join(span.raw.to_json() for span in traces.spans)
+    assert caplog.text.count("does not say where to put content") == 1
+
+
+def test_temperature_and_top_p_are_doubles(api, traces):
+    api.create(temperature=0, top_p=1)
+    call = traces.one("model_call")
+    assert [repr(call[f"gen_ai.request.{name}"]) for name in ("temperature", "top_p")] == ["0.0", "1.0"]

@@ -1,5 +1,7 @@
 """Each of our steps is broken in turn. The app is not affected, and the fault is counted and logged once."""
 
+import contextlib
+
 import pytest
 from calling import Chat, Messages, done, drained, each_api
 from opentelemetry.sdk.trace import SpanProcessor
@@ -7,6 +9,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor, SpanExporter
 from scripted_provider import Reply
 
 import spanledger
+from spanledger._runtime import state
 
 STEPS = {
     "read a request": "spanledger._adapters.wire.api.text",
@@ -56,6 +59,55 @@ async def test_a_broken_step_costs_the_app_nothing(step, api, provider, traces, 
     assert counted
     assert sorted(warning.split("could not ")[1].split(" (")[0] for warning in warnings) == sorted(counted)
     assert "private" not in str(warnings)
+    swallowed_faults.clear()
+
+
+OUTCOME_STEPS = {
+    "decide a call": "spanledger._runtime.calls.ModelCall._decide",
+    "decide a turn": "spanledger._runtime.turns.Turn._decide",
+    "read a finish reason": "spanledger._core.finish_reasons.ending_of",
+    "observe a response": "spanledger._adapters.clients.exchange.Exchange.receive",
+    "end a layer": "spanledger._adapters.clients.exchange.Exchange.end",
+    "make an entry": "spanledger._runtime.calls.ModelCall._make_entry",
+    "add to the totals": "spanledger._runtime.calls.ModelCall._record",
+    "sum the spend": "spanledger._runtime.billing.spent",
+}
+
+
+@pytest.mark.parametrize("step", STEPS | OUTCOME_STEPS)
+def test_after_a_fault_nothing_is_completed_or_exact_by_accident_or_left_reserved(
+    step, api, provider, traces, swallowed_faults, monkeypatch
+):
+    budget = spanledger.Budget(name="all", tokens=10**6, per="all", action="stop")
+    traces.instrument(budgets=[budget])
+    provider.play(Reply(truncated=True))
+    with monkeypatch.context() as patch:
+        patch.setattr((STEPS | OUTCOME_STEPS)[step], broken)
+        with spanledger.turn() as cut_short:
+            api.create(max_tokens=500)
+        with contextlib.suppress(KeyError), spanledger.turn() as raised:
+            api.create(max_tokens=500)
+            raise KeyError
+
+    assert (cut_short.report.outcome, raised.report.outcome) == ("incomplete", "failed")
+    for turn, billed in zip((cut_short, raised), provider.bill, strict=True):
+        assert not turn.report.usage.exact or turn.report.usage.input_tokens == billed.input
+    tally = state.current().store.tally(budget, None)
+    assert not any(tally.held)
+    if step not in ("read a request", "find budgets", "open the store", "reserve"):  # These reserve nothing.
+        assert tally.used[1] > 0
+    assert swallowed_faults
+    swallowed_faults.clear()
+
+
+def test_a_fault_that_cannot_hide_an_outcome_flags_the_totals_and_raises_no_alarm(
+    api, traces, swallowed_faults, monkeypatch
+):
+    monkeypatch.setattr(STEPS["price"], broken)
+    with spanledger.turn():
+        api.create()
+    turn = traces.one("turn")
+    assert (turn["outcome"], turn["total.exact"], turn["total.faulted"]) == ("completed", False, True)
     swallowed_faults.clear()
 
 

@@ -1,6 +1,8 @@
 """What a stop budget reserves. tests/real_model holds the same estimate against a real tokenizer."""
 
+import base64
 import json
+import random
 
 import pytest
 from budget_apps import HELLO, TOOLS, ask, tool_loop
@@ -69,3 +71,41 @@ def test_an_image_is_not_measured_by_its_base64_text(client, reserved):
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A1" * 100_000}}
     ask(client, messages=[*HELLO, {"role": "user", "content": [image]}])
     assert 800 < reserved[0][0] < 820
+
+
+ENCODED = base64.b64encode(random.Random(0).randbytes(150_000)).decode()
+
+
+@pytest.mark.parametrize(
+    "item",
+    [
+        {"type": "computer_call_output", "output": {"type": "screen", "image_url": f"data:image/png;base64,{ENCODED}"}},
+        {"type": "image_generation_call", "result": ENCODED},
+        {"role": "user", "content": [{"inline_data": {"mime_type": "video/mp4", "data": ENCODED}}]},
+        {"role": "user", "content": "", "images": [base64.encodebytes(base64.b64decode(ENCODED)).decode()]},
+    ],
+)
+def test_media_is_known_by_its_encoding_in_any_block(item, client, reserved):
+    client.responses.create(model="gpt-4o", input=[item])
+    assert 800 < reserved[0][0] < 820
+
+
+def test_base64_that_is_sent_as_text_is_measured_as_text(client, reserved):
+    ask(client, messages=[{"role": "user", "content": ENCODED}])
+    assert reserved[0][0] > 50_000
+
+
+PDF = {"role": "user", "content": [{"type": "file", "file": {"file_id": "file-1"}}]}
+
+
+@pytest.mark.parametrize(("first", "billed"), [(PDF, 40_000), (PDF, 3000), (HELLO[0], 40_000)])
+def test_what_the_provider_added_to_one_prompt_counts_only_for_those_that_go_on_from_it(
+    first, billed, provider, client, reserved
+):
+    system, text = {"role": "system", "content": "Help."}, {"role": "user", "content": "some plain words " * 300}
+    provider.script = lambda asked: Reply(input=billed * (first in asked.messages) + 1100 * (text in asked.messages))
+    for messages in ([system, first], [system, first, text], [system, text]):
+        ask(client, messages=messages)
+    _, going_on, unrelated = (given for given, _ in reserved)
+    assert going_on == pytest.approx(billed + 1100, abs=50)
+    assert unrelated == pytest.approx(1100, abs=50)

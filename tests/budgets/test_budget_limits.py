@@ -7,7 +7,7 @@ import threading
 import anthropic
 import openai
 import pytest
-from budget_apps import HELLO, QUESTION, agent, alerts, ask, in_flight, in_threads, tool_loop, warnings
+from budget_apps import HELLO, QUESTION, agent, alerts, ask, goes_through, in_flight, in_threads, tool_loop, warnings
 from budget_redis import DEADLINE_S, until
 from opentelemetry.sdk.trace.sampling import ALWAYS_OFF, ParentBased
 from scripted_provider import Reply, agent_script
@@ -290,3 +290,15 @@ def test_an_own_price_makes_a_model_count_and_zero_makes_it_free(provider, clien
         ask(client, model="in-house")
         ask(client, model="free")
     assert (turn.report.budgets[0].used, warnings(caplog)) == (0.003, [])
+
+
+def test_a_free_model_passes_a_spent_cost_limit_and_no_other_does(limit, provider, client):
+    limit(Budget(per="all", cost_usd=0.002, action="stop"), prices={"house": {"input_mtok": 0, "output_mtok": 0}})
+    provider.play(Reply(input=1000))
+    ask(client)
+    assert [goes_through(client, model=name) for name in ("house", "gpt-4o", "unlisted")] == [True, False, False]
+    with spanledger.turn() as turn:
+        with pytest.raises(BudgetExhausted):
+            ask(client)
+        ask(client, model="house")
+    assert (turn.report.reason, turn.report.usage.model_calls) == ("budget_exhausted", 1)

@@ -123,6 +123,22 @@ def test_with_an_endpoint_each_process_sends_its_own_spend_once(tmp_path, provid
     assert any(row.startswith("gpt-4o-2024-08-06 54,321 ") for row in ended.rows)
 
 
+def test_a_span_that_began_before_a_fork_is_sent_by_the_child_that_ends_it(tmp_path, provider):
+    source = """
+        import os
+        from opentelemetry import trace
+
+        span = trace.get_tracer("app").start_span("daemon")
+        if os.fork():
+            os.wait()
+        else:
+            span.end()
+    """
+    with collector() as received:
+        run(*app(tmp_path, source), env=received.environment)
+    assert received.span_names == ["daemon"]
+
+
 def test_a_fork_does_not_catch_grpc_in_the_middle_of_an_export(tmp_path, provider):
     source = """
         import os, time

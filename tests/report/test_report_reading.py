@@ -120,3 +120,11 @@ def test_progress_shows_for_large_input_on_a_terminal_only(tmp_path, capsys, mon
         monkeypatch.setattr(report, "LARGE_INPUT", 100)
     assert run(write(tmp_path / "t", mixed_spans())) == 0
     assert ("Reading" in capsys.readouterr().err) == (terminal and large)
+
+
+@pytest.mark.parametrize("cut", [1, 17, 100, -3])
+def test_a_torn_first_line_is_skipped_and_the_rest_is_read(tmp_path, capsys, cut):
+    first, *rest = (line(call()) for _ in range(3))
+    (tmp_path / "t").write_text(first[cut:] + "".join(rest))
+    found = run_json(capsys, tmp_path / "t")
+    assert (found["total"]["model_calls"], found["total"]["exact"], found["input"]["skipped_lines"]) == (2, False, 1)

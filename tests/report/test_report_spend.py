@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from report_spans import call, foreign, line, mixed_spans, ours, receipt, run, run_json, span, turn, write
@@ -161,3 +162,26 @@ def test_a_trace_is_chosen_by_a_unique_prefix(report, tmp_path, capsys):
     for prefix, message in [("ab", "2 trace ids start with 'ab'"), ("f", "no trace id starts with 'f'")]:
         assert run(tmp_path / "t", "--trace", prefix) == 2
         assert message in capsys.readouterr().err
+
+
+def test_a_cost_that_leaves_out_a_unit_counts_and_is_not_exact(report):
+    total = report([call(attributes={"spanledger.unpriced": True})])["total"]
+    assert (total["cost_usd"], total["unpriced_calls"], total["exact"]) == (0.01, 1, False)
+
+
+def test_a_turn_in_which_we_had_a_fault_is_not_exact(report, tmp_path):
+    root = turn(attributes={"spanledger.total.faulted": True})
+    assert report([root, call(root)])["total"]["exact"] is False
+    assert "a fault of its own in 1 turn" in receipt(tmp_path / "t")
+
+
+def test_another_instrumentors_call_with_a_count_missing_is_not_read_as_zero(report):
+    total = report([foreign(None, {"gen_ai.usage.output_tokens": None, "gen_ai.usage.cost": 0.5})])["total"]
+    assert (total["cost_usd"], total["unknown_usage_calls"], total["exact"]) == (0.5, 1, False)
+
+
+def test_the_receipt_lists_parallel_tools_in_the_order_that_the_model_asked_for_them(tmp_path):
+    round_ = ours("tool_round", "tool_round", root := turn())
+    tools = [ours("tool_call", f"execute_tool t{n}", round_, {"spanledger.path": f"1.2.{n}"}) for n in (10, 2, 1)]
+    write(tmp_path / "t", [root, call(root), round_, *tools])
+    assert re.findall(r"execute_tool (\w+)", receipt(tmp_path / "t")) == ["t1", "t2", "t10"]

@@ -1,6 +1,7 @@
 """Hand-written loops that know nothing of spanledger."""
 
 import asyncio
+import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -210,3 +211,64 @@ async def test_a_loop_inside_a_tool_is_a_turn_of_its_own(api, provider, traces):
 
 def run_inner(api):
     api.create(MESSAGES + api.answers(api.requests(api.create(tools=TOOLS))), TOOLS)
+
+
+@pytest.mark.parametrize("history", ["grows", "is replaced"])
+@pytest.mark.parametrize("pauses", [2, 20])
+def test_a_loop_of_paused_replies_is_one_turn_under_its_budget(history, pauses, provider, traces):
+    traces.instrument(budgets=[spanledger.Budget(model_calls=3, action="stop")])
+    provider.play(*[Reply(extra={"stop_reason": "pause_turn"})] * pauses)
+    api, messages = Messages(), MESSAGES
+    with traces.tracer.start_as_current_span("job"), contextlib.suppress(spanledger.BudgetExhausted):
+        while (reply := api.create(messages, TOOLS)).stop_reason == "pause_turn":
+            messages = [
+                *(messages if history == "grows" else MESSAGES),
+                {"role": "assistant", "content": reply.content},
+            ]
+    assert len(provider.bill) == 3
+    assert traces.one("turn").get("failure.reason") == (None if pauses == 2 else "budget_exhausted")
+
+
+def test_another_conversation_does_not_join_a_paused_one(provider, traces):
+    provider.play(Reply(extra={"stop_reason": "pause_turn"}))
+    other = [{"role": role, "content": "something else"} for role in ("user", "assistant", "user")]
+    with traces.tracer.start_as_current_span("job"):
+        for messages in (MESSAGES, other):
+            Messages().create(messages, TOOLS)
+    assert [turn.get("failure.reason") for turn in traces.of("turn")] == ["stopped_early", None]
+
+
+async def test_an_abandoned_loop_does_not_split_later_ones_on_a_server_that_repeats_ids(api, provider, traces):
+    traces.instrument(budgets=[spanledger.Budget(model_calls=5, action="stop")])
+    provider.script = lambda asked: Reply(tools=["search"], call_ids=["0"])
+    await loop(api, steps=1)
+    with pytest.raises(spanledger.BudgetExhausted):
+        await loop(api, steps=100)
+    assert len(provider.bill) == 1 + 5
+
+
+def test_two_loops_that_take_turns_on_one_thread_are_told_apart_by_how_they_began(api, provider, traces):
+    def script(asked):
+        asks = asked.rounds < 2
+        return Reply(tools=["search"] * asks, call_ids=["0"] * asks, input=int(asked.question))
+
+    provider.script = script
+    histories = [[{"role": "user", "content": question}] for question in ("1", "100")]
+    for messages in histories * 3:
+        messages += api.answers(api.requests(api.create(messages, TOOLS)))
+    assert [turn.tokens[0] for turn in traces.of("turn")] == [3, 300]
+
+
+@pytest.mark.parametrize("differs_in", ["system prompt", "image"])
+def test_a_refused_request_does_not_get_others_refused_that_end_alike(differs_in, api, provider, traces):
+    def extract(document, cap):
+        part = {"type": "image_url", "image_url": {"url": document}} if differs_in == "image" else None
+        api.create([{"role": "system", "content": [part] if part else document}, *MESSAGES], TOOLS, max_tokens=cap)
+
+    traces.instrument(budgets=[spanledger.Budget(tokens=5000, action="stop")])
+    with pytest.raises(spanledger.BudgetExhausted):
+        extract("one", 9000)
+    extract("two", 100)
+    with pytest.raises(spanledger.BudgetExhausted):
+        extract("one", 100)
+    assert len(provider.bill) == 1

@@ -105,3 +105,40 @@ def test_anthropics_own_span_is_replaced_and_its_traceparent_kept(stream, provid
     ours, its_own = (asked.headers.get("traceparent") for asked in provider.requests)
     assert (ours is None) == (its_own is None)
     assert ours is None or f"{span.raw.context.span_id:016x}" in ours
+
+
+@pytest.mark.parametrize("scope", ["shop.anthropic_on_bedrock", "opentelemetry.instrumentation.langchain"])
+@pytest.mark.parametrize("number", [int, float, str])
+def test_another_instrumentors_call_counts_whatever_its_name_or_type_of_number(scope, number, api, traces):
+    counts = {name: number(value) for name, value in BEDROCK.items() if "usage" in name}
+    with spanledger.turn() as turn:
+        api.create()
+        traces.tracer_provider.get_tracer(scope).start_span("chat", attributes=BEDROCK | counts).end()
+    usage = turn.report.by_model["claude-haiku-4-5"]
+    assert (usage.input_tokens, usage.output_tokens, usage.cost_usd) == (1000, 100, 0.0015)
+
+
+@pytest.mark.parametrize("missing", ["input", "output", "usage"])
+def test_another_instrumentors_call_with_a_count_missing_is_not_exact(missing, traces):
+    with spanledger.turn() as turn:
+        traces.tracer.start_span("chat", attributes={k: v for k, v in BEDROCK.items() if missing not in k}).end()
+    assert (turn.report.usage.model_calls, turn.report.usage.exact) == (1, False)
+
+
+@pytest.mark.parametrize(
+    ("facts", "calls"),
+    [
+        ({}, 1),
+        ({"gen_ai.response.id": "reply-1", "gen_ai.usage.input_tokens": 5, "gen_ai.usage.output_tokens": 5}, 1),
+        ({"gen_ai.response.id": "another"}, 2),
+        ({"gen_ai.request.model": "claude-sonnet-4-5"}, 2),
+        ({"gen_ai.usage.input_tokens": 5, "gen_ai.usage.output_tokens": 5}, 2),
+    ],
+)
+def test_a_span_beside_our_call_is_a_second_record_only_if_it_says_the_same(facts, calls, api, provider, traces):
+    provider.play(Reply(input=1000, output=100))
+    with spanledger.turn() as turn:
+        beside = traces.tracer.start_span("chat", attributes=BEDROCK | {"gen_ai.request.model": "gpt-4o"} | facts)
+        api.create()
+        beside.end()
+    assert turn.report.usage.model_calls == calls

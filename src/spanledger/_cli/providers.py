@@ -9,7 +9,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from opentelemetry.sdk.resources import PROCESS_PID, SERVICE_INSTANCE_ID, OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
@@ -17,12 +17,18 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 from .._core.faults import attempt, contained
 from .._runtime import lifecycle
+from .._runtime.patches import Patch
+from .._runtime.wrapping import Arguments, Keywords
 from .destinations import Destination
 from .fork_gate import ForkGate
 from .scrubbing import ScrubbingProcessor
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.metrics import MeterProvider
+
+T = TypeVar("T")
+
+_skipping_fork_hooks = contextvars.ContextVar("spanledger.skipping_fork_hooks", default=False)
 
 
 class Providers:
@@ -32,14 +38,21 @@ class Providers:
         """`detected` is given, as detection uses a thread pool, which stops working once the main thread has ended."""
         self._files, self._destinations, self._detected = files, destinations, detected
         self._resource = detected.merge(_this_process(detected))
-        self._lock = threading.RLock()
         self._tracers: TracerProvider | None = None
         self._meters: MeterProvider | None = None
         self._exiting = threading.Event()
         self._senders: list[threading.Thread] = []
+        self._outlets = [files]
+        self._successor: Providers | None = None
 
     def afresh(self) -> Providers:
-        return Providers(self._files, self._destinations, self._detected)
+        self._successor = Providers(self._files, self._destinations, self._detected)
+        return self._successor
+
+    @property
+    def _lock(self) -> threading.RLock:
+        """Made on first use: one from before gevent's patches would let all its greenlets in."""
+        return vars(self).setdefault("_made_lock", threading.RLock())  # type: ignore[no-any-return]
 
     @property
     def tracers(self) -> TracerProvider:
@@ -70,30 +83,30 @@ class Providers:
         if any(sender.is_alive() for sender in self._senders):
             lifecycle.warn_of_loss()
 
+    def _current_outlets(self) -> list[SpanProcessor]:
+        """A span that began before a fork can end in the child."""
+        if self._successor is None:
+            return self._outlets
+        _ = self._successor.tracers
+        return self._successor._current_outlets()
+
     def _make_tracers(self) -> TracerProvider:
-        provider = TracerProvider(resource=self._resource, shutdown_on_exit=False)
-        outlets = [self._files]
+        provider = _unforked(TracerProvider, resource=self._resource, shutdown_on_exit=False)
         if "traces" in self._destinations:
             with contained("set up the export of spans"):
-                batches = BatchSpanProcessor(self._exporter("traces", "trace_exporter", "OTLPSpanExporter"))
-                outlets.append(batches)
+                batches = _unforked(BatchSpanProcessor, self._exporter("traces", "trace_exporter", "OTLPSpanExporter"))
+                self._outlets.append(batches)
                 self._at_exit(batches.force_flush)
-        provider.add_span_processor(ScrubbingProcessor(outlets))
+        provider.add_span_processor(ScrubbingProcessor(self._current_outlets))
         return provider
 
     def _make_meters(self) -> MeterProvider:
         from opentelemetry.sdk.metrics import MeterProvider
         from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
 
-        process = os.getpid()
-
-        class Reader(PeriodicExportingMetricReader):
-            def collect(self, *args: Any, **kwargs: Any) -> None:  # type: ignore[misc]
-                if os.getpid() == process:  # The SDK restarts a reader in a forked child, with the parent's sums.
-                    super().collect(*args, **kwargs)
-
-        reader = Reader(self._exporter("metrics", "metric_exporter", "OTLPMetricExporter"))
-        provider = MeterProvider([reader], self._resource, shutdown_on_exit=False)
+        exporter = self._exporter("metrics", "metric_exporter", "OTLPMetricExporter")
+        reader = _unforked(PeriodicExportingMetricReader, exporter)
+        provider = _unforked(MeterProvider, [reader], self._resource, shutdown_on_exit=False)
         self._at_exit(reader.force_flush)
         return provider
 
@@ -102,8 +115,9 @@ class Providers:
         endpoint, protocol = self._destinations[signal]
         package = f"opentelemetry.exporter.otlp.proto.{protocol.partition('/')[0]}"
         exporter = getattr(importlib.import_module(f"{package}.{module}"), name)(endpoint=endpoint)
-        if protocol == "grpc":
-            exporter.export = ForkGate(exporter.export)
+        export = ForkGate(exporter.export) if protocol == "grpc" else exporter.export
+        # gevent's threads live on in a forked child, where they would send their parent's data again.
+        exporter.export = lambda *args, **kwargs: None if self._successor else export(*args, **kwargs)
         return exporter
 
     def _at_exit(self, flush: Callable[[], object]) -> None:
@@ -115,6 +129,28 @@ class Providers:
         sender = threading.Thread(target=send, name="spanledger-exit", daemon=True)
         sender.start()
         self._senders.append(sender)
+
+
+def _unforked(make: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+    """Without the hooks by which the SDK restarts its threads in a forked child, which gets providers of its own.
+
+    gevent forks for every subprocess, and starting a thread there lets all the app's greenlets run on in the child.
+    """
+    token = _skipping_fork_hooks.set(True)
+    try:
+        return make(*args, **kwargs)
+    finally:
+        _skipping_fork_hooks.reset(token)
+
+
+def _register_at_fork(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> None:
+    """Any other module that is first imported meanwhile keeps its hooks."""
+    owner = str(getattr(kwargs.get("after_in_child"), "__module__", ""))
+    if not (_skipping_fork_hooks.get() and owner.startswith("opentelemetry.sdk")):
+        wrapped(*args, **kwargs)
+
+
+PATCHES = [Patch("os", "register_at_fork", _register_at_fork, optional=True)]  # Windows has no fork.
 
 
 def _this_process(detected: Resource) -> Resource:

@@ -6,7 +6,7 @@ spans to leave the process, and libraries put prompts, replies and their own cop
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import Event, ReadableSpan, Span, SpanProcessor
@@ -42,7 +42,7 @@ _SCRUBBING, _EXPORTING = contained("take the content out of a span"), contained(
 class ScrubbingProcessor(BudgetSpanProcessor):
     """Hands each span on to `outlets`, once it has been charged and scrubbed. One that cannot be is not exported."""
 
-    def __init__(self, outlets: Sequence[SpanProcessor]) -> None:
+    def __init__(self, outlets: Callable[[], Sequence[SpanProcessor]]) -> None:
         self._outlets = outlets
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
@@ -55,12 +55,12 @@ class ScrubbingProcessor(BudgetSpanProcessor):
         super().on_end(span)
         with _SCRUBBING:
             scrubbed = _scrubbed(span, host.charged if isinstance(host, Host) else None)
-            for outlet in self._outlets:
+            for outlet in self._outlets():
                 with _EXPORTING:
                     outlet.on_end(scrubbed)
 
     def force_flush(self, timeout_millis: int = 30000) -> bool:
-        return all([outlet.force_flush(timeout_millis) is not False for outlet in self._outlets])  # noqa: C419
+        return all([outlet.force_flush(timeout_millis) is not False for outlet in self._outlets()])  # noqa: C419
 
 
 def _scrubbed(span: ReadableSpan, charged: Attributes | None) -> ReadableSpan:

@@ -28,7 +28,7 @@ from .._runtime.patches import Patch, Patches
 from .._runtime.wrapping import Arguments, Keywords
 from . import destinations, libraries, scrubbing, sigterm
 from .handover import Handover, Note
-from .providers import Providers
+from .providers import PATCHES, Providers
 from .shared_file import SharedFile
 
 
@@ -49,7 +49,7 @@ class _Run:
         self.providers = Providers(self._files, destinations.read(os.environ)[0], Resource.create())
 
     def start(self) -> None:
-        table = [Patch("opentelemetry.trace", "ProxyTracerProvider.get_tracer", self._get_tracer)]
+        table = [Patch("opentelemetry.trace", "ProxyTracerProvider.get_tracer", self._get_tracer), *PATCHES]
         if self._handover.receipt:
             table.append(Patch("opentelemetry.sdk.trace", "Tracer.start_span", self._start_span))
         Patches(table).apply()

@@ -50,7 +50,7 @@ class Estimator:
         rate = (seen.grown_tokens + _PRIOR_TOKENS) / (seen.grown_size + _PRIOR_TOKENS)
         if request.continues:
             return round(seen.input + seen.output + size * rate)
-        if seen.enlarged and (seen.searched or not _extends(request, prompt, seen.prompt)):
+        if seen.enlarged and (seen.searched or not _extends(request, seen.prompt)):
             return max(1, round(size * rate))
         if size < seen.prompt.size:
             return max(1, round(size * seen.input / seen.prompt.size))
@@ -81,10 +81,9 @@ def _plausible(size: float, tokens: int) -> bool:
     return tokens <= size * _MOST_TIMES + _MOST_ADDED
 
 
-def _extends(request: Request, prompt: Measure, earlier: Measure) -> bool:
+def _extends(request: Request, earlier: Measure) -> bool:
     """Whether the earlier prompt is still at the start of this one."""
-    same_place = prompts.messages_of(request.prompt)[: earlier.messages][-1:]
-    return prompt.media >= earlier.media and prompts.digest(same_place) == earlier.last
+    return prompts.digest(prompts.messages_of(request.prompt)[: earlier.messages]) == earlier.digest
 
 
 def _thread_of(request: Request) -> tuple[str | None, bool]:

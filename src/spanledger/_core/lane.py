@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import os
 import queue
 import threading
 import time
@@ -57,6 +58,7 @@ class Lane:
         self._chore, self._every_s = chore, every_s
         self._jobs: queue.SimpleQueue[_Job] | None = None
         self._runner: object = None
+        self._process = os.getpid()
         self.started = self._stopped = False
         self.delay_s = 0.0
         """How long the running job had to queue."""
@@ -90,7 +92,7 @@ class Lane:
         while self._runner is me and not self._stopped:
             try:
                 self._run_next(max(0, due - time.monotonic()))
-                if time.monotonic() >= due:
+                if time.monotonic() >= due and not self._stopped:
                     self.delay_s = 0
                     attempt("do background work", self._chore)
                     due = time.monotonic() + self._every_s
@@ -102,6 +104,10 @@ class Lane:
         try:
             job, done, submitted = self._jobs.get(timeout=timeout)
         except queue.Empty:
+            job = None
+        # gevent's threads live on in a forked child, but these jobs are the parent's.
+        self._stopped |= os.getpid() != self._process
+        if job is None or self._stopped:
             return
         try:
             self.delay_s = time.monotonic() - submitted

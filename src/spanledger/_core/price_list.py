@@ -23,6 +23,7 @@ _PROTOCOLS = ("openai", "anthropic")  # Many servers speak these, so the client'
 # Wherever these makers' models are served, the maker is paid. Any other model can run on anyone's machine.
 _CLOSED_MAKERS = ("openai", "anthropic", "google", "x-ai", "meta", "cursor", "typesafe", "voyageai")
 _OPEN_WEIGHTS = re.compile(r"gpt-oss|gemma|llama|deepseek|qwen|glm|kimi|distill|gguf")
+_BEDROCK_ID = re.compile(r"arn:aws[\w-]*:bedrock:|(global|us|us-gov|eu|apac|jp|au|ca)\.\w+\.|(anthropic|amazon)\.")
 _STANDARD = (None, "default", "auto", "standard", "on_demand")
 
 _REGIONAL = Decimal("1.1")
@@ -80,6 +81,8 @@ def _unreadable(error: Exception) -> str:
 
 
 def _find(endpoint: Endpoint, names: Sequence[str], requested: str, served: Served, at: datetime) -> Listing | None:
+    if _BEDROCK_ID.match(names[0]):  # No other host has such names, whichever gateway or framework is in between.
+        endpoint = endpoint._replace(provider=BEDROCK)
     if endpoint.provider == BEDROCK and requested:
         # Only the request names the inference profile, which sets the price. A router's request names no model.
         names = [requested.lower(), *names]

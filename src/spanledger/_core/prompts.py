@@ -6,7 +6,7 @@ from __future__ import annotations
 
 import re
 import string
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from .facts import Prompt
@@ -36,7 +36,7 @@ class Measure(NamedTuple):
     size: float  # roughly, in tokens
     media: int  # how many images, files and the like are in that
     messages: int
-    last: int  # the digest of its last message
+    digest: int  # of those messages
 
 
 def text_size(text: str) -> float:
@@ -53,10 +53,11 @@ def size(value: object) -> float:
 
 def measure(prompt: Prompt) -> Measure:
     messages = messages_of(prompt)
-    parts = [*_parts(messages), *_parts(prompt.system)]
+    said = [*_parts(messages)]
+    parts = [*said, *_parts(prompt.system)]
     framing = MESSAGE_TOKENS * sum(not isinstance(message, int | str | list) for message in messages)
     total = framing + sum(map(_size_of, parts)) + _schema_size(prompt.tools)
-    return Measure(total, sum(type(part) is _Media for part in parts), len(messages), digest(messages[-1:]))
+    return Measure(total, sum(type(part) is _Media for part in parts), len(messages), _hash(said))
 
 
 def messages_of(prompt: Prompt) -> Sequence[object]:
@@ -65,7 +66,7 @@ def messages_of(prompt: Prompt) -> Sequence[object]:
 
 def digest(value: object) -> int:
     """The same for the same words and media, whichever API's shape they are in."""
-    return hash(tuple(_digest_of(part.block) if type(part) is _Media else part for part in _parts(value)))
+    return _hash(_parts(value))
 
 
 def fingerprint(prompt: Prompt) -> str:
@@ -113,6 +114,10 @@ def _parts(value: object, key: object = None, depth: int = 0) -> Iterator[object
 
 def _size_of(part: object) -> float:
     return text_size(part) if isinstance(part, str) else MEDIA_TOKENS if type(part) is _Media else 1
+
+
+def _hash(parts: Iterable[object]) -> int:
+    return hash(tuple(_digest_of(part.block) if type(part) is _Media else part for part in parts))
 
 
 def _digest_of(media: object, depth: int = 0) -> int:

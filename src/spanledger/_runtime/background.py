@@ -5,6 +5,7 @@ The collector can strike inside any lock, the SDK's too, so a span that it ends 
 
 from __future__ import annotations
 
+import atexit
 import gc
 import sys
 import threading
@@ -34,11 +35,11 @@ _PHASE_RECORDERS: tuple[Any, ...] = (_phases.pop, _phases.__setitem__, partial(s
 
 def watch_collector() -> None:
     gc.callbacks.extend(_PHASE_RECORDERS)
+    atexit.register(unwatch_collector)  # gevent's thread-local fails, and says so, in Python's last collections.
 
 
 def unwatch_collector() -> None:
-    for recorder in _PHASE_RECORDERS:
-        gc.callbacks.remove(recorder)
+    gc.callbacks[:] = [callback for callback in gc.callbacks if callback not in _PHASE_RECORDERS]
     _phases.clear()
 
 

@@ -34,7 +34,7 @@ class Meter:
         output = 0 if self._request.operation == EMBEDDINGS else max(1, self._memory.output_tokens(self._request))
         usage = Usage(self._input_tokens(), output)
         _, _, cost, exact = self._charge(usage, Reply(tier=self._request.tier))
-        return (max(-(-(cost or 0) * NANO // PICO), not exact), usage.input + output, usage.input, output)
+        return (max(-(-(cost or 0) * NANO // PICO), int(not exact)), usage.input + output, usage.input, output)
 
     def reported(self, reply: Reply) -> list[Charge]:
         if self._sizes is not None and self._estimator is not None:

@@ -74,7 +74,7 @@ class Exchange(CallLayer):
             options.extra_json = {**(options.extra_json or {}), "stream_options": {**given, "include_usage": True}}
 
     def take_back_usage_option(self, error: Exception) -> bool:
-        """True if the server may have refused what we added, so that the request must be sent again as the app made it."""
+        """True if the server may have refused what we added. The request is then sent as the app made it."""
         if self._unasked is None or getattr(error, "status_code", None) not in (400, 422):
             return False
         if not any(word in f"{error} {getattr(error, 'body', '')}" for word in ("stream_options", "include_usage")):

@@ -1,0 +1,86 @@
+"""Processes that run no exit handlers, and ones that give up root."""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from cli_apps import CLIENT, SCRIPTS, SPANLEDGER, app, finish, of_kind, run, spans_in, started
+from cli_collector import collector
+from scripted_provider import Reply
+
+each_launcher = pytest.mark.parametrize(
+    "launcher", [(SPANLEDGER, "run", "--quiet"), (SCRIPTS / "opentelemetry-instrument",)], ids=["run", "distro"]
+)
+EXPORT = {"OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf", "OTEL_LOGS_EXPORTER": "none"}
+
+
+@each_launcher
+def test_a_forked_child_that_leaves_by_os_exit_sends_its_turn_and_keeps_its_code(launcher, tmp_path, provider):
+    provider.play(Reply(input=7, tools=["search"]))
+    source = """
+        import os, pickle
+        if os.fork() == 0:
+            ask(tools=TOOLS)
+            pickle.loads(pickle.dumps(os._exit))
+            os._exit(5)
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    command = *launcher, *app(tmp_path, CLIENT, source)
+    with collector() as received, started(*command, env=EXPORT | received.environment) as process:
+        assert finish(process).out == "5\n"
+    assert received.span_names == ["chat gpt-4o", "execute_tool search", "invoke_agent loop", "tool_round"]
+    assert [*received.input_tokens().values()] == [7]
+
+
+@each_launcher
+def test_flush_sends_what_has_ended_as_often_as_it_is_called_and_ends_no_turn(launcher, tmp_path, provider):
+    provider.play(Reply(input=1), Reply(input=20))
+    source = """
+        import os, signal, spanledger
+        with spanledger.turn() as turn:
+            for _ in range(2):
+                ask()
+                print(spanledger.flush(), turn.report.outcome)
+            os.kill(os.getpid(), signal.SIGKILL)
+    """
+    command = *launcher, *app(tmp_path, CLIENT, source)
+    with collector() as received, started(*command, env=EXPORT | received.environment) as process:
+        assert finish(process).out == "True None\n" * 2
+    assert (received.span_names, [*received.input_tokens().values()]) == (["chat gpt-4o"] * 2, [21])
+
+
+def test_flush_gives_up_on_a_collector_that_never_answers(tmp_path, provider):
+    source = "import spanledger; ask(); print(spanledger.flush(timeout=0.1))"
+    with collector(answers=False) as received:
+        assert run(*app(tmp_path, CLIENT, source), env=received.environment).out == "False\n"
+
+
+NOBODY = 65534
+PRELOAD = "import genai_prices.data, encodings.idna, os\nclient.chat.completions"  # The new user may not reach them.
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+@pytest.mark.parametrize("when", ["while it runs", "after closing its files", "before tracing starts"])
+def test_an_app_that_gives_up_root_keeps_its_receipt_its_file_and_its_exit_code(when, tmp_path, provider):
+    provider.play(Reply(truncated=True))
+    drop = f"os.setgid({NOBODY}); os.setuid({NOBODY})"
+    env = {"TMPDIR": str(tmp_path)} if when == "while it runs" else {"TMPDIR": "/tmp"}  # Only root can enter the first.
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        os.chmod(folder, 0o777)
+        own = Path(folder, "own")
+        source = PRELOAD, drop, "ask()"
+        if when == "after closing its files":
+            reuse = f"files = [open({str(own)!r}, 'a') for _ in range(20)]"
+            source = PRELOAD, "os.closerange(3, 20)", drop, reuse, "ask()"
+        elif when == "before tracing starts":  # Our module runs the app's own one first.
+            ours = "import concurrent.futures.thread, spanledger._cli.traced"
+            first = CLIENT, PRELOAD, ours, f"if '_SPANLEDGER_RUN' in os.environ: {drop}"
+            (tmp_path / "sitecustomize.py").write_text("\n".join(first))
+            env, source = env | {"PYTHONPATH": str(tmp_path)}, ["from sitecustomize import ask", "ask()"]
+        program = "\n".join([CLIENT if "PYTHONPATH" not in env else "", *source])
+        ended = run("--fail-incomplete", "--out", tmp_path / "t", sys.executable, "-c", program, env=env)
+        assert not own.exists() or own.read_text() == ""
+    assert (ended.code, ended.rows[0].endswith("for 1 model call")) == (3, True), ended.err
+    assert len(of_kind(spans_in(tmp_path / "t"), "model_call")) == 1
