@@ -18,6 +18,7 @@ lint: .venv/test.installed .venv/lint.installed
 
 bench: .venv/demo.installed
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/large_body.py
 	$(BIN)/python benchmarks/scale.py
 
 # Builds the Collector and Jaeger the first time, which needs Go: see docs/jaeger.md.

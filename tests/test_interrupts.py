@@ -75,6 +75,13 @@ def test_the_same_class_is_a_fault_where_code_raises_it(swallowed_faults):
     assert swallowed_faults.pop("work") == 1
 
 
+def test_an_exception_from_compiled_code_is_a_fault(swallowed_faults):
+    gevent = pytest.importorskip("gevent")
+    with contained("work"):
+        gevent.get_hub().switch_out()
+    assert swallowed_faults.pop("work") == 1
+
+
 def test_the_sdk_does_not_swallow_one_that_comes_while_our_span_ends(api, traces, handle):
     class Slow(SpanProcessor):
         def on_end(self, span):

@@ -38,4 +38,4 @@ def _is_installed(file: str, package: str) -> bool:
     if any(folder.name in _INSTALL_FOLDERS for folder in folders):
         return True
     root = next((folder.parent for folder in folders if folder.name == package), Path(file).parent)
-    return any(root.glob(f"{glob.escape(package)}*.dist-info"))
+    return any(root.glob(f"{glob.escape(package)}[-_]*.dist-info"))

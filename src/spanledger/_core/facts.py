@@ -35,6 +35,11 @@ class Usage:
         """Whether anything but text tokens was billed."""
         return bool(self.units or self.web_searches or self.input_audio or self.output_audio)
 
+    def other_units(self) -> dict[str, int]:
+        named = {"input_audio_tokens": self.input_audio, "output_audio_tokens": self.output_audio}
+        counts = {**named, "web_searches": self.web_searches, **(self.units or {})}
+        return {unit: count for unit, count in counts.items() if count}
+
     def add_unit(self, unit: str, count: int = 1) -> None:
         if count:
             units = self.units or {}

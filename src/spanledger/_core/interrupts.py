@@ -68,5 +68,7 @@ def _came_from_another_thread(error: Exception) -> bool:
         origin = origin.tb_next
     if origin is None or origin.tb_lasti < 0 or module.partition(".")[0] in sys.stdlib_module_names:
         return False
-    compiled = not str(getattr(sys.modules.get(module), "__file__", ".py")).endswith(".py")
-    return not compiled and dis.opname[origin.tb_frame.f_code.co_code[origin.tb_lasti]] != "RAISE_VARARGS"
+    code = origin.tb_frame.f_code
+    compiled_class = not str(getattr(sys.modules.get(module), "__file__", ".py")).endswith(".py")
+    compiled_place = not (code.co_consts or code.co_names)  # Cython makes up a frame for its tracebacks.
+    return not (compiled_class or compiled_place) and dis.opname[code.co_code[origin.tb_lasti]] != "RAISE_VARARGS"

@@ -56,19 +56,15 @@ class Price(NamedTuple):
 UNPRICED = Price(None, exact=False)
 
 
-def units_of(usage: Usage) -> dict[str, int]:
-    """What was billed beside plain input and output."""
-    counts = {
+def _counts(usage: Usage) -> dict[str, int]:
+    """Of all that was billed beside plain input and output."""
+    text = {
         "cache_read_tokens": usage.cache_read,
         "cache_write_tokens": usage.cache_write,
         "cache_write_1h_tokens": usage.cache_write_1h,
         "output_reasoning_tokens": usage.reasoning,
-        "input_audio_tokens": usage.input_audio,
-        "output_audio_tokens": usage.output_audio,
-        "web_searches": usage.web_searches,
-        **(usage.units or {}),
     }
-    return {unit: count for unit, count in counts.items() if count}
+    return {unit: count for unit, count in text.items() if count} | usage.other_units()
 
 
 class _Card:
@@ -96,7 +92,7 @@ class _Card:
         cost = usage.input * rates["input_mtok"] + usage.output * rates["output_mtok"] + rates["requests_kcount"]
         exact = self._certain
         if usage.cache_read or usage.cache_write or usage.reasoning or usage.has_other_units:
-            for name, count in units_of(usage).items():
+            for name, count in _counts(usage).items():
                 if unit := _UNITS.get(name):
                     cost += count * (rates[unit.rate] - (rates[unit.part_of] if unit.part_of else 0))
                 exact = exact and unit is not None and name not in self._unrated

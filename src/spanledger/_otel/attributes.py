@@ -10,7 +10,6 @@ from typing import Any
 from .._core.facts import EMBEDDINGS, PICO, Reply, Request, Usage
 from .._core.ledger import Entry, Ledger, Totals
 from .._core.outcome import Ending, amount, explain, used_of
-from .._core.prices import units_of
 from .._core.report import BudgetUse
 from . import names
 
@@ -70,7 +69,7 @@ def of_call(entry: Entry, reply: Reply) -> Attributes:
         attributes[names.UNPRICED] = True
     if cost is not None:
         attributes[names.COST] = cost / PICO
-    if others := [units_of(charge.usage) for charge in entry.charges if charge.usage.has_other_units]:
+    if others := [charge.usage.other_units() for charge in entry.charges if charge.usage.has_other_units]:
         attributes[names.USAGE_UNITS] = json.dumps(sum(map(Counter, others), Counter()), separators=(",", ":"))
     if entry.source == "provider":
         attributes[names.INPUT_TOKENS] = usage.input

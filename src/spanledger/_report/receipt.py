@@ -123,7 +123,7 @@ def _footnotes(summary: Summary) -> Iterator[str]:
     if total.estimated_calls:
         yield f"~ estimated: the provider reported no usage for {wording.count(total.estimated_calls, 'call')}."
     if total.unpriced_calls:
-        yield f"+ unpriced: the cost leaves out {wording.count(total.unpriced_calls, 'call')} with no known price."
+        yield f"+ unpriced: no price is known for all or part of {wording.count(total.unpriced_calls, 'call')}."
     if total.uncertain_calls:
         calls = wording.count(total.uncertain_calls, "call")
         yield f"+ uncertain: an earlier attempt of {calls} may have been billed too."
