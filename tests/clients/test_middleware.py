@@ -1,10 +1,12 @@
 """Requests that Anthropic's middleware makes within one call of the app's."""
 
+import asyncio
 import contextlib
+import gc
 
 import pytest
 import scripted_formats as formats
-from calling import CLAUDE, BetaMessages, done, drained
+from calling import CLAUDE, BetaMessages, done, drained, first
 from scripted_provider import Reply
 
 import spanledger
@@ -91,3 +93,16 @@ async def test_middleware_that_only_looks_on_leaves_one_call(is_async, stream, p
     await ask(is_async, stream, look_async if is_async else lambda request, call_next: call_next(request))
     assert traces.outline() == [f"chat {CLAUDE}"]
     traces.check_bill(provider)
+
+
+async def test_a_reply_that_is_dropped_ends_its_call(is_async, stream, provider, traces):
+    reply = await done(BetaMessages(is_async, middleware=[resuming()]).create(stream=stream))
+    if stream:
+        await first(reply)
+    del reply
+    for _ in range(500):
+        gc.collect()
+        await asyncio.sleep(0.01)
+        if traces.spans:
+            break
+    assert traces.one("model_call")["outcome"] == ("cancelled" if stream else "completed")

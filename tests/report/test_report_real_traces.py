@@ -64,7 +64,7 @@ def test_totals_and_models_equal_the_ledgers_for_every_sort_of_call(path, traces
         assert_same(groups[model], usage)
     assert [(t["name"], t["reason"]) for t in found["unfinished_turns"]] == [("all", "budget_exhausted")]
     text = receipt(path, width=120)
-    for mark in ("incomplete: budget_exhausted", "~ estimated: the provider", "+ unpriced: the cost leaves out 2"):
+    for mark in ("incomplete: budget_exhausted", "~ estimated: the provider", "all or part of 2 calls"):
         assert mark in text
 
 

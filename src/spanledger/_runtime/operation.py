@@ -332,24 +332,3 @@ class Operation(Node):
             cargo.ending, cargo.tree = replace(ending, origin=self.name) if first else ending, self.top.serial
         if self.runtime.captures_on_spans and isinstance(error, Exception):
             self.span.record_exception(error)
-
-
-def discard_begun(since: int) -> None:
-    """Forget what this thread has begun since then. Its wrapper never got hold of it, so nothing would end it."""
-    with LOCK:
-        for operation in list(unfinished):
-            mine = operation.thread == threading.get_ident() and operation.started >= since
-            if mine and operation.kind != "tool_round":  # A round belongs to its reply.
-                unfinished.pop(operation, None)
-                if operation.parent:
-                    operation.parent.running.pop(operation, None)
-
-
-class Step(Operation):
-    """One node of a hand-built graph."""
-
-    kind = "step"
-    runs_app_code = True
-
-    def __init__(self, name: str, site: Site, number: int | None = None) -> None:
-        super().__init__(f"step {name}", site, {}, number=number)

@@ -20,7 +20,8 @@ from .._otel import attributes, names
 from .._otel.attributes import Attributes
 from . import background
 from .calls import ModelCall
-from .operation import Operation, Step, outermost_hooks
+from .operation import Operation, outermost_hooks
+from .steps import Step
 from .tools import Receipts, ToolCall
 from .tree import Site
 

@@ -7,6 +7,7 @@ guard, and the context is never left attached across a `yield`.
 from __future__ import annotations
 
 import sys
+import threading
 import time
 from asyncio import CancelledError
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
@@ -17,8 +18,9 @@ from typing import Any
 from opentelemetry.context import Context, attach, detach, get_current
 
 from .._core.faults import contained, swallow
+from .._core.lock import LOCK
 from .layers import Layer
-from .operation import discard_begun
+from .operation import unfinished
 from .tree import enabled
 
 Arguments = tuple[Any, ...]
@@ -34,10 +36,21 @@ def begin_layer(begin: Begin, instance: object, args: Arguments, kwargs: Keyword
     try:
         return begin(instance, args, kwargs) if enabled() else None
     except BaseException as error:
-        discard_begun(since)
+        _discard_begun(since)
         if not swallow("begin a span", error, decides=True):
             raise
     return None
+
+
+def _discard_begun(since: int) -> None:
+    """Forget what this thread has begun since then. Its wrapper never got hold of it, so nothing would end it."""
+    with LOCK:
+        for operation in list(unfinished):
+            mine = operation.thread == threading.get_ident() and operation.started >= since
+            if mine and operation.kind != "tool_round":  # A round belongs to its reply.
+                unfinished.pop(operation, None)
+                if operation.parent:
+                    operation.parent.running.pop(operation, None)
 
 
 def fail(layer: Layer[Any], error: BaseException) -> None:

@@ -91,4 +91,5 @@ class Tap(wrapt.ObjectProxy):  # type: ignore[type-arg]
             self._self_watch.closed()
 
     def __del__(self) -> None:
-        self._self_watch.closed()
+        if watch := getattr(self, "_self_watch", None):  # An interrupt can cut `__init__` short.
+            watch.closed()

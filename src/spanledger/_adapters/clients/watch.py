@@ -88,6 +88,9 @@ class Watch:
                 self.ended = True
                 with _ENDING:
                     self.finish(self.body, error, ending)
+                    return
+                if self._layer.owner:  # A fault must not leave the call open.
+                    self._layer.operation.end(error, ending)
             except BaseException as interrupt:
                 self.finish(self.body, error or interrupt, ending)  # Its reservation must still be settled.
                 raise

@@ -11,8 +11,9 @@ from ..._core.outcome import UNANSWERED
 from ..._runtime import loops, tree
 from ..._runtime.agents import Agent
 from ..._runtime.layers import Layer
-from ..._runtime.operation import Operation, Step
+from ..._runtime.operation import Operation
 from ..._runtime.patches import Patch
+from ..._runtime.steps import Step
 from ..._runtime.turns import Turn
 from ..._runtime.wrapping import Arguments, Keywords, async_generator, coroutine, function, generator
 from ..wire.values import field, items, table, text
