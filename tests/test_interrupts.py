@@ -18,6 +18,7 @@ from opentelemetry.sdk.trace import SpanProcessor
 
 import spanledger
 from spanledger._core.faults import contained
+from spanledger._core.lock import LOCK
 from spanledger._runtime import state
 
 
@@ -163,3 +164,5 @@ def test_wherever_one_lands_it_reaches_the_app_and_nothing_stays_reserved(kind, 
             gc.collect()  # A stream that the app never received ends when it is collected.
         assert (tally.held, dict(context.get_current())) == ([0, 0, 0, 0], {}), PLACE
     assert place > 200
+    with pytest.raises(RuntimeError, match="un-acquired"):
+        LOCK.release()

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from collections.abc import Callable, Sequence
 
 from .._core.facts import Answers, ToolRequest
+from .._core.lock import RLock
 from .._core.outcome import COMPLETED, TOOL_ERROR, Ending
 from .._otel import names
 from .._otel.attributes import Attributes
@@ -21,7 +21,7 @@ class Ask:
         self.turn, self.requests, self.forced = turn, requests, forced
         self._site, self._asked_at = site, time.time_ns()
         self.ids = [request.id for request in requests]
-        self._lock = threading.RLock()
+        self._lock = RLock()
         self._claimed: set[int] = set()
         self._charged = False
         # A graph can run one reply's tools in several nodes. Each gets a span for the round, which counts once.

@@ -50,6 +50,7 @@ class ModelCall(Operation):
     first_chunk_at: int | None = None
     reply = Reply()  # until the call ends
     streaming = in_flight = cached = False
+    answered = False  # whether the client's stream has handed on the item that finishes the answer
     _admitted = False
     _counts = True
     _content: Attributes | None = None
@@ -82,7 +83,7 @@ class ModelCall(Operation):
             if self.in_flight:
                 self.tell(lambda totals: totals.end_call(self._counts))
                 earlier.go_ahead()
-            self._admitted = self.in_flight = False
+            self._admitted = self.in_flight = self.answered = False
         for name in ("hold", "attempts", "read", "streaming", "first_chunk_at"):
             setattr(earlier, name, getattr(self, name))
         earlier._meter = self._meter.for_request(earlier.request)
@@ -158,8 +159,8 @@ class ModelCall(Operation):
                 result = replace(replied, error_type=result.error_type)  # Parsing failed because the reply was cut.
             elif self.client_ending and self.client_ending.outcome == result.outcome == "failed":
                 result = self.client_ending
-        if result is ABANDONED and self.client_ending is COMPLETED:
-            result = replied  # The framework's stream was dropped after the provider's had ended.
+        if result is ABANDONED and (self.answered or self.client_ending is COMPLETED):
+            result = replied  # The framework's stream was dropped after the provider had finished its answer.
         if self.runtime.settings.require_usage and self._lacks_usage(reply) and error is None and reply.complete:
             self.objects, result = True, outcome.of_refusal(UsageMissing(""))
             for turn in () if self.site.loose else self.turns():

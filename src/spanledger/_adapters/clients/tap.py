@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import wrapt
@@ -91,5 +92,5 @@ class Tap(wrapt.ObjectProxy):  # type: ignore[type-arg]
             self._self_watch.closed()
 
     def __del__(self) -> None:
-        if watch := getattr(self, "_self_watch", None):  # An interrupt can cut `__init__` short.
-            watch.closed()
+        with suppress(AttributeError, ValueError):  # from wrapt, if an interrupt has cut `__init__` short
+            self._self_watch.closed()

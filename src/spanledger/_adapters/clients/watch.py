@@ -191,7 +191,7 @@ class Watch:
             if role == Role.FINISH and self._usage_follows and not self._answered:
                 held.append(item)
                 return passed
-            self._answered = True
+            self._answered = self._layer.operation.answered = True
             background.when_moved_on(partial(_end_if_alive, weakref.ref(self)))
         return passed + shown
 
