@@ -10,9 +10,9 @@ from scripted_provider import ScriptedProvider
 from tracing import Traces
 
 import spanledger
-from spanledger._adapters.clients import exchange
-from spanledger._core import faults
+from spanledger._adapters.stainless import request as exchange
 from spanledger._runtime import lifecycle, state
+from spanledger._support import faults
 
 SETTINGS = ("SPANLEDGER_", "OTEL_", "OPENAI_", "ANTHROPIC_", "AZURE_", "AWS_", "GOOGLE_", "LANGSMITH_", "LANGCHAIN_")
 

@@ -12,15 +12,15 @@ import spanledger
 from spanledger._runtime import state
 
 STEPS = {
-    "read a request": "spanledger._adapters.wire.api.text",
-    "read usage": "spanledger._adapters.wire.body.Body._take_in",
+    "read a request": "spanledger._adapters.formats.base.text",
+    "read usage": "spanledger._adapters.formats.body.Body._take_in",
     "price": "spanledger._core.prices.Prices.price",
     "estimate": "spanledger._core.prompts.measure",
-    "find budgets": "spanledger._runtime.scopes.resolve",
-    "open the store": "spanledger._stores.memory.MemoryStore.tally",
-    "reserve": "spanledger._stores.memory.MemoryStore.reserve",
-    "settle": "spanledger._stores.memory.MemoryStore.publish",
-    "infer a loop": "spanledger._runtime.loops._after_call",
+    "find budgets": "spanledger._budgets.resolve.resolve",
+    "open the store": "spanledger._budgets.memory_store.MemoryStore.tally",
+    "reserve": "spanledger._budgets.memory_store.MemoryStore.reserve",
+    "settle": "spanledger._budgets.memory_store.MemoryStore.publish",
+    "infer a loop": "spanledger._runtime.loops.inference._after_call",
     "record an attempt": "spanledger._runtime.attempts.Attempts.begin",
     "describe a call": "spanledger._otel.attributes.of_call",
     "total": "spanledger._otel.attributes.of_totals",
@@ -63,14 +63,14 @@ async def test_a_broken_step_costs_the_app_nothing(step, api, provider, traces, 
 
 
 OUTCOME_STEPS = {
-    "decide a call": "spanledger._runtime.calls.ModelCall._decide",
-    "decide a turn": "spanledger._runtime.turns.Turn._decide",
+    "decide a call": "spanledger._runtime.model_call.ModelCall._decide",
+    "decide a turn": "spanledger._runtime.turn.Turn._decide",
     "read a finish reason": "spanledger._core.finish_reasons.ending_of",
-    "observe a response": "spanledger._adapters.clients.exchange.Exchange.receive",
-    "end a layer": "spanledger._adapters.clients.exchange.Exchange.end",
-    "make an entry": "spanledger._runtime.calls.ModelCall._make_entry",
-    "add to the totals": "spanledger._runtime.calls.ModelCall._record",
-    "sum the spend": "spanledger._runtime.billing.spent",
+    "observe a response": "spanledger._adapters.stainless.request.Exchange.receive",
+    "end a layer": "spanledger._adapters.stainless.request.Exchange.end",
+    "make an entry": "spanledger._runtime.model_call.ModelCall._make_entry",
+    "add to the totals": "spanledger._runtime.model_call.ModelCall._record",
+    "sum the spend": "spanledger._core.metering.spent",
 }
 
 

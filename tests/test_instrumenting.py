@@ -7,7 +7,7 @@ from calling import done, drained, each_api
 from opentelemetry.instrumentation.utils import suppress_instrumentation
 
 import spanledger
-from spanledger._runtime.patches import Patch, Patches
+from spanledger._patching.patcher import Patch, Patches
 
 
 def test_instrumenting_an_app_that_imports_no_client_imports_none():

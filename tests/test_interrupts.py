@@ -17,9 +17,9 @@ from opentelemetry import context
 from opentelemetry.sdk.trace import SpanProcessor
 
 import spanledger
-from spanledger._core.faults import contained
-from spanledger._core.lock import LOCK
 from spanledger._runtime import state
+from spanledger._support.faults import contained
+from spanledger._support.lock import LOCK
 
 
 class TimeLimit(Exception):

@@ -13,20 +13,22 @@ from uuid import UUID
 
 from opentelemetry import context as otel_context
 
-from ._core import carried, outcome, words
+from ._budgets.reservation import WRAPPING_UP
+from ._core import outcome
 from ._core.budget import Budget, default_name, free_name
 from ._core.errors import BudgetExhausted, UsageMissing
 from ._core.failure import EFFECTS, RECEIPT_RULE, Effects, is_receipt
-from ._core.faults import contained, warn_once
 from ._core.outcome import REASONS, Reason
 from ._core.report import Report
 from ._otel import names
-from ._runtime import background, lifecycle, tree, turns
-from ._runtime.decorating import decorate
-from ._runtime.hold import WRAPPING_UP
-from ._runtime.layers import Layer
-from ._runtime.tool_layer import ToolLayer
-from ._runtime.tools import Receipts, ToolCall
+from ._patching.decorators import decorate
+from ._runtime import context, exception_info, lifecycle
+from ._runtime import turn as turns
+from ._runtime.handles import Layer
+from ._runtime.tool_call import Receipts, ToolCall
+from ._runtime.tool_handle import ToolLayer
+from ._support import deferred, parsing
+from ._support.faults import contained, warn_once
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -51,12 +53,12 @@ class Turn:
         self, reason: Reason = "iteration_limit", *, used: float | None = None, max: float | None = None
     ) -> None:
         """Say that the turn gave up, whatever the model says next."""
-        known = cast(Reason, words.one_of(reason, REASONS, "reason"))
+        known = cast(Reason, parsing.one_of(reason, REASONS, "reason"))
         for name, value in (("used", used), ("max", max)):
             if isinstance(value, str):
                 raise TypeError(f"{name} must be a number, not text")
             if value is not None:
-                words.number(value, name)
+                parsing.number(value, name)
         if known == "iteration_limit":
             self._turn.hit_limit(used, max)
         else:
@@ -96,7 +98,7 @@ class _TurnBlock:
         (running, token), self._entered = self._entered, None
         # An abandoned generator is closed from another context, where there is nothing of ours to detach.
         try:
-            if not isinstance(error, GeneratorExit) or otel_context.get_value(tree.OPERATION_KEY) is running:
+            if not isinstance(error, GeneratorExit) or otel_context.get_value(context.OPERATION_KEY) is running:
                 otel_context.detach(token)
         finally:
             running.end(error)
@@ -110,7 +112,7 @@ class _TurnBlock:
     def _begin(self) -> turns.Turn:
         given = self._attributes
         facts = {name: value if isinstance(value, _EXPORTABLE) else str(value) for name, value in given.items()}
-        return turns.Turn(self._name, tree.here(), facts=facts, keys=given, budgets=self._budgets)
+        return turns.Turn(self._name, context.here(), facts=facts, keys=given, budgets=self._budgets)
 
 
 def turn(
@@ -150,14 +152,14 @@ def _handle(running: turns.Turn) -> Turn:
 
 def current_turn() -> Turn | None:
     """The nearest turn that the caller is in."""
-    parent = tree.here().parent
+    parent = context.here().parent
     return _handle(parent.turn) if parent and parent.turn else None
 
 
 def report_of(error: BaseException) -> Report | None:
     """The report of the outermost turn that `error`, or an exception that it was raised from, has left."""
     for cause in outcome.causes(error):
-        if (cargo := carried.find(cause)) and cargo.report:
+        if (cargo := exception_info.find(cause)) and cargo.report:
             return cargo.report
         if isinstance(cause, BudgetExhausted | UsageMissing):
             return cause.report
@@ -192,7 +194,7 @@ def add_receipt(receipt: str) -> None:
 
 def set_effects(effects: Effects) -> None:
     """Say whether the running tool has changed anything: `none`, `possible` or `confirmed`."""
-    known = cast(Effects, words.one_of(effects, EFFECTS, "effects"))
+    known = cast(Effects, parsing.one_of(effects, EFFECTS, "effects"))
     if receipts := _receipts():
         receipts.effects = known
 
@@ -202,13 +204,13 @@ def flush(*, timeout: float = 10) -> bool:
 
     For a process that may be frozen or killed next, such as a serverless handler's. It ends no open turn.
     """
-    seconds = float(words.number(timeout, "timeout"))
+    seconds = float(parsing.number(timeout, "timeout"))
     with contained("flush"):
-        background.drain()
-        background.moved_on()
+        deferred.drain()
+        deferred.moved_on()
         return lifecycle.flush(min(seconds, threading.TIMEOUT_MAX))
     return False
 
 
 def _receipts() -> Receipts | None:
-    return next((node.receipts for node in tree.here().above if isinstance(node, ToolCall | turns.Turn)), None)
+    return next((node.receipts for node in context.here().above if isinstance(node, ToolCall | turns.Turn)), None)

@@ -13,16 +13,17 @@ from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
 from ._adapters import langchain
-from ._adapters.clients import sdks, seam
+from ._adapters.stainless import patches as seam
+from ._adapters.stainless import sdks
 from ._config.settings import is_disabled, load
-from ._core import interrupts
 from ._core.budget import Budget
-from ._core.faults import contained
-from ._core.lock import LOCK
-from ._runtime import background, lifecycle, state
-from ._runtime.patches import Patch, Patches
+from ._patching.patcher import Patch, Patches
+from ._patching.wrappers import Arguments, Keywords
+from ._runtime import lifecycle, state
 from ._runtime.processor import BudgetSpanProcessor
-from ._runtime.wrapping import Arguments, Keywords
+from ._support import deferred, interrupts
+from ._support.faults import contained
+from ._support.lock import LOCK
 
 _SDK_LOGGERS = ("opentelemetry.context", "opentelemetry.sdk.trace", "opentelemetry.sdk.trace.export")
 
@@ -64,7 +65,7 @@ _sdk = Patches([
 def _start() -> None:
     if not _sdk.active:
         _sdk.apply()
-        background.watch_collector()
+        deferred.watch_collector()
         interrupts.pass_through(*_SDK_LOGGERS)
         atexit.register(lifecycle.end_everything)
         state.provider_hooks.append(_add_processor)
@@ -76,7 +77,7 @@ def _start() -> None:
 def _stop() -> None:
     lifecycle.end_inferred()
     _sdk.remove()
-    background.unwatch_collector()
+    deferred.unwatch_collector()
     interrupts.stop_passing_through(*_SDK_LOGGERS)
     atexit.unregister(lifecycle.end_everything)
     state.provider_hooks.remove(_add_processor)

@@ -11,9 +11,9 @@ import openai
 from budget_apps import alerts, goes_through, in_threads
 from tracing import Traces
 
-from spanledger._core.faults import faults
+from spanledger._budgets.redis_store import RedisStore
 from spanledger._runtime import state
-from spanledger._stores.redis import RedisStore
+from spanledger._support.faults import faults
 
 
 def call_until_refused():

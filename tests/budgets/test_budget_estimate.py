@@ -10,7 +10,7 @@ from scripted_provider import Reply
 
 import spanledger
 from spanledger import Budget
-from spanledger._runtime.billing import Meter
+from spanledger._core.metering import Meter
 
 
 @pytest.fixture

@@ -116,7 +116,7 @@ def test_gunicorns_gevent_worker_goes_on_serving(preload, shared, tmp_path, prov
 
 def test_trios_other_tasks_run_while_a_call_waits_for_redis(fragile_redis, provider, traces, monkeypatch):
     trio = pytest.importorskip("trio")
-    monkeypatch.setattr("spanledger._stores.link.TIMEOUT_S", DEADLINE_S)
+    monkeypatch.setattr("spanledger._budgets.redis_connection.TIMEOUT_S", DEADLINE_S)
     traces.instrument(budgets=[Budget(per="all", tokens=1000, action="stop")], store_url=fragile_redis.url)
 
     async def main():
@@ -193,6 +193,6 @@ def test_the_acl_in_the_manual_is_enough(fragile_redis, client, traces, swallowe
     url = f"redis://spanledger:PASSWORD@127.0.0.1:{fragile_redis.port}/2"
     traces.instrument(budgets=[Budget(per="all", tokens=1000, action="stop")], store_url=url, on_outage="refuse")
     ask(client)
-    script = (Path(spanledger.__file__).parent / "_stores/budget.lua").read_text("utf-8")
+    script = (Path(spanledger.__file__).parent / "_budgets/rules.lua").read_text("utf-8")
     assert {f"+{name.lower()}" for name in re.findall(r"redis.call\('(\w+)'", script)} <= set(rule)
     assert not swallowed_faults

@@ -10,9 +10,8 @@ from scripted_provider import Reply
 
 import spanledger
 from spanledger import Budget, BudgetExhausted
+from spanledger._budgets import redis_connection, redis_store
 from spanledger._runtime import state
-from spanledger._stores import link
-from spanledger._stores import redis as redis_store
 
 FIVE = Budget(model_calls=5, tokens=10_000, action="stop", per="all")
 
@@ -144,8 +143,8 @@ def test_a_restart_from_an_older_snapshot_is_given_the_rest_again(client, traces
 
 
 def test_only_the_first_call_waits_on_a_frozen_redis(client, traces, fragile_redis, monkeypatch):
-    asked, ask_redis = [], link.Link._ask
-    monkeypatch.setattr(link.Link, "_ask", lambda *request: asked.append(1) or ask_redis(*request))
+    asked, ask_redis = [], redis_connection.Link._ask
+    monkeypatch.setattr(redis_connection.Link, "_ask", lambda *request: asked.append(1) or ask_redis(*request))
     traces.instrument(budgets=[FIVE], store_url=fragile_redis.url)
     fragile_redis.freeze()
     assert all(goes_through(client) for _ in range(5))
@@ -162,7 +161,7 @@ def test_a_name_lookup_that_hangs_does_not_hang_the_app(client, traces, fragile_
         return look_up(host, port, *options)
 
     monkeypatch.setattr(socket, "getaddrinfo", slow_for_redis)
-    monkeypatch.setattr(link, "PATIENCE_S", 0.05)
+    monkeypatch.setattr(redis_connection, "PATIENCE_S", 0.05)
     traces.instrument(budgets=[FIVE], store_url=fragile_redis.url, on_outage="refuse")
     assert not goes_through(client)
     monkeypatch.undo()
@@ -176,7 +175,7 @@ def test_a_long_queue_is_an_outage_only_if_redis_is_slow_or_the_queue_has_no_end
 ):
     monkeypatch.setattr(redis_store, "PATIENCE_S", 0)
     monkeypatch.setattr(redis_store, "MAX_QUEUE_S", max_queue_s)
-    monkeypatch.setattr(link, "SLOW_S", slow_s)
+    monkeypatch.setattr(redis_connection, "SLOW_S", slow_s)
     traces.instrument(budgets=[FIVE], store_url=fragile_redis.url, on_outage="refuse")
     assert sum(goes_through(client) for _ in range(5)) == served
     assert any("it answers too slowly" in warning for warning in warnings(caplog)) == (served < 5)

@@ -14,13 +14,12 @@ from scripted_provider import Reply, agent_script
 
 import spanledger
 from spanledger import Budget
-from spanledger._core import tally as rules
-from spanledger._core.tally import Claim
+from spanledger._budgets import redis_store, rules
+from spanledger._budgets.memory_store import MemoryStore
+from spanledger._budgets.redis_connection import Link
+from spanledger._budgets.redis_store import RedisStore
+from spanledger._budgets.rules import Claim
 from spanledger._runtime import state
-from spanledger._stores import redis as redis_store
-from spanledger._stores.link import Link
-from spanledger._stores.memory import MemoryStore
-from spanledger._stores.redis import RedisStore
 
 ROOMY = Budget(tokens=10_000, action="stop", per="all", name="everyone")
 ONE_CALL = (0, 0, 0, 0, 1, 0, 0)
@@ -56,8 +55,8 @@ def test_tools_and_budgets_per_turn_cost_no_round_trip(provider, traces, redis_s
 
 
 def test_the_event_loop_runs_on_while_a_call_waits_for_redis(provider, traces, fragile_redis, monkeypatch, caplog):
-    monkeypatch.setattr("spanledger._stores.link.TIMEOUT_S", 30)
-    for module in ("_stores.link", "_stores.redis", "_runtime.hold"):
+    monkeypatch.setattr("spanledger._budgets.redis_connection.TIMEOUT_S", 30)
+    for module in ("_budgets.redis_connection", "_budgets.redis_store", "_budgets.reservation"):
         monkeypatch.setattr(f"spanledger.{module}.PATIENCE_S", 60)
     provider.play(Reply(wait=fragile_redis.freeze, input=7))
     traces.instrument(budgets=[ROOMY], store_url=fragile_redis.url)

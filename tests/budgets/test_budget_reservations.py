@@ -15,13 +15,13 @@ from scripted_provider import Reply
 
 import spanledger
 from spanledger import Budget, BudgetExhausted
-from spanledger._core import tally as rules
+from spanledger._budgets import rules
+from spanledger._budgets.memory_store import MemoryStore
+from spanledger._budgets.redis_store import RedisStore
+from spanledger._budgets.rules import Claim
 from spanledger._core.budget import DIMENSIONS, METERED
-from spanledger._core.tally import Claim
-from spanledger._runtime import background
 from spanledger._runtime.operation import unfinished
-from spanledger._stores.memory import MemoryStore
-from spanledger._stores.redis import RedisStore
+from spanledger._support import deferred
 
 
 async def whole(client, llm, said, cap):
@@ -112,7 +112,7 @@ def test_nothing_stays_reserved_after_errors_cancellations_and_dropped_streams(p
             release.set()
 
     asyncio.run(main(model()))
-    until(lambda: (gc.collect(), background.drain()) and not unfinished)
+    until(lambda: (gc.collect(), deferred.drain()) and not unfinished)
     store.flush()
     assert [tally.held for tally in tallies] == [[0] * METERED] * 24
     calls = traces.of("model_call")

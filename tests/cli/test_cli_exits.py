@@ -69,7 +69,7 @@ def test_open_turns_end_with_their_usage_and_are_sent_on_any_exit(tmp_path, prov
 def test_sigterm_while_the_main_thread_holds_our_lock_still_ends_the_turn(tmp_path):
     source = """
         import signal, spanledger, time
-        from spanledger._core.lock import LOCK
+        from spanledger._support.lock import LOCK
         with spanledger.turn("open"):
             with LOCK:
                 signal.raise_signal(signal.SIGTERM)
@@ -83,7 +83,7 @@ def test_sigterm_while_the_main_thread_holds_our_lock_still_ends_the_turn(tmp_pa
 def test_sigterm_kills_even_if_the_lock_is_never_let_go(tmp_path):
     source = """
         import signal, spanledger, time
-        from spanledger._core.lock import LOCK
+        from spanledger._support.lock import LOCK
         with spanledger.turn("open"), LOCK:
             signal.raise_signal(signal.SIGTERM)
             while True:

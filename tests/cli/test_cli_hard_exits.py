@@ -75,7 +75,7 @@ def test_an_app_that_gives_up_root_keeps_its_receipt_its_file_and_its_exit_code(
             reuse = f"files = [open({str(own)!r}, 'a') for _ in range(20)]"
             source = PRELOAD, "os.closerange(3, 20)", drop, reuse, "ask()"
         elif when == "before tracing starts":  # Our module runs the app's own one first.
-            ours = "import concurrent.futures.thread, spanledger._cli.traced"
+            ours = "import concurrent.futures.thread, spanledger._launch.start"
             first = CLIENT, PRELOAD, ours, f"if '_SPANLEDGER_RUN' in os.environ: {drop}"
             (tmp_path / "sitecustomize.py").write_text("\n".join(first))
             env, source = env | {"PYTHONPATH": str(tmp_path)}, ["from sitecustomize import ask", "ask()"]

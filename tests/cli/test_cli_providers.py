@@ -7,7 +7,7 @@ from cli_apps import CLIENT, app, named, of_kind, run, spans_in
 from cli_collector import collector
 from scripted_provider import Reply
 
-from spanledger._cli import destinations
+from spanledger._launch import otlp_env
 
 OWN_PROVIDERS = """
 from opentelemetry import metrics, trace
@@ -181,7 +181,7 @@ def test_a_collector_that_never_answers_holds_up_neither_calls_nor_the_exit(tmp_
     ("variables", "expected"),
     [
         ({}, {}),
-        ({"ENDPOINT": "http://c:4318/"}, {s: [f"http://c:4318/v1/{s}", "http/protobuf"] for s in destinations.SIGNALS}),
+        ({"ENDPOINT": "http://c:4318/"}, {s: [f"http://c:4318/v1/{s}", "http/protobuf"] for s in otlp_env.SIGNALS}),
         ({"TRACES_ENDPOINT": "http://c:4317"}, {"traces": ["http://c:4317", "grpc"]}),
         ({"METRICS_ENDPOINT": "c:4317"}, {"metrics": ["c:4317", "grpc"]}),
         ({"TRACES_ENDPOINT": "https://c/in"}, {"traces": ["https://c/in", "http/protobuf"]}),
@@ -195,4 +195,4 @@ def test_a_collector_that_never_answers_holds_up_neither_calls_nor_the_exit(tmp_
 )
 def test_the_standard_variables_choose_endpoint_and_protocol(variables, expected):
     environ = {name if "OTEL" in name else f"OTEL_EXPORTER_OTLP_{name}": value for name, value in variables.items()}
-    assert json.loads(json.dumps(destinations.read(environ))) == [expected, []]
+    assert json.loads(json.dumps(otlp_env.read(environ))) == [expected, []]

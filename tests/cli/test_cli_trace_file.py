@@ -11,8 +11,8 @@ from opentelemetry.sdk.trace import SpanLimits, TracerProvider
 from opentelemetry.sdk.trace.sampling import Decision, StaticSampler
 from opentelemetry.trace import Link, NonRecordingSpan, SpanContext, SpanKind, StatusCode, TraceFlags, TraceState
 
-from spanledger._cli.shared_file import SharedFile
-from spanledger._otel.file_exporter import FileProcessor
+from spanledger._launch.shared_file import SharedFile
+from spanledger._launch.trace_file import FileProcessor
 
 VALUES = {
     "text": '名\n"',

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from json_values import seeded
 
-from spanledger._adapters.wire import large_json
-from spanledger._adapters.wire.large_json import Pruner
+from spanledger._adapters.formats import large_json
+from spanledger._adapters.formats.large_json import Pruner
 
 BULKY = ("embedding", "logprobs", "data", "result")
 TEXT = st.text('ab"\\[]{}:, é\n', max_size=12)

@@ -2,7 +2,7 @@ import pytest
 from calling import Responses, done, drained, each_api
 from scripted_provider import Reply
 
-from spanledger._adapters.clients import queued
+from spanledger._runtime import background_calls
 
 pytest.importorskip("openai", "1.82")
 
@@ -44,7 +44,7 @@ def test_looking_at_a_stored_response_is_free(provider, traces):
 def test_a_background_response_that_nobody_collects_is_estimated(provider, traces, monkeypatch):
     provider.play(QUEUED)
     Responses().create(background=True)
-    monkeypatch.setattr(queued, "UNPOLLED_S", 0)
-    queued.end_unpolled()
+    monkeypatch.setattr(background_calls, "UNPOLLED_S", 0)
+    background_calls.end_unpolled()
     (span,) = traces.spans
     assert (span["usage.source"], span["error.type"]) == ("estimated", "response_not_collected")

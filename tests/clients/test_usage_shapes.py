@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from json_values import JSON, seeded
 from scripted_provider import Reply
 
-from spanledger._adapters.clients.sdks import ANTHROPIC, OPENAI
-from spanledger._adapters.wire.body import Body
+from spanledger._adapters.formats.body import Body
+from spanledger._adapters.stainless.sdks import ANTHROPIC, OPENAI
 
 USAGE = {"prompt_tokens": 100, "completion_tokens": 20}
 

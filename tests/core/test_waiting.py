@@ -1,6 +1,6 @@
 """The state machine behind inferred loops."""
 
-from spanledger._core.waiting import Place, Waiting
+from spanledger._runtime.loops.matcher import Place, Waiting
 
 HERE, THERE, CHILD = Place(None, None, (1,)), Place(None, None, (2,)), Place(None, None, (3, 1))
 

@@ -28,7 +28,8 @@ from tracing import Traces
 
 import spanledger
 from spanledger._adapters.langchain import TABLE
-from spanledger._runtime import loops, operation
+from spanledger._runtime import operation
+from spanledger._runtime.loops import inference
 
 # What only some supported releases have: the package, the first release with it, and the first without.
 RELEASES = {
@@ -199,7 +200,7 @@ def test_a_finished_run_leaves_no_state_and_holds_no_message(provider, traces, b
         drive(build(other(provider)), {"messages": [message]})
     del message
     gc.collect()
-    assert (turn.report.completed, held(), len(loops.waiting), operation.unfinished) == (True, None, 0, {})
+    assert (turn.report.completed, held(), len(inference.waiting), operation.unfinished) == (True, None, 0, {})
 
 
 CORE_ALONE = """

@@ -11,7 +11,7 @@ import pytest
 from langchain_openai import ChatOpenAI
 
 import spanledger
-from spanledger._runtime.billing import Meter
+from spanledger._core.metering import Meter
 
 CALLS = 7
 

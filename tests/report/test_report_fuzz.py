@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from report_spans import call, line, mixed_spans, ours, receipt, run, write
 
-from spanledger._report.otlp import Reader
+from spanledger._report.reader import Reader
 from spanledger._report.traces import assemble
-from spanledger._report.tree import Tree
+from spanledger._report.tree_rows import Tree
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=80)
 SAMPLE = line(*mixed_spans())

@@ -8,7 +8,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from report_spans import call, line, mixed_spans, receipt, run, run_json, turn, write
 
 from spanledger._cli import report
-from spanledger._report import otlp
+from spanledger._report import reader
 
 
 def test_order_batching_files_and_duplicates_change_nothing(tmp_path, capsys):
@@ -107,7 +107,7 @@ def test_a_file_that_cannot_be_opened_is_named(tmp_path, capsys):
 def test_a_line_past_the_limit_is_refused(tmp_path, capsys):
     with (tmp_path / "t").open("wb") as file:
         file.write(line(call()).encode())
-        file.truncate(otlp.MAX_LINE * 2)
+        file.truncate(reader.MAX_LINE * 2)
     assert run(tmp_path / "t") == 2
     assert "line 2, is longer than the limit of 64 MiB" in capsys.readouterr().err
 

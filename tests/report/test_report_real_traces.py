@@ -9,8 +9,8 @@ from report_spans import receipt, run_json
 from scripted_provider import Reply
 
 import spanledger
-from spanledger._cli.shared_file import SharedFile
-from spanledger._otel.file_exporter import FileProcessor
+from spanledger._launch.shared_file import SharedFile
+from spanledger._launch.trace_file import FileProcessor
 
 SHARED = ("input_tokens", "output_tokens", "model_calls", "estimated_calls", "unpriced_calls", "exact")
 

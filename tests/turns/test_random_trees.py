@@ -12,8 +12,10 @@ from calling import Chat, Messages, Responses, drained, first
 from scripted_provider import Reply
 
 import spanledger
-from spanledger._adapters.clients import watch
-from spanledger._runtime import background, loops, operation, tree
+from spanledger._adapters.http import stream_state
+from spanledger._runtime import context, operation
+from spanledger._runtime.loops import inference
+from spanledger._support import deferred
 
 CALLS = ("plain", "stream", "retried", "refused", "cut", "closed", "dropped", "cancelled")
 ESTIMATED = ("cut", "closed", "dropped", "cancelled")
@@ -115,7 +117,7 @@ async def test_each_token_counts_once_under_its_true_parent_and_nothing_is_left(
     for _ in range(3):
         gc.collect()
         await asyncio.sleep(0.01)
-    background.drain()
+    deferred.drain()
 
     spans = [span for span in traces.spans if span.get("kind") != "attempt"]
     assert sorted(map(number_of, spans)) == list(forest.nodes)
@@ -126,6 +128,6 @@ async def test_each_token_counts_once_under_its_true_parent_and_nothing_is_left(
             assert span["outcome"] == {"raise": "failed", "cancel": "cancelled"}[node.ending]
     traces.check_bill(provider, estimated=sum(node.kind in ESTIMATED for node in forest.nodes.values()))
     assert not operation.unfinished
-    assert not tree._by_span_id
-    assert not loops.waiting
-    assert all(left.ended for left in watch.watches.values())
+    assert not context._by_span_id
+    assert not inference.waiting
+    assert all(left.ended for left in stream_state.watches.values())

@@ -10,8 +10,8 @@ from .._config.settings import CONFIG, Settings, is_disabled, load
 from .._config.values import hide_password
 from .._core import price_list
 from .._core.budget import DIMENSIONS, Budget
-from .._report.page import Page, Terminal
-from . import destinations
+from .._launch import otlp_env
+from .._report.layout import Page, Terminal
 
 _CLIENTS = {
     "openai": "openai",
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     settings, problems = load(config=args.config)
-    found, export_problems = destinations.read(os.environ)
+    found, export_problems = otlp_env.read(os.environ)
     problems += export_problems
     sections = {
         "Budgets": [_budget(budget) for budget in settings.budgets] or ["none"],
@@ -96,17 +96,17 @@ def _clients() -> Iterator[str]:
             yield f"{package}: {version}" + ", turned off by OTEL_PYTHON_DISABLED_INSTRUMENTATIONS" * off
 
 
-def _export(found: dict[str, destinations.Destination]) -> Iterator[str]:
-    if destinations.sdk_disabled(os.environ):
+def _export(found: dict[str, otlp_env.Destination]) -> Iterator[str]:
+    if otlp_env.sdk_disabled(os.environ):
         yield "nothing, as OTEL_SDK_DISABLED is true"
         return
-    for signal in destinations.SIGNALS:
+    for signal in otlp_env.SIGNALS:
         if signal not in found:
             yield f"{signal}: not sent" + "; only the receipt and --out have them" * (signal == "traces")
             continue
         # Any part of a query or a header could be a key, so neither is shown.
         address, query, _ = hide_password(found[signal].endpoint).partition("?")
-        headers = destinations.setting(os.environ, signal, "HEADERS")
+        headers = otlp_env.setting(os.environ, signal, "HEADERS")
         how = found[signal].protocol + (f", with the headers in {headers}" if headers else "")
         yield f"{signal}: {address}{query and '?***'} ({how})"
     if sampler := os.environ.get("OTEL_TRACES_SAMPLER"):

@@ -10,9 +10,9 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
-from .._report.document import document
-from .._report.otlp import BadInput, Reader
-from .._report.page import Page
+from .._report.json_report import document
+from .._report.layout import Page
+from .._report.reader import BadInput, Reader
 from .._report.receipt import TREE_ROWS, show_groups, show_receipt, show_warnings
 from .._report.span import Span
 from .._report.summary import Summary

@@ -8,13 +8,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from .._config.settings import CONFIG, load
-from . import destinations, process
-from .handover import Handover, Note
+from .._launch import otlp_env
+from .._launch.channel import Handover, Note
+from . import supervisor
 
 BAD_SETTING, UNFINISHED, NOT_EXECUTABLE, NOT_FOUND = 2, 3, 126, 127
 
 _OPTIONS = {"budget": "SPANLEDGER_BUDGET", "on_exhausted": "SPANLEDGER_ON_EXHAUSTED", "config": CONFIG}
-_BOOTSTRAP = Path(__file__).with_name("bootstrap")
+_BOOTSTRAP = Path(__file__).parents[1] / "_launch" / "bootstrap"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,8 +50,8 @@ def main(args: argparse.Namespace) -> int:
     with tempfile.TemporaryDirectory(prefix="spanledger-", ignore_cleanup_errors=True) as directory:
         handover = Handover.create(directory, str(args.out.absolute()) if args.out else None, receipt=not args.quiet)
         try:
-            code = process.run(command, environ | handover.environment())
-        except process.CannotStart as error:
+            code = supervisor.run(command, environ | handover.environment())
+        except supervisor.CannotStart as error:
             _say(f"cannot run {shlex.quote(command[0])}: {error.cause.strerror}.{_advice(command)}")
             return NOT_FOUND if isinstance(error.cause, FileNotFoundError) else NOT_EXECUTABLE
         try:
@@ -63,14 +64,14 @@ def main(args: argparse.Namespace) -> int:
                 _print_receipt(handover)
             if unfinished:
                 _say(f"a turn was incomplete or failed, so the exit code is {UNFINISHED} (--fail-incomplete).")
-    return UNFINISHED if unfinished else process.exit_like(code)
+    return UNFINISHED if unfinished else supervisor.exit_like(code)
 
 
 def _environment(args: argparse.Namespace) -> tuple[dict[str, str], list[str]]:
     """The app's environment, and what is wrong with the settings in it."""
     given = {option: value for option in _OPTIONS if (value := getattr(args, option)) is not None}
     environ = {**os.environ, **{_OPTIONS[option]: value for option, value in given.items()}}
-    problems = [*load(environ)[1], *destinations.read(environ)[1]]
+    problems = [*load(environ)[1], *otlp_env.read(environ)[1]]
     for option, value in given.items():
         variable, flag = _OPTIONS[option], "--" + option.replace("_", "-")
         problems = [flag + text.removeprefix(variable) if text.startswith(variable) else text for text in problems]
@@ -89,7 +90,7 @@ def _advice(command: list[str]) -> str:
 def _print_receipt(handover: Handover) -> None:
     # Imported here, so that the app does not wait for rich to load.
     from .._report import print_receipt
-    from .._report.page import Terminal
+    from .._report.layout import Terminal
 
     if not handover.has(Note.STARTED):
         _say("nothing was traced: the command started no Python that has spanledger and heeds PYTHONPATH.")
@@ -100,12 +101,12 @@ def _print_receipt(handover: Handover) -> None:
     print_receipt(handover.spool, terminal)
     if handover.has(Note.SAMPLED):
         _say("a sampler dropped spans, so this receipt may be too low. Budgets counted every call.")
-    if destinations.sdk_disabled(os.environ):
+    if otlp_env.sdk_disabled(os.environ):
         _say("OTEL_SDK_DISABLED is true, so no span was recorded. Budgets counted every call.")
 
 
 def _say(*lines: str) -> None:
-    from .._report.page import Page, Terminal
+    from .._report.layout import Page, Terminal
 
     for line in lines:
         Page(Terminal(stderr=True)).say_unbroken(f"spanledger: {line}")

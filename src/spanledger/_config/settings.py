@@ -12,8 +12,8 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from .._core import words
 from .._core.budget import ACTIONS, Budget, default_name, free_name
+from .._support import parsing
 from . import values
 
 CONTENT = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
@@ -93,13 +93,13 @@ class _Reader:
 
     def read_file(self, path: Path, setting: str) -> None:
         document: dict[str, Any] = {}
-        with self._at(f"{setting}: {words.quote(path.name)}"):
+        with self._at(f"{setting}: {parsing.quote(path.name)}"):
             document = _parse(path)
-        name = words.quote(path.name).strip("'")
+        name = parsing.quote(path.name).strip("'")
         sections: dict[str, Any] = {}
         for key, value in document.items():
             with self._at(name):
-                values.put(sections, words.one_of(key, _FILE_KEYS, "key"), value)
+                values.put(sections, parsing.one_of(key, _FILE_KEYS, "key"), value)
         if sections.pop("version", FILE_VERSION) not in (FILE_VERSION, str(FILE_VERSION)):
             self.problems.append(f"{name}: this release reads only version = {FILE_VERSION}")
             return
@@ -114,8 +114,8 @@ class _Reader:
         for variable in environ:
             if variable.upper().startswith("SPANLEDGER_") and variable not in known:
                 tails = {name.removeprefix("SPANLEDGER_"): name for name in known}
-                if guess := words.nearest(variable.upper().removeprefix("SPANLEDGER_"), tails, 0.8):
-                    self.problems.append(f"unknown setting {words.quote(variable)}. Did you mean {tails[guess]}?")
+                if guess := parsing.nearest(variable.upper().removeprefix("SPANLEDGER_"), tails, 0.8):
+                    self.problems.append(f"unknown setting {parsing.quote(variable)}. Did you mean {tails[guess]}?")
 
     def read(self, place: str, name: str, value: Any) -> None:
         with self._at(place):
@@ -125,7 +125,7 @@ class _Reader:
                 case "budget" | "budgets":
                     self._add_budgets(place, value if isinstance(value, list | tuple) else [value])
                 case "on_exhausted":
-                    self._set_default_action(words.one_of(value, ACTIONS, "action"))
+                    self._set_default_action(parsing.one_of(value, ACTIONS, "action"))
                 case "prices":
                     self._add_prices(place, values.table(value))
                 case "store":
@@ -134,13 +134,13 @@ class _Reader:
                 case "store_url":
                     self._set(store_url=values.redis_url(value))
                 case "on_outage":
-                    self._set(on_outage=words.one_of(value, ("local", "refuse"), "on_outage"))
+                    self._set(on_outage=parsing.one_of(value, ("local", "refuse"), "on_outage"))
                 case "content":
                     self._set_content(value)
                 case "normal_finish_reasons":
                     self._set(normal_finish_reasons=values.word_list(value))
                 case _:
-                    self._set(**{name: words.flag(value, name)})
+                    self._set(**{name: parsing.flag(value, name)})
 
     def _set(self, **changes: Any) -> None:
         self.settings = replace(self.settings, **changes)
@@ -148,9 +148,9 @@ class _Reader:
     def _set_content(self, value: str) -> None:
         """Other instrumentors read the same variable, and some of them take `true`."""
         try:
-            wanted = words.flag(value, CONTENT)
+            wanted = parsing.flag(value, CONTENT)
         except ValueError:
-            self._set(content=words.one_of(value, _CONTENT_MODES, "value"))
+            self._set(content=parsing.one_of(value, _CONTENT_MODES, "value"))
             return
         if wanted:
             advice = "Use span_only, event_only or span_and_event"
@@ -186,7 +186,7 @@ class _Reader:
 
     def _add_prices(self, place: str, models: Mapping[str, object]) -> None:
         for model, rates in models.items():
-            with self._at(f"{place}.{words.quote(model)}"):
+            with self._at(f"{place}.{parsing.quote(model)}"):
                 self._set(prices={**self.settings.prices, model.strip().lower(): values.rates(rates)})
 
 

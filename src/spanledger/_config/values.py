@@ -9,9 +9,9 @@ from decimal import Decimal
 from typing import Any
 from urllib.parse import urlsplit
 
-from .._core import words
 from .._core.budget import DIMENSIONS, Budget
 from .._core.prices import RATE_NAMES
+from .._support import parsing
 
 _BUDGET_KEYS = tuple(field.name for field in fields(Budget))
 _MAX_LIMITS_TEXT = 1000
@@ -28,7 +28,7 @@ def table(value: object, keys: Collection[str] | None = None) -> dict[str, Any]:
         raise ValueError(f"expected a table of keys and values, not {type(value).__name__}")
     result: dict[str, Any] = {}
     for key, item in value.items():
-        put(result, str(key) if keys is None else words.one_of(key, keys, "key"), item)
+        put(result, str(key) if keys is None else parsing.one_of(key, keys, "key"), item)
     return result
 
 
@@ -47,12 +47,12 @@ def limits(text: str) -> dict[str, Any]:
         name, equals, value = item.partition("=")
         if not equals:
             raise ValueError(
-                f"{words.quote(item)} is not NAME=NUMBER. Write limits like cost_usd=0.50,tokens=20000, "
+                f"{parsing.quote(item)} is not NAME=NUMBER. Write limits like cost_usd=0.50,tokens=20000, "
                 "with a point for decimals and nothing between thousands"
             )
         if name.lower() == "action":
             raise ValueError("the action is a setting of its own: SPANLEDGER_ON_EXHAUSTED, or on_exhausted in the file")
-        put(result, words.one_of(name, (*DIMENSIONS, "warn_at", "keep_back"), "limit"), value)
+        put(result, parsing.one_of(name, (*DIMENSIONS, "warn_at", "keep_back"), "limit"), value)
     return result
 
 
@@ -60,14 +60,14 @@ def word_list(value: object) -> tuple[str, ...]:
     """Read a list of words, or `eos,done`, in lower case."""
     given = re.split(r"[,;\s]+", value) if isinstance(value, str) else value
     if not isinstance(given, list | tuple) or not all(isinstance(word, str) for word in given):
-        raise ValueError(f'expected a list of words such as ["eos", "done"], not {words.quote(value)}')
+        raise ValueError(f'expected a list of words such as ["eos", "done"], not {parsing.quote(value)}')
     return tuple(filter(None, (word.strip().strip("[]\"'").lower() for word in given)))
 
 
 def rates(value: object) -> dict[str, Decimal]:
     if isinstance(value, Mapping) and any(isinstance(item, Mapping) for item in value.values()):
         raise ValueError('a model name with a dot needs quotes, as in [prices."gpt-4.1"]')
-    given = {name: words.number(rate, name) for name, rate in table(value, RATE_NAMES).items()}
+    given = {name: parsing.number(rate, name) for name, rate in table(value, RATE_NAMES).items()}
     for name in ("input_mtok", "output_mtok"):
         if name not in given:
             raise ValueError(f"{name} is missing. Give it in dollars for a million tokens, or 0 if they are free")

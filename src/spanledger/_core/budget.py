@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from . import words
+from .._support import parsing
 
 # Amounts are vectors in this order. The first four are estimated before a call; the rest are counts.
 DIMENSIONS = ("cost_usd", "tokens", "input_tokens", "output_tokens", "model_calls", "tool_calls", "tool_rounds")
@@ -68,12 +68,12 @@ class Budget:
             raise ValueError(f"a budget needs a limit: one of {', '.join(DIMENSIONS)}")
         vars(self).update(
             clean,
-            action=words.one_of(self.action, ACTIONS, "action"),
+            action=parsing.one_of(self.action, ACTIONS, "action"),
             warn_at=_share("warn_at", self.warn_at),
             keep_back=_share("keep_back", self.keep_back),
             name=None if self.name is None else _text("name", self.name),
             per=_scope(self.per),
-            window=None if self.window is None else words.one_of(self.window, WINDOWS, "window"),
+            window=None if self.window is None else parsing.one_of(self.window, WINDOWS, "window"),
         )
         if self.window and self.per == "turn":
             raise ValueError('a budget per turn has no window. Set per = "all" or a key, or leave window out')
@@ -119,25 +119,25 @@ def _part(whole: int, share: float) -> int:
 
 
 def _limit(name: str, value: object) -> float:
-    limit = words.number(value, name)
+    limit = parsing.number(value, name)
     if name == "cost_usd":
         return float(limit)
     # In much of the world 20.000 is twenty thousand.
     if limit != int(limit) or re.fullmatch(r"\d+\.000", str(value).strip()):
-        raise ValueError(f"{name} must be a whole number with no point, such as 20000, not {words.quote(value)}")
+        raise ValueError(f"{name} must be a whole number with no point, such as 20000, not {parsing.quote(value)}")
     return int(limit)
 
 
 def _share(name: str, value: object) -> float:
-    share = float(words.number(value, name))
+    share = float(parsing.number(value, name))
     if share > 1:
-        raise ValueError(f"{name} is a share of the limit, from 0 to 1, not {words.quote(value)}")
+        raise ValueError(f"{name} is a share of the limit, from 0 to 1, not {parsing.quote(value)}")
     return share
 
 
 def _text(name: str, value: object) -> str:
     if not isinstance(value, str) or not 0 < len(value.strip()) <= _MAX_NAME or not value.strip().isprintable():
-        raise ValueError(f"{name} must be printable text of 1 to {_MAX_NAME} characters, not {words.quote(value)}")
+        raise ValueError(f"{name} must be printable text of 1 to {_MAX_NAME} characters, not {parsing.quote(value)}")
     return value.strip()
 
 
@@ -148,9 +148,9 @@ def _scope(value: object) -> str:
     if per.lower() in WINDOWS:
         raise ValueError(f"{per!r} is a window, not a scope. Write window = {per.lower()!r}, with per = 'all' or a key")
     prefix, colon, key = per.partition(":")
-    if colon and words.nearest(prefix.strip().lower(), _PREFIXES, 0.75):
-        return f"{words.one_of(prefix, _PREFIXES, 'prefix')}:{_text('the key in per', key)}"
+    if colon and parsing.nearest(prefix.strip().lower(), _PREFIXES, 0.75):
+        return f"{parsing.one_of(prefix, _PREFIXES, 'prefix')}:{_text('the key in per', key)}"
     # Any word could be a key, but a typing slip would silently put all calls in one bucket.
-    if per.isalpha() and (guess := words.nearest(per.lower(), SCOPES, 0.75)):
+    if per.isalpha() and (guess := parsing.nearest(per.lower(), SCOPES, 0.75)):
         raise ValueError(f"unknown scope {per!r}. Did you mean {guess!r}? For a key, write 'attribute:{per}'")
     return per

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from .._support.faults import drop
 from .facts import Usage
-from .faults import drop
 
 MAX_EVENTS = 4096
 MAX_MODELS = 64

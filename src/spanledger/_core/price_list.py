@@ -9,9 +9,9 @@ from decimal import Decimal
 from importlib import metadata
 from typing import Any, NamedTuple
 
+from .._support.faults import faults, log, warn_once
+from .._support.interrupts import is_interrupt
 from .facts import Endpoint
-from .faults import faults, log, warn_once
-from .interrupts import is_interrupt
 from .providers import AZURE, BEDROCK, VERTEX, provider_at
 
 Steps = Sequence[tuple[int, Decimal]]

@@ -9,12 +9,12 @@ from functools import lru_cache
 from opentelemetry import metrics
 from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation
 
-from .._core import faults
 from .._core.facts import EMBEDDINGS, PICO
 from .._core.ledger import Entry
-from .._core.lock import LOCK
 from .._core.outcome import Ending
 from .._core.report import BudgetUse
+from .._support import faults
+from .._support.lock import LOCK
 from . import names
 
 MAX_LABEL_VALUES = 200

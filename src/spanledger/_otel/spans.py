@@ -8,10 +8,10 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace import NonRecordingSpan, Span, SpanContext, SpanKind, StatusCode, TraceFlags, TracerProvider
 
-from .._core.faults import contained
+from .._budgets.rules import State
 from .._core.outcome import used_of
 from .._core.report import BudgetUse
-from .._core.tally import State
+from .._support.faults import contained
 from . import attributes, names
 from .attributes import Attributes
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import accumulate
 from operator import attrgetter
 
-from .._otel.foreign_spans import OurCall, same_call
+from .._otel.third_party_spans import OurCall, same_call
 from .span import Span
 from .spend import add_up
 

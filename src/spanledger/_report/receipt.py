@@ -7,13 +7,13 @@ from pathlib import Path
 from rich.console import Console
 
 from . import wording
-from .otlp import BadInput, Reader
-from .page import Page, Row, Table, decimals_for, money
+from .layout import Page, Row, Table, decimals_for, money
+from .reader import BadInput, Reader
 from .span import Span
 from .spend import add_up
 from .summary import Summary
 from .traces import assemble
-from .tree import Tree
+from .tree_rows import Tree
 
 TREE_ROWS = 36
 MODEL_ROWS = 8

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from sys import intern
 from typing import NamedTuple
 
-from .._otel import foreign_spans, names
-from .._otel.foreign_spans import ForeignCall
+from .._otel import names, third_party_spans
+from .._otel.third_party_spans import ForeignCall
 from .spend import NOTHING, Charges, Spend, amount, foreign_charges, own_charges
 
 MISSING = "missing"  # The kind and the outcome of a stand-in for a parent that is not in the files.
@@ -83,7 +83,7 @@ class Span:
             case "model_call":
                 self.charges, self.requested = own_charges(attributes), word(names.REQUEST_MODEL)
             case None:
-                self.foreign = foreign_spans.read(attributes, failed=error)
+                self.foreign = third_party_spans.read(attributes, failed=error)
                 self.charges = foreign_charges(self.foreign) if self.foreign else ()
             case "tool_call":
                 number = (word(names.PATH) or "").rpartition(".")[2]

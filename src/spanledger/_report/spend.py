@@ -7,7 +7,7 @@ from sys import intern
 from typing import NamedTuple
 
 from .._otel import names
-from .._otel.foreign_spans import ForeignCall
+from .._otel.third_party_spans import ForeignCall
 
 PICO = 10**12  # Money is summed in whole picodollars, so that the order of the spans cannot change a total.
 

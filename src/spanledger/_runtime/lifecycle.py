@@ -8,17 +8,18 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
-from .._core import faults
-from .._core.faults import attempt, contained, warn_once
-from .._core.lane import Completion, start_daemon
 from .._core.outcome import SHUTDOWN
 from .._otel.content import IN_EVENTS, logs_api
-from . import background, loops, state
-from .calls import recent_calls
+from .._patching.wrappers import Arguments, Keywords
+from .._support import deferred, faults
+from .._support.faults import attempt, contained, warn_once
+from .._support.worker import Completion, start_daemon
+from . import state
+from .loops import inference
+from .model_call import recent_calls
 from .operation import unfinished
-from .tools import ToolRound
-from .turns import Turn
-from .wrapping import Arguments, Keywords
+from .tool_call import ToolRound
+from .turn import Turn
 
 END_WAIT_S = FLUSH_WAIT_S = 3
 
@@ -26,8 +27,8 @@ fork_hooks: list[Callable[[], None]] = [
     faults.forget,
     unfinished.clear,
     recent_calls.clear,
-    loops.after_fork,
-    background.after_fork,
+    inference.after_fork,
+    deferred.after_fork,
 ]
 flush_hooks: list[Callable[[], Iterable[Any]]] = []
 """Each gives further providers to flush."""
@@ -35,18 +36,18 @@ flush_hooks: list[Callable[[], Iterable[Any]]] = []
 
 def end_inferred() -> None:
     with contained("end open turns"):
-        background.drain()
-        loops.close_all()
+        deferred.drain()
+        inference.close_all()
 
 
 def end_everything() -> None:
     """End what is still open, children first, with the usage that it has."""
-    background.drain()
-    background.moved_on()
+    deferred.drain()
+    deferred.moved_on()
     with contained("end open turns"):
         for operation in reversed(list(unfinished)):
             if isinstance(operation, Turn) and operation.inferred:
-                loops.close(operation)
+                inference.close(operation)
             if not isinstance(operation, ToolRound):  # A round ends with its turn, as its tools did.
                 operation.end(ending=SHUTDOWN)
     if runtime := state.existing():
@@ -85,7 +86,7 @@ def before_hard_exit(wrapped: Any, _: object, args: Arguments, kwargs: Keywords)
     """
     try:
         if state.has_traced:
-            background.moved_on()
+            deferred.moved_on()
             left = _aside("flush at exit", _end_and_flush)
             deadline = time.monotonic() + END_WAIT_S + FLUSH_WAIT_S
             while not left.done and time.monotonic() < deadline:

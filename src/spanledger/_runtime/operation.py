@@ -13,25 +13,28 @@ from typing import TYPE_CHECKING, Any, ClassVar, cast
 from opentelemetry.context import Context
 from opentelemetry.trace import Span, SpanKind
 
-from .._core import carried, outcome
+from .._budgets import resolve
+from .._budgets.reservation import Hold, Refusal
+from .._budgets.rules import State
+from .._core import outcome
 from .._core.budget import Amounts, Budget
 from .._core.errors import BudgetExhausted, UsageMissing
 from .._core.failure import Category
-from .._core.faults import contained, swallow
-from .._core.lane import Completion
 from .._core.ledger import Ledger, Totals
-from .._core.lock import LOCK
 from .._core.outcome import COMPLETED, UNVERIFIED, Ending
 from .._core.report import BudgetUse, Report, report
-from .._core.tally import State
 from .._otel import attributes, names, spans
 from .._otel.attributes import Attributes
-from . import background, scopes, state, tree
-from .hold import Hold, Refusal
-from .tree import Node, Site
+from .._support import deferred
+from .._support.faults import contained, swallow
+from .._support.lock import LOCK
+from .._support.worker import Completion
+from . import context as tree
+from . import exception_info, state
+from .context import Node, Site
 
 if TYPE_CHECKING:
-    from .turns import Turn
+    from .turn import Turn
 
 unfinished: dict[Operation, None] = {}
 """Every open operation, oldest first. Taking one out is the right to end it."""
@@ -103,7 +106,7 @@ class Operation(Node):
         self.running: dict[Operation, None] = {}
         self.ending: Ending | None = None
         self.hold: Hold | None = None
-        self.scopes: tuple[scopes.Scope, ...] = ()
+        self.scopes: tuple[resolve.Scope, ...] = ()
         self.started = self.active = at = at or time.time_ns()
         self.thread = threading.get_ident()
 
@@ -115,7 +118,7 @@ class Operation(Node):
         self.span = span or self.runtime.spans.start(name, context, facts, at, self.span_kind)
         if budgets or self.runtime.settings.budgets or (parent and parent.scopes):
             with contained("find the budgets"):
-                self.scopes = scopes.resolve(self, budgets)
+                self.scopes = resolve.resolve(self, budgets)
         with LOCK:
             unfinished[self], state.has_traced = None, True
             if parent:
@@ -228,8 +231,8 @@ class Operation(Node):
 
     def end(self, error: BaseException | None = None, ending: Ending | None = None, at: int | None = None) -> None:
         """The first call wins; later ones do nothing."""
-        if background.collecting():
-            background.defer(partial(self.end, error, ending, at))
+        if deferred.collecting():
+            deferred.defer(partial(self.end, error, ending, at))
             return
         try:
             if not unfinished.pop(self, True):
@@ -317,7 +320,7 @@ class Operation(Node):
         """An exception keeps the facts that it had where it was first seen, also when another is raised from it."""
         ending = outcome.of_error(error, self.category)
         for cause in outcome.causes(error) if ending.failure else ():
-            cargo = carried.find(cause)
+            cargo = exception_info.find(cause)
             if cargo and cargo.ending and cargo.tree == self.top.serial:
                 if cause is error:
                     return cargo.ending
@@ -327,7 +330,7 @@ class Operation(Node):
 
     def _leave(self, error: BaseException, ending: Ending) -> None:
         if self.parent is not None:
-            cargo = carried.of(error)
+            cargo = exception_info.of(error)
             first = ending.outcome == "failed" and ending.origin is None
             cargo.ending, cargo.tree = replace(ending, origin=self.name) if first else ending, self.top.serial
         if self.runtime.captures_on_spans and isinstance(error, Exception):

@@ -7,14 +7,14 @@ from collections.abc import Callable
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
+from .._budgets.memory_store import MemoryStore
 from .._config.settings import Settings, load
-from .._core.faults import warn_once
-from .._core.lock import LOCK
 from .._core.prices import Prices
 from .._otel.content import ON_SPANS
 from .._otel.metrics import Metrics
 from .._otel.spans import Spans
-from .._stores.memory import MemoryStore
+from .._support.faults import warn_once
+from .._support.lock import LOCK
 
 provider_hooks: list[Callable[[TracerProvider], None]] = []
 """Each is called with a tracer provider before our first span on it."""
@@ -90,6 +90,6 @@ def _announce(provider: TracerProvider) -> None:
 def _open_store(settings: Settings) -> MemoryStore:
     if settings.store_url is None:
         return MemoryStore()
-    from .._stores.redis import RedisStore
+    from .._budgets.redis_store import RedisStore
 
     return RedisStore(settings.store_url, refuse_in_outage=settings.on_outage == "refuse")

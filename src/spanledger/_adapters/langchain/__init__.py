@@ -1,7 +1,7 @@
 """LangChain and LangGraph. Methods are wrapped, as a callback can neither make a span current nor refuse a call."""
 
-from ..._runtime.patches import Patches
-from . import chains, executors, graphs, hooks, middleware, models, tools
+from ..._patching.patcher import Patches
+from . import chains, executors, graphs, middleware, models, observers, tools
 
 TABLE = (*models.PATCHES, *tools.PATCHES, *graphs.PATCHES, *middleware.PATCHES, *chains.PATCHES, *executors.PATCHES)
-PATCHES = (Patches(TABLE), hooks.met)
+PATCHES = (Patches(TABLE), observers.met)

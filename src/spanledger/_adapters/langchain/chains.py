@@ -6,15 +6,16 @@ from typing import Any
 
 from opentelemetry import context as otel_context
 
-from ..._runtime import loops, tree
-from ..._runtime.layers import Layer
-from ..._runtime.patches import Patch
-from ..._runtime.places import place_of
-from ..._runtime.turns import Turn
-from ..._runtime.wrapping import Arguments, Keywords, async_generator, coroutine, function, generator
-from ..wire.values import items, table, text
-from .configs import keys_of, own
-from .hooks import argument
+from ..._patching.patcher import Patch
+from ..._patching.wrappers import Arguments, Keywords, async_generator, coroutine, function, generator
+from ..._runtime import context
+from ..._runtime.handles import Layer
+from ..._runtime.loops import inference
+from ..._runtime.loops.caller import place_of
+from ..._runtime.turn import Turn
+from ..formats.json_values import items, table, text
+from .observers import argument
+from .run_config import keys_of, own
 
 
 class _BatchLayer(Layer[Turn]):
@@ -31,7 +32,7 @@ class _BatchLayer(Layer[Turn]):
 
 def compose(runnable: Any, args: Arguments, kwargs: Keywords) -> Layer[Turn] | None:
     """Only the outermost is a turn. Inside anything of ours it is plumbing."""
-    if otel_context.get_value(tree.OPERATION_KEY) is not None or (site := tree.here()).parent is not None:
+    if otel_context.get_value(context.OPERATION_KEY) is not None or (site := context.here()).parent is not None:
         return None
     config = argument(args, kwargs, 1, "config")
     # A batch is one turn, with the keys that all its inputs share. Each call still goes by its own.
@@ -40,7 +41,7 @@ def compose(runnable: Any, args: Arguments, kwargs: Keywords) -> Layer[Turn] | N
     keys = {name: value for name, value in keys.items() if all(_same(other.get(name), value) for other in others)}
     name = text(table(configs[0]).get("run_name")) or text(runnable.name)
     name = name or type(runnable).__name__.partition("[")[0]  # A generic class has its arguments in its name.
-    turn = Turn(name, loops.beside(site, place_of(site)) or site, "chain", keys=keys)
+    turn = Turn(name, inference.beside(site, place_of(site)) or site, "chain", keys=keys)
     return _BatchLayer(turn) if kwargs.get("return_exceptions") else Layer(turn)
 
 

@@ -5,16 +5,16 @@ from __future__ import annotations
 import time
 from typing import Any
 
-from ..._runtime import tree
-from ..._runtime.agents import Agent
-from ..._runtime.layers import Layer
-from ..._runtime.patches import Patch
-from ..._runtime.turns import Turn
-from ..._runtime.wrapping import Arguments, Keywords, async_generator, coroutine, function, generator
-from ..wire.values import table, text
+from ..._patching.patcher import Patch
+from ..._patching.wrappers import Arguments, Keywords, async_generator, coroutine, function, generator
+from ..._runtime import context
+from ..._runtime.handles import Layer
+from ..._runtime.loops.agent import Agent
+from ..._runtime.turn import Turn
+from ..formats.json_values import table, text
 from .chains import compose
-from .configs import keys_of, own
-from .hooks import argument, before, met, running
+from .observers import argument, before, met, running
+from .run_config import keys_of, own
 
 
 class _ExecutorRun(Agent):
@@ -26,7 +26,7 @@ class _ExecutorRun(Agent):
 def _begin(executor: Any, config: object, *, streamed: bool = False) -> Layer[Turn]:
     met.wrap(type(executor._action_agent), "return_stopped_response", _STOPPED)
     name = text(table(config).get("run_name")) or text(executor.name) or "AgentExecutor"
-    turn = _ExecutorRun(name, tree.here(), keys_of(own(executor), config))
+    turn = _ExecutorRun(name, context.here(), keys_of(own(executor), config))
     turn.max_iterations, turn.max_seconds = executor.max_iterations, executor.max_execution_time
     turn.awaits_iterator = streamed
     return Layer(turn)

@@ -8,18 +8,19 @@ from typing import Any
 from opentelemetry import context as otel_context
 
 from ..._core.outcome import UNANSWERED
-from ..._runtime import loops, tree
-from ..._runtime.agents import Agent
-from ..._runtime.layers import Layer
+from ..._patching.patcher import Patch
+from ..._patching.wrappers import Arguments, Keywords, async_generator, coroutine, function, generator
+from ..._runtime import context
+from ..._runtime.handles import Layer
+from ..._runtime.loops import inference
+from ..._runtime.loops.agent import Agent
 from ..._runtime.operation import Operation
-from ..._runtime.patches import Patch
-from ..._runtime.steps import Step
-from ..._runtime.turns import Turn
-from ..._runtime.wrapping import Arguments, Keywords, async_generator, coroutine, function, generator
-from ..wire.values import field, items, table, text
-from .configs import keys_of
-from .hooks import argument, before
+from ..._runtime.step import Step
+from ..._runtime.turn import Turn
+from ..formats.json_values import field, items, table, text
 from .messages import answers_in, tool_requests
+from .observers import argument, before
+from .run_config import keys_of
 
 HOOK_STATE = otel_context.create_key("spanledger.hook_state")
 """The state that the running middleware hook was given."""
@@ -55,8 +56,8 @@ def _run(graph: Any, args: Arguments, kwargs: Keywords) -> Layer[Turn]:
     if name == "LangGraph":  # It has none. An entrypoint's one node has the name of its function.
         name = "agent" if prebuilt else name if "__start__" in graph.nodes else next(iter(graph.nodes), name)
     if prebuilt:
-        return Layer(_AgentRun(name, tree.here(), keys_of(graph.config, config)))
-    turn = _GraphRun(name, tree.here(), "graph", keys=keys_of(graph.config, config))
+        return Layer(_AgentRun(name, context.here(), keys_of(graph.config, config)))
+    turn = _GraphRun(name, context.here(), "graph", keys=keys_of(graph.config, config))
     turn.numbers = {}
     return Layer(turn)
 
@@ -86,9 +87,9 @@ class _NodeLayer(Layer[Operation]):
 
 class _StepLayer(_NodeLayer):
     def returned(self, value: object) -> None:
-        for messages in self._written() if loops.waiting else ():
+        for messages in self._written() if inference.waiting else ():
             if answers := answers_in(messages):
-                loops.answer(answers, self.operation.inside())
+                inference.answer(answers, self.operation.inside())
 
 
 class _ReactLayer(_NodeLayer):
@@ -118,22 +119,22 @@ _AGENT_NODES = {
 
 def _node(_: Any, args: Arguments, kwargs: Keywords) -> _NodeLayer | None:
     task = argument(args, kwargs, 0, "task")
-    parent = otel_context.get_current().get(tree.OPERATION_KEY)
+    parent = otel_context.get_current().get(context.OPERATION_KEY)
     if task.name == "__start__":
         return None
     if isinstance(parent, _AgentRun):
         return None if task.name == "tools" else _agent_node(task, parent)
     if isinstance(parent, _GraphRun):
-        return _StepLayer(task, parent, Step(task.name, tree.here(), parent.numbers.pop(task.id, None)))
+        return _StepLayer(task, parent, Step(task.name, context.here(), parent.numbers.pop(task.id, None)))
     if isinstance(parent, Operation) and parent.turn:  # A task of the functional API stands under its caller.
-        return _StepLayer(task, parent.turn, Step(task.name, tree.here()))
+        return _StepLayer(task, parent.turn, Step(task.name, context.here()))
     return None
 
 
 def _agent_node(task: Any, agent: Agent) -> _NodeLayer:
     layer = _AGENT_NODES.get(task.name, _NodeLayer)(task, agent)
     if task.name not in _AGENT_NODES:
-        layer.context = otel_context.set_value(HOOK_STATE, task.input, otel_context.set_value(tree.SIDE_KEY, agent))
+        layer.context = otel_context.set_value(HOOK_STATE, task.input, otel_context.set_value(context.SIDE_KEY, agent))
     elif task.name in ("model", "agent"):
         agent.offered_tools = False  # Middleware may take the tools away for a last answer, which is no side call.
     return layer

@@ -8,10 +8,10 @@ from typing import Any
 
 from ..._core.facts import Answers, Reply, ToolRequest, Usage
 from ..._core.finish_reasons import PAUSED, REFUSAL
-from ..wire import stated_cost
-from ..wire.api import flag_early_refusal, read_headers
-from ..wire.openai_usage import read_usage
-from ..wire.values import Json, count, field, items, table, tables, text
+from ..formats import stated_cost
+from ..formats.base import flag_early_refusal, read_headers
+from ..formats.json_values import Json, count, field, items, table, tables, text
+from ..formats.openai_usage import read_usage
 
 _FINISH_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason", "finishReason", "completionReason")
 _MEDIA_BLOCKS = ("image", "image_url", "audio", "video", "media")

@@ -10,15 +10,16 @@ from opentelemetry import context as otel_context
 from ..._core import outcome
 from ..._core.errors import BudgetExhausted, UsageMissing
 from ..._core.outcome import COMPLETED, Ending
-from ..._runtime import loops, tree
-from ..._runtime.patches import Patch
-from ..._runtime.tools import ToolCall
-from ..._runtime.turns import Turn
-from ..._runtime.wrapping import Arguments, Keywords, Wrapper
-from ..wire.values import field
+from ..._patching.patcher import Patch
+from ..._patching.wrappers import Arguments, Keywords, Wrapper
+from ..._runtime import context
+from ..._runtime.loops import inference
+from ..._runtime.tool_call import ToolCall
+from ..._runtime.turn import Turn
+from ..formats.json_values import field
 from .graphs import HOOK_STATE
-from .hooks import READING, argument, before, running
 from .messages import asked_with
+from .observers import READING, argument, before, running
 
 _COUNTS = ("thread_count", "run_count", "thread_limit", "run_limit")
 _REJECTED = outcome.cancelled("rejected")
@@ -48,7 +49,7 @@ def _decided(wrapped: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:
         call, message = argument(args, kwargs, 1, "tool_call"), result[1]
         if message is not None and running(Turn):
             siblings = partial(asked_with, field(otel_context.get_value(HOOK_STATE), "messages"), call["id"])
-            tool = loops.begin_tool(call["name"], call["id"], tree.here(), siblings=siblings, real=False)
+            tool = inference.begin_tool(call["name"], call["id"], context.here(), siblings=siblings, real=False)
             tool.end(ending=_ending_of(message))
     return result
 

@@ -11,18 +11,19 @@ from opentelemetry import context as otel_context
 
 from ..._core.facts import Endpoint, Prompt, Request
 from ..._core.providers import AZURE, BEDROCK, GEMINI, VERTEX
-from ..._runtime import places, tree
-from ..._runtime.layers import CallLayer
-from ..._runtime.patches import Patch
-from ..._runtime.turns import Turn
-from ..._runtime.wrapping import Arguments, Keywords, async_generator, coroutine, function, generator
-from ..wire.api import is_forced
-from ..wire.values import count, items, number, text
-from . import gates
-from .configs import keys_of, own
-from .hooks import READING, argument, running
+from ..._patching.patcher import Patch
+from ..._patching.wrappers import Arguments, Keywords, async_generator, coroutine, function, generator
+from ..._runtime import context
+from ..._runtime.handles import CallLayer
+from ..._runtime.loops import caller as places
+from ..._runtime.turn import Turn
+from ..formats.base import is_forced
+from ..formats.json_values import count, items, number, text
+from . import cache
 from .messages import answers_in, as_prompt
-from .model_layers import DecisionLayer, EventsLayer, ModelLayer
+from .model_results import DecisionLayer, EventsLayer, ModelLayer
+from .observers import READING, argument, running
+from .run_config import keys_of, own
 
 # LangChain's names for providers, where the conventions have another.
 _PROVIDERS = {
@@ -109,7 +110,7 @@ def _begin(
     internal = structured or "lc_internal_call" in (request.keys or ())
     if not (internal and (turn := running(Turn)) and turn.style == "agent"):
         return kind(request, lineage)
-    token = otel_context.attach(otel_context.set_value(tree.SIDE_KEY, turn))  # Middleware made it, not the agent.
+    token = otel_context.attach(otel_context.set_value(context.SIDE_KEY, turn))  # Middleware made it, not the agent.
     try:
         return kind(request, lineage)
     finally:
@@ -129,7 +130,7 @@ def _in_run(kind: type[ModelLayer], model: Any, prompt: object, run: object, kwa
 
 def _generate(model: Any, args: Arguments, kwargs: Keywords) -> ModelLayer:
     prompt, run = argument(args, kwargs, 0, "messages"), argument(args, kwargs, 2, "run_manager")
-    return gates.watch(model, _in_run(ModelLayer, model, prompt, run, kwargs), cache=True)
+    return cache.watch(model, _in_run(ModelLayer, model, prompt, run, kwargs), cache=True)
 
 
 def _events(model: Any, args: Arguments, kwargs: Keywords) -> ModelLayer:
@@ -155,7 +156,7 @@ def _stream(model: Any, args: Arguments, kwargs: Keywords, *, is_async: bool = F
     request = _request(_describe(model, kwargs), as_prompt(argument(args, kwargs, 0, "input")), kwargs, keys)
     request.stream = True
     layer = _begin(ModelLayer, _locate(request, model, kwargs), _STRUCTURED in kwargs)
-    return gates.watch(model, layer, cache=False) if is_chat else layer
+    return cache.watch(model, layer, cache=False) if is_chat else layer
 
 
 def _stream_async(model: Any, args: Arguments, kwargs: Keywords) -> ModelLayer | None:

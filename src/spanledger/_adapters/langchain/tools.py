@@ -8,15 +8,15 @@ from typing import Any
 
 from ..._core import outcome
 from ..._core.facts import ToolRequest
-from ..._runtime.agents import Agent
-from ..._runtime.patches import Patch
-from ..._runtime.tool_layer import ToolLayer, read_result
-from ..._runtime.tools import ToolCall
-from ..._runtime.wrapping import Arguments, Keywords, coroutine, function
-from ..wire.values import field, items, table, text
-from .configs import keys_of, own
-from .hooks import READING, argument, before, running
+from ..._patching.patcher import Patch
+from ..._patching.wrappers import Arguments, Keywords, coroutine, function
+from ..._runtime.loops.agent import Agent
+from ..._runtime.tool_call import ToolCall
+from ..._runtime.tool_handle import ToolLayer, read_result
+from ..formats.json_values import field, items, table, text
 from .messages import asked_with
+from .observers import READING, argument, before, running
+from .run_config import keys_of, own
 
 _PLUMBING = ("ExceptionTool", "InvalidTool")  # AgentExecutor's ways of telling the model of its own mistake
 _UNKNOWN_TOOL = outcome.failed("unknown_tool", "tool")

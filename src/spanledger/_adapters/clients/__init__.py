@@ -1,1 +1,0 @@
-"""The one seam on which the OpenAI and Anthropic clients are traced."""

@@ -1,0 +1,121 @@
+"""What each wire format provides. An instance reads one response."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from ..._core.facts import Answers, Endpoint, Prompt, Reply, Request
+from . import stated_cost
+from .json_values import Json, count, number, table, text
+
+Options = dict[str, tuple[str, Callable[[object], object]]]
+"""For each key of a request's body, the field of `Request` that it fills, and its reader. Later keys win."""
+
+EARLY_REFUSALS = "refusals_before_output"
+"""Anthropic bills some of these and not others. This unit has no rate, and stands for one of which we cannot tell."""
+
+HEADERS = ("x-ms-served-model", *stated_cost.HEADERS)
+"""Those that `read_headers` looks at."""
+
+
+def is_forced(choice: object) -> bool:
+    """Whether `tool_choice`, in any of the APIs' spellings, leaves the model no way but to call a tool."""
+    if isinstance(choice, dict):
+        choice = table(choice.get("allowed_tools", choice)).get("mode") or choice.get("type") or "named"
+    return choice is True or (isinstance(choice, str) and choice not in ("auto", "none"))
+
+
+class Role:
+    """What an item is to its stream. Not an `Enum`, whose members are slow to look up for every chunk on 3.11."""
+
+    BODY = 0
+    FINISH = 1  # the answer is over, but its usage may follow
+    TRAILER = 2
+    USAGE = 3  # nothing but usage
+    LAST = 4
+    FINISH_WITH_USAGE = 5
+
+
+class Api:
+    operation: ClassVar[str] = "chat"
+    needs_usage_option: ClassVar[bool] = False  # whether a stream reports usage only when asked
+    has_background: ClassVar[bool] = False
+    markers: ClassVar[tuple[bytes, bytes]] = (b"_tokens", b"tool_call")
+    """An event in the middle of a stream that has neither of these holds only text."""
+
+    prompt_keys: ClassVar[tuple[str, ...]] = ("input",)  # in the order of `Prompt`
+    options: ClassVar[Options] = {
+        "temperature": ("temperature", number),
+        "top_p": ("top_p", number),
+        "service_tier": ("tier", text),
+        "max_tokens": ("max_output", count),
+        "tools": ("offers_tools", bool),
+        "tool_choice": ("forces_tool", is_forced),
+    }
+
+    def __init__(self) -> None:
+        self._reply = Reply()
+
+    @classmethod
+    def request(cls, body: Json, endpoint: Endpoint, stream: bool) -> Request:
+        prompt = Prompt(*map(body.get, cls.prompt_keys))
+        request = Request(cls.operation, endpoint, text(body.get("model")), prompt, stream, cls.answers_in)
+        for name in filter(body.__contains__, cls.options):
+            field, read = cls.options[name]
+            if (value := read(body[name])) is not None:
+                setattr(request, field, value)
+        return request
+
+    @staticmethod
+    def answers_in(messages: object) -> Answers:
+        """Looks no further back than the model's last message."""
+        return {}
+
+    @staticmethod
+    def role(item: Any) -> int:
+        """Called for every item of a parsed stream, so it does very little."""
+        return Role.BODY
+
+    def read_body(self, body: Json) -> None:
+        raise NotImplementedError
+
+    def read_event(self, event: Json) -> None:
+        self.read_body(event)
+
+    def read_done(self) -> None:
+        """The stream's `[DONE]`."""
+
+    def reply(self) -> Reply:
+        return self._reply
+
+    def _read_cost(self, fields: Json) -> None:
+        if (cost := stated_cost.in_fields(fields)) is not None:
+            self._reply.stated_cost = cost
+
+    def _hint(self, word: object) -> None:
+        if isinstance(word, str) and word not in self._reply.hints:
+            self._reply.hints += (word,)
+
+    def _read_identity(self, body: Json) -> None:
+        reply = self._reply
+        reply.id = reply.id or text(body.get("id"))
+        reply.model = text(body.get("model")) or reply.model
+        if "cost" in body:
+            self._read_cost(body)
+        if "service_tier" in body:
+            reply.tier = text(body["service_tier"]) or reply.tier
+
+
+def read_headers(reply: Reply, headers: Json, *, streamed: bool) -> None:
+    """Azure's Responses repeat the deployment's name where the model's should be, and name the model in a header."""
+    reply.model = text(headers.get("x-ms-served-model")) or reply.model
+    if reply.stated_cost is None and not streamed:
+        reply.stated_cost = stated_cost.in_headers(headers)
+
+
+def flag_early_refusal(reply: Reply) -> None:
+    """For a format that does not pass on the category of a refusal by Claude."""
+    silent = reply.usage and not reply.usage[0].output and "claude" in (reply.model or "")
+    if silent and {"refusal", "content_filter", "content_filtered"} & {*reply.finish_reasons, *reply.hints}:
+        reply.usage[0].add_unit(EARLY_REFUSALS)

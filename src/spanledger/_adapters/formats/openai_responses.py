@@ -1,0 +1,142 @@
+"""The Responses API."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..._core.facts import Answers, Endpoint, Request, ToolRequest, Usage
+from ..._core.finish_reasons import AWAITS_APPROVAL, REFUSAL, UNFINISHED
+from ..._otel import names
+from .base import Api, Role
+from .json_values import Json, count, field, items, table, tables, text
+from .openai_usage import PREVIEW_SEARCHES, read_usage
+
+_LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
+_FEE_KEYS = ("type", "action", "status", "call_id")
+# The units of the tools that the server runs. Any other is billed under its own name, for which there is no rate.
+_TOOL_UNITS = {
+    "file_search_call": "storage_searches",
+    "code_interpreter_call": "code_executions",
+    "shell_call": "code_executions",
+    "x_search_call": "social_searches",
+}
+_FREE_TOOLS = ("mcp_call", "tool_search_call", "clock_call", "function_call", "custom_tool_call")
+
+
+class Responses(Api):
+    has_background = True
+    markers = (b"_tokens", b"output_item.done")
+    prompt_keys = ("input", "instructions", "tools")
+    options = Api.options | {"max_output_tokens": ("max_output", count)}
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._items: list[Json] = []  # from a stream's events, as some servers leave them out of its last one
+
+    @classmethod
+    def request(cls, body: Json, endpoint: Endpoint, stream: bool) -> Request:
+        request = super().request(body, endpoint, stream)
+        conversation = text(table(body.get("conversation")).get("id") or body.get("conversation"))
+        request.continues = bool(conversation or text(body.get("previous_response_id")))
+        request.keys = {names.CONVERSATION: conversation} if conversation else None
+        return request
+
+    @staticmethod
+    def answers_in(messages: object) -> Answers:
+        answers = {}
+        for item in reversed(items(messages)):
+            if _is_answer(item):
+                if call_id := text(field(item, "call_id")):
+                    answers[call_id] = field(item, "status") == "failed"
+            elif field(item, "role") not in ("user", "system", "developer"):
+                break
+        return answers
+
+    @staticmethod
+    def role(item: Any) -> int:
+        return Role.LAST if getattr(item, "type", None) in _LAST_EVENTS else Role.BODY
+
+    def read_body(self, body: Json) -> None:
+        reply, status = self._reply, text(body.get("status")) or "completed"
+        self._read_identity(body)
+        running = status in ("queued", "in_progress")
+        reply.queued = running and body.get("background") is not False
+        if running:
+            return
+        reply.complete = True
+        reason = text(table(body.get("incomplete_details")).get("reason")) or UNFINISHED
+        if output := tables(body.get("output")):
+            reply.text, reply.tool_requests = [], []
+            self._read_output(output)
+        finish = {"completed": "tool_calls" if reply.tool_requests else "stop", "incomplete": reason, "failed": "error"}
+        reply.finish_reasons = [finish.get(status, status)]
+        if status == "failed" or (body.get("error") and not output):
+            reply.error = "response_failed"
+        if status == "incomplete":
+            self._hint(UNFINISHED)  # whatever its reason says
+        read_usage(reply, table(body.get("usage")))
+        if reply.usage:
+            _add_tool_fees(reply.usage[0], body, output or self._items)
+
+    def read_event(self, event: Json) -> None:
+        kind = text(event.get("type")) or ""
+        if response := table(event.get("response")):
+            status = kind.removeprefix("response.") if kind in _LAST_EVENTS else "in_progress"
+            if status == "completed":
+                status = text(response.get("status")) or status
+            self.read_body({**response, "status": status, "background": response.get("background") is True})
+        elif kind == "response.output_item.done":
+            item = table(event.get("item"))
+            self._items.append({key: item[key] for key in _FEE_KEYS if key in item})
+            self._read_tool_calls([item])
+        elif kind.startswith("response.refusal."):
+            self._hint(REFUSAL)
+            self._reply.text.append(text(event.get("delta")) or "")
+        elif kind == "error":
+            self._reply.error = "provider_error"
+        elif "audio" not in kind and (delta := text(event.get("delta"))):
+            (self._reply.text if kind == "response.output_text.delta" else self._reply.thinking).append(delta)
+
+    def _read_output(self, output: Sequence[Json]) -> None:
+        self._reply.thinking = []
+        for item in output:
+            for part in tables(item.get("content")):
+                if part.get("type") == "refusal":
+                    self._hint(REFUSAL)
+                if words := text(part.get("text") or part.get("refusal")):
+                    (self._reply.thinking if item.get("type") == "reasoning" else self._reply.text).append(words)
+        self._read_tool_calls(output)
+
+    def _read_tool_calls(self, output: Sequence[Json]) -> None:
+        """Those that the app must run: they have a call id, and the server has not answered them itself."""
+        answered = [item.get("call_id") for item in output if _is_answer(item)]
+        for item in output:
+            call_id, kind = text(item.get("call_id")), text(item.get("type")) or ""
+            if kind == "mcp_approval_request":
+                self._hint(AWAITS_APPROVAL)
+            if call_id and kind.endswith("_call") and call_id not in answered:
+                name = text(item.get("name")) or kind.removesuffix("_call")
+                self._reply.tool_requests.append(ToolRequest(call_id, name, item.get("arguments") or item.get("input")))
+
+
+def _add_tool_fees(usage: Usage, body: Json, output: Sequence[Json]) -> None:
+    answered = [item.get("call_id") for item in output if _is_answer(item)]
+    searches = 0
+    for item in output:
+        kind, for_the_app = text(item.get("type")) or "", item.get("call_id") not in (None, *answered)
+        if kind == "web_search_call":  # Opening a page, or looking in one, has no fee.
+            searches += table(item.get("action")).get("type", "search") == "search"
+        elif kind.endswith("_call") and not for_the_app and kind not in _FREE_TOOLS:
+            usage.add_unit(_TOOL_UNITS.get(kind) or f"{kind[:40]}s")
+    stated = table(body.get("tool_usage"))
+    counted = count(table(stated.get("web_search")).get("num_requests"))
+    usage.web_searches = usage.web_searches or (searches if counted is None else counted)
+    usage.add_unit("image_generation_tokens", count(table(stated.get("image_gen")).get("total_tokens")) or 0)
+    preview = any(str(tool.get("type")).startswith("web_search_preview") for tool in tables(body.get("tools")))
+    if preview and str(body.get("model")).startswith("gpt-4"):
+        usage.add_unit(PREVIEW_SEARCHES, usage.web_searches)
+
+
+def _is_answer(item: object) -> bool:
+    return (text(field(item, "type")) or "").endswith("_output")

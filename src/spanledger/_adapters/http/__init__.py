@@ -1,0 +1,1 @@
+"""Follows an HTTP response while the app reads it."""

@@ -1,0 +1,224 @@
+"""Follows a response whose body is still to come, and ends its call once, however the stream ends.
+
+The app keeps the client's own objects. We stand in two places: on the HTTP response's bytes, which give the facts
+however they are read, and on a parsed stream's iterator, which knows how the reading ended.
+"""
+
+from __future__ import annotations
+
+import sys
+import time
+import weakref
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from ..._core.outcome import ABANDONED, Ending
+from ..._runtime.handles import CallLayer
+from ..._support import deferred
+from ..._support.faults import contained
+from ..formats.base import HEADERS, Api, Role
+from ..formats.body import Body
+from .response_stream import Tap
+
+watches: weakref.WeakKeyDictionary[Any, Watch] = weakref.WeakKeyDictionary()
+"""By HTTP response. A watch never refers to its response, so dropping that is noticed."""
+
+Finish = Callable[[Body, BaseException | None, Ending | None], None]
+
+_HEADERS = {name.encode(): name for name in HEADERS}
+_DECODE_BYTES = 1 << 14
+_ENDING, _READING = contained("end a stream", decides=True), contained("read usage")
+
+
+class Watch:
+    ended = False
+    parsed = False  # whether the app reads items. It can also take the bytes from under a parsed stream.
+    _answered = False  # whether the app has been given the item that finishes the answer
+    _relay: weakref.ref[Any] | None = None
+
+    def __init__(
+        self,
+        layer: CallLayer,
+        api: type[Api],
+        response: Any,
+        finish: Finish,
+        *,
+        usage_follows: bool = False,
+        hide_usage: bool = False,
+    ) -> None:
+        """`usage_follows` says that the request asked for a last chunk of usage, and `hide_usage` that we did."""
+        call = layer.operation
+        self._layer, self._role, self.finish = layer, api.role, finish
+        self._usage_follows, self._hide_usage = usage_follows, hide_usage
+        self._choices_left = call.request.choices
+        self._held: list[Any] = []
+        self._by_items = "eventstream" in response.headers.get("content-type", "")  # Bedrock's binary frames
+        encoding = response.headers.get("content-encoding", "identity")
+        self._encoded = encoding != "identity" and not response.is_closed
+        decode = _decoder(type(response), encoding) if self._encoded else None
+        thorough = call.runtime.captures or call.request.choices > 1
+        self.body = Body(api, headers_of(response), thorough=thorough, decode=decode)
+        self.unread = not response.is_closed
+        if self.unread:
+            response.stream = Tap(response.stream, self)
+        else:
+            self.body.add(response.content)
+        watches[response] = self
+
+    @property
+    def relayed(self) -> bool:
+        return self._relay is not None
+
+    @property
+    def reading(self) -> bool:
+        relay = self._relay and self._relay()
+        return getattr(relay, "gi_running", False) or getattr(relay, "ag_running", False)
+
+    def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
+        if isinstance(error, GeneratorExit):
+            error, ending = None, ABANDONED
+        if ending is ABANDONED and self._answered:
+            ending = None
+        if deferred.collecting():
+            deferred.defer(partial(self.end, None, ABANDONED))
+        elif not self.ended:
+            try:
+                self.ended = True
+                with _ENDING:
+                    self.finish(self.body, error, ending)
+                    return
+                if self._layer.owner:  # A fault must not leave the call open.
+                    self._layer.operation.end(error, ending)
+            except BaseException as interrupt:
+                self.finish(self.body, error or interrupt, ending)  # Its reservation must still be settled.
+                raise
+
+    def closed(self) -> None:
+        """The client closes the response before it raises a read's error, so a running read decides for itself."""
+        if not (self.ended or self.reading):
+            self.stopped(None)
+
+    def stopped(self, error: BaseException | None) -> None:
+        """For an app that reads bytes, only they can tell whether it had all of the reply."""
+        if error is not None and not isinstance(error, GeneratorExit):
+            self.end(error)
+            return
+        whole = False
+        with _READING:
+            whole = not self.parsed and self.body.reply().complete
+        self.end(None, None if whole else ABANDONED)
+
+    # Bytes
+
+    def first_bytes(self) -> Callable[[bytes], object]:
+        call = self._layer.operation
+        if call.request.stream:
+            call.first_chunk_at = call.first_chunk_at or time.time_ns()
+        return len if self._by_items else self.body.add
+
+    @property
+    def filters_bytes(self) -> bool:
+        return self._hide_usage and not self.parsed and not self._encoded
+
+    # Items
+
+    def relay(self, items: Any) -> Any:
+        generator = self._relay_async(items) if hasattr(items, "__anext__") else self._relay_sync(items)
+        self._relay = weakref.ref(generator)
+        return generator
+
+    def _relay_sync(self, items: Iterator[Any]) -> Iterator[Any]:
+        self.parsed = True
+        role, held, plain = self._role, self._held, None if self._by_items else Role.BODY
+        try:
+            for item in items:
+                if role(item) == plain and not held:
+                    yield item
+                else:
+                    yield from self._pass(item)
+        except BaseException as error:
+            self.end(error)
+            if isinstance(error, Exception):
+                yield from held
+            raise
+        self.end()
+        yield from held
+        self._object()
+
+    async def _relay_async(self, items: AsyncIterator[Any]) -> AsyncIterator[Any]:
+        self.parsed = True
+        role, held, plain = self._role, self._held, None if self._by_items else Role.BODY
+        try:
+            async for item in items:
+                if role(item) == plain and not held:
+                    yield item
+                else:
+                    for passed in self._pass(item):
+                        yield passed
+        except BaseException as error:
+            self.end(error)
+            for passed in held if isinstance(error, Exception) else ():
+                yield passed
+            raise
+        self.end()
+        for passed in held:
+            yield passed
+        self._object()
+
+    def _pass(self, item: Any) -> list[Any]:
+        """The items to hand on now.
+
+        Many apps, and the client's own parsing helper, stop at the item that finishes the answer. So that is held
+        until the usage behind it has been read, if any is due. If none is, the call ends when the app stops reading.
+        """
+        role, held = self._role(item), self._held
+        if self._by_items:
+            with _READING:
+                self.body.add_event(item.to_dict())
+        finishes = role in (Role.FINISH, Role.FINISH_WITH_USAGE)
+        self._choices_left -= finishes
+        shown = [] if role == Role.USAGE and self._hide_usage else [item]
+        if role == Role.TRAILER and held:
+            held.append(item)
+            return []
+        if role == Role.LAST or (role == Role.USAGE and (held or self._answered)):
+            self.end()
+        passed = held[:]
+        held.clear()
+        if finishes and self._choices_left <= 0:
+            if role == Role.FINISH and self._usage_follows and not self._answered:
+                held.append(item)
+                return passed
+            self._answered = self._layer.operation.answered = True
+            deferred.when_moved_on(partial(_end_if_alive, weakref.ref(self)))
+        return passed + shown
+
+    def _object(self) -> None:
+        if self._layer.operation.objects:
+            self._layer.raise_objection(None)
+
+
+def headers_of(response: Any) -> dict[str, str]:
+    """The few that a reply is read from. One pass over them is quicker than a look-up for each."""
+    return {name: value.decode("latin-1") for key, value in response.headers.raw if (name := _HEADERS.get(key.lower()))}
+
+
+def _end_if_alive(reference: weakref.ref[Watch]) -> None:
+    if (watch := reference()) and not watch.reading:
+        watch.end()
+
+
+def _decoder(response_type: Any, encoding: str) -> Callable[[bytes], Iterable[bytes]]:
+    """Private to httpx, whose public way to decode a body cannot be fed a piece at a time."""
+    decoder = response_type(200, headers={"content-encoding": encoding})._get_content_decoder()
+    damaged = sys.modules[response_type.__module__].DecodingError
+
+    def decode(data: bytes) -> Iterator[bytes]:
+        with suppress(damaged):  # That is the client's to complain of.
+            for at in range(0, len(data), _DECODE_BYTES):
+                parts = decoder.decode(data[at : at + _DECODE_BYTES])
+                yield from [parts] if isinstance(parts, bytes) else parts  # httpx2 gives several
+
+    return decode

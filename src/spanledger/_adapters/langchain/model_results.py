@@ -1,0 +1,141 @@
+"""Reads a model's reply as LangChain gives it. That counts only when no client of ours is below, which sees more."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+from ..._core.facts import Reply, Request, ToolRequest
+from ..._core.outcome import Ending
+from ..._runtime.handles import CallLayer
+from ..formats.json_values import table, tables, text
+from .messages import (
+    add_units,
+    add_usage,
+    read_block,
+    read_ending,
+    read_message,
+    read_metadata,
+    read_provider_usage,
+    tool_requests,
+    units_in,
+)
+
+
+class ModelLayer(CallLayer):
+    """A call that returns its reply whole, though a graph or a callback may have made it stream within."""
+
+    reads_items = True
+    cache: object = None  # until it has been asked: a hit is free, so only a miss is put to the budgets
+    _reply: Reply | None = None  # unless a layer below reads it
+
+    def __init__(self, request: Request, lineage: tuple[int, ...] | None = None) -> None:
+        super().__init__(request, framework=True, lineage=lineage)
+        self.streams = request.stream
+        self._units: Counter[str] = Counter()
+        self._requests: dict[object, ToolRequest] = {}
+        if not self.owner:
+            self.operation.refine(request)  # The model above only passes the call on to this one.
+
+    def admit(self) -> None:
+        if self.owner and self.cache is None:
+            super().admit()
+
+    async def admit_async(self) -> None:
+        if self.owner and self.cache is None:
+            await super().admit_async()
+
+    def returned(self, result: Any) -> None:
+        # A chat model gives a list of choices, and a text model one such list for each prompt.
+        found = [choices if isinstance(choices, list) else [choices] for choices in result.generations]
+        message = getattr(found[0][0], "message", None) if found and found[0] else None
+        if message is not None:
+            self.operation.tool_requests = tool_requests(message)
+        if self.taken:
+            return
+        self._reply = None  # It replaces the chunks that were seen on the way.
+        reply = self._seen()
+        # Every choice repeats the whole usage.
+        firsts = [choices[0] for choices in (found if message is None else found[:1]) if choices]
+        for first in firsts:
+            read_message(reply, first.text if message is None else message, result.llm_output, first.generation_info)
+        if len(choices := [choice for listed in found for choice in listed]) > 1:
+            reply.finish_reasons = [reason for choice in choices for reason in _reasons_of(reply, choice)]
+        self._units = sum((Counter(units_in(getattr(choice, "message", None))) for choice in choices), Counter())
+        read_provider_usage(reply, result.llm_output, getattr(message, "response_metadata", None))
+        if message is None and not reply.usage:
+            for first in firsts:
+                add_usage(reply, table(table(first.generation_info).get("usage_metadata")))
+        if self.operation.cached:
+            reply.usage = ()
+
+    def yielded(self, chunk: Any) -> bool:
+        if not self.taken:
+            read_message(self._seen(), chunk)
+            self._units.update(units_in(chunk))
+            for part in tables(getattr(chunk, "tool_call_chunks", None) or getattr(chunk, "tool_calls", None)):
+                self._add_request(part)
+            # Some providers send usage after this chunk, so the call stays open for an app that reads on.
+            self._seen().complete |= getattr(chunk, "chunk_position", None) == "last"
+        return False
+
+    def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
+        if reply := self._reply:
+            # A stream can report its input first, and its output only after it has said that it is done.
+            counted = bool(reply.usage and reply.usage[0].output)
+            if reply.complete and (counted or not reply.usage) and isinstance(error, GeneratorExit):
+                error = None
+            reply.complete = error is None
+            reply.final_usage = error is None or (counted and bool(reply.finish_reasons))
+            reply.tier = reply.tier or self.operation.request.tier
+            if reply.usage:
+                add_units(reply, self._units)
+        if self.cache is not None and (self.taken or self.operation.read):
+            self.operation.reserve(enforce=False)  # The model went past its cache without asking it.
+            self.operation.go_ahead()
+        self.context = None  # It refers to this layer.
+        super().end(error, ending)
+
+    def _seen(self) -> Reply:
+        reply = self._reply = self._reply or Reply()
+        self.operation.read, self.operation.streaming = lambda: reply, self.streams
+        return reply
+
+    def _add_request(self, part: Any) -> None:
+        call_id, index = text(part.get("id")), part.get("index")
+        slot = call_id if index is None else index
+        request = self._requests.get(slot)
+        if request is None or call_id not in (None, request.id):
+            request = self._requests[slot] = ToolRequest(call_id, text(part.get("name")) or "")
+            self._seen().tool_requests.append(request)
+        given = part.get("args") or ""
+        request.arguments = f"{request.arguments}{given}" if isinstance(given, str) else given
+
+
+def _reasons_of(reply: Reply, choice: Any) -> list[str]:
+    infos = choice.generation_info, getattr(getattr(choice, "message", None), "response_metadata", None)
+    return [reason for info in infos for reason in read_ending(reply, table(info))][:1]
+
+
+class EventsLayer(ModelLayer):
+    """The v3 event stream, whose consumer stops at `message-finish` without exhausting it."""
+
+    def yielded(self, event: Any) -> bool:
+        kind = event.get("event")
+        if not self.taken:
+            reply, block = self._seen(), table(event.get("content"))
+            read_block(reply, event.get("delta"))
+            read_metadata(reply, event.get("metadata"))
+            if kind == "content-block-finish" and block.get("type") in ("tool_call", "invalid_tool_call"):
+                self._add_request({**block, "index": None})
+            elif kind == "message-finish":
+                read_metadata(reply, event)
+                add_usage(reply, table(event.get("usage")))
+        return bool(kind == "message-finish")
+
+
+class DecisionLayer(ModelLayer):
+    def returned(self, response: Any) -> None:
+        if not self.taken:
+            self._seen().model = text(response.model)
+            add_usage(self._seen(), table(response.usage))

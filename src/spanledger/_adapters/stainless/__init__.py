@@ -1,0 +1,1 @@
+"""The OpenAI and Anthropic clients, which Stainless generates from one design."""

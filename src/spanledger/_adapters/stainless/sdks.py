@@ -1,0 +1,67 @@
+"""The OpenAI and Anthropic clients, as the seam needs to know them."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+from urllib.parse import urlsplit
+from weakref import WeakKeyDictionary
+
+from ..._core.facts import Endpoint
+from ..._core.providers import AZURE, BEDROCK, VERTEX, provider_at
+from ..formats.anthropic_messages import Messages
+from ..formats.openai_chat import Chat, Completions, Embeddings
+from ..formats.openai_responses import Responses
+from .request import Sdk
+
+# By a word in the name of one of the client's classes.
+_CLOUDS = {"Azure": AZURE, "Bedrock": BEDROCK, "Vertex": VERTEX}
+
+_endpoints: WeakKeyDictionary[object, tuple[object, Endpoint]] = WeakKeyDictionary()
+
+
+def _endpoint(default: str, client: Any) -> Endpoint:
+    """Remembered by the URL object, which is slow to turn into text and is replaced when it changes."""
+    url, known = client.base_url, _endpoints.get(client)
+    if known is None or known[0] is not url:
+        known = _endpoints[client] = url, _endpoint_at(default, type(client), str(url))
+    return known[1]
+
+
+def _endpoint_at(default: str, client_type: type, base_url: str) -> Endpoint:
+    names = [kind.__name__ for kind in client_type.__mro__]
+    cloud = next((cloud for word, cloud in _CLOUDS.items() if any(word in name for name in names)), None)
+    parts = urlsplit(base_url)
+    provider = cloud or provider_at(parts.hostname) or default
+    return Endpoint(provider, base_url, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80))
+
+
+def _replace_own_span(client: Any, options: Any) -> bool:
+    """Anthropic's client traces itself, with usage. Our span takes that one's place, and sends its `traceparent`."""
+    if not getattr(options, "span_name", None):
+        return False
+    options.span_name = None
+    return client._tracer is not None and bool(client._open_telemetry["propagation"])
+
+
+OPENAI = Sdk(
+    package="openai",
+    routes={
+        "/chat/completions": Chat,
+        "/completions": Completions,
+        "/embeddings": Embeddings,
+        "/responses": Responses,
+        "/responses/compact": Responses,
+    },
+    endpoint=partial(_endpoint, "openai"),
+    request_id_header="x-request-id",
+)
+
+ANTHROPIC = Sdk(
+    package="anthropic",
+    routes={"/v1/messages": Messages},
+    endpoint=partial(_endpoint, "anthropic"),
+    request_id_header="request-id",
+    prepare=_replace_own_span,
+    has_middleware=True,
+)

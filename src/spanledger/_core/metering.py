@@ -1,0 +1,101 @@
+"""What a model call is expected to cost before it is sent, and what it did cost."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from .._budgets.resolve import Scope
+from .._support.faults import contained, warn_once
+from . import estimate, prompts
+from .budget import COST, NANO, Amounts
+from .estimate import Estimator
+from .facts import EMBEDDINGS, PICO, Reply, Request, Usage
+from .ledger import Charge, Entry
+from .price_list import Served
+from .prices import UNPRICED, Prices
+
+_PRICING, _ESTIMATING = contained("price a call"), contained("estimate usage")
+
+
+class Meter:
+    def __init__(self, request: Request, prices: Prices, estimator: Estimator | None) -> None:
+        self._request, self._prices, self._estimator = request, prices, estimator
+        self._sizes: prompts.Measure | None = None  # Measuring walks the history, so it waits until it is needed.
+
+    def for_request(self, request: Request, *, measured: bool = True) -> Meter:
+        """`measured` says that its prompt is the same as this one's."""
+        meter = Meter(request, self._prices, self._estimator)
+        meter._sizes = self._sizes if measured else None
+        return meter
+
+    def expected(self) -> Amounts:
+        """The metered part of a reservation. Nothing that will be billed is expected to be 0."""
+        output = 0 if self._request.operation == EMBEDDINGS else max(1, self._memory.output_tokens(self._request))
+        usage = Usage(self._input_tokens(), output)
+        _, _, cost, exact = self._charge(usage, Reply(tier=self._request.tier))
+        return (max(-(-(cost or 0) * NANO // PICO), int(not exact)), usage.input + output, usage.input, output)
+
+    def reported(self, reply: Reply) -> list[Charge]:
+        if self._sizes is not None and self._estimator is not None:
+            with _ESTIMATING:
+                self._estimator.learn(self._request, self._sizes, reply.usage[-1])
+        return _as_stated([self._charge(usage, reply) for usage in reply.usage], reply)
+
+    def estimated(self, reply: Reply) -> list[Charge]:
+        """Keeps whatever a stream reported before it stopped."""
+        known, seen = reply.usage[-1] if reply.usage else Usage(), 0
+        with _ESTIMATING:
+            seen = estimate.output_tokens(reply)
+        if self._request.max_output is not None:
+            seen = min(seen, self._request.max_output * self._request.choices)
+        usage = replace(known, input=known.input or self._input_tokens(), output=max(known.output, seen))
+        charges = [self._charge(usage, reply)]
+        return _as_stated(charges, reply) if reply.complete else charges
+
+    @property
+    def _memory(self) -> Estimator:
+        return self._estimator or Estimator()
+
+    def _input_tokens(self) -> int:
+        with _ESTIMATING:
+            if self._sizes is None:
+                self._sizes = prompts.measure(self._request.prompt)
+            return self._memory.input_tokens(self._request, self._sizes)
+        return 1
+
+    def _charge(self, usage: Usage, reply: Reply) -> Charge:
+        request, model, price = self._request, usage.model or reply.model, UNPRICED
+        with _PRICING:
+            requested = request.model if model == reply.model else None
+            served = Served(reply.tier, reply.speed, reply.region)
+            price = self._prices.price(usage, request.endpoint, model, requested, served)
+        return Charge(model or request.model or "unknown", usage, *price)
+
+
+def _as_stated(charges: list[Charge], reply: Reply) -> list[Charge]:
+    """A cost that is stated for the whole call stands with the model that replied."""
+    if reply.stated_cost is None:
+        return charges
+    *others, last = (charge._replace(cost=0, exact=True) for charge in charges)
+    return [*others, last._replace(cost=reply.stated_cost)]
+
+
+def spent(entry: Entry, scopes: Sequence[Scope]) -> Amounts:
+    cost = input_tokens = output_tokens = 0
+    for charge in entry.charges:
+        input_tokens += charge.usage.input
+        output_tokens += charge.usage.output
+        cost += charge.cost or 0
+        if not charge.exact and any(scope.budget._limits[0].dimension == COST for scope in scopes):
+            _warn_of_price(charge)
+    nano = (cost * NANO + PICO // 2) // PICO
+    return (nano, input_tokens + output_tokens, input_tokens, output_tokens, int(entry.counted), 0, 0)
+
+
+def _warn_of_price(charge: Charge) -> None:
+    problem = "has no price, so cost_usd limits do not count it. Give input_mtok and output_mtok"
+    if charge.cost is not None:
+        problem = "has no rate for some of what it billed, so cost_usd limits count only the rest. Give its rates"
+    message = "model %r %s under [prices.%r] in the file that SPANLEDGER_CONFIG names."
+    warn_once(("unpriced", charge.model), message, charge.model, problem, charge.model)

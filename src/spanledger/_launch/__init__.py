@@ -1,0 +1,1 @@
+"""What `spanledger run` does inside the app's processes."""

@@ -1,0 +1,38 @@
+"""Python imports this at start-up, because `spanledger run` puts its directory on PYTHONPATH.
+
+Any Python that the app starts finds it, so it keeps to what old releases understand, and it must not stop one.
+"""
+
+import importlib
+import os
+import sys
+
+
+def _start_tracing() -> None:
+    try:
+        from spanledger._launch.start import start
+
+        start()
+    except Exception as error:
+        cause = "spanledger is not installed there" if getattr(error, "name", "") == "spanledger" else repr(error)
+        sys.stderr.write("spanledger: " + sys.executable + " runs untraced and with no budget: " + cause + ".\n")
+
+
+def _run_the_one_that_this_hides() -> None:
+    here = os.path.dirname(__file__)
+    sys.path[:] = [entry for entry in sys.path if entry != here]
+    ours = sys.modules.pop(__name__)
+    try:
+        importlib.import_module(__name__)
+    except ImportError as error:
+        if error.name != __name__:
+            raise
+    finally:
+        sys.modules.setdefault(__name__, ours)
+
+
+if __name__ == "sitecustomize":
+    try:
+        _run_the_one_that_this_hides()  # first, as it may be what puts spanledger on the path
+    finally:
+        _start_tracing()

@@ -1,0 +1,134 @@
+"""Where SIGTERM would kill the app outright, first ends its open turns and sends them.
+
+The app still sees the default disposition, so a handler of its own takes over, and does not chain to ours.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import signal
+import threading
+import time
+import traceback
+from types import FrameType
+from typing import Any
+
+from .._patching.patcher import Patch, Patches
+from .._patching.wrappers import Arguments, Keywords
+from .._runtime import lifecycle
+from .._runtime.operation import Operation
+from .._support.faults import contained
+from . import wakeup
+
+_PATIENCE_S = 0.25
+_RETRY_S = 0.001
+
+_set_handler, _get_handler = signal.signal, signal.getsignal
+_forking = threading.local()
+
+
+class _Handler:
+    """Works on another thread, since the main one may have been stopped with any lock in its hands."""
+
+    running = False
+    _deadline: float | None = None
+    _ending: threading.Thread | None = None
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if not self.running:
+            try:
+                self.running = True
+                self._handle(number, frame)
+            finally:
+                self.running = False
+
+    def reset(self) -> None:
+        self.running, self._deadline, self._ending = False, None, None
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        with contained("end open turns"):
+            if self._deadline is None:
+                self._deadline = time.monotonic() + lifecycle.END_WAIT_S
+                wakeup.start_deaf(_insist)
+            if not self._ended(frame) and time.monotonic() < self._deadline:
+                return  # The main thread runs on for a moment, to let go of what it holds.
+            lifecycle.flush_at_exit()
+        _set_handler(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    def _ended(self, frame: FrameType | None) -> bool:
+        if any(caller.f_code is Operation.end.__code__ for caller, _ in traceback.walk_stack(frame)):
+            return False  # Only this thread can finish the span that it has begun to end.
+        if self._ending is None:
+            ending = threading.Thread(target=lifecycle.end_everything, name="spanledger-sigterm", daemon=True)
+            ending.start()
+            self._ending = ending
+        self._ending.join(_PATIENCE_S)
+        return not self._ending.is_alive()
+
+
+def _insist() -> None:
+    """Repeat the signal until the process has died of it, as any one of them may fail to wake the main thread."""
+    while handler := _ours():
+        if not handler.running:
+            os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(_RETRY_S)
+
+
+def install() -> None:
+    if not hasattr(os, "register_at_fork"):  # Windows ends a process without running a handler.
+        return
+    if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        _set_handler(signal.SIGTERM, _Handler())
+    # Plain functions, since wrapt's do not pickle and `Pool(initializer=signal.signal)` is a common idiom.
+    vars(signal).update(signal=_signal, getsignal=_getsignal)
+    wakeup.install()
+    os.register_at_fork(before=_hold, after_in_parent=_release, after_in_child=_in_child)
+    # The one method that every worker passes through, whatever its class and however it was started.
+    Patches([Patch("multiprocessing.process", "BaseProcess._bootstrap", _begin_worker)]).apply()
+
+
+def _begin_worker(wrapped: Any, process: object, args: Arguments, kwargs: Keywords) -> Any:
+    """A pool sends SIGTERM once, just as its workers contend for a lock, and then waits for them forever."""
+    with contained("watch for SIGTERM"):
+        wakeup.watch(signal.SIGTERM, _insist)
+        wakeup.listen(_ours() is not None)
+    return wrapped(*args, **kwargs)
+
+
+def _ours() -> _Handler | None:
+    return handler if isinstance(handler := _get_handler(signal.SIGTERM), _Handler) else None
+
+
+@functools.wraps(_set_handler)
+def _signal(signalnum: int, handler: Any) -> Any:
+    default = signalnum == signal.SIGTERM and handler == signal.SIG_DFL
+    before = _set_handler(signalnum, _Handler() if default else handler)
+    wakeup.listen(_ours() is not None)
+    return _as_the_app_sees_it(before)
+
+
+@functools.wraps(_get_handler)
+def _getsignal(signalnum: int) -> Any:
+    return _as_the_app_sees_it(_get_handler(signalnum))
+
+
+def _as_the_app_sees_it(handler: object) -> object:
+    return signal.SIG_DFL if isinstance(handler, _Handler) else handler
+
+
+def _hold() -> None:
+    """Python forgets a signal that reaches a child just after the fork, and a pool would wait for it forever."""
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+
+
+def _in_child() -> None:
+    wakeup.after_fork()
+    if handler := _ours():
+        handler.reset()  # The parent may have been half-way through it.
+    _release()
+
+
+def _release() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)

@@ -1,0 +1,142 @@
+"""Turns tracing on inside each of the app's Python processes, for `spanledger run`.
+
+No global provider is ever set here. So the app can set its own at any time, and a library that asks whether there is
+one gets the answer that it would get without us.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import weakref
+from contextlib import suppress
+from typing import Any
+
+from opentelemetry import metrics, trace
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.trace import ProxyTracer, ProxyTracerProvider, Tracer, TracerProvider
+
+from .. import _instrument
+from .._core.outcome import Ending
+from .._otel import names
+from .._otel.metrics import Metrics
+from .._patching.patcher import Patch, Patches
+from .._patching.wrappers import Arguments, Keywords
+from .._runtime import lifecycle, operation, state
+from .._support.faults import contained
+from .._support.lock import LOCK
+from . import libraries, otlp_env, scrubbing, sigterm, threads
+from .channel import Handover, Note
+from .providers import PATCHES, Providers
+from .shared_file import SharedFile
+from .trace_file import FileProcessor
+
+
+def start() -> None:
+    if handover := Handover.received():
+        _Run(handover).start()
+
+
+class _Run:
+    def __init__(self, handover: Handover) -> None:
+        self._handover = handover
+        self._files = FileProcessor(handover.open_trace_files())
+        self._recorded: weakref.WeakSet[TracerProvider] = weakref.WeakSet()
+        self._notes: set[Note] = set()
+        self._note_file = SharedFile(handover.notes)
+        self._unset_meters = metrics.get_meter_provider()
+        self._our_metrics: Metrics | None = None
+        self.providers = Providers(self._files, otlp_env.read(os.environ)[0], Resource.create())
+
+    def start(self) -> None:
+        table = [Patch("opentelemetry.trace", "ProxyTracerProvider.get_tracer", self._get_tracer), *PATCHES]
+        if self._handover.receipt:
+            table.append(Patch("opentelemetry.sdk.trace", "Tracer.start_span", self._start_span))
+        Patches(table).apply()
+        threads.patches.apply()
+        sigterm.install()
+        lifecycle.flush_hooks.append(lambda: self.providers.in_use())
+        atexit.register(self._exit)  # before the app's handlers and the SDK's, so that it runs after them
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._in_child)
+        operation.outermost_hooks.append(self._judge)
+        _instrument.enable()
+        self._record(trace.get_tracer_provider())
+        # Only now, so that a process which calls no model loads no exporter.
+        state.provider_hooks += self._record, self.route_metrics
+        self._note(Note.STARTED)
+
+    def _get_tracer(self, wrapped: Any, provider: Any, args: Arguments, kwargs: Keywords) -> Tracer:
+        with contained("tell a library's tracer from the app's"):
+            name = args[0] if args else kwargs["instrumenting_module_name"]
+            if name != names.SCOPE and libraries.called_by_library():
+                scrubbing.library_scopes.add(name or "")
+        return _StandInTracer(self, args, kwargs)
+
+    def _start_span(self, wrapped: Any, tracer: Any, args: Arguments, kwargs: Keywords) -> Any:
+        span = wrapped(*args, **kwargs)
+        if not span.get_span_context().trace_flags.sampled:
+            self._note(Note.SAMPLED)
+        return span
+
+    def _record(self, provider: TracerProvider) -> None:
+        """The app's own provider writes to our files too. What else it exports is the app's choice."""
+        with LOCK:
+            if (add := getattr(provider, "add_span_processor", None)) and provider not in self._recorded:
+                self._recorded.add(provider)
+                add(self._files)
+
+    def route_metrics(self, _: object = None) -> None:
+        """To the app's meter provider if it has one, or else to ours."""
+        if (runtime := state.existing()) is None:
+            return
+        ours = runtime.metrics is self._our_metrics
+        if metrics.get_meter_provider() is not self._unset_meters:
+            if ours:
+                runtime.metrics = Metrics(None)
+        elif ours or runtime.metrics.provider is self._unset_meters:
+            meters = self.providers.meters
+            if meters and meters is not runtime.metrics.provider:
+                runtime.metrics = self._our_metrics = Metrics(meters)
+
+    def _judge(self, ending: Ending) -> None:
+        if ending.outcome in ("incomplete", "failed"):
+            self._note(Note.UNFINISHED)
+
+    def _note(self, note: Note) -> None:
+        if note not in self._notes:
+            self._notes.add(note)
+            # The file is gone if this process has outlived the command.
+            with contained("leave a note for `spanledger run`"), suppress(FileNotFoundError):
+                self._note_file.append(f"{note}\n".encode())
+
+    def _in_child(self) -> None:
+        """Other libraries' locks are still held at this point, so the rest waits for the child's first span."""
+        self.providers = self.providers.afresh()
+        if runtime := state.existing():
+            runtime.spans.announce_again()
+
+    def _exit(self) -> None:
+        lifecycle.end_everything()
+        self.providers.send_the_rest()
+
+
+class _StandInTracer(ProxyTracer):
+    """Uses the app's provider once there is one, and ours until then."""
+
+    def __init__(self, run: _Run, args: Arguments, kwargs: Keywords) -> None:
+        super().__init__(*args, **kwargs)
+        self._run, self._args, self._kwargs = run, args, kwargs
+        self._ours: tuple[Providers, Tracer] | None = None
+
+    @property
+    def _tracer(self) -> Tracer:
+        """Private to the API, but the one place where a proxy picks its tracer, also when it is a decorator."""
+        if not isinstance(trace.get_tracer_provider(), ProxyTracerProvider):
+            return super()._tracer
+        providers = self._run.providers
+        if self._ours is None or self._ours[0] is not providers:
+            with contained("set up the tracer provider"):
+                self._ours = providers, providers.tracers.get_tracer(*self._args, **self._kwargs)
+                self._run.route_metrics()  # Another instrumentor's calls are charged with no span of ours.
+        return self._ours[1] if self._ours else super()._tracer

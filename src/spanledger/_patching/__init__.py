@@ -1,0 +1,1 @@
+"""Puts wrappers on libraries' functions and the app's own."""

@@ -1,0 +1,1 @@
+"""Works out which model calls and tools belong to one tool loop."""

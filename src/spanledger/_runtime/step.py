@@ -1,0 +1,14 @@
+"""A step: one node of a hand-built graph."""
+
+from __future__ import annotations
+
+from .context import Site
+from .operation import Operation
+
+
+class Step(Operation):
+    kind = "step"
+    runs_app_code = True
+
+    def __init__(self, name: str, site: Site, number: int | None = None) -> None:
+        super().__init__(f"step {name}", site, {}, number=number)

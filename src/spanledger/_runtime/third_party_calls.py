@@ -1,0 +1,119 @@
+"""Charges the model calls that another instrumentor traces, such as those to Bedrock or Gemini."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from opentelemetry.sdk.trace import ReadableSpan
+from opentelemetry.trace import StatusCode
+
+from .._budgets.reservation import Hold
+from .._core import metering
+from .._core.budget import MODEL_CALLS, NOTHING
+from .._core.facts import EMBEDDINGS, PICO, Endpoint, Prompt, Reply, Request, Usage
+from .._core.ledger import Entry
+from .._core.providers import provider_at
+from .._otel import attributes, names, third_party_spans
+from .._otel.third_party_spans import ForeignCall, OurCall
+from .._support.faults import warn_once
+from .._support.lock import LOCK
+from . import context
+from .context import Host
+from .model_call import ModelCall, recent_calls
+from .operation import Operation, unfinished
+
+
+class _ForeignCall(Operation):
+    """Has the other instrumentor's span for its own, and so is never ended by us."""
+
+    kind = "model_call"
+
+    def __init__(self, host: Host) -> None:
+        super().__init__(str(getattr(host.span, "name", "")), host.site, {}, span=host.span)
+        unfinished.pop(self)
+        if self.parent:
+            self.parent.running.pop(self)
+
+
+def charge(host: Host, span: ReadableSpan) -> None:
+    theirs = third_party_spans.read(span.attributes or {}, failed=span.status.status_code is StatusCode.ERROR)
+    if theirs is None:
+        return
+    if _repeats_a_call(host, span, theirs):
+        if theirs.has_usage and not host.scrubbed:
+            warn_once(
+                "duplicates",
+                "%r traces the same model calls as spanledger. Our totals and budgets count each once, but back ends "
+                "will see each call twice. Turn one off, for example with OTEL_PYTHON_DISABLED_INSTRUMENTATIONS.",
+                span.instrumentation_scope.name if span.instrumentation_scope else "",
+            )
+        return
+    if theirs.has_usage:
+        context.cover(host.site)
+    elif any(isinstance(node, Host) and node.is_model_call for node in host.above):
+        return  # The span around it may have the usage.
+    address = (span.attributes or {}).get(names.SERVER_ADDRESS)
+    _record(host, theirs, address if isinstance(address, str) else None)
+
+
+def _repeats_a_call(host: Host, span: ReadableSpan, theirs: ForeignCall) -> bool:
+    # A callback's span can have a parent of its own choosing, though it begins or ends within our call.
+    if host.covered or host.began_in_a_call or any(isinstance(node, ModelCall) for node in host.above):
+        return True
+    return any(third_party_spans.same_call(theirs, ours) for ours in _our_calls_since(span.start_time or 0, theirs))
+
+
+def _our_calls_since(start: int, theirs: ForeignCall) -> Iterator[OurCall]:
+    with LOCK:
+        ended, running = list(recent_calls), list(unfinished)
+    for at, requested, entry in reversed(ended):
+        if at < start:
+            break
+        if entry.source != "none":
+            yield _as_seen(requested, entry)
+    for call in running:
+        if isinstance(call, ModelCall) and call.in_flight and call.started >= start:
+            entry = call.entry_so_far()
+            if entry.source == "provider" or not theirs.has_usage:
+                yield _as_seen(call.request.model, entry)
+
+
+def _as_seen(requested: str | None, entry: Entry) -> OurCall:
+    if entry.source != "provider":
+        return OurCall((requested, entry.model), entry.response_id)
+    usage = entry.charges[-1].usage
+    return OurCall((requested, entry.model), entry.response_id, usage.input, usage.output)
+
+
+def _record(host: Host, theirs: ForeignCall, address: str | None) -> None:
+    call = _ForeignCall(host)
+    provider = provider_at(address) or (theirs.provider or "unknown").lower()
+    endpoint = Endpoint(provider, address and f"https://{address}/", address, 443)
+    request = Request(EMBEDDINGS if theirs.embedding else "chat", endpoint, theirs.requested, Prompt())
+    reply = Reply(
+        id=theirs.response_id,
+        model=theirs.served,
+        usage=[Usage(theirs.input or 0, theirs.output or 0, theirs.cache_read, theirs.cache_write)],
+        stated_cost=None if theirs.cost_usd is None else round(theirs.cost_usd * PICO),
+    )
+    charges = metering.Meter(request, call.runtime.prices, None).reported(reply)
+    entry = Entry(
+        "estimated" if theirs.input is None or theirs.output is None else "provider",
+        charges,
+        counted=not theirs.embedding,
+        path=call.path,
+        depth=call.depth,
+        operation=request.operation,
+        provider=provider,
+        model=charges[0].model,
+        response_id=reply.id,
+    )
+    call.tell(lambda totals: totals.add(entry))
+    if call.scopes:
+        hold = Hold(call, (*NOTHING[:MODEL_CALLS], int(entry.counted), 0, 0))
+        hold.reserve(call.scopes, enforce=False)
+        hold.settle(metering.spent(entry, call.scopes))
+    call.runtime.metrics.call(entry, request.model, None, None)
+    request.endpoint = Endpoint(provider)
+    host.charged = attributes.of_request(request) | attributes.of_call(entry, reply)
+    host.charged |= {names.KIND: call.kind, names.DEPTH: call.depth, names.PATH: call.path}

@@ -1,1 +1,0 @@
-"""Where budgets that outlast a turn keep their tallies."""
