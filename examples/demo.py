@@ -14,7 +14,7 @@ import argparse
 from langchain.agents import create_agent
 from langchain.tools import tool
 from langchain_openai import ChatOpenAI
-from scripted_provider import Reply, scripted_unless
+from scripted import Reply, scripted_unless
 
 TURNS = {
     "answer": "Where is order 1042, and what does the help centre say about late parcels?",

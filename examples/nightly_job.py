@@ -10,7 +10,7 @@ import json
 import sys
 
 from openai import OpenAI
-from scripted_provider import Reply, scripted_unless
+from scripted import Reply, scripted_unless
 
 import spanledger
 

@@ -17,7 +17,7 @@ import uvicorn
 from fastapi import Body, FastAPI, Header, HTTPException, Request
 from fastapi.responses import JSONResponse
 from openai import AsyncOpenAI
-from scripted_provider import Reply, scripted_unless
+from scripted import Reply, scripted_unless
 
 import spanledger
 

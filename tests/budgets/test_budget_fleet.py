@@ -13,7 +13,7 @@ from budget_apps import goes_through
 from budget_redis import DEADLINE_S, until
 from scripted_provider import Reply
 
-HERE = Path(__file__).parent
+SUPPORT = Path(__file__).parents[1] / "support"
 
 
 @pytest.fixture
@@ -52,7 +52,7 @@ def test_four_processes_of_eight_threads_are_billed_exactly_the_limit(provider, 
     everyone = threading.Barrier(32, timeout=DEADLINE_S)  # No thread has an answer until each has a call in flight.
     provider.play(*[Reply(wait=everyone.wait)] * 32)
     settings("model_calls = 100")
-    workers = [python(HERE / "budget_worker.py", "8") for _ in range(4)]
+    workers = [python(SUPPORT / "budget_worker.py", "8") for _ in range(4)]
     set_off(workers)
     results = [json.loads(worker.communicate(timeout=DEADLINE_S)[0]) for worker in workers]
     assert [result["faults"] for result in results] == [{}] * 4
@@ -68,7 +68,7 @@ def test_a_reservation_lasts_while_its_worker_lives_and_expires_once_it_is_kille
     provider.play(Reply(wait=lambda: release.wait(DEADLINE_S)))
     settings("output_tokens = 150")
     traces.instrument()
-    worker = python(HERE / "budget_worker.py", "1", "1.5")
+    worker = python(SUPPORT / "budget_worker.py", "1", "1.5")
     set_off([worker])
     (first,) = until(redis_server.reservations)
     expiry_s = int(first.split()[0]) / 1000

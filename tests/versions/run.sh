@@ -14,7 +14,7 @@ for name; do
     case $name in
         oldest) tests="--ignore=tests/stack" ;;
         newest) tests="--ignore=tests/stack" python=${NEWEST_PYTHON:-3.15} group=test ;;
-        openai-alone | anthropic-alone) tests="tests/clients tests/turns tests/test_instrumenting.py" ;;
+        openai-alone | anthropic-alone) tests="--ignore=tests/adapters/langchain tests/adapters tests/runtime tests/patching" ;;
         langchain-alone) tests="tests/versions/test_langchain_alone.py" ;;
         beside-others) tests="tests/versions/test_beside_others.py" ;;
         *) echo "$0: there is no set of versions named '$name'" >&2; exit 2 ;;

@@ -5,11 +5,10 @@ it so that they need no key, and the tests hold traces against its bill.
 """
 
 import json
-import os
 import threading
 from collections import deque
 from collections.abc import Callable
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import pairwise
@@ -152,17 +151,6 @@ class ScriptedProvider(ThreadingHTTPServer):
             if "model" in asked.body or "deployments" in asked.path:  # Looking at a stored response is free.
                 self.bill.append(reply)
             return reply, serial
-
-
-@contextmanager
-def scripted_unless(real, script):
-    """Sends this process's clients to a scripted provider, unless the user asked for a real one."""
-    if real:
-        yield
-        return
-    with ScriptedProvider(script) as provider:
-        os.environ.update(provider.environment)
-        yield
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -1,0 +1,22 @@
+"""Lets the examples run with no key, on the scripted provider that the tests use."""
+
+import os
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
+from scripted_provider import Reply, ScriptedProvider
+
+__all__ = ["Reply", "scripted_unless"]
+
+
+@contextmanager
+def scripted_unless(real, script):
+    """Sends this process's clients to a scripted provider, unless the user asked for a real one."""
+    if real:
+        yield
+        return
+    with ScriptedProvider(script) as provider:
+        os.environ.update(provider.environment)
+        yield
