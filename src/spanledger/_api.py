@@ -24,9 +24,9 @@ from ._otel import names
 from ._patching.decorators import decorate
 from ._runtime import context, exception_info, lifecycle
 from ._runtime import turn as turns
-from ._runtime.handles import Layer
+from ._runtime.handles import Handle
 from ._runtime.tool_call import Receipts, ToolCall
-from ._runtime.tool_handle import ToolLayer
+from ._runtime.tool_handle import ToolHandle
 from ._support import deferred, parsing
 from ._support.faults import contained, warn_once
 
@@ -84,7 +84,7 @@ class _TurnBlock:
         self._entered: tuple[turns.Turn, Any] | None = None
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
-        return decorate(function, lambda *_: Layer(self._begin()))
+        return decorate(function, lambda *_: Handle(self._begin()))
 
     def __enter__(self) -> Turn:
         if self._entered:
@@ -178,7 +178,7 @@ def tool(function: Any = None, /, *, name: str | None = None) -> Any:
         raise TypeError('to name a tool, write @spanledger.tool(name="search")')
     title = name or getattr(function, "__name__", type(function).__name__)
     return decorate(
-        function, lambda _, args, kwargs: ToolLayer("function", title, None, [*args, kwargs] if args else kwargs)
+        function, lambda _, args, kwargs: ToolHandle("function", title, None, [*args, kwargs] if args else kwargs)
     )
 
 

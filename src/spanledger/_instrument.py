@@ -43,7 +43,7 @@ def _get_tracer(wrapped: Any, provider: Any, args: Arguments, kwargs: Keywords) 
     """A provider that is set after `instrument()` gets our processor before the app's first span."""
     with contained("add the span processor"):
         if (runtime := state.existing()) and provider is runtime.spans.provider:
-            runtime.spans.announce(provider)
+            runtime.spans.on_provider(provider)
     return wrapped(*args, **kwargs)
 
 
@@ -71,7 +71,7 @@ def _start() -> None:
         state.provider_hooks.append(_add_processor)
     with contained("add the span processor"):
         spans = state.current().spans
-        spans.announce(spans.provider)
+        spans.on_provider(spans.provider)
 
 
 def _stop() -> None:

@@ -47,7 +47,7 @@ OUTAGES = [stopped, stopped_without_its_data, frozen, out_of_memory, short_of_re
 
 def caught_up():
     store = state.current().store
-    until(lambda: not store._link.down and not store._unsynced)
+    until(lambda: not store._connection.down and not store._unsynced)
 
 
 @pytest.mark.parametrize("outage", OUTAGES)
@@ -143,8 +143,10 @@ def test_a_restart_from_an_older_snapshot_is_given_the_rest_again(client, traces
 
 
 def test_only_the_first_call_waits_on_a_frozen_redis(client, traces, fragile_redis, monkeypatch):
-    asked, ask_redis = [], redis_connection.Link._ask
-    monkeypatch.setattr(redis_connection.Link, "_ask", lambda *request: asked.append(1) or ask_redis(*request))
+    asked, ask_redis = [], redis_connection.RedisConnection._ask
+    monkeypatch.setattr(
+        redis_connection.RedisConnection, "_ask", lambda *request: asked.append(1) or ask_redis(*request)
+    )
     traces.instrument(budgets=[FIVE], store_url=fragile_redis.url)
     fragile_redis.freeze()
     assert all(goes_through(client) for _ in range(5))
@@ -161,7 +163,7 @@ def test_a_name_lookup_that_hangs_does_not_hang_the_app(client, traces, fragile_
         return look_up(host, port, *options)
 
     monkeypatch.setattr(socket, "getaddrinfo", slow_for_redis)
-    monkeypatch.setattr(redis_connection, "PATIENCE_S", 0.05)
+    monkeypatch.setattr(redis_connection, "STORE_TIMEOUT_S", 0.05)
     traces.instrument(budgets=[FIVE], store_url=fragile_redis.url, on_outage="refuse")
     assert not goes_through(client)
     monkeypatch.undo()
@@ -173,7 +175,7 @@ def test_a_name_lookup_that_hangs_does_not_hang_the_app(client, traces, fragile_
 def test_a_long_queue_is_an_outage_only_if_redis_is_slow_or_the_queue_has_no_end(
     client, traces, fragile_redis, monkeypatch, caplog, slow_s, max_queue_s, served
 ):
-    monkeypatch.setattr(redis_store, "PATIENCE_S", 0)
+    monkeypatch.setattr(redis_store, "STORE_TIMEOUT_S", 0)
     monkeypatch.setattr(redis_store, "MAX_QUEUE_S", max_queue_s)
     monkeypatch.setattr(redis_connection, "SLOW_S", slow_s)
     traces.instrument(budgets=[FIVE], store_url=fragile_redis.url, on_outage="refuse")

@@ -16,9 +16,9 @@ import spanledger
 from spanledger import Budget
 from spanledger._budgets import redis_store, rules
 from spanledger._budgets.memory_store import MemoryStore
-from spanledger._budgets.redis_connection import Link
+from spanledger._budgets.redis_connection import RedisConnection
 from spanledger._budgets.redis_store import RedisStore
-from spanledger._budgets.rules import Claim
+from spanledger._budgets.rules import ReservationLine
 from spanledger._runtime import state
 
 ROOMY = Budget(tokens=10_000, action="stop", per="all", name="everyone")
@@ -27,7 +27,7 @@ ONE_CALL = (0, 0, 0, 0, 1, 0, 0)
 
 def spend_a_call(store, budget):
     """As another worker would. Returns the alerts that fell to it."""
-    claim = Claim(budget, store.tally(budget, None), enforced=True)
+    claim = ReservationLine(budget, store.tally(budget, None), enforced=True)
     store.submit(lambda: store.reserve([claim], ONE_CALL)).wait()
     return [state for state, *_ in claim.alerts]
 
@@ -57,7 +57,7 @@ def test_tools_and_budgets_per_turn_cost_no_round_trip(provider, traces, redis_s
 def test_the_event_loop_runs_on_while_a_call_waits_for_redis(provider, traces, fragile_redis, monkeypatch, caplog):
     monkeypatch.setattr("spanledger._budgets.redis_connection.TIMEOUT_S", 30)
     for module in ("_budgets.redis_connection", "_budgets.redis_store", "_budgets.reservation"):
-        monkeypatch.setattr(f"spanledger.{module}.PATIENCE_S", 60)
+        monkeypatch.setattr(f"spanledger.{module}.STORE_TIMEOUT_S", 60)
     provider.play(Reply(wait=fragile_redis.freeze, input=7))
     traces.instrument(budgets=[ROOMY], store_url=fragile_redis.url)
 
@@ -138,7 +138,7 @@ def lose_the_next_reply():
         link._ask(keys, request)
         raise TimeoutError
 
-    monkeypatch.setattr(Link, "_ask", lost)
+    monkeypatch.setattr(RedisConnection, "_ask", lost)
 
 
 def test_a_request_whose_reply_is_lost_counts_once_and_keeps_its_alert(worker, redis_server, swallowed_faults):
@@ -153,8 +153,8 @@ def test_a_request_whose_reply_is_lost_counts_once_and_keeps_its_alert(worker, r
 
 
 def test_a_request_that_arrives_after_a_later_one_changes_nothing(worker, redis_server, monkeypatch):
-    store, sent, ask_redis = worker(), [], Link._ask
-    monkeypatch.setattr(Link, "_ask", lambda *request: sent.append(request) or ask_redis(*request))
+    store, sent, ask_redis = worker(), [], RedisConnection._ask
+    monkeypatch.setattr(RedisConnection, "_ask", lambda *request: sent.append(request) or ask_redis(*request))
     for _ in range(3):
         spend_a_call(store, ROOMY)
     ask_redis(*sent[0])
@@ -172,7 +172,7 @@ def test_quiet_writers_leave_the_hash_and_their_spend_stays_once(worker, redis_s
     for store in workers:
         spend_a_call(store, ROOMY)
     busy = workers[-1]
-    claim = Claim(ROOMY, busy.tally(ROOMY, None), enforced=False)
+    claim = ReservationLine(ROOMY, busy.tally(ROOMY, None), enforced=False)
     until(lambda: busy.submit(lambda: busy.publish([claim])).wait() and writers() == 1)
     for store in workers:
         spend_a_call(store, ROOMY)
@@ -182,7 +182,7 @@ def test_quiet_writers_leave_the_hash_and_their_spend_stays_once(worker, redis_s
 def test_two_writers_of_one_tally_in_one_request_both_count(worker, redis_server):
     store, claims = worker(), []
     for _ in range(2):
-        claims.append(Claim(ROOMY, store.tally(ROOMY, None), enforced=False))
+        claims.append(ReservationLine(ROOMY, store.tally(ROOMY, None), enforced=False))
         rules.take(claims[-1], ONE_CALL)
         store._tables.clear()  # as when a key is evicted and comes back
     store.submit(lambda: store.publish(claims)).wait()

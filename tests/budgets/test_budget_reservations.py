@@ -18,7 +18,7 @@ from spanledger import Budget, BudgetExhausted
 from spanledger._budgets import rules
 from spanledger._budgets.memory_store import MemoryStore
 from spanledger._budgets.redis_store import RedisStore
-from spanledger._budgets.rules import Claim
+from spanledger._budgets.rules import ReservationLine
 from spanledger._core.budget import DIMENSIONS, METERED
 from spanledger._runtime.operation import unfinished
 from spanledger._support import deferred
@@ -153,9 +153,11 @@ def test_several_workers_on_redis_decide_as_one_process_does(redis_server, seed)
         else:
             stores, asked = (alone, chance.choice(fleet)), chance.sample(budgets, chance.randint(1, 2))
             manner = {"enforced": chance.random() < 0.9, "wrapping_up": chance.random() < 0.2}
-            claims = [[Claim(budget, store.tally(budget, None), **manner) for budget in asked] for store in stores]
+            claims = [
+                [ReservationLine(budget, store.tally(budget, None), **manner) for budget in asked] for store in stores
+            ]
             granted = [store.reserve(own, amounts) for store, own in zip(stores, claims, strict=True)]
             assert granted[0] == granted[1]
             in_flight += [(stores, claims, amounts)] * granted[0]
-        expected, found = ([(claim.denial, claim.tally.used, claim.alerts) for claim in own] for own in claims)
+        expected, found = ([(claim.denial, claim.counter.used, claim.alerts) for claim in own] for own in claims)
         assert found == expected

@@ -230,7 +230,7 @@ def test_new_conversations_are_served_past_the_bound(client, limit):
     store._max_keys = 2
     assert all(goes_through(client, conversation_id=name) for name in "abcde")
     assert not goes_through(client, conversation_id="e")
-    assert [len(table.tallies) for table in store._tables.values()] == [2]
+    assert [len(table.counters) for table in store._tables.values()] == [2]
 
 
 def test_past_windows_and_idle_keys_leave_the_process(client, limit, clock):
@@ -238,4 +238,4 @@ def test_past_windows_and_idle_keys_leave_the_process(client, limit, clock):
     for number in range(5):
         assert goes_through(client, {"tenant.id": number})
         clock.now += 3600
-    assert [len(table.tallies) for table in store._tables.values()] == [1, 1]
+    assert [len(table.counters) for table in store._tables.values()] == [1, 1]

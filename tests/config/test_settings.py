@@ -232,12 +232,12 @@ def test_a_store_url_is_shown_without_its_password(valid, url, shown):
     assert "hunter2" not in repr(settings)
 
 
-def test_instrument_raises_every_problem_and_changes_nothing(client, traces, monkeypatch):
+def test_instrument_raises_every_problem_and_changes_nothing(api, traces, monkeypatch):
     traces.instrument(budgets=[Budget(model_calls=0, action="stop")])
     monkeypatch.setenv("SPANLEDGER_BUDGET", "tokens=-1")
     with pytest.raises(ValueError, match=r"SPANLEDGER_BUDGET: tokens .*\ninstrument\(on_outage=\.\.\.\): unknown"):
         spanledger.instrument(on_outage="panic")
-    assert not goes_through(client)
+    assert not goes_through(api.client)
 
 
 def test_without_instrument_a_mistake_is_logged_and_the_other_settings_hold(monkeypatch, caplog):

@@ -11,13 +11,13 @@ from .._support.faults import drop, warn_once
 from .._support.lock import LOCK
 from .._support.worker import Completion
 from . import rules
-from .rules import Claim, Tally
+from .rules import BudgetCounter, ReservationLine
 
 MAX_KEYS = 50_000
 OVERFLOW = "(overflow)"
 TRACE_IDLE_S = 3600
 IDLE_S = 30 * 86400
-PATIENCE_S = 5.0
+STORE_TIMEOUT_S = 5.0
 """How long a caller may have to wait for a store that answers, but slowly."""
 
 
@@ -26,7 +26,7 @@ class _Table:
 
     def __init__(self, start: int, expires: float) -> None:
         self.start, self.expires = start, expires
-        self.tallies: OrderedDict[str | None, Tally] = OrderedDict()
+        self.counters: OrderedDict[str | None, BudgetCounter] = OrderedDict()
 
 
 class MemoryStore:
@@ -35,37 +35,37 @@ class MemoryStore:
         self._tables: dict[tuple[str | None, str, str | None], _Table] = {}
         self._sweep_at = 16
 
-    def tally(self, budget: Budget, key: str | None) -> Tally:
+    def tally(self, budget: Budget, key: str | None) -> BudgetCounter:
         """The tally that is in force now. A budget with no window forgets a key that has long been idle."""
         now = self.clock()
         with LOCK:
             table = self._table(budget, now)
-            tallies = table.tallies
-            while tallies and (oldest := next(iter(tallies.values()))).expires <= now:
-                del tallies[oldest.key]
-            if key not in tallies and len(tallies) >= self._max_keys:
-                key = self._make_room(budget, tallies, key)
-            if key not in tallies:
-                tallies[key] = self._new_tally(budget, key, table.start)
-            tallies.move_to_end(key)
-            tallies[key].expires = table.expires
-            return tallies[key]
+            counters = table.counters
+            while counters and (oldest := next(iter(counters.values()))).expires <= now:
+                del counters[oldest.key]
+            if key not in counters and len(counters) >= self._max_keys:
+                key = self._make_room(budget, counters, key)
+            if key not in counters:
+                counters[key] = self._new_counter(budget, key, table.start)
+            counters.move_to_end(key)
+            counters[key].expires = table.expires
+            return counters[key]
 
     def submit(self, job: Callable[[], object]) -> Completion | None:
         """Run a job that reserves or settles. A store that must wait for a server runs it later, and says when."""
         job()
         return None
 
-    def reserve(self, claims: Sequence[Claim], want: Amounts) -> bool:
+    def reserve(self, lines: Sequence[ReservationLine], requested: Amounts) -> bool:
         with LOCK:
-            granted = rules.reserve(claims, want)
-            rules.review(claims)
+            granted = rules.reserve(lines, requested)
+            rules.review(lines)
             return granted
 
-    def publish(self, claims: Sequence[Claim]) -> None:
+    def publish(self, lines: Sequence[ReservationLine]) -> None:
         """Share tallies that were just settled, and find the alerts that are due."""
         with LOCK:
-            rules.review(claims)
+            rules.review(lines)
 
     def flush(self) -> None:
         """Finish what was submitted."""
@@ -73,11 +73,11 @@ class MemoryStore:
     def after_fork(self) -> None:
         """A child goes on from its parent's figures, but has none of its calls in flight."""
         for table in self._tables.values():
-            for tally in table.tallies.values():
-                tally.held = [0] * METERED
+            for counter in table.counters.values():
+                counter.held = [0] * METERED
 
-    def _new_tally(self, budget: Budget, key: str | None, start: int) -> Tally:
-        return Tally(key)
+    def _new_counter(self, budget: Budget, key: str | None, start: int) -> BudgetCounter:
+        return BudgetCounter(key)
 
     def _table(self, budget: Budget, now: float) -> _Table:
         idle = TRACE_IDLE_S if budget.per == "trace" else IDLE_S
@@ -92,11 +92,13 @@ class MemoryStore:
         table.expires = max(table.expires, expires)
         return table
 
-    def _make_room(self, budget: Budget, tallies: OrderedDict[str | None, Tally], key: str | None) -> str | None:
+    def _make_room(
+        self, budget: Budget, counters: OrderedDict[str | None, BudgetCounter], key: str | None
+    ) -> str | None:
         drop("budget_keys")
         if budget.per in ("trace", "conversation") and not budget.window:
             # These come without end, and no window clears them: a shared bucket would soon refuse every new one.
-            tallies.popitem(last=False)
+            counters.popitem(last=False)
             return key
         warn_once(
             ("keys", budget.name), "budget %r has over %d keys; new ones share one bucket.", budget.name, self._max_keys

@@ -17,7 +17,7 @@ from redis.retry import Retry
 
 from .._support.faults import faults, log
 from .._support.worker import start_daemon
-from .memory_store import PATIENCE_S
+from .memory_store import STORE_TIMEOUT_S
 
 TIMEOUT_S = 1.0
 PROBE_S = 0.25
@@ -30,11 +30,14 @@ _SCRIPT = files(__package__).joinpath("rules.lua").read_text("utf-8")
 _Run = Callable[[Sequence[str], Mapping[str, object]], list[Any]]
 
 
-class Link:
-    """For one thread at a time. `plan` says what happens in an outage, and `on_back` is called when one ends."""
+class RedisConnection:
+    """Runs the script on Redis, for one thread at a time, and stops asking while Redis is out.
 
-    def __init__(self, url: str, plan: str, on_back: Callable[[], None]) -> None:
-        self._url, self._plan, self._on_back = url, plan, on_back
+    `outage_message` says in the log what happens meanwhile, and `on_back` is called when the outage ends.
+    """
+
+    def __init__(self, url: str, outage_message: str, on_back: Callable[[], None]) -> None:
+        self._url, self._outage_message, self._on_back = url, outage_message, on_back
         self._run: _Run | None = None
         self._asked_at, self._slow_answers = 0.0, 0
         self.down = self._said_down = self._closed = False
@@ -63,7 +66,9 @@ class Link:
             self._said_down = True
             faults["reach the budget store"] += 1
             log.warning(
-                "spanledger: the Redis budget store is unavailable (%s). Until it is back, %s.", cause, self._plan
+                "spanledger: the Redis budget store is unavailable (%s). Until it is back, %s.",
+                cause,
+                self._outage_message,
             )
         if not self.down:
             self.down = True
@@ -79,7 +84,7 @@ class Link:
             # Redis may have closed the connection, or restarted, since then. The script is safe to repeat.
             with suppress(redis.ConnectionError, NoScriptError):
                 return self._run(keys, request)
-        self._run = self._connect_aside().result(PATIENCE_S)
+        self._run = self._connect_aside().result(STORE_TIMEOUT_S)
         return self._run(keys, request)
 
     def _connect_aside(self) -> Future[_Run]:

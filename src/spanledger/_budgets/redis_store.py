@@ -13,11 +13,11 @@ from urllib.parse import quote
 from .._core.budget import DIMENSIONS, METERED, NOTHING, Amounts, Budget
 from .._support.faults import drop
 from .._support.lock import LOCK
-from .._support.worker import Completion, Lane
+from .._support.worker import BackgroundWorker, Completion
 from . import rules
-from .memory_store import PATIENCE_S, MemoryStore
-from .redis_connection import Link
-from .rules import Claim, Denial, State, Tally
+from .memory_store import STORE_TIMEOUT_S, MemoryStore
+from .redis_connection import RedisConnection
+from .rules import BudgetCounter, Denial, ReservationLine, State
 
 PREFIX = "spanledger:v1"
 LEASE_S = 30.0
@@ -29,8 +29,8 @@ _BATCH = 100
 _STATES: tuple[State, ...] = ("warning", "exhausted")
 
 
-class _SharedTally(Tally):
-    __slots__ = ("budget", "heard", "heard_at", "name", "others_hold", "others_spent", "writer")
+class _SharedCounter(BudgetCounter):
+    __slots__ = ("acknowledged", "acknowledged_at", "budget", "name", "others_reserved", "others_spent", "writer")
 
     def __init__(self, budget: Budget, key: str | None, start: int) -> None:
         super().__init__(key)
@@ -39,8 +39,11 @@ class _SharedTally(Tally):
         self.name = ":".join([PREFIX, *(quote(str(part or ""), safe="") for part in parts)])
         self.writer = uuid.uuid4().hex
         self.others_spent: Sequence[int] = NOTHING
-        self.heard, self.heard_at = NOTHING, 0  # how much of `spent` Redis has confirmed, and when by its clock
-        self.others_hold: Sequence[int] = NOTHING
+        self.acknowledged, self.acknowledged_at = (
+            NOTHING,
+            0,
+        )  # how much of `spent` Redis has confirmed, and when by its clock
+        self.others_reserved: Sequence[int] = NOTHING
 
     @property
     def spent(self) -> list[int]:
@@ -48,7 +51,7 @@ class _SharedTally(Tally):
         return [*map(sub, self.used, self.others_spent)]
 
     def reserved(self, dimension: int) -> int:
-        return self.held[dimension] + self.others_hold[dimension] if dimension < METERED else 0
+        return self.held[dimension] + self.others_reserved[dimension] if dimension < METERED else 0
 
 
 class RedisStore(MemoryStore):
@@ -62,126 +65,132 @@ class RedisStore(MemoryStore):
         self._start()
 
     def _start(self) -> None:
-        plan = "stop budgets refuse calls" if self._refuse_in_outage else "budgets go on in this process"
+        outage_message = "stop budgets refuse calls" if self._refuse_in_outage else "budgets go on in this process"
         # The threads hold the store weakly, so that they end once `instrument()` has replaced it.
-        self._link = Link(self._url, plan, _weakly(self._recover))
-        self._lane = Lane(_weakly(self._catch_up), self._lease_s / 3)
-        for stop in (self._link.close, self._lane.stop):
+        self._connection = RedisConnection(self._url, outage_message, _weakly(self._recover))
+        self._worker = BackgroundWorker(_weakly(self._catch_up), self._lease_s / 3)
+        for stop in (self._connection.close, self._worker.stop):
             weakref.finalize(self, stop).atexit = False
         self._sequence = 0
-        self._unsynced: dict[_SharedTally, None] = {}  # what Redis has not heard of, or holds on a lease
+        self._unsynced: dict[_SharedCounter, None] = {}  # what Redis has not heard of, or holds on a lease
 
     def submit(self, job: Callable[[], object]) -> Completion:
-        return self._lane.submit(job)
+        return self._worker.submit(job)
 
-    def reserve(self, claims: Sequence[Claim], want: Amounts) -> bool:
-        if self._exchange(claims, want):
-            return not any(claim.denial for claim in claims)
-        enforced = [claim for claim in claims if claim.enforced]
+    def reserve(self, lines: Sequence[ReservationLine], requested: Amounts) -> bool:
+        if self._exchange(lines, requested):
+            return not any(line.denial for line in lines)
+        enforced = [line for line in lines if line.enforced]
         if self._refuse_in_outage and enforced:
             enforced[0].denial = Denial(enforced[0].budget._limits[0], "outage")
             return False
-        for claim in claims:
-            cast(_SharedTally, claim.tally).others_hold = NOTHING  # No word of their release could arrive.
-        return super().reserve(claims, want)
+        for line in lines:
+            cast(_SharedCounter, line.counter).others_reserved = NOTHING  # No word of their release could arrive.
+        return super().reserve(lines, requested)
 
-    def publish(self, claims: Sequence[Claim]) -> None:
-        if not self._exchange(claims, NOTHING, judge=False):
-            super().publish(claims)
+    def publish(self, lines: Sequence[ReservationLine]) -> None:
+        if not self._exchange(lines, NOTHING, judge=False):
+            super().publish(lines)
 
     def flush(self) -> None:
-        if self._lane.started:
-            self._lane.submit(lambda: self._catch_up(last_chance=True)).wait(PATIENCE_S)
+        if self._worker.started:
+            self._worker.submit(lambda: self._catch_up(last_chance=True)).wait(STORE_TIMEOUT_S)
 
     def after_fork(self) -> None:
         self._tables.clear()  # The parent's spend is the parent's to report.
         self._start()
 
-    def _new_tally(self, budget: Budget, key: str | None, start: int) -> Tally:
-        return _SharedTally(budget, key, start)
+    def _new_counter(self, budget: Budget, key: str | None, start: int) -> BudgetCounter:
+        return _SharedCounter(budget, key, start)
 
-    def _exchange(self, claims: Sequence[Claim], want: Amounts, *, judge: bool = True) -> bool:
+    def _exchange(self, lines: Sequence[ReservationLine], requested: Amounts, *, judge: bool = True) -> bool:
         """False if Redis is out."""
-        for claim in claims:
-            if claim.tally in self._unsynced or len(self._unsynced) < MAX_UNSYNCED:
-                self._unsynced[cast(_SharedTally, claim.tally)] = None
+        for line in lines:
+            if line.counter in self._unsynced or len(self._unsynced) < MAX_UNSYNCED:
+                self._unsynced[cast(_SharedCounter, line.counter)] = None
             else:
                 drop("unsynced_budget_keys")
         # A burst in a busy process queues too. Calling that an outage would lift the limits just when they matter.
-        if not self._link.down and self._lane.delay_s > (PATIENCE_S if self._link.slow else MAX_QUEUE_S):
-            self._link.lose("it answers too slowly")
-        return not self._link.down and self._round_trip(claims, want, judge=judge, alert=True)
+        if not self._connection.down and self._worker.delay_s > (
+            STORE_TIMEOUT_S if self._connection.slow else MAX_QUEUE_S
+        ):
+            self._connection.lose("it answers too slowly")
+        return not self._connection.down and self._round_trip(lines, requested, judge=judge, alert=True)
 
-    def _round_trip(self, claims: Sequence[Claim], want: Amounts, *, judge: bool, alert: bool) -> bool:
+    def _round_trip(self, lines: Sequence[ReservationLine], requested: Amounts, *, judge: bool, alert: bool) -> bool:
         self._sequence += 1
         with LOCK:
-            described = [self._describe(claim, judge, alert) for claim in claims]
+            described = [self._describe(line, judge, alert) for line in lines]
         request = {
             "sequence": self._sequence,
             "lease_ms": round(self._lease_s * 1000),
             "forget_ms": round(FORGET_S * 1000),
             "dimensions": DIMENSIONS,
-            "want": want,
+            "want": requested,
             "claims": described,
         }
-        names = [cast(_SharedTally, claim.tally).name for claim in claims]
-        replies = self._link.ask([key for name in names for key in (name, f"{name}:held")], request)
+        names = [cast(_SharedCounter, line.counter).name for line in lines]
+        replies = self._connection.ask([key for name in names for key in (name, f"{name}:held")], request)
         if replies is None:
             return False
         granted = judge and not any(denial for denial, *_ in replies)
-        for claim, sent, reply in zip(claims, described, replies, strict=True):
-            self._absorb(claim, sent["spent"], want if granted else None, reply)
+        for line, sent, reply in zip(lines, described, replies, strict=True):
+            self._absorb(line, sent["spent"], requested if granted else None, reply)
         return True
 
-    def _describe(self, claim: Claim, judge: bool, alert: bool) -> dict[str, Any]:
-        tally = cast(_SharedTally, claim.tally)
-        limits = claim.budget._limits if alert else ()
+    def _describe(self, line: ReservationLine, judge: bool, alert: bool) -> dict[str, Any]:
+        counter = cast(_SharedCounter, line.counter)
+        limits = line.budget._limits if alert else ()
         return {
-            "writer": tally.writer,
-            "spent": tally.spent,
-            "held": list(tally.held),
-            "heard": tally.heard,
-            "heard_at": tally.heard_at,
-            "ttl_s": max(1, round(tally.expires - self.clock()) + _GRACE_S),
-            "announced": list(tally.announced),
-            "enforced": judge and claim.enforced,
-            "wrapping_up": claim.wrapping_up,
-            "limits": [{**limit._asdict(), "ceiling": claim.ceiling(limit)} for limit in limits],
+            "writer": counter.writer,
+            "spent": counter.spent,
+            "held": list(counter.held),
+            "heard": counter.acknowledged,
+            "heard_at": counter.acknowledged_at,
+            "ttl_s": max(1, round(counter.expires - self.clock()) + _GRACE_S),
+            "announced": list(counter.announced),
+            "enforced": judge and line.enforced,
+            "wrapping_up": line.wrapping_up,
+            "limits": [{**limit._asdict(), "ceiling": line.ceiling(limit)} for limit in limits],
         }
 
-    def _absorb(self, claim: Claim, sent: list[int], taken: Amounts | None, reply: list[Any]) -> None:
+    def _absorb(self, line: ReservationLine, sent: list[int], taken: Amounts | None, reply: list[Any]) -> None:
         """`reply` names limits from 1. For a state, 0 is not due and -1 announced earlier or elsewhere."""
-        denial, used, others_hold, heard, now, *states = reply
-        tally, limits = cast(_SharedTally, claim.tally), claim.budget._limits
+        denial, used, others_reserved, acknowledged, now, *states = reply
+        counter, limits = cast(_SharedCounter, line.counter), line.budget._limits
         with LOCK:
-            since = [spent - then for spent, then in zip(tally.spent, sent, strict=True)]  # settled in the meantime
+            since = [spent - then for spent, then in zip(counter.spent, sent, strict=True)]  # settled in the meantime
             if taken is not None:
-                rules.take(claim, taken)
-            tally.used = [total + late for total, late in zip(used, since, strict=True)]
-            tally.others_spent = [*map(sub, used, heard)]
-            tally.others_hold, tally.heard, tally.heard_at = others_hold, tuple(heard), now
-            claim.denial = Denial(limits[denial[0] - 1], denial[1]) if denial else None
+                rules.take(line, taken)
+            counter.used = [total + late for total, late in zip(used, since, strict=True)]
+            counter.others_spent = [*map(sub, used, acknowledged)]
+            counter.others_reserved, counter.acknowledged, counter.acknowledged_at = (
+                others_reserved,
+                tuple(acknowledged),
+                now,
+            )
+            line.denial = Denial(limits[denial[0] - 1], denial[1]) if denial else None
             for state, standing in zip(_STATES, states, strict=True):
                 if standing > 0:
-                    claim.announce(state, limits[standing - 1])
+                    line.announce(state, limits[standing - 1])
                 elif standing < 0:
-                    tally.announced.add(state)
-            if not any(tally.held):
-                self._unsynced.pop(tally, None)
+                    counter.announced.add(state)
+            if not any(counter.held):
+                self._unsynced.pop(counter, None)
 
     def _recover(self) -> None:
-        self._lane.submit(self._catch_up)
+        self._worker.submit(self._catch_up)
 
     def _catch_up(self, *, last_chance: bool = False) -> None:
         """Renew the leases of calls in flight, and report what was spent in an outage."""
         now = self.clock()
-        self._unsynced = {tally: None for tally in self._unsynced if tally.expires + _GRACE_S > now}
-        if self._link.down and not last_chance:
+        self._unsynced = {counter: None for counter in self._unsynced if counter.expires + _GRACE_S > now}
+        if self._connection.down and not last_chance:
             return
-        claims = [Claim(tally.budget, tally, enforced=False) for tally in self._unsynced]
-        for start in range(0, len(claims), _BATCH):
+        lines = [ReservationLine(counter.budget, counter, enforced=False) for counter in self._unsynced]
+        for start in range(0, len(lines), _BATCH):
             # An alert needs a turn to stand under, so one that comes due here is left to the next call.
-            if not self._round_trip(claims[start : start + _BATCH], NOTHING, judge=False, alert=False):
+            if not self._round_trip(lines[start : start + _BATCH], NOTHING, judge=False, alert=False):
                 return
 
 

@@ -15,9 +15,9 @@ from .._support.event_loops import current_task
 from .._support.lock import LOCK
 from .._support.worker import Completion
 from . import rules
-from .memory_store import PATIENCE_S
-from .resolve import USING_STORE, Scope
-from .rules import Claim, Denial
+from .memory_store import STORE_TIMEOUT_S
+from .resolve import USING_STORE, AppliedBudget
+from .rules import Denial, ReservationLine
 
 if TYPE_CHECKING:
     from .._runtime.operation import Operation
@@ -50,7 +50,7 @@ class Refusal(NamedTuple):
         )
 
 
-class Hold:
+class Reservation:
     """Budgets per turn answer at once. The store's may answer later: then `ready` says when.
 
     An operation keeps its hold before it calls `reserve`, so that it can settle whatever an interrupt has left.
@@ -60,27 +60,29 @@ class Hold:
     refusal: Refusal | None = None
     _spent: Amounts | None = None
 
-    def __init__(self, operation: Operation, want: Amounts) -> None:
-        self._operation, self.want, self._store = operation, want, operation.runtime.store
-        self._claims: dict[Claim, Scope] = {}
-        self._local: list[Claim] = []
-        self._shared: list[Claim] = []
+    def __init__(self, operation: Operation, requested: Amounts) -> None:
+        self._operation, self.requested, self._store = operation, requested, operation.runtime.store
+        self._claims: dict[ReservationLine, AppliedBudget] = {}
+        self._local: list[ReservationLine] = []
+        self._shared: list[ReservationLine] = []
 
-    def reserve(self, scopes: Sequence[Scope], *, enforce: bool) -> None:
-        operation, want = self._operation, self.want
+    def reserve(self, scopes: Sequence[AppliedBudget], *, enforce: bool) -> None:
+        operation, requested = self._operation, self.requested
         wrapping_up = bool(operation.site.context.get(WRAPPING_UP))
         if enforce and not wrapping_up and self._refused_before():
             return
         for scope in scopes:
             enforced = enforce and scope.enforced and scope.budget.action == "stop"
             with USING_STORE:
-                tally = scope.tally()
-                if all(claim.tally is not tally for claim in self._claims):  # Two keys can share the overflow.
-                    self._claims[Claim(scope.budget, tally, enforced=enforced, wrapping_up=wrapping_up)] = scope
-        self._local = [claim for claim, scope in self._claims.items() if scope.own_tally]
-        self._shared = [claim for claim, scope in self._claims.items() if not scope.own_tally]
+                counter = scope.tally()
+                if all(line.counter is not counter for line in self._claims):  # Two keys can share the overflow.
+                    self._claims[ReservationLine(scope.budget, counter, enforced=enforced, wrapping_up=wrapping_up)] = (
+                        scope
+                    )
+        self._local = [line for line, scope in self._claims.items() if scope.own_tally]
+        self._shared = [line for line, scope in self._claims.items() if not scope.own_tally]
         with LOCK:
-            granted = rules.reserve(self._local, want)
+            granted = rules.reserve(self._local, requested)
         if granted and self._shared:
             with USING_STORE:
                 self.ready = self._store.submit(self._reserve_shared)
@@ -90,7 +92,7 @@ class Hold:
     def settle(self, spent: Amounts) -> None:
         self._spent = spent
         if self._settle() and (published := self._store.submit(self._publish)) and current_task() is None:
-            published.wait(PATIENCE_S)  # Not for ever: a signal handler may be here with the lock held.
+            published.wait(STORE_TIMEOUT_S)  # Not for ever: a signal handler may be here with the lock held.
 
     def _refused_before(self) -> bool:
         for scope in self._operation.scopes:
@@ -98,14 +100,14 @@ class Hold:
             # An inferred turn has no end that the app controls, so there a refusal lasts only for its window.
             if refusal and scope.owner.inferred and refusal.until and refusal.until <= self._store.clock():
                 scope.owner.forgive(scope.identity)
-            elif refusal and not rules.is_free(refusal.denial.limit, self.want):
+            elif refusal and not rules.is_free(refusal.denial.limit, self.requested):
                 self._refuse(scope, refusal)
                 return True
         return False
 
     def _reserve_shared(self) -> None:
         with USING_STORE:
-            if not self._store.reserve(self._shared, self.want):
+            if not self._store.reserve(self._shared, self.requested):
                 with LOCK:
                     rules.settle(self._local, NOTHING)
         self._conclude()
@@ -113,21 +115,21 @@ class Hold:
             self._publish()
 
     def _conclude(self) -> None:
-        for claim, scope in self._claims.items():
-            if claim.denial:
-                if scope.own_tally and claim.denial.cause == "reserved":
-                    claim.denial = claim.denial._replace(cause="spent")  # The reservations are the turn's own.
-                limit, cause = claim.denial
-                window_end = claim.tally.expires if scope.budget.window else None
+        for line, scope in self._claims.items():
+            if line.denial:
+                if scope.own_tally and line.denial.cause == "reserved":
+                    line.denial = line.denial._replace(cause="spent")  # The reservations are the turn's own.
+                limit, cause = line.denial
+                window_end = line.counter.expires if scope.budget.window else None
                 until = window_end if cause == "spent" else self._store.clock()
-                use = scope.use(limit, claim.tally.used[limit.dimension])
-                self._refuse(scope, Refusal(use, claim.denial, until, self.want[limit.dimension]))
+                use = scope.use(limit, line.counter.used[limit.dimension])
+                self._refuse(scope, Refusal(use, line.denial, until, self.requested[limit.dimension]))
         with LOCK:
             rules.review(self._local)
         self._note_passed()
         self._alert(list(self._claims))
 
-    def _refuse(self, scope: Scope, refusal: Refusal) -> None:
+    def _refuse(self, scope: AppliedBudget, refusal: Refusal) -> None:
         self.refusal = self.refusal or refusal
         scope.owner.refusals.setdefault(scope.identity, refusal)
         self._operation.stop_turns(of_refusal(refusal.error()), scope.owner)
@@ -137,14 +139,14 @@ class Hold:
     def _settle(self) -> bool:
         """True if the store has yet to hear of it."""
         with LOCK:
-            taken = [claim for claim in self._claims if claim.taken is not None]
+            taken = [line for line in self._claims if line.taken is not None]
             if self._spent is None or not taken:
                 return False
             rules.settle(taken, self._spent)
             rules.review(self._local)
         self._note_passed()
         self._alert(self._local)
-        return any(claim in self._shared for claim in taken)
+        return any(line in self._shared for line in taken)
 
     def _publish(self) -> None:
         with USING_STORE:
@@ -153,11 +155,11 @@ class Hold:
         self._alert(self._shared)
 
     def _note_passed(self) -> None:
-        if any(c.tally.used[limit.dimension] > limit.max for c in self._claims for limit in c.budget._limits):
+        if any(c.counter.used[limit.dimension] > limit.max for c in self._claims for limit in c.budget._limits):
             self._operation.exhaust()
 
-    def _alert(self, claims: Sequence[Claim]) -> None:
-        for claim in claims:
-            while claim.alerts:
-                state, limit, used = claim.alerts.pop(0)
-                self._operation.alert(state, self._claims[claim].use(limit, used))
+    def _alert(self, lines: Sequence[ReservationLine]) -> None:
+        for line in lines:
+            while line.alerts:
+                state, limit, used = line.alerts.pop(0)
+                self._operation.alert(state, self._claims[line].use(limit, used))

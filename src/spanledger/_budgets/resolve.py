@@ -14,7 +14,7 @@ from .._core.budget import DIMENSIONS, Budget, Limit, free_name, shown
 from .._core.report import BudgetUse
 from .._otel import names
 from .._support.faults import contained
-from .rules import Tally
+from .rules import BudgetCounter
 
 if TYPE_CHECKING:
     from .._runtime.operation import Operation
@@ -24,18 +24,18 @@ USING_STORE = contained("use the budget store")
 
 
 @dataclass(slots=True)
-class Scope:
+class AppliedBudget:
     budget: Budget
     key: str | None
     owner: Operation  # the outermost turn that it applies to; a refusal sticks there
-    own_tally: Tally | None = None  # for a budget per turn; the store has the others
+    own_tally: BudgetCounter | None = None  # for a budget per turn; the store has the others
     enforced: bool = True
 
     @property
     def identity(self) -> tuple[object, ...]:
         return self.own_tally, self.budget.name, self.budget.per, self.budget.window, self.key
 
-    def tally(self) -> Tally:
+    def tally(self) -> BudgetCounter:
         return self.own_tally or self.owner.runtime.store.tally(self.budget, self.key)
 
     def use(self, limit: Limit, used: int) -> BudgetUse:
@@ -59,7 +59,7 @@ class Scope:
         return []
 
 
-def resolve(operation: Operation, own: Sequence[Budget]) -> tuple[Scope, ...]:
+def resolve(operation: Operation, own: Sequence[Budget]) -> tuple[AppliedBudget, ...]:
     """An operation draws on every budget above it, by its own keys, and on those given to it."""
     parent, scopes = operation.parent, []
     if parent is None or operation.site.loose:
@@ -70,26 +70,26 @@ def resolve(operation: Operation, own: Sequence[Budget]) -> tuple[Scope, ...]:
         scopes = _inherited(parent.scopes, operation)
     for budget in own:
         if budget.per == "turn":
-            scopes.append(Scope(budget, None, operation, Tally()))
+            scopes.append(AppliedBudget(budget, None, operation, BudgetCounter()))
         elif all(scope.budget != budget for scope in scopes):
             # Other limits under a name that is already in force get a tally of their own, so that both hold.
             alike = [s.budget.name for s in scopes if (s.budget.per, s.budget.window) == (budget.per, budget.window)]
             name = free_name(str(budget.name), alike)
             named = budget if name == budget.name else replace(budget, name=name)
-            scopes.append(Scope(named, _key(budget, operation), operation))
+            scopes.append(AppliedBudget(named, _key(budget, operation), operation))
     return tuple(scopes)
 
 
-def _inherited(above: Sequence[Scope], operation: Operation) -> list[Scope]:
+def _inherited(above: Sequence[AppliedBudget], operation: Operation) -> list[AppliedBudget]:
     """The nearest key says who pays. But a sub-agent with a thread of its own still works for the one above it."""
-    scopes: list[Scope] = []
+    scopes: list[AppliedBudget] = []
     for scope in above:
         budget = scope.budget
         key = None if budget.per in ("turn", "trace") else _key(budget, operation)
         if key is None or any(s.budget is budget and s.key == key for s in (*above, *scopes)):
             scopes.append(scope)
             continue
-        scopes.append(Scope(budget, key, operation.home))
+        scopes.append(AppliedBudget(budget, key, operation.home))
         if budget.per == "conversation" and scope.key is not None:
             scopes.append(scope)
     return scopes

@@ -11,7 +11,7 @@ from .._core.budget import COST, METERED, NOTHING, TOKENS, Amounts, Budget, Limi
 State = Literal["warning", "exhausted"]
 
 
-class Tally:
+class BudgetCounter:
     """What one budget has used and reserved, for one key in one window."""
 
     __slots__ = ("announced", "expires", "held", "key", "used")
@@ -32,14 +32,14 @@ class Denial(NamedTuple):
     cause: Literal["spent", "reserved", "outage"]
 
 
-class Claim:
+class ReservationLine:
     """One operation's dealings with one tally. Stores write their answers into it."""
 
-    __slots__ = ("alerts", "budget", "denial", "enforced", "taken", "tally", "wrapping_up")
+    __slots__ = ("alerts", "budget", "counter", "denial", "enforced", "taken", "wrapping_up")
 
-    def __init__(self, budget: Budget, tally: Tally, *, enforced: bool, wrapping_up: bool = False) -> None:
+    def __init__(self, budget: Budget, counter: BudgetCounter, *, enforced: bool, wrapping_up: bool = False) -> None:
         self.budget = budget
-        self.tally = tally
+        self.counter = counter
         self.enforced = enforced
         self.wrapping_up = wrapping_up
         self.taken: Amounts | None = None  # until it is settled
@@ -50,19 +50,19 @@ class Claim:
         return limit.max if self.wrapping_up else limit.working
 
     def announce(self, state: State, limit: Limit) -> None:
-        if state not in self.tally.announced:
-            self.tally.announced.add(state)
-            self.alerts.append((state, limit, self.tally.used[limit.dimension]))
+        if state not in self.counter.announced:
+            self.counter.announced.add(state)
+            self.alerts.append((state, limit, self.counter.used[limit.dimension]))
 
 
-def reserve(claims: Sequence[Claim], want: Amounts) -> bool:
-    """Take `want` from every tally or from none. Counts are spent at once; the rest is held until `settle`."""
-    for claim in claims:
-        claim.denial = _judge(claim, want) if claim.enforced else None
-    if any(claim.denial for claim in claims):
+def reserve(lines: Sequence[ReservationLine], requested: Amounts) -> bool:
+    """Take `requested` from every tally or from none. Counts are spent at once; the rest is held until `settle`."""
+    for line in lines:
+        line.denial = _judge(line, requested) if line.enforced else None
+    if any(line.denial for line in lines):
         return False
-    for claim in claims:
-        take(claim, want)
+    for line in lines:
+        take(line, requested)
     return True
 
 
@@ -70,50 +70,50 @@ def reserve(claims: Sequence[Claim], want: Amounts) -> bool:
 # settled afterwards, and settling again does no harm.
 
 
-def take(claim: Claim, want: Amounts) -> None:
-    tally = claim.tally
-    held = [*map(add, tally.held, want)]
-    used = [*tally.used[:METERED], *map(add, tally.used[METERED:], want[METERED:])]
-    tally.held, tally.used, claim.taken = held, used, want
+def take(line: ReservationLine, requested: Amounts) -> None:
+    counter = line.counter
+    held = [*map(add, counter.held, requested)]
+    used = [*counter.used[:METERED], *map(add, counter.used[METERED:], requested[METERED:])]
+    counter.held, counter.used, line.taken = held, used, requested
 
 
-def settle(claims: Sequence[Claim], spent: Amounts) -> None:
+def settle(lines: Sequence[ReservationLine], spent: Amounts) -> None:
     """Replace what `reserve` took with what was really spent."""
-    for claim in claims:
-        if (taken := claim.taken) is not None:
-            tally = claim.tally
-            held = [*map(sub, tally.held, taken)]
-            used = [*map(add, tally.used, (*spent[:METERED], *map(sub, spent[METERED:], taken[METERED:])))]
-            tally.held, tally.used, claim.taken = held, used, None
+    for line in lines:
+        if (taken := line.taken) is not None:
+            counter = line.counter
+            held = [*map(sub, counter.held, taken)]
+            used = [*map(add, counter.used, (*spent[:METERED], *map(sub, spent[METERED:], taken[METERED:])))]
+            counter.held, counter.used, line.taken = held, used, None
 
 
-def review(claims: Sequence[Claim]) -> None:
+def review(lines: Sequence[ReservationLine]) -> None:
     """Add the alerts that the tallies have come to, each once."""
-    for claim in claims:
-        used = claim.tally.used
-        for limit in claim.budget._limits:
+    for line in lines:
+        used = line.counter.used
+        for limit in line.budget._limits:
             if used[limit.dimension] >= limit.warn:
-                claim.announce("warning", limit)
-        for limit in claim.budget._limits:
+                line.announce("warning", limit)
+        for limit in line.budget._limits:
             if used[limit.dimension] > limit.max:
-                claim.announce("exhausted", limit)
-        if claim.denial and claim.denial.cause == "spent":
-            claim.announce("exhausted", claim.denial.limit)
+                line.announce("exhausted", limit)
+        if line.denial and line.denial.cause == "spent":
+            line.announce("exhausted", line.denial.limit)
 
 
-def is_free(limit: Limit, want: Amounts) -> bool:
+def is_free(limit: Limit, requested: Amounts) -> bool:
     """Whether this is a limit on cost, and the call is to a model whose tokens cost nothing."""
-    return limit.dimension == COST and not want[COST] and want[TOKENS] > 0
+    return limit.dimension == COST and not requested[COST] and requested[TOKENS] > 0
 
 
-def _judge(claim: Claim, want: Amounts) -> Denial | None:
-    crowded = None
-    for limit in claim.budget._limits:
-        used, wanted = claim.tally.used[limit.dimension], want[limit.dimension]
+def _judge(line: ReservationLine, requested: Amounts) -> Denial | None:
+    blocked = None
+    for limit in line.budget._limits:
+        used, wanted = line.counter.used[limit.dimension], requested[limit.dimension]
         # A last summary is still allowed after the tools have run over their own limit.
-        passed = used > limit.max and (wanted or not claim.wrapping_up) and not is_free(limit, want)
-        if passed or (wanted and used + wanted > claim.ceiling(limit)):
+        passed = used > limit.max and (wanted or not line.wrapping_up) and not is_free(limit, requested)
+        if passed or (wanted and used + wanted > line.ceiling(limit)):
             return Denial(limit, "spent")
-        if wanted and used + claim.tally.reserved(limit.dimension) + wanted > claim.ceiling(limit):
-            crowded = crowded or Denial(limit, "reserved")
-    return crowded
+        if wanted and used + line.counter.reserved(limit.dimension) + wanted > line.ceiling(limit):
+            blocked = blocked or Denial(limit, "reserved")
+    return blocked

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from .._config.settings import CONFIG, load
 from .._launch import otlp_env
-from .._launch.channel import Handover, Note
+from .._launch.channel import Channel, Marker
 from . import supervisor
 
 BAD_SETTING, UNFINISHED, NOT_EXECUTABLE, NOT_FOUND = 2, 3, 126, 127
@@ -48,20 +48,20 @@ def main(args: argparse.Namespace) -> int:
         return BAD_SETTING
 
     with tempfile.TemporaryDirectory(prefix="spanledger-", ignore_cleanup_errors=True) as directory:
-        handover = Handover.create(directory, str(args.out.absolute()) if args.out else None, receipt=not args.quiet)
+        channel = Channel.create(directory, str(args.out.absolute()) if args.out else None, receipt=not args.quiet)
         try:
-            code = supervisor.run(command, environ | handover.environment())
+            code = supervisor.run(command, environ | channel.environment())
         except supervisor.CannotStart as error:
             _say(f"cannot run {shlex.quote(command[0])}: {error.cause.strerror}.{_advice(command)}")
             return NOT_FOUND if isinstance(error.cause, FileNotFoundError) else NOT_EXECUTABLE
         try:
-            handover.complete_out()
+            channel.complete_out()
         except OSError as error:
             _say(f"--out: cannot add the last spans to {args.out}: {error.strerror}")
-        unfinished = args.fail_incomplete and code == 0 and handover.has(Note.UNFINISHED)
+        unfinished = args.fail_incomplete and code == 0 and channel.has(Marker.UNFINISHED)
         with suppress(OSError):  # With the terminal gone, the exit code is still the app's.
-            if handover.receipt:
-                _print_receipt(handover)
+            if channel.receipt:
+                _print_receipt(channel)
             if unfinished:
                 _say(f"a turn was incomplete or failed, so the exit code is {UNFINISHED} (--fail-incomplete).")
     return UNFINISHED if unfinished else supervisor.exit_like(code)
@@ -87,19 +87,19 @@ def _advice(command: list[str]) -> str:
     return f" Try: spanledger run python {shlex.quote(command[0])}" if command[0].endswith(".py") else ""
 
 
-def _print_receipt(handover: Handover) -> None:
+def _print_receipt(channel: Channel) -> None:
     # Imported here, so that the app does not wait for rich to load.
     from .._report import print_receipt
     from .._report.layout import Terminal
 
-    if not handover.has(Note.STARTED):
+    if not channel.has(Marker.STARTED):
         _say("nothing was traced: the command started no Python that has spanledger and heeds PYTHONPATH.")
         return
     terminal = Terminal(stderr=True)
     if terminal.is_terminal:
         terminal.line()  # to set it apart from the app's output
-    print_receipt(handover.spool, terminal)
-    if handover.has(Note.SAMPLED):
+    print_receipt(channel.spool, terminal)
+    if channel.has(Marker.SAMPLED):
         _say("a sampler dropped spans, so this receipt may be too low. Budgets counted every call.")
     if otlp_env.sdk_disabled(os.environ):
         _say("OTEL_SDK_DISABLED is true, so no span was recorded. Budgets counted every call.")

@@ -28,13 +28,13 @@ def run(command: Sequence[str], environ: Mapping[str, str]) -> int:
     signal.signal(signal.SIGCHLD, _do_nothing)  # Some systems discard a signal that has no handler, even if blocked.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     app = _start(command, environ, preexec_fn=partial(signal.pthread_sigmask, signal.SIG_SETMASK, mask))
-    with _Witness(app.pid) as witness:
+    with _Sentinel(app.pid) as sentinel:
         while app.poll() is None:
             number = signal.sigwait(awaited)
             with suppress(ProcessLookupError):
-                if number in relayed and not (witness.also_got(number) and os.getpgid(app.pid) == os.getpgrp()):
+                if number in relayed and not (sentinel.also_got(number) and os.getpgid(app.pid) == os.getpgrp()):
                     app.send_signal(number)
-        witness.kill()
+        sentinel.kill()
     for number in signal.sigpending() & relayed:  # It was meant for the app, and must not cost the receipt.
         signal.sigwait({number})
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -65,7 +65,7 @@ def _do_nothing(number: int, frame: object) -> None:
     pass
 
 
-class _Witness(subprocess.Popen[bytes]):
+class _Sentinel(subprocess.Popen[bytes]):
     """A bystander in our process group, which inherits our blocked signals.
 
     Ctrl-C, or a supervisor's signal to the whole group, has reached the app already, and relaying it would deliver it

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from .._budgets.resolve import Scope
+from .._budgets.resolve import AppliedBudget
 from .._support.faults import contained, warn_once
 from . import estimate, prompts
 from .budget import COST, NANO, Amounts
@@ -81,7 +81,7 @@ def _as_stated(charges: list[Charge], reply: Reply) -> list[Charge]:
     return [*others, last._replace(cost=reply.stated_cost)]
 
 
-def spent(entry: Entry, scopes: Sequence[Scope]) -> Amounts:
+def spent(entry: Entry, scopes: Sequence[AppliedBudget]) -> Amounts:
     cost = input_tokens = output_tokens = 0
     for charge in entry.charges:
         input_tokens += charge.usage.input

@@ -15,14 +15,14 @@ from .shared_file import SharedFile, is_root
 _VARIABLE = "_SPANLEDGER_RUN"
 
 
-class Note(StrEnum):
+class Marker(StrEnum):
     STARTED = "started"
     SAMPLED = "sampled"
     UNFINISHED = "unfinished"
 
 
 @dataclass(frozen=True)
-class Handover:
+class Channel:
     directory: str  # private, and removed when the command ends
     out: str | None
     receipt: bool
@@ -34,13 +34,13 @@ class Handover:
         An app that is run as root may go on as any user. So then anyone may append to the files, but only those who
         know the name of their directory, which cannot be listed and is passed in the environment.
         """
-        handover = cls(tempfile.mkdtemp(secrets.token_hex(16), dir=temporary), out, receipt)
-        for path in (handover.spool, handover.notes, handover.late_out):
+        channel = cls(tempfile.mkdtemp(secrets.token_hex(16), dir=temporary), out, receipt)
+        for path in (channel.spool, channel.markers, channel.late_out):
             path.touch()
             path.chmod(0o622 if is_root() else 0o600)
-        for directory in (handover.directory, temporary) if is_root() else ():
+        for directory in (channel.directory, temporary) if is_root() else ():
             os.chmod(directory, 0o711)
-        return handover
+        return channel
 
     @classmethod
     def received(cls) -> Self | None:
@@ -54,7 +54,7 @@ class Handover:
         return Path(self.directory, "spans.jsonl")
 
     @property
-    def notes(self) -> Path:
+    def markers(self) -> Path:
         return Path(self.directory, "notes")
 
     @property
@@ -73,5 +73,5 @@ class Handover:
             with self.late_out.open("rb") as lines, open(self.out, "ab", buffering=0) as out:
                 out.writelines(lines)
 
-    def has(self, note: Note) -> bool:
-        return note in self.notes.read_text("utf-8", "replace").split()
+    def has(self, marker: Marker) -> bool:
+        return marker in self.markers.read_text("utf-8", "replace").split()

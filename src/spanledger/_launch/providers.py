@@ -18,7 +18,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from .._patching.patcher import Patch
 from .._patching.wrappers import Arguments, Keywords
 from .._runtime import lifecycle
-from .._support.faults import attempt, contained
+from .._support.faults import contained, run_contained
 from .fork_gate import ForkGate
 from .otlp_env import Destination
 from .scrubbing import ScrubbingProcessor
@@ -123,7 +123,7 @@ class Providers:
     def _at_exit(self, flush: Callable[[], object]) -> None:
         def send() -> None:
             self._exiting.wait()
-            attempt("flush at exit", flush)
+            run_contained("flush at exit", flush)
 
         # Started now, because Python 3.12 starts no thread from an exit handler.
         sender = threading.Thread(target=send, name="spanledger-exit", daemon=True)

@@ -16,7 +16,7 @@ from opentelemetry.trace import Link, Status
 from .._otel import names
 from .._otel.attributes import Attributes
 from .._runtime import context, state
-from .._runtime.context import Host
+from .._runtime.context import AppSpan
 from .._runtime.processor import BudgetSpanProcessor
 from .._support.faults import contained
 
@@ -47,14 +47,14 @@ class ScrubbingProcessor(BudgetSpanProcessor):
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         super().on_start(span, parent_context)
-        if isinstance(host := context.find(span.context.span_id), Host):
-            host.scrubbed = True
+        if isinstance(app_span := context.find(span.context.span_id), AppSpan):
+            app_span.scrubbed = True
 
     def on_end(self, span: ReadableSpan) -> None:
-        host = context.find(span.context.span_id) if span.context else None
+        app_span = context.find(span.context.span_id) if span.context else None
         super().on_end(span)
         with _SCRUBBING:
-            scrubbed = _scrubbed(span, host.charged if isinstance(host, Host) else None)
+            scrubbed = _scrubbed(span, app_span.charged if isinstance(app_span, AppSpan) else None)
             for outlet in self._outlets():
                 with _EXPORTING:
                     outlet.on_end(scrubbed)

@@ -21,7 +21,7 @@ from .._runtime.operation import Operation
 from .._support.faults import contained
 from . import wakeup
 
-_PATIENCE_S = 0.25
+_JOIN_S = 0.25
 _RETRY_S = 0.001
 
 _set_handler, _get_handler = signal.signal, signal.getsignal
@@ -50,7 +50,7 @@ class _Handler:
         with contained("end open turns"):
             if self._deadline is None:
                 self._deadline = time.monotonic() + lifecycle.END_WAIT_S
-                wakeup.start_deaf(_insist)
+                wakeup.start_with_signals_blocked(_resend)
             if not self._ended(frame) and time.monotonic() < self._deadline:
                 return  # The main thread runs on for a moment, to let go of what it holds.
             lifecycle.flush_at_exit()
@@ -64,11 +64,11 @@ class _Handler:
             ending = threading.Thread(target=lifecycle.end_everything, name="spanledger-sigterm", daemon=True)
             ending.start()
             self._ending = ending
-        self._ending.join(_PATIENCE_S)
+        self._ending.join(_JOIN_S)
         return not self._ending.is_alive()
 
 
-def _insist() -> None:
+def _resend() -> None:
     """Repeat the signal until the process has died of it, as any one of them may fail to wake the main thread."""
     while handler := _ours():
         if not handler.running:
@@ -84,7 +84,7 @@ def install() -> None:
     # Plain functions, since wrapt's do not pickle and `Pool(initializer=signal.signal)` is a common idiom.
     vars(signal).update(signal=_signal, getsignal=_getsignal)
     wakeup.install()
-    os.register_at_fork(before=_hold, after_in_parent=_release, after_in_child=_in_child)
+    os.register_at_fork(before=_block, after_in_parent=_unblock, after_in_child=_in_child)
     # The one method that every worker passes through, whatever its class and however it was started.
     Patches([Patch("multiprocessing.process", "BaseProcess._bootstrap", _begin_worker)]).apply()
 
@@ -92,7 +92,7 @@ def install() -> None:
 def _begin_worker(wrapped: Any, process: object, args: Arguments, kwargs: Keywords) -> Any:
     """A pool sends SIGTERM once, just as its workers contend for a lock, and then waits for them forever."""
     with contained("watch for SIGTERM"):
-        wakeup.watch(signal.SIGTERM, _insist)
+        wakeup.watch(signal.SIGTERM, _resend)
         wakeup.listen(_ours() is not None)
     return wrapped(*args, **kwargs)
 
@@ -118,7 +118,7 @@ def _as_the_app_sees_it(handler: object) -> object:
     return signal.SIG_DFL if isinstance(handler, _Handler) else handler
 
 
-def _hold() -> None:
+def _block() -> None:
     """Python forgets a signal that reaches a child just after the fork, and a pool would wait for it forever."""
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
 
@@ -127,8 +127,8 @@ def _in_child() -> None:
     wakeup.after_fork()
     if handler := _ours():
         handler.reset()  # The parent may have been half-way through it.
-    _release()
+    _unblock()
 
 
-def _release() -> None:
+def _unblock() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)

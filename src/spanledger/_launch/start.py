@@ -26,31 +26,31 @@ from .._runtime import lifecycle, operation, state
 from .._support.faults import contained
 from .._support.lock import LOCK
 from . import libraries, otlp_env, scrubbing, sigterm, threads
-from .channel import Handover, Note
+from .channel import Channel, Marker
 from .providers import PATCHES, Providers
 from .shared_file import SharedFile
 from .trace_file import FileProcessor
 
 
 def start() -> None:
-    if handover := Handover.received():
-        _Run(handover).start()
+    if channel := Channel.received():
+        _Run(channel).start()
 
 
 class _Run:
-    def __init__(self, handover: Handover) -> None:
-        self._handover = handover
-        self._files = FileProcessor(handover.open_trace_files())
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._files = FileProcessor(channel.open_trace_files())
         self._recorded: weakref.WeakSet[TracerProvider] = weakref.WeakSet()
-        self._notes: set[Note] = set()
-        self._note_file = SharedFile(handover.notes)
+        self._markers: set[Marker] = set()
+        self._marker_file = SharedFile(channel.markers)
         self._unset_meters = metrics.get_meter_provider()
         self._our_metrics: Metrics | None = None
         self.providers = Providers(self._files, otlp_env.read(os.environ)[0], Resource.create())
 
     def start(self) -> None:
         table = [Patch("opentelemetry.trace", "ProxyTracerProvider.get_tracer", self._get_tracer), *PATCHES]
-        if self._handover.receipt:
+        if self._channel.receipt:
             table.append(Patch("opentelemetry.sdk.trace", "Tracer.start_span", self._start_span))
         Patches(table).apply()
         threads.patches.apply()
@@ -64,7 +64,7 @@ class _Run:
         self._record(trace.get_tracer_provider())
         # Only now, so that a process which calls no model loads no exporter.
         state.provider_hooks += self._record, self.route_metrics
-        self._note(Note.STARTED)
+        self._mark(Marker.STARTED)
 
     def _get_tracer(self, wrapped: Any, provider: Any, args: Arguments, kwargs: Keywords) -> Tracer:
         with contained("tell a library's tracer from the app's"):
@@ -76,7 +76,7 @@ class _Run:
     def _start_span(self, wrapped: Any, tracer: Any, args: Arguments, kwargs: Keywords) -> Any:
         span = wrapped(*args, **kwargs)
         if not span.get_span_context().trace_flags.sampled:
-            self._note(Note.SAMPLED)
+            self._mark(Marker.SAMPLED)
         return span
 
     def _record(self, provider: TracerProvider) -> None:
@@ -101,20 +101,20 @@ class _Run:
 
     def _judge(self, ending: Ending) -> None:
         if ending.outcome in ("incomplete", "failed"):
-            self._note(Note.UNFINISHED)
+            self._mark(Marker.UNFINISHED)
 
-    def _note(self, note: Note) -> None:
-        if note not in self._notes:
-            self._notes.add(note)
+    def _mark(self, marker: Marker) -> None:
+        if marker not in self._markers:
+            self._markers.add(marker)
             # The file is gone if this process has outlived the command.
             with contained("leave a note for `spanledger run`"), suppress(FileNotFoundError):
-                self._note_file.append(f"{note}\n".encode())
+                self._marker_file.append(f"{marker}\n".encode())
 
     def _in_child(self) -> None:
         """Other libraries' locks are still held at this point, so the rest waits for the child's first span."""
         self.providers = self.providers.afresh()
         if runtime := state.existing():
-            runtime.spans.announce_again()
+            runtime.spans.rebind()
 
     def _exit(self) -> None:
         lifecycle.end_everything()

@@ -36,7 +36,7 @@ def watch(number: int, react: Callable[[], None]) -> None:
             if number in numbers:
                 react()
 
-    start_deaf(run)
+    start_with_signals_blocked(run)
 
 
 def listen(wanted: bool) -> None:
@@ -53,7 +53,7 @@ def after_fork() -> None:
     _ours = _NONE
 
 
-def start_deaf(target: Callable[[], None]) -> None:
+def start_with_signals_blocked(target: Callable[[], None]) -> None:
     """A thread that takes none of the app's signals, and that `threading.enumerate()` does not list."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:

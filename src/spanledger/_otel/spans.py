@@ -19,8 +19,8 @@ _STARTING, _ENDING = contained("start a span"), contained("end a span")
 
 
 class Spans:
-    def __init__(self, provider: TracerProvider | None, announce: Callable[[TracerProvider], None]) -> None:
-        self._given, self.announce = provider, announce
+    def __init__(self, provider: TracerProvider | None, on_provider: Callable[[TracerProvider], None]) -> None:
+        self._given, self.on_provider = provider, on_provider
         self._bound: TracerProvider | None = None
         self._tracer: trace.Tracer = trace.NoOpTracer()
 
@@ -29,10 +29,10 @@ class Spans:
         return self._given or trace.get_tracer_provider()
 
     def _bind(self, provider: TracerProvider) -> None:
-        self.announce(provider)
+        self.on_provider(provider)
         self._tracer, self._bound = provider.get_tracer(names.SCOPE), provider
 
-    def announce_again(self) -> None:
+    def rebind(self) -> None:
         """Before the next span."""
         self._bound = None
 

@@ -33,7 +33,7 @@ _MADE_UP_IDS = ("lc_", "run-")  # LangChain's own
 _MAX_COUNT = 2**63
 
 
-class ForeignCall(NamedTuple):
+class ThirdPartyCall(NamedTuple):
     """`None` stands for what the span does not say."""
 
     embedding: bool
@@ -61,36 +61,44 @@ class OurCall(NamedTuple):
     output: int | None = None
 
 
-def read(attributes: Mapping[str, object], *, failed: bool) -> ForeignCall | None:
+def read(attributes: Mapping[str, object], *, failed: bool) -> ThirdPartyCall | None:
     """`None` unless it is a model call that may have been billed."""
     operation = _text(attributes, _OPERATION)
-    given, written = _count(attributes, _INPUT), _count(attributes, _OUTPUT)
-    if operation in _NOT_CALLS or (given is None and written is None and (failed or operation not in CALLS)):
+    input_tokens, output_tokens = _count(attributes, _INPUT), _count(attributes, _OUTPUT)
+    if operation in _NOT_CALLS or (
+        input_tokens is None and output_tokens is None and (failed or operation not in CALLS)
+    ):
         return None
     requested, served = _text(attributes, (names.REQUEST_MODEL,)), _text(attributes, _SERVED_MODEL)
-    if given is None and written is None and not (requested or served):
+    if input_tokens is None and output_tokens is None and not (requested or served):
         return None
     embedding = "embedding" in (operation or "").lower()
-    if (total := _count(attributes, _TOTAL)) is not None and (given is None) != (written is None):
-        given, written = (max(0, total - (written or 0)), written) if given is None else (given, max(0, total - given))
+    if (total := _count(attributes, _TOTAL)) is not None and (input_tokens is None) != (output_tokens is None):
+        input_tokens, output_tokens = (
+            (max(0, total - (output_tokens or 0)), output_tokens)
+            if input_tokens is None
+            else (input_tokens, max(0, total - input_tokens))
+        )
     cache_read, cache_write = _count(attributes, _CACHE_READ) or 0, _count(attributes, _CACHE_WRITE) or 0
-    if given is not None and cache_read + cache_write > given:  # It counts as Anthropic does, without the cache.
-        given += cache_read + cache_write
-    return ForeignCall(
+    if (
+        input_tokens is not None and cache_read + cache_write > input_tokens
+    ):  # It counts as Anthropic does, without the cache.
+        input_tokens += cache_read + cache_write
+    return ThirdPartyCall(
         embedding,
         _text(attributes, _PROVIDER),
         requested,
         served,
         _text(attributes, (names.RESPONSE_ID,)),
-        given,
-        0 if embedding and written is None else written,
+        input_tokens,
+        0 if embedding and output_tokens is None else output_tokens,
         cache_read,
         cache_write,
         _number(attributes, _COST),
     )
 
 
-def same_call(theirs: ForeignCall, ours: OurCall) -> bool:
+def same_call(theirs: ThirdPartyCall, ours: OurCall) -> bool:
     """For two records whose times overlap. The instrumentor's name is no evidence of what it has traced."""
     if theirs.response_id and ours.response_id and not theirs.response_id.startswith(_MADE_UP_IDS):
         return theirs.response_id == ours.response_id

@@ -18,20 +18,20 @@ from typing import Any
 from opentelemetry.context import Context, attach, detach, get_current
 
 from .._runtime.context import enabled
-from .._runtime.handles import Layer
+from .._runtime.handles import Handle
 from .._runtime.operation import unfinished
 from .._support.faults import contained, swallow
 from .._support.lock import LOCK
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
-Begin = Callable[[Any, Arguments, Keywords], Layer[Any] | None]
+Begin = Callable[[Any, Arguments, Keywords], Handle[Any] | None]
 Wrapper = Callable[[Any, Any, Arguments, Keywords], Any]
 
 _READING, _ENDING = contained("read a result", decides=True), contained("end a span", decides=True)
 
 
-def begin_layer(begin: Begin, instance: object, args: Arguments, kwargs: Keywords) -> Layer[Any] | None:
+def begin_handle(begin: Begin, instance: object, args: Arguments, kwargs: Keywords) -> Handle[Any] | None:
     since = time.time_ns()
     try:
         return begin(instance, args, kwargs) if enabled() else None
@@ -53,30 +53,30 @@ def _discard_begun(since: int) -> None:
                     operation.parent.running.pop(operation, None)
 
 
-def fail(layer: Layer[Any], error: BaseException) -> None:
+def fail(handle: Handle[Any], error: BaseException) -> None:
     try:
         with _ENDING:
-            layer.end(error)
+            handle.end(error)
             return
     except BaseException:
-        if layer.owner:  # An interrupt must not keep its reservation from being settled.
-            layer.operation.end(error)
+        if handle.owner:  # An interrupt must not keep its reservation from being settled.
+            handle.operation.end(error)
         raise
-    if layer.owner:  # Nor must a fault.
-        layer.operation.end(error)
+    if handle.owner:  # Nor must a fault.
+        handle.operation.end(error)
 
 
-def finish(layer: Layer[Any]) -> None:
+def finish(handle: Handle[Any]) -> None:
     with _ENDING:
-        layer.end()
+        handle.end()
         return
-    if layer.owner:
-        layer.operation.end()
+    if handle.owner:
+        handle.operation.end()
 
 
-def _hand_back(layer: Layer[Any], result: Any = None) -> Any:
-    if layer.operation.objects:
-        layer.raise_objection(result)
+def _hand_back(handle: Handle[Any], result: Any = None) -> Any:
+    if handle.operation.objects:
+        handle.raise_objection(result)
     return result
 
 
@@ -89,28 +89,28 @@ def _leave(context: Context | None, outer: Context) -> None:
 def function(begin: Begin) -> Wrapper:
     def wrapper(wrapped: Any, instance: Any, args: Arguments, kwargs: Keywords) -> Any:
         outer = get_current()
-        if (layer := begin_layer(begin, instance, args, kwargs)) is None:
+        if (handle := begin_handle(begin, instance, args, kwargs)) is None:
             return wrapped(*args, **kwargs)
-        context = layer.context
+        context = handle.context
         try:
             token = None if context is None else attach(context)
             try:
-                if layer.owner:
-                    layer.admit()
+                if handle.owner:
+                    handle.admit()
                 result = wrapped(*args, **kwargs)
                 with _READING:
-                    layer.returned(result)
+                    handle.returned(result)
             finally:
                 if token is not None:
                     detach(token)
-            finish(layer)
+            finish(handle)
         except BaseException as error:
             try:
                 _leave(context, outer)
             finally:
-                fail(layer, error)
+                fail(handle, error)
             raise
-        return _hand_back(layer, result)
+        return _hand_back(handle, result)
 
     return wrapper
 
@@ -118,28 +118,28 @@ def function(begin: Begin) -> Wrapper:
 def coroutine(begin: Begin) -> Wrapper:
     async def wrapper(wrapped: Any, instance: Any, args: Arguments, kwargs: Keywords) -> Any:
         outer = get_current()
-        if (layer := begin_layer(begin, instance, args, kwargs)) is None:
+        if (handle := begin_handle(begin, instance, args, kwargs)) is None:
             return await wrapped(*args, **kwargs)
-        context = layer.context
+        context = handle.context
         try:
             token = None if context is None else attach(context)
             try:
-                if layer.owner:
-                    await layer.admit_async()
+                if handle.owner:
+                    await handle.admit_async()
                 result = await wrapped(*args, **kwargs)
                 with _READING:
-                    layer.returned(result)
+                    handle.returned(result)
             finally:
                 if token is not None:
                     detach(token)
-            finish(layer)
+            finish(handle)
         except BaseException as error:
             try:
                 _leave(context, outer)
             finally:
-                fail(layer, error)
+                fail(handle, error)
             raise
-        return _hand_back(layer, result)
+        return _hand_back(handle, result)
 
     return wrapper
 
@@ -147,9 +147,9 @@ def coroutine(begin: Begin) -> Wrapper:
 class _Resumed:
     """Attaches a layer's context for one step of a generator, and keeps what the step made of it for the next."""
 
-    def __init__(self, layer: Layer[Any]) -> None:
+    def __init__(self, handle: Handle[Any]) -> None:
         self._outer = get_current()
-        self._context = layer.context or self._outer
+        self._context = handle.context or self._outer
 
     def leave(self) -> None:
         _leave(self._context, self._outer)
@@ -162,29 +162,29 @@ class _Resumed:
         detach(self._token)
 
 
-def _read_item(layer: Layer[Any], item: object) -> None:
+def _read_item(handle: Handle[Any], item: object) -> None:
     with _READING:
-        if layer.yielded(item):
-            layer.end()
+        if handle.yielded(item):
+            handle.end()
 
 
-def _paused_marker(layer: Layer[Any] | None) -> Any:
+def _paused_marker(handle: Handle[Any] | None) -> Any:
     """The object on which to note that the generator waits at a `yield`."""
-    return layer.operation if layer and layer.owner else SimpleNamespace(with_app=False)
+    return handle.operation if handle and handle.owner else SimpleNamespace(with_app=False)
 
 
 def generator(begin: Begin) -> Wrapper:
     """Passes on what is sent or thrown in, as `yield from` does."""
 
     def wrapper(wrapped: Any, instance: Any, args: Arguments, kwargs: Keywords) -> Generator[Any, Any, Any]:
-        if (layer := begin_layer(begin, instance, args, kwargs)) is None:
+        if (handle := begin_handle(begin, instance, args, kwargs)) is None:
             return (yield from wrapped(*args, **kwargs))
-        resumed, marker = _Resumed(layer), _paused_marker(layer)
+        resumed, marker = _Resumed(handle), _paused_marker(handle)
         items = given = None
         try:
             with resumed:
-                if layer.owner:
-                    layer.admit()
+                if handle.owner:
+                    handle.admit()
                 items = iter(wrapped(*args, **kwargs))
             step = None
             while True:
@@ -196,8 +196,8 @@ def generator(begin: Begin) -> Wrapper:
                     break
                 finally:
                     given = None  # An exception would refer to itself through this frame.
-                if layer.reads_items:
-                    _read_item(layer, item)
+                if handle.reads_items:
+                    _read_item(handle, item)
                 try:
                     marker.with_app = True
                     given = yield item
@@ -207,7 +207,7 @@ def generator(begin: Begin) -> Wrapper:
                         raise
                     step, given = items.throw, thrown
                 marker.with_app = False
-            finish(layer)
+            finish(handle)
         except BaseException as error:
             try:
                 resumed.leave()
@@ -215,9 +215,9 @@ def generator(begin: Begin) -> Wrapper:
                     with resumed:
                         close()
             finally:
-                fail(layer, error)
+                fail(handle, error)
             raise
-        return _hand_back(layer, result)
+        return _hand_back(handle, result)
 
     return wrapper
 
@@ -239,13 +239,13 @@ def async_generator(begin: Begin, decorated: Callable[..., Any] | None = None) -
 
     async def wrapper(*call: Any, **named: Any) -> AsyncGenerator[Any, Any]:
         wrapped, instance, args, kwargs = call if decorated is None else (decorated, None, call, named)
-        layer = begin_layer(begin, instance, args, kwargs)
-        resumed, marker = _Resumed(layer) if layer else nullcontext(), _paused_marker(layer)
+        handle = begin_handle(begin, instance, args, kwargs)
+        resumed, marker = _Resumed(handle) if handle else nullcontext(), _paused_marker(handle)
         items = given = None
         try:
             with resumed:
-                if layer and layer.owner:
-                    await layer.admit_async()
+                if handle and handle.owner:
+                    await handle.admit_async()
                 items = aiter(wrapped(*args, **kwargs))
             step: Any = _first_step
             given = items
@@ -257,8 +257,8 @@ def async_generator(begin: Begin, decorated: Callable[..., Any] | None = None) -
                     break
                 finally:
                     given = None  # An exception would refer to itself through this frame.
-                if layer and layer.reads_items:
-                    _read_item(layer, item)
+                if handle and handle.reads_items:
+                    _read_item(handle, item)
                 try:
                     marker.with_app = True
                     given = yield item
@@ -268,8 +268,8 @@ def async_generator(begin: Begin, decorated: Callable[..., Any] | None = None) -
                     if isinstance(thrown, GeneratorExit) or not hasattr(items, "athrow"):
                         raise
                     step, given = items.athrow, thrown
-            if layer:
-                finish(layer)
+            if handle:
+                finish(handle)
         except BaseException as error:
             try:
                 if isinstance(resumed, _Resumed):
@@ -278,11 +278,11 @@ def async_generator(begin: Begin, decorated: Callable[..., Any] | None = None) -
                     with resumed:
                         await close()
             finally:
-                if layer:
+                if handle:
                     # A loop that is shutting down cancels the task that would have closed the generator.
-                    fail(layer, GeneratorExit() if marker.with_app and isinstance(error, CancelledError) else error)
+                    fail(handle, GeneratorExit() if marker.with_app and isinstance(error, CancelledError) else error)
             raise
-        if layer:
-            _hand_back(layer)
+        if handle:
+            _hand_back(handle)
 
     return wrapper

@@ -16,7 +16,7 @@ class OurCalls:
         self._spans = list(spans)
 
     def repeated_by(self, span: Span) -> bool:
-        assert span.foreign is not None
+        assert span.third_party is not None
         if span.response_id in self._response_ids:
             return True
         calls, latest_ends = self._by_service.get(span.service, ((), ()))
@@ -24,7 +24,7 @@ class OurCalls:
             if latest_ends[index] < span.start:
                 break
             call = calls[index]
-            if call.end >= span.start and (ours := _as_seen(call)) and same_call(span.foreign, ours):
+            if call.end >= span.start and (ours := _as_seen(call)) and same_call(span.third_party, ours):
                 return True
         return False
 
@@ -43,22 +43,22 @@ class OurCalls:
 
 def drop_repeated_charges(order: list[Span], ours: OurCalls) -> None:
     """`order` is one tree, each span before those below it. Of nested records, the innermost with usage stands."""
-    if not any(span.foreign for span in order):
+    if not any(span.third_party for span in order):
         return
     under_ours: set[Span | None] = set()
     under_theirs: set[Span | None] = set()
     for span in order:
         if span.kind == "model_call" or span.parent in under_ours:
             under_ours.add(span)
-        if span.foreign or span.parent in under_theirs:
+        if span.third_party or span.parent in under_theirs:
             under_theirs.add(span)
     over_a_call: set[Span | None] = set()
     for span in reversed(order):
-        if span.foreign and not span.foreign.has_usage and span.parent in under_theirs:
+        if span.third_party and not span.third_party.has_usage and span.parent in under_theirs:
             span.charges = ()
         if span.charges or span in over_a_call:
             over_a_call.add(span.parent)
-        if span.foreign and (span in under_ours or span in over_a_call or ours.repeated_by(span)):
+        if span.third_party and (span in under_ours or span in over_a_call or ours.repeated_by(span)):
             span.charges = ()
 
 

@@ -6,8 +6,8 @@ from sys import intern
 from typing import NamedTuple
 
 from .._otel import names, third_party_spans
-from .._otel.third_party_spans import ForeignCall
-from .spend import NOTHING, Charges, Spend, amount, foreign_charges, own_charges
+from .._otel.third_party_spans import ThirdPartyCall
+from .spend import NOTHING, Charges, Spend, amount, own_charges, third_party_charges
 
 MISSING = "missing"  # The kind and the outcome of a stand-in for a parent that is not in the files.
 _MAX_DIGITS = 10
@@ -43,7 +43,7 @@ class Span:
     faulted: bool = False  # A fault of spanledger's own may have left something out of the turn.
     response_id: str | None = None
     requested: str | None = None  # the model that one of our calls asked for
-    foreign: ForeignCall | None = None
+    third_party: ThirdPartyCall | None = None
     service: str | None = None
     charges: Charges = ()
     budget: BudgetEvent | None = None
@@ -83,8 +83,8 @@ class Span:
             case "model_call":
                 self.charges, self.requested = own_charges(attributes), word(names.REQUEST_MODEL)
             case None:
-                self.foreign = third_party_spans.read(attributes, failed=error)
-                self.charges = foreign_charges(self.foreign) if self.foreign else ()
+                self.third_party = third_party_spans.read(attributes, failed=error)
+                self.charges = third_party_charges(self.third_party) if self.third_party else ()
             case "tool_call":
                 number = (word(names.PATH) or "").rpartition(".")[2]
                 self.number = int(number) if number.isdecimal() and len(number) < _MAX_DIGITS else 0

@@ -7,7 +7,7 @@ from sys import intern
 from typing import NamedTuple
 
 from .._otel import names
-from .._otel.third_party_spans import ForeignCall
+from .._otel.third_party_spans import ThirdPartyCall
 
 PICO = 10**12  # Money is summed in whole picodollars, so that the order of the spans cannot change a total.
 
@@ -84,7 +84,7 @@ def own_charges(attributes: Mapping[str, object]) -> Charges:
     return _split(spend, model, get(names.USAGE_BY_MODEL)) or ((model, spend),)
 
 
-def foreign_charges(call: ForeignCall) -> Charges:
+def third_party_charges(call: ThirdPartyCall) -> Charges:
     spend = _billed(call.input, call.output, call.cost_usd)._replace(
         model_calls=int(not call.embedding),
         embedding_calls=int(call.embedding),
@@ -94,9 +94,9 @@ def foreign_charges(call: ForeignCall) -> Charges:
     return ((model and intern(model), spend),)
 
 
-def share_of_stated(by_model: str | None, ours: Sequence[Charge], foreign: Sequence[Charge]) -> list[Charge]:
-    """`foreign`, sharing by tokens what a turn says that a model cost beyond our own calls to it."""
-    result = list(foreign)
+def share_of_stated(by_model: str | None, ours: Sequence[Charge], third_party: Sequence[Charge]) -> list[Charge]:
+    """`third_party`, sharing by tokens what a turn says that a model cost beyond our own calls to it."""
+    result = list(third_party)
     try:
         stated = {model: dict(entry) for model, entry in json.loads(by_model or "{}").items()}
     except (ValueError, TypeError, AttributeError, RecursionError):
@@ -105,10 +105,14 @@ def share_of_stated(by_model: str | None, ours: Sequence[Charge], foreign: Seque
     places: defaultdict[str | None, list[int]] = defaultdict(list)
     for model, spend in ours:
         own[model].append(spend)
-    for place, (model, _) in enumerate(foreign):
+    for place, (model, _) in enumerate(third_party):
         places[model].append(place)
     for model in places.keys() & stated.keys():
-        entry, known, theirs = stated[model], add_up(own[model]), add_up(foreign[place][1] for place in places[model])
+        entry, known, theirs = (
+            stated[model],
+            add_up(own[model]),
+            add_up(third_party[place][1] for place in places[model]),
+        )
         cost, found = amount(entry.get("cost_usd")), add_up([known, theirs])
         counted = entry.get("input_tokens"), entry.get("output_tokens")
         # Unless the tokens agree, the turn counted other calls than the files hold.
@@ -116,7 +120,7 @@ def share_of_stated(by_model: str | None, ours: Sequence[Charge], foreign: Seque
             continue
         left, tokens = max(round(cost * PICO) - known.cost, 0), theirs.size[1]
         for place in places[model]:
-            spend = foreign[place][1]
+            spend = third_party[place][1]
             part = left * spend.size[1] // tokens if tokens else left
             left, tokens = left - part, tokens - spend.size[1]
             result[place] = model, spend._replace(cost=part, priced_calls=1, unpriced_calls=0)

@@ -92,10 +92,10 @@ def _price_foreign_calls(order: list[Span]) -> None:
         if span.charges and span.turn:
             calls.setdefault(span.turn, []).append(span)
     for turn, below in calls.items():
-        foreign = [span for span in below if not span.kind]
+        third_party = [span for span in below if not span.kind]
         ours = [charge for span in below if span.kind for charge in span.charges]
-        priced = share_of_stated(turn.stated_models, ours, [span.charges[0] for span in foreign])
-        for span, charge in zip(foreign, priced, strict=True):
+        priced = share_of_stated(turn.stated_models, ours, [span.charges[0] for span in third_party])
+        for span, charge in zip(third_party, priced, strict=True):
             span.charges = (charge,)
 
 

@@ -10,7 +10,7 @@ from .._support import deferred
 from .._support.faults import drop
 from .._support.lock import LOCK
 from . import lifecycle
-from .handles import CallLayer
+from .handles import CallHandle
 
 MAX_QUEUED = 4096
 UNPOLLED_S = 3600
@@ -19,14 +19,14 @@ _UNSEEN = cancelled("response_not_collected")
 
 
 class _Queued(NamedTuple):
-    layer: CallLayer
+    layer: CallHandle
     seen_at: float
 
 
 _queued: dict[str, _Queued] = {}
 
 
-def keep(response_id: str, layer: CallLayer) -> None:
+def keep(response_id: str, layer: CallHandle) -> None:
     with LOCK:
         _queued.pop(response_id, None)
         _queued[response_id] = _Queued(layer, time.monotonic())
@@ -37,7 +37,7 @@ def keep(response_id: str, layer: CallLayer) -> None:
         evicted.layer.end(None, _UNSEEN)
 
 
-def find(response_id: str) -> CallLayer | None:
+def find(response_id: str) -> CallHandle | None:
     queued = _queued.get(response_id)
     return queued and queued.layer
 

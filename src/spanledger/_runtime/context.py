@@ -51,7 +51,7 @@ class Node:
         """Called under the lock, after `totals` or `exhausted` changed."""
 
 
-class Site(NamedTuple):
+class ParentContext(NamedTuple):
     """Where a new operation stands."""
 
     context: Context
@@ -61,7 +61,7 @@ class Site(NamedTuple):
     side: bool = False  # a side call, though its parent does not say so
 
 
-class Host(Node):
+class AppSpan(Node):
     """A span that the app or another library made."""
 
     covered = False  # a model call below it has been charged
@@ -69,7 +69,7 @@ class Host(Node):
     scrubbed = False  # it is exported by `spanledger run`, which leaves out usage that was not charged
     charged: Attributes | None = None  # if it is a model call that was charged: what a span of ours would say of it
 
-    def __init__(self, span: Span, site: Site) -> None:
+    def __init__(self, span: Span, site: ParentContext) -> None:
         self.span, self.site, self.above = span, site, site.above
         self.totals = Totals()
         self.closers = {}
@@ -112,33 +112,33 @@ def enabled() -> bool:
     return _SUPPRESSING.isdisjoint(otel_context.get_current()) or is_instrumentation_enabled()
 
 
-def here(context: Context | None = None) -> Site:
+def here(context: Context | None = None) -> ParentContext:
     context = otel_context.get_current() if context is None else context
     parent: Operation | None = context.get(OPERATION_KEY)  # type: ignore[assignment]
     if parent is not None and context.get(SPAN_KEY) is parent.span:
-        return Site(context, parent, (parent, *parent.above), False, context.get(SIDE_KEY) is parent)
+        return ParentContext(context, parent, (parent, *parent.above), False, context.get(SIDE_KEY) is parent)
     if not context:
-        return Site(context)
+        return ParentContext(context)
     span = trace.get_current_span(context)
     node = _by_span_id.get(span.get_span_context().span_id)
     if node is None and span.is_recording():
-        node = Host(span, Site(context, parent, (parent, *parent.above) if parent else ()))
+        node = AppSpan(span, ParentContext(context, parent, (parent, *parent.above) if parent else ()))
         register(node)  # It began before our processor was attached.
     above = (node, *node.above) if node else ()
     if parent is None:
         # The app may have handed only the span to another thread.
-        parent = next((n for n in above if not isinstance(n, Host)), None)  # type: ignore[assignment]
+        parent = next((n for n in above if not isinstance(n, AppSpan)), None)  # type: ignore[assignment]
     elif parent not in above:
-        above = (*(n for n in above if isinstance(n, Host) and n not in parent.above), parent, *parent.above)
-    return Site(context, parent, above, False, parent is not None and context.get(SIDE_KEY) is parent)
+        above = (*(n for n in above if isinstance(n, AppSpan) and n not in parent.above), parent, *parent.above)
+    return ParentContext(context, parent, above, False, parent is not None and context.get(SIDE_KEY) is parent)
 
 
-def cover(site: Site) -> Site:
+def cover(site: ParentContext) -> ParentContext:
     """Note that the spans around `site` have one of our calls below them, and step out of any that is that call."""
     for node in site.above:
-        if isinstance(node, Host):
+        if isinstance(node, AppSpan):
             node.covered = True
-    while site.above and isinstance(host := site.above[0], Host) and host.is_model_call:
+    while site.above and isinstance(host := site.above[0], AppSpan) and host.is_model_call:
         site = host.site
     return site
 

@@ -16,7 +16,7 @@ _FIRST_SWEEP = 16
 
 
 @dataclass(slots=True)
-class Cargo:
+class ExceptionInfo:
     # Built-in exceptions take no weak reference, and a strong one would keep the app's frames alive. An exception's
     # `__dict__` is its own for life and holds no frame, so that stands for it.
     identity: dict[str, Any]
@@ -25,35 +25,35 @@ class Cargo:
     report: Report | None = None
 
 
-_cargo: dict[int, Cargo] = {}
+_infos: dict[int, ExceptionInfo] = {}
 _sweep_at = _FIRST_SWEEP
 
 
-def find(error: BaseException) -> Cargo | None:
-    return _cargo.get(id(vars(error)))
+def find(error: BaseException) -> ExceptionInfo | None:
+    return _infos.get(id(vars(error)))
 
 
-def of(error: BaseException) -> Cargo:
+def of(error: BaseException) -> ExceptionInfo:
     with LOCK:
-        if cargo := find(error):
-            return cargo
-        if len(_cargo) >= _sweep_at:
+        if info := find(error):
+            return info
+        if len(_infos) >= _sweep_at:
             _sweep()
-        cargo = _cargo[id(vars(error))] = Cargo(vars(error))
-        return cargo
+        info = _infos[id(vars(error))] = ExceptionInfo(vars(error))
+        return info
 
 
 def _sweep() -> None:
     """Forget the exceptions that are gone: nothing but their cargo refers to their `__dict__`."""
     global _sweep_at
-    alone = _references(Cargo({}))
-    for key in [key for key, cargo in _cargo.items() if _references(cargo) <= alone]:
-        del _cargo[key]
-    for key in list(_cargo)[: -MAX_ERRORS // 2]:
+    alone = _references(ExceptionInfo({}))
+    for key in [key for key, info in _infos.items() if _references(info) <= alone]:
+        del _infos[key]
+    for key in list(_infos)[: -MAX_ERRORS // 2]:
         drop("errors")
-        del _cargo[key]
-    _sweep_at = max(_FIRST_SWEEP, 2 * len(_cargo))
+        del _infos[key]
+    _sweep_at = max(_FIRST_SWEEP, 2 * len(_infos))
 
 
-def _references(cargo: Cargo) -> int:
-    return sys.getrefcount(cargo.identity)
+def _references(info: ExceptionInfo) -> int:
+    return sys.getrefcount(info.identity)

@@ -26,7 +26,7 @@ _SEAT = otel_context.create_key("spanledger.seat")
 _ADMITTING = contained("check a budget")
 
 
-class Layer(Generic[Op]):
+class Handle(Generic[Op]):
     owner = False
     context: Context | None = None  # what to attach around the wrapped function
     reads_items = False
@@ -79,7 +79,7 @@ class Layer(Generic[Op]):
             raise refusal
 
 
-class CallLayer(Layer[ModelCall]):
+class CallHandle(Handle[ModelCall]):
     """The first call made directly inside a framework's model call is that same call. Any further one is its own."""
 
     taken = False  # by a layer below, which sees the reply better
@@ -97,9 +97,9 @@ class CallLayer(Layer[ModelCall]):
             self.operation.refine(request)
 
     @staticmethod
-    def current() -> CallLayer | None:
+    def current() -> CallHandle | None:
         layer = otel_context.get_value(_SEAT)
-        return layer if isinstance(layer, CallLayer) else None
+        return layer if isinstance(layer, CallHandle) else None
 
     def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
         call = self.operation
@@ -111,9 +111,9 @@ class CallLayer(Layer[ModelCall]):
             call.client_ending = outcome.of_error(error, "provider") if error else ending or COMPLETED
 
     @staticmethod
-    def _take_seat(request: Request, site: tree.Site) -> CallLayer | None:
+    def _take_seat(request: Request, site: tree.ParentContext) -> CallHandle | None:
         outer = site.context.get(_SEAT)
-        if not isinstance(outer, CallLayer) or outer.operation is not site.parent or request.operation == "embeddings":
+        if not isinstance(outer, CallHandle) or outer.operation is not site.parent or request.operation == "embeddings":
             return None
         with LOCK:
             if outer.taken or not outer.operation.open:

@@ -12,7 +12,7 @@ from .._core.outcome import SHUTDOWN
 from .._otel.content import IN_EVENTS, logs_api
 from .._patching.wrappers import Arguments, Keywords
 from .._support import deferred, faults
-from .._support.faults import attempt, contained, warn_once
+from .._support.faults import contained, run_contained, warn_once
 from .._support.worker import Completion, start_daemon
 from . import state
 from .loops import inference
@@ -51,7 +51,7 @@ def end_everything() -> None:
             if not isinstance(operation, ToolRound):  # A round ends with its turn, as its tools did.
                 operation.end(ending=SHUTDOWN)
     if runtime := state.existing():
-        attempt("use the budget store", runtime.store.flush)
+        run_contained("use the budget store", runtime.store.flush)
 
 
 def flush(timeout_s: float) -> bool:
@@ -106,7 +106,7 @@ def _aside(step: str, job: Callable[[], object]) -> Completion:
 
     def run() -> None:
         try:
-            attempt(step, job)
+            run_contained(step, job)
         finally:
             done.finish()
 
@@ -120,7 +120,7 @@ def _in_child() -> None:
     if (runtime := state.existing()) is None:
         return
     for hook in (*fork_hooks, runtime.store.after_fork, runtime.metrics.after_fork):
-        attempt("start afresh after a fork", hook)
+        run_contained("start afresh after a fork", hook)
 
 
 if hasattr(os, "register_at_fork"):

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from opentelemetry.trace import SpanKind
 
-from .._budgets.reservation import Hold
+from .._budgets.reservation import Reservation
 from .._core import finish_reasons, metering, outcome
 from .._core.budget import METERED, NOTHING, Amounts
 from .._core.errors import BudgetExhausted, UsageMissing
@@ -24,7 +24,7 @@ from .._support.lock import LOCK
 from .._support.worker import Completion
 from . import context
 from .attempts import Attempts
-from .context import Site
+from .context import ParentContext
 from .operation import Operation, outermost_hooks
 
 _READING, _CAPTURING = contained("read usage"), contained("capture content")
@@ -59,7 +59,7 @@ class ModelCall(Operation):
     _split_at: int | None = None
     _reported = False
 
-    def __init__(self, request: Request, site: Site, at: int | None = None) -> None:
+    def __init__(self, request: Request, site: ParentContext, at: int | None = None) -> None:
         name = f"{request.operation} {request.model}" if request.model else request.operation
         self._announced = attributes.of_request(request)
         super().__init__(name, site, self._announced, keys=request.keys, at=at)
@@ -99,7 +99,7 @@ class ModelCall(Operation):
         stops = (scope.budget for scope in self.scopes if scope.budget.action == "stop")
         metered = any(budget._limits[0].dimension < METERED for budget in stops)
         want = (*(self._meter.expected() if metered else (0,) * METERED), int(self._counts), 0, 0)
-        self.hold = Hold(self, want)
+        self.hold = Reservation(self, want)
         self.hold.reserve(self.scopes, enforce=enforce)
         return [self.hold.ready] if self.hold.ready and enforce else ()
 

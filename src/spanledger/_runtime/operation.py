@@ -14,7 +14,7 @@ from opentelemetry.context import Context
 from opentelemetry.trace import Span, SpanKind
 
 from .._budgets import resolve
-from .._budgets.reservation import Hold, Refusal
+from .._budgets.reservation import Refusal, Reservation
 from .._budgets.rules import State
 from .._core import outcome
 from .._core.budget import Amounts, Budget
@@ -31,7 +31,7 @@ from .._support.lock import LOCK
 from .._support.worker import Completion
 from . import context as tree
 from . import exception_info, state
-from .context import Node, Site
+from .context import Node, ParentContext
 
 if TYPE_CHECKING:
     from .turn import Turn
@@ -73,7 +73,7 @@ class Operation(Node):
     def __init__(
         self,
         name: str,
-        site: Site,
+        site: ParentContext,
         facts: Attributes,
         *,
         keys: Mapping[str, Any] | None = None,
@@ -105,8 +105,8 @@ class Operation(Node):
         self.refusals: dict[object, Refusal] = {}
         self.running: dict[Operation, None] = {}
         self.ending: Ending | None = None
-        self.hold: Hold | None = None
-        self.scopes: tuple[resolve.Scope, ...] = ()
+        self.hold: Reservation | None = None
+        self.scopes: tuple[resolve.AppliedBudget, ...] = ()
         self.started = self.active = at = at or time.time_ns()
         self.thread = threading.get_ident()
 
@@ -149,8 +149,8 @@ class Operation(Node):
         base = self.site.context if base is None else base
         return Context({**base, tree.SPAN_KEY: self.span, tree.OPERATION_KEY: self})
 
-    def inside(self, base: Context | None = None, *, loose: bool = False) -> Site:
-        return Site(self.context(base), self, (self, *self.above), loose)
+    def inside(self, base: Context | None = None, *, loose: bool = False) -> ParentContext:
+        return ParentContext(self.context(base), self, (self, *self.above), loose)
 
     def turns(self) -> Iterator[Turn]:
         """Those that this is in, nearest first."""
@@ -262,7 +262,7 @@ class Operation(Node):
         except Exception as fault:
             self._contain(fault, decides=False)
         if self.hold:
-            spent = self.hold.want
+            spent = self.hold.requested
             with _SETTLING:
                 spent = self._spent(spent)
             with _SETTLING:

@@ -11,7 +11,7 @@ from .._support import deferred
 from .._support.faults import contained
 from .._support.lock import LOCK
 from . import context, third_party_calls
-from .context import Host
+from .context import AppSpan
 from .model_call import ModelCall
 
 _PROCESSING = contained("process a span")
@@ -27,7 +27,7 @@ class BudgetSpanProcessor(SpanProcessor):
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         if not _ours(span):
             with _PROCESSING:
-                host = Host(span, context.here(parent_context))
+                host = AppSpan(span, context.here(parent_context))
                 host.began_in_a_call = isinstance(get_value(context.OPERATION_KEY), ModelCall)
                 context.register(host)
 
@@ -40,7 +40,7 @@ class BudgetSpanProcessor(SpanProcessor):
         if _ours(span):
             return
         with _PROCESSING:
-            if span.context is None or not isinstance(host := context.release(span.context.span_id), Host):
+            if span.context is None or not isinstance(host := context.release(span.context.span_id), AppSpan):
                 return
             with LOCK:
                 host.open = False

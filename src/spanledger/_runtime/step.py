@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .context import Site
+from .context import ParentContext
 from .operation import Operation
 
 
@@ -10,5 +10,5 @@ class Step(Operation):
     kind = "step"
     runs_app_code = True
 
-    def __init__(self, name: str, site: Site, number: int | None = None) -> None:
+    def __init__(self, name: str, site: ParentContext, number: int | None = None) -> None:
         super().__init__(f"step {name}", site, {}, number=number)

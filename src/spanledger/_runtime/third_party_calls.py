@@ -7,18 +7,18 @@ from collections.abc import Iterator
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.trace import StatusCode
 
-from .._budgets.reservation import Hold
+from .._budgets.reservation import Reservation
 from .._core import metering
 from .._core.budget import MODEL_CALLS, NOTHING
 from .._core.facts import EMBEDDINGS, PICO, Endpoint, Prompt, Reply, Request, Usage
 from .._core.ledger import Entry
 from .._core.providers import provider_at
 from .._otel import attributes, names, third_party_spans
-from .._otel.third_party_spans import ForeignCall, OurCall
+from .._otel.third_party_spans import OurCall, ThirdPartyCall
 from .._support.faults import warn_once
 from .._support.lock import LOCK
 from . import context
-from .context import Host
+from .context import AppSpan
 from .model_call import ModelCall, recent_calls
 from .operation import Operation, unfinished
 
@@ -28,14 +28,14 @@ class _ForeignCall(Operation):
 
     kind = "model_call"
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: AppSpan) -> None:
         super().__init__(str(getattr(host.span, "name", "")), host.site, {}, span=host.span)
         unfinished.pop(self)
         if self.parent:
             self.parent.running.pop(self)
 
 
-def charge(host: Host, span: ReadableSpan) -> None:
+def charge(host: AppSpan, span: ReadableSpan) -> None:
     theirs = third_party_spans.read(span.attributes or {}, failed=span.status.status_code is StatusCode.ERROR)
     if theirs is None:
         return
@@ -50,20 +50,20 @@ def charge(host: Host, span: ReadableSpan) -> None:
         return
     if theirs.has_usage:
         context.cover(host.site)
-    elif any(isinstance(node, Host) and node.is_model_call for node in host.above):
+    elif any(isinstance(node, AppSpan) and node.is_model_call for node in host.above):
         return  # The span around it may have the usage.
     address = (span.attributes or {}).get(names.SERVER_ADDRESS)
     _record(host, theirs, address if isinstance(address, str) else None)
 
 
-def _repeats_a_call(host: Host, span: ReadableSpan, theirs: ForeignCall) -> bool:
+def _repeats_a_call(host: AppSpan, span: ReadableSpan, theirs: ThirdPartyCall) -> bool:
     # A callback's span can have a parent of its own choosing, though it begins or ends within our call.
     if host.covered or host.began_in_a_call or any(isinstance(node, ModelCall) for node in host.above):
         return True
     return any(third_party_spans.same_call(theirs, ours) for ours in _our_calls_since(span.start_time or 0, theirs))
 
 
-def _our_calls_since(start: int, theirs: ForeignCall) -> Iterator[OurCall]:
+def _our_calls_since(start: int, theirs: ThirdPartyCall) -> Iterator[OurCall]:
     with LOCK:
         ended, running = list(recent_calls), list(unfinished)
     for at, requested, entry in reversed(ended):
@@ -85,7 +85,7 @@ def _as_seen(requested: str | None, entry: Entry) -> OurCall:
     return OurCall((requested, entry.model), entry.response_id, usage.input, usage.output)
 
 
-def _record(host: Host, theirs: ForeignCall, address: str | None) -> None:
+def _record(host: AppSpan, theirs: ThirdPartyCall, address: str | None) -> None:
     call = _ForeignCall(host)
     provider = provider_at(address) or (theirs.provider or "unknown").lower()
     endpoint = Endpoint(provider, address and f"https://{address}/", address, 443)
@@ -110,7 +110,7 @@ def _record(host: Host, theirs: ForeignCall, address: str | None) -> None:
     )
     call.tell(lambda totals: totals.add(entry))
     if call.scopes:
-        hold = Hold(call, (*NOTHING[:MODEL_CALLS], int(entry.counted), 0, 0))
+        hold = Reservation(call, (*NOTHING[:MODEL_CALLS], int(entry.counted), 0, 0))
         hold.reserve(call.scopes, enforce=False)
         hold.settle(metering.spent(entry, call.scopes))
     call.runtime.metrics.call(entry, request.model, None, None)

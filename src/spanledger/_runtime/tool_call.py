@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from .._budgets.reservation import Hold
+from .._budgets.reservation import Reservation
 from .._core.budget import NOTHING, TOOL_CALLS, TOOL_ROUNDS, Amounts
 from .._core.errors import BudgetExhausted, UsageMissing
 from .._core.failure import MAX_ATTEMPTS, MAX_RECEIPTS, Effects, adding
@@ -16,7 +16,7 @@ from .._otel.attributes import Attributes
 from .._support.faults import contained, drop
 from .._support.lock import LOCK
 from .._support.worker import Completion
-from .context import Site
+from .context import ParentContext
 from .operation import Operation
 
 _SEVERITY = ("completed", "suspended", "cancelled", "failed", "incomplete")
@@ -42,7 +42,7 @@ def _hold_one(operation: Operation, dimension: int, enforce: bool) -> None:
     """Budgets with no limit on tools are not asked, which spares their store a round trip."""
     if operation.scopes:
         scopes = [scope for scope in operation.scopes if scope.budget._limits[-1].dimension >= TOOL_CALLS]
-        operation.hold = Hold(operation, tuple(int(index == dimension) for index in range(len(NOTHING))))
+        operation.hold = Reservation(operation, tuple(int(index == dimension) for index in range(len(NOTHING))))
         operation.hold.reserve(scopes, enforce=enforce)
 
 
@@ -62,7 +62,7 @@ class ToolRound(Operation):
     worst = COMPLETED
     uncounted = False
 
-    def __init__(self, site: Site, size: int, at: int, *, inferred: bool) -> None:
+    def __init__(self, site: ParentContext, size: int, at: int, *, inferred: bool) -> None:
         super().__init__("tool_round", site, {}, at=at, inferred=inferred)
         self.children = size  # The first numbers belong to the tools, in the order the model asked for them.
         if self.parent:
@@ -112,7 +112,7 @@ class ToolCall(Operation):
         self,
         name: str,
         call_id: str | None,
-        site: Site,
+        site: ParentContext,
         *,
         number: int | None = None,
         at: int | None = None,

@@ -8,14 +8,14 @@ from typing import Any
 from .._core.facts import ToolRequest
 from .._otel import names
 from . import context
-from .handles import Layer
+from .handles import Handle
 from .loops import inference
 from .tool_call import ToolCall
 
 _FLAGS = ("error", "is_error", "isError")
 
 
-class ToolLayer(Layer[ToolCall]):
+class ToolHandle(Handle[ToolCall]):
     """A framework's request, its tool object and a decorated function inside that are one tool call."""
 
     def __init__(

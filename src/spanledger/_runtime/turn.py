@@ -20,7 +20,7 @@ from .._otel.attributes import Attributes
 from .._support import deferred
 from .._support.lock import LOCK
 from . import exception_info
-from .context import Site
+from .context import ParentContext
 from .model_call import ModelCall
 from .operation import Operation, outermost_hooks
 from .step import Step
@@ -52,7 +52,7 @@ class Turn(Operation):
     def __init__(
         self,
         name: str,
-        site: Site,
+        site: ParentContext,
         style: Style = "loop",
         *,
         facts: Mapping[str, Any] | None = None,

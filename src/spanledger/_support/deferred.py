@@ -16,8 +16,8 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-from .faults import attempt
-from .worker import Lane
+from .faults import run_contained
+from .worker import BackgroundWorker
 
 CHECK_EVERY_S = 5
 _LOCK_HOLDERS = ("opentelemetry", "spanledger", "logging", "threading", "queue", "concurrent")
@@ -64,7 +64,7 @@ def moved_on() -> None:
     jobs = _left_behind.get()
     while jobs:
         with suppress(IndexError):  # A task that shares the list has taken it.
-            attempt("end a span", jobs.pop())
+            run_contained("end a span", jobs.pop())
 
 
 def drain() -> None:
@@ -73,7 +73,7 @@ def drain() -> None:
             job = _deferred.popleft()
         except IndexError:
             return
-        attempt("end a span", job)
+        run_contained("end a span", job)
 
 
 def _after_collection(phase: str, info: object) -> None:
@@ -94,7 +94,7 @@ def start() -> None:
 def after_fork() -> None:
     global _lane
     _deferred.clear()
-    _lane = Lane(_do_chores, CHECK_EVERY_S)
+    _lane = BackgroundWorker(_do_chores, CHECK_EVERY_S)
 
 
 def _may_hold_a_lock() -> bool:
@@ -111,4 +111,4 @@ def _do_chores() -> None:
         chore()
 
 
-_lane = Lane(_do_chores, CHECK_EVERY_S)
+_lane = BackgroundWorker(_do_chores, CHECK_EVERY_S)

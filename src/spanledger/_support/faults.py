@@ -71,7 +71,7 @@ def swallow(step: str, error: BaseException, *, decides: bool = False) -> bool:
     return True
 
 
-def attempt(step: str, action: Callable[[], object]) -> None:
+def run_contained(step: str, action: Callable[[], object]) -> None:
     with contained(step):
         action()
 

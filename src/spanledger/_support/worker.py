@@ -10,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from .faults import attempt
+from .faults import run_contained
 from .lock import LOCK
 
 
@@ -53,9 +53,9 @@ class Completion:
 _Job = tuple[Callable[[], object], Completion, float]
 
 
-class Lane:
-    def __init__(self, chore: Callable[[], None], every_s: float) -> None:
-        self._chore, self._every_s = chore, every_s
+class BackgroundWorker:
+    def __init__(self, periodic_job: Callable[[], None], every_s: float) -> None:
+        self._periodic_job, self._every_s = periodic_job, every_s
         self._jobs: queue.SimpleQueue[_Job] | None = None
         self._runner: object = None
         self._process = os.getpid()
@@ -94,7 +94,7 @@ class Lane:
                 self._run_next(max(0, due - time.monotonic()))
                 if time.monotonic() >= due and not self._stopped:
                     self.delay_s = 0
-                    attempt("do background work", self._chore)
+                    run_contained("do background work", self._periodic_job)
                     due = time.monotonic() + self._every_s
             except (Exception, KeyboardInterrupt, SystemExit):
                 continue  # Under gevent a signal's exception can land here, and callers still wait for their jobs.
@@ -111,6 +111,6 @@ class Lane:
             return
         try:
             self.delay_s = time.monotonic() - submitted
-            attempt("do background work", job)
+            run_contained("do background work", job)
         finally:
             done.finish()

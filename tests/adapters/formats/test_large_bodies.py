@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from json_values import seeded
 
 from spanledger._adapters.formats import large_json
-from spanledger._adapters.formats.large_json import Pruner
+from spanledger._adapters.formats.large_json import JsonPruner
 
 BULKY = ("embedding", "logprobs", "data", "result")
 TEXT = st.text('ab"\\[]{}:, é\n', max_size=12)
@@ -28,7 +28,7 @@ def without_bulk(value):
 
 
 def pruned(value, step, **options):
-    data, pruner = json.dumps(value, ensure_ascii=False, **options).encode(), Pruner()
+    data, pruner = json.dumps(value, ensure_ascii=False, **options).encode(), JsonPruner()
     for at in range(0, len(data), step):
         pruner.feed(data[at : at + step])
     return json.loads(pruner.text())
@@ -55,8 +55,8 @@ def test_many_vectors_are_counted_without_being_parsed(how, traces, monkeypatch)
     sent = gzip.compress(data) if "compressed" in how else data
     headers = {"content-type": "application/json", **({"content-encoding": "gzip"} if "compressed" in how else {})}
     pieces = (sent[at : at + 65536] for at in range(0, len(sent), 65536))
-    embeddings, sizes, text = canned.client("openai", pieces, headers=headers).embeddings, [], Pruner.text
-    monkeypatch.setattr(Pruner, "text", lambda pruner: sizes.append(len(text(pruner))) or text(pruner))
+    embeddings, sizes, text = canned.client("openai", pieces, headers=headers).embeddings, [], JsonPruner.text
+    monkeypatch.setattr(JsonPruner, "text", lambda pruner: sizes.append(len(text(pruner))) or text(pruner))
 
     arguments = {"model": "text-embedding-3-large", "input": "x", "encoding_format": "float"}
     if how == "parsed":

@@ -101,7 +101,7 @@ def test_no_body_breaks_a_reader_or_makes_a_negative_count(route, data):
         holder[key] = data.draw(JSON)
     text = "".join(f"data: {json.dumps(event)}\n\n" for event in sent) if stream else json.dumps(sent[0])
 
-    body = Body(OPENAI.routes.get(route) or ANTHROPIC.routes["/v1/messages"], thorough=data.draw(st.booleans()))
+    body = Body(OPENAI.routes.get(route) or ANTHROPIC.routes["/v1/messages"], read_all_events=data.draw(st.booleans()))
     body.add(text.encode()[: data.draw(st.none() | st.integers(0, len(text)))])
     for usage in body.reply().usage:
         assert 0 <= usage.cache_read + usage.cache_write <= usage.input
@@ -113,7 +113,7 @@ def test_events_are_read_however_the_bytes_are_cut(line_end):
     reply = Reply("é " * 20, id="r", model="m", input=90, output=9, call_ids=[])
     events = filter(None, formats.chat_events(reply, {"stream_options": {"include_usage": True}}))
     text = "".join(f": ping\ndata:{json.dumps(event, ensure_ascii=False)}\n\n" for event in events)
-    body = Body(OPENAI.routes["/chat/completions"], thorough=False)
+    body = Body(OPENAI.routes["/chat/completions"], read_all_events=False)
     for byte in text.replace("\n", line_end).encode():
         body.add(bytes([byte]))
     assert [(usage.input, usage.output) for usage in body.reply().usage] == [(90, 9)]

@@ -1,15 +1,15 @@
 """The state machine behind inferred loops."""
 
-from spanledger._runtime.loops.matcher import Place, Waiting
+from spanledger._runtime.loops.matcher import Caller, LoopMatcher
 
-HERE, THERE, CHILD = Place(None, None, (1,)), Place(None, None, (2,)), Place(None, None, (3, 1))
+HERE, THERE, CHILD = Caller(None, None, (1,)), Caller(None, None, (2,)), Caller(None, None, (3, 1))
 
 
 def waiting(*places, clock=lambda: 0):
     """One loop in each place, all waiting for the same id."""
-    loops = Waiting(clock, idle_s=600)
-    for n, place in enumerate(places):
-        loops.add(n, place, ["id"], resend=False, side_calls=True)
+    loops = LoopMatcher(clock, idle_s=600)
+    for n, caller in enumerate(places):
+        loops.add(n, caller, ["id"], resend=False, side_calls=True)
     return loops
 
 
@@ -24,7 +24,7 @@ def test_a_reused_id_is_told_apart_by_its_place_and_there_belongs_to_the_latest_
 
 
 def test_a_side_call_with_no_span_joins_by_thread_or_task():
-    assert [waiting(HERE).beside(place) for place in (HERE, CHILD, THERE)] == [0, 0, None]
+    assert [waiting(HERE).beside(caller) for caller in (HERE, CHILD, THERE)] == [0, 0, None]
 
 
 def test_a_side_call_with_a_span_joins_by_its_root():
@@ -45,4 +45,4 @@ def test_activity_puts_off_idleness():
 def test_only_one_caller_takes_a_loop_and_nothing_of_it_stays():
     loops = waiting(HERE)
     assert [loops.remove(0), loops.remove(0)] == [True, False]
-    assert not any((loops._waits, loops._active, loops._index))
+    assert not any((loops._entries, loops._active, loops._index))

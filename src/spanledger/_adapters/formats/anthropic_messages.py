@@ -7,8 +7,8 @@ from typing import Any
 
 from ..._core.facts import Answers, Endpoint, Reply, Request, ToolRequest, Usage
 from ..._core.finish_reasons import REFUSAL
-from .base import EARLY_REFUSALS, Api, Role
-from .json_values import Json, count, field, items, overwrite, table, tables, text
+from .base import EARLY_REFUSALS, ChunkKind, WireFormat
+from .json_values import Json, as_dict, as_dicts, count, field, items, overwrite, text
 
 # Whether Anthropic bills a refusal that comes before any output, by its category.
 _BILLS_REFUSAL: dict[str | None, bool] = {
@@ -18,7 +18,7 @@ _BILLS_REFUSAL: dict[str | None, bool] = {
 _FREE_TOOLS = ("web_fetch_requests", "tool_search_requests")
 
 
-class Messages(Api):
+class Messages(WireFormat):
     markers = (b"_tokens", b"content_block_start")
     prompt_keys = ("messages", "system", "tools")
 
@@ -34,7 +34,7 @@ class Messages(Api):
     @classmethod
     def request(cls, body: Json, endpoint: Endpoint, stream: bool) -> Request:
         request = super().request(body, endpoint, stream)
-        if "thread" in body and text(table(body["thread"]).get("previous_message_id")):
+        if "thread" in body and text(as_dict(body["thread"]).get("previous_message_id")):
             request.continues = request.offers_tools = True  # A thread keeps its tools on the server.
         if isinstance(body.get("compaction"), dict):
             request.wanted_finish = "compaction"
@@ -53,11 +53,11 @@ class Messages(Api):
         return answers
 
     @staticmethod
-    def role(item: Any) -> int:
+    def chunk_kind(item: Any) -> int:
         kind = getattr(item, "type", None)
         if kind == "message_delta":
-            return Role.FINISH_WITH_USAGE if field(field(item, "delta"), "stop_reason") else Role.BODY
-        return Role.LAST if kind == "message_stop" else Role.BODY
+            return ChunkKind.FINISH_WITH_USAGE if field(field(item, "delta"), "stop_reason") else ChunkKind.BODY
+        return ChunkKind.LAST if kind == "message_stop" else ChunkKind.BODY
 
     def read_body(self, body: Json) -> None:
         self._read_message(body)
@@ -68,14 +68,14 @@ class Messages(Api):
     def read_event(self, event: Json) -> None:
         match event.get("type"):
             case "message_start":
-                self._read_message(table(event.get("message")))
+                self._read_message(as_dict(event.get("message")))
             case "content_block_start":
-                self._read_block(table(event.get("content_block")))
+                self._read_block(as_dict(event.get("content_block")))
             case "content_block_delta":
-                self._read_block_delta(table(event.get("delta")))
+                self._read_block_delta(as_dict(event.get("delta")))
             case "message_delta":
-                self._read_stop(table(event.get("delta")))
-                overwrite(self._usage, table(event.get("usage")))
+                self._read_stop(as_dict(event.get("delta")))
+                overwrite(self._usage, as_dict(event.get("usage")))
                 self._closing_usage |= bool(event.get("usage"))
             case "message_stop":
                 self._reply.complete = True
@@ -91,7 +91,7 @@ class Messages(Api):
         counts = [count(usage.get(name)) for name in ("input_tokens", "output_tokens")]
         if counts != [None, None]:
             # Iterations hold all that was billed, where the top level leaves out compaction and other models.
-            iterations = list(tables(usage.get("iterations")))
+            iterations = list(as_dicts(usage.get("iterations")))
             if not any(part.get("type") in ("message", "fallback_message") for part in iterations):
                 iterations.append(usage)
             reply.usage = [_usage(part) for part in iterations]
@@ -101,7 +101,7 @@ class Messages(Api):
         return reply
 
     def _add_tool_fees(self, usage: Usage) -> None:
-        used = {name: count(runs) or 0 for name, runs in table(self._usage.get("server_tool_use")).items()}
+        used = {name: count(runs) or 0 for name, runs in as_dict(self._usage.get("server_tool_use")).items()}
         usage.web_searches = used.pop("web_search_requests", 0)
         code_runs = used.pop("code_execution_requests", self._code_runs)
         if not (usage.web_searches or used.get("web_fetch_requests")):  # Beside these, running code is free.
@@ -128,14 +128,14 @@ class Messages(Api):
     def _read_message(self, message: Json) -> None:
         self._read_identity(message)
         self._read_stop(message)
-        overwrite(self._usage, table(message.get("usage")))
-        for block in tables(message.get("content")):
+        overwrite(self._usage, as_dict(message.get("usage")))
+        for block in as_dicts(message.get("content")):
             self._read_block(block)
 
     def _read_stop(self, holder: Json) -> None:
         if reason := text(holder.get("stop_reason")):
             self._reply.finish_reasons = [reason]
-            self._category = text(table(holder.get("stop_details")).get("category"))
+            self._category = text(as_dict(holder.get("stop_details")).get("category"))
 
     def _read_block(self, block: Json) -> None:
         self._call = None
@@ -143,8 +143,8 @@ class Messages(Api):
             self._call = ToolRequest(text(block.get("id")), text(block.get("name")) or "", block.get("input") or "")
             self._reply.tool_requests.append(self._call)
         elif block.get("type") == "fallback":
-            declined = text(table(block.get("from")).get("model"))
-            self._declined[declined] = text(table(block.get("trigger")).get("category"))
+            declined = text(as_dict(block.get("from")).get("model"))
+            self._declined[declined] = text(as_dict(block.get("trigger")).get("category"))
         elif block.get("type") == "server_tool_use":
             self._code_runs += "code_execution" in str(block.get("name"))
         self._read_block_delta(block)
@@ -164,7 +164,7 @@ def _usage(usage: Json) -> Usage:
         count(usage.get("cache_read_input_tokens")) or 0,
         count(usage.get("cache_creation_input_tokens")) or 0,
     )
-    lifetimes = {name: count(tokens) or 0 for name, tokens in table(usage.get("cache_creation")).items()}
+    lifetimes = {name: count(tokens) or 0 for name, tokens in as_dict(usage.get("cache_creation")).items()}
     lifetimes.pop("ephemeral_5m_input_tokens", None)
     return Usage(
         input=(count(usage.get("input_tokens")) or 0) + read + written,
@@ -172,7 +172,7 @@ def _usage(usage: Json) -> Usage:
         cache_read=read,
         cache_write=written,
         cache_write_1h=lifetimes.pop("ephemeral_1h_input_tokens", 0),
-        reasoning=count(table(usage.get("output_tokens_details")).get("thinking_tokens")) or 0,
+        reasoning=count(as_dict(usage.get("output_tokens_details")).get("thinking_tokens")) or 0,
         model=text(usage.get("model")),
         units={name[:40]: tokens for name, tokens in lifetimes.items() if tokens} or None,
     )

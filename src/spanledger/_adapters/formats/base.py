@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from ..._core.facts import Answers, Endpoint, Prompt, Reply, Request
 from . import stated_cost
-from .json_values import Json, count, number, table, text
+from .json_values import Json, as_dict, count, number, text
 
 Options = dict[str, tuple[str, Callable[[object], object]]]
 """For each key of a request's body, the field of `Request` that it fills, and its reader. Later keys win."""
@@ -22,11 +22,11 @@ HEADERS = ("x-ms-served-model", *stated_cost.HEADERS)
 def is_forced(choice: object) -> bool:
     """Whether `tool_choice`, in any of the APIs' spellings, leaves the model no way but to call a tool."""
     if isinstance(choice, dict):
-        choice = table(choice.get("allowed_tools", choice)).get("mode") or choice.get("type") or "named"
+        choice = as_dict(choice.get("allowed_tools", choice)).get("mode") or choice.get("type") or "named"
     return choice is True or (isinstance(choice, str) and choice not in ("auto", "none"))
 
 
-class Role:
+class ChunkKind:
     """What an item is to its stream. Not an `Enum`, whose members are slow to look up for every chunk on 3.11."""
 
     BODY = 0
@@ -37,7 +37,7 @@ class Role:
     FINISH_WITH_USAGE = 5
 
 
-class Api:
+class WireFormat:
     operation: ClassVar[str] = "chat"
     needs_usage_option: ClassVar[bool] = False  # whether a stream reports usage only when asked
     has_background: ClassVar[bool] = False
@@ -73,9 +73,9 @@ class Api:
         return {}
 
     @staticmethod
-    def role(item: Any) -> int:
+    def chunk_kind(item: Any) -> int:
         """Called for every item of a parsed stream, so it does very little."""
-        return Role.BODY
+        return ChunkKind.BODY
 
     def read_body(self, body: Json) -> None:
         raise NotImplementedError

@@ -9,53 +9,53 @@ from collections.abc import Callable, Iterable, Sequence
 
 from ..._core.facts import Reply
 from ..._support.faults import contained
-from .base import Api, read_headers
-from .json_values import Json, table
-from .large_json import Pruner
+from .base import WireFormat, read_headers
+from .json_values import Json, as_dict
+from .large_json import JsonPruner
 
-FOLD_BYTES = 1 << 20
+COMPACT_BYTES = 1 << 20
 _HEAD, _TAIL = 3, 5
 _JSON = re.compile(rb"(\xef\xbb\xbf)?\s*[{\[]")
-_FOLDING = contained("read usage", decides=True)
+_COMPACTING = contained("read usage", decides=True)
 
 
 class Body:
-    _folded: Api | None = None  # has read the events that were let go
-    _pruner: Pruner | None = None  # has what matters of the JSON that was let go
+    _compacted: WireFormat | None = None  # has read the events that were let go
+    _pruner: JsonPruner | None = None  # has what matters of the JSON that was let go
     _reply: Reply | None = None
 
     def __init__(
         self,
-        api: type[Api],
+        wire_format: type[WireFormat],
         headers: Json | None = None,
         *,
-        thorough: bool = True,
+        read_all_events: bool = True,
         decode: Callable[[bytes], Iterable[bytes]] | None = None,
     ) -> None:
-        """`thorough` reads every event. Otherwise plain text is skipped, unless it is needed for an estimate."""
-        self._api, self._headers, self._thorough, self._decode = api, headers, thorough, decode
+        """`read_all_events` reads every event. Otherwise plain text is skipped, unless it is needed for an estimate."""
+        self._format, self._headers, self._read_all_events, self._decode = wire_format, headers, read_all_events, decode
         self._chunks: list[bytes] = []  # as they arrived
         self._decoded = b""
-        self._room = FOLD_BYTES
+        self._room = COMPACT_BYTES
 
     def add(self, chunk: bytes) -> None:
         self._chunks.append(chunk)
         self._reply = None
         self._room -= len(chunk)
         if self._room < 0:
-            with _FOLDING:
+            with _COMPACTING:
                 self._take_in()
 
     def add_event(self, event: Json) -> None:
         """For a stream whose bytes are not server-sent events."""
-        self._folded, self._reply = self._folded or self._api(), None
-        self._folded.read_event(event)
+        self._compacted, self._reply = self._compacted or self._format(), None
+        self._compacted.read_event(event)
 
     def reply(self) -> Reply:
         if self._reply is None:
             self._take_in()
             data = self._decoded
-            whole = self._pruner is not None or (self._folded is None and _JSON.match(data) is not None)
+            whole = self._pruner is not None or (self._compacted is None and _JSON.match(data) is not None)
             self._reply = self._read_json(data) if whole else self._read_stream(data)
             if self._headers:
                 read_headers(self._reply, self._headers, streamed=not whole)
@@ -65,30 +65,30 @@ class Body:
         if self._pruner:
             self._pruner.feed(data)
             self._decoded = b""
-        reader = self._api()
+        reader = self._format()
         if body := parse(self._pruner.text() if self._pruner else data):
             reader.read_body(body)
         return reader.reply()
 
     def _read_stream(self, data: bytes) -> Reply:
-        if not self._thorough:
-            reply = self._read_events(self._skim(data)).reply()
+        if not self._read_all_events:
+            reply = self._read_events(self._usage_events(data)).reply()
             if reply.final_usage and reply.finish_reasons:
                 return reply
         return self._read_events(split_events(data)).reply()
 
-    def _skim(self, data: bytes) -> list[bytes]:
+    def _usage_events(self, data: bytes) -> list[bytes]:
         """The first and last events, and those between that hold more than text."""
         *head, rest = split_events(data, _HEAD)
         middle, *tail = rest.rsplit(b"\n\n", _TAIL)
         if len(tail) < _TAIL:
             return [*head, middle, *tail]
-        markers = [marker for marker in self._api.markers if marker in middle]
+        markers = [marker for marker in self._format.markers if marker in middle]
         events = split_events(middle) if markers else []
         return [*head, *(event for event in events if any(marker in event for marker in markers)), *tail]
 
-    def _read_events(self, events: Sequence[bytes], reader: Api | None = None) -> Api:
-        reader = reader or (copy.deepcopy(self._folded) if self._folded else self._api())
+    def _read_events(self, events: Sequence[bytes], reader: WireFormat | None = None) -> WireFormat:
+        reader = reader or (copy.deepcopy(self._compacted) if self._compacted else self._format())
         for event in events:
             data = data_of(event)
             if data.startswith(b"[DONE]"):
@@ -99,21 +99,21 @@ class Body:
 
     def _take_in(self) -> None:
         """Decode what has arrived, a piece at a time, so that a large body never stands in memory."""
-        data, self._chunks, self._room = b"".join(self._chunks), [], FOLD_BYTES
+        data, self._chunks, self._room = b"".join(self._chunks), [], COMPACT_BYTES
         for part in self._decode(data) if self._decode and data else (data,):
-            for at in range(0, len(part), FOLD_BYTES):
-                self._decoded += part[at : at + FOLD_BYTES]
-                if len(self._decoded) >= FOLD_BYTES:
-                    self._fold()
+            for at in range(0, len(part), COMPACT_BYTES):
+                self._decoded += part[at : at + COMPACT_BYTES]
+                if len(self._decoded) >= COMPACT_BYTES:
+                    self._compact()
 
-    def _fold(self) -> None:
-        if self._pruner or (self._folded is None and _JSON.match(self._decoded)):
-            self._pruner = self._pruner or Pruner()
+    def _compact(self) -> None:
+        if self._pruner or (self._compacted is None and _JSON.match(self._decoded)):
+            self._pruner = self._pruner or JsonPruner()
             self._pruner.feed(self._decoded)
             self._decoded = b""
         else:
             whole, self._decoded = cut_at_event(self._decoded)
-            self._folded = self._read_events(split_events(whole), self._folded or self._api())
+            self._compacted = self._read_events(split_events(whole), self._compacted or self._format())
 
 
 def split_events(data: bytes, most: int = -1) -> list[bytes]:
@@ -135,6 +135,6 @@ def data_of(event: bytes) -> bytes:
 def parse(data: bytes | str) -> Json:
     """Empty for a body that was cut short or is not JSON, which is the client's to complain of."""
     try:
-        return table(json.loads(data))
+        return as_dict(json.loads(data))
     except (ValueError, RecursionError):
         return {}

@@ -16,7 +16,7 @@ def field(item: object, name: str) -> Any:
     return item.get(name) if isinstance(item, dict) else getattr(item, name, None)
 
 
-def table(value: object) -> Json:
+def as_dict(value: object) -> Json:
     return value if isinstance(value, dict) else _EMPTY
 
 
@@ -25,7 +25,7 @@ def items(value: object) -> Sequence[Any]:
     return value if isinstance(value, (list, tuple)) else ()
 
 
-def tables(value: object) -> Sequence[Json]:
+def as_dicts(value: object) -> Sequence[Json]:
     return [item for item in value if isinstance(item, dict)] if isinstance(value, (list, tuple)) else ()
 
 

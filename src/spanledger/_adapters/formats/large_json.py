@@ -20,7 +20,7 @@ class TooLarge(ValueError):
     pass
 
 
-class Pruner:
+class JsonPruner:
     def __init__(self) -> None:
         self._kept = bytearray()
         self._rest = b""  # a string that has not ended yet

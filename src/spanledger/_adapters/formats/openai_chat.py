@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 
 from ..._core.facts import EMBEDDINGS, Answers, Endpoint, Reply, Request, ToolRequest
 from ..._core.finish_reasons import REFUSAL
-from .base import Api, Role, flag_early_refusal
-from .json_values import Json, count, field, items, overwrite, table, tables, text
+from .base import ChunkKind, WireFormat, flag_early_refusal
+from .json_values import Json, as_dict, as_dicts, count, field, items, overwrite, text
 from .openai_usage import PREVIEW_SEARCHES, read_usage
 
 _SEARCH_MODEL = re.compile(r"gpt-.*-search-(preview|api)")  # It searches once in each call, for a fee.
@@ -18,10 +18,10 @@ def _positive(value: object) -> int | None:
     return count(value) or None
 
 
-class Chat(Api):
+class Chat(WireFormat):
     needs_usage_option = True
     prompt_keys: ClassVar[tuple[str, ...]] = ("messages", "system", "tools")
-    options = Api.options | {"max_completion_tokens": ("max_output", _positive), "n": ("choices", _positive)}
+    options = WireFormat.options | {"max_completion_tokens": ("max_output", _positive), "n": ("choices", _positive)}
 
     def __init__(self) -> None:
         super().__init__()
@@ -40,15 +40,15 @@ class Chat(Api):
         return answers
 
     @staticmethod
-    def role(item: Any) -> int:
+    def chunk_kind(item: Any) -> int:
         try:
             if not item.choices[0].finish_reason:
-                return Role.BODY
+                return ChunkKind.BODY
         except (AttributeError, LookupError, TypeError):
-            return Role.USAGE if field(item, "usage") else Role.TRAILER
+            return ChunkKind.USAGE if field(item, "usage") else ChunkKind.TRAILER
         places = (item, item.choices[0], field(item, "x_groq"))
         counted = any(field(field(place, "usage"), "completion_tokens") for place in places)
-        return Role.FINISH_WITH_USAGE if counted else Role.FINISH
+        return ChunkKind.FINISH_WITH_USAGE if counted else ChunkKind.FINISH
 
     def read_body(self, body: Json) -> None:
         self.read_event(body)
@@ -62,14 +62,14 @@ class Chat(Api):
                 self._read_choice(choice)
         if not choices and event.get("error"):
             self._reply.error = "provider_error"
-        if usage := table(event.get("usage")):
+        if usage := as_dict(event.get("usage")):
             overwrite(self._usage, usage)
             if self._finishes and not choices:
                 self._reply.complete = True
             return
         for name, value in event.items():
             if name.startswith("x_"):  # a vendor's own key, such as Groq's
-                overwrite(self._usage, table(table(value).get("usage")))
+                overwrite(self._usage, as_dict(as_dict(value).get("usage")))
 
     def read_done(self) -> None:
         self._reply.complete = True
@@ -97,25 +97,25 @@ class Chat(Api):
         index = count(choice.get("index")) or 0
         self._finishes[index] = text(choice.get("finish_reason")) or self._finishes.get(index)
         if "usage" in choice:
-            overwrite(self._usage, table(choice["usage"]))
-        message = table(choice.get("message") or choice.get("delta"))
+            overwrite(self._usage, as_dict(choice["usage"]))
+        message = as_dict(choice.get("message") or choice.get("delta"))
         if text(message.get("refusal")):
             self._hint(REFUSAL)
         if "provider_metadata" in message:
             self._read_cost(message)
         if self._finishes[index]:  # A gateway may give the model's own reason too.
             self._hint(choice.get("native_finish_reason"))
-            self._hint(table(choice.get("provider_specific_fields")).get("native_finish_reason"))
+            self._hint(as_dict(choice.get("provider_specific_fields")).get("native_finish_reason"))
         if isinstance(words := message.get("content") or message.get("refusal") or choice.get("text"), str):
             self._reply.text.append(words)
         if isinstance(thought := message.get("reasoning_content") or message.get("reasoning"), str):
             self._reply.thinking.append(thought)
         if calls := message.get("tool_calls"):
-            for call in tables(calls):
+            for call in as_dicts(calls):
                 self._read_tool_call(index, call, "message" in choice)
 
     def _read_tool_call(self, choice: int, call: Json, whole: bool) -> None:
-        function = table(call.get("function") or call.get("custom"))
+        function = as_dict(call.get("function") or call.get("custom"))
         arguments = text(function.get("arguments") or function.get("input")) or ""
         part = ToolRequest(text(call.get("id")), text(function.get("name")) or "", arguments)
         if not whole:
@@ -143,10 +143,10 @@ class Completions(Chat):
         return request
 
 
-class Embeddings(Api):
+class Embeddings(WireFormat):
     operation = EMBEDDINGS
 
     def read_body(self, body: Json) -> None:
         self._read_identity(body)
         self._reply.complete = True
-        read_usage(self._reply, table(body.get("usage")), output_expected=False)
+        read_usage(self._reply, as_dict(body.get("usage")), output_expected=False)

@@ -8,8 +8,8 @@ from typing import Any
 from ..._core.facts import Answers, Endpoint, Request, ToolRequest, Usage
 from ..._core.finish_reasons import AWAITS_APPROVAL, REFUSAL, UNFINISHED
 from ..._otel import names
-from .base import Api, Role
-from .json_values import Json, count, field, items, table, tables, text
+from .base import ChunkKind, WireFormat
+from .json_values import Json, as_dict, as_dicts, count, field, items, text
 from .openai_usage import PREVIEW_SEARCHES, read_usage
 
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
@@ -24,11 +24,11 @@ _TOOL_UNITS = {
 _FREE_TOOLS = ("mcp_call", "tool_search_call", "clock_call", "function_call", "custom_tool_call")
 
 
-class Responses(Api):
+class Responses(WireFormat):
     has_background = True
     markers = (b"_tokens", b"output_item.done")
     prompt_keys = ("input", "instructions", "tools")
-    options = Api.options | {"max_output_tokens": ("max_output", count)}
+    options = WireFormat.options | {"max_output_tokens": ("max_output", count)}
 
     def __init__(self) -> None:
         super().__init__()
@@ -37,7 +37,7 @@ class Responses(Api):
     @classmethod
     def request(cls, body: Json, endpoint: Endpoint, stream: bool) -> Request:
         request = super().request(body, endpoint, stream)
-        conversation = text(table(body.get("conversation")).get("id") or body.get("conversation"))
+        conversation = text(as_dict(body.get("conversation")).get("id") or body.get("conversation"))
         request.continues = bool(conversation or text(body.get("previous_response_id")))
         request.keys = {names.CONVERSATION: conversation} if conversation else None
         return request
@@ -54,8 +54,8 @@ class Responses(Api):
         return answers
 
     @staticmethod
-    def role(item: Any) -> int:
-        return Role.LAST if getattr(item, "type", None) in _LAST_EVENTS else Role.BODY
+    def chunk_kind(item: Any) -> int:
+        return ChunkKind.LAST if getattr(item, "type", None) in _LAST_EVENTS else ChunkKind.BODY
 
     def read_body(self, body: Json) -> None:
         reply, status = self._reply, text(body.get("status")) or "completed"
@@ -65,8 +65,8 @@ class Responses(Api):
         if running:
             return
         reply.complete = True
-        reason = text(table(body.get("incomplete_details")).get("reason")) or UNFINISHED
-        if output := tables(body.get("output")):
+        reason = text(as_dict(body.get("incomplete_details")).get("reason")) or UNFINISHED
+        if output := as_dicts(body.get("output")):
             reply.text, reply.tool_requests = [], []
             self._read_output(output)
         finish = {"completed": "tool_calls" if reply.tool_requests else "stop", "incomplete": reason, "failed": "error"}
@@ -75,19 +75,19 @@ class Responses(Api):
             reply.error = "response_failed"
         if status == "incomplete":
             self._hint(UNFINISHED)  # whatever its reason says
-        read_usage(reply, table(body.get("usage")))
+        read_usage(reply, as_dict(body.get("usage")))
         if reply.usage:
             _add_tool_fees(reply.usage[0], body, output or self._items)
 
     def read_event(self, event: Json) -> None:
         kind = text(event.get("type")) or ""
-        if response := table(event.get("response")):
+        if response := as_dict(event.get("response")):
             status = kind.removeprefix("response.") if kind in _LAST_EVENTS else "in_progress"
             if status == "completed":
                 status = text(response.get("status")) or status
             self.read_body({**response, "status": status, "background": response.get("background") is True})
         elif kind == "response.output_item.done":
-            item = table(event.get("item"))
+            item = as_dict(event.get("item"))
             self._items.append({key: item[key] for key in _FEE_KEYS if key in item})
             self._read_tool_calls([item])
         elif kind.startswith("response.refusal."):
@@ -101,7 +101,7 @@ class Responses(Api):
     def _read_output(self, output: Sequence[Json]) -> None:
         self._reply.thinking = []
         for item in output:
-            for part in tables(item.get("content")):
+            for part in as_dicts(item.get("content")):
                 if part.get("type") == "refusal":
                     self._hint(REFUSAL)
                 if words := text(part.get("text") or part.get("refusal")):
@@ -126,14 +126,14 @@ def _add_tool_fees(usage: Usage, body: Json, output: Sequence[Json]) -> None:
     for item in output:
         kind, for_the_app = text(item.get("type")) or "", item.get("call_id") not in (None, *answered)
         if kind == "web_search_call":  # Opening a page, or looking in one, has no fee.
-            searches += table(item.get("action")).get("type", "search") == "search"
+            searches += as_dict(item.get("action")).get("type", "search") == "search"
         elif kind.endswith("_call") and not for_the_app and kind not in _FREE_TOOLS:
             usage.add_unit(_TOOL_UNITS.get(kind) or f"{kind[:40]}s")
-    stated = table(body.get("tool_usage"))
-    counted = count(table(stated.get("web_search")).get("num_requests"))
+    stated = as_dict(body.get("tool_usage"))
+    counted = count(as_dict(stated.get("web_search")).get("num_requests"))
     usage.web_searches = usage.web_searches or (searches if counted is None else counted)
-    usage.add_unit("image_generation_tokens", count(table(stated.get("image_gen")).get("total_tokens")) or 0)
-    preview = any(str(tool.get("type")).startswith("web_search_preview") for tool in tables(body.get("tools")))
+    usage.add_unit("image_generation_tokens", count(as_dict(stated.get("image_gen")).get("total_tokens")) or 0)
+    preview = any(str(tool.get("type")).startswith("web_search_preview") for tool in as_dicts(body.get("tools")))
     if preview and str(body.get("model")).startswith("gpt-4"):
         usage.add_unit(PREVIEW_SEARCHES, usage.web_searches)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..._core.facts import Reply, Usage
 from . import stated_cost
-from .json_values import Json, count, table
+from .json_values import Json, as_dict, count
 
 PREVIEW_SEARCHES = "preview_web_searches"
 """The preview of web search costs more on GPT-4 models than the one rate that the list has for a search."""
@@ -24,59 +24,65 @@ def _first(usage: Json, *names: str) -> int:
 
 
 def read_usage(reply: Reply, usage: Json, *, output_expected: bool = True) -> None:
-    if (given := count(usage.get("prompt_tokens"))) is None:
-        given = count(usage.get("input_tokens"))
-    if (written := count(usage.get("completion_tokens"))) is None:
-        written = count(usage.get("output_tokens"))
+    if (input_tokens := count(usage.get("prompt_tokens"))) is None:
+        input_tokens = count(usage.get("input_tokens"))
+    if (output_tokens := count(usage.get("completion_tokens"))) is None:
+        output_tokens = count(usage.get("output_tokens"))
     total = count(usage.get("total_tokens"))
-    stated = given is not None or written is not None  # A bare total is taken for the input, as an estimate.
-    if written is None and not output_expected:
-        written = 0
-    if total is not None and given is not None:
-        if written is None or written < total - given:  # Some servers show thinking tokens only in the total.
-            written = max(0, total - given)
-    elif total is not None and written is not None:
-        given = max(0, total - written)
+    stated = (
+        input_tokens is not None or output_tokens is not None
+    )  # A bare total is taken for the input, as an estimate.
+    if output_tokens is None and not output_expected:
+        output_tokens = 0
+    if total is not None and input_tokens is not None:
+        if (
+            output_tokens is None or output_tokens < total - input_tokens
+        ):  # Some servers show thinking tokens only in the total.
+            output_tokens = max(0, total - input_tokens)
+    elif total is not None and output_tokens is not None:
+        input_tokens = max(0, total - output_tokens)
     if not _OPENAI_KEYS.issuperset(usage) and (cost := stated_cost.in_fields(usage)) is not None:
         reply.stated_cost = cost
-    if given is not None or written is not None:
-        reply.usage = [_with_details(given or 0, written or 0, usage)]
-        reply.final_usage = stated and given is not None and written is not None
+    if input_tokens is not None or output_tokens is not None:
+        reply.usage = [_with_details(input_tokens or 0, output_tokens or 0, usage)]
+        reply.final_usage = stated and input_tokens is not None and output_tokens is not None
 
 
-def _with_details(given: int, written: int, usage: Json) -> Usage:
-    read = table(usage.get("prompt_tokens_details") or usage.get("input_tokens_details"))
-    wrote = table(usage.get("completion_tokens_details") or usage.get("output_tokens_details"))
-    if not (any(read.values()) or any(wrote.values())) and _OPENAI_KEYS.issuperset(usage):
-        return Usage(given, written)
+def _with_details(input_tokens: int, output_tokens: int, usage: Json) -> Usage:
+    input_details = as_dict(usage.get("prompt_tokens_details") or usage.get("input_tokens_details"))
+    output_details = as_dict(usage.get("completion_tokens_details") or usage.get("output_tokens_details"))
+    if not (any(input_details.values()) or any(output_details.values())) and _OPENAI_KEYS.issuperset(usage):
+        return Usage(input_tokens, output_tokens)
     return Usage(
-        input=given,
-        output=written,
-        cache_read=count(read.get("cached_tokens")) or _first(usage, *_CACHE_HIT_KEYS),
-        cache_write=_first(read, "cache_write_tokens", "cache_creation_tokens")
+        input=input_tokens,
+        output=output_tokens,
+        cache_read=count(input_details.get("cached_tokens")) or _first(usage, *_CACHE_HIT_KEYS),
+        cache_write=_first(input_details, "cache_write_tokens", "cache_creation_tokens")
         or _first(usage, "cache_creation_input_tokens"),
-        reasoning=count(wrote.get("reasoning_tokens")) or _first(usage, "reasoning_tokens"),
-        input_audio=_first(read, "audio_tokens"),
-        output_audio=_first(wrote, "audio_tokens"),
-        cache_write_1h=_first(table(read.get("cache_write_tokens_details")), "ttl_1h_tokens")
-        or _first(table(read.get("cache_creation_token_details")), "ephemeral_1h_input_tokens"),
-        web_searches=_first(table(usage.get("server_tool_use")), "web_search_requests")
-        or _first(read, "web_search_requests")
+        reasoning=count(output_details.get("reasoning_tokens")) or _first(usage, "reasoning_tokens"),
+        input_audio=_first(input_details, "audio_tokens"),
+        output_audio=_first(output_details, "audio_tokens"),
+        cache_write_1h=_first(as_dict(input_details.get("cache_write_tokens_details")), "ttl_1h_tokens")
+        or _first(as_dict(input_details.get("cache_creation_token_details")), "ephemeral_1h_input_tokens"),
+        web_searches=_first(as_dict(usage.get("server_tool_use")), "web_search_requests")
+        or _first(input_details, "web_search_requests")
         or _first(usage, "num_search_queries"),
-        units=_units(given, written, read, wrote, usage) or None,
+        units=_units(input_tokens, output_tokens, input_details, output_details, usage) or None,
     )
 
 
-def _units(given: int, written: int, read: Json, wrote: Json, usage: Json) -> dict[str, int]:
+def _units(
+    input_tokens: int, output_tokens: int, input_details: Json, output_details: Json, usage: Json
+) -> dict[str, int]:
     units = {
-        "input_image_tokens": min(_first(read, "image_tokens"), given),
-        "input_video_tokens": min(_first(read, "video_tokens"), given),
-        "output_image_tokens": min(_first(wrote, "image_tokens"), written),
-        "output_video_tokens": min(_first(wrote, "video_tokens"), written),
+        "input_image_tokens": min(_first(input_details, "image_tokens"), input_tokens),
+        "input_video_tokens": min(_first(input_details, "video_tokens"), input_tokens),
+        "output_image_tokens": min(_first(output_details, "image_tokens"), output_tokens),
+        "output_video_tokens": min(_first(output_details, "video_tokens"), output_tokens),
         "output_citation_tokens": _first(usage, "citation_tokens"),
         "search_sources": _first(usage, "num_sources_used"),
     }
-    for lifetime, tokens in table(read.get("cache_write_tokens_details")).items():
+    for lifetime, tokens in as_dict(input_details.get("cache_write_tokens_details")).items():
         if lifetime not in (*_SHORT_LIFETIMES, "ttl_1h_tokens"):
             units[f"cache_write_{lifetime.removeprefix('ttl_')[:40]}"] = count(tokens) or 0
     return {unit: amount for unit, amount in units.items() if amount}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..._core.facts import PICO
-from .json_values import Json, number, table
+from .json_values import Json, as_dict, number
 
 _TICKS_IN_A_DOLLAR = 10**10  # xAI's unit
 HEADERS = ("x-litellm-response-cost", "x-edenai-cost")
@@ -15,14 +15,14 @@ def in_fields(fields: Json) -> int | None:
         return ticks * (PICO // _TICKS_IN_A_DOLLAR)
     given = fields.get("cost", fields.get("estimated_cost"))  # The second is DeepInfra's name for what it bills.
     if given is None and "provider_metadata" in fields:  # Vercel's gateway
-        given = table(table(fields["provider_metadata"]).get("gateway")).get("cost")
+        given = as_dict(as_dict(fields["provider_metadata"]).get("gateway")).get("cost")
     if isinstance(given, dict):
         in_dollars = str(given.get("currency") or "usd").lower() == "usd"
         given = given.get("total_cost", given.get("usd")) if in_dollars else None
     if (cost := _dollars(given)) is None:
         return None
     # With the user's own provider key, OpenRouter's `cost` is its fee alone. LangChain drops the flag for that.
-    upstream = _dollars(table(fields.get("cost_details")).get("upstream_inference_cost")) or 0
+    upstream = _dollars(as_dict(fields.get("cost_details")).get("upstream_inference_cost")) or 0
     if fields.get("is_byok", upstream > cost) is True:
         cost += upstream
     return round(cost * PICO)

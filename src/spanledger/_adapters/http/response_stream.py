@@ -12,7 +12,7 @@ import wrapt
 from ..formats.body import cut_at_event, data_of, parse, split_events
 
 if TYPE_CHECKING:
-    from .stream_state import Watch
+    from .stream_state import StreamState
 
 _EVENT_END = re.compile(rb"(?<=\n\n)|(?<=\r\n\r\n)")
 
@@ -35,10 +35,10 @@ class _UsageFilter:
         return bool(payload.get("usage")) and not payload.get("choices")
 
 
-class Tap(wrapt.ObjectProxy):  # type: ignore[type-arg]
+class ResponseStream(wrapt.ObjectProxy):  # type: ignore[type-arg]
     """The response's byte stream, passed through."""
 
-    def __init__(self, stream: Any, watch: Watch) -> None:
+    def __init__(self, stream: Any, watch: StreamState) -> None:
         super().__init__(stream)
         self._self_watch = watch
 

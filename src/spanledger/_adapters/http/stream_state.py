@@ -15,14 +15,14 @@ from functools import partial
 from typing import Any
 
 from ..._core.outcome import ABANDONED, Ending
-from ..._runtime.handles import CallLayer
+from ..._runtime.handles import CallHandle
 from ..._support import deferred
 from ..._support.faults import contained
-from ..formats.base import HEADERS, Api, Role
+from ..formats.base import HEADERS, ChunkKind, WireFormat
 from ..formats.body import Body
-from .response_stream import Tap
+from .response_stream import ResponseStream
 
-watches: weakref.WeakKeyDictionary[Any, Watch] = weakref.WeakKeyDictionary()
+watches: weakref.WeakKeyDictionary[Any, StreamState] = weakref.WeakKeyDictionary()
 """By HTTP response. A watch never refers to its response, so dropping that is noticed."""
 
 Finish = Callable[[Body, BaseException | None, Ending | None], None]
@@ -32,7 +32,7 @@ _DECODE_BYTES = 1 << 14
 _ENDING, _READING = contained("end a stream", decides=True), contained("read usage")
 
 
-class Watch:
+class StreamState:
     ended = False
     parsed = False  # whether the app reads items. It can also take the bytes from under a parsed stream.
     _answered = False  # whether the app has been given the item that finishes the answer
@@ -40,8 +40,8 @@ class Watch:
 
     def __init__(
         self,
-        layer: CallLayer,
-        api: type[Api],
+        layer: CallHandle,
+        wire_format: type[WireFormat],
         response: Any,
         finish: Finish,
         *,
@@ -50,7 +50,7 @@ class Watch:
     ) -> None:
         """`usage_follows` says that the request asked for a last chunk of usage, and `hide_usage` that we did."""
         call = layer.operation
-        self._layer, self._role, self.finish = layer, api.role, finish
+        self._layer, self._kind_of, self.finish = layer, wire_format.chunk_kind, finish
         self._usage_follows, self._hide_usage = usage_follows, hide_usage
         self._choices_left = call.request.choices
         self._held: list[Any] = []
@@ -58,11 +58,11 @@ class Watch:
         encoding = response.headers.get("content-encoding", "identity")
         self._encoded = encoding != "identity" and not response.is_closed
         decode = _decoder(type(response), encoding) if self._encoded else None
-        thorough = call.runtime.captures or call.request.choices > 1
-        self.body = Body(api, headers_of(response), thorough=thorough, decode=decode)
+        read_all_events = call.runtime.captures or call.request.choices > 1
+        self.body = Body(wire_format, headers_of(response), read_all_events=read_all_events, decode=decode)
         self.unread = not response.is_closed
         if self.unread:
-            response.stream = Tap(response.stream, self)
+            response.stream = ResponseStream(response.stream, self)
         else:
             self.body.add(response.content)
         watches[response] = self
@@ -131,10 +131,10 @@ class Watch:
 
     def _relay_sync(self, items: Iterator[Any]) -> Iterator[Any]:
         self.parsed = True
-        role, held, plain = self._role, self._held, None if self._by_items else Role.BODY
+        chunk_kind, held, plain = self._kind_of, self._held, None if self._by_items else ChunkKind.BODY
         try:
             for item in items:
-                if role(item) == plain and not held:
+                if chunk_kind(item) == plain and not held:
                     yield item
                 else:
                     yield from self._pass(item)
@@ -149,10 +149,10 @@ class Watch:
 
     async def _relay_async(self, items: AsyncIterator[Any]) -> AsyncIterator[Any]:
         self.parsed = True
-        role, held, plain = self._role, self._held, None if self._by_items else Role.BODY
+        chunk_kind, held, plain = self._kind_of, self._held, None if self._by_items else ChunkKind.BODY
         try:
             async for item in items:
-                if role(item) == plain and not held:
+                if chunk_kind(item) == plain and not held:
                     yield item
                 else:
                     for passed in self._pass(item):
@@ -173,22 +173,22 @@ class Watch:
         Many apps, and the client's own parsing helper, stop at the item that finishes the answer. So that is held
         until the usage behind it has been read, if any is due. If none is, the call ends when the app stops reading.
         """
-        role, held = self._role(item), self._held
+        chunk_kind, held = self._kind_of(item), self._held
         if self._by_items:
             with _READING:
                 self.body.add_event(item.to_dict())
-        finishes = role in (Role.FINISH, Role.FINISH_WITH_USAGE)
+        finishes = chunk_kind in (ChunkKind.FINISH, ChunkKind.FINISH_WITH_USAGE)
         self._choices_left -= finishes
-        shown = [] if role == Role.USAGE and self._hide_usage else [item]
-        if role == Role.TRAILER and held:
+        shown = [] if chunk_kind == ChunkKind.USAGE and self._hide_usage else [item]
+        if chunk_kind == ChunkKind.TRAILER and held:
             held.append(item)
             return []
-        if role == Role.LAST or (role == Role.USAGE and (held or self._answered)):
+        if chunk_kind == ChunkKind.LAST or (chunk_kind == ChunkKind.USAGE and (held or self._answered)):
             self.end()
         passed = held[:]
         held.clear()
         if finishes and self._choices_left <= 0:
-            if role == Role.FINISH and self._usage_follows and not self._answered:
+            if chunk_kind == ChunkKind.FINISH and self._usage_follows and not self._answered:
                 held.append(item)
                 return passed
             self._answered = self._layer.operation.answered = True
@@ -205,7 +205,7 @@ def headers_of(response: Any) -> dict[str, str]:
     return {name: value.decode("latin-1") for key, value in response.headers.raw if (name := _HEADERS.get(key.lower()))}
 
 
-def _end_if_alive(reference: weakref.ref[Watch]) -> None:
+def _end_if_alive(reference: weakref.ref[StreamState]) -> None:
     if (watch := reference()) and not watch.reading:
         watch.end()
 

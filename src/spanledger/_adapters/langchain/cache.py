@@ -6,23 +6,23 @@ import sys
 from typing import Any
 
 from ..._patching.wrappers import Arguments, Keywords
-from ..._runtime.handles import CallLayer
+from ..._runtime.handles import CallHandle
 from ..._support.faults import contained
-from .model_results import ModelLayer
-from .observers import READING, met
+from .model_results import ModelHandle
+from .observers import READING, lazy_patches
 
 _PATCHING = contained("patch a library")
 
 
-def watch(model: Any, layer: ModelLayer, *, cache: bool) -> ModelLayer:
+def watch(model: Any, handle: ModelHandle, *, cache: bool) -> ModelHandle:
     with _PATCHING:
         if model.rate_limiter is not None:
-            met.wrap(type(model.rate_limiter), "aacquire", _acquire_async)
-        if cache and (found := _cache_of(model)) is not None and met.active:
-            met.wrap(type(found), "lookup", _lookup)
-            met.wrap(type(found), "alookup", _lookup_async)
-            layer.cache = found
-    return layer
+            lazy_patches.wrap(type(model.rate_limiter), "aacquire", _acquire_async)
+        if cache and (found := _cache_of(model)) is not None and lazy_patches.active:
+            lazy_patches.wrap(type(found), "lookup", _lookup)
+            lazy_patches.wrap(type(found), "alookup", _lookup_async)
+            handle.cache = found
+    return handle
 
 
 def _cache_of(model: Any) -> object:
@@ -31,30 +31,30 @@ def _cache_of(model: Any) -> object:
     return None if model.cache is False else model.cache
 
 
-def _claim(cache: object) -> ModelLayer | None:
+def _claim(cache: object) -> ModelHandle | None:
     """Only the model's own look-up decides. A cache may go on to ask its base class, or other caches."""
-    layer = CallLayer.current()
-    if not isinstance(layer, ModelLayer) or layer.cache is not cache:
+    handle = CallHandle.current()
+    if not isinstance(handle, ModelHandle) or handle.cache is not cache:
         return None
-    layer.cache = None
-    return layer
+    handle.cache = None
+    return handle
 
 
 def _lookup(wrapped: Any, cache: Any, args: Arguments, kwargs: Keywords) -> Any:
-    layer, found = _claim(cache), wrapped(*args, **kwargs)
-    if layer and isinstance(found, list):
-        layer.operation.cached = True
-    elif layer:
-        layer.admit()
+    handle, found = _claim(cache), wrapped(*args, **kwargs)
+    if handle and isinstance(found, list):
+        handle.operation.cached = True
+    elif handle:
+        handle.admit()
     return found
 
 
 async def _lookup_async(wrapped: Any, cache: Any, args: Arguments, kwargs: Keywords) -> Any:
-    layer, found = _claim(cache), await wrapped(*args, **kwargs)
-    if layer and isinstance(found, list):
-        layer.operation.cached = True
-    elif layer:
-        await layer.admit_async()
+    handle, found = _claim(cache), await wrapped(*args, **kwargs)
+    if handle and isinstance(found, list):
+        handle.operation.cached = True
+    elif handle:
+        await handle.admit_async()
     return found
 
 
@@ -64,8 +64,8 @@ async def _acquire_async(wrapped: Any, limiter: Any, args: Arguments, kwargs: Ke
         return await wrapped(*args, **kwargs)
     except BaseException:
         with READING:
-            layer = CallLayer.current()
-            if layer and not layer.taken and not (attempts := layer.operation.attempts).count:
+            handle = CallHandle.current()
+            if handle and not handle.taken and not (attempts := handle.operation.attempts).count:
                 attempts.begin()
                 attempts.sent = False
         raise

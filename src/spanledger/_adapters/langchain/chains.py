@@ -9,16 +9,16 @@ from opentelemetry import context as otel_context
 from ..._patching.patcher import Patch
 from ..._patching.wrappers import Arguments, Keywords, async_generator, coroutine, function, generator
 from ..._runtime import context
-from ..._runtime.handles import Layer
+from ..._runtime.handles import Handle
 from ..._runtime.loops import inference
 from ..._runtime.loops.caller import place_of
 from ..._runtime.turn import Turn
-from ..formats.json_values import items, table, text
+from ..formats.json_values import as_dict, items, text
 from .observers import argument
 from .run_config import keys_of, own
 
 
-class _BatchLayer(Layer[Turn]):
+class _BatchHandle(Handle[Turn]):
     """With `return_exceptions`, a batch returns its failures among its results."""
 
     _error: Exception | None = None
@@ -30,7 +30,7 @@ class _BatchLayer(Layer[Turn]):
         super().end(error or self._error)
 
 
-def compose(runnable: Any, args: Arguments, kwargs: Keywords) -> Layer[Turn] | None:
+def compose(runnable: Any, args: Arguments, kwargs: Keywords) -> Handle[Turn] | None:
     """Only the outermost is a turn. Inside anything of ours it is plumbing."""
     if otel_context.get_value(context.OPERATION_KEY) is not None or (site := context.here()).parent is not None:
         return None
@@ -39,10 +39,10 @@ def compose(runnable: Any, args: Arguments, kwargs: Keywords) -> Layer[Turn] | N
     configs = items(config) or [config]
     keys, *others = (keys_of(own(runnable), config) for config in configs)
     keys = {name: value for name, value in keys.items() if all(_same(other.get(name), value) for other in others)}
-    name = text(table(configs[0]).get("run_name")) or text(runnable.name)
+    name = text(as_dict(configs[0]).get("run_name")) or text(runnable.name)
     name = name or type(runnable).__name__.partition("[")[0]  # A generic class has its arguments in its name.
     turn = Turn(name, inference.beside(site, place_of(site)) or site, "chain", keys=keys)
-    return _BatchLayer(turn) if kwargs.get("return_exceptions") else Layer(turn)
+    return _BatchHandle(turn) if kwargs.get("return_exceptions") else Handle(turn)
 
 
 def _same(one: object, other: object) -> bool:

@@ -8,12 +8,12 @@ from typing import Any
 from ..._patching.patcher import Patch
 from ..._patching.wrappers import Arguments, Keywords, async_generator, coroutine, function, generator
 from ..._runtime import context
-from ..._runtime.handles import Layer
+from ..._runtime.handles import Handle
 from ..._runtime.loops.agent import Agent
 from ..._runtime.turn import Turn
-from ..formats.json_values import table, text
+from ..formats.json_values import as_dict, text
 from .chains import compose
-from .observers import argument, before, met, running
+from .observers import argument, before, lazy_patches, running
 from .run_config import keys_of, own
 
 
@@ -23,26 +23,26 @@ class _ExecutorRun(Agent):
     awaits_iterator = False  # `stream` began it, and the iterator that it makes is the same run
 
 
-def _begin(executor: Any, config: object, *, streamed: bool = False) -> Layer[Turn]:
-    met.wrap(type(executor._action_agent), "return_stopped_response", _STOPPED)
-    name = text(table(config).get("run_name")) or text(executor.name) or "AgentExecutor"
+def _begin(executor: Any, config: object, *, streamed: bool = False) -> Handle[Turn]:
+    lazy_patches.wrap(type(executor._action_agent), "return_stopped_response", _STOPPED)
+    name = text(as_dict(config).get("run_name")) or text(executor.name) or "AgentExecutor"
     turn = _ExecutorRun(name, context.here(), keys_of(own(executor), config))
     turn.max_iterations, turn.max_seconds = executor.max_iterations, executor.max_execution_time
     turn.awaits_iterator = streamed
-    return Layer(turn)
+    return Handle(turn)
 
 
-def _invoke(chain: Any, args: Arguments, kwargs: Keywords) -> Layer[Turn] | None:
+def _invoke(chain: Any, args: Arguments, kwargs: Keywords) -> Handle[Turn] | None:
     if hasattr(type(chain), "_perform_agent_action"):
         return _begin(chain, argument(args, kwargs, 1, "config"))
     return compose(chain, args, kwargs)
 
 
-def _stream(executor: Any, args: Arguments, kwargs: Keywords) -> Layer[Turn]:
+def _stream(executor: Any, args: Arguments, kwargs: Keywords) -> Handle[Turn]:
     return _begin(executor, argument(args, kwargs, 1, "config"), streamed=True)
 
 
-def _iterate(iterator: Any, args: Arguments, kwargs: Keywords) -> Layer[Turn] | None:
+def _iterate(iterator: Any, args: Arguments, kwargs: Keywords) -> Handle[Turn] | None:
     if (turn := running(_ExecutorRun)) and turn.awaits_iterator:
         turn.awaits_iterator = False
         return None

@@ -11,13 +11,13 @@ from ..._core.outcome import UNANSWERED
 from ..._patching.patcher import Patch
 from ..._patching.wrappers import Arguments, Keywords, async_generator, coroutine, function, generator
 from ..._runtime import context
-from ..._runtime.handles import Layer
+from ..._runtime.handles import Handle
 from ..._runtime.loops import inference
 from ..._runtime.loops.agent import Agent
 from ..._runtime.operation import Operation
 from ..._runtime.step import Step
 from ..._runtime.turn import Turn
-from ..formats.json_values import field, items, table, text
+from ..formats.json_values import as_dict, field, items, text
 from .messages import answers_in, tool_requests
 from .observers import argument, before
 from .run_config import keys_of
@@ -50,16 +50,16 @@ def _is_prebuilt(graph: Any) -> bool:
     return False
 
 
-def _run(graph: Any, args: Arguments, kwargs: Keywords) -> Layer[Turn]:
-    config, prebuilt = table(argument(args, kwargs, 1, "config")), _is_prebuilt(graph)
-    name = text(config.get("run_name")) or text(table(graph.config).get("run_name")) or graph.get_name()
+def _run(graph: Any, args: Arguments, kwargs: Keywords) -> Handle[Turn]:
+    config, prebuilt = as_dict(argument(args, kwargs, 1, "config")), _is_prebuilt(graph)
+    name = text(config.get("run_name")) or text(as_dict(graph.config).get("run_name")) or graph.get_name()
     if name == "LangGraph":  # It has none. An entrypoint's one node has the name of its function.
         name = "agent" if prebuilt else name if "__start__" in graph.nodes else next(iter(graph.nodes), name)
     if prebuilt:
-        return Layer(_AgentRun(name, context.here(), keys_of(graph.config, config)))
+        return Handle(_AgentRun(name, context.here(), keys_of(graph.config, config)))
     turn = _GraphRun(name, context.here(), "graph", keys=keys_of(graph.config, config))
     turn.numbers = {}
-    return Layer(turn)
+    return Handle(turn)
 
 
 def _number_nodes(turn: _GraphRun, runner: Any, args: Arguments, kwargs: Keywords) -> None:
@@ -68,7 +68,7 @@ def _number_nodes(turn: _GraphRun, runner: Any, args: Arguments, kwargs: Keyword
     turn.numbers = {task.id: turn.next_number() for task in tasks if task.name != "__start__"}
 
 
-class _NodeLayer(Layer[Operation]):
+class _NodeHandle(Handle[Operation]):
     """Marks a pause at once, as the app may stop reading before the graph hears of it."""
 
     def __init__(self, task: Any, turn: Turn, step: Step | None = None) -> None:
@@ -85,14 +85,14 @@ class _NodeLayer(Layer[Operation]):
         return (items(value) or [value] for _, value in self._task.writes)
 
 
-class _StepLayer(_NodeLayer):
+class _StepHandle(_NodeHandle):
     def returned(self, value: object) -> None:
         for messages in self._written() if inference.waiting else ():
             if answers := answers_in(messages):
                 inference.answer(answers, self.operation.inside())
 
 
-class _ReactLayer(_NodeLayer):
+class _ReactHandle(_NodeHandle):
     """`create_react_agent` swaps a reply that it has no steps left for with an apology."""
 
     def returned(self, value: object) -> None:
@@ -101,7 +101,7 @@ class _ReactLayer(_NodeLayer):
             _out_of_steps(self._turn, self._task.config)
 
 
-class _AnswerLayer(_NodeLayer):
+class _AnswerHandle(_NodeHandle):
     """`create_agent` can take its structured answer from a tool call, also of a model that cannot be forced to one."""
 
     def returned(self, value: object) -> None:
@@ -111,13 +111,13 @@ class _AnswerLayer(_NodeLayer):
 
 # A prebuilt agent's own nodes, but for `tools`, whose calls have layers of their own. Any other is a middleware hook.
 _AGENT_NODES = {
-    "model": _AnswerLayer,
-    "agent": _ReactLayer,
-    "generate_structured_response": _NodeLayer,
+    "model": _AnswerHandle,
+    "agent": _ReactHandle,
+    "generate_structured_response": _NodeHandle,
 }
 
 
-def _node(_: Any, args: Arguments, kwargs: Keywords) -> _NodeLayer | None:
+def _node(_: Any, args: Arguments, kwargs: Keywords) -> _NodeHandle | None:
     task = argument(args, kwargs, 0, "task")
     parent = otel_context.get_current().get(context.OPERATION_KEY)
     if task.name == "__start__":
@@ -125,19 +125,19 @@ def _node(_: Any, args: Arguments, kwargs: Keywords) -> _NodeLayer | None:
     if isinstance(parent, _AgentRun):
         return None if task.name == "tools" else _agent_node(task, parent)
     if isinstance(parent, _GraphRun):
-        return _StepLayer(task, parent, Step(task.name, context.here(), parent.numbers.pop(task.id, None)))
+        return _StepHandle(task, parent, Step(task.name, context.here(), parent.numbers.pop(task.id, None)))
     if isinstance(parent, Operation) and parent.turn:  # A task of the functional API stands under its caller.
-        return _StepLayer(task, parent.turn, Step(task.name, context.here()))
+        return _StepHandle(task, parent.turn, Step(task.name, context.here()))
     return None
 
 
-def _agent_node(task: Any, agent: Agent) -> _NodeLayer:
-    layer = _AGENT_NODES.get(task.name, _NodeLayer)(task, agent)
+def _agent_node(task: Any, agent: Agent) -> _NodeHandle:
+    handle = _AGENT_NODES.get(task.name, _NodeHandle)(task, agent)
     if task.name not in _AGENT_NODES:
-        layer.context = otel_context.set_value(HOOK_STATE, task.input, otel_context.set_value(context.SIDE_KEY, agent))
+        handle.context = otel_context.set_value(HOOK_STATE, task.input, otel_context.set_value(context.SIDE_KEY, agent))
     elif task.name in ("model", "agent"):
         agent.offered_tools = False  # Middleware may take the tools away for a last answer, which is no side call.
-    return layer
+    return handle
 
 
 def _leave_loop(turn: _Run, loop: Any, args: Arguments, kwargs: Keywords) -> None:

@@ -10,7 +10,7 @@ from ..._core.facts import Answers, Reply, ToolRequest, Usage
 from ..._core.finish_reasons import PAUSED, REFUSAL
 from ..formats import stated_cost
 from ..formats.base import flag_early_refusal, read_headers
-from ..formats.json_values import Json, count, field, items, table, tables, text
+from ..formats.json_values import Json, as_dict, as_dicts, count, field, items, text
 from ..formats.openai_usage import read_usage
 
 _FINISH_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason", "finishReason", "completionReason")
@@ -45,7 +45,7 @@ def answers_in(messages: object) -> Answers:
 
 
 def tool_requests(message: object) -> list[ToolRequest]:
-    calls = (*tables(field(message, "tool_calls")), *tables(field(message, "invalid_tool_calls")))
+    calls = (*as_dicts(field(message, "tool_calls")), *as_dicts(field(message, "invalid_tool_calls")))
     return [ToolRequest(text(call.get("id")), text(call.get("name")) or "", call.get("args")) for call in calls]
 
 
@@ -65,14 +65,14 @@ def read_message(reply: Reply, message: Any, *infos: object) -> None:
     if (id_ := text(getattr(message, "id", None))) and not id_.startswith(_MADE_UP_IDS):
         reply.id = id_
     read_metadata(reply, *infos, getattr(message, "response_metadata", None))
-    if usage := table(getattr(message, "usage_metadata", None)):
+    if usage := as_dict(getattr(message, "usage_metadata", None)):
         add_usage(reply, usage)
-    if text(table(getattr(message, "additional_kwargs", None)).get("refusal")):
+    if text(as_dict(getattr(message, "additional_kwargs", None)).get("refusal")):
         _hint(reply, REFUSAL)
 
 
 def read_block(reply: Reply, block: object) -> None:
-    fields = table(block)
+    fields = as_dict(block)
     if fields.get("type") == "refusal":
         _hint(reply, REFUSAL)
     if said := text(block) or text(fields.get("text")):
@@ -82,18 +82,18 @@ def read_block(reply: Reply, block: object) -> None:
 
 
 def read_metadata(reply: Reply, *infos: object) -> None:
-    for info in filter(None, map(table, infos)):
+    for info in filter(None, map(as_dict, infos)):
         reply.model = text(info.get("model_name") or info.get("model") or info.get("model_id")) or reply.model
         reply.id, reply.tier = text(info.get("id")) or reply.id, text(info.get("service_tier")) or reply.tier
-        reply.tier = text(table(info.get("serviceTier")).get("type")) or reply.tier  # Bedrock's
-        if table(info.get("performanceConfig")).get("latency") == "optimized":
+        reply.tier = text(as_dict(info.get("serviceTier")).get("type")) or reply.tier  # Bedrock's
+        if as_dict(info.get("performanceConfig")).get("latency") == "optimized":
             reply.speed = "optimized"
         if reasons := read_ending(reply, info):
             reply.finish_reasons = reasons
-        for fields in (info, *(table(info.get(key)) for key in ("token_usage", "usage"))):
+        for fields in (info, *(as_dict(info.get(key)) for key in ("token_usage", "usage"))):
             if (cost := stated_cost.in_fields(fields)) is not None:
                 reply.stated_cost = cost
-        if headers := table(info.get("headers")):
+        if headers := as_dict(info.get("headers")):
             read_headers(reply, headers, streamed=False)
 
 
@@ -103,8 +103,8 @@ def read_ending(reply: Reply, info: Json) -> list[str]:
     if info.get("finish_state") == "suspended":
         _hint(reply, PAUSED)
     if info.get("status") in ("incomplete", "cancelled"):  # of a Response
-        _hint(reply, table(info.get("incomplete_details")).get("reason"), info["status"])
-    if table(info.get("prompt_feedback")).get("block_reason"):  # Gemini has blocked the prompt.
+        _hint(reply, as_dict(info.get("incomplete_details")).get("reason"), info["status"])
+    if as_dict(info.get("prompt_feedback")).get("block_reason"):  # Gemini has blocked the prompt.
         _hint(reply, REFUSAL)
     reasons = [reason for key in _FINISH_KEYS if (reason := text(info.get(key)))]
     return reasons[:1] or (["other"] if info.get("normalized_finish_reason") == "other" else [])
@@ -116,10 +116,10 @@ def _hint(reply: Reply, *words: object) -> None:
 
 def units_in(message: object) -> dict[str, int]:
     """What a message shows to have been billed beside its tokens, where its usage does not say."""
-    grounding = table(table(getattr(message, "response_metadata", None)).get("grounding_metadata"))
+    grounding = as_dict(as_dict(getattr(message, "response_metadata", None)).get("grounding_metadata"))
     queries = {query for key in ("web_search_queries", "image_search_queries") for query in items(grounding.get(key))}
-    media = sum(block.get("type") in _MEDIA_BLOCKS for block in tables(getattr(message, "content", None)))
-    media += "audio" in table(getattr(message, "additional_kwargs", None))
+    media = sum(block.get("type") in _MEDIA_BLOCKS for block in as_dicts(getattr(message, "content", None)))
+    media += "audio" in as_dict(getattr(message, "additional_kwargs", None))
     return {unit: number for unit, number in (("searches", len(queries - {""})), ("media", media)) if number}
 
 
@@ -136,7 +136,7 @@ def add_usage(reply: Reply, usage: Json) -> None:
     given, written = count(usage.get("input_tokens")), count(usage.get("output_tokens"))
     if given is None and written is None:
         return
-    read, wrote = table(usage.get("input_token_details")), table(usage.get("output_token_details"))
+    read, wrote = as_dict(usage.get("input_token_details")), as_dict(usage.get("output_token_details"))
     known = reply.usage[0] if reply.usage else Usage()
     lifetimes = _detail(read, "ephemeral_5m_input_tokens") + _detail(read, "ephemeral_1h_input_tokens")
     reply.usage = [
@@ -158,9 +158,9 @@ def add_usage(reply: Reply, usage: Json) -> None:
 
 def read_provider_usage(reply: Reply, *infos: object) -> None:
     """The provider's own object. Text models have no other, and it alone shows some of what is billed."""
-    for info in map(table, infos):
+    for info in map(as_dict, infos):
         for key in ("token_usage", "usage", "usage_metadata"):
-            usage = table(info.get(key))
+            usage = as_dict(info.get(key))
             if usage and not reply.usage:
                 read_usage(reply, usage)
             elif usage:

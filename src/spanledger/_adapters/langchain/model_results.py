@@ -7,8 +7,8 @@ from typing import Any
 
 from ..._core.facts import Reply, Request, ToolRequest
 from ..._core.outcome import Ending
-from ..._runtime.handles import CallLayer
-from ..formats.json_values import table, tables, text
+from ..._runtime.handles import CallHandle
+from ..formats.json_values import as_dict, as_dicts, text
 from .messages import (
     add_units,
     add_usage,
@@ -22,7 +22,7 @@ from .messages import (
 )
 
 
-class ModelLayer(CallLayer):
+class ModelHandle(CallHandle):
     """A call that returns its reply whole, though a graph or a callback may have made it stream within."""
 
     reads_items = True
@@ -65,7 +65,7 @@ class ModelLayer(CallLayer):
         read_provider_usage(reply, result.llm_output, getattr(message, "response_metadata", None))
         if message is None and not reply.usage:
             for first in firsts:
-                add_usage(reply, table(table(first.generation_info).get("usage_metadata")))
+                add_usage(reply, as_dict(as_dict(first.generation_info).get("usage_metadata")))
         if self.operation.cached:
             reply.usage = ()
 
@@ -73,7 +73,7 @@ class ModelLayer(CallLayer):
         if not self.taken:
             read_message(self._seen(), chunk)
             self._units.update(units_in(chunk))
-            for part in tables(getattr(chunk, "tool_call_chunks", None) or getattr(chunk, "tool_calls", None)):
+            for part in as_dicts(getattr(chunk, "tool_call_chunks", None) or getattr(chunk, "tool_calls", None)):
                 self._add_request(part)
             # Some providers send usage after this chunk, so the call stays open for an app that reads on.
             self._seen().complete |= getattr(chunk, "chunk_position", None) == "last"
@@ -114,28 +114,28 @@ class ModelLayer(CallLayer):
 
 def _reasons_of(reply: Reply, choice: Any) -> list[str]:
     infos = choice.generation_info, getattr(getattr(choice, "message", None), "response_metadata", None)
-    return [reason for info in infos for reason in read_ending(reply, table(info))][:1]
+    return [reason for info in infos for reason in read_ending(reply, as_dict(info))][:1]
 
 
-class EventsLayer(ModelLayer):
+class EventsHandle(ModelHandle):
     """The v3 event stream, whose consumer stops at `message-finish` without exhausting it."""
 
     def yielded(self, event: Any) -> bool:
         kind = event.get("event")
         if not self.taken:
-            reply, block = self._seen(), table(event.get("content"))
+            reply, block = self._seen(), as_dict(event.get("content"))
             read_block(reply, event.get("delta"))
             read_metadata(reply, event.get("metadata"))
             if kind == "content-block-finish" and block.get("type") in ("tool_call", "invalid_tool_call"):
                 self._add_request({**block, "index": None})
             elif kind == "message-finish":
                 read_metadata(reply, event)
-                add_usage(reply, table(event.get("usage")))
+                add_usage(reply, as_dict(event.get("usage")))
         return bool(kind == "message-finish")
 
 
-class DecisionLayer(ModelLayer):
+class DecisionHandle(ModelHandle):
     def returned(self, response: Any) -> None:
         if not self.taken:
             self._seen().model = text(response.model)
-            add_usage(self._seen(), table(response.usage))
+            add_usage(self._seen(), as_dict(response.usage))

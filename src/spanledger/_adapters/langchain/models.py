@@ -14,14 +14,14 @@ from ..._core.providers import AZURE, BEDROCK, GEMINI, VERTEX
 from ..._patching.patcher import Patch
 from ..._patching.wrappers import Arguments, Keywords, async_generator, coroutine, function, generator
 from ..._runtime import context
-from ..._runtime.handles import CallLayer
+from ..._runtime.handles import CallHandle
 from ..._runtime.loops import caller as places
 from ..._runtime.turn import Turn
 from ..formats.base import is_forced
 from ..formats.json_values import count, items, number, text
 from . import cache
 from .messages import answers_in, as_prompt
-from .model_results import DecisionLayer, EventsLayer, ModelLayer
+from .model_results import DecisionHandle, EventsHandle, ModelHandle
 from .observers import READING, argument, running
 from .run_config import keys_of, own
 
@@ -103,8 +103,8 @@ def _describe(model: Any, kwargs: Keywords) -> dict[str, Any]:
 
 
 def _begin(
-    kind: type[ModelLayer], request: Request, structured: bool, lineage: tuple[int, ...] | None = None
-) -> ModelLayer:
+    kind: type[ModelHandle], request: Request, structured: bool, lineage: tuple[int, ...] | None = None
+) -> ModelHandle:
     # Some providers cannot force a tool. The schema's call is still output, which nobody will answer.
     request.forces_tool |= structured
     internal = structured or "lc_internal_call" in (request.keys or ())
@@ -117,32 +117,32 @@ def _begin(
         otel_context.detach(token)
 
 
-def _in_run(kind: type[ModelLayer], model: Any, prompt: object, run: object, kwargs: Keywords) -> ModelLayer:
+def _in_run(kind: type[ModelHandle], model: Any, prompt: object, run: object, kwargs: Keywords) -> ModelHandle:
     caller = _caller.get()
     caller = caller if caller.model is model else _NOBODY
     metadata = getattr(run, "metadata", None) or {}
     about = metadata if "ls_provider" in metadata and "ls_model_type" in metadata else _describe(model, kwargs)
     keys = keys_of(own(model), caller.config) if caller.model is model else keys_of({"metadata": metadata})
     request = _locate(_request(about, prompt, kwargs, keys), model, kwargs)
-    request.stream = kind is EventsLayer
+    request.stream = kind is EventsHandle
     return _begin(kind, request, caller.structured, caller.lineage)
 
 
-def _generate(model: Any, args: Arguments, kwargs: Keywords) -> ModelLayer:
+def _generate(model: Any, args: Arguments, kwargs: Keywords) -> ModelHandle:
     prompt, run = argument(args, kwargs, 0, "messages"), argument(args, kwargs, 2, "run_manager")
-    return cache.watch(model, _in_run(ModelLayer, model, prompt, run, kwargs), cache=True)
+    return cache.watch(model, _in_run(ModelHandle, model, prompt, run, kwargs), cache=True)
 
 
-def _events(model: Any, args: Arguments, kwargs: Keywords) -> ModelLayer:
-    return _in_run(EventsLayer, model, argument(args, kwargs, 0, "messages"), kwargs.get("run_manager"), kwargs)
+def _events(model: Any, args: Arguments, kwargs: Keywords) -> ModelHandle:
+    return _in_run(EventsHandle, model, argument(args, kwargs, 0, "messages"), kwargs.get("run_manager"), kwargs)
 
 
-def _complete(model: Any, args: Arguments, kwargs: Keywords) -> ModelLayer:
+def _complete(model: Any, args: Arguments, kwargs: Keywords) -> ModelHandle:
     run = next(iter(items(argument(args, kwargs, 2, "run_managers"))), None)
-    return _in_run(ModelLayer, model, argument(args, kwargs, 0, "prompts"), run, kwargs)
+    return _in_run(ModelHandle, model, argument(args, kwargs, 0, "prompts"), run, kwargs)
 
 
-def _stream(model: Any, args: Arguments, kwargs: Keywords, *, is_async: bool = False) -> ModelLayer | None:
+def _stream(model: Any, args: Arguments, kwargs: Keywords, *, is_async: bool = False) -> ModelHandle | None:
     """A model that cannot stream falls back to `invoke`, and is traced there, with its cache."""
     is_chat = hasattr(model, "_should_stream")
     if is_chat:
@@ -155,27 +155,27 @@ def _stream(model: Any, args: Arguments, kwargs: Keywords, *, is_async: bool = F
     keys = keys_of(own(model), argument(args, kwargs, 1, "config"))
     request = _request(_describe(model, kwargs), as_prompt(argument(args, kwargs, 0, "input")), kwargs, keys)
     request.stream = True
-    layer = _begin(ModelLayer, _locate(request, model, kwargs), _STRUCTURED in kwargs)
-    return cache.watch(model, layer, cache=False) if is_chat else layer
+    handle = _begin(ModelHandle, _locate(request, model, kwargs), _STRUCTURED in kwargs)
+    return cache.watch(model, handle, cache=False) if is_chat else handle
 
 
-def _stream_async(model: Any, args: Arguments, kwargs: Keywords) -> ModelLayer | None:
+def _stream_async(model: Any, args: Arguments, kwargs: Keywords) -> ModelHandle | None:
     return _stream(model, args, kwargs, is_async=True)
 
 
-def _decide(model: Any, args: Arguments, kwargs: Keywords) -> ModelLayer:
+def _decide(model: Any, args: Arguments, kwargs: Keywords) -> ModelHandle:
     about = {"ls_provider": model._provider, "ls_model_name": model.model}
     request = _request(about, argument(args, kwargs, 0, "request")["state"], {}, keys_of())
     request.operation = "classify"
-    return _begin(DecisionLayer, request, structured=True)
+    return _begin(DecisionHandle, request, structured=True)
 
 
 def _new_token(wrapped: Any, run: Any, args: Arguments, kwargs: Keywords) -> Any:
     """A call that streams within `invoke` has spent these tokens, should it never return."""
-    layer = CallLayer.current()
-    if isinstance(layer, ModelLayer) and not layer.taken and not layer.streams:
+    handle = CallHandle.current()
+    if isinstance(handle, ModelHandle) and not handle.taken and not handle.streams:
         with READING:
-            layer.yielded(getattr(kwargs.get("chunk"), "message", None) or argument(args, kwargs, 0, "token"))
+            handle.yielded(getattr(kwargs.get("chunk"), "message", None) or argument(args, kwargs, 0, "token"))
     return wrapped(*args, **kwargs)
 
 

@@ -17,7 +17,7 @@ Op = TypeVar("Op", bound=Operation)
 
 READING = contained("read an outcome", decides=True)
 
-met = Patches(())
+lazy_patches = Patches(())
 """For methods that every subclass overrides. Each class is patched when we first meet an instance of it."""
 
 

@@ -12,8 +12,8 @@ from ..._patching.patcher import Patch
 from ..._patching.wrappers import Arguments, Keywords, coroutine, function
 from ..._runtime.loops.agent import Agent
 from ..._runtime.tool_call import ToolCall
-from ..._runtime.tool_handle import ToolLayer, read_result
-from ..formats.json_values import field, items, table, text
+from ..._runtime.tool_handle import ToolHandle, read_result
+from ..formats.json_values import as_dict, field, items, text
 from .messages import asked_with
 from .observers import READING, argument, before, running
 from .run_config import keys_of, own
@@ -22,24 +22,24 @@ _PLUMBING = ("ExceptionTool", "InvalidTool")  # AgentExecutor's ways of telling 
 _UNKNOWN_TOOL = outcome.failed("unknown_tool", "tool")
 
 
-class _RunLayer(ToolLayer):
+class _RunHandle(ToolHandle):
     def returned(self, value: object) -> None:
         call_id = self.operation.call_id
         if call_id and not hasattr(value, "tool_call_id") and (isinstance(value, list) or hasattr(value, "goto")):
-            value = next((m for m in _carried(value) if field(m, "tool_call_id") == call_id), value)
+            value = next((m for m in _results_in(value) if field(m, "tool_call_id") == call_id), value)
         super().returned(value)
 
 
-def _carried(value: object) -> Iterator[object]:
+def _results_in(value: object) -> Iterator[object]:
     """A tool can return Commands, which carry its message inside, under any key of the state."""
     for result in items(value) or [value]:
         yield result
         update = getattr(result, "update", None) if hasattr(result, "goto") else None
-        for messages in table(update).values() or [update]:
+        for messages in as_dict(update).values() or [update]:
             yield from items(messages)
 
 
-class _RequestLayer(_RunLayer):
+class _RequestHandle(_RunHandle):
     """A call that the model asked for. It may never reach a tool: the name can be unknown, or middleware can answer."""
 
     known = True
@@ -57,43 +57,43 @@ class _RequestLayer(_RunLayer):
         super().end(error)
 
 
-class _ActionLayer(_RequestLayer):
+class _ActionHandle(_RequestHandle):
     def returned(self, step: Any) -> None:
         if not self.known:
             self.operation.returned_error()
         super().returned(getattr(step, "observation", step))
 
 
-def _node_request(node: Any, args: Arguments, kwargs: Keywords) -> ToolLayer:
+def _node_request(node: Any, args: Arguments, kwargs: Keywords) -> ToolHandle:
     call = argument(args, kwargs, 0, "call")
     siblings = partial(_siblings, node, argument(args, kwargs, 2, "tool_runtime"), call.get("id"))
-    layer = _RequestLayer("request", call["name"], call.get("id"), call.get("args"), siblings=siblings)
-    layer.known = call["name"] in node.tools_by_name
-    return layer
+    handle = _RequestHandle("request", call["name"], call.get("id"), call.get("args"), siblings=siblings)
+    handle.known = call["name"] in node.tools_by_name
+    return handle
 
 
 def _siblings(node: Any, runtime: Any, call_id: str | None) -> Sequence[ToolRequest]:
     key = getattr(node, "_messages_key", None) or getattr(node, "messages_key", "messages")
     if isinstance(runtime, dict):  # langgraph-prebuilt 1.0.0 passes the config, which has a reader of the state.
-        read = table(runtime.get("configurable")).get("__pregel_read")
+        read = as_dict(runtime.get("configurable")).get("__pregel_read")
         state = read([key], False) if read and key in read.args[1] else None
     else:
         state = getattr(runtime, "state", None)
     return asked_with(items(state) or field(state, key), call_id)
 
 
-def _executor_request(executor: Any, args: Arguments, kwargs: Keywords) -> ToolLayer:
+def _executor_request(executor: Any, args: Arguments, kwargs: Keywords) -> ToolHandle:
     action = argument(args, kwargs, 2, "agent_action")
-    layer = _ActionLayer("request", action.tool, text(field(action, "tool_call_id")), action.tool_input)
-    layer.known = action.tool in argument(args, kwargs, 0, "name_to_tool_map")
-    return layer
+    handle = _ActionHandle("request", action.tool, text(field(action, "tool_call_id")), action.tool_input)
+    handle.known = action.tool in argument(args, kwargs, 0, "name_to_tool_map")
+    return handle
 
 
-def _run(tool: Any, args: Arguments, kwargs: Keywords) -> ToolLayer | None:
+def _run(tool: Any, args: Arguments, kwargs: Keywords) -> ToolHandle | None:
     if type(tool).__name__ in _PLUMBING:
         return None
     arguments = argument(args, kwargs, 0, "tool_input")
-    return _RunLayer("tool", tool.name, text(kwargs.get("tool_call_id")), arguments, keys=partial(_keys, tool, kwargs))
+    return _RunHandle("tool", tool.name, text(kwargs.get("tool_call_id")), arguments, keys=partial(_keys, tool, kwargs))
 
 
 def _keys(tool: Any, kwargs: Keywords) -> dict[str, Any]:

@@ -14,24 +14,24 @@ from weakref import WeakValueDictionary
 from ..._core.outcome import Ending
 from ..._runtime.model_call import ModelCall
 from ..formats.body import Body
-from ..http.stream_state import Watch, watches
-from .request import Exchange, body_of, current
+from ..http.stream_state import StreamState, watches
+from .request import SdkRequest, body_of, current
 
-_by_key: WeakValueDictionary[str, MiddlewareExchange] = WeakValueDictionary()
+_by_key: WeakValueDictionary[str, MiddlewareRequest] = WeakValueDictionary()
 """By idempotency key, which every request that middleware makes from the first one keeps."""
 
 
-class MiddlewareExchange(Exchange):
+class MiddlewareRequest(SdkRequest):
     _split = False
     _open_ended = True  # whether a response can end with another to follow
     _latest_end: tuple[BaseException | None, Ending | None] | None = None
-    _joined: Watch | None = None
+    _joined: StreamState | None = None
 
     @staticmethod
-    def of(options: Any) -> MiddlewareExchange | None:
+    def of(options: Any) -> MiddlewareRequest | None:
         """The one that a request belongs to, wherever it is made from."""
         exchange, key = current.get(), options.idempotency_key or ""
-        if not isinstance(exchange, MiddlewareExchange):
+        if not isinstance(exchange, MiddlewareRequest):
             exchange = _by_key.get(key)
         elif key:
             _by_key[key] = exchange
@@ -41,7 +41,7 @@ class MiddlewareExchange(Exchange):
         """A request is about to be sent. True if it needs the budgets' leave."""
         call = self.operation
         if self.billed:
-            request = self.api.request(body_of(options), self.request.endpoint, self.request.stream)
+            request = self.wire_format.request(body_of(options), self.request.endpoint, self.request.stream)
             earlier, watch = call.split_off(request), self._watch
             ended = self._latest_end
             self.billed, self._split, self._watch, self._latest_end = False, True, None, None
@@ -58,7 +58,7 @@ class MiddlewareExchange(Exchange):
         fields = getattr(value, "__dict__", {}) if self.request.stream else {}
         response = fields.get("http_response") or fields.get("response")
         if response is not None and response not in watches and not response.is_closed:
-            self._joined = Watch(self, self.api, response, self._joined_ended)
+            self._joined = StreamState(self, self.wire_format, response, self._joined_ended)
 
     def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
         if self._joined and error is None:

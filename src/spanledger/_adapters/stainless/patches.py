@@ -18,10 +18,10 @@ from ..._patching.patcher import Patch
 from ..._patching.wrappers import Arguments, Keywords
 from ..._runtime import background_calls, context
 from ..._support.faults import contained
-from ..formats.base import Api
+from ..formats.base import WireFormat
 from ..http.stream_state import watches
-from .middleware import MiddlewareExchange
-from .request import Exchange, Sdk, current, receive_poll
+from .middleware import MiddlewareRequest
+from .request import Sdk, SdkRequest, current, receive_poll
 
 _POLL = re.compile(r"/responses/([^/?]+)(/cancel)?($|\?)")
 _OBSERVING, _ATTEMPTING = contained("observe a response", decides=True), contained("record an attempt")
@@ -99,24 +99,24 @@ class _Seam:
             self._observe(client, kwargs["options"], kwargs["response"], kwargs["stream"])
         return wrapped(*args, **kwargs)
 
-    def _open(self, client: Any, options: Any, stream: bool) -> Exchange | None:
-        if (api := self._route(options)) is None:
+    def _open(self, client: Any, options: Any, stream: bool) -> SdkRequest | None:
+        if (wire_format := self._route(options)) is None:
             return None
-        kind = MiddlewareExchange if self._sdk.has_middleware and getattr(client, "_middleware", None) else Exchange
-        return kind(self._sdk, api, client, options, stream)
+        kind = MiddlewareRequest if self._sdk.has_middleware and getattr(client, "_middleware", None) else SdkRequest
+        return kind(self._sdk, wire_format, client, options, stream)
 
-    def _route(self, options: Any) -> type[Api] | None:
+    def _route(self, options: Any) -> type[WireFormat] | None:
         return self._sdk.routes.get(options.url.partition("?")[0]) if options.method.lower() == "post" else None
 
-    def _exchange_for(self, args: Arguments, kwargs: Keywords) -> tuple[Exchange | None, bool]:
+    def _exchange_for(self, args: Arguments, kwargs: Keywords) -> tuple[SdkRequest | None, bool]:
         """The exchange that an HTTP request belongs to, and whether the budgets have yet to admit the request."""
         with _SPLITTING:
             options = args[0] if args else kwargs["options"]
-            if self._route(options) and (exchange := MiddlewareExchange.of(options)):
+            if self._route(options) and (exchange := MiddlewareRequest.of(options)):
                 return exchange, exchange.go_on(options)
         return None, False
 
-    def _begin(self, client: Any, args: Arguments, kwargs: Keywords) -> Exchange | None:
+    def _begin(self, client: Any, args: Arguments, kwargs: Keywords) -> SdkRequest | None:
         options, stream = args[1] if len(args) > 1 else kwargs["options"], bool(kwargs.get("stream"))
         if (exchange := self._open(client, options, stream)) is None:
             return None
@@ -124,13 +124,13 @@ class _Seam:
         if stream or self._sdk.prepare:
             with _PREPARING:
                 exchange.propagates = bool(self._sdk.prepare and self._sdk.prepare(client, options))
-                if stream and exchange.api.needs_usage_option:
+                if stream and exchange.wire_format.needs_usage_option:
                     exchange.ask_for_usage(options)
         return exchange
 
     def _observe(self, client: Any, options: Any, response: Any, stream: bool) -> None:
-        exchange = current.get() or (MiddlewareExchange.of(options) if self._sdk.has_middleware else None)
-        if isinstance(exchange, MiddlewareExchange) and not (self._route(options) and exchange.operation.open):
+        exchange = current.get() or (MiddlewareRequest.of(options) if self._sdk.has_middleware else None)
+        if isinstance(exchange, MiddlewareRequest) and not (self._route(options) and exchange.operation.open):
             exchange = None
         if not 200 <= response.status_code < 300:
             if exchange and not exchange.billed:
@@ -139,10 +139,10 @@ class _Seam:
             exchange.receive(response, stream)
         elif (poll := _POLL.match(options.url)) and (layer := background_calls.find(poll[1])):
             receive_poll(layer, self._sdk.routes["/responses"], response, stream)
-        elif context.enabled() and (api := self._route(options)):
-            self._observe_unannounced(Exchange(self._sdk, api, client, options, stream), response, stream)
+        elif context.enabled() and (wire_format := self._route(options)):
+            self._observe_unannounced(SdkRequest(self._sdk, wire_format, client, options, stream), response, stream)
 
-    def _observe_unannounced(self, extra: Exchange, response: Any, stream: bool) -> None:
+    def _observe_unannounced(self, extra: SdkRequest, response: Any, stream: bool) -> None:
         """A billed response that no budget was asked about, as when middleware sends two requests at once."""
         extra.operation.reserve(enforce=False)
         extra.operation.go_ahead()

@@ -11,18 +11,18 @@ from typing import Any
 from ..._core.facts import Endpoint, Request
 from ..._core.outcome import ABANDONED, Ending
 from ..._runtime import background_calls
-from ..._runtime.handles import CallLayer
+from ..._runtime.handles import CallHandle
 from ..._support import deferred
 from ..._support.faults import contained
-from ..formats.base import Api
+from ..formats.base import WireFormat
 from ..formats.body import Body
 from ..formats.json_values import Json
 from ..http import retry_hints
-from ..http.stream_state import Watch, headers_of
+from ..http.stream_state import StreamState, headers_of
 
 MAX_SERVERS = 256
 
-current: ContextVar[Exchange | None] = ContextVar("spanledger.exchange", default=None)
+current: ContextVar[SdkRequest | None] = ContextVar("spanledger.exchange", default=None)
 refuses_usage_option: set[tuple[str | None, str | None]] = set()
 """Each base URL and model that refused a request with our `stream_options`, and then took it without."""
 
@@ -32,7 +32,7 @@ class Sdk:
     """What differs between the clients."""
 
     package: str
-    routes: Mapping[str, type[Api]]
+    routes: Mapping[str, type[WireFormat]]
     endpoint: Callable[[Any], Endpoint]
     request_id_header: str
     prepare: Callable[[Any, Any], bool] | None = None
@@ -45,16 +45,16 @@ def body_of(options: Any) -> Json:
     return {**body, **options.extra_json} if options.extra_json else body
 
 
-class Exchange(CallLayer):
+class SdkRequest(CallHandle):
     propagates = False
     billed = False
     _usage_follows = _resent = False
-    _watch: Watch | None = None
+    _watch: StreamState | None = None
     _unasked: tuple[Any, Any, Any] | None = None  # the options and the body that the app gave, once we have added to it
 
-    def __init__(self, sdk: Sdk, api: type[Api], client: Any, options: Any, stream: bool) -> None:
-        self.sdk, self.api = sdk, api
-        super().__init__(api.request(body_of(options), sdk.endpoint(client), stream), framework=False)
+    def __init__(self, sdk: Sdk, wire_format: type[WireFormat], client: Any, options: Any, stream: bool) -> None:
+        self.sdk, self.wire_format = sdk, wire_format
+        super().__init__(wire_format.request(body_of(options), sdk.endpoint(client), stream), framework=False)
 
     @property
     def request(self) -> Request:
@@ -91,7 +91,7 @@ class Exchange(CallLayer):
         """By now the client has read any iterator that the caller gave, so the prompt is whole."""
         request = self.operation.request
         if not isinstance(request.prompt.messages, (list, str)) and self.operation.open:
-            request.prompt = self.api.request(body_of(options), request.endpoint, request.stream).prompt
+            request.prompt = self.wire_format.request(body_of(options), request.endpoint, request.stream).prompt
         self.operation.attempts.begin()
 
     def saw(self, response: Any) -> None:
@@ -112,11 +112,11 @@ class Exchange(CallLayer):
         if self._resent and len(refuses_usage_option) < MAX_SERVERS:
             refuses_usage_option.add((self.request.endpoint.url, self.request.model))
         if response.is_closed and not stream:
-            body = _whole_body(self.api, response)
+            body = _whole_body(self.wire_format, response)
         else:
             deferred.start()
             usage = {"usage_follows": self._usage_follows, "hide_usage": self._unasked is not None}
-            self._watch = Watch(self, self.api, response, self._stream_ended, **usage)
+            self._watch = StreamState(self, self.wire_format, response, self._stream_ended, **usage)
             body, call.streaming = self._watch.body, True
         call.read = body.reply
 
@@ -141,7 +141,7 @@ class Exchange(CallLayer):
     def _end_or_queue(self, error: BaseException | None, ending: Ending | None) -> None:
         """A background response runs on, whatever became of the connection."""
         read = self.operation.read
-        if self.owner and read and self.api.has_background:
+        if self.owner and read and self.wire_format.has_background:
             with contained("read usage"):
                 if (reply := read()).queued and reply.id:
                     self.operation.streaming = False
@@ -150,24 +150,24 @@ class Exchange(CallLayer):
         super().end(error, ending)
 
 
-class _Parked(CallLayer):
+class _Parked(CallHandle):
     """The call of a background response, apart from the request that began it."""
 
-    def __init__(self, exchange: Exchange) -> None:
+    def __init__(self, exchange: SdkRequest) -> None:
         self.operation, self.owner, self.context = exchange.operation, True, exchange.context
 
 
-def receive_poll(layer: CallLayer, api: type[Api], response: Any, stream: bool) -> None:
+def receive_poll(layer: CallHandle, wire_format: type[WireFormat], response: Any, stream: bool) -> None:
     finish = partial(_poll_ended, layer)
     if stream or not response.is_closed:
-        watch = Watch(layer, api, response, finish)
+        watch = StreamState(layer, wire_format, response, finish)
         if not watch.unread:
             watch.end()
     else:
-        finish(_whole_body(api, response), None, None)
+        finish(_whole_body(wire_format, response), None, None)
 
 
-def _poll_ended(layer: CallLayer, body: Body, error: BaseException | None, ending: Ending | None) -> None:
+def _poll_ended(layer: CallHandle, body: Body, error: BaseException | None, ending: Ending | None) -> None:
     reply = body.reply()
     if reply.complete:
         background_calls.forget(reply.id)
@@ -177,7 +177,7 @@ def _poll_ended(layer: CallLayer, body: Body, error: BaseException | None, endin
         background_calls.keep(reply.id, layer)
 
 
-def _whole_body(api: type[Api], response: Any) -> Body:
-    body = Body(api, headers_of(response))
+def _whole_body(wire_format: type[WireFormat], response: Any) -> Body:
+    body = Body(wire_format, headers_of(response))
     body.add(response.content)
     return body

@@ -10,8 +10,8 @@ from contextvars import ContextVar
 from opentelemetry import trace
 
 from ..._support.event_loops import current_task
-from ..context import Site
-from .matcher import Place
+from ..context import ParentContext
+from .matcher import Caller
 
 _MAX_LINEAGE = 4
 _serials = itertools.count(1)
@@ -29,11 +29,11 @@ def strand() -> tuple[int, ...]:
     return lineage
 
 
-def place_of(site: Site, lineage: tuple[int, ...] | None = None) -> Place:
+def place_of(site: ParentContext, lineage: tuple[int, ...] | None = None) -> Caller:
     parent = site.parent
     if parent is not None:
         by_framework = parent.turn is not None and parent.turn.style != "loop" and not parent.shields
-        return Place(parent.turn if by_framework else parent, None, lineage or strand())
+        return Caller(parent.turn if by_framework else parent, None, lineage or strand())
     # A sampled-out span is unknown to our processor, but its trace id serves as well.
     root: Hashable = site.above[-1] if site.above else trace.get_current_span(site.context).get_span_context().trace_id
-    return Place(None, root or None, lineage or strand())
+    return Caller(None, root or None, lineage or strand())

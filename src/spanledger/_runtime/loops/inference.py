@@ -1,4 +1,4 @@
-"""Joins calls, rounds and tools into loops, by carrying out what the `Waiting` state machine decides."""
+"""Joins calls, rounds and tools into loops, by carrying out what the `LoopMatcher` state machine decides."""
 
 from __future__ import annotations
 
@@ -14,32 +14,32 @@ from ..._support import deferred
 from ..._support.faults import drop
 from ..._support.lock import LOCK
 from .. import context
-from ..context import Node, Site
+from ..context import Node, ParentContext
 from ..model_call import ModelCall
 from ..operation import Operation
 from ..tool_call import ToolCall
 from ..turn import Turn
 from .agent import Agent
 from .caller import place_of
-from .matcher import Place, Waiting
-from .pending_round import Ask
+from .matcher import Caller, LoopMatcher
+from .pending_round import PendingRound
 
 _PAUSED = "paused reply"
 
 
-class Wait:
+class OpenLoop:
     """A turn between two of its model calls."""
 
-    def __init__(self, turn: Turn, place: Place, ask: Ask | None) -> None:
+    def __init__(self, turn: Turn, place: Caller, ask: PendingRound | None) -> None:
         self.turn, self.place, self.ask = turn, place, ask
-        holder = place.anchor if turn.inferred else turn
+        holder = place.parent_or_root if turn.inferred else turn
         self.holder = holder if isinstance(holder, Node) else None  # The wait cannot outlast this.
 
 
-waiting: Waiting[Wait] = Waiting(lambda: time.monotonic())
+waiting: LoopMatcher[OpenLoop] = LoopMatcher(lambda: time.monotonic())
 
 
-def begin_call(request: Request, caller: Site, lineage: tuple[int, ...] | None = None) -> ModelCall:
+def begin_call(request: Request, caller: ParentContext, lineage: tuple[int, ...] | None = None) -> ModelCall:
     deferred.moved_on()
     site = context.cover(caller) if caller.above else caller
     parent = site.parent
@@ -61,29 +61,29 @@ def begin_call(request: Request, caller: Site, lineage: tuple[int, ...] | None =
     return call
 
 
-def beside(site: Site, place: Place) -> Site | None:
+def beside(site: ParentContext, place: Caller) -> ParentContext | None:
     """The site under the open round, for work that a hand-written loop does between two of its calls."""
     with LOCK:
         wait = waiting.beside(place)
         if wait is None or wait.ask is None:
             return None
-        if place.anchor is not None:
+        if place.parent_or_root is not None:
             waiting.touch(wait)
     if not wait.turn.inferred and site.above[0] is not wait.ask.site.above[0]:
         return site._replace(side=True)  # The app's own span is its true parent, and is inside the turn already.
-    return wait.ask.round().inside(site.context, loose=place.anchor is None)
+    return wait.ask.round().inside(site.context, loose=place.parent_or_root is None)
 
 
 def begin_tool(
     name: str,
     call_id: str | None,
-    site: Site,
+    site: ParentContext,
     *,
     keys: Attributes | None = None,
     siblings: Callable[[], Sequence[ToolRequest]] | None = None,
     real: bool = True,
 ) -> ToolCall:
-    """`siblings` is as for `Ask.unseen`."""
+    """`siblings` is as for `PendingRound.unseen`."""
     deferred.moved_on()
     parent = site.parent
     if parent and isinstance(parent.turn, Agent) and not parent.shields:
@@ -97,7 +97,7 @@ def begin_tool(
     return ask.run(name, call_id, site, keys, real=real)
 
 
-def answer(answers: Answers, site: Site) -> None:
+def answer(answers: Answers, site: ParentContext) -> None:
     """A graph's node has answered tool calls, perhaps by running plain functions."""
     with LOCK:
         wait = waiting.answered_by(_named(answers, site.parent), place_of(site))
@@ -122,7 +122,7 @@ def close_all() -> None:
 
 
 def close(turn: Turn) -> None:
-    if isinstance(turn.wait, Wait):
+    if isinstance(turn.wait, OpenLoop):
         _give_up(turn.wait, COMPLETED)
 
 
@@ -136,7 +136,7 @@ def _named(ids: Iterable[str | None], parent: Operation | None) -> list[str]:
     return [f"{parent.home.serial} {id_}" if parent else id_ for id_ in ids if id_]
 
 
-def _resume(request: Request, answers: Answers, site: Site, place: Place) -> Wait | None:
+def _resume(request: Request, answers: Answers, site: ParentContext, place: Caller) -> OpenLoop | None:
     """Close the round that the request answers, or find the loop whose request it repeats or continues."""
     if not waiting:
         return None
@@ -165,8 +165,8 @@ def _marks_of(request: Request) -> list[str]:
 
 
 def _ask_for(
-    name: str, call_id: str | None, site: Site, siblings: Callable[[], Sequence[ToolRequest]] | None
-) -> Ask | None:
+    name: str, call_id: str | None, site: ParentContext, siblings: Callable[[], Sequence[ToolRequest]] | None
+) -> PendingRound | None:
     place, turn = place_of(site), site.parent.turn if site.parent else None
     with LOCK:
         wait = waiting.answered_by(_named([call_id], site.parent), place) if call_id else waiting.nearby(place)
@@ -175,17 +175,17 @@ def _ask_for(
             return ask
         if turn is None or place.scope is not turn or not siblings:
             return None
-        ask = Ask.unseen(turn, site, ToolRequest(call_id, name), siblings)
-        if evicted := _wait(Wait(turn, place, ask), ask.ids, side_calls=False):
+        ask = PendingRound.unseen(turn, site, ToolRequest(call_id, name), siblings)
+        if evicted := _wait(OpenLoop(turn, place, ask), ask.ids, side_calls=False):
             deferred.defer(partial(_close, evicted, COMPLETED))
         return ask
 
 
-def _after_call(turn: Turn, site: Site, place: Place, answers: Answers, call: ModelCall) -> None:
+def _after_call(turn: Turn, site: ParentContext, place: Caller, answers: Answers, call: ModelCall) -> None:
     ending, requests = call.ending or COMPLETED, call.reply.tool_requests
     forced = call.request.forces_tool
     turn.note_reply(call)
-    ask = Ask(turn, site, requests, forced=forced) if requests else None
+    ask = PendingRound(turn, site, requests, forced=forced) if requests else None
     resend = turn.inferred and (ending.outcome in ("failed", "cancelled") or ending.reason == "budget_exhausted")
     ids = [request.id for request in requests]
     if resend:
@@ -198,15 +198,15 @@ def _after_call(turn: Turn, site: Site, place: Place, answers: Answers, call: Mo
         if paused:
             ids += [_PAUSED, f"{_PAUSED} {opening}"]
         side_calls = ask is not None and turn.style == "loop" and not forced and not resend
-        if evicted := _wait(Wait(turn, place, ask), ids, opening, resend=resend or paused, side_calls=side_calls):
+        if evicted := _wait(OpenLoop(turn, place, ask), ids, opening, resend=resend or paused, side_calls=side_calls):
             _close(evicted, COMPLETED)
     elif turn.inferred:
         turn.end()
 
 
 def _wait(
-    wait: Wait, ids: list[str | None], opening: int | None = None, *, resend: bool = False, side_calls: bool
-) -> Wait | None:
+    wait: OpenLoop, ids: list[str | None], opening: int | None = None, *, resend: bool = False, side_calls: bool
+) -> OpenLoop | None:
     """Returns the wait that had to make room, for the caller to close."""
     scope = wait.place.scope
     known_as = _named(ids, scope if isinstance(scope, Operation) else None)
@@ -225,19 +225,19 @@ def _wait(
         return evicted
 
 
-def _take(wait: Wait) -> bool:
+def _take(wait: OpenLoop) -> bool:
     with LOCK:
         if wait.holder:
             wait.holder.closers.pop(wait, None)
         return waiting.remove(wait)
 
 
-def _give_up(wait: Wait, holder_ending: Ending) -> None:
+def _give_up(wait: OpenLoop, holder_ending: Ending) -> None:
     if _take(wait):
         _close(wait, holder_ending)
 
 
-def _close(wait: Wait, holder_ending: Ending) -> None:
+def _close(wait: OpenLoop, holder_ending: Ending) -> None:
     """No answer came. A forced call that nobody ran was structured output, and leaves no round."""
     turn, ask = wait.turn, wait.ask
     if ask and ask.untouched and turn.hands_over:
@@ -253,13 +253,13 @@ def _close(wait: Wait, holder_ending: Ending) -> None:
         turn.end(at=turn.active)
 
 
-def _hand_over(ask: Ask) -> None:
+def _hand_over(ask: PendingRound) -> None:
     site = ask.turn.site
     outer = site.parent.turn if site.parent else None
     if isinstance(outer, Agent):
         outer.take_over(site, ask.requests)
     elif outer and outer.style == "graph" and outer.open:
-        wait = Wait(outer, place_of(site), Ask(outer, site, ask.requests))
+        wait = OpenLoop(outer, place_of(site), PendingRound(outer, site, ask.requests))
         if evicted := _wait(wait, ask.ids, side_calls=False):
             _close(evicted, COMPLETED)
 

@@ -8,57 +8,57 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable
 from typing import Generic, NamedTuple, TypeVar
 
-MAX_WAITS = 2048
+MAX_LOOPS = 2048
 IDLE_S = 600
 
 T = TypeVar("T", bound=Hashable)
 
 
-class Place(NamedTuple):
+class Caller(NamedTuple):
     """Where a piece of work runs."""
 
     scope: Hashable | None  # the operation of ours that it is in
     root: Hashable | None  # its local root span
-    strand: tuple[int, ...]  # its thread or task, then the ones that started that
+    task_ancestry: tuple[int, ...]  # its thread or task, then the ones that started that
 
     @property
-    def anchor(self) -> Hashable | None:
+    def parent_or_root(self) -> Hashable | None:
         return self.scope if self.scope is not None else self.root
 
 
-class _Wait(NamedTuple):
-    place: Place
+class _Entry(NamedTuple):
+    caller: Caller
     keys: tuple[Hashable, ...]
     opening: Hashable  # how its conversation began
 
 
-class Waiting(Generic[T]):
+class LoopMatcher(Generic[T]):
     """Loops that wait for the answers to their tool calls, for a failed request to be sent again, or for a paused
     reply to be continued.
     """
 
-    def __init__(self, clock: Callable[[], float], *, limit: int = MAX_WAITS, idle_s: float = IDLE_S) -> None:
+    def __init__(self, clock: Callable[[], float], *, limit: int = MAX_LOOPS, idle_s: float = IDLE_S) -> None:
         self._clock, self._limit, self._idle_s = clock, limit, idle_s
-        self._waits: dict[T, _Wait] = {}
+        self._entries: dict[T, _Entry] = {}
         self._active: dict[T, float] = {}  # least recently active first
         self._index: dict[Hashable, dict[T, None]] = {}
 
     def __len__(self) -> int:
-        return len(self._waits)
+        return len(self._entries)
 
     def add(
-        self, item: T, place: Place, ids: Iterable[str], *, resend: bool, side_calls: bool, opening: Hashable = None
+        self, item: T, caller: Caller, ids: Iterable[str], *, resend: bool, side_calls: bool, opening: Hashable = None
     ) -> T | None:
         """Start waiting for `ids`. Returns the item that had to go to make room, if one did."""
         keys: list[Hashable] = [("id", id_) for id_ in dict.fromkeys(ids)]
         for topic, wanted in (("near", True), ("resend", resend), ("side", side_calls)):
             if wanted:
-                keys += [(topic, place.anchor, place.strand[0]), (topic, place.anchor, None)]
-        self._waits[item] = _Wait(place, tuple(keys), opening)
+                keys += [(topic, caller.parent_or_root, caller.task_ancestry[0]), (topic, caller.parent_or_root, None)]
+        self._entries[item] = _Entry(caller, tuple(keys), opening)
         self._active[item] = self._clock()
         for key in keys:
             self._index.setdefault(key, {})[item] = None
-        if len(self._waits) <= self._limit:
+        if len(self._entries) <= self._limit:
             return None
         oldest = next(iter(self._active))
         self.remove(oldest)
@@ -66,11 +66,11 @@ class Waiting(Generic[T]):
 
     def remove(self, item: T) -> bool:
         """False if it was not waiting, so that of two callers only one goes on to close it."""
-        wait = self._waits.pop(item, None)
-        if wait is None:
+        entry = self._entries.pop(item, None)
+        if entry is None:
             return False
         del self._active[item]
-        for key in wait.keys:
+        for key in entry.keys:
             del self._index[key][item]
             if not self._index[key]:
                 del self._index[key]
@@ -85,9 +85,11 @@ class Waiting(Generic[T]):
         return [item for item, active in self._active.items() if active <= since]
 
     def items(self) -> list[T]:
-        return list(self._waits)
+        return list(self._entries)
 
-    def answered_by(self, ids: Iterable[str], place: Place, opening: Callable[[], Hashable] = lambda: None) -> T | None:
+    def answered_by(
+        self, ids: Iterable[str], caller: Caller, opening: Callable[[], Hashable] = lambda: None
+    ) -> T | None:
         """The loop that waits for these ids.
 
         Where servers reuse ids, it is the one with the same opening in the caller's place, and of those the latest:
@@ -99,38 +101,43 @@ class Waiting(Generic[T]):
         began = opening()
 
         def likeness(item: T) -> tuple[bool, bool, bool]:
-            was = self._waits[item]
-            anchored, alike = was.place.anchor == place.anchor, began is not None and was.opening == began
-            return anchored, alike, anchored and was.place.strand[0] == place.strand[0]
+            was = self._entries[item]
+            same_parent, alike = (
+                was.caller.parent_or_root == caller.parent_or_root,
+                began is not None and was.opening == began,
+            )
+            return same_parent, alike, same_parent and was.caller.task_ancestry[0] == caller.task_ancestry[0]
 
         best = max(reversed(found), key=likeness)
-        anchored, alike, same_strand = likeness(best)
-        return best if same_strand or alike or (anchored and place.anchor is not None) else None
+        same_parent, alike, same_task = likeness(best)
+        return best if same_task or alike or (same_parent and caller.parent_or_root is not None) else None
 
-    def may_resend(self, place: Place) -> bool:
-        return self._latest("resend", place) is not None
+    def may_resend(self, caller: Caller) -> bool:
+        return self._latest("resend", caller) is not None
 
-    def resent(self, fingerprint: str, place: Place) -> T | None:
+    def resent(self, fingerprint: str, caller: Caller) -> T | None:
         """The loop whose request is being sent again, or continued. Equal prompts from elsewhere are not it."""
         for item in reversed(self._index.get(("id", fingerprint), {})):
-            was = self._waits[item].place
-            if was.anchor == place.anchor and (place.anchor is not None or was.strand[0] in place.strand):
+            was = self._entries[item].caller
+            if was.parent_or_root == caller.parent_or_root and (
+                caller.parent_or_root is not None or was.task_ancestry[0] in caller.task_ancestry
+            ):
                 return item
         return None
 
-    def beside(self, place: Place) -> T | None:
+    def beside(self, caller: Caller) -> T | None:
         """The open round that a call with no tools is a side call of."""
-        return self._latest("side", place)
+        return self._latest("side", caller)
 
-    def nearby(self, place: Place) -> T | None:
+    def nearby(self, caller: Caller) -> T | None:
         """The loop that a tool with no call id most likely runs for."""
-        return self._latest("near", place)
+        return self._latest("near", caller)
 
-    def _latest(self, topic: str, place: Place) -> T | None:
-        if not self._waits:
+    def _latest(self, topic: str, caller: Caller) -> T | None:
+        if not self._entries:
             return None
-        anchor = place.anchor
-        for strand in place.strand if anchor is None else (*place.strand, None):
-            if items := self._index.get((topic, anchor, strand)):
+        parent_or_root = caller.parent_or_root
+        for task_ancestry in caller.task_ancestry if parent_or_root is None else (*caller.task_ancestry, None):
+            if items := self._index.get((topic, parent_or_root, task_ancestry)):
                 return next(reversed(items))
         return None

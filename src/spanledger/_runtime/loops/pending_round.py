@@ -10,14 +10,16 @@ from ..._core.outcome import COMPLETED, TOOL_ERROR, Ending
 from ..._otel import names
 from ..._otel.attributes import Attributes
 from ..._support.lock import RLock
-from ..context import Site
+from ..context import ParentContext
 from ..operation import Operation
 from ..tool_call import ToolCall, ToolRound
 from ..turn import Turn
 
 
-class Ask:
-    def __init__(self, turn: Turn, site: Site, requests: Sequence[ToolRequest], *, forced: bool = False) -> None:
+class PendingRound:
+    def __init__(
+        self, turn: Turn, site: ParentContext, requests: Sequence[ToolRequest], *, forced: bool = False
+    ) -> None:
         self.turn, self.requests, self.forced = turn, requests, forced
         self._site, self._asked_at = site, time.time_ns()
         self.ids = [request.id for request in requests]
@@ -29,8 +31,8 @@ class Ask:
 
     @classmethod
     def unseen(
-        cls, turn: Turn, site: Site, request: ToolRequest, siblings: Callable[[], Sequence[ToolRequest]] | None
-    ) -> Ask:
+        cls, turn: Turn, site: ParentContext, request: ToolRequest, siblings: Callable[[], Sequence[ToolRequest]] | None
+    ) -> PendingRound:
         """For a tool whose reply we did not see, as after a pause. `siblings` gives all the calls of that reply."""
         return cls(turn, turn.inside(site.context), (siblings() if siblings else None) or [request])
 
@@ -47,11 +49,11 @@ class Ask:
         return any(round_.running for round_ in list(self._rounds.values()))
 
     @property
-    def site(self) -> Site:
+    def site(self) -> ParentContext:
         """Where the reply was received, as long as that is still open."""
         return self._site if self._site.parent and self._site.parent.open else self.turn.inside()
 
-    def round(self, site: Site | None = None, *, real: bool = False, counts: bool = True) -> ToolRound:
+    def round(self, site: ParentContext | None = None, *, real: bool = False, counts: bool = True) -> ToolRound:
         site = site or self.site
         with self._lock:
             if site.parent not in self._rounds:
@@ -74,7 +76,9 @@ class Ask:
         found = (n for n, id_ in enumerate(self.ids) if id_ == call_id)
         return min(found, key=lambda n: (requests[n].name != name, n in claimed))
 
-    def run(self, name: str, call_id: str | None, caller: Site, keys: Attributes | None, *, real: bool) -> ToolCall:
+    def run(
+        self, name: str, call_id: str | None, caller: ParentContext, keys: Attributes | None, *, real: bool
+    ) -> ToolCall:
         """The span of a call that we see run, or, if not `real`, see turned down.
 
         A second run of one request gets a number after the others.
@@ -90,7 +94,7 @@ class Ask:
         number = index + 1 if first and index is not None else None
         return ToolCall(name, call_id, round_.inside(caller.context), number=number, keys=keys)
 
-    def answer(self, answers: Answers, site: Site | None = None) -> None:
+    def answer(self, answers: Answers, site: ParentContext | None = None) -> None:
         """Infer a span for each answered request that no tool of ours ran."""
         with self._lock:
             for index, request in enumerate(self.requests):
@@ -110,7 +114,7 @@ class Ask:
         for round_ in rounds:
             round_.close()
 
-    def _infer(self, index: int, ending: Ending, site: Site | None, until: int | None) -> None:
+    def _infer(self, index: int, ending: Ending, site: ParentContext | None, until: int | None) -> None:
         if index in self._claimed:
             return
         self._claimed.add(index)
