@@ -10,7 +10,7 @@ from scripted_provider import ScriptedProvider
 from tracing import Traces
 
 import spanledger
-from spanledger._adapters.stainless import request as exchange
+from spanledger._adapters.stainless import request as sdk_request
 from spanledger._runtime import lifecycle, state
 from spanledger._support import faults
 
@@ -38,7 +38,7 @@ def swallowed_faults(caplog):
     swallowed = dict(faults.faults)
     faults.forget()
     faults._said.clear()
-    exchange.refuses_usage_option.clear()
+    sdk_request.refuses_usage_option.clear()
     assert not swallowed
     assert not [r.getMessage() for r in caplog.get_records("call") if r.name == "opentelemetry.context"]
 

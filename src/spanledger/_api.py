@@ -13,8 +13,7 @@ from uuid import UUID
 
 from opentelemetry import context as otel_context
 
-from ._budgets.reservation import WRAPPING_UP
-from ._core import outcome
+from ._core import classify, outcome
 from ._core.budget import Budget, default_name, free_name
 from ._core.errors import BudgetExhausted, UsageMissing
 from ._core.failure import EFFECTS, RECEIPT_RULE, Effects, is_receipt
@@ -22,11 +21,13 @@ from ._core.outcome import REASONS, Reason
 from ._core.report import Report
 from ._otel import names
 from ._patching.decorators import decorate
-from ._runtime import context, exception_info, lifecycle
+from ._runtime import exception_info, lifecycle
 from ._runtime import turn as turns
-from ._runtime.handles import Handle
-from ._runtime.tool_call import Receipts, ToolCall
-from ._runtime.tool_handle import ToolHandle
+from ._runtime.budgeted import WRAPPING_UP
+from ._runtime.operation import OPERATION_KEY
+from ._runtime.position import current_position
+from ._runtime.recorder import Handle, ToolHandle
+from ._runtime.tool_call import ToolCall
 from ._support import deferred, parsing
 from ._support.faults import contained, warn_once
 
@@ -91,14 +92,14 @@ class _TurnBlock:
             raise RuntimeError("this turn() is already running. Call turn() again for each `with`")
         running = self._begin()
         self._entered = running, otel_context.attach(running.context())
-        return _handle(running)
+        return _public(running)
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         assert self._entered is not None
         (running, token), self._entered = self._entered, None
         # An abandoned generator is closed from another context, where there is nothing of ours to detach.
         try:
-            if not isinstance(error, GeneratorExit) or otel_context.get_value(context.OPERATION_KEY) is running:
+            if not isinstance(error, GeneratorExit) or otel_context.get_value(OPERATION_KEY) is running:
                 otel_context.detach(token)
         finally:
             running.end(error)
@@ -111,8 +112,8 @@ class _TurnBlock:
 
     def _begin(self) -> turns.Turn:
         given = self._attributes
-        facts = {name: value if isinstance(value, _EXPORTABLE) else str(value) for name, value in given.items()}
-        return turns.Turn(self._name, context.here(), facts=facts, keys=given, budgets=self._budgets)
+        attrs = {name: value if isinstance(value, _EXPORTABLE) else str(value) for name, value in given.items()}
+        return turns.Turn(self._name, current_position(), attrs=attrs, keys=given, budgets=self._budgets)
 
 
 def turn(
@@ -144,23 +145,23 @@ def _named(budgets: Sequence[Any]) -> list[Budget]:
     return list(named.values())
 
 
-def _handle(running: turns.Turn) -> Turn:
-    if not isinstance(running.handle, Turn):
-        running.handle = Turn(running)
-    return running.handle
+def _public(running: turns.Turn) -> Turn:
+    if not isinstance(running.public, Turn):
+        running.public = Turn(running)
+    return running.public
 
 
 def current_turn() -> Turn | None:
     """The nearest turn that the caller is in."""
-    parent = context.here().parent
-    return _handle(parent.turn) if parent and parent.turn else None
+    running = turns.turn_of(current_position().parent)
+    return _public(running) if running else None
 
 
 def report_of(error: BaseException) -> Report | None:
     """The report of the outermost turn that `error`, or an exception that it was raised from, has left."""
-    for cause in outcome.causes(error):
-        if (cargo := exception_info.find(cause)) and cargo.report:
-            return cargo.report
+    for cause in classify.causes(error):
+        if (info := exception_info.find(cause)) and info.report:
+            return info.report
         if isinstance(cause, BudgetExhausted | UsageMissing):
             return cause.report
     return None
@@ -212,5 +213,7 @@ def flush(*, timeout: float = 10) -> bool:
     return False
 
 
-def _receipts() -> Receipts | None:
-    return next((node.receipts for node in context.here().above if isinstance(node, ToolCall | turns.Turn)), None)
+def _receipts() -> turns.Receipts | None:
+    return next(
+        (node.receipts for node in current_position().ancestors if isinstance(node, ToolCall | turns.Turn)), None
+    )

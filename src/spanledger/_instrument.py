@@ -13,17 +13,18 @@ from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
 from ._adapters import langchain
-from ._adapters.stainless import patches as seam
+from ._adapters.stainless import patches as stainless
 from ._adapters.stainless import sdks
 from ._config.settings import is_disabled, load
 from ._core.budget import Budget
-from ._patching.patcher import Patch, Patches
+from ._patching.patcher import Patches
 from ._patching.wrappers import Arguments, Keywords
 from ._runtime import lifecycle, state
 from ._runtime.processor import BudgetSpanProcessor
 from ._support import deferred, interrupts
 from ._support.faults import contained
 from ._support.lock import LOCK
+from ._support.targets import Target
 
 _SDK_LOGGERS = ("opentelemetry.context", "opentelemetry.sdk.trace", "opentelemetry.sdk.trace.export")
 
@@ -54,12 +55,21 @@ def _shutdown(wrapped: Any, provider: Any, args: Arguments, kwargs: Keywords) ->
     return wrapped(*args, **kwargs)
 
 
-_sdk = Patches([
-    Patch("opentelemetry.sdk.trace", "TracerProvider.get_tracer", _get_tracer),
-    Patch("opentelemetry.sdk.trace", "TracerProvider.shutdown", _shutdown),
-    Patch("opentelemetry.sdk.metrics", "MeterProvider.shutdown", _shutdown),
-    Patch("os", "_exit", lifecycle.before_hard_exit),
-])  # fmt: skip
+def _exit(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> None:
+    """The workers of Celery, RQ and multiprocessing leave by `os._exit`, which runs no exit handlers."""
+    try:
+        lifecycle.before_hard_exit()
+    finally:
+        wrapped(*args, **kwargs)
+
+
+_TRACES, _METRICS = "opentelemetry.sdk.trace", "opentelemetry.sdk.metrics"
+_sdk = Patches({
+    Target(_TRACES, "TracerProvider.get_tracer", "the app's first spans may get no totals"): _get_tracer,
+    Target(_TRACES, "TracerProvider.shutdown", "turns that are open at shutdown are lost"): _shutdown,
+    Target(_METRICS, "MeterProvider.shutdown", "turns that are open at shutdown are not counted"): _shutdown,
+    Target("os", "_exit", "forked workers export nothing"): _exit,
+})  # fmt: skip
 
 
 def _start() -> None:
@@ -87,6 +97,8 @@ def _stop() -> None:
 
 
 class _Instrumentor(BaseInstrumentor):
+    """Turns one library's patches on and off, and what all libraries share with the first and the last."""
+
     library: ClassVar[str]
     patches: ClassVar[Sequence[Patches]]
 
@@ -111,16 +123,22 @@ class _Instrumentor(BaseInstrumentor):
 
 
 class OpenAIInstrumentor(_Instrumentor):
+    """The entry point for the OpenAI client."""
+
     library = "openai"
-    patches = (Patches(seam.patches(sdks.OPENAI)),)
+    patches = (Patches(stainless.table(sdks.OPENAI)),)
 
 
 class AnthropicInstrumentor(_Instrumentor):
+    """The entry point for the Anthropic client."""
+
     library = "anthropic"
-    patches = (Patches(seam.patches(sdks.ANTHROPIC)),)
+    patches = (Patches(stainless.table(sdks.ANTHROPIC)),)
 
 
 class LangChainInstrumentor(_Instrumentor):
+    """The entry point for LangChain and LangGraph."""
+
     library = "langchain"
     patches = langchain.PATCHES
 

@@ -19,17 +19,18 @@ from spanledger._budgets.memory_store import MemoryStore
 from spanledger._budgets.redis_connection import RedisConnection
 from spanledger._budgets.redis_store import RedisStore
 from spanledger._budgets.rules import ReservationLine
+from spanledger._core.budget import Amounts
 from spanledger._runtime import state
 
 ROOMY = Budget(tokens=10_000, action="stop", per="all", name="everyone")
-ONE_CALL = (0, 0, 0, 0, 1, 0, 0)
+ONE_CALL = Amounts(model_calls=1)
 
 
 def spend_a_call(store, budget):
     """As another worker would. Returns the alerts that fell to it."""
-    claim = ReservationLine(budget, store.tally(budget, None), enforced=True)
-    store.submit(lambda: store.reserve([claim], ONE_CALL)).wait()
-    return [state for state, *_ in claim.alerts]
+    line = ReservationLine(budget, store.counter(budget, None), enforced=True)
+    store.submit(lambda: store.reserve([line], ONE_CALL)).wait()
+    return [state for state, *_ in line.alerts]
 
 
 @pytest.fixture
@@ -56,7 +57,7 @@ def test_tools_and_budgets_per_turn_cost_no_round_trip(provider, traces, redis_s
 
 def test_the_event_loop_runs_on_while_a_call_waits_for_redis(provider, traces, fragile_redis, monkeypatch, caplog):
     monkeypatch.setattr("spanledger._budgets.redis_connection.TIMEOUT_S", 30)
-    for module in ("_budgets.redis_connection", "_budgets.redis_store", "_budgets.reservation"):
+    for module in ("_budgets.redis_connection", "_budgets.redis_store", "_runtime.budgeted"):
         monkeypatch.setattr(f"spanledger.{module}.STORE_TIMEOUT_S", 60)
     provider.play(Reply(wait=fragile_redis.freeze, input=7))
     traces.instrument(budgets=[ROOMY], store_url=fragile_redis.url)
@@ -172,20 +173,20 @@ def test_quiet_writers_leave_the_hash_and_their_spend_stays_once(worker, redis_s
     for store in workers:
         spend_a_call(store, ROOMY)
     busy = workers[-1]
-    claim = ReservationLine(ROOMY, busy.tally(ROOMY, None), enforced=False)
-    until(lambda: busy.submit(lambda: busy.publish([claim])).wait() and writers() == 1)
+    line = ReservationLine(ROOMY, busy.counter(ROOMY, None), enforced=False)
+    until(lambda: busy.submit(lambda: busy.publish([line])).wait() and writers() == 1)
     for store in workers:
         spend_a_call(store, ROOMY)
     assert redis_server.used("model_calls") == 10
 
 
-def test_two_writers_of_one_tally_in_one_request_both_count(worker, redis_server):
-    store, claims = worker(), []
+def test_two_writers_of_one_counter_in_one_request_both_count(worker, redis_server):
+    store, lines = worker(), []
     for _ in range(2):
-        claims.append(ReservationLine(ROOMY, store.tally(ROOMY, None), enforced=False))
-        rules.take(claims[-1], ONE_CALL)
-        store._tables.clear()  # as when a key is evicted and comes back
-    store.submit(lambda: store.publish(claims)).wait()
+        lines.append(ReservationLine(ROOMY, store.counter(ROOMY, None), enforced=False))
+        rules.take(lines[-1], ONE_CALL)
+        store._memory._tables.clear()  # as when a key is evicted and comes back
+    store.submit(lambda: store.publish(lines)).wait()
     assert redis_server.used("model_calls") == 2
 
 
@@ -225,7 +226,7 @@ def test_a_store_that_was_replaced_leaves_no_thread(redis_server):
     until(lambda: gc.collect() >= 0 and not set(threading.enumerate()) - before)
 
 
-@pytest.mark.parametrize("method", ["tally", "submit", "reserve", "publish"])
+@pytest.mark.parametrize("method", ["counter", "submit", "reserve", "publish"])
 def test_a_broken_store_is_a_contained_fault_and_budgets_per_turn_still_hold(
     provider, client, traces, swallowed_faults, monkeypatch, caplog, method
 ):

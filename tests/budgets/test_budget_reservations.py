@@ -19,8 +19,8 @@ from spanledger._budgets import rules
 from spanledger._budgets.memory_store import MemoryStore
 from spanledger._budgets.redis_store import RedisStore
 from spanledger._budgets.rules import ReservationLine
-from spanledger._core.budget import DIMENSIONS, METERED
-from spanledger._runtime.operation import unfinished
+from spanledger._core.budget import DIMENSIONS, Amounts
+from spanledger._runtime.state import open_operations
 from spanledger._support import deferred
 
 
@@ -85,11 +85,11 @@ def test_nothing_stays_reserved_after_errors_cancellations_and_dropped_streams(p
     provider.script = lambda asked: replies[asked.question]
     everyone = Budget(tokens=2500, model_calls=1000, action="stop", per="all")
     store = limit(everyone, Budget(cost_usd=0.015, action="stop", per="tenant.id", window="day"))
-    tallies = []
+    counters = []
 
     async def one_turn(client, llm, tenant, calls):
         async with spanledger.turn(attributes={"tenant.id": tenant}, budget=Budget(tokens=600, action="stop")) as turn:
-            tallies.extend(scope.tally() for scope in turn._turn.scopes)
+            counters.extend(applied.counter(store) for applied in turn._turn.budgets)
             tasks = [
                 asyncio.create_task(way(client, llm, [{"role": "user", "content": reply}], cap))
                 for way, reply, cap, _ in calls
@@ -112,15 +112,15 @@ def test_nothing_stays_reserved_after_errors_cancellations_and_dropped_streams(p
             release.set()
 
     asyncio.run(main(model()))
-    until(lambda: (gc.collect(), deferred.drain()) and not unfinished)
+    until(lambda: (gc.collect(), deferred.drain()) and not open_operations)
     store.flush()
-    assert [tally.held for tally in tallies] == [[0] * METERED] * 24
+    assert [counter.reserved for counter in counters] == [Amounts()] * 24
     calls = traces.of("model_call")
     estimated = sum(
         (c.get("usage.estimated_input_tokens") or 0) + (c.get("usage.estimated_output_tokens") or 0) for c in calls
     )
     charged = estimated + sum(sum(call.tokens) for call in calls)
-    assert tallies[0].used[DIMENSIONS.index("tokens")] == charged > 0
+    assert counters[0].used.tokens == charged > 0
     if isinstance(store, RedisStore):
         server = request.getfixturevalue("redis_server")
         assert server.reservations() == []
@@ -144,20 +144,20 @@ def test_several_workers_on_redis_decide_as_one_process_does(redis_server, seed)
     alone, fleet = MemoryStore(), [RedisStore(redis_server.url, refuse_in_outage=False) for _ in range(3)]
     in_flight = []
     for _ in range(60):
-        amounts = tuple(chance.choice([0, chance.randint(1, 9)]) for _ in DIMENSIONS)
+        amounts = Amounts(*(chance.choice([0, chance.randint(1, 9)]) for _ in DIMENSIONS))
         if in_flight and chance.random() < 0.4:
-            stores, claims, want = in_flight.pop(chance.randrange(len(in_flight)))
-            for store, own in zip(stores, claims, strict=True):
-                rules.settle(own, (*amounts[:METERED], *want[METERED:]))
+            stores, lines, requested = in_flight.pop(chance.randrange(len(in_flight)))
+            for store, own in zip(stores, lines, strict=True):
+                rules.settle(own, amounts.metered().plus(requested.counts()))
                 store.publish(own)
         else:
             stores, asked = (alone, chance.choice(fleet)), chance.sample(budgets, chance.randint(1, 2))
             manner = {"enforced": chance.random() < 0.9, "wrapping_up": chance.random() < 0.2}
-            claims = [
-                [ReservationLine(budget, store.tally(budget, None), **manner) for budget in asked] for store in stores
+            lines = [
+                [ReservationLine(budget, store.counter(budget, None), **manner) for budget in asked] for store in stores
             ]
-            granted = [store.reserve(own, amounts) for store, own in zip(stores, claims, strict=True)]
+            granted = [store.reserve(own, amounts) for store, own in zip(stores, lines, strict=True)]
             assert granted[0] == granted[1]
-            in_flight += [(stores, claims, amounts)] * granted[0]
-        expected, found = ([(claim.denial, claim.counter.used, claim.alerts) for claim in own] for own in claims)
+            in_flight += [(stores, lines, amounts)] * granted[0]
+        expected, found = ([(line.denial, line.counter.used, line.alerts) for line in own] for own in lines)
         assert found == expected

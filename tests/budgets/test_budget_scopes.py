@@ -8,6 +8,7 @@ from scripted_provider import agent_script
 
 import spanledger
 from spanledger import Budget, BudgetExhausted
+from spanledger._budgets import memory_store
 
 ACME, ZENITH = {"tenant.id": "acme"}, {"tenant.id": "zenith"}
 
@@ -216,8 +217,14 @@ def test_new_settings_keep_what_was_spent(client, limit):
     assert [goes_through(client), goes_through(client)] == [True, False]
 
 
-def test_keys_past_the_bound_share_a_bucket_and_evict_no_live_window(client, limit, clock, caplog):
-    limit(one_call(per="tenant.id", window="day"))._max_keys = 2
+def keys_kept(store):
+    """For each budget."""
+    return [len(table.counters) for table in getattr(store, "_memory", store)._tables.values()]
+
+
+def test_keys_past_the_bound_share_a_bucket_and_evict_no_live_window(client, limit, clock, caplog, monkeypatch):
+    limit(one_call(per="tenant.id", window="day"))
+    monkeypatch.setattr(memory_store, "MAX_KEYS", 2)
     assert [goes_through(client, {"tenant.id": name}) for name in "abcdab"] == [True] * 3 + [False] * 3
     (warning,) = warnings(caplog)
     assert "over 2 keys" in warning
@@ -225,12 +232,12 @@ def test_keys_past_the_bound_share_a_bucket_and_evict_no_live_window(client, lim
     assert [goes_through(client, {"tenant.id": name}) for name in "cd"] == [True, True]
 
 
-def test_new_conversations_are_served_past_the_bound(client, limit):
+def test_new_conversations_are_served_past_the_bound(client, limit, monkeypatch):
     store = limit(one_call(per="conversation"))
-    store._max_keys = 2
+    monkeypatch.setattr(memory_store, "MAX_KEYS", 2)
     assert all(goes_through(client, conversation_id=name) for name in "abcde")
     assert not goes_through(client, conversation_id="e")
-    assert [len(table.counters) for table in store._tables.values()] == [2]
+    assert keys_kept(store) == [2]
 
 
 def test_past_windows_and_idle_keys_leave_the_process(client, limit, clock):
@@ -238,4 +245,4 @@ def test_past_windows_and_idle_keys_leave_the_process(client, limit, clock):
     for number in range(5):
         assert goes_through(client, {"tenant.id": number})
         clock.now += 3600
-    assert [len(table.counters) for table in store._tables.values()] == [1, 1]
+    assert keys_kept(store) == [1, 1]

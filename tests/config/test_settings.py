@@ -9,6 +9,7 @@ from budget_apps import goes_through, warnings
 
 import spanledger
 from spanledger import Budget
+from spanledger._budgets.rules import limits_for
 from spanledger._config.settings import CONTENT, VARIABLES, Settings, load
 from spanledger._config.values import hide_password
 
@@ -255,7 +256,7 @@ ODD += ["1979-05-27", '"\\u0000"', '"\\n"', '"٣"', "[", "]", "=", ",", ".", ":"
 def check(settings, problems):
     assert all(0 < len(problem) < 500 and problem.isprintable() for problem in problems), problems
     assert len({budget.name for budget in settings.budgets}) == len(settings.budgets)
-    assert all(0 <= limit.working <= limit.max for budget in settings.budgets for limit in budget._limits)
+    assert all(0 <= limit.soft_max <= limit.max for budget in settings.budgets for limit in limits_for(budget))
     assert all(rate.is_finite() and rate >= 0 for rates in settings.prices.values() for rate in rates.values())
     return bool(problems)
 

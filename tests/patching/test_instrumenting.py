@@ -7,7 +7,8 @@ from calling import done, drained, each_api
 from opentelemetry.instrumentation.utils import suppress_instrumentation
 
 import spanledger
-from spanledger._patching.patcher import Patch, Patches
+from spanledger._patching.patcher import Patches
+from spanledger._support.targets import Target
 
 
 def test_instrumenting_an_app_that_imports_no_client_imports_none():
@@ -73,9 +74,9 @@ def test_every_private_target_is_found(api, traces, caplog):
 
 
 def test_a_missing_target_warns_and_is_skipped(caplog):
-    patches = Patches([Patch("json", "Gone.method", print)])
+    patches = Patches({Target("json", "Gone.method", "nothing is read"): print})
     patches.apply()
-    assert "json has no Gone.method" in caplog.text
+    assert "json has no Gone.method, so nothing is read." in caplog.text
 
 
 def test_one_library_can_be_left_out(api, traces, monkeypatch):

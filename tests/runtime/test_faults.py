@@ -16,12 +16,12 @@ STEPS = {
     "read usage": "spanledger._adapters.formats.body.Body._take_in",
     "price": "spanledger._core.prices.Prices.price",
     "estimate": "spanledger._core.prompts.measure",
-    "find budgets": "spanledger._budgets.resolve.resolve",
-    "open the store": "spanledger._budgets.memory_store.MemoryStore.tally",
+    "find budgets": "spanledger._budgets.resolve.add",
+    "open the store": "spanledger._budgets.memory_store.MemoryStore.counter",
     "reserve": "spanledger._budgets.memory_store.MemoryStore.reserve",
     "settle": "spanledger._budgets.memory_store.MemoryStore.publish",
     "infer a loop": "spanledger._runtime.loops.inference._after_call",
-    "record an attempt": "spanledger._runtime.attempts.Attempts.begin",
+    "record an attempt": "spanledger._runtime.progress.Progress.attempt_started",
     "describe a call": "spanledger._otel.attributes.of_call",
     "total": "spanledger._otel.attributes.of_totals",
     "start a span": "opentelemetry.sdk.trace.Tracer.start_span",
@@ -67,7 +67,7 @@ OUTCOME_STEPS = {
     "decide a turn": "spanledger._runtime.turn.Turn._decide",
     "read a finish reason": "spanledger._core.finish_reasons.ending_of",
     "observe a response": "spanledger._adapters.stainless.request.SdkRequest.receive",
-    "end a layer": "spanledger._adapters.stainless.request.SdkRequest.end",
+    "end a handle": "spanledger._adapters.stainless.request.SdkRequest.end",
     "make an entry": "spanledger._runtime.model_call.ModelCall._make_entry",
     "add to the totals": "spanledger._runtime.model_call.ModelCall._record",
     "sum the spend": "spanledger._core.metering.spent",
@@ -92,10 +92,10 @@ def test_after_a_fault_nothing_is_completed_or_exact_by_accident_or_left_reserve
     assert (cut_short.report.outcome, raised.report.outcome) == ("incomplete", "failed")
     for turn, billed in zip((cut_short, raised), provider.bill, strict=True):
         assert not turn.report.usage.exact or turn.report.usage.input_tokens == billed.input
-    tally = state.current().store.tally(budget, None)
-    assert not any(tally.held)
+    counter = state.current().store.counter(budget, None)
+    assert not any(counter.reserved)
     if step not in ("read a request", "find budgets", "open the store", "reserve"):  # These reserve nothing.
-        assert tally.used[1] > 0
+        assert counter.used.tokens > 0
     assert swallowed_faults
     swallowed_faults.clear()
 

@@ -156,13 +156,13 @@ def test_wherever_one_lands_it_reaches_the_app_and_nothing_stays_reserved(kind, 
 
     work()
     handle(functools.partial(raise_with, kind))
-    tally = state.current().store.tally(budget, None)
+    counter = state.current().store.counter(budget, None)
     for place in itertools.count():
         if not interrupted_at(place, work):
             break
-        if any(tally.held):
+        if any(counter.reserved):
             gc.collect()  # A stream that the app never received ends when it is collected.
-        assert (tally.held, dict(context.get_current())) == ([0, 0, 0, 0], {}), PLACE
+        assert (any(counter.reserved), dict(context.get_current())) == (False, {}), PLACE
     assert place > 200
     with pytest.raises(RuntimeError, match="un-acquired"):
         LOCK.release()

@@ -12,8 +12,8 @@ from calling import Chat, Messages, Responses, drained, first
 from scripted_provider import Reply
 
 import spanledger
-from spanledger._adapters.http import stream_state
-from spanledger._runtime import context, operation
+from spanledger._adapters.http import response_stream
+from spanledger._runtime import state
 from spanledger._runtime.loops import inference
 from spanledger._support import deferred
 
@@ -127,7 +127,7 @@ async def test_each_token_counts_once_under_its_true_parent_and_nothing_is_left(
         if node.ending != "return" and node.kind != "span":
             assert span["outcome"] == {"raise": "failed", "cancel": "cancelled"}[node.ending]
     traces.check_bill(provider, estimated=sum(node.kind in ESTIMATED for node in forest.nodes.values()))
-    assert not operation.unfinished
-    assert not context._by_span_id
-    assert not inference.waiting
-    assert all(left.ended for left in stream_state.watches.values())
+    assert not state.open_operations
+    assert not state.open_spans
+    assert not inference.open_loops
+    assert all(left.ended for left in response_stream.streams.values())

@@ -17,7 +17,7 @@ from redis.retry import Retry
 
 from .._support.faults import faults, log
 from .._support.worker import start_daemon
-from .memory_store import STORE_TIMEOUT_S
+from .store import STORE_TIMEOUT_S
 
 TIMEOUT_S = 1.0
 PROBE_S = 0.25
@@ -123,7 +123,7 @@ class RedisConnection:
         while not self._closed:
             time.sleep(PROBE_S)
             try:
-                self._connect()((), {"claims": ()})
+                self._connect()((), {"lines": ()})
             except Exception:
                 continue
             self.down = False

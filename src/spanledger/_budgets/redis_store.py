@@ -1,12 +1,9 @@
-"""Tallies that a fleet shares through Redis. The tallies of the memory store serve as its last known figures."""
-
-from __future__ import annotations
+"""Budget counters that a fleet shares through Redis."""
 
 import time
 import uuid
 import weakref
 from collections.abc import Callable, Sequence
-from operator import sub
 from typing import Any, cast
 from urllib.parse import quote
 
@@ -15,13 +12,14 @@ from .._support.faults import drop
 from .._support.lock import LOCK
 from .._support.worker import BackgroundWorker, Completion
 from . import rules
-from .memory_store import STORE_TIMEOUT_S, MemoryStore
+from .memory_store import MemoryStore
 from .redis_connection import RedisConnection
 from .rules import BudgetCounter, Denial, ReservationLine, State
+from .store import STORE_TIMEOUT_S, T
 
 PREFIX = "spanledger:v1"
 LEASE_S = 30.0
-FORGET_S = 86400.0  # how long Redis keeps the line of a writer that has gone quiet; its spend stays in the total
+FORGET_S = 86400.0  # how long Redis keeps the entry of a writer that has gone quiet; its spend stays in the total
 MAX_UNSYNCED = 200_000
 MAX_QUEUE_S = 60.0
 _GRACE_S = 3600  # a key outlives its window, for calls in flight and clocks that differ
@@ -30,51 +28,48 @@ _STATES: tuple[State, ...] = ("warning", "exhausted")
 
 
 class _SharedCounter(BudgetCounter):
-    __slots__ = ("acknowledged", "acknowledged_at", "budget", "name", "others_reserved", "others_spent", "writer")
+    """This process's copy of a counter in Redis, to which it is one writer among others."""
+
+    __slots__ = ("acknowledged", "acknowledged_at", "budget", "name", "spent_elsewhere", "writer")
 
     def __init__(self, budget: Budget, key: str | None, start: int) -> None:
         super().__init__(key)
         parts = (budget.name, budget.per, budget.window, start, key)
-        self.budget = budget
         self.name = ":".join([PREFIX, *(quote(str(part or ""), safe="") for part in parts)])
-        self.writer = uuid.uuid4().hex
-        self.others_spent: Sequence[int] = NOTHING
-        self.acknowledged, self.acknowledged_at = (
-            NOTHING,
-            0,
-        )  # how much of `spent` Redis has confirmed, and when by its clock
-        self.others_reserved: Sequence[int] = NOTHING
+        self.budget, self.writer, self.spent_elsewhere = budget, uuid.uuid4().hex, NOTHING
+        self.acknowledged, self.acknowledged_at = NOTHING, 0  # how much of `spent` Redis has, and when by its clock
 
     @property
-    def spent(self) -> list[int]:
+    def spent(self) -> Amounts:
         """By this writer alone."""
-        return [*map(sub, self.used, self.others_spent)]
-
-    def reserved(self, dimension: int) -> int:
-        return self.held[dimension] + self.others_reserved[dimension] if dimension < METERED else 0
+        return self.used.minus(self.spent_elsewhere)
 
 
-class RedisStore(MemoryStore):
-    """All requests go through one thread, in order, so a call's settlement comes before the next reservation."""
+class RedisStore:
+    """The `Store` for a fleet. A memory store holds its last known figures, and decides during an outage.
 
-    def __init__(
-        self, url: str, *, refuse_in_outage: bool, lease_s: float = LEASE_S, clock: Callable[[], float] = time.time
-    ) -> None:
-        super().__init__(clock)
+    All requests go through one thread, in order, so a call's settlement comes before the next reservation.
+    """
+
+    def __init__(self, url: str, *, refuse_in_outage: bool, lease_s: float = LEASE_S) -> None:
         self._url, self._refuse_in_outage, self._lease_s = url, refuse_in_outage, lease_s
+        self.clock: Callable[[], float] = time.time
         self._start()
 
     def _start(self) -> None:
-        outage_message = "stop budgets refuse calls" if self._refuse_in_outage else "budgets go on in this process"
+        meanwhile = "stop budgets refuse calls" if self._refuse_in_outage else "budgets go on in this process"
         # The threads hold the store weakly, so that they end once `instrument()` has replaced it.
-        self._connection = RedisConnection(self._url, outage_message, _weakly(self._recover))
+        self._connection = RedisConnection(self._url, meanwhile, _weakly(self._recover))
         self._worker = BackgroundWorker(_weakly(self._catch_up), self._lease_s / 3)
         for stop in (self._connection.close, self._worker.stop):
             weakref.finalize(self, stop).atexit = False
-        self._sequence = 0
+        self._memory, self._sequence = MemoryStore(_SharedCounter), 0
         self._unsynced: dict[_SharedCounter, None] = {}  # what Redis has not heard of, or holds on a lease
 
-    def submit(self, job: Callable[[], object]) -> Completion:
+    def counter(self, budget: Budget, key: str | None) -> BudgetCounter:
+        return self._memory.counter(budget, key, self.clock())
+
+    def submit(self, job: Callable[[], T]) -> Completion[T]:
         return self._worker.submit(job)
 
     def reserve(self, lines: Sequence[ReservationLine], requested: Amounts) -> bool:
@@ -82,26 +77,22 @@ class RedisStore(MemoryStore):
             return not any(line.denial for line in lines)
         enforced = [line for line in lines if line.enforced]
         if self._refuse_in_outage and enforced:
-            enforced[0].denial = Denial(enforced[0].budget._limits[0], "outage")
+            enforced[0].denial = Denial(enforced[0].limits[0], "outage")
             return False
         for line in lines:
-            cast(_SharedCounter, line.counter).others_reserved = NOTHING  # No word of their release could arrive.
-        return super().reserve(lines, requested)
+            line.counter.reserved_elsewhere = NOTHING  # No word of their release could arrive.
+        return self._memory.reserve(lines, requested)
 
     def publish(self, lines: Sequence[ReservationLine]) -> None:
         if not self._exchange(lines, NOTHING, judge=False):
-            super().publish(lines)
+            self._memory.publish(lines)
 
     def flush(self) -> None:
         if self._worker.started:
             self._worker.submit(lambda: self._catch_up(last_chance=True)).wait(STORE_TIMEOUT_S)
 
     def after_fork(self) -> None:
-        self._tables.clear()  # The parent's spend is the parent's to report.
-        self._start()
-
-    def _new_counter(self, budget: Budget, key: str | None, start: int) -> BudgetCounter:
-        return _SharedCounter(budget, key, start)
+        self._start()  # The parent's spend is the parent's to report.
 
     def _exchange(self, lines: Sequence[ReservationLine], requested: Amounts, *, judge: bool = True) -> bool:
         """False if Redis is out."""
@@ -110,12 +101,11 @@ class RedisStore(MemoryStore):
                 self._unsynced[cast(_SharedCounter, line.counter)] = None
             else:
                 drop("unsynced_budget_keys")
+        connection = self._connection
         # A burst in a busy process queues too. Calling that an outage would lift the limits just when they matter.
-        if not self._connection.down and self._worker.delay_s > (
-            STORE_TIMEOUT_S if self._connection.slow else MAX_QUEUE_S
-        ):
-            self._connection.lose("it answers too slowly")
-        return not self._connection.down and self._round_trip(lines, requested, judge=judge, alert=True)
+        if not connection.down and self._worker.delay_s > (STORE_TIMEOUT_S if connection.slow else MAX_QUEUE_S):
+            connection.lose("it answers too slowly")
+        return not connection.down and self._round_trip(lines, requested, judge=judge, alert=True)
 
     def _round_trip(self, lines: Sequence[ReservationLine], requested: Amounts, *, judge: bool, alert: bool) -> bool:
         self._sequence += 1
@@ -126,8 +116,8 @@ class RedisStore(MemoryStore):
             "lease_ms": round(self._lease_s * 1000),
             "forget_ms": round(FORGET_S * 1000),
             "dimensions": DIMENSIONS,
-            "want": requested,
-            "claims": described,
+            "requested": requested,
+            "lines": described,
         }
         names = [cast(_SharedCounter, line.counter).name for line in lines]
         replies = self._connection.ask([key for name in names for key in (name, f"{name}:held")], request)
@@ -140,42 +130,38 @@ class RedisStore(MemoryStore):
 
     def _describe(self, line: ReservationLine, judge: bool, alert: bool) -> dict[str, Any]:
         counter = cast(_SharedCounter, line.counter)
-        limits = line.budget._limits if alert else ()
         return {
             "writer": counter.writer,
             "spent": counter.spent,
-            "held": list(counter.held),
-            "heard": counter.acknowledged,
-            "heard_at": counter.acknowledged_at,
+            "reserved": [*map(counter.reserved.of, METERED)],
+            "acknowledged": counter.acknowledged,
+            "acknowledged_at": counter.acknowledged_at,
             "ttl_s": max(1, round(counter.expires - self.clock()) + _GRACE_S),
-            "announced": list(counter.announced),
+            "alerted": list(counter.alerted),
             "enforced": judge and line.enforced,
             "wrapping_up": line.wrapping_up,
-            "limits": [{**limit._asdict(), "ceiling": line.ceiling(limit)} for limit in limits],
+            "limits": [{**limit._asdict(), "ceiling": line.ceiling(limit)} for limit in line.limits if alert],
         }
 
-    def _absorb(self, line: ReservationLine, sent: list[int], taken: Amounts | None, reply: list[Any]) -> None:
-        """`reply` names limits from 1. For a state, 0 is not due and -1 announced earlier or elsewhere."""
-        denial, used, others_reserved, acknowledged, now, *states = reply
-        counter, limits = cast(_SharedCounter, line.counter), line.budget._limits
+    def _absorb(self, line: ReservationLine, sent: Amounts, taken: Amounts | None, reply: list[Any]) -> None:
+        """`reply` numbers the limits from 1. For a state, 0 is not due and -1 alerted earlier or elsewhere."""
+        denial, *figures, now, warning, exhausted = reply
+        used, reserved_elsewhere, acknowledged = (Amounts(*figure) for figure in figures)
+        counter = cast(_SharedCounter, line.counter)
         with LOCK:
-            since = [spent - then for spent, then in zip(counter.spent, sent, strict=True)]  # settled in the meantime
+            settled_meanwhile = counter.spent.minus(sent)
             if taken is not None:
                 rules.take(line, taken)
-            counter.used = [total + late for total, late in zip(used, since, strict=True)]
-            counter.others_spent = [*map(sub, used, acknowledged)]
-            counter.others_reserved, counter.acknowledged, counter.acknowledged_at = (
-                others_reserved,
-                tuple(acknowledged),
-                now,
-            )
-            line.denial = Denial(limits[denial[0] - 1], denial[1]) if denial else None
-            for state, standing in zip(_STATES, states, strict=True):
+            counter.used, counter.spent_elsewhere = used.plus(settled_meanwhile), used.minus(acknowledged)
+            counter.reserved_elsewhere = reserved_elsewhere
+            counter.acknowledged, counter.acknowledged_at = acknowledged, now
+            line.denial = Denial(line.limits[denial[0] - 1], denial[1]) if denial else None
+            for state, standing in zip(_STATES, (warning, exhausted), strict=True):
                 if standing > 0:
-                    line.announce(state, limits[standing - 1])
+                    line.alert_once(state, line.limits[standing - 1])
                 elif standing < 0:
-                    counter.announced.add(state)
-            if not any(counter.held):
+                    counter.alerted.add(state)
+            if not any(counter.reserved):
                 self._unsynced.pop(counter, None)
 
     def _recover(self) -> None:

@@ -1,165 +1,123 @@
-"""One operation's reservation on its budgets: asked for before it begins, and settled however it ends."""
+"""Room on budgets: asked for before some work begins, and settled however it ends."""
 
-from __future__ import annotations
+from collections.abc import Callable, Sequence
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
-
-from opentelemetry import context as otel_context
-
-from .._core.budget import METERED, NOTHING, Amounts, shown
-from .._core.errors import BudgetExhausted
-from .._core.outcome import amount, of_refusal, used_of
-from .._core.report import BudgetUse
-from .._support.event_loops import current_task
+from .._core.budget import NOTHING, TOOLS, Amounts
 from .._support.lock import LOCK
 from .._support.worker import Completion
 from . import rules
-from .memory_store import STORE_TIMEOUT_S
-from .resolve import USING_STORE, AppliedBudget
-from .rules import Denial, ReservationLine
-
-if TYPE_CHECKING:
-    from .._runtime.operation import Operation
-
-WRAPPING_UP = otel_context.create_key("spanledger.wrapping_up")
-
-
-class Refusal(NamedTuple):
-    use: BudgetUse
-    denial: Denial
-    until: float | None  # the end of the budget's window
-    expected: int  # what the first refused call was expected to use of the limit
-
-    def error(self) -> BudgetExhausted:
-        use = self.use
-        why = {
-            "spent": "has no room for it",
-            "reserved": "has the rest reserved for calls in flight",
-            "outage": "cannot reach its store",
-        }[self.denial.cause]
-        message = (
-            f"refused: budget {use.name!r} {why} ({use.dimension}: used {used_of(use.used, use.max, use.dimension)})"
-        )
-        if self.denial.cause == "spent" and use.left and self.expected and self.denial.limit.dimension < METERED:
-            # Without this, a refusal with nothing used yet looks like a mistake.
-            need = amount(shown(self.denial.limit.dimension, self.expected), use.dimension)
-            message += f". A call needed {need}, by its prompt and its output cap"
-        return BudgetExhausted(
-            message, budget=use.name, per=use.per, key=use.key, dimension=use.dimension, used=use.used, max=use.max
-        )
+from .resolve import AppliedBudget
+from .rules import ReservationLine
+from .store import USING_STORE, Store
+from .verdict import Refusal, Verdict
 
 
 class Reservation:
-    """Budgets per turn answer at once. The store's may answer later: then `ready` says when.
+    """The room that one call, tool or round has on all its budgets.
 
-    An operation keeps its hold before it calls `reserve`, so that it can settle whatever an interrupt has left.
+    Keep it before calling `reserve`, so that whatever an interrupt has left can be settled.
     """
 
-    ready: Completion | None = None
     refusal: Refusal | None = None
     _spent: Amounts | None = None
 
-    def __init__(self, operation: Operation, requested: Amounts) -> None:
-        self._operation, self.requested, self._store = operation, requested, operation.runtime.store
-        self._claims: dict[ReservationLine, AppliedBudget] = {}
-        self._local: list[ReservationLine] = []
+    def __init__(self, budgets: Sequence[AppliedBudget], store: Store, requested: Amounts) -> None:
+        self._budgets, self._store, self.requested = budgets, store, requested
+        self._lines: dict[ReservationLine, AppliedBudget] = {}
+        self._local: list[ReservationLine] = []  # of budgets per turn, which answer at once
         self._shared: list[ReservationLine] = []
 
-    def reserve(self, scopes: Sequence[AppliedBudget], *, enforce: bool) -> None:
-        operation, requested = self._operation, self.requested
-        wrapping_up = bool(operation.site.context.get(WRAPPING_UP))
-        if enforce and not wrapping_up and self._refused_before():
-            return
-        for scope in scopes:
-            enforced = enforce and scope.enforced and scope.budget.action == "stop"
-            with USING_STORE:
-                counter = scope.tally()
-                if all(line.counter is not counter for line in self._claims):  # Two keys can share the overflow.
-                    self._claims[ReservationLine(scope.budget, counter, enforced=enforced, wrapping_up=wrapping_up)] = (
-                        scope
-                    )
-        self._local = [line for line, scope in self._claims.items() if scope.own_tally]
-        self._shared = [line for line, scope in self._claims.items() if not scope.own_tally]
+    def reserve(self, *, enforce: bool, wrapping_up: bool) -> Verdict:
+        lifted: list[int] = []
+        if enforce and not wrapping_up and (refusal := self._earlier_refusal(lifted)):
+            self.refusal = refusal
+            return Verdict([refusal], exhausted=refusal.denial.cause == "spent", lifted=lifted)
+        for_tools = self.requested.tool_calls or self.requested.tool_rounds
+        for applied in self._budgets:
+            if not for_tools or applied.limits_any(*TOOLS):  # This spares the store a round trip.
+                enforced = enforce and applied.enforced and applied.budget.action == "stop"
+                with USING_STORE:
+                    self._add_line(applied, enforced, wrapping_up)
         with LOCK:
-            granted = rules.reserve(self._local, requested)
-        if granted and self._shared:
-            with USING_STORE:
-                self.ready = self._store.submit(self._reserve_shared)
-                return
-        self._conclude()
+            granted = rules.reserve(self._local, self.requested)
+        if granted and self._shared and (pending := self._submit(self._reserve_shared)):
+            return Verdict(lifted=lifted, pending=pending)
+        return self._verdict(self._refusals())._replace(lifted=lifted)
 
-    def settle(self, spent: Amounts) -> None:
+    def settle(self, spent: Amounts) -> Verdict:
         self._spent = spent
-        if self._settle() and (published := self._store.submit(self._publish)) and current_task() is None:
-            published.wait(STORE_TIMEOUT_S)  # Not for ever: a signal handler may be here with the lock held.
+        unpublished, verdict = self._settle_lines(), self._verdict()
+        return verdict._replace(pending=self._submit(self._publish)) if unpublished else verdict
 
-    def _refused_before(self) -> bool:
-        for scope in self._operation.scopes:
-            refusal = scope.owner.refusals.get(scope.identity) if scope.enforced else None
-            # An inferred turn has no end that the app controls, so there a refusal lasts only for its window.
-            if refusal and scope.owner.inferred and refusal.until and refusal.until <= self._store.clock():
-                scope.owner.forgive(scope.identity)
+    def _earlier_refusal(self, lifted: list[int]) -> Refusal | None:
+        for applied in self._budgets:
+            owner = applied.owner
+            refusal = owner.refusals.get(applied.identity) if owner.refusals and applied.enforced else None
+            if refusal and owner.inferred and refusal.until and refusal.until <= self._store.clock():
+                owner.refusals.pop(applied.identity, None)
+                lifted += [] if owner.refusals else [owner.depth]
             elif refusal and not rules.is_free(refusal.denial.limit, self.requested):
-                self._refuse(scope, refusal)
-                return True
-        return False
+                return refusal
+        return None
 
-    def _reserve_shared(self) -> None:
+    def _add_line(self, applied: AppliedBudget, enforced: bool, wrapping_up: bool) -> None:
+        counter = applied.counter(self._store)
+        if all(line.counter is not counter for line in self._lines):  # Two keys can share the overflow.
+            line = ReservationLine(applied.budget, counter, enforced=enforced, wrapping_up=wrapping_up)
+            self._lines[line] = applied
+            (self._local if applied.own_counter else self._shared).append(line)
+
+    def _submit(self, job: Callable[[], Verdict]) -> Completion[Verdict] | None:
+        with USING_STORE:
+            return self._store.submit(job)
+        return None
+
+    def _reserve_shared(self) -> Verdict:
         with USING_STORE:
             if not self._store.reserve(self._shared, self.requested):
                 with LOCK:
                     rules.settle(self._local, NOTHING)
-        self._conclude()
-        if self._settle():  # Its caller did not wait for the store, and has ended.
-            self._publish()
+        refusals = self._refusals()
+        # Its caller may have ended without waiting for the store.
+        return self._publish(refusals) if self._settle_lines() else self._verdict(refusals)
 
-    def _conclude(self) -> None:
-        for line, scope in self._claims.items():
-            if line.denial:
-                if scope.own_tally and line.denial.cause == "reserved":
-                    line.denial = line.denial._replace(cause="spent")  # The reservations are the turn's own.
-                limit, cause = line.denial
-                window_end = line.counter.expires if scope.budget.window else None
-                until = window_end if cause == "spent" else self._store.clock()
-                use = scope.use(limit, line.counter.used[limit.dimension])
-                self._refuse(scope, Refusal(use, line.denial, until, self.requested[limit.dimension]))
-        with LOCK:
-            rules.review(self._local)
-        self._note_passed()
-        self._alert(list(self._claims))
-
-    def _refuse(self, scope: AppliedBudget, refusal: Refusal) -> None:
-        self.refusal = self.refusal or refusal
-        scope.owner.refusals.setdefault(scope.identity, refusal)
-        self._operation.stop_turns(of_refusal(refusal.error()), scope.owner)
-        if refusal.denial.cause == "spent":
-            self._operation.exhaust()
-
-    def _settle(self) -> bool:
+    def _settle_lines(self) -> bool:
         """True if the store has yet to hear of it."""
         with LOCK:
-            taken = [line for line in self._claims if line.taken is not None]
-            if self._spent is None or not taken:
+            if self._spent is None:
                 return False
-            rules.settle(taken, self._spent)
-            rules.review(self._local)
-        self._note_passed()
-        self._alert(self._local)
-        return any(line in self._shared for line in taken)
+            unpublished = any(line.taken is not None for line in self._shared)
+            rules.settle([*self._lines], self._spent)
+            return unpublished
 
-    def _publish(self) -> None:
+    def _publish(self, refusals: Sequence[Refusal] = ()) -> Verdict:
         with USING_STORE:
             self._store.publish(self._shared)
-        self._note_passed()
-        self._alert(self._shared)
+        return self._verdict(refusals)
 
-    def _note_passed(self) -> None:
-        if any(c.counter.used[limit.dimension] > limit.max for c in self._claims for limit in c.budget._limits):
-            self._operation.exhaust()
+    def _refusals(self) -> list[Refusal]:
+        """Each is also left with its budget's owner, where it refuses later work."""
+        refusals = []
+        for line, applied in self._lines.items():
+            if line.denial:
+                if applied.own_counter and line.denial.cause == "reserved":
+                    line.denial = line.denial._replace(cause="spent")  # The reservations are the turn's own.
+                limit, cause = line.denial
+                window_end = line.counter.expires if applied.budget.window else None
+                until = window_end if cause == "spent" else self._store.clock()
+                used, expected = line.counter.used.of(limit.dimension), self.requested.of(limit.dimension)
+                refusal = Refusal(applied.use(limit, used), line.denial, applied.owner.depth, until, expected)
+                refusals.append(refusal)
+                applied.owner.refusals.setdefault(applied.identity, refusal)
+                self.refusal = self.refusal or refusal
+        return refusals
 
-    def _alert(self, lines: Sequence[ReservationLine]) -> None:
-        for line in lines:
-            while line.alerts:
-                state, limit, used = line.alerts.pop(0)
-                self._operation.alert(state, self._claims[line].use(limit, used))
+    def _verdict(self, refusals: Sequence[Refusal] = ()) -> Verdict:
+        alerts = []
+        with LOCK:
+            rules.review(self._local)
+            for line, applied in self._lines.items():
+                alerts += [(state, applied.use(limit, used)) for state, limit, used in line.alerts]
+                line.alerts.clear()
+        no_room = any(refusal.denial.cause == "spent" for refusal in refusals)
+        return Verdict(refusals, alerts, no_room or any(line.passed() for line in self._lines))

@@ -1,62 +1,68 @@
 """The arithmetic of budgets: who may go ahead, and which alerts are due. `rules.lua` has the same rules."""
 
-from __future__ import annotations
-
+import math
 from collections.abc import Sequence
-from operator import add, sub
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from .._core.budget import COST, METERED, NOTHING, TOKENS, Amounts, Budget, Limit
+from .._core.budget import DIMENSIONS, NANO, NOTHING, TOOLS, Amounts, Budget, Limit
 
 State = Literal["warning", "exhausted"]
+
+
+@lru_cache(maxsize=1024)
+def limits_for(budget: Budget) -> tuple[Limit, ...]:
+    """The limits in force. Nothing else reads them from a budget."""
+    limits = []
+    for dimension in DIMENSIONS:
+        if (value := getattr(budget, dimension)) is not None:
+            most = round(value * NANO) if dimension == "cost_usd" else value
+            kept = 0 if dimension in TOOLS else _part(most, budget.keep_back)
+            limits.append(Limit(dimension, most, max(1, _part(most, budget.warn_at)), most - kept))
+    return tuple(limits)
 
 
 class BudgetCounter:
     """What one budget has used and reserved, for one key in one window."""
 
-    __slots__ = ("announced", "expires", "held", "key", "used")
+    __slots__ = ("alerted", "expires", "key", "reserved", "reserved_elsewhere", "used")
 
-    def __init__(self, key: str | None = None, expires: float = 0) -> None:
-        self.key = key
-        self.expires = expires
-        self.used = list(NOTHING)
-        self.held = [0] * METERED
-        self.announced: set[State] = set()
-
-    def reserved(self, dimension: int) -> int:
-        return self.held[dimension] if dimension < METERED else 0
+    def __init__(self, key: str | None = None) -> None:
+        self.key, self.expires = key, 0.0
+        self.used = self.reserved = self.reserved_elsewhere = NOTHING  # elsewhere: by other processes
+        self.alerted: set[State] = set()
 
 
 class Denial(NamedTuple):
+    """The limit that has no room for a request, and why."""
+
     limit: Limit
     cause: Literal["spent", "reserved", "outage"]
 
 
 class ReservationLine:
-    """One operation's dealings with one tally. Stores write their answers into it."""
-
-    __slots__ = ("alerts", "budget", "counter", "denial", "enforced", "taken", "wrapping_up")
+    """One budget's part of a reservation. Stores write their answers into it."""
 
     def __init__(self, budget: Budget, counter: BudgetCounter, *, enforced: bool, wrapping_up: bool = False) -> None:
-        self.budget = budget
-        self.counter = counter
-        self.enforced = enforced
-        self.wrapping_up = wrapping_up
+        self.limits, self.counter, self.enforced, self.wrapping_up = limits_for(budget), counter, enforced, wrapping_up
         self.taken: Amounts | None = None  # until it is settled
         self.denial: Denial | None = None
         self.alerts: list[tuple[State, Limit, int]] = []
 
     def ceiling(self, limit: Limit) -> int:
-        return limit.max if self.wrapping_up else limit.working
+        return limit.max if self.wrapping_up else limit.soft_max
 
-    def announce(self, state: State, limit: Limit) -> None:
-        if state not in self.counter.announced:
-            self.counter.announced.add(state)
-            self.alerts.append((state, limit, self.counter.used[limit.dimension]))
+    def passed(self) -> Limit | None:
+        return next((limit for limit in self.limits if self.counter.used.of(limit.dimension) > limit.max), None)
+
+    def alert_once(self, state: State, limit: Limit) -> None:
+        if state not in self.counter.alerted:
+            self.counter.alerted.add(state)
+            self.alerts.append((state, limit, self.counter.used.of(limit.dimension)))
 
 
 def reserve(lines: Sequence[ReservationLine], requested: Amounts) -> bool:
-    """Take `requested` from every tally or from none. Counts are spent at once; the rest is held until `settle`."""
+    """Take `requested` from every counter or from none. Counts are used at once; the rest is reserved."""
     for line in lines:
         line.denial = _judge(line, requested) if line.enforced else None
     if any(line.denial for line in lines):
@@ -66,15 +72,14 @@ def reserve(lines: Sequence[ReservationLine], requested: Amounts) -> bool:
     return True
 
 
-# These two change a tally and its claim in one assignment, which no interrupt can split. So whatever was taken can be
+# These two change a counter and its line in one assignment, which no interrupt can split. So whatever was taken can be
 # settled afterwards, and settling again does no harm.
 
 
 def take(line: ReservationLine, requested: Amounts) -> None:
     counter = line.counter
-    held = [*map(add, counter.held, requested)]
-    used = [*counter.used[:METERED], *map(add, counter.used[METERED:], requested[METERED:])]
-    counter.held, counter.used, line.taken = held, used, requested
+    reserved, used = counter.reserved.plus(requested.metered()), counter.used.plus(requested.counts())
+    counter.reserved, counter.used, line.taken = reserved, used, requested
 
 
 def settle(lines: Sequence[ReservationLine], spent: Amounts) -> None:
@@ -82,38 +87,40 @@ def settle(lines: Sequence[ReservationLine], spent: Amounts) -> None:
     for line in lines:
         if (taken := line.taken) is not None:
             counter = line.counter
-            held = [*map(sub, counter.held, taken)]
-            used = [*map(add, counter.used, (*spent[:METERED], *map(sub, spent[METERED:], taken[METERED:])))]
-            counter.held, counter.used, line.taken = held, used, None
+            reserved, used = counter.reserved.minus(taken.metered()), counter.used.plus(spent).minus(taken.counts())
+            counter.reserved, counter.used, line.taken = reserved, used, None
 
 
 def review(lines: Sequence[ReservationLine]) -> None:
-    """Add the alerts that the tallies have come to, each once."""
+    """Add the alerts that the counters have come to."""
     for line in lines:
-        used = line.counter.used
-        for limit in line.budget._limits:
-            if used[limit.dimension] >= limit.warn:
-                line.announce("warning", limit)
-        for limit in line.budget._limits:
-            if used[limit.dimension] > limit.max:
-                line.announce("exhausted", limit)
-        if line.denial and line.denial.cause == "spent":
-            line.announce("exhausted", line.denial.limit)
+        for limit in line.limits:
+            if line.counter.used.of(limit.dimension) >= limit.warn:
+                line.alert_once("warning", limit)
+        if passed := line.passed():
+            line.alert_once("exhausted", passed)
+        elif line.denial and line.denial.cause == "spent":
+            line.alert_once("exhausted", line.denial.limit)
 
 
 def is_free(limit: Limit, requested: Amounts) -> bool:
     """Whether this is a limit on cost, and the call is to a model whose tokens cost nothing."""
-    return limit.dimension == COST and not requested[COST] and requested[TOKENS] > 0
+    return limit.dimension == "cost_usd" and not requested.cost_usd and requested.tokens > 0
 
 
 def _judge(line: ReservationLine, requested: Amounts) -> Denial | None:
-    blocked = None
-    for limit in line.budget._limits:
-        used, wanted = line.counter.used[limit.dimension], requested[limit.dimension]
+    counter, blocked = line.counter, None
+    for limit in line.limits:
+        used, wanted = counter.used.of(limit.dimension), requested.of(limit.dimension)
         # A last summary is still allowed after the tools have run over their own limit.
         passed = used > limit.max and (wanted or not line.wrapping_up) and not is_free(limit, requested)
         if passed or (wanted and used + wanted > line.ceiling(limit)):
             return Denial(limit, "spent")
-        if wanted and used + line.counter.reserved(limit.dimension) + wanted > line.ceiling(limit):
+        reserved = counter.reserved.of(limit.dimension) + counter.reserved_elsewhere.of(limit.dimension)
+        if wanted and used + reserved + wanted > line.ceiling(limit):
             blocked = blocked or Denial(limit, "reserved")
     return blocked
+
+
+def _part(whole: int, share: float) -> int:
+    return math.ceil(round(whole * share, 6))

@@ -4,20 +4,15 @@ from __future__ import annotations
 
 import calendar
 import itertools
-import math
 import re
 import time
 from collections.abc import Container
 from dataclasses import dataclass
-from functools import cached_property
+from operator import add, sub
 from typing import Literal, NamedTuple
 
 from .._support import parsing
 
-# Amounts are vectors in this order. The first four are estimated before a call; the rest are counts.
-DIMENSIONS = ("cost_usd", "tokens", "input_tokens", "output_tokens", "model_calls", "tool_calls", "tool_rounds")
-COST, TOKENS, MODEL_CALLS, TOOL_CALLS, TOOL_ROUNDS = 0, 1, 4, 5, 6
-METERED = 4
 NANO = 10**9
 """Budgets count money in nanodollars, which Redis's scripts hold exactly up to nine million dollars."""
 
@@ -29,15 +24,47 @@ _PREFIXES = ("baggage", "attribute")
 _MAX_NAME = 200
 _MAX_STEM = 180  # leaves room in a name for a window and a number
 
-Amounts = tuple[int, ...]
-NOTHING: Amounts = (0,) * len(DIMENSIONS)
+
+class Amounts(NamedTuple):
+    """A figure for each dimension that a budget can limit. Redis stores them in this order."""
+
+    cost_usd: int = 0  # in nanodollars
+    tokens: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    model_calls: int = 0
+    tool_calls: int = 0
+    tool_rounds: int = 0
+
+    def of(self, dimension: str) -> int:
+        return int(getattr(self, dimension))
+
+    def plus(self, other: Amounts) -> Amounts:
+        return Amounts(*map(add, self, other))
+
+    def minus(self, other: Amounts) -> Amounts:
+        return Amounts(*map(sub, self, other))
+
+    def metered(self) -> Amounts:
+        """The part that is only an estimate until the call has ended."""
+        return Amounts(self.cost_usd, self.tokens, self.input_tokens, self.output_tokens)
+
+    def counts(self) -> Amounts:
+        return Amounts(model_calls=self.model_calls, tool_calls=self.tool_calls, tool_rounds=self.tool_rounds)
+
+
+NOTHING, DIMENSIONS = Amounts(), Amounts._fields
+METERED = ("cost_usd", "tokens", "input_tokens", "output_tokens")
+TOOLS = ("tool_calls", "tool_rounds")
 
 
 class Limit(NamedTuple):
-    dimension: int
+    """A budget's limit on one dimension, in the unit of `Amounts`. A budget that version 1 pickled names this class."""
+
+    dimension: str
     max: int
     warn: int
-    working: int  # `max`, less what is kept back for wrapping up
+    soft_max: int  # `max`, less what is kept back for wrapping up
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,20 +105,10 @@ class Budget:
         if self.window and self.per == "turn":
             raise ValueError('a budget per turn has no window. Set per = "all" or a key, or leave window out')
 
-    @cached_property
-    def _limits(self) -> tuple[Limit, ...]:
-        limits = []
-        for dimension, name in enumerate(DIMENSIONS):
-            if (value := getattr(self, name)) is not None:
-                most = round(value * NANO) if dimension == COST else value
-                kept = _part(most, self.keep_back) if dimension <= MODEL_CALLS else 0
-                limits.append(Limit(dimension, most, max(1, _part(most, self.warn_at)), most - kept))
-        return tuple(limits)
 
-
-def shown(dimension: int, amount: int) -> float:
+def shown(dimension: str, amount: int) -> float:
     """An amount in the unit in which its limit was given."""
-    return amount / NANO if dimension == COST else amount
+    return amount / NANO if dimension == "cost_usd" else amount
 
 
 def default_name(budget: Budget) -> str:
@@ -112,10 +129,6 @@ def window_of(window: str, now: float) -> tuple[int, int]:
     year, month = time.gmtime(now)[:2]
     start = calendar.timegm((year, month, 1, 0, 0, 0))
     return start, start + calendar.monthrange(year, month)[1] * 86400
-
-
-def _part(whole: int, share: float) -> int:
-    return math.ceil(round(whole * share, 6))
 
 
 def _limit(name: str, value: object) -> float:

@@ -1,11 +1,8 @@
 """The two exceptions that spanledger can raise on the call path. Both are opt-in."""
 
-from __future__ import annotations
+from typing import Any
 
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from .report import Report
+from .report import Report
 
 
 # RuntimeError, because LangGraph's RetryPolicy does not retry one.

@@ -10,6 +10,7 @@ PICO = 10**12
 """Money is a whole number of picodollars, which holds any per-token rate exactly."""
 
 EMBEDDINGS = "embeddings"
+CONVERSATION = "gen_ai.conversation.id"  # both an attribute and a key that budgets are counted per
 
 
 @dataclass(slots=True)

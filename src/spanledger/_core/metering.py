@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 
-from .._budgets.resolve import AppliedBudget
 from .._support.faults import contained, warn_once
 from . import estimate, prompts
-from .budget import COST, NANO, Amounts
+from .budget import NANO, Amounts
 from .estimate import Estimator
 from .facts import EMBEDDINGS, PICO, Reply, Request, Usage
 from .ledger import Charge, Entry
@@ -19,6 +17,8 @@ _PRICING, _ESTIMATING = contained("price a call"), contained("estimate usage")
 
 
 class Meter:
+    """Turns one request, and later its reply, into amounts and charges."""
+
     def __init__(self, request: Request, prices: Prices, estimator: Estimator | None) -> None:
         self._request, self._prices, self._estimator = request, prices, estimator
         self._sizes: prompts.Measure | None = None  # Measuring walks the history, so it waits until it is needed.
@@ -34,7 +34,8 @@ class Meter:
         output = 0 if self._request.operation == EMBEDDINGS else max(1, self._memory.output_tokens(self._request))
         usage = Usage(self._input_tokens(), output)
         _, _, cost, exact = self._charge(usage, Reply(tier=self._request.tier))
-        return (max(-(-(cost or 0) * NANO // PICO), int(not exact)), usage.input + output, usage.input, output)
+        nano = max(-(-(cost or 0) * NANO // PICO), int(not exact))
+        return Amounts(cost_usd=nano, tokens=usage.input + output, input_tokens=usage.input, output_tokens=output)
 
     def reported(self, reply: Reply) -> list[Charge]:
         if self._sizes is not None and self._estimator is not None:
@@ -81,16 +82,16 @@ def _as_stated(charges: list[Charge], reply: Reply) -> list[Charge]:
     return [*others, last._replace(cost=reply.stated_cost)]
 
 
-def spent(entry: Entry, scopes: Sequence[AppliedBudget]) -> Amounts:
+def spent(entry: Entry, cost_is_limited: bool) -> Amounts:
     cost = input_tokens = output_tokens = 0
     for charge in entry.charges:
         input_tokens += charge.usage.input
         output_tokens += charge.usage.output
         cost += charge.cost or 0
-        if not charge.exact and any(scope.budget._limits[0].dimension == COST for scope in scopes):
+        if cost_is_limited and not charge.exact:
             _warn_of_price(charge)
     nano = (cost * NANO + PICO // 2) // PICO
-    return (nano, input_tokens + output_tokens, input_tokens, output_tokens, int(entry.counted), 0, 0)
+    return Amounts(nano, input_tokens + output_tokens, input_tokens, output_tokens, model_calls=int(entry.counted))
 
 
 def _warn_of_price(charge: Charge) -> None:

@@ -4,11 +4,12 @@ gRPC, as of 1.86, skips its preparations for a fork while a call is under way. T
 export, and take the app's work with it.
 """
 
-import os
 import threading
 import time
 from collections.abc import Callable
 from typing import Any
+
+from .._runtime.lifecycle import on_fork
 
 WAIT_S = 2
 
@@ -19,8 +20,7 @@ class ForkGate:
     def __init__(self, export: Callable[..., Any]) -> None:
         self._export, self._began = export, 0.0
         self._lock, self._forking = threading.Lock(), threading.local()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(before=self._close, after_in_parent=self._open, after_in_child=self._open)
+        on_fork(before=self._close, after_in_parent=self._open, after_in_child=self._open)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self._began = time.monotonic()

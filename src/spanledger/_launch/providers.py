@@ -15,10 +15,10 @@ from opentelemetry.sdk.resources import PROCESS_PID, SERVICE_INSTANCE_ID, OTELRe
 from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-from .._patching.patcher import Patch
 from .._patching.wrappers import Arguments, Keywords
 from .._runtime import lifecycle
 from .._support.faults import contained, run_contained
+from .._support.targets import Target
 from .fork_gate import ForkGate
 from .otlp_env import Destination
 from .scrubbing import ScrubbingProcessor
@@ -32,7 +32,7 @@ _skipping_fork_hooks = contextvars.ContextVar("spanledger.skipping_fork_hooks", 
 
 
 class Providers:
-    """A forked child makes new ones, as its parent's hold the parent's sums, connections and locks."""
+    """This process's providers. A forked child makes new ones, as its parent's hold sums and locks."""
 
     def __init__(self, files: SpanProcessor, destinations: dict[str, Destination], detected: Resource) -> None:
         """`detected` is given, as detection uses a thread pool, which stops working once the main thread has ended."""
@@ -150,7 +150,8 @@ def _register_at_fork(wrapped: Any, _: object, args: Arguments, kwargs: Keywords
         wrapped(*args, **kwargs)
 
 
-PATCHES = [Patch("os", "register_at_fork", _register_at_fork, optional=True)]  # Windows has no fork.
+_AT_FORK = Target("os", "register_at_fork", "a forked child restarts its parent's exporters")
+PATCHES = {_AT_FORK: _register_at_fork} if hasattr(os, "fork") else {}
 
 
 def _this_process(detected: Resource) -> Resource:

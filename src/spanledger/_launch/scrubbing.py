@@ -15,8 +15,8 @@ from opentelemetry.trace import Link, Status
 
 from .._otel import names
 from .._otel.attributes import Attributes
-from .._runtime import context, state
-from .._runtime.context import AppSpan
+from .._runtime import state
+from .._runtime.position import AppSpan
 from .._runtime.processor import BudgetSpanProcessor
 from .._support.faults import contained
 
@@ -43,15 +43,16 @@ class ScrubbingProcessor(BudgetSpanProcessor):
     """Hands each span on to `outlets`, once it has been charged and scrubbed. One that cannot be is not exported."""
 
     def __init__(self, outlets: Callable[[], Sequence[SpanProcessor]]) -> None:
+        super().__init__()
         self._outlets = outlets
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         super().on_start(span, parent_context)
-        if isinstance(app_span := context.find(span.context.span_id), AppSpan):
+        if isinstance(app_span := state.open_spans.get(span.context.span_id), AppSpan):
             app_span.scrubbed = True
 
     def on_end(self, span: ReadableSpan) -> None:
-        app_span = context.find(span.context.span_id) if span.context else None
+        app_span = state.open_spans.get(span.context.span_id) if span.context else None
         super().on_end(span)
         with _SCRUBBING:
             scrubbed = _scrubbed(span, app_span.charged if isinstance(app_span, AppSpan) else None)

@@ -14,11 +14,12 @@ import traceback
 from types import FrameType
 from typing import Any
 
-from .._patching.patcher import Patch, Patches
+from .._patching.patcher import Patches
 from .._patching.wrappers import Arguments, Keywords
 from .._runtime import lifecycle
 from .._runtime.operation import Operation
 from .._support.faults import contained
+from .._support.targets import Target
 from . import wakeup
 
 _JOIN_S = 0.25
@@ -29,7 +30,7 @@ _forking = threading.local()
 
 
 class _Handler:
-    """Works on another thread, since the main one may have been stopped with any lock in its hands."""
+    """Our SIGTERM handler. It works on another thread, since the main one may have been stopped with a lock held."""
 
     running = False
     _deadline: float | None = None
@@ -84,9 +85,10 @@ def install() -> None:
     # Plain functions, since wrapt's do not pickle and `Pool(initializer=signal.signal)` is a common idiom.
     vars(signal).update(signal=_signal, getsignal=_getsignal)
     wakeup.install()
-    os.register_at_fork(before=_block, after_in_parent=_unblock, after_in_child=_in_child)
+    lifecycle.on_fork(before=_block, after_in_parent=_unblock, after_in_child=_in_child)
     # The one method that every worker passes through, whatever its class and however it was started.
-    Patches([Patch("multiprocessing.process", "BaseProcess._bootstrap", _begin_worker)]).apply()
+    worker = Target("multiprocessing.process", "BaseProcess._bootstrap", "a pool may wait for ever for a worker")
+    Patches({worker: _begin_worker}).apply()
 
 
 def _begin_worker(wrapped: Any, process: object, args: Arguments, kwargs: Keywords) -> Any:

@@ -14,22 +14,27 @@ from typing import Any
 
 from opentelemetry import metrics, trace
 from opentelemetry.sdk.resources import Resource
-from opentelemetry.trace import ProxyTracer, ProxyTracerProvider, Tracer, TracerProvider
+from opentelemetry.trace import Tracer, TracerProvider
 
 from .. import _instrument
 from .._core.outcome import Ending
 from .._otel import names
+from .._otel.internals import FallbackTracer
 from .._otel.metrics import Metrics
-from .._patching.patcher import Patch, Patches
+from .._patching.patcher import Patches
 from .._patching.wrappers import Arguments, Keywords
-from .._runtime import lifecycle, operation, state
+from .._runtime import lifecycle, state
 from .._support.faults import contained
 from .._support.lock import LOCK
-from . import libraries, otlp_env, scrubbing, sigterm, threads
+from .._support.targets import Target
+from . import libraries, otlp_env, providers, scrubbing, sigterm, threads
 from .channel import Channel, Marker
-from .providers import PATCHES, Providers
+from .providers import Providers
 from .shared_file import SharedFile
 from .trace_file import FileProcessor
+
+_GET_TRACER = Target("opentelemetry.trace", "ProxyTracerProvider.get_tracer", "an app with no provider gives no spans")
+_START_SPAN = Target("opentelemetry.sdk.trace", "Tracer.start_span", "the receipt cannot tell that spans were dropped")
 
 
 def start() -> None:
@@ -38,6 +43,8 @@ def start() -> None:
 
 
 class _Run:
+    """One process's part in a `spanledger run`."""
+
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._files = FileProcessor(channel.open_trace_files())
@@ -49,17 +56,13 @@ class _Run:
         self.providers = Providers(self._files, otlp_env.read(os.environ)[0], Resource.create())
 
     def start(self) -> None:
-        table = [Patch("opentelemetry.trace", "ProxyTracerProvider.get_tracer", self._get_tracer), *PATCHES]
-        if self._channel.receipt:
-            table.append(Patch("opentelemetry.sdk.trace", "Tracer.start_span", self._start_span))
-        Patches(table).apply()
-        threads.patches.apply()
+        sampling = {_START_SPAN: self._start_span} if self._channel.receipt else {}
+        Patches({_GET_TRACER: self._get_tracer, **sampling, **providers.PATCHES, **threads.PATCHES}).apply()
         sigterm.install()
-        lifecycle.flush_hooks.append(lambda: self.providers.in_use())
+        state.flush_hooks.append(lambda: self.providers.in_use())
         atexit.register(self._exit)  # before the app's handlers and the SDK's, so that it runs after them
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._in_child)
-        operation.outermost_hooks.append(self._judge)
+        lifecycle.on_fork(after_in_child=self._in_child)
+        state.outcome_hooks.append(self._judge)
         _instrument.enable()
         self._record(trace.get_tracer_provider())
         # Only now, so that a process which calls no model loads no exporter.
@@ -71,7 +74,16 @@ class _Run:
             name = args[0] if args else kwargs["instrumenting_module_name"]
             if name != names.SCOPE and libraries.called_by_library():
                 scrubbing.library_scopes.add(name or "")
-        return _StandInTracer(self, args, kwargs)
+        made: dict[Providers, Tracer] = {}
+
+        def ours() -> Tracer | None:
+            if self.providers not in made:  # A forked child has new ones.
+                with contained("set up the tracer provider"):
+                    made[self.providers] = self.providers.tracers.get_tracer(*args, **kwargs)
+                    self.route_metrics()  # Another instrumentor's calls are charged with no span of ours.
+            return made.get(self.providers)
+
+        return FallbackTracer(ours, *args, **kwargs)
 
     def _start_span(self, wrapped: Any, tracer: Any, args: Arguments, kwargs: Keywords) -> Any:
         span = wrapped(*args, **kwargs)
@@ -119,24 +131,3 @@ class _Run:
     def _exit(self) -> None:
         lifecycle.end_everything()
         self.providers.send_the_rest()
-
-
-class _StandInTracer(ProxyTracer):
-    """Uses the app's provider once there is one, and ours until then."""
-
-    def __init__(self, run: _Run, args: Arguments, kwargs: Keywords) -> None:
-        super().__init__(*args, **kwargs)
-        self._run, self._args, self._kwargs = run, args, kwargs
-        self._ours: tuple[Providers, Tracer] | None = None
-
-    @property
-    def _tracer(self) -> Tracer:
-        """Private to the API, but the one place where a proxy picks its tracer, also when it is a decorator."""
-        if not isinstance(trace.get_tracer_provider(), ProxyTracerProvider):
-            return super()._tracer
-        providers = self._run.providers
-        if self._ours is None or self._ours[0] is not providers:
-            with contained("set up the tracer provider"):
-                self._ours = providers, providers.tracers.get_tracer(*self._args, **self._kwargs)
-                self._run.route_metrics()  # Another instrumentor's calls are charged with no span of ours.
-        return self._ours[1] if self._ours else super()._tracer

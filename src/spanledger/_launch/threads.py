@@ -13,8 +13,8 @@ from typing import Any
 from opentelemetry import context as otel_context
 from opentelemetry.context import Context
 
-from .._patching.patcher import Patch, Patches
 from .._patching.wrappers import Arguments, Keywords
+from .._support.targets import Target
 
 _POOL_METHODS = ("apply_async", "map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered")
 
@@ -67,10 +67,11 @@ def _hand_to_pool(wrapped: Any, pool: object, args: Arguments, kwargs: Keywords)
     return wrapped(*args, **kwargs)
 
 
-patches = Patches([
-    Patch("threading", "Thread.start", _start),
-    Patch("concurrent.futures.thread", "ThreadPoolExecutor.submit", _submit),
-    Patch("concurrent.futures.process", "ProcessPoolExecutor.submit", _outside_any_turn),
-    Patch("multiprocessing.pool", "Pool.__init__", _outside_any_turn),
-    *(Patch("multiprocessing.pool", f"Pool.{method}", _hand_to_pool) for method in _POOL_METHODS),
-])  # fmt: skip
+_LOST = "work on another thread or process has the wrong turn"
+PATCHES = {
+    Target("threading", "Thread.start", _LOST): _start,
+    Target("concurrent.futures.thread", "ThreadPoolExecutor.submit", _LOST): _submit,
+    Target("concurrent.futures.process", "ProcessPoolExecutor.submit", _LOST): _outside_any_turn,
+    Target("multiprocessing.pool", "Pool.__init__", _LOST): _outside_any_turn,
+    **{Target("multiprocessing.pool", f"Pool.{method}", _LOST): _hand_to_pool for method in _POOL_METHODS},
+}

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import importlib
-import importlib.util
 import json
 from collections.abc import Mapping
-from functools import cache
 from typing import Any
 
 from opentelemetry.context import Context
 
 from .._core.facts import Prompt, Reply
+from .._core.prompts import messages_of
 from . import names
 from .attributes import Attributes
+from .internals import logs_api
 
 ON_SPANS = ("span_only", "span_and_event")
 IN_EVENTS = ("event_only", "span_and_event")
@@ -23,8 +22,7 @@ _ROLES = {"human": "user", "ai": "assistant", "AIMessageChunk": "assistant"}
 
 
 def of_prompt(prompt: Prompt) -> Attributes:
-    messages = prompt.messages if isinstance(prompt.messages, list | tuple) else [prompt.messages]
-    content = {names.INPUT_MESSAGES: [_message(message) for message in _plain(messages)]}
+    content = {names.INPUT_MESSAGES: [_message(message) for message in _plain(messages_of(prompt))]}
     if isinstance(prompt.system, str | list):
         content[names.SYSTEM_INSTRUCTIONS] = _parts(_plain(prompt.system))
     if isinstance(prompt.tools, list | tuple):
@@ -54,13 +52,6 @@ def for_span(content: Attributes) -> Attributes:
 def emit(content: Attributes, context: Context) -> None:
     record = logs_api().LogRecord(context=context, event_name=names.CONTENT_EVENT, attributes=content)
     logs_api().get_logger(names.SCOPE).emit(record)
-
-
-@cache
-def logs_api() -> Any:
-    """OpenTelemetry 1.46 made the module public, and importing it by its old name now warns."""
-    public = importlib.util.find_spec("opentelemetry.logs")
-    return importlib.import_module("opentelemetry.logs" if public else "opentelemetry._logs")
 
 
 def _plain(value: object, depth: int = 0) -> Any:

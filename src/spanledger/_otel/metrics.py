@@ -16,6 +16,7 @@ from .._core.report import BudgetUse
 from .._support import faults
 from .._support.lock import LOCK
 from . import names
+from .internals import forget_sums
 
 MAX_LABEL_VALUES = 200
 _MAX_LABEL_LENGTH = 200
@@ -27,7 +28,7 @@ _Labels = dict[str, str]
 
 
 class Metrics:
-    """Records under the lock, so that a fork never copies one of the SDK's own locks while we hold it."""
+    """Our instruments. They record under the lock, so that a fork never copies an SDK lock that we hold."""
 
     def __init__(self, provider: MeterProvider | None) -> None:
         self._given = provider
@@ -91,12 +92,7 @@ class Metrics:
             self._alerts.add(1, labels)
 
     def after_fork(self) -> None:
-        """The SDK, as of 1.46, lets a child export its parent's sums again, and has no public way to clear them."""
-        consumer = getattr(self.provider, "_measurement_consumer", None)
-        for storage in consumer._reader_storages.values() if consumer else ():
-            sums = storage._instrument_view_instrument_matches
-            for instrument in [key for key in sums if key.instrumentation_scope.name == names.SCOPE]:
-                del sums[instrument]
+        forget_sums(self.provider, names.SCOPE)
 
     def _find_labels(
         self, operation: str, provider: str | None, requested: str | None, model: str | None

@@ -1,11 +1,12 @@
 """Every attribute and metric name. A test holds docs/reference.md against this module."""
 
+from .._core.facts import CONVERSATION as CONVERSATION
+
 SCOPE = "spanledger"
 
 # The GenAI conventions. The semconv package's constants are private and lag what is emitted.
 OPERATION = "gen_ai.operation.name"
 PROVIDER = "gen_ai.provider.name"
-CONVERSATION = "gen_ai.conversation.id"
 AGENT_NAME = "gen_ai.agent.name"
 WORKFLOW_NAME = "gen_ai.workflow.name"
 REQUEST_MODEL = "gen_ai.request.model"

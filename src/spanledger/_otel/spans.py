@@ -19,6 +19,8 @@ _STARTING, _ENDING = contained("start a span"), contained("end a span")
 
 
 class Spans:
+    """Starts our spans. `on_provider` is called with each tracer provider before the first span on it."""
+
     def __init__(self, provider: TracerProvider | None, on_provider: Callable[[TracerProvider], None]) -> None:
         self._given, self.on_provider = provider, on_provider
         self._bound: TracerProvider | None = None
@@ -37,12 +39,12 @@ class Spans:
         self._bound = None
 
     def start(
-        self, name: str, context: Context, facts: Attributes, at: int | None = None, kind: SpanKind = SpanKind.INTERNAL
+        self, name: str, context: Context, attrs: Attributes, at: int | None = None, kind: SpanKind = SpanKind.INTERNAL
     ) -> Span:
         with _STARTING:
             if (provider := self._given or trace.get_tracer_provider()) is not self._bound:
                 self._bind(provider)
-            return self._tracer.start_span(name, context, kind, facts, start_time=at)
+            return self._tracer.start_span(name, context, kind, attrs, start_time=at)
         return NonRecordingSpan(trace.get_current_span(context).get_span_context())
 
     def alert(self, parent: Span, state: State, use: BudgetUse, extra: Attributes) -> None:
@@ -50,7 +52,7 @@ class Spans:
         ids = parent.get_span_context()
         flags = TraceFlags(ids.trace_flags | TraceFlags.SAMPLED)
         sampled = NonRecordingSpan(SpanContext(ids.trace_id, ids.span_id, False, flags, ids.trace_state))
-        facts = {
+        attrs = {
             **extra,
             **attributes.of_keys([use]),
             **attributes.of_budget(use),
@@ -60,15 +62,15 @@ class Spans:
             names.BUDGET_KEY: use.key,
             names.BUDGET_ACTION: use.action,
         }
-        span = self.start(f"budget {state}", trace.set_span_in_context(sampled, Context()), attributes.present(facts))
+        span = self.start(f"budget {state}", trace.set_span_in_context(sampled, Context()), attributes.present(attrs))
         sequel = "further work is refused" if use.action == "stop" else "this only alerts, so the work goes on"
         problem = f"budget '{use.name}' is exhausted: used {used_of(use.used, use.max, use.dimension)}; {sequel}"
         end(span, {}, problem if state == "exhausted" else None)
 
 
-def end(span: Span, facts: Attributes, problem: str | None, at: int | None = None) -> None:
+def end(span: Span, attrs: Attributes, problem: str | None, at: int | None = None) -> None:
     with _ENDING:
-        span.set_attributes(facts)
+        span.set_attributes(attrs)
         if problem:
             span.set_status(StatusCode.ERROR, problem)
         span.end(at)

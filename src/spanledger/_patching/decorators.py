@@ -1,4 +1,4 @@
-"""Puts a layer around the app's own functions."""
+"""Puts a wrapper around the app's own functions."""
 
 from __future__ import annotations
 

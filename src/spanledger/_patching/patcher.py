@@ -1,29 +1,24 @@
-"""Applies a table of wrappers to libraries when the app imports them, and takes off our layer alone."""
-
-from __future__ import annotations
+"""Applies a table of wrappers to libraries when the app imports them, and takes off our wrappers alone."""
 
 import copy
 import pkgutil
-from collections.abc import Iterable
+from collections import defaultdict
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import wrapt
 
-from .._support.faults import contained, warn_once
+from .._support.faults import contained
 from .._support.lock import LOCK
+from .._support.targets import Target, find_module, warn_gone
 from .wrappers import Wrapper
 
-
-class Patch(NamedTuple):
-    module: str
-    target: str
-    wrapper: Wrapper
-    optional: bool = False  # some supported releases do not have it
+Table = dict[Target, Wrapper | tuple[Wrapper, Wrapper]]
+"""A target with two names has one wrapper for both, or one for each."""
 
 
 class _Method(wrapt.BoundFunctionWrapper):  # type: ignore[type-arg]
-    """Apps hand `chain.invoke` to process pools and copy what holds it, which wrapt's proxies refuse."""
+    """A wrapped method. Apps hand `chain.invoke` to process pools and copy it, which wrapt's own refuses."""
 
     def __reduce_ex__(self, protocol: object) -> Any:
         if self._self_instance is None:
@@ -40,6 +35,8 @@ class _Method(wrapt.BoundFunctionWrapper):  # type: ignore[type-arg]
 
 
 class _Function(wrapt.FunctionWrapper):  # type: ignore[type-arg]
+    """A wrapped function that pickles by its name, as a plain one does."""
+
     __bound_function_wrapper__ = _Method
 
     def __reduce_ex__(self, protocol: object) -> Any:
@@ -47,8 +44,14 @@ class _Function(wrapt.FunctionWrapper):  # type: ignore[type-arg]
 
 
 class Patches:
-    def __init__(self, table: Iterable[Patch]) -> None:
-        self._table = tuple(table)
+    """A table of wrappers that can be put on and taken off."""
+
+    def __init__(self, table: Table) -> None:
+        self.targets: dict[str, dict[str, Target]] = defaultdict(dict)  # by module, then by name
+        for target in table:
+            self.targets[target.module] |= dict.fromkeys(target.names.split(), target)
+        self._table = table
+        self._surveyed: set[str] = set()
         self._applied: dict[tuple[object, str], Any] = {}
         self._awaited: set[str] = set()
         self._switch: set[bool] = set()  # True while it holds something, which wrapt tests without a Python call.
@@ -59,10 +62,11 @@ class Patches:
 
     def apply(self) -> None:
         self._switch.add(True)
-        for module in dict.fromkeys(patch.module for patch in self._table):
+        # A module that was renamed is never imported, so the packages above it are awaited too.
+        for module in dict.fromkeys(name.rsplit(".", up)[0] for name in self.targets for up in range(4)):
             if module not in self._awaited:
                 self._awaited.add(module)
-                wrapt.register_post_import_hook(partial(self._patch_module, module), module)
+                wrapt.register_post_import_hook(partial(self._imported, module), module)
 
     def remove(self) -> None:
         """A wrapper that another has since been put around stays where it is, switched off."""
@@ -83,18 +87,33 @@ class Patches:
                 self._applied[owner, name] = wrapped
                 setattr(owner, name, wrapped)
 
-    def _patch_module(self, name: str, module: object) -> None:
-        self._awaited.discard(name)
-        for patch in self._table:
-            if patch.module == name and self.active:
-                with contained("patch a library"):
-                    self._patch(module, patch)
+    def _imported(self, module_name: str, module: object) -> None:
+        self._awaited.discard(module_name)
+        if self.active:
+            with contained("patch a library"):
+                targets = self.targets.get(module_name, {})
+                warn_gone(module_name, {name: t for name, t in targets.items() if not self._patch(module, name, t)})
+                self._survey(module_name.partition(".")[0])
 
-    def _patch(self, module: object, patch: Patch) -> None:
-        class_name, _, name = patch.target.rpartition(".")
-        owner = getattr(module, class_name, None) if class_name else module
-        if owner is not None and hasattr(owner, name):
-            self.wrap(owner, name, patch.wrapper)
-        elif not patch.optional:
-            message = "%s has no %s, so some of its work will not be traced. Is its version a supported one?"
-            warn_once(patch[:2], message, patch.module, patch.target)
+    def _patch(self, module: object, name: str, target: Target) -> bool:
+        if (owner := owner_of(module, name)) is not None:
+            wrapper = self._table[target]
+            if isinstance(wrapper, tuple):
+                wrapper = wrapper[target.names.split().index(name)]
+            with contained("patch a library"):
+                self.wrap(owner, name.rpartition(".")[2], wrapper)
+        return owner is not None
+
+    def _survey(self, package: str) -> None:
+        if package not in self._surveyed:
+            self._surveyed.add(package)
+            for module, targets in self.targets.items():
+                if module.startswith(f"{package}.") and find_module(module) is None:
+                    warn_gone(module, targets)
+
+
+def owner_of(module: object, name: str) -> object:
+    """The module or class that has a target's name, or `None`."""
+    class_name, _, member = name.rpartition(".")
+    owner = getattr(module, class_name, None) if class_name else module
+    return owner if hasattr(owner, member) else None

@@ -1,27 +1,23 @@
 """The four shapes of wrapper: function, coroutine, generator and async generator.
 
-Each takes a function that begins a layer, or returns `None` to stay out. The app's call runs outside every fault
+Each takes a function that makes a handle, or returns `None` to stay out. The app's call runs outside every fault
 guard, and the context is never left attached across a `yield`.
 """
 
 from __future__ import annotations
 
 import sys
-import threading
 import time
 from asyncio import CancelledError
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from contextlib import nullcontext
-from types import SimpleNamespace
 from typing import Any
 
 from opentelemetry.context import Context, attach, detach, get_current
 
-from .._runtime.context import enabled
-from .._runtime.handles import Handle
-from .._runtime.operation import unfinished
+from .._runtime.operation import discard_begun
+from .._runtime.recorder import Handle, enabled
 from .._support.faults import contained, swallow
-from .._support.lock import LOCK
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -36,21 +32,10 @@ def begin_handle(begin: Begin, instance: object, args: Arguments, kwargs: Keywor
     try:
         return begin(instance, args, kwargs) if enabled() else None
     except BaseException as error:
-        _discard_begun(since)
+        discard_begun(since)
         if not swallow("begin a span", error, decides=True):
             raise
     return None
-
-
-def _discard_begun(since: int) -> None:
-    """Forget what this thread has begun since then. Its wrapper never got hold of it, so nothing would end it."""
-    with LOCK:
-        for operation in list(unfinished):
-            mine = operation.thread == threading.get_ident() and operation.started >= since
-            if mine and operation.kind != "tool_round":  # A round belongs to its reply.
-                unfinished.pop(operation, None)
-                if operation.parent:
-                    operation.parent.running.pop(operation, None)
 
 
 def fail(handle: Handle[Any], error: BaseException) -> None:
@@ -59,25 +44,16 @@ def fail(handle: Handle[Any], error: BaseException) -> None:
             handle.end(error)
             return
     except BaseException:
-        if handle.owner:  # An interrupt must not keep its reservation from being settled.
-            handle.operation.end(error)
+        handle.end_regardless(error)  # An interrupt must not keep its reservation from being settled.
         raise
-    if handle.owner:  # Nor must a fault.
-        handle.operation.end(error)
+    handle.end_regardless(error)  # Nor must a fault.
 
 
 def finish(handle: Handle[Any]) -> None:
     with _ENDING:
         handle.end()
         return
-    if handle.owner:
-        handle.operation.end()
-
-
-def _hand_back(handle: Handle[Any], result: Any = None) -> Any:
-    if handle.operation.objects:
-        handle.raise_objection(result)
-    return result
+    handle.end_regardless()
 
 
 def _leave(context: Context | None, outer: Context) -> None:
@@ -110,7 +86,8 @@ def function(begin: Begin) -> Wrapper:
             finally:
                 fail(handle, error)
             raise
-        return _hand_back(handle, result)
+        handle.raise_after_call(result)
+        return result
 
     return wrapper
 
@@ -139,13 +116,14 @@ def coroutine(begin: Begin) -> Wrapper:
             finally:
                 fail(handle, error)
             raise
-        return _hand_back(handle, result)
+        handle.raise_after_call(result)
+        return result
 
     return wrapper
 
 
 class _Resumed:
-    """Attaches a layer's context for one step of a generator, and keeps what the step made of it for the next."""
+    """Attaches a handle's context for one step of a generator, and keeps what the step made of it for the next."""
 
     def __init__(self, handle: Handle[Any]) -> None:
         self._outer = get_current()
@@ -168,19 +146,13 @@ def _read_item(handle: Handle[Any], item: object) -> None:
             handle.end()
 
 
-def _paused_marker(handle: Handle[Any] | None) -> Any:
-    """The object on which to note that the generator waits at a `yield`."""
-    return handle.operation if handle and handle.owner else SimpleNamespace(with_app=False)
-
-
 def generator(begin: Begin) -> Wrapper:
     """Passes on what is sent or thrown in, as `yield from` does."""
 
     def wrapper(wrapped: Any, instance: Any, args: Arguments, kwargs: Keywords) -> Generator[Any, Any, Any]:
         if (handle := begin_handle(begin, instance, args, kwargs)) is None:
             return (yield from wrapped(*args, **kwargs))
-        resumed, marker = _Resumed(handle), _paused_marker(handle)
-        items = given = None
+        resumed, items, given = _Resumed(handle), None, None
         try:
             with resumed:
                 if handle.owner:
@@ -199,14 +171,14 @@ def generator(begin: Begin) -> Wrapper:
                 if handle.reads_items:
                     _read_item(handle, item)
                 try:
-                    marker.with_app = True
+                    handle.paused_at_yield(True)
                     given = yield item
                     step = None if given is None else items.send
                 except BaseException as thrown:
                     if isinstance(thrown, GeneratorExit) or not hasattr(items, "throw"):
                         raise
                     step, given = items.throw, thrown
-                marker.with_app = False
+                handle.paused_at_yield(False)
             finish(handle)
         except BaseException as error:
             try:
@@ -217,9 +189,16 @@ def generator(begin: Begin) -> Wrapper:
             finally:
                 fail(handle, error)
             raise
-        return _hand_back(handle, result)
+        handle.raise_after_call(result)
+        return result
 
     return wrapper
+
+
+def _pause(handle: Handle[Any] | None, paused: bool) -> bool:
+    if handle:
+        handle.paused_at_yield(paused)
+    return paused
 
 
 def _first_step(items: Any) -> Awaitable[Any]:
@@ -240,7 +219,7 @@ def async_generator(begin: Begin, decorated: Callable[..., Any] | None = None) -
     async def wrapper(*call: Any, **named: Any) -> AsyncGenerator[Any, Any]:
         wrapped, instance, args, kwargs = call if decorated is None else (decorated, None, call, named)
         handle = begin_handle(begin, instance, args, kwargs)
-        resumed, marker = _Resumed(handle) if handle else nullcontext(), _paused_marker(handle)
+        resumed, paused = _Resumed(handle) if handle else nullcontext(), False
         items = given = None
         try:
             with resumed:
@@ -260,9 +239,9 @@ def async_generator(begin: Begin, decorated: Callable[..., Any] | None = None) -
                 if handle and handle.reads_items:
                     _read_item(handle, item)
                 try:
-                    marker.with_app = True
+                    paused = _pause(handle, True)
                     given = yield item
-                    marker.with_app = False
+                    paused = _pause(handle, False)
                     step, given = (anext, items) if given is None else (items.asend, given)
                 except BaseException as thrown:
                     if isinstance(thrown, GeneratorExit) or not hasattr(items, "athrow"):
@@ -280,9 +259,18 @@ def async_generator(begin: Begin, decorated: Callable[..., Any] | None = None) -
             finally:
                 if handle:
                     # A loop that is shutting down cancels the task that would have closed the generator.
-                    fail(handle, GeneratorExit() if marker.with_app and isinstance(error, CancelledError) else error)
+                    fail(handle, GeneratorExit() if paused and isinstance(error, CancelledError) else error)
             raise
         if handle:
-            _hand_back(handle)
+            handle.raise_after_call(None)
 
     return wrapper
+
+
+def calls(begin: Begin) -> tuple[Wrapper, Wrapper]:
+    """For a function and its async twin."""
+    return function(begin), coroutine(begin)
+
+
+def streams(begin: Begin, begin_async: Begin | None = None) -> tuple[Wrapper, Wrapper]:
+    return generator(begin), async_generator(begin_async or begin)

@@ -1,37 +1,25 @@
-"""The end of the process, and forks."""
-
-from __future__ import annotations
+"""The end of the process, forks, and all else that the runtime hooks into the process."""
 
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 from .._core.outcome import SHUTDOWN
-from .._otel.content import IN_EVENTS, logs_api
-from .._patching.wrappers import Arguments, Keywords
+from .._otel import internals
+from .._otel.content import IN_EVENTS
 from .._support import deferred, faults
 from .._support.faults import contained, run_contained, warn_once
+from .._support.lock import LOCK
 from .._support.worker import Completion, start_daemon
-from . import state
+from . import background_calls, state
 from .loops import inference
-from .model_call import recent_calls
-from .operation import unfinished
+from .node import note_fault
+from .position import current_position
 from .tool_call import ToolRound
 from .turn import Turn
 
 END_WAIT_S = FLUSH_WAIT_S = 3
-
-fork_hooks: list[Callable[[], None]] = [
-    faults.forget,
-    unfinished.clear,
-    recent_calls.clear,
-    inference.after_fork,
-    deferred.after_fork,
-]
-flush_hooks: list[Callable[[], Iterable[Any]]] = []
-"""Each gives further providers to flush."""
 
 
 def end_inferred() -> None:
@@ -45,7 +33,7 @@ def end_everything() -> None:
     deferred.drain()
     deferred.moved_on()
     with contained("end open turns"):
-        for operation in reversed(list(unfinished)):
+        for operation in reversed(list(state.open_operations)):
             if isinstance(operation, Turn) and operation.inferred:
                 inference.close(operation)
             if not isinstance(operation, ToolRound):  # A round ends with its turn, as its tools did.
@@ -56,13 +44,13 @@ def end_everything() -> None:
 
 def flush(timeout_s: float) -> bool:
     """Send what has ended. It waits on threads, as the SDK ignores the timeout that it is given."""
-    providers = [provider for hook in flush_hooks for provider in hook()]
+    providers = [provider for hook in state.flush_hooks for provider in hook()]
     jobs: list[Callable[[], object]] = []
     if runtime := state.existing():
         jobs.append(runtime.store.flush)
         providers += runtime.spans.provider, runtime.metrics.provider
         if runtime.settings.content in IN_EVENTS:
-            providers.append(logs_api().get_logger_provider())
+            providers.append(internals.logs_api().get_logger_provider())
     jobs += [provider.force_flush for provider in dict.fromkeys(providers) if hasattr(provider, "force_flush")]
     deadline = time.monotonic() + timeout_s
     return all(done.wait(deadline - time.monotonic()) for done in [_aside("flush", job) for job in jobs])
@@ -79,21 +67,21 @@ def warn_of_loss() -> None:
     warn_once("exit", "gave up on the collector after %d s: the last spans or metrics are lost.", FLUSH_WAIT_S)
 
 
-def before_hard_exit(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> Any:
-    """Wraps `os._exit`, by which the workers of Celery, RQ and multiprocessing leave.
+def before_hard_exit() -> None:
+    """The work is done on other threads, as the caller may be a signal handler that has stopped a lock's holder."""
+    if state.has_traced:
+        deferred.moved_on()
+        left = _aside("flush at exit", _end_and_flush)
+        deadline = time.monotonic() + END_WAIT_S + FLUSH_WAIT_S
+        while not left.done and time.monotonic() < deadline:
+            with suppress(BaseException):  # Celery sends SIGTERM to a worker that has said that it is leaving.
+                left.wait(deadline - time.monotonic())
 
-    The work is done on other threads, as the caller may be a signal handler that has stopped a lock's holder.
-    """
-    try:
-        if state.has_traced:
-            deferred.moved_on()
-            left = _aside("flush at exit", _end_and_flush)
-            deadline = time.monotonic() + END_WAIT_S + FLUSH_WAIT_S
-            while not left.done and time.monotonic() < deadline:
-                with suppress(BaseException):  # Celery sends SIGTERM to a worker that has said that it is leaving.
-                    left.wait(deadline - time.monotonic())
-    finally:
-        wrapped(*args, **kwargs)
+
+def on_fork(**handlers: Callable[[], object]) -> None:
+    """As `os.register_at_fork`, which Windows lacks. Those below come first in the child, and last before the fork."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(**handlers)
 
 
 def _end_and_flush() -> None:
@@ -101,27 +89,25 @@ def _end_and_flush() -> None:
     flush_at_exit()
 
 
-def _aside(step: str, job: Callable[[], object]) -> Completion:
-    done = Completion()
-
-    def run() -> None:
-        try:
-            run_contained(step, job)
-        finally:
-            done.finish()
-
-    start_daemon(run, "spanledger-flush")
+def _aside(step: str, job: Callable[[], object]) -> Completion[object]:
+    done: Completion[object] = Completion()
+    start_daemon(lambda: done.run(step, job), "spanledger-flush")
     return done
 
 
 def _in_child() -> None:
     """The parent's open work is the parent's to end and export."""
     state.has_traced = False
-    if (runtime := state.existing()) is None:
-        return
-    for hook in (*fork_hooks, runtime.store.after_fork, runtime.metrics.after_fork):
-        run_contained("start afresh after a fork", hook)
+    if runtime := state.existing():
+        for reset in (
+            *(faults.forget, state.open_operations.clear, state.recent_calls.clear, inference.after_fork),
+            *(deferred.after_fork, background_calls.after_fork, runtime.store.after_fork, runtime.metrics.after_fork),
+        ):
+            run_contained("start afresh after a fork", reset)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_in_child)
+# The lock is held across a fork, so that a child never inherits it from a thread that the child does not have.
+on_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
+on_fork(after_in_child=_in_child)
+faults.fault_hooks.append(lambda decides: note_fault(current_position().ancestors, decides))
+deferred.periodic_jobs += inference.close_idle, background_calls.end_unpolled

@@ -5,76 +5,81 @@ from __future__ import annotations
 import itertools
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, cast
+from typing import Any, ClassVar, NamedTuple
 
-from opentelemetry.context import Context
+from opentelemetry import baggage
+from opentelemetry.context import Context, create_key
 from opentelemetry.trace import Span, SpanKind
 
 from .._budgets import resolve
-from .._budgets.reservation import Refusal, Reservation
-from .._budgets.rules import State
-from .._core import outcome
-from .._core.budget import Amounts, Budget
-from .._core.errors import BudgetExhausted, UsageMissing
-from .._core.failure import Category
-from .._core.ledger import Ledger, Totals
+from .._core import classify
+from .._core.budget import Budget
+from .._core.failure import Category, Effects
+from .._core.ledger import Entry, Ledger, Totals
 from .._core.outcome import COMPLETED, UNVERIFIED, Ending
-from .._core.report import BudgetUse, Report, report
 from .._otel import attributes, names, spans
 from .._otel.attributes import Attributes
+from .._otel.internals import with_span
 from .._support import deferred
 from .._support.faults import contained, swallow
 from .._support.lock import LOCK
-from .._support.worker import Completion
-from . import context as tree
 from . import exception_info, state
-from .context import Node, ParentContext
+from .node import Node, note_fault
+from .state import open_operations
 
-if TYPE_CHECKING:
-    from .turn import Turn
-
-unfinished: dict[Operation, None] = {}
-"""Every open operation, oldest first. Taking one out is the right to end it."""
-
-outermost_hooks: list[Callable[[Ending], None]] = []
-"""Each is told how every outermost turn ended, and of a lone call that was incomplete, whatever the sampler decided."""
+OPERATION_KEY = create_key("spanledger.operation")
 
 _serials = itertools.count(1)
 _CONCLUDE = "conclude an operation"
-_CONCLUDING, _SETTLING = contained(_CONCLUDE), contained("settle a budget")
+_CONCLUDING = contained(_CONCLUDE)
+
+
+class Position(NamedTuple):
+    """Where in the call tree a new operation stands."""
+
+    context: Context
+    parent: Operation | None = None
+    ancestors: tuple[Node, ...] = ()
+    guessed: bool = False  # from its thread alone, so the turn's budgets must not refuse it
+    side: bool = False  # a side call, though its parent does not say so
 
 
 class Operation(Node):
+    """A piece of work that has a span of ours. It begins when it is made, and ends once.
+
+    Subclasses take part in `end` through `_decide`, `_conclude`, `_settle`, `_summary` and `_ended`, in that order.
+    """
+
     kind: ClassVar[str]
     category: ClassVar[Category] = "app"
     span_kind: ClassVar[SpanKind] = SpanKind.INTERNAL
-    shields: bool = False  # whether model calls below it are side calls, which do not decide the turn's outcome
+    children_are_side_calls: ClassVar[bool] = False  # which do not decide the turn's outcome
     runs_app_code: ClassVar[bool] = False  # which may hand its span to another thread
 
     # Python gives an object with over 30 other attributes a dictionary of its own, which is slow to fill.
     __slots__ = (
-        "above", "active", "closers", "depth", "ending", "hold", "keys", "name", "open", "parent", "path", "running",
-        "runtime", "scopes", "side", "site", "span", "started", "thread", "totals", "turn",
+        "ancestors", "budgets", "depth", "ending", "keys", "last_active", "name", "on_end_callbacks", "open", "parent",
+        "path", "position", "running", "runtime", "side", "span", "started", "thread", "totals", "turn",
     )  # fmt: skip
     runtime: state.Runtime
-    turn: Turn | None  # the nearest one, itself included
+    turn: Operation | None  # the nearest `Turn`, itself included
     depth: int
     path: str
-    inferred = objects = False
-    with_app = False  # whether its generator has yielded, and has not been asked for more
-    children = 0
+    inferred = False
+    in_flight = False  # whether the totals above count it as a call whose usage is still to come
+    paused_at_yield = False  # whether its generator has yielded, and has not been asked for more
+    _children = _span_id = 0
+    _budget_owner: resolve.Owner | None = None
     _decided: Ending | None = None
     _exported = False
-    _span_id = 0
 
     def __init__(
         self,
         name: str,
-        site: ParentContext,
-        facts: Attributes,
+        position: Position,
+        attrs: Attributes,
         *,
         keys: Mapping[str, Any] | None = None,
         budgets: Sequence[Budget] = (),
@@ -83,7 +88,7 @@ class Operation(Node):
         inferred: bool = False,
         span: Span | None = None,
     ) -> None:
-        context, parent, self.above, loose, self.side = self.site = site
+        context, parent, self.ancestors, guessed, self.side = self.position = position
         self.name, self.parent, self.open = name, parent, True
         if parent is None:
             self.runtime, self.turn = state.current(), None
@@ -91,43 +96,50 @@ class Operation(Node):
         else:
             self.runtime, self.turn = parent.runtime, parent.turn
             self.depth, self.path = parent.depth + 1, f"{parent.path}.{number or parent.next_number()}"
-            self.side |= parent.shields
-            if parent.keys and not loose:
+            self.side |= parent.children_are_side_calls
+            if parent.keys and not guessed:
                 keys = {**parent.keys, **keys} if keys else parent.keys
         if self.kind == "turn":
-            self.turn = cast("Turn", self)
+            self.turn = self
         if parent is None or self.turn is self:
             self.totals, self.serial = Ledger(), next(_serials)
         else:
             self.totals = Totals()
         self.keys: Mapping[str, Any] = keys or {}
-        self.closers = {}
-        self.refusals: dict[object, Refusal] = {}
-        self.running: dict[Operation, None] = {}
+        self.on_end_callbacks = {}
+        self.running: dict[Operation, None] = {}  # its open children
         self.ending: Ending | None = None
-        self.hold: Reservation | None = None
-        self.scopes: tuple[resolve.AppliedBudget, ...] = ()
-        self.started = self.active = at = at or time.time_ns()
+        self.budgets: Sequence[resolve.AppliedBudget] = ()
+        self.started = self.last_active = at = at or time.time_ns()
         self.thread = threading.get_ident()
 
-        facts[names.KIND], facts[names.DEPTH], facts[names.PATH] = self.kind, self.depth, self.path
+        attrs[names.KIND], attrs[names.DEPTH], attrs[names.PATH] = self.kind, self.depth, self.path
         if inferred:
-            self.inferred = facts[names.INFERRED] = True
+            self.inferred = attrs[names.INFERRED] = True
         if keys and (conversation := keys.get(names.CONVERSATION)) is not None:
-            facts[names.CONVERSATION] = str(conversation)
-        self.span = span or self.runtime.spans.start(name, context, facts, at, self.span_kind)
-        if budgets or self.runtime.settings.budgets or (parent and parent.scopes):
+            attrs[names.CONVERSATION] = str(conversation)
+        self.span = span or self.runtime.spans.start(name, context, attrs, at, self.span_kind)
+        if budgets or self.runtime.settings.budgets or (parent and parent.budgets):
             with contained("find the budgets"):
-                self.scopes = resolve.resolve(self, budgets)
+                self._find_budgets(budgets)
         with LOCK:
-            unfinished[self], state.has_traced = None, True
+            open_operations[self], state.has_traced = None, True
             if parent:
                 parent.running[self] = None
         if self.runs_app_code and self.span.is_recording():
-            self._span_id = tree.register(self)
+            self._span_id = state.register_span(self)
+
+    def _find_budgets(self, own: Sequence[Budget]) -> None:
+        context, parent, _, guessed, _ = self.position
+        owner = self._budget_owner = resolve.Owner(self.depth, self.inferred)
+        keys = resolve.Keys(self.keys, baggage.get_all(context), self.span.get_span_context().trace_id)
+        above, turns_owner = parent.budgets if parent else (), self.turn_or_root._budget_owner or owner
+        applied = resolve.inherit(above, keys, turns_owner, guessed=guessed)
+        resolve.add(applied, own if parent and not guessed else (*self.runtime.settings.budgets, *own), keys, owner)
+        self.budgets = applied
 
     @property
-    def top(self) -> Operation:
+    def root(self) -> Operation:
         """Not stored, as an operation that refers to itself lasts until a collection."""
         operation = self
         while operation.parent:
@@ -135,99 +147,44 @@ class Operation(Node):
         return operation
 
     @property
-    def home(self) -> Operation:
-        """The nearest turn, or what stands in for one."""
-        return self.turn or self.top
+    def turn_or_root(self) -> Operation:
+        return self.turn or self.root
 
     def next_number(self) -> int:
         with LOCK:
-            self.children += 1
-            return self.children
+            self._children += 1
+            return self._children
 
     def context(self, base: Context | None = None) -> Context:
         """`base`, or the context that this began in, with this operation and its span current."""
-        base = self.site.context if base is None else base
-        return Context({**base, tree.SPAN_KEY: self.span, tree.OPERATION_KEY: self})
+        return with_span(self.position.context if base is None else base, self.span, OPERATION_KEY, self)
 
-    def inside(self, base: Context | None = None, *, loose: bool = False) -> ParentContext:
-        return ParentContext(self.context(base), self, (self, *self.above), loose)
+    def inside(self, base: Context | None = None, *, guessed: bool = False) -> Position:
+        return Position(self.context(base), self, (self, *self.ancestors), guessed)
 
-    def turns(self) -> Iterator[Turn]:
-        """Those that this is in, nearest first."""
-        turn = self.turn
-        while turn is not None:
-            yield turn
-            turn = turn.parent.turn if turn.parent else None
-
-    def descendants(self) -> Iterator[Operation]:
-        """Those that are still open."""
+    def open_descendants(self) -> Iterator[Operation]:
         stack = list(self.running)
         while stack:
             yield (operation := stack.pop())
             stack += operation.running
 
-    def tell(self, update: Callable[[Totals], None]) -> None:
-        """Apply `update` to the totals of everything above that is still open."""
-        with LOCK:
-            for node in self.above:
-                if node.open:
-                    update(node.totals)
-                    node.changed()
-
     def left_unread(self) -> bool:
         """Whether the app began to read its stream, and has stopped short of the end."""
-        return self.with_app
+        return self.paused_at_yield
 
-    # Budgets
-
-    def reserve(self) -> Sequence[Completion]:
-        """Ask the budgets for room. `admit` may be called once these are done."""
-        return ()
-
-    def admit(self) -> BudgetExhausted | UsageMissing | None:
-        """The refusal to raise, if there is one."""
-        if self.hold is None or self.hold.refusal is None:
-            return None
-        error = self.hold.refusal.error()
-        error.report = self.home.report(outcome.of_refusal(error))
-        return error
-
-    def objection(self, result: object) -> UsageMissing | None:
-        """What to raise instead of handing `result` to the app. Asked only if `objects` is set."""
+    def streamed_so_far(self) -> Entry | None:
+        """What an open stream has spent, for a turn that ends before it does."""
         return None
 
-    def stop_turns(self, ending: Ending, up_to: Operation) -> None:
-        """Mark each turn from here up to the one whose budget refused."""
-        for turn in self.turns():
-            if turn.depth >= up_to.depth:
-                turn.mark(ending)
+    def effects_so_far(self) -> tuple[Effects, Sequence[str]] | None:
+        """What a running tool may have done, and its receipts, for a turn that fails before it ends."""
+        return None
 
-    def forgive(self, identity: object) -> None:
-        self.refusals.pop(identity, None)
-
-    def exhaust(self) -> None:
-        with LOCK:
-            for node in (self, *self.above):
-                if node.open and not node.exhausted:
-                    node.exhausted = True
-                    node.changed()
-
-    def alert(self, budget_state: State, use: BudgetUse) -> None:
-        conversation = self.keys.get(names.CONVERSATION)
-        extra = {} if conversation is None else {names.CONVERSATION: str(conversation)}
-        self.runtime.spans.alert(self.home.span, budget_state, use, extra)
-        self.runtime.metrics.alert(budget_state, use)
-
-    def budget_uses(self) -> list[BudgetUse]:
-        return [use for scope in self.scopes for use in scope.uses()]
-
-    def report(self, ending: Ending | None = None) -> Report:
-        """Only for an operation that is its own `home`."""
-        assert isinstance(self.totals, Ledger)
-        with LOCK:
-            return report(self.name, self.ending or ending, self.totals, self.budget_uses())
-
-    # Ending
+    def discard(self) -> None:
+        """Forget it, and leave its span as it is."""
+        open_operations.pop(self, None)
+        if self.parent:
+            self.parent.running.pop(self, None)
 
     def end(self, error: BaseException | None = None, ending: Ending | None = None, at: int | None = None) -> None:
         """The first call wins; later ones do nothing."""
@@ -235,59 +192,55 @@ class Operation(Node):
             deferred.defer(partial(self.end, error, ending, at))
             return
         try:
-            if not unfinished.pop(self, True):
+            if not open_operations.pop(self, True):
                 self._end(error, ending, at)
         except BaseException as interrupt:
             if not self._exported:  # The bill and the budgets must hear of it all the same.
-                unfinished.pop(self, None)
+                open_operations.pop(self, None)
                 self._end(error or interrupt, ending, at)
             raise
 
     def _end(self, error: BaseException | None, ending: Ending | None, at: int | None) -> None:
         """Each step goes ahead though the one before it has failed, and can be repeated after an interrupt."""
-        facts: Attributes = {}
+        attrs: Attributes = {}
         problem = None
         try:
             result = self._decided = self._decided or self._decide(error, ending)
-            if self.closers:
-                for close in list(self.closers.values()):
-                    close(result)
+            if self.on_end_callbacks:
+                for callback in list(self.on_end_callbacks.values()):
+                    callback(result)
         except Exception as fault:
             self._contain(fault, decides=True)
-            result = self._decided or (outcome.of_error(error, self.category) if error else ending or COMPLETED)
+            result = self._decided or (classify.of_error(error, self.category) if error else ending or COMPLETED)
         if self.unverified and result is COMPLETED:
             result = UNVERIFIED
         try:
-            facts = self._conclude(result)
+            attrs = self._conclude(result)
         except Exception as fault:
             self._contain(fault, decides=False)
-        if self.hold:
-            spent = self.hold.requested
-            with _SETTLING:
-                spent = self._spent(spent)
-            with _SETTLING:
-                self.hold.settle(spent)
-        at = max(at or time.time_ns(), self.active)
+        if self.budgets:
+            self._settle()
+        at = max(at or time.time_ns(), self.last_active)
         with LOCK:
             self.ending, self.open = result, False
             if parent := self.parent:
                 parent.running.pop(self, None)
-                if parent.active < at:
-                    parent.active = at
-        facts[names.OUTCOME] = result.outcome
+                if parent.last_active < at:
+                    parent.last_active = at
+        attrs[names.OUTCOME] = result.outcome
         if result.failure or self.totals.has_calls or self.turn is self:
             with _CONCLUDING:
-                facts |= self._summary()
+                attrs |= self._summary()
                 if result.failure:
-                    facts |= attributes.of_failure(result)
+                    attrs |= attributes.of_failure(result)
                     if result.outcome != "cancelled":
                         problem = attributes.description(result, self.totals if self.kind != "model_call" else None)
                     if error is not None:
-                        self._leave(error, result)
-        spans.end(self.span, facts, problem, at)
+                        self._note_exception(error, result)
+        spans.end(self.span, attrs, problem, at)
         self._exported = True
         if self._span_id:
-            tree.release(self._span_id)
+            state.release_span(self._span_id)
         try:
             self._ended(result)
         except Exception as fault:
@@ -297,18 +250,19 @@ class Operation(Node):
         """As `contained` does, but for this operation, which need not be the one that is current."""
         if not swallow(_CONCLUDE, fault):
             raise fault
-        tree.note_fault((self, *self.above), decides)
+        note_fault((self, *self.ancestors), decides)
 
     def _decide(self, error: BaseException | None, ending: Ending | None) -> Ending:
-        return (ending or COMPLETED) if error is None else self._ending_of(error)
+        if error is None:
+            return ending or COMPLETED
+        return exception_info.ending_of(error, self.category, self.root.serial)
 
     def _conclude(self, ending: Ending) -> Attributes:
         """Last work while the ledger is still open. Returns attributes for the span."""
         return {}
 
-    def _spent(self, reserved: Amounts) -> Amounts:
-        """What takes the place of its reservation."""
-        return reserved
+    def _settle(self) -> None:
+        """Tell the budgets what it has spent."""
 
     def _summary(self) -> Attributes:
         return attributes.of_totals(self.totals) if self.totals.has_calls else {}
@@ -316,22 +270,17 @@ class Operation(Node):
     def _ended(self, ending: Ending) -> None:
         """Runs after the span has ended."""
 
-    def _ending_of(self, error: BaseException) -> Ending:
-        """An exception keeps the facts that it had where it was first seen, also when another is raised from it."""
-        ending = outcome.of_error(error, self.category)
-        for cause in outcome.causes(error) if ending.failure else ():
-            cargo = exception_info.find(cause)
-            if cargo and cargo.ending and cargo.tree == self.top.serial:
-                if cause is error:
-                    return cargo.ending
-                if cargo.ending.outcome == ending.outcome:
-                    return replace(ending, failure=cargo.ending.failure, origin=cargo.ending.origin)
-        return ending
-
-    def _leave(self, error: BaseException, ending: Ending) -> None:
+    def _note_exception(self, error: BaseException, ending: Ending) -> None:
         if self.parent is not None:
-            cargo = exception_info.of(error)
-            first = ending.outcome == "failed" and ending.origin is None
-            cargo.ending, cargo.tree = replace(ending, origin=self.name) if first else ending, self.top.serial
+            exception_info.remember(error, ending, self.name, self.root.serial)
         if self.runtime.captures_on_spans and isinstance(error, Exception):
             self.span.record_exception(error)
+
+
+def discard_begun(since: int) -> None:
+    """Forget what this thread has begun since then. A fault kept it from its wrapper, so nothing would end it."""
+    with LOCK:
+        for operation in list(open_operations):
+            mine = operation.thread == threading.get_ident() and operation.started >= since
+            if mine and operation.kind != "tool_round":  # A round belongs to its reply.
+                operation.discard()

@@ -1,23 +1,23 @@
 """Joins the ledger to spans that spanledger did not make."""
 
-from __future__ import annotations
-
 from opentelemetry.context import Context, get_value
-from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
+from opentelemetry.sdk.trace import ReadableSpan, Span
 
 from .._core.outcome import COMPLETED
 from .._otel import names
+from .._otel.internals import EndingSpanProcessor
 from .._support import deferred
 from .._support.faults import contained
 from .._support.lock import LOCK
-from . import context, third_party_calls
-from .context import AppSpan
+from . import state, third_party_calls
 from .model_call import ModelCall
+from .operation import OPERATION_KEY
+from .position import AppSpan, current_position
 
 _PROCESSING = contained("process a span")
 
 
-class BudgetSpanProcessor(SpanProcessor):
+class BudgetSpanProcessor(EndingSpanProcessor):
     """Keeps totals on the app's own spans, ends inferred turns with their root span, and charges model calls that
     other instrumentors trace. `instrument()` adds one by itself; a second does no harm.
     """
@@ -27,27 +27,26 @@ class BudgetSpanProcessor(SpanProcessor):
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         if not _ours(span):
             with _PROCESSING:
-                host = AppSpan(span, context.here(parent_context))
-                host.began_in_a_call = isinstance(get_value(context.OPERATION_KEY), ModelCall)
-                context.register(host)
+                node = AppSpan(span, current_position(parent_context))
+                node.began_in_a_call = isinstance(get_value(OPERATION_KEY), ModelCall)
+                state.register_span(node)
 
-    def _on_ending(self, span: Span) -> None:
-        """The SDK's last moment at which totals can be added. Without it, a span may end as not exact."""
-        if not _ours(span) and (host := context.find(span.context.span_id)) and host.totals.in_flight:
+    def _before_end(self, span: Span) -> None:
+        if not _ours(span) and (node := state.open_spans.get(span.context.span_id)) and node.totals.in_flight:
             deferred.moved_on()
 
     def on_end(self, span: ReadableSpan) -> None:
         if _ours(span):
             return
         with _PROCESSING:
-            if span.context is None or not isinstance(host := context.release(span.context.span_id), AppSpan):
+            if span.context is None or not isinstance(node := state.release_span(span.context.span_id), AppSpan):
                 return
             with LOCK:
-                host.open = False
-                closers = list(host.closers.values())
-            for close in closers:
-                close(COMPLETED)
-            third_party_calls.charge(host, span)
+                node.open = False
+                callbacks = list(node.on_end_callbacks.values())
+            for callback in callbacks:
+                callback(COMPLETED)
+            third_party_calls.charge(node, span)
 
 
 def _ours(span: ReadableSpan) -> bool:

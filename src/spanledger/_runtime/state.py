@@ -1,42 +1,75 @@
-"""The settings in force and the services built from them. `instrument()` replaces them as a whole."""
+"""What belongs to the whole process: the settings and services in force, the shared tables, and the hooks."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
 from .._budgets.memory_store import MemoryStore
+from .._budgets.store import Store
 from .._config.settings import Settings, load
+from .._core.ledger import Entry
+from .._core.outcome import Ending
 from .._core.prices import Prices
 from .._otel.content import ON_SPANS
 from .._otel.metrics import Metrics
 from .._otel.spans import Spans
-from .._support.faults import warn_once
+from .._support.faults import drop, warn_once
 from .._support.lock import LOCK
+from .node import Node
 
+MAX_OPEN_SPANS = 65536
+
+open_operations: dict[Any, None] = {}
+"""Each open `Operation`, oldest first. Whoever removes one ends it, so it ends once."""
+open_spans: dict[int, Node] = {}
+"""By span id, for work that is given only a span as its parent."""
+recent_calls: deque[tuple[int, str | None, Entry]] = deque(maxlen=512)
+"""When each call ended, the model that it asked for, and its entry, to know another instrumentor's record of it."""
+has_traced = False  # A process that has begun no operation has nothing to send when it exits.
+
+# Each is called with a tracer provider, before our first span on it.
 provider_hooks: list[Callable[[TracerProvider], None]] = []
-"""Each is called with a tracer provider before our first span on it."""
+# Each is told how an outermost turn ended, or a lone call that was incomplete, whatever the sampler decided.
+outcome_hooks: list[Callable[[Ending], None]] = []
+# Each gives further providers to flush.
+flush_hooks: list[Callable[[], Iterable[Any]]] = []
 
-has_traced = False
-"""Whether this process has begun any operation. One that has not has nothing to send when it exits."""
+
+def register_span(node: Node) -> int:
+    """Returns the span's id."""
+    if span_id := node.span.get_span_context().span_id:
+        with LOCK:
+            open_spans.setdefault(span_id, node)
+            if len(open_spans) > MAX_OPEN_SPANS:
+                drop("open_spans")
+                del open_spans[next(iter(open_spans))]
+    return span_id
+
+
+def release_span(span_id: int) -> Node | None:
+    with LOCK:
+        return open_spans.pop(span_id, None)
 
 
 class Runtime:
+    """The settings, and the services built from them. `instrument()` replaces it as a whole."""
+
     def __init__(
         self,
         settings: Settings,
         tracer_provider: TracerProvider | None = None,
         meter_provider: MeterProvider | None = None,
-        store: MemoryStore | None = None,
+        store: Store | None = None,
     ) -> None:
         self.settings = settings
         for warning in settings.warnings:
             warn_once(warning, "%s", warning)
         self.captures, self.captures_on_spans = settings.content != "no_content", settings.content in ON_SPANS
         self.prices = Prices(settings.prices)
-        self.spans = Spans(tracer_provider, _announce)
+        self.spans = Spans(tracer_provider, _run_provider_hooks)
         self.metrics = Metrics(meter_provider)
         self.store = store or _open_store(settings)
 
@@ -82,12 +115,12 @@ def _from_environment() -> Runtime:
         return _current
 
 
-def _announce(provider: TracerProvider) -> None:
+def _run_provider_hooks(provider: TracerProvider) -> None:
     for hook in provider_hooks:
         hook(provider)
 
 
-def _open_store(settings: Settings) -> MemoryStore:
+def _open_store(settings: Settings) -> Store:
     if settings.store_url is None:
         return MemoryStore()
     from .._budgets.redis_store import RedisStore

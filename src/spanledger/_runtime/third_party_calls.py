@@ -7,9 +7,8 @@ from collections.abc import Iterator
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.trace import StatusCode
 
-from .._budgets.reservation import Reservation
 from .._core import metering
-from .._core.budget import MODEL_CALLS, NOTHING
+from .._core.budget import Amounts
 from .._core.facts import EMBEDDINGS, PICO, Endpoint, Prompt, Reply, Request, Usage
 from .._core.ledger import Entry
 from .._core.providers import provider_at
@@ -17,30 +16,40 @@ from .._otel import attributes, names, third_party_spans
 from .._otel.third_party_spans import OurCall, ThirdPartyCall
 from .._support.faults import warn_once
 from .._support.lock import LOCK
-from . import context
-from .context import AppSpan
-from .model_call import ModelCall, recent_calls
-from .operation import Operation, unfinished
+from . import state
+from .budgeted import BudgetedOperation
+from .model_call import ModelCall
+from .position import AppSpan, mark_counted
 
 
-class _ForeignCall(Operation):
-    """Has the other instrumentor's span for its own, and so is never ended by us."""
+class _ChargedCall(BudgetedOperation):
+    """A call that has already ended. Its span is the other instrumentor's, and so is never ended by us."""
 
     kind = "model_call"
 
-    def __init__(self, host: AppSpan) -> None:
-        super().__init__(str(getattr(host.span, "name", "")), host.site, {}, span=host.span)
-        unfinished.pop(self)
-        if self.parent:
-            self.parent.running.pop(self)
+    def __init__(self, node: AppSpan) -> None:
+        super().__init__(str(getattr(node.span, "name", "")), node.position, {}, span=node.span)
+        self.discard()
+
+    def charge(self, entry: Entry) -> None:
+        self._entry = entry
+        self.update_ancestors(lambda totals: totals.add(entry))
+        self.reserve(enforce=False)
+        self._settle()
+
+    def _expected(self) -> Amounts:
+        return Amounts(model_calls=int(self._entry.counted))
+
+    def _spent(self, reserved: Amounts) -> Amounts:
+        return metering.spent(self._entry, any(applied.limits_any("cost_usd") for applied in self.budgets))
 
 
-def charge(host: AppSpan, span: ReadableSpan) -> None:
+def charge(node: AppSpan, span: ReadableSpan) -> None:
     theirs = third_party_spans.read(span.attributes or {}, failed=span.status.status_code is StatusCode.ERROR)
     if theirs is None:
         return
-    if _repeats_a_call(host, span, theirs):
-        if theirs.has_usage and not host.scrubbed:
+    if _repeats_a_call(node, span, theirs):
+        if theirs.has_usage and not node.scrubbed:
             warn_once(
                 "duplicates",
                 "%r traces the same model calls as spanledger. Our totals and budgets count each once, but back ends "
@@ -49,23 +58,23 @@ def charge(host: AppSpan, span: ReadableSpan) -> None:
             )
         return
     if theirs.has_usage:
-        context.cover(host.site)
-    elif any(isinstance(node, AppSpan) and node.is_model_call for node in host.above):
+        mark_counted(node.position)
+    elif any(isinstance(above, AppSpan) and above.is_model_call for above in node.ancestors):
         return  # The span around it may have the usage.
     address = (span.attributes or {}).get(names.SERVER_ADDRESS)
-    _record(host, theirs, address if isinstance(address, str) else None)
+    _record(node, theirs, address if isinstance(address, str) else None)
 
 
-def _repeats_a_call(host: AppSpan, span: ReadableSpan, theirs: ThirdPartyCall) -> bool:
+def _repeats_a_call(node: AppSpan, span: ReadableSpan, theirs: ThirdPartyCall) -> bool:
     # A callback's span can have a parent of its own choosing, though it begins or ends within our call.
-    if host.covered or host.began_in_a_call or any(isinstance(node, ModelCall) for node in host.above):
+    if node.counted or node.began_in_a_call or any(isinstance(above, ModelCall) for above in node.ancestors):
         return True
     return any(third_party_spans.same_call(theirs, ours) for ours in _our_calls_since(span.start_time or 0, theirs))
 
 
 def _our_calls_since(start: int, theirs: ThirdPartyCall) -> Iterator[OurCall]:
     with LOCK:
-        ended, running = list(recent_calls), list(unfinished)
+        ended, running = list(state.recent_calls), list(state.open_operations)
     for at, requested, entry in reversed(ended):
         if at < start:
             break
@@ -85,8 +94,8 @@ def _as_seen(requested: str | None, entry: Entry) -> OurCall:
     return OurCall((requested, entry.model), entry.response_id, usage.input, usage.output)
 
 
-def _record(host: AppSpan, theirs: ThirdPartyCall, address: str | None) -> None:
-    call = _ForeignCall(host)
+def _record(node: AppSpan, theirs: ThirdPartyCall, address: str | None) -> None:
+    call = _ChargedCall(node)
     provider = provider_at(address) or (theirs.provider or "unknown").lower()
     endpoint = Endpoint(provider, address and f"https://{address}/", address, 443)
     request = Request(EMBEDDINGS if theirs.embedding else "chat", endpoint, theirs.requested, Prompt())
@@ -108,12 +117,8 @@ def _record(host: AppSpan, theirs: ThirdPartyCall, address: str | None) -> None:
         model=charges[0].model,
         response_id=reply.id,
     )
-    call.tell(lambda totals: totals.add(entry))
-    if call.scopes:
-        hold = Reservation(call, (*NOTHING[:MODEL_CALLS], int(entry.counted), 0, 0))
-        hold.reserve(call.scopes, enforce=False)
-        hold.settle(metering.spent(entry, call.scopes))
+    call.charge(entry)
     call.runtime.metrics.call(entry, request.model, None, None)
     request.endpoint = Endpoint(provider)
-    host.charged = attributes.of_request(request) | attributes.of_call(entry, reply)
-    host.charged |= {names.KIND: call.kind, names.DEPTH: call.depth, names.PATH: call.path}
+    node.charged = attributes.of_request(request) | attributes.of_call(entry, reply)
+    node.charged |= {names.KIND: call.kind, names.DEPTH: call.depth, names.PATH: call.path}

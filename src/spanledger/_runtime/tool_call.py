@@ -1,49 +1,24 @@
 """Tool calls, and the rounds that hold those which one reply asked for."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 
-from .._budgets.reservation import Reservation
-from .._core.budget import NOTHING, TOOL_CALLS, TOOL_ROUNDS, Amounts
+from .._budgets.verdict import Verdict
+from .._core.budget import NOTHING, Amounts
 from .._core.errors import BudgetExhausted, UsageMissing
-from .._core.failure import MAX_ATTEMPTS, MAX_RECEIPTS, Effects, adding
+from .._core.failure import MAX_ATTEMPTS, Effects, adding
 from .._core.ledger import Totals
 from .._core.outcome import COMPLETED, TOOL_ERROR, Ending
 from .._otel import content, names
 from .._otel.attributes import Attributes
-from .._support.faults import contained, drop
+from .._support.faults import contained
 from .._support.lock import LOCK
 from .._support.worker import Completion
-from .context import ParentContext
-from .operation import Operation
+from .budgeted import BudgetedOperation
+from .operation import Position
+from .turn import Receipts, turns_around
 
 _SEVERITY = ("completed", "suspended", "cancelled", "failed", "incomplete")
-
-
-class Receipts:
-    """What the app has said of an operation's side effects."""
-
-    effects: Effects | None = None
-    ids: tuple[str, ...] = ()
-
-    def add(self, receipt: str) -> None:
-        with LOCK:
-            if receipt in self.ids:
-                return
-            if len(self.ids) < MAX_RECEIPTS:
-                self.ids += (receipt,)
-            else:
-                drop("receipts")
-
-
-def _hold_one(operation: Operation, dimension: int, enforce: bool) -> None:
-    """Budgets with no limit on tools are not asked, which spares their store a round trip."""
-    if operation.scopes:
-        scopes = [scope for scope in operation.scopes if scope.budget._limits[-1].dimension >= TOOL_CALLS]
-        operation.hold = Reservation(operation, tuple(int(index == dimension) for index in range(len(NOTHING))))
-        operation.hold.reserve(scopes, enforce=enforce)
 
 
 def _count_round(totals: Totals) -> None:
@@ -54,65 +29,68 @@ def _count_tool(totals: Totals) -> None:
     totals.tool_calls += 1
 
 
-class ToolRound(Operation):
-    """It ends as the worst of its tools did."""
+class ToolRound(BudgetedOperation):
+    """The span around the tools of one reply. It ends as the worst of them did."""
 
-    kind = "tool_round"
-    shields = True
-    worst = COMPLETED
-    uncounted = False
+    kind, children_are_side_calls = "tool_round", True
+    _worst = COMPLETED
+    _uncounted = False  # charged, though none of its tools has been admitted
 
-    def __init__(self, site: ParentContext, size: int, at: int, *, inferred: bool) -> None:
-        super().__init__("tool_round", site, {}, at=at, inferred=inferred)
-        self.children = size  # The first numbers belong to the tools, in the order the model asked for them.
+    def __init__(self, position: Position, size: int, at: int, *, inferred: bool) -> None:
+        super().__init__("tool_round", position, {}, at=at, inferred=inferred)
+        self._children = size  # The first numbers belong to the tools, in the order the model asked for them.
         if self.parent:
-            self.parent.closers[self] = lambda ending: self.close()
+            self.parent.on_end_callbacks[self] = lambda ending: self.close()
 
     def charge(self, *, enforce: bool) -> None:
         """For its first tool that runs. A round of calls that were only paused or turned down is not counted."""
-        self.uncounted = True
+        self._uncounted = True
         if self.turn:
-            self.turn.steps += 1
-        _hold_one(self, TOOL_ROUNDS, enforce)
+            self.turn.rounds += 1
+        self.reserve(enforce=enforce)
         if not enforce:
             self.count()
 
     def count(self) -> None:
         with LOCK:
-            if self.uncounted:
-                self.uncounted = False
-                self.tell(_count_round)
+            if self._uncounted:
+                self._uncounted = False
+                self.update_ancestors(_count_round)
 
     def note(self, ending: Ending) -> None:
-        self.worst = max(self.worst, ending, key=lambda ending: _SEVERITY.index(ending.outcome))
+        self._worst = max(self._worst, ending, key=lambda ending: _SEVERITY.index(ending.outcome))
 
     def close(self) -> None:
         """Dated at its last activity, unless a tool is still running."""
         if self.parent:
-            self.parent.closers.pop(self, None)
-        self.end(ending=self.worst, at=None if self.running else self.active)
+            self.parent.on_end_callbacks.pop(self, None)
+        self.end(ending=self._worst, at=None if self.running else self.last_active)
+
+    def _expected(self) -> Amounts:
+        return Amounts(tool_rounds=1)
 
     def _spent(self, reserved: Amounts) -> Amounts:
-        return NOTHING if self.uncounted else reserved  # Every one of its tools may have been refused.
+        return NOTHING if self._uncounted else reserved  # Every one of its tools may have been refused.
 
 
-class ToolCall(Operation):
-    kind = "tool_call"
-    category = "tool"
-    shields = runs_app_code = True
+class ToolCall(BudgetedOperation):
+    """One run of a tool, with any retries that middleware makes of it."""
 
-    origin = ""  # the sort of layer that began it
-    began = False
-    entered = False  # by a layer below that one
+    kind, category = "tool_call", "tool"
+    children_are_side_calls = runs_app_code = True
+
+    origin = ""  # the sort of wrapper that began it
+    _began = False
+    _entered = False  # by a wrapper below that one
     _tries = 1
     _ran_before = False  # in an earlier try
-    error_value: Ending | None = None  # set when the tool's result is an error
+    _error_value: Ending | None = None  # set when the tool's result is an error
 
     def __init__(
         self,
         name: str,
         call_id: str | None,
-        site: ParentContext,
+        position: Position,
         *,
         number: int | None = None,
         at: int | None = None,
@@ -120,37 +98,39 @@ class ToolCall(Operation):
         keys: Attributes | None = None,
     ) -> None:
         self.tool_name, self.call_id, self.receipts = name, call_id, Receipts()
-        facts = {names.OPERATION: "execute_tool", names.TOOL_NAME: name, names.TOOL_TYPE: "function"}
+        attrs = {names.OPERATION: "execute_tool", names.TOOL_NAME: name, names.TOOL_TYPE: "function"}
         if call_id:
-            facts[names.TOOL_CALL_ID] = call_id
-        super().__init__(f"execute_tool {name}", site, facts, keys=keys, number=number, at=at, inferred=inferred)
+            attrs[names.TOOL_CALL_ID] = call_id
+        super().__init__(f"execute_tool {name}", position, attrs, keys=keys, number=number, at=at, inferred=inferred)
         self._round = self.parent if isinstance(self.parent, ToolRound) else None
 
-    @property
-    def effects_so_far(self) -> Effects:
-        return self.receipts.effects or ("possible" if self.began else "none")
+    def effects_so_far(self) -> tuple[Effects, tuple[str, ...]]:
+        return self.receipts.effects or ("possible" if self._began else "none"), self.receipts.ids
 
     def is_same(self, origin: str, name: str, call_id: str | None) -> bool:
-        """Whether a layer directly inside this tool call is the call itself, seen again."""
+        """Whether a wrapper directly inside this tool call is the call itself, seen again."""
         if origin == self.origin:
             return False
         return call_id == self.call_id if call_id and self.call_id else name == self.tool_name
 
     def enter(self, name: str) -> None:
-        """A layer below has reached the tool. After an error that is a retry, such as middleware makes."""
-        if self.error_value:
+        """A wrapper below has reached the tool. After an error that is a retry, such as middleware makes."""
+        if self._error_value:
             self._tries += 1
-            self._ran_before |= self.began
-            self.error_value, self.began = None, True
-        elif not self.entered and name != self.tool_name:  # A reviewer or middleware chose another tool for the call.
+            self._ran_before |= self._began
+            self._error_value, self._began = None, True
+        elif not self._entered and name != self.tool_name:  # A reviewer or middleware chose another tool for the call.
             self.tool_name = name
             self.span.update_name(f"execute_tool {name}")
             self.span.set_attribute(names.TOOL_NAME, name)
-        self.entered = True
+        self._entered = True
 
     def never_ran(self, ending: Ending | None = None) -> None:
-        """This try stopped short of the tool's own code, so it had no effects."""
-        self.began, self.error_value = self._ran_before, ending or self.error_value
+        self._began, self._error_value = self._ran_before, ending or self._error_value
+
+    def not_found(self) -> None:
+        if self._error_value and not self._entered:
+            self.never_ran(replace(TOOL_ERROR, error_type="unknown_tool"))
 
     def capture(self, attribute: str, value: object) -> None:
         if self.runtime.captures_on_spans and self.open:
@@ -158,38 +138,42 @@ class ToolCall(Operation):
                 self.span.set_attribute(attribute, content.text(value))
 
     def returned_error(self, error: BaseException | None = None) -> None:
-        self.error_value = self._ending_of(error) if error else self.error_value or TOOL_ERROR
+        self._error_value = super()._decide(error, self._error_value or TOOL_ERROR)
 
-    def reserve(self) -> Sequence[Completion]:
-        _hold_one(self, TOOL_CALLS, enforce=True)
-        holds = (self.hold, self._round and self._round.hold)
-        return [hold.ready for hold in holds if hold and hold.ready]
+    def reserve(self, *, enforce: bool = True) -> Sequence[Completion[Verdict]]:
+        own, of_round = super().reserve(enforce=enforce), self._round and self._round._pending
+        return [*own, of_round] if of_round else own
 
     def admit(self) -> BudgetExhausted | UsageMissing | None:
         round_ = self._round
-        if refusal := (round_ and round_.hold and round_.admit()) or (self.hold and super().admit()):
+        if refusal := (round_ and round_.reservation and round_.admit()) or (self.reservation and super().admit()):
             return refusal
-        if round_ and round_.uncounted:
+        if round_ and round_._uncounted:
             round_.count()
-        self.began = True
-        self.tell(_count_tool)
-        self.hold = None  # The count is spent, so there is nothing to settle.
+        self._count()
         return None
 
     def count_unseen(self) -> None:
         """For a tool that the app ran out of our sight, and that no budget could have refused."""
-        _hold_one(self, TOOL_CALLS, enforce=False)
-        self.began, self.hold = True, None
-        self.tell(_count_tool)
+        self.reserve(enforce=False)
+        self._count()
+
+    def _count(self) -> None:
+        self._began, self.reservation = True, None  # The count is used, so there is nothing to settle.
+        self.update_ancestors(_count_tool)
+
+    def _expected(self) -> Amounts:
+        return Amounts(tool_calls=1)
 
     def _spent(self, reserved: Amounts) -> Amounts:
-        return NOTHING  # One that began has let go of its hold.
+        return NOTHING  # Only one that never began still has its reservation.
 
     def _decide(self, error: BaseException | None, ending: Ending | None) -> Ending:
-        result = (ending or self.error_value or COMPLETED) if error is None else self._ending_of(error)
+        result = super()._decide(error, ending or self._error_value)
         if result.failure is None:
             return result
-        failure = adding(result.failure, self.receipts.ids, self.effects_so_far)
+        effects, receipts = self.effects_so_far()
+        failure = adding(result.failure, receipts, effects)
         if self._tries > 1:
             failure = replace(failure, retry=replace(failure.retry, attempts=min(self._tries, MAX_ATTEMPTS)))
         return replace(result, failure=failure)
@@ -201,9 +185,9 @@ class ToolCall(Operation):
         with LOCK:
             if self._round:
                 self._round.note(ending)
-                if ending.outcome == "failed" and self.turn and self.turn.style == "agent":
-                    self.turn.last = ending  # Unless the model is called again, the error is the agent's answer.
+                if ending.outcome == "failed" and self.turn:
+                    self.turn.note_tool_failure(ending)
             cut = ending.outcome == "cancelled"
-            for turn in self.turns() if cut or effects != "none" else ():
-                turn.note_tool(self, effects, cut)
+            for turn in turns_around(self) if cut or effects != "none" else ():
+                turn.note_effects(effects, self.receipts.ids if cut else ())
         return {}

@@ -1,87 +1,116 @@
-"""A turn: the unit that has a ledger, budgets and an outcome of its own."""
+"""Turns, and the steps of a graph's turn."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
-from .._core import outcome
+from .._budgets.rules import State
+from .._core import classify, outcome
 from .._core.budget import Budget
 from .._core.errors import BudgetExhausted, UsageMissing
 from .._core.estimate import Estimator
-from .._core.failure import Effects, adding, stronger
+from .._core.failure import MAX_RECEIPTS, Effects, adding, stronger
 from .._core.ledger import Ledger
 from .._core.outcome import ABANDONED, COMPLETED, SUSPENDED, UNANSWERED, Ending
 from .._core.report import BudgetUse, Report, report
 from .._otel import attributes, names
 from .._otel.attributes import Attributes
 from .._support import deferred
+from .._support.faults import drop
 from .._support.lock import LOCK
-from . import exception_info
-from .context import ParentContext
-from .model_call import ModelCall
-from .operation import Operation, outermost_hooks
-from .step import Step
-from .tool_call import Receipts, ToolCall
+from . import exception_info, state
+from .operation import Operation, Position
 
-Style = Literal["loop", "agent", "graph", "chain"]
-"""Who runs the tools: the app's own loop, a prebuilt agent, a hand-built graph, or, for a chain, its caller."""
 
-ITERATION_LIMIT = "iteration_limit"
+class TurnPolicy(NamedTuple):
+    """Who runs the tools that a turn's model asks for, and so how much of that we see."""
+
+    app_runs_tools: bool = False  # in a loop of its own, whose rounds we infer
+    sees_every_tool: bool = False  # so an answer alone does not show that a tool ran
+    has_steps: bool = False  # one reply's tools can run in several of them
+    caller_runs_tools: bool = False  # so a reply that asks for tools completes the turn
+    is_workflow: bool = False
+
+
+LOOP, AGENT = TurnPolicy(app_runs_tools=True), TurnPolicy(sees_every_tool=True)
+GRAPH, CHAIN = TurnPolicy(has_steps=True, is_workflow=True), TurnPolicy(caller_runs_tools=True, is_workflow=True)
+
+
+class Receipts:
+    """What the app has said of an operation's side effects."""
+
+    effects: Effects | None = None
+    ids: tuple[str, ...] = ()
+
+    def add(self, receipt: str) -> None:
+        with LOCK:
+            if receipt in self.ids:
+                return
+            if len(self.ids) < MAX_RECEIPTS:
+                self.ids += (receipt,)
+            else:
+                drop("receipts")
+
+
+class Step(Operation):
+    """One node of a hand-built graph."""
+
+    kind, runs_app_code = "step", True
 
 
 class Turn(Operation):
-    kind = "turn"
-    runs_app_code = True
+    """The unit of work that has a ledger, budgets and an outcome of its own."""
+
+    kind, runs_app_code = "turn", True
     totals: Ledger
 
     stop: Ending | None = None  # a refusal or an explicit mark
     last: Ending | None = None  # of the last model call that is not a side call
-    last_at = 0
-    handle: object = None  # what the app is given for it
-    wait: object = None  # an inferred turn's latest, which `loops` keeps
-    steps = 0  # its own rounds, without those of turns below it
+    handle: object = None  # of the framework's wrapper that began it
+    public: object = None  # what the app is given for it
+    open_loop: object = None  # an inferred turn's latest
+    rounds = 0  # its own, without those of turns below it
     usage_missing = False
-    hands_over = False  # whether the turn above now owes the answers to its tool calls
-    effects: Effects = "none"
+    parent_runs_tools = False  # whether the turn above now owes the answers to its tool calls
+    _last_at = 0
+    _effects: Effects = "none"
     _limit: BudgetUse | None = None
     _final_uses: list[BudgetUse] | None = None
 
     def __init__(
         self,
         name: str,
-        site: ParentContext,
-        style: Style = "loop",
+        position: Position,
+        policy: TurnPolicy = LOOP,
         *,
-        facts: Mapping[str, Any] | None = None,
+        attrs: Mapping[str, Any] | None = None,
         keys: Mapping[str, Any] | None = None,
         budgets: Sequence[Budget] = (),
         inferred: bool = False,
     ) -> None:
-        self.style, self.title = style, name
+        self.policy, self.title = policy, name
         self.estimator, self.receipts = Estimator(), Receipts()
-        operation, label = ("invoke_agent", names.AGENT_NAME)
-        if style in ("graph", "chain"):
-            operation, label = ("invoke_workflow", names.WORKFLOW_NAME)
-        start = {**(facts or {}), names.OPERATION: operation, label: name}
-        super().__init__(f"{operation} {name}", site, start, keys=keys, budgets=budgets, inferred=inferred)
+        operation = "invoke_workflow" if policy.is_workflow else "invoke_agent"
+        label = names.WORKFLOW_NAME if policy.is_workflow else names.AGENT_NAME
+        start = {**(attrs or {}), names.OPERATION: operation, label: name}
+        super().__init__(f"{operation} {name}", position, start, keys=keys, budgets=budgets, inferred=inferred)
 
     def mark(self, ending: Ending) -> None:
         with LOCK:
             if self.open and self.stop in (None, SUSPENDED):
                 self.stop = ending
 
+    def clear_refusal(self) -> None:
+        if self.stop and self.stop.reason == "budget_exhausted":
+            self.stop = None
+
     def note_pause(self, error: BaseException) -> None:
         """For an exception that is on its way up to the turn, and may be a framework's way to pause it."""
-        if outcome.of_error(error, "app") is SUSPENDED:
+        if classify.of_error(error, "app") is SUSPENDED:
             self.mark(SUSPENDED)
-
-    def forgive(self, identity: object) -> None:
-        super().forgive(identity)
-        if not self.refusals and self.stop and self.stop.reason == "budget_exhausted":
-            self.stop = None
 
     def hit_limit(self, used: float | None, most: float | None, dimension: str = "iterations") -> None:
         """An iteration limit counts as an exhausted budget."""
@@ -93,47 +122,44 @@ class Turn(Operation):
             if self._limit or not self.open:
                 return
             self._limit = BudgetUse(
-                name=ITERATION_LIMIT,
-                per="turn",
-                key=None,
-                action="stop",
-                dimension=dimension,
-                used=used,
-                max=most,
-                left=max(0, most - used),
-                exhausted=True,
-            )
-        self.exhaust()
-        self.alert("exhausted", self._limit)
+                name="iteration_limit", per="turn", key=None, action="stop", dimension=dimension,
+                used=used, max=most, left=max(0, most - used), exhausted=True,
+            )  # fmt: skip
+        self.mark_exhausted()
+        alert(self, "exhausted", self._limit)
 
     def note_call(self, ending: Ending, started: int, ended: int) -> None:
         """A call that lost a race, and was cancelled for it, does not replace the winner."""
-        if ending.outcome != "cancelled" or started >= self.last_at:
-            self.last, self.last_at = ending, ended
+        if ending.outcome != "cancelled" or started >= self._last_at:
+            self.last, self._last_at = ending, ended
 
-    def note_reply(self, call: ModelCall) -> None:
-        ending = call.ending or COMPLETED
-        if call.reply.tool_requests and ending is COMPLETED and not call.request.forces_tool and self.style != "chain":
-            ending = UNANSWERED
-        self.note_call(ending, call.started, time.time_ns())
+    def note_reply(self, ending: Ending, started: int, *, wants_answers: bool) -> None:
+        unanswered = wants_answers and ending is COMPLETED and not self.policy.caller_runs_tools
+        self.note_call(UNANSWERED if unanswered else ending, started, time.time_ns())
 
     def note_answer(self) -> None:
         if self.last is UNANSWERED:
             self.last = COMPLETED
 
-    def note_tool(self, tool: ToolCall, effects: Effects, cut: bool) -> None:
-        self.effects = stronger(self.effects, effects)
-        for receipt in tool.receipts.ids if cut else ():
-            self.receipts.add(receipt)
+    def note_missing_usage(self, ending: Ending) -> None:
+        self.usage_missing = True
+        self.mark(ending)
 
-    def budget_uses(self) -> list[BudgetUse]:
-        if self._final_uses is not None:
-            return self._final_uses
-        return [*filter(None, [self._limit]), *super().budget_uses()]
+    def note_tool_failure(self, ending: Ending) -> None:
+        if self.policy.sees_every_tool:
+            self.last = ending  # Unless the model is called again, the error is the agent's answer.
+
+    def note_effects(self, effects: Effects, receipts: Sequence[str]) -> None:
+        self._effects = stronger(self._effects, effects)
+        for receipt in receipts:
+            self.receipts.add(receipt)
 
     def report(self, ending: Ending | None = None) -> Report:
         with LOCK:
-            return report(self.title, self.ending or self.stop or ending, self.totals, self.budget_uses())
+            return report(self.title, self.ending or self.stop or ending, self.totals, self._budget_uses())
+
+    def _budget_uses(self) -> list[BudgetUse]:
+        return [*filter(None, [self._limit]), *budget_uses(self)] if self._final_uses is None else self._final_uses
 
     def _decide(self, error: BaseException | None, ending: Ending | None) -> Ending:
         deferred.drain()
@@ -148,74 +174,92 @@ class Turn(Operation):
             result = self.stop or (COMPLETED if error else self._by_last_call())
         elif result is ABANDONED and self.stop:
             result = self.stop  # The app read as far as the pause or the limit, and no further.
-        return self._with_effects(result)
+        if result.failure is None:
+            return result
+        with LOCK:  # Whatever ended the turn, running it again would repeat what its tools did.
+            for work in self.open_descendants():
+                if effects := work.effects_so_far():
+                    self.note_effects(*effects)
+            known = stronger(self._effects, self.receipts.effects or "none")
+            return replace(result, failure=adding(result.failure, self.receipts.ids, known))
 
     def _by_last_call(self) -> Ending:
         # After `break`, or when a server's client has gone, a generator is closed only later.
         for work in list(self.running):
-            if not work.side and (work.started >= self.last_at or work.kind == "turn") and work.left_unread():
+            if not work.side and (work.started >= self._last_at or work.kind == "turn") and work.left_unread():
                 return ABANDONED
-        if self.last and self.last.reason == UNANSWERED.reason and self._may_hand_over():
-            self.hands_over = True
+        if self.last and self.last.reason == UNANSWERED.reason and self._may_leave_tools_to_parent():
+            self.parent_runs_tools = True
             return COMPLETED
         return self.last or COMPLETED
 
-    def _may_hand_over(self) -> bool:
+    def _may_leave_tools_to_parent(self) -> bool:
         """A subgraph, or a turn around one model call, can leave its tool calls to the framework above."""
-        outer = self.parent.turn if self.parent else None
-        if self.style == "graph":
+        if self.policy.has_steps:
             return isinstance(self.parent, Step)
-        by_framework = outer is not None and outer.style in ("graph", "agent") and not self.side
-        return by_framework and self.style == "loop" and not self.steps and not self.inferred
-
-    def _with_effects(self, ending: Ending) -> Ending:
-        """Whatever ended the turn, running it again would repeat what its tools did."""
-        if ending.failure is None:
-            return ending
-        with LOCK:
-            for tool in self.descendants():
-                if isinstance(tool, ToolCall):
-                    self.note_tool(tool, tool.effects_so_far, cut=True)
-            effects = stronger(self.effects, self.receipts.effects or "none")
-            return replace(ending, failure=adding(ending.failure, self.receipts.ids, effects))
+        outer = turn_of(self.parent)
+        by_framework = outer is not None and (outer.policy.has_steps or outer.policy.sees_every_tool) and not self.side
+        return by_framework and self.policy.app_runs_tools and not self.rounds and not self.inferred
 
     def _conclude(self, ending: Ending) -> Attributes:
         with LOCK:
-            streams = [call for call in self.descendants() if isinstance(call, ModelCall) and call.streaming]
+            still_open = list(self.open_descendants())
         # A stream that the app left but still holds has spent tokens too. It stays open, as it may yet be read.
-        so_far = [(call, call.entry_so_far()) for call in streams]
+        streams = [(work, entry) for work in still_open if (entry := work.streamed_so_far())]
         with LOCK:
-            for call, entry in so_far:
-                if call.in_flight:
+            for work, entry in streams:
+                if work.in_flight:
                     self.totals.add(entry._replace(counted=False))
             self.open = False
-            uses = self._final_uses = self.budget_uses()
-        facts: Attributes = {names.COMPLETED: ending.outcome == "completed", names.BUDGET_EXHAUSTED: self.exhausted}
+            uses = self._final_uses = self._budget_uses()
+        attrs: Attributes = {names.COMPLETED: ending.outcome == "completed", names.BUDGET_EXHAUSTED: self.exhausted}
         if uses:
             most_used = max(uses, key=lambda use: (use.exhausted, use.used / use.max if use.max else 1))
-            facts |= attributes.of_keys(uses) | attributes.of_budget(self._limit or most_used)
-        return facts
+            attrs |= attributes.of_keys(uses) | attributes.of_budget(self._limit or most_used)
+        return attrs
 
     def _summary(self) -> Attributes:
         return {**attributes.of_totals(self.totals), names.TOTAL_BY_MODEL: attributes.by_model(self.totals.by_model)}
 
-    def _leave(self, error: BaseException, ending: Ending) -> None:
-        super()._leave(error, ending)
+    def _note_exception(self, error: BaseException, ending: Ending) -> None:
+        super()._note_exception(error, ending)
         exception_info.of(error).report = final = self.report()
         if isinstance(error, BudgetExhausted | UsageMissing):
             error.report = final
 
     def _ended(self, ending: Ending) -> None:
         self.runtime.metrics.turn(ending)
-        outer = self.parent.turn if self.parent else None
-        if outer is None:
-            for hook in outermost_hooks:
+        if (outer := turn_of(self.parent)) is None:
+            for hook in state.outcome_hooks:
                 hook(ending)
-        elif self.hands_over:
-            outer.note_call(UNANSWERED, self.started, self.active)
+        elif self.parent_runs_tools:
+            outer.note_call(UNANSWERED, self.started, self.last_active)
         elif not self.side:
             # To the turn above, this one is its latest main work. An exception that it caught is its own affair.
             if ending.outcome in ("incomplete", "suspended", "cancelled") or outer.last is SUSPENDED:
-                outer.note_call(ending, self.started, self.active)
+                outer.note_call(ending, self.started, self.last_active)
             elif self.last is not None:
-                outer.note_call(ending if ending.outcome == "completed" else self.last, self.started, self.active)
+                outer.note_call(ending if ending.outcome == "completed" else self.last, self.started, self.last_active)
+
+
+def turn_of(operation: Operation | None) -> Turn | None:
+    return operation.turn if operation else None  # type: ignore[return-value]
+
+
+def turns_around(operation: Operation | None) -> Iterator[Turn]:
+    """Nearest first."""
+    while turn := turn_of(operation):
+        yield turn
+        operation = turn.parent
+
+
+def budget_uses(operation: Operation) -> list[BudgetUse]:
+    return [use for applied in operation.budgets for use in applied.uses(operation.runtime.store)]
+
+
+def alert(operation: Operation, budget_state: State, use: BudgetUse) -> None:
+    """A budget span under the operation's turn, and a count in the metrics."""
+    conversation = operation.keys.get(names.CONVERSATION)
+    extra = {} if conversation is None else {names.CONVERSATION: str(conversation)}
+    operation.runtime.spans.alert(operation.turn_or_root.span, budget_state, use, extra)
+    operation.runtime.metrics.alert(budget_state, use)

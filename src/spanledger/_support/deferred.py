@@ -22,7 +22,7 @@ from .worker import BackgroundWorker
 CHECK_EVERY_S = 5
 _LOCK_HOLDERS = ("opentelemetry", "spanledger", "logging", "threading", "queue", "concurrent")
 
-chores: list[Callable[[], None]] = []
+periodic_jobs: list[Callable[[], None]] = []
 _deferred: deque[Callable[[], None]] = deque()
 _left_behind: ContextVar[list[Callable[[], None]] | None] = ContextVar("spanledger.left_behind", default=None)
 
@@ -82,19 +82,19 @@ def _after_collection(phase: str, info: object) -> None:
     with suppress(ValueError):
         gc.callbacks.remove(_after_collection)
     if _may_hold_a_lock():
-        _lane.submit(drain)
+        _worker.submit(drain)
     else:
         drain()
 
 
 def start() -> None:
-    _lane.start()
+    _worker.start()
 
 
 def after_fork() -> None:
-    global _lane
+    global _worker
     _deferred.clear()
-    _lane = BackgroundWorker(_do_chores, CHECK_EVERY_S)
+    _worker = BackgroundWorker(_run_periodic_jobs, CHECK_EVERY_S)
 
 
 def _may_hold_a_lock() -> bool:
@@ -106,9 +106,9 @@ def _may_hold_a_lock() -> bool:
     return False
 
 
-def _do_chores() -> None:
-    for chore in chores:
-        chore()
+def _run_periodic_jobs() -> None:
+    for job in periodic_jobs:
+        job()
 
 
-_lane = BackgroundWorker(_do_chores, CHECK_EVERY_S)
+_worker = BackgroundWorker(_run_periodic_jobs, CHECK_EVERY_S)

@@ -17,7 +17,7 @@ def current_task() -> object | None:
     return _trio_task()
 
 
-async def wait(job: Completion) -> None:
+async def wait(job: Completion[Any]) -> None:
     if job.done:
         return
     event: Any

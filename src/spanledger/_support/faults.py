@@ -6,10 +6,12 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Hashable
 from types import TracebackType
+from typing import TypeVar
 
 from .interrupts import is_interrupt
 
 MAX_WARNINGS = 1024
+T = TypeVar("T")
 
 log = logging.getLogger("spanledger")
 faults: Counter[str] = Counter()
@@ -32,9 +34,10 @@ def drop(table: str) -> None:
 
 
 class contained:
-    """Guards our own code, never the app's call. It holds no state, so one instance can serve many threads.
+    """The fault guard. It is put around our own code, never the app's call.
 
-    `decides` marks a step without which we cannot say that the work around it completed.
+    It holds no state, so one instance can serve many threads. `decides` marks a step without which we cannot say
+    that the work around it completed.
     """
 
     __slots__ = ("_decides", "_step")
@@ -71,9 +74,10 @@ def swallow(step: str, error: BaseException, *, decides: bool = False) -> bool:
     return True
 
 
-def run_contained(step: str, action: Callable[[], object]) -> None:
+def run_contained(step: str, action: Callable[[], T]) -> T | None:
     with contained(step):
-        action()
+        return action()
+    return None
 
 
 def forget() -> None:

@@ -1,4 +1,4 @@
-"""One background thread that runs jobs in order. Unlike an executor, it still takes work while Python exits."""
+"""Background threads. Unlike an executor, they still take work while Python exits."""
 
 from __future__ import annotations
 
@@ -9,9 +9,12 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
 from .faults import run_contained
 from .lock import LOCK
+
+T = TypeVar("T")
 
 
 def start_daemon(target: Callable[[], None], name: str) -> None:
@@ -19,15 +22,22 @@ def start_daemon(target: Callable[[], None], name: str) -> None:
     contextvars.Context().run(threading.Thread(target=target, name=name, daemon=True).start)
 
 
-class Completion:
-    """Says when a job is done. A `Future` would not do: an interrupt can leave its lock held, and stop the thread."""
+class Completion(Generic[T]):
+    """A job's future result. A `Future` would not do: an interrupt can leave its lock held, and stop the thread."""
 
     done = False
+    result: T | None = None  # also after a fault
 
     def __init__(self) -> None:
         self._callbacks: deque[Callable[[], object]] = deque()
 
-    def finish(self) -> None:
+    def run(self, step: str, job: Callable[[], T]) -> None:
+        try:
+            self.result = run_contained(step, job)
+        finally:
+            self._finish()
+
+    def _finish(self) -> None:
         self.done = True
         while self._callbacks:
             try:
@@ -39,7 +49,7 @@ class Completion:
     def on_done(self, callback: Callable[[], object]) -> None:
         self._callbacks.append(callback)
         if self.done:
-            self.finish()
+            self._finish()
 
     def wait(self, timeout: float | None = None) -> bool:
         if not self.done:
@@ -50,10 +60,12 @@ class Completion:
         return self.done
 
 
-_Job = tuple[Callable[[], object], Completion, float]
+_Job = tuple[Callable[[], object], Completion[Any], float]
 
 
 class BackgroundWorker:
+    """A thread that runs jobs in order, and `periodic_job` every `every_s` seconds."""
+
     def __init__(self, periodic_job: Callable[[], None], every_s: float) -> None:
         self._periodic_job, self._every_s = periodic_job, every_s
         self._jobs: queue.SimpleQueue[_Job] | None = None
@@ -74,13 +86,14 @@ class BackgroundWorker:
             self.started = True
         return self._jobs
 
-    def submit(self, job: Callable[[], object]) -> Completion:
+    def submit(self, job: Callable[[], T]) -> Completion[T]:
         # Started first, so that a job whose thread cannot be started is not left to run some other day.
-        self.start().put((job, done := Completion(), time.monotonic()))
+        done: Completion[T] = Completion()
+        self.start().put((job, done, time.monotonic()))
         return done
 
     def stop(self) -> None:
-        """Let the thread end. Only for a lane that nobody can submit to any more."""
+        """Let the thread end. Only for a worker that nobody can submit to any more."""
         if self._jobs is not None:
             self._jobs.put((lambda: setattr(self, "_stopped", True), Completion(), time.monotonic()))
 
@@ -107,10 +120,6 @@ class BackgroundWorker:
             job = None
         # gevent's threads live on in a forked child, but these jobs are the parent's.
         self._stopped |= os.getpid() != self._process
-        if job is None or self._stopped:
-            return
-        try:
+        if job is not None and not self._stopped:
             self.delay_s = time.monotonic() - submitted
-            run_contained("do background work", job)
-        finally:
-            done.finish()
+            done.run("do background work", job)

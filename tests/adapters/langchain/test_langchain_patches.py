@@ -10,7 +10,6 @@ import subprocess
 import sys
 import weakref
 from functools import reduce
-from importlib.metadata import version
 
 import pytest
 from langchain.agents.middleware import ModelCallLimitMiddleware, after_agent
@@ -28,46 +27,29 @@ from tracing import Traces
 
 import spanledger
 from spanledger._adapters.langchain import TABLE
-from spanledger._runtime import operation
+from spanledger._runtime import state
 from spanledger._runtime.loops import inference
-
-# What only some supported releases have: the package, the first release with it, and the first without.
-RELEASES = {
-    "_iter_v2_events|_aiter_v2_events": ("langchain-core", (1, 9), None),
-    "BaseDecisionModel": ("langchain-core", (1, 9, 6), None),
-    "_build_final_ai_message_content|^should_retry_exception": ("langchain", (1, 2), None),
-    "_resolve_per_call": ("langchain", (1, 7), None),
-    "_build_tool_limit_exceeded_message|_should_retry_exception|_ToolNode": ("langchain", (1,), (1, 0, 1)),
-}
+from spanledger._support.targets import is_expected
 
 
-def target_of(patch):
-    return reduce(getattr, patch.target.split("."), importlib.import_module(patch.module))
+def find(module, name):
+    return reduce(getattr, name.split("."), importlib.import_module(module))
 
 
-def is_expected(patch):
-    if not patch.optional:
-        return True
-    ((package, first, gone),) = [release for names, release in RELEASES.items() if re.search(names, patch.target)]
-    installed = tuple(map(int, re.findall(r"\d+", version(package))[:3]))
-    return first <= installed and (gone is None or installed < gone)
-
-
-EXPECTED = list(filter(is_expected, TABLE))
-
-
-@pytest.mark.parametrize("patch", EXPECTED, ids=lambda patch: patch.target)
-def test_each_target_exists_keeps_its_shape_and_is_restored(patch):
+@pytest.mark.parametrize(
+    ("module", "name"), [(t.module, name) for t in filter(is_expected, TABLE) for name in t.names.split()]
+)
+def test_each_target_exists_keeps_its_shape_and_is_restored(module, name):
     def shape(function):
         tests = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
         return [test(function) for test in tests], list(inspect.signature(function).parameters)
 
-    original = target_of(patch)
+    original = find(module, name)
     Traces().instrument()
-    assert target_of(patch) is not original
-    assert shape(target_of(patch)) == shape(original)
+    assert find(module, name) is not original
+    assert shape(find(module, name)) == shape(original)
     spanledger.uninstrument()
-    assert target_of(patch) is original
+    assert find(module, name) is original
 
 
 class Recorder(BaseCallbackHandler):
@@ -200,7 +182,7 @@ def test_a_finished_run_leaves_no_state_and_holds_no_message(provider, traces, b
         drive(build(other(provider)), {"messages": [message]})
     del message
     gc.collect()
-    assert (turn.report.completed, held(), len(inference.waiting), operation.unfinished) == (True, None, 0, {})
+    assert (turn.report.completed, held(), len(inference.open_loops), state.open_operations) == (True, None, 0, {})
 
 
 CORE_ALONE = """

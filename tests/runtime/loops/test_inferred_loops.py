@@ -148,7 +148,7 @@ async def test_a_loop_that_gives_up_is_incomplete(ended_by, api, provider, trace
         await loop(api, steps=2)
         inference.close_idle()
         assert traces.of("turn") == []
-        monkeypatch.setattr(inference.waiting, "_idle_s", 0)
+        monkeypatch.setattr(inference.open_loops, "_idle_s", 0)
         ends = {"idleness": inference.close_idle, "shutdown": traces.tracer_provider.shutdown}
         ends.get(ended_by, spanledger.uninstrument)()
 

@@ -20,6 +20,8 @@ _COMPACTING = contained("read usage", decides=True)
 
 
 class Body:
+    """A response's bytes so far, and the reply that they hold."""
+
     _compacted: WireFormat | None = None  # has read the events that were let go
     _pruner: JsonPruner | None = None  # has what matters of the JSON that was let go
     _reply: Reply | None = None
@@ -33,7 +35,12 @@ class Body:
         decode: Callable[[bytes], Iterable[bytes]] | None = None,
     ) -> None:
         """`read_all_events` reads every event. Otherwise plain text is skipped, unless it is needed for an estimate."""
-        self._format, self._headers, self._read_all_events, self._decode = wire_format, headers, read_all_events, decode
+        self.wire_format, self._headers, self._read_all_events, self._decode = (
+            wire_format,
+            headers,
+            read_all_events,
+            decode,
+        )
         self._chunks: list[bytes] = []  # as they arrived
         self._decoded = b""
         self._room = COMPACT_BYTES
@@ -48,7 +55,7 @@ class Body:
 
     def add_event(self, event: Json) -> None:
         """For a stream whose bytes are not server-sent events."""
-        self._compacted, self._reply = self._compacted or self._format(), None
+        self._compacted, self._reply = self._compacted or self.wire_format(), None
         self._compacted.read_event(event)
 
     def reply(self) -> Reply:
@@ -65,7 +72,7 @@ class Body:
         if self._pruner:
             self._pruner.feed(data)
             self._decoded = b""
-        reader = self._format()
+        reader = self.wire_format()
         if body := parse(self._pruner.text() if self._pruner else data):
             reader.read_body(body)
         return reader.reply()
@@ -83,12 +90,12 @@ class Body:
         middle, *tail = rest.rsplit(b"\n\n", _TAIL)
         if len(tail) < _TAIL:
             return [*head, middle, *tail]
-        markers = [marker for marker in self._format.markers if marker in middle]
+        markers = [marker for marker in self.wire_format.markers if marker in middle]
         events = split_events(middle) if markers else []
         return [*head, *(event for event in events if any(marker in event for marker in markers)), *tail]
 
     def _read_events(self, events: Sequence[bytes], reader: WireFormat | None = None) -> WireFormat:
-        reader = reader or (copy.deepcopy(self._compacted) if self._compacted else self._format())
+        reader = reader or (copy.deepcopy(self._compacted) if self._compacted else self.wire_format())
         for event in events:
             data = data_of(event)
             if data.startswith(b"[DONE]"):
@@ -113,7 +120,7 @@ class Body:
             self._decoded = b""
         else:
             whole, self._decoded = cut_at_event(self._decoded)
-            self._compacted = self._read_events(split_events(whole), self._compacted or self._format())
+            self._compacted = self._read_events(split_events(whole), self._compacted or self.wire_format())
 
 
 def split_events(data: bytes, most: int = -1) -> list[bytes]:

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ..._core.facts import Answers, Endpoint, Request, ToolRequest, Usage
+from ..._core.facts import CONVERSATION, Answers, Endpoint, Request, ToolRequest, Usage
 from ..._core.finish_reasons import AWAITS_APPROVAL, REFUSAL, UNFINISHED
-from ..._otel import names
 from .base import ChunkKind, WireFormat
 from .json_values import Json, as_dict, as_dicts, count, field, items, text
 from .openai_usage import PREVIEW_SEARCHES, read_usage
@@ -39,7 +38,7 @@ class Responses(WireFormat):
         request = super().request(body, endpoint, stream)
         conversation = text(as_dict(body.get("conversation")).get("id") or body.get("conversation"))
         request.continues = bool(conversation or text(body.get("previous_response_id")))
-        request.keys = {names.CONVERSATION: conversation} if conversation else None
+        request.keys = {CONVERSATION: conversation} if conversation else None
         return request
 
     @staticmethod

@@ -1,20 +1,47 @@
-"""Stands on an HTTP response's bytes, and shows them to a watch as they pass."""
-
-from __future__ import annotations
+"""Reads the bytes of an httpx or httpx2 response as they pass to the app."""
 
 import re
-from collections.abc import AsyncIterator, Iterator
+import sys
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import wrapt
 
-from ..formats.body import cut_at_event, data_of, parse, split_events
+from ..._runtime.recorder import CallHandle
+from ..formats.base import HEADERS, WireFormat
+from ..formats.body import Body, cut_at_event, data_of, parse, split_events
+from .stream_state import Finish, StreamState
 
-if TYPE_CHECKING:
-    from .stream_state import StreamState
+streams: WeakKeyDictionary[Any, StreamState] = WeakKeyDictionary()
+"""By HTTP response. A state never refers to its response, so dropping that is noticed."""
 
+_HEADERS = {name.encode(): name for name in HEADERS}
+_DECODE_BYTES = 1 << 14
 _EVENT_END = re.compile(rb"(?<=\n\n)|(?<=\r\n\r\n)")
+
+
+def whole_body(wire_format: type[WireFormat], response: Any) -> Body:
+    body = Body(wire_format, _headers_of(response))
+    body.add(response.content)
+    return body
+
+
+def follow(call: CallHandle, wire_format: type[WireFormat], response: Any, finish: Finish) -> StreamState:
+    """For a response that the app reads as a stream, or has yet to read."""
+    unread, encoding = not response.is_closed, response.headers.get("content-encoding", "identity")
+    decode = _decoder(type(response), encoding) if unread and encoding != "identity" else None
+    read_all_events = call.wants_content or call.request.choices > 1
+    body = Body(wire_format, _headers_of(response), read_all_events=read_all_events, decode=decode)
+    binary = "eventstream" in response.headers.get("content-type", "")
+    state = StreamState(call, body, finish, unread=unread, binary=binary)
+    if unread:
+        response.stream = ResponseStream(response.stream, state, encoded=decode is not None)
+    else:
+        body.add(response.content)
+    streams[response] = state
+    return state
 
 
 class _UsageFilter:
@@ -38,59 +65,71 @@ class _UsageFilter:
 class ResponseStream(wrapt.ObjectProxy):  # type: ignore[type-arg]
     """The response's byte stream, passed through."""
 
-    def __init__(self, stream: Any, watch: StreamState) -> None:
+    def __init__(self, stream: Any, state: StreamState, *, encoded: bool) -> None:
         super().__init__(stream)
-        self._self_watch = watch
+        self._self_state, self._self_encoded = state, encoded
 
     def __iter__(self) -> Iterator[bytes]:
-        watch, add = self._self_watch, None
-        hide = _UsageFilter() if watch.filters_bytes else None
+        state, hide, add = self._self_state, self._self_filter(), None
         try:
             for chunk in self.__wrapped__:
-                (add := add or watch.first_bytes())(chunk)
+                (add := add or state.first_bytes())(chunk)
                 yield hide(chunk) if hide else chunk
         except BaseException as error:
-            self._self_stop(error)
+            state.bytes_ended(error)
             raise
-        self._self_stop(None)
+        state.bytes_ended(None)
         if hide:
             yield hide.rest
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        watch, add = self._self_watch, None
-        hide = _UsageFilter() if watch.filters_bytes else None
+        state, hide, add = self._self_state, self._self_filter(), None
         try:
             async for chunk in self.__wrapped__:
-                (add := add or watch.first_bytes())(chunk)
+                (add := add or state.first_bytes())(chunk)
                 yield hide(chunk) if hide else chunk
         except BaseException as error:
-            self._self_stop(error)
+            state.bytes_ended(error)
             raise
-        self._self_stop(None)
+        state.bytes_ended(None)
         if hide:
             yield hide.rest
 
-    def _self_stop(self, error: BaseException | None) -> None:
-        watch = self._self_watch
-        if watch.parsed:
-            return
-        if error:
-            watch.stopped(error)
-        else:
-            watch.end()
+    def _self_filter(self) -> _UsageFilter | None:
+        state = self._self_state
+        return _UsageFilter() if state.hides_usage and not state.parsed and not self._self_encoded else None
 
     def close(self) -> None:
         try:
             self.__wrapped__.close()
         finally:
-            self._self_watch.closed()
+            self._self_state.closed()
 
     async def aclose(self) -> None:
         try:
             await self.__wrapped__.aclose()
         finally:
-            self._self_watch.closed()
+            self._self_state.closed()
 
     def __del__(self) -> None:
         with suppress(AttributeError, ValueError):  # from wrapt, if an interrupt has cut `__init__` short
-            self._self_watch.closed()
+            self._self_state.closed()
+
+
+def _headers_of(response: Any) -> dict[str, str]:
+    """The few that a reply is read from. One pass over them is quicker than a look-up for each."""
+    return {name: value.decode("latin-1") for key, value in response.headers.raw if (name := _HEADERS.get(key.lower()))}
+
+
+def _decoder(response_type: Any, encoding: str) -> Callable[[bytes], Iterable[bytes]]:
+    """Our one use of a private name of httpx, whose public way to decode a body cannot be fed a piece at a time."""
+    decoder = response_type(200, headers={"content-encoding": encoding})._get_content_decoder()
+    damaged = sys.modules[response_type.__module__].DecodingError
+
+    def decode(data: bytes) -> Iterator[bytes]:
+        with suppress(damaged):  # That is the client's to complain of.
+            for at in range(0, len(data), _DECODE_BYTES):
+                parts = decoder.decode(data[at : at + _DECODE_BYTES])
+                yield from [parts] if isinstance(parts, bytes) else parts  # httpx2 gives several
+
+    return decode

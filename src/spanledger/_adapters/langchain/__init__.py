@@ -3,5 +3,5 @@
 from ..._patching.patcher import Patches
 from . import chains, executors, graphs, middleware, models, observers, tools
 
-TABLE = (*models.PATCHES, *tools.PATCHES, *graphs.PATCHES, *middleware.PATCHES, *chains.PATCHES, *executors.PATCHES)
+TABLE = models.PATCHES | tools.PATCHES | graphs.PATCHES | middleware.PATCHES | chains.PATCHES | executors.PATCHES
 PATCHES = (Patches(TABLE), observers.lazy_patches)

@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from ..._patching.wrappers import Arguments, Keywords
-from ..._runtime.handles import CallHandle
+from ..._runtime.recorder import CallHandle
 from ..._support.faults import contained
 from .model_results import ModelHandle
 from .observers import READING, lazy_patches
@@ -33,7 +33,7 @@ def _cache_of(model: Any) -> object:
 
 def _claim(cache: object) -> ModelHandle | None:
     """Only the model's own look-up decides. A cache may go on to ask its base class, or other caches."""
-    handle = CallHandle.current()
+    handle = CallHandle.enclosing()
     if not isinstance(handle, ModelHandle) or handle.cache is not cache:
         return None
     handle.cache = None
@@ -43,7 +43,7 @@ def _claim(cache: object) -> ModelHandle | None:
 def _lookup(wrapped: Any, cache: Any, args: Arguments, kwargs: Keywords) -> Any:
     handle, found = _claim(cache), wrapped(*args, **kwargs)
     if handle and isinstance(found, list):
-        handle.operation.cached = True
+        handle.cache_hit()
     elif handle:
         handle.admit()
     return found
@@ -52,20 +52,18 @@ def _lookup(wrapped: Any, cache: Any, args: Arguments, kwargs: Keywords) -> Any:
 async def _lookup_async(wrapped: Any, cache: Any, args: Arguments, kwargs: Keywords) -> Any:
     handle, found = _claim(cache), await wrapped(*args, **kwargs)
     if handle and isinstance(found, list):
-        handle.operation.cached = True
+        handle.cache_hit()
     elif handle:
         await handle.admit_async()
     return found
 
 
 async def _acquire_async(wrapped: Any, limiter: Any, args: Arguments, kwargs: Keywords) -> Any:
-    """A call that is cancelled while it waits here was never sent, so nothing is estimated for it."""
+    """A call that is cancelled while it waits here was never sent."""
     try:
         return await wrapped(*args, **kwargs)
     except BaseException:
         with READING:
-            handle = CallHandle.current()
-            if handle and not handle.taken and not (attempts := handle.operation.attempts).count:
-                attempts.begin()
-                attempts.sent = False
+            if (handle := CallHandle.enclosing()) and not handle.joined:
+                handle.not_sent()
         raise

@@ -4,35 +4,31 @@ from __future__ import annotations
 
 from typing import Any
 
-from opentelemetry import context as otel_context
-
-from ..._patching.patcher import Patch
-from ..._patching.wrappers import Arguments, Keywords, async_generator, coroutine, function, generator
-from ..._runtime import context
-from ..._runtime.handles import Handle
-from ..._runtime.loops import inference
-from ..._runtime.loops.caller import place_of
-from ..._runtime.turn import Turn
+from ..._core.outcome import Ending
+from ..._patching.patcher import Table
+from ..._patching.wrappers import Arguments, Keywords, calls, streams
+from ..._runtime.recorder import CHAIN, TurnHandle
+from ..._support.targets import Target
 from ..formats.json_values import as_dict, items, text
 from .observers import argument
 from .run_config import keys_of, own
 
 
-class _BatchHandle(Handle[Turn]):
-    """With `return_exceptions`, a batch returns its failures among its results."""
+class _BatchHandle(TurnHandle):
+    """A batch with `return_exceptions`, which returns its failures among its results."""
 
     _error: Exception | None = None
 
     def returned(self, value: object) -> None:
         self._error = next((result for result in items(value) if isinstance(result, Exception)), None)
 
-    def end(self, error: BaseException | None = None) -> None:
-        super().end(error or self._error)
+    def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
+        super().end(error or self._error, ending)
 
 
-def compose(runnable: Any, args: Arguments, kwargs: Keywords) -> Handle[Turn] | None:
+def compose(runnable: Any, args: Arguments, kwargs: Keywords) -> TurnHandle | None:
     """Only the outermost is a turn. Inside anything of ours it is plumbing."""
-    if otel_context.get_value(context.OPERATION_KEY) is not None or (site := context.here()).parent is not None:
+    if not TurnHandle.is_outermost():
         return None
     config = argument(args, kwargs, 1, "config")
     # A batch is one turn, with the keys that all its inputs share. Each call still goes by its own.
@@ -41,8 +37,7 @@ def compose(runnable: Any, args: Arguments, kwargs: Keywords) -> Handle[Turn] | 
     keys = {name: value for name, value in keys.items() if all(_same(other.get(name), value) for other in others)}
     name = text(as_dict(configs[0]).get("run_name")) or text(runnable.name)
     name = name or type(runnable).__name__.partition("[")[0]  # A generic class has its arguments in its name.
-    turn = Turn(name, inference.beside(site, place_of(site)) or site, "chain", keys=keys)
-    return _BatchHandle(turn) if kwargs.get("return_exceptions") else Handle(turn)
+    return (_BatchHandle if kwargs.get("return_exceptions") else TurnHandle)(name, CHAIN, keys)
 
 
 def _same(one: object, other: object) -> bool:
@@ -50,27 +45,17 @@ def _same(one: object, other: object) -> bool:
     return one is other or (isinstance(one, str | int) and isinstance(other, str | int) and one == other)
 
 
-_SHAPES = {
-    "invoke": function,
-    "ainvoke": coroutine,
-    "batch": function,
-    "abatch": coroutine,
-    "stream": generator,
-    "astream": async_generator,
-    "transform": generator,
-    "atransform": async_generator,
-}
-_CALLS, _BATCHES = ("invoke", "ainvoke"), ("batch", "abatch")
 # `stream` of a sequence or a parallel is `transform`. A parallel's `batch` is one `invoke` for each input.
 _COMPOSED = {
-    ("base", "RunnableSequence"): (*_CALLS, *_BATCHES, "transform", "atransform"),
-    ("base", "RunnableParallel"): (*_CALLS, "transform", "atransform"),
-    ("retry", "RunnableRetry"): (*_CALLS, *_BATCHES),
-    ("fallbacks", "RunnableWithFallbacks"): (*_CALLS, *_BATCHES, "stream", "astream"),
+    ("base", "RunnableSequence"): ("invoke", "batch", "transform"),
+    ("base", "RunnableParallel"): ("invoke", "transform"),
+    ("retry", "RunnableRetry"): ("invoke", "batch"),
+    ("fallbacks", "RunnableWithFallbacks"): ("invoke", "batch", "stream"),
 }
-
-PATCHES = [
-    Patch(f"langchain_core.runnables.{module}", f"{name}.{method}", _SHAPES[method](compose))
+PATCHES: Table = {
+    Target(f"langchain_core.runnables.{module}", f"{name}.{method} {name}.a{method}", "a chain is no turn"): (
+        calls(compose) if method in ("invoke", "batch") else streams(compose)
+    )
     for (module, name), methods in _COMPOSED.items()
     for method in methods
-]
+}

@@ -2,70 +2,63 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from typing import Any
 
-from ..._patching.patcher import Patch
-from ..._patching.wrappers import Arguments, Keywords, async_generator, coroutine, function, generator
-from ..._runtime import context
-from ..._runtime.handles import Handle
-from ..._runtime.loops.agent import Agent
-from ..._runtime.turn import Turn
+from ..._patching.patcher import Table
+from ..._patching.wrappers import Arguments, Keywords, calls, streams
+from ..._runtime.recorder import AGENT, TurnHandle
+from ..._support.targets import Target
 from ..formats.json_values import as_dict, text
+from . import internals
 from .chains import compose
-from .observers import argument, before, lazy_patches, running
+from .observers import argument, before, lazy_patches
 from .run_config import keys_of, own
 
 
-class _ExecutorRun(Agent):
-    max_iterations: int | None = None
-    max_seconds: float | None = None
-    awaits_iterator = False  # `stream` began it, and the iterator that it makes is the same run
+class _ExecutorRun(TurnHandle):
+    """A run of an `AgentExecutor`. If `stream` began it, the iterator that this makes is the same run."""
+
+    def __init__(self, executor: Any, config: object, *, awaits_iterator: bool = False) -> None:
+        lazy_patches.wrap(type(internals.agent_of(executor)), "return_stopped_response", _STOPPED)
+        name = text(as_dict(config).get("run_name")) or text(executor.name) or "AgentExecutor"
+        self.max_iterations, self.max_seconds = executor.max_iterations, executor.max_execution_time
+        self.awaits_iterator, self.started = awaits_iterator, time.time()
+        super().__init__(name, AGENT, keys_of(own(executor), config))
 
 
-def _begin(executor: Any, config: object, *, streamed: bool = False) -> Handle[Turn]:
-    lazy_patches.wrap(type(executor._action_agent), "return_stopped_response", _STOPPED)
-    name = text(as_dict(config).get("run_name")) or text(executor.name) or "AgentExecutor"
-    turn = _ExecutorRun(name, context.here(), keys_of(own(executor), config))
-    turn.max_iterations, turn.max_seconds = executor.max_iterations, executor.max_execution_time
-    turn.awaits_iterator = streamed
-    return Handle(turn)
-
-
-def _invoke(chain: Any, args: Arguments, kwargs: Keywords) -> Handle[Turn] | None:
-    if hasattr(type(chain), "_perform_agent_action"):
-        return _begin(chain, argument(args, kwargs, 1, "config"))
+def _invoke(chain: Any, args: Arguments, kwargs: Keywords) -> TurnHandle | None:
+    if isinstance(chain, getattr(sys.modules.get(internals.EXECUTOR), "AgentExecutor", ())):
+        return _ExecutorRun(chain, argument(args, kwargs, 1, "config"))
     return compose(chain, args, kwargs)
 
 
-def _stream(executor: Any, args: Arguments, kwargs: Keywords) -> Handle[Turn]:
-    return _begin(executor, argument(args, kwargs, 1, "config"), streamed=True)
+def _stream(executor: Any, args: Arguments, kwargs: Keywords) -> TurnHandle:
+    return _ExecutorRun(executor, argument(args, kwargs, 1, "config"), awaits_iterator=True)
 
 
-def _iterate(iterator: Any, args: Arguments, kwargs: Keywords) -> Handle[Turn] | None:
-    if (turn := running(_ExecutorRun)) and turn.awaits_iterator:
-        turn.awaits_iterator = False
+def _iterate(iterator: Any, args: Arguments, kwargs: Keywords) -> TurnHandle | None:
+    if (run := _ExecutorRun.current()) and run.awaits_iterator:
+        run.awaits_iterator = False
         return None
-    return _begin(iterator.agent_executor, {"run_name": iterator.run_name, "metadata": iterator.metadata})
+    return _ExecutorRun(iterator.agent_executor, {"run_name": iterator.run_name, "metadata": iterator.metadata})
 
 
-def _stopped(turn: _ExecutorRun, agent: Any, args: Arguments, kwargs: Keywords) -> None:
+def _stopped(run: _ExecutorRun, agent: Any, args: Arguments, kwargs: Keywords) -> None:
     """The executor does not say which limit it was, and counts an unreadable reply as an iteration too."""
-    seconds, most = (time.time_ns() - turn.started) / 1e9, turn.max_iterations
-    if turn.max_seconds is not None and (most is None or (seconds >= turn.max_seconds and turn.steps < most)):
-        turn.hit_limit(round(seconds, 3), turn.max_seconds, "seconds")
+    seconds, most = time.time() - run.started, run.max_iterations
+    if run.max_seconds is not None and (most is None or (seconds >= run.max_seconds and run.rounds < most)):
+        run.hit_limit(round(seconds, 3), run.max_seconds, "seconds")
     else:
-        turn.hit_limit(most, most)
+        run.hit_limit(most, most)
 
 
-_STOPPED = before(_ExecutorRun, _stopped)
-_CHAIN, _EXECUTOR = "langchain_classic.chains.base", "langchain_classic.agents.agent"
+_STOPPED, _LOST = before(_ExecutorRun.current, _stopped), "the run of an AgentExecutor or a chain is no turn"
+_ITERATE = "AgentExecutorIterator.__iter__ AgentExecutorIterator.__aiter__"
 
-PATCHES = [
-    Patch(_CHAIN, "Chain.invoke", function(_invoke)),
-    Patch(_CHAIN, "Chain.ainvoke", coroutine(_invoke)),
-    Patch(_EXECUTOR, "AgentExecutor.stream", generator(_stream)),
-    Patch(_EXECUTOR, "AgentExecutor.astream", async_generator(_stream)),
-    Patch(f"{_EXECUTOR}_iterator", "AgentExecutorIterator.__iter__", generator(_iterate)),
-    Patch(f"{_EXECUTOR}_iterator", "AgentExecutorIterator.__aiter__", async_generator(_iterate)),
-]
+PATCHES: Table = {
+    Target("langchain_classic.chains.base", "Chain.invoke Chain.ainvoke", _LOST): calls(_invoke),
+    Target(internals.EXECUTOR, "AgentExecutor.stream AgentExecutor.astream", _LOST): streams(_stream),
+    Target(f"{internals.EXECUTOR}_iterator", _ITERATE, _LOST): streams(_iterate),
+}

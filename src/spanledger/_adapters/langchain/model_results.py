@@ -7,7 +7,7 @@ from typing import Any
 
 from ..._core.facts import Reply, Request, ToolRequest
 from ..._core.outcome import Ending
-from ..._runtime.handles import CallHandle
+from ..._runtime.recorder import CallHandle
 from ..formats.json_values import as_dict, as_dicts, text
 from .messages import (
     add_units,
@@ -23,19 +23,17 @@ from .messages import (
 
 
 class ModelHandle(CallHandle):
-    """A call that returns its reply whole, though a graph or a callback may have made it stream within."""
+    """A call to a chat or text model. A graph or a callback can make one stream that returns its reply whole."""
 
     reads_items = True
     cache: object = None  # until it has been asked: a hit is free, so only a miss is put to the budgets
-    _reply: Reply | None = None  # unless a layer below reads it
+    _reply: Reply | None = None  # unless a handle below reads it
 
-    def __init__(self, request: Request, lineage: tuple[int, ...] | None = None) -> None:
-        super().__init__(request, framework=True, lineage=lineage)
+    def __init__(self, request: Request, internal: bool, ancestry: tuple[int, ...] | None) -> None:
+        super().__init__(request, framework=True, internal=internal, ancestry=ancestry)
         self.streams = request.stream
         self._units: Counter[str] = Counter()
         self._requests: dict[object, ToolRequest] = {}
-        if not self.owner:
-            self.operation.refine(request)  # The model above only passes the call on to this one.
 
     def admit(self) -> None:
         if self.owner and self.cache is None:
@@ -50,8 +48,8 @@ class ModelHandle(CallHandle):
         found = [choices if isinstance(choices, list) else [choices] for choices in result.generations]
         message = getattr(found[0][0], "message", None) if found and found[0] else None
         if message is not None:
-            self.operation.tool_requests = tool_requests(message)
-        if self.taken:
+            self.tools_requested(tool_requests(message))
+        if self.joined:
             return
         self._reply = None  # It replaces the chunks that were seen on the way.
         reply = self._seen()
@@ -66,11 +64,11 @@ class ModelHandle(CallHandle):
         if message is None and not reply.usage:
             for first in firsts:
                 add_usage(reply, as_dict(as_dict(first.generation_info).get("usage_metadata")))
-        if self.operation.cached:
+        if self.cached:
             reply.usage = ()
 
     def yielded(self, chunk: Any) -> bool:
-        if not self.taken:
+        if not self.joined:
             read_message(self._seen(), chunk)
             self._units.update(units_in(chunk))
             for part in as_dicts(getattr(chunk, "tool_call_chunks", None) or getattr(chunk, "tool_calls", None)):
@@ -87,19 +85,19 @@ class ModelHandle(CallHandle):
                 error = None
             reply.complete = error is None
             reply.final_usage = error is None or (counted and bool(reply.finish_reasons))
-            reply.tier = reply.tier or self.operation.request.tier
+            reply.tier = reply.tier or self.request.tier
             if reply.usage:
                 add_units(reply, self._units)
-        if self.cache is not None and (self.taken or self.operation.read):
-            self.operation.reserve(enforce=False)  # The model went past its cache without asking it.
-            self.operation.go_ahead()
-        self.context = None  # It refers to this layer.
+        if self.cache is not None and (self.joined or self._reply):
+            self.went_unasked()  # The model went past its cache.
+        self.context = None  # It refers to this handle.
         super().end(error, ending)
 
     def _seen(self) -> Reply:
-        reply = self._reply = self._reply or Reply()
-        self.operation.read, self.operation.streaming = lambda: reply, self.streams
-        return reply
+        if self._reply is None:
+            reply = self._reply = Reply()
+            self.responded(lambda: reply, streaming=self.streams)
+        return self._reply
 
     def _add_request(self, part: Any) -> None:
         call_id, index = text(part.get("id")), part.get("index")
@@ -122,7 +120,7 @@ class EventsHandle(ModelHandle):
 
     def yielded(self, event: Any) -> bool:
         kind = event.get("event")
-        if not self.taken:
+        if not self.joined:
             reply, block = self._seen(), as_dict(event.get("content"))
             read_block(reply, event.get("delta"))
             read_metadata(reply, event.get("metadata"))
@@ -135,7 +133,9 @@ class EventsHandle(ModelHandle):
 
 
 class DecisionHandle(ModelHandle):
+    """A call to a decision model."""
+
     def returned(self, response: Any) -> None:
-        if not self.taken:
+        if not self.joined:
             self._seen().model = text(response.model)
             add_usage(self._seen(), as_dict(response.usage))

@@ -5,24 +5,22 @@ from __future__ import annotations
 import sys
 from collections.abc import Mapping
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NamedTuple
-
-from opentelemetry import context as otel_context
 
 from ..._core.facts import Endpoint, Prompt, Request
 from ..._core.providers import AZURE, BEDROCK, GEMINI, VERTEX
-from ..._patching.patcher import Patch
-from ..._patching.wrappers import Arguments, Keywords, async_generator, coroutine, function, generator
-from ..._runtime import context
-from ..._runtime.handles import CallHandle
-from ..._runtime.loops import caller as places
-from ..._runtime.turn import Turn
+from ..._patching.patcher import Table
+from ..._patching.wrappers import Arguments, Keywords, calls, streams
+from ..._runtime.recorder import CallHandle, task_ancestry
+from ..._support.targets import Target
 from ..formats.base import is_forced
 from ..formats.json_values import count, items, number, text
-from . import cache
+from . import cache, internals
+from .internals import CHAT, TEXT, UNCOUNTED
 from .messages import answers_in, as_prompt
 from .model_results import DecisionHandle, EventsHandle, ModelHandle
-from .observers import READING, argument, running
+from .observers import READING, argument
 from .run_config import keys_of, own
 
 # LangChain's names for providers, where the conventions have another.
@@ -35,7 +33,6 @@ _PROVIDERS = {
     "xai": "x_ai",
 }
 _STRUCTURED = "ls_structured_output_format"  # `with_structured_output` adds this keyword
-_CHAT, _TEXT = "langchain_core.language_models.chat_models", "langchain_core.language_models.llms"
 
 
 class _Caller(NamedTuple):
@@ -44,7 +41,7 @@ class _Caller(NamedTuple):
     model: object = None
     config: object = None
     structured: bool = False
-    lineage: tuple[int, ...] | None = None  # Each prompt gets a task, but a loop is known by the task that drives it.
+    ancestry: tuple[int, ...] | None = None  # Each prompt gets a task, but a loop is known by the task that drives it.
 
 
 _NOBODY = _Caller()
@@ -61,7 +58,7 @@ def _invoke(wrapped: Any, model: Any, args: Arguments, kwargs: Keywords) -> Any:
 
 async def _invoke_async(wrapped: Any, model: Any, args: Arguments, kwargs: Keywords) -> Any:
     outer = _caller.get()
-    _caller.set(_Caller(model, argument(args, kwargs, 1, "config"), _STRUCTURED in kwargs, places.strand()))
+    _caller.set(_Caller(model, argument(args, kwargs, 1, "config"), _STRUCTURED in kwargs, task_ancestry()))
     try:
         return await wrapped(*args, **kwargs)
     finally:
@@ -90,7 +87,7 @@ def _locate(request: Request, model: Any, kwargs: Keywords) -> Request:
     request.tier = text(kwargs.get("service_tier")) or text(fields.get("service_tier"))
     if provider == BEDROCK:
         request.model = text(fields.get("model_id")) or request.model
-    elif provider == GEMINI and getattr(model, "_use_vertexai", False):
+    elif provider == GEMINI and internals.uses_vertex(model):
         region = text(fields.get("location")) or "global"
         request.endpoint = Endpoint(VERTEX, None, f"{region}-aiplatform.googleapis.com".removeprefix("global-"), 443)
     return request
@@ -98,23 +95,15 @@ def _locate(request: Request, model: Any, kwargs: Keywords) -> Request:
 
 def _describe(model: Any, kwargs: Keywords) -> dict[str, Any]:
     """The model's account of itself, where no run's metadata holds it."""
-    options = {name: kwargs[name] for name in ("model", "temperature", "max_tokens") if name in kwargs}
-    return {"ls_provider": type(model).__name__.lower(), **model._get_ls_params(**options), **(model.metadata or {})}
+    return {"ls_provider": type(model).__name__.lower(), **internals.describe(model, kwargs), **(model.metadata or {})}
 
 
 def _begin(
-    kind: type[ModelHandle], request: Request, structured: bool, lineage: tuple[int, ...] | None = None
+    kind: type[ModelHandle], request: Request, structured: bool, ancestry: tuple[int, ...] | None = None
 ) -> ModelHandle:
     # Some providers cannot force a tool. The schema's call is still output, which nobody will answer.
     request.forces_tool |= structured
-    internal = structured or "lc_internal_call" in (request.keys or ())
-    if not (internal and (turn := running(Turn)) and turn.style == "agent"):
-        return kind(request, lineage)
-    token = otel_context.attach(otel_context.set_value(context.SIDE_KEY, turn))  # Middleware made it, not the agent.
-    try:
-        return kind(request, lineage)
-    finally:
-        otel_context.detach(token)
+    return kind(request, structured or "lc_internal_call" in (request.keys or ()), ancestry)
 
 
 def _in_run(kind: type[ModelHandle], model: Any, prompt: object, run: object, kwargs: Keywords) -> ModelHandle:
@@ -125,7 +114,7 @@ def _in_run(kind: type[ModelHandle], model: Any, prompt: object, run: object, kw
     keys = keys_of(own(model), caller.config) if caller.model is model else keys_of({"metadata": metadata})
     request = _locate(_request(about, prompt, kwargs, keys), model, kwargs)
     request.stream = kind is EventsHandle
-    return _begin(kind, request, caller.structured, caller.lineage)
+    return _begin(kind, request, caller.structured, caller.ancestry)
 
 
 def _generate(model: Any, args: Arguments, kwargs: Keywords) -> ModelHandle:
@@ -144,13 +133,8 @@ def _complete(model: Any, args: Arguments, kwargs: Keywords) -> ModelHandle:
 
 def _stream(model: Any, args: Arguments, kwargs: Keywords, *, is_async: bool = False) -> ModelHandle | None:
     """A model that cannot stream falls back to `invoke`, and is traced there, with its cache."""
-    is_chat = hasattr(model, "_should_stream")
-    if is_chat:
-        streams = model._should_stream(async_api=is_async, **{**kwargs, "stream": True})
-    else:
-        base, methods = sys.modules[_TEXT].BaseLLM, ("_stream", "_astream") if is_async else ("_stream",)
-        streams = any(getattr(type(model), name) is not getattr(base, name) for name in methods)
-    if not streams:
+    is_chat = isinstance(model, getattr(sys.modules.get(CHAT), "BaseChatModel", ()))
+    if not internals.will_stream(model, kwargs, is_chat=is_chat, is_async=is_async):
         return None
     keys = keys_of(own(model), argument(args, kwargs, 1, "config"))
     request = _request(_describe(model, kwargs), as_prompt(argument(args, kwargs, 0, "input")), kwargs, keys)
@@ -159,12 +143,8 @@ def _stream(model: Any, args: Arguments, kwargs: Keywords, *, is_async: bool = F
     return cache.watch(model, handle, cache=False) if is_chat else handle
 
 
-def _stream_async(model: Any, args: Arguments, kwargs: Keywords) -> ModelHandle | None:
-    return _stream(model, args, kwargs, is_async=True)
-
-
 def _decide(model: Any, args: Arguments, kwargs: Keywords) -> ModelHandle:
-    about = {"ls_provider": model._provider, "ls_model_name": model.model}
+    about = {"ls_provider": internals.provider_of(model), "ls_model_name": model.model}
     request = _request(about, argument(args, kwargs, 0, "request")["state"], {}, keys_of())
     request.operation = "classify"
     return _begin(DecisionHandle, request, structured=True)
@@ -172,36 +152,24 @@ def _decide(model: Any, args: Arguments, kwargs: Keywords) -> ModelHandle:
 
 def _new_token(wrapped: Any, run: Any, args: Arguments, kwargs: Keywords) -> Any:
     """A call that streams within `invoke` has spent these tokens, should it never return."""
-    handle = CallHandle.current()
-    if isinstance(handle, ModelHandle) and not handle.taken and not handle.streams:
+    handle = CallHandle.enclosing()
+    if isinstance(handle, ModelHandle) and not handle.joined and not handle.streams:
         with READING:
             handle.yielded(getattr(kwargs.get("chunk"), "message", None) or argument(args, kwargs, 0, "token"))
     return wrapped(*args, **kwargs)
 
 
-_CALLBACKS, _DECISIONS = "langchain_core.callbacks.manager", "langchain_core.decisions.base"
+_NEW_TOKEN = "CallbackManagerForLLMRun.on_llm_new_token AsyncCallbackManagerForLLMRun.on_llm_new_token"
+_NO_KEYS, _STREAMS = "a call's metadata may not reach its budgets", streams(_stream, partial(_stream, is_async=True))
 
-PATCHES = [
-    Patch(_CHAT, "BaseChatModel.invoke", _invoke),
-    Patch(_CHAT, "BaseChatModel.ainvoke", _invoke_async),
-    # These two run once for each prompt, also when a graph makes the model stream.
-    Patch(_CHAT, "BaseChatModel._generate_with_cache", function(_generate)),
-    Patch(_CHAT, "BaseChatModel._agenerate_with_cache", coroutine(_generate)),
-    Patch(_CALLBACKS, "CallbackManagerForLLMRun.on_llm_new_token", _new_token),
-    Patch(_CALLBACKS, "AsyncCallbackManagerForLLMRun.on_llm_new_token", _new_token),
-    Patch(_CHAT, "BaseChatModel.stream", generator(_stream)),
-    Patch(_CHAT, "BaseChatModel.astream", async_generator(_stream_async)),
-    # `stream_events(version="v3")` on a model passes through none of the above.
-    Patch(_CHAT, "BaseChatModel._iter_v2_events", generator(_events), optional=True),
-    Patch(_CHAT, "BaseChatModel._aiter_v2_events", async_generator(_events), optional=True),
-    Patch(_TEXT, "BaseLLM.invoke", _invoke),
-    Patch(_TEXT, "BaseLLM.ainvoke", _invoke_async),
-    # These two get only the prompts that missed the cache.
-    Patch(_TEXT, "BaseLLM._generate_helper", function(_complete)),
-    Patch(_TEXT, "BaseLLM._agenerate_helper", coroutine(_complete)),
-    Patch(_TEXT, "BaseLLM.stream", generator(_stream)),
-    Patch(_TEXT, "BaseLLM.astream", async_generator(_stream_async)),
-    # Routing and risk middleware ask a decision model. Subclasses override what these two call.
-    Patch(_DECISIONS, "BaseDecisionModel._classify_and_record", function(_decide), optional=True),
-    Patch(_DECISIONS, "BaseDecisionModel._aclassify_and_record", coroutine(_decide), optional=True),
-]
+PATCHES: Table = {
+    Target(CHAT, "BaseChatModel.invoke BaseChatModel.ainvoke", _NO_KEYS): (_invoke, _invoke_async),
+    Target(TEXT, "BaseLLM.invoke BaseLLM.ainvoke", _NO_KEYS): (_invoke, _invoke_async),
+    Target(CHAT, "BaseChatModel.stream BaseChatModel.astream", UNCOUNTED): _STREAMS,
+    Target(TEXT, "BaseLLM.stream BaseLLM.astream", UNCOUNTED): _STREAMS,
+    Target("langchain_core.callbacks.manager", _NEW_TOKEN, "a call that is cut short is estimated low"): _new_token,
+    internals.GENERATE: calls(_generate),
+    internals.EVENTS: streams(_events),
+    internals.COMPLETE: calls(_complete),
+    internals.DECIDE: calls(_decide),
+}

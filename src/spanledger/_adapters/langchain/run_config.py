@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from ..._otel import names
+from ..._core.facts import CONVERSATION
 
 _CONVERSATION_KEYS = ("thread_id", "session_id", "conversation_id")
 _PLAIN = (str, int)
@@ -34,7 +34,7 @@ def keys_of(*configs: object) -> dict[str, Any]:
                 conversation = named
                 break
     if conversation is not None:
-        keys[names.CONVERSATION] = conversation
+        keys[CONVERSATION] = conversation
     return keys
 
 

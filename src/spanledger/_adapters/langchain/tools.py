@@ -6,25 +6,26 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from ..._core import outcome
 from ..._core.facts import ToolRequest
-from ..._patching.patcher import Patch
-from ..._patching.wrappers import Arguments, Keywords, coroutine, function
-from ..._runtime.loops.agent import Agent
-from ..._runtime.tool_call import ToolCall
-from ..._runtime.tool_handle import ToolHandle, read_result
+from ..._core.outcome import Ending
+from ..._patching.patcher import Table
+from ..._patching.wrappers import Arguments, Keywords, calls
+from ..._runtime.recorder import ToolHandle
+from ..._support.targets import Target
 from ..formats.json_values import as_dict, field, items, text
+from . import internals
 from .messages import asked_with
-from .observers import READING, argument, before, running
+from .observers import READING, argument, before
 from .run_config import keys_of, own
 
 _PLUMBING = ("ExceptionTool", "InvalidTool")  # AgentExecutor's ways of telling the model of its own mistake
-_UNKNOWN_TOOL = outcome.failed("unknown_tool", "tool")
 
 
 class _RunHandle(ToolHandle):
+    """A run of a tool object."""
+
     def returned(self, value: object) -> None:
-        call_id = self.operation.call_id
+        call_id = self.call_id
         if call_id and not hasattr(value, "tool_call_id") and (isinstance(value, list) or hasattr(value, "goto")):
             value = next((m for m in _results_in(value) if field(m, "tool_call_id") == call_id), value)
         super().returned(value)
@@ -46,21 +47,21 @@ class _RequestHandle(_RunHandle):
 
     def returned(self, value: object) -> None:
         super().returned(value)
-        # Middleware can supply a tool that the node does not know.
-        if not self.known and self.operation.error_value and not self.operation.entered:
-            self.operation.never_ran(_UNKNOWN_TOOL)
+        if not self.known:
+            self.not_found()
 
-    def end(self, error: BaseException | None = None) -> None:
-        # At once, as the app may stop reading before the agent hears of it.
-        if error is not None and isinstance(agent := self.operation.turn, Agent):
-            agent.note_pause(error)
-        super().end(error)
+    def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
+        if error is not None:
+            self.interrupted(error)
+        super().end(error, ending)
 
 
 class _ActionHandle(_RequestHandle):
+    """An action of an `AgentExecutor`."""
+
     def returned(self, step: Any) -> None:
         if not self.known:
-            self.operation.returned_error()
+            self.returned_error()
         super().returned(getattr(step, "observation", step))
 
 
@@ -73,12 +74,7 @@ def _node_request(node: Any, args: Arguments, kwargs: Keywords) -> ToolHandle:
 
 
 def _siblings(node: Any, runtime: Any, call_id: str | None) -> Sequence[ToolRequest]:
-    key = getattr(node, "_messages_key", None) or getattr(node, "messages_key", "messages")
-    if isinstance(runtime, dict):  # langgraph-prebuilt 1.0.0 passes the config, which has a reader of the state.
-        read = as_dict(runtime.get("configurable")).get("__pregel_read")
-        state = read([key], False) if read and key in read.args[1] else None
-    else:
-        state = getattr(runtime, "state", None)
+    state, key = internals.state_of(node, runtime)
     return asked_with(items(state) or field(state, key), call_id)
 
 
@@ -101,44 +97,34 @@ def _keys(tool: Any, kwargs: Keywords) -> dict[str, Any]:
 
 
 def _parse_input(wrapped: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:
+    """A tool whose arguments are refused has had no effects."""
     try:
         return wrapped(*args, **kwargs)
     except Exception:
         with READING:
-            if tool := running(ToolCall):
+            if tool := ToolHandle.current():
                 tool.never_ran()
         raise
 
 
-def _handled(tool: ToolCall, _: Any, args: Arguments, kwargs: Keywords) -> None:
+def _handled(tool: ToolHandle, _: Any, args: Arguments, kwargs: Keywords) -> None:
     tool.returned_error(argument(args, kwargs, 0, "e"))
 
 
 def _format_output(wrapped: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:
     if not isinstance(result := argument(args, kwargs, 0, "content"), str):
         with READING:
-            if tool := running(ToolCall):
-                read_result(tool, result)
+            if tool := ToolHandle.current():
+                tool.returned(result)
     return wrapped(*args, **kwargs)
 
 
-_TOOLS, _NODE, _EXECUTOR = "langchain_core.tools.base", "langgraph.prebuilt.tool_node", "langchain_classic.agents.agent"
-
-PATCHES = [
-    Patch(_TOOLS, "BaseTool.run", function(_run)),
-    Patch(_TOOLS, "BaseTool.arun", coroutine(_run)),
-    # A tool whose arguments are refused has had no effects.
-    Patch(_TOOLS, "BaseTool._parse_input", _parse_input),
-    # After these three, an error is a string like any other.
-    Patch(_TOOLS, "_handle_tool_error", before(ToolCall, _handled)),
-    Patch(_TOOLS, "_handle_validation_error", before(ToolCall, _handled)),
-    Patch(_TOOLS, "_format_output", _format_output),
-    # These stand outside tool middleware, and know the call's id.
-    Patch(_NODE, "ToolNode._run_one", function(_node_request)),
-    Patch(_NODE, "ToolNode._arun_one", coroutine(_node_request)),
-    Patch(_EXECUTOR, "AgentExecutor._perform_agent_action", function(_executor_request)),
-    Patch(_EXECUTOR, "AgentExecutor._aperform_agent_action", coroutine(_executor_request)),
-    # langchain 1.0.0 has a ToolNode of its own.
-    Patch("langchain.tools.tool_node", "_ToolNode._run_one", function(_node_request), optional=True),
-    Patch("langchain.tools.tool_node", "_ToolNode._arun_one", coroutine(_node_request), optional=True),
-]
+PATCHES: Table = {
+    Target("langchain_core.tools.base", "BaseTool.run BaseTool.arun", "some tools get no span"): calls(_run),
+    internals.PARSE_INPUT: _parse_input,
+    internals.HANDLE_ERROR: before(ToolHandle.current, _handled),
+    internals.FORMAT_OUTPUT: _format_output,
+    internals.NODE_REQUEST: calls(_node_request),
+    internals.OLD_NODE_REQUEST: calls(_node_request),
+    internals.EXECUTOR_REQUEST: calls(_executor_request),
+}

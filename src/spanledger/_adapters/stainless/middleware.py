@@ -7,14 +7,13 @@ earlier one is split off as a call below it, so all draw on the same budgets, an
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
 from ..._core.outcome import Ending
-from ..._runtime.model_call import ModelCall
 from ..formats.body import Body
-from ..http.stream_state import StreamState, watches
+from ..http.response_stream import follow, streams
+from ..http.stream_state import StreamState
 from .request import SdkRequest, body_of, current
 
 _by_key: WeakValueDictionary[str, MiddlewareRequest] = WeakValueDictionary()
@@ -22,46 +21,45 @@ _by_key: WeakValueDictionary[str, MiddlewareRequest] = WeakValueDictionary()
 
 
 class MiddlewareRequest(SdkRequest):
+    """The request of a client that has middleware."""
+
     _split = False
     _open_ended = True  # whether a response can end with another to follow
     _latest_end: tuple[BaseException | None, Ending | None] | None = None
-    _joined: StreamState | None = None
+    _joined_stream: StreamState | None = None
 
     @staticmethod
     def of(options: Any) -> MiddlewareRequest | None:
-        """The one that a request belongs to, wherever it is made from."""
-        exchange, key = current.get(), options.idempotency_key or ""
-        if not isinstance(exchange, MiddlewareRequest):
-            exchange = _by_key.get(key)
+        """The one that an HTTP request belongs to, wherever it is made from."""
+        request, key = current.get(), options.idempotency_key or ""
+        if not isinstance(request, MiddlewareRequest):
+            request = _by_key.get(key)
         elif key:
-            _by_key[key] = exchange
-        return exchange if exchange and exchange.operation.open else None
+            _by_key[key] = request
+        return request if request and request.open else None
 
     def go_on(self, options: Any) -> bool:
-        """A request is about to be sent. True if it needs the budgets' leave."""
-        call = self.operation
+        """An HTTP request is about to be sent. True if the budgets have yet to admit it."""
         if self.billed:
-            request = self.wire_format.request(body_of(options), self.request.endpoint, self.request.stream)
-            earlier, watch = call.split_off(request), self._watch
-            ended = self._latest_end
-            self.billed, self._split, self._watch, self._latest_end = False, True, None, None
-            if watch is None or ended or watch.body.reply().complete:
+            following = self.wire_format.request(body_of(options), self.request.endpoint, self.request.stream)
+            earlier, stream, ended = self.split_off(following), self._stream, self._latest_end
+            self.billed, self._split, self._stream, self._latest_end = False, True, None, None
+            if stream is None or ended or stream.body.reply().complete:
                 earlier.end(*ended or ())
-            if watch:
-                watch.finish = partial(_end_earlier, earlier)
-        elif self._split and call.attempts.status is not None:
+            if stream:
+                stream.finish = lambda body, error, ending: earlier.end(error, ending)
+        elif self._split and self.status is not None:
             self.retrying(None)  # The middleware tries again by itself.
-            call.attempts.status = None
-        return self._split and not call.in_flight
+        return self._split and self.waiting
 
     def returned(self, value: Any) -> None:
         fields = getattr(value, "__dict__", {}) if self.request.stream else {}
         response = fields.get("http_response") or fields.get("response")
-        if response is not None and response not in watches and not response.is_closed:
-            self._joined = StreamState(self, self.wire_format, response, self._joined_ended)
+        if response is not None and response not in streams and not response.is_closed:
+            self._joined_stream = follow(self, self.wire_format, response, self._joined_ended)
 
     def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
-        if self._joined and error is None:
+        if self._joined_stream and error is None:
             return
         self._open_ended = False
         if self._latest_end:
@@ -76,11 +74,7 @@ class MiddlewareRequest(SdkRequest):
             self._end_or_queue(error, ending)
 
     def _joined_ended(self, body: Body, error: BaseException | None, ending: Ending | None) -> None:
-        self._joined = self._watch = self._latest_end = None
+        self._joined_stream = self._stream = self._latest_end = None
         if not self.billed:
             self._saw_error(error)
         self._end_or_queue(error, ending)
-
-
-def _end_earlier(call: ModelCall, body: Body, error: BaseException | None, ending: Ending | None) -> None:
-    call.end(error, ending)

@@ -1,7 +1,9 @@
-"""The OpenAI and Anthropic clients, as the seam needs to know them."""
+"""The OpenAI and Anthropic clients, and what differs between them."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
@@ -10,14 +12,28 @@ from weakref import WeakKeyDictionary
 from ..._core.facts import Endpoint
 from ..._core.providers import AZURE, BEDROCK, VERTEX, provider_at
 from ..formats.anthropic_messages import Messages
+from ..formats.base import WireFormat
 from ..formats.openai_chat import Chat, Completions, Embeddings
 from ..formats.openai_responses import Responses
-from .request import Sdk
+from . import internals
 
 # By a word in the name of one of the client's classes.
 _CLOUDS = {"Azure": AZURE, "Bedrock": BEDROCK, "Vertex": VERTEX}
 
 _endpoints: WeakKeyDictionary[object, tuple[object, Endpoint]] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Sdk:
+    """One client library."""
+
+    package: str
+    routes: Mapping[str, type[WireFormat]]
+    endpoint: Callable[[Any], Endpoint]
+    request_id_header: str
+    prepare: Callable[[Any, Any], bool] | None = None
+    """Adjusts the options of a traced request. True if the trace context is to be sent with it."""
+    has_middleware: bool = False
 
 
 def _endpoint(default: str, client: Any) -> Endpoint:
@@ -34,14 +50,6 @@ def _endpoint_at(default: str, client_type: type, base_url: str) -> Endpoint:
     parts = urlsplit(base_url)
     provider = cloud or provider_at(parts.hostname) or default
     return Endpoint(provider, base_url, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80))
-
-
-def _replace_own_span(client: Any, options: Any) -> bool:
-    """Anthropic's client traces itself, with usage. Our span takes that one's place, and sends its `traceparent`."""
-    if not getattr(options, "span_name", None):
-        return False
-    options.span_name = None
-    return client._tracer is not None and bool(client._open_telemetry["propagation"])
 
 
 OPENAI = Sdk(
@@ -62,6 +70,6 @@ ANTHROPIC = Sdk(
     routes={"/v1/messages": Messages},
     endpoint=partial(_endpoint, "anthropic"),
     request_id_header="request-id",
-    prepare=_replace_own_span,
+    prepare=internals.replace_own_span,
     has_middleware=True,
 )

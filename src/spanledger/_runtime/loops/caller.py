@@ -1,6 +1,4 @@
-"""Tells loop inference where the caller is: in which operation, trace, and thread or task."""
-
-from __future__ import annotations
+"""Tells loop inference who is calling: in which operation, trace, and thread or task."""
 
 import itertools
 import threading
@@ -10,30 +8,32 @@ from contextvars import ContextVar
 from opentelemetry import trace
 
 from ..._support.event_loops import current_task
-from ..context import ParentContext
+from ..operation import Position
+from ..turn import turn_of
 from .matcher import Caller
 
-_MAX_LINEAGE = 4
+_MAX_ANCESTRY = 4
 _serials = itertools.count(1)
-_strand: ContextVar[tuple[int, tuple[int, ...]]] = ContextVar("spanledger.strand", default=(0, ()))
+_task: ContextVar[tuple[int, tuple[int, ...]]] = ContextVar("spanledger.task", default=(0, ()))
 
 
-def strand() -> tuple[int, ...]:
+def task_ancestry() -> tuple[int, ...]:
     """A number for this thread or task, then those of the ones that started it. The system's own ids are reused."""
     task = current_task()
     runner = id(task) if task else threading.get_ident()
-    owner, lineage = _strand.get()
+    owner, ancestry = _task.get()
     if owner != runner:
-        lineage = (next(_serials), *lineage[: _MAX_LINEAGE - 1])
-        _strand.set((runner, lineage))
-    return lineage
+        ancestry = (next(_serials), *ancestry[: _MAX_ANCESTRY - 1])
+        _task.set((runner, ancestry))
+    return ancestry
 
 
-def place_of(site: ParentContext, lineage: tuple[int, ...] | None = None) -> Caller:
-    parent = site.parent
+def caller_at(position: Position, ancestry: tuple[int, ...] | None = None) -> Caller:
+    context, parent, above, *_ = position
     if parent is not None:
-        by_framework = parent.turn is not None and parent.turn.style != "loop" and not parent.shields
-        return Caller(parent.turn if by_framework else parent, None, lineage or strand())
+        turn = turn_of(parent)
+        by_framework = turn is not None and not turn.policy.app_runs_tools and not parent.children_are_side_calls
+        return Caller(turn if by_framework else parent, None, ancestry or task_ancestry())
     # A sampled-out span is unknown to our processor, but its trace id serves as well.
-    root: Hashable = site.above[-1] if site.above else trace.get_current_span(site.context).get_span_context().trace_id
-    return Caller(None, root or None, lineage or strand())
+    root: Hashable = above[-1] if above else trace.get_current_span(context).get_span_context().trace_id
+    return Caller(None, root or None, ancestry or task_ancestry())

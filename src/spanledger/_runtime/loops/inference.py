@@ -1,9 +1,7 @@
-"""Joins calls, rounds and tools into loops, by carrying out what the `LoopMatcher` state machine decides."""
-
-from __future__ import annotations
+"""Joins calls, rounds and tools into loops, by carrying out what the `LoopMatcher` decides."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from functools import partial
 
 from ..._core import finish_reasons, prompts
@@ -13,16 +11,16 @@ from ..._otel.attributes import Attributes
 from ..._support import deferred
 from ..._support.faults import drop
 from ..._support.lock import LOCK
-from .. import context
-from ..context import Node, ParentContext
 from ..model_call import ModelCall
-from ..operation import Operation
+from ..node import Node
+from ..operation import Operation, Position
+from ..position import mark_counted
 from ..tool_call import ToolCall
-from ..turn import Turn
+from ..turn import Turn, turn_of
 from .agent import Agent
-from .caller import place_of
+from .caller import caller_at
 from .matcher import Caller, LoopMatcher
-from .pending_round import PendingRound
+from .pending_round import PendingRound, Siblings
 
 _PAUSED = "paused reply"
 
@@ -30,128 +28,122 @@ _PAUSED = "paused reply"
 class OpenLoop:
     """A turn between two of its model calls."""
 
-    def __init__(self, turn: Turn, place: Caller, ask: PendingRound | None) -> None:
-        self.turn, self.place, self.ask = turn, place, ask
-        holder = place.parent_or_root if turn.inferred else turn
-        self.holder = holder if isinstance(holder, Node) else None  # The wait cannot outlast this.
+    def __init__(self, turn: Turn, caller: Caller, pending: PendingRound | None) -> None:
+        self.turn, self.caller, self.pending = turn, caller, pending
+        ends_with = caller.parent_or_root if turn.inferred else turn
+        self.ends_with = ends_with if isinstance(ends_with, Node) else None
 
 
-waiting: LoopMatcher[OpenLoop] = LoopMatcher(lambda: time.monotonic())
+open_loops: LoopMatcher[OpenLoop] = LoopMatcher(lambda: time.monotonic())
 
 
-def begin_call(request: Request, caller: ParentContext, lineage: tuple[int, ...] | None = None) -> ModelCall:
+def begin_call(request: Request, position: Position, ancestry: tuple[int, ...] | None = None) -> ModelCall:
     deferred.moved_on()
-    site = context.cover(caller) if caller.above else caller
-    parent = site.parent
-    if (parent is None and not request.offers_tools and not waiting) or caller.side or isinstance(parent, ModelCall):
-        return ModelCall(request, caller)
-    if parent and isinstance(parent.turn, Agent) and not parent.shields:
-        return parent.turn.begin_call(request, caller, site)
-    place, answers = place_of(site, lineage), request.answers_in(request.prompt.messages)
-    wait = _resume(request, answers, site, place)
-    if wait and (wait.turn.inferred or parent is None):
-        caller = wait.turn.inside(caller.context)
-    elif request.offers_tools and not wait and (parent is None or parent.shields):
-        caller = Turn("loop", site, keys=request.keys, inferred=True).inside(caller.context)
-    elif not request.offers_tools and not wait:
-        caller = beside(site, place) or caller
-    call = ModelCall(request, caller)
+    outer = mark_counted(position) if position.ancestors else position  # where a turn or a round would stand
+    parent, in_no_loop = outer.parent, outer.parent is None and not request.offers_tools and not open_loops
+    if in_no_loop or position.side or isinstance(parent, ModelCall):
+        return ModelCall(request, position)
+    if parent and isinstance(parent.turn, Agent) and not parent.children_are_side_calls:
+        return parent.turn.begin_call(request, position, outer)
+    caller, answers = caller_at(outer, ancestry), request.answers_in(request.prompt.messages)
+    loop = _resume(request, answers, parent, caller)
+    if loop and (loop.turn.inferred or parent is None):
+        position = loop.turn.inside(position.context)
+    elif request.offers_tools and not loop and (parent is None or parent.children_are_side_calls):
+        position = Turn("loop", outer, keys=request.keys, inferred=True).inside(position.context)
+    elif not request.offers_tools and not loop:
+        position = beside(outer, caller) or position
+    call = ModelCall(request, position)
     if call.turn is not None and not call.side:
-        call.on_end = partial(_after_call, call.turn, site if caller.parent is parent else caller, place, answers)
+        of_round = outer if position.parent is parent else position
+        call.after_end = partial(_after_call, call.turn, of_round, caller, answers)
     return call
 
 
-def beside(site: ParentContext, place: Caller) -> ParentContext | None:
-    """The site under the open round, for work that a hand-written loop does between two of its calls."""
+def beside(position: Position, caller: Caller) -> Position | None:
+    """The position under the open round, for work that a hand-written loop does between two of its calls."""
     with LOCK:
-        wait = waiting.beside(place)
-        if wait is None or wait.ask is None:
+        loop = open_loops.beside(caller)
+        if loop is None or loop.pending is None:
             return None
-        if place.parent_or_root is not None:
-            waiting.touch(wait)
-    if not wait.turn.inferred and site.above[0] is not wait.ask.site.above[0]:
-        return site._replace(side=True)  # The app's own span is its true parent, and is inside the turn already.
-    return wait.ask.round().inside(site.context, loose=place.parent_or_root is None)
+        if caller.parent_or_root is not None:
+            open_loops.touch(loop)
+    if not loop.turn.inferred and position.ancestors[0] is not loop.pending.position.ancestors[0]:
+        return position._replace(side=True)  # The app's own span is its true parent, and is inside the turn already.
+    return loop.pending.round().inside(position.context, guessed=caller.parent_or_root is None)
 
 
 def begin_tool(
-    name: str,
-    call_id: str | None,
-    site: ParentContext,
-    *,
-    keys: Attributes | None = None,
-    siblings: Callable[[], Sequence[ToolRequest]] | None = None,
-    real: bool = True,
+    name: str, call_id: str | None, position: Position, keys: Attributes | None, siblings: Siblings, runs: bool = True
 ) -> ToolCall:
-    """`siblings` is as for `PendingRound.unseen`."""
     deferred.moved_on()
-    parent = site.parent
-    if parent and isinstance(parent.turn, Agent) and not parent.shields:
-        ask = parent.turn.ask_for(name, call_id, site, siblings)
-    elif (found := _ask_for(name, call_id, site, siblings)) is None:
-        return ToolCall(name, call_id, site, keys=keys)
+    parent = position.parent
+    if parent and isinstance(parent.turn, Agent) and not parent.children_are_side_calls:
+        pending: PendingRound | None = parent.turn.round_for(name, call_id, position, siblings)
     else:
-        ask = found
-    if ask.turn.style != "loop":
-        ask.turn.note_answer()
-    return ask.run(name, call_id, site, keys, real=real)
+        pending = _round_for(name, call_id, position, siblings)
+    if pending is None:
+        return ToolCall(name, call_id, position, keys=keys)
+    if not pending.turn.policy.app_runs_tools:
+        pending.turn.note_answer()
+    return pending.begin_tool(name, call_id, position, keys, runs)
 
 
-def answer(answers: Answers, site: ParentContext) -> None:
+def answer(answers: Answers, position: Position) -> None:
     """A graph's node has answered tool calls, perhaps by running plain functions."""
     with LOCK:
-        wait = waiting.answered_by(_named(answers, site.parent), place_of(site))
-    if wait and wait.ask:
-        wait.ask.answer(answers, site)
-        wait.turn.note_answer()
+        loop = open_loops.answered_by(_named(answers, position.parent), caller_at(position))
+    if loop and loop.pending:
+        loop.pending.answer(answers, position)
+        loop.turn.note_answer()
 
 
 def close_idle() -> None:
     with LOCK:
-        idle = waiting.idle()
-    for wait in idle:
-        if wait.turn.inferred and not (wait.ask and wait.ask.busy):
-            _give_up(wait, COMPLETED)
+        idle = open_loops.idle()
+    for loop in idle:
+        if loop.turn.inferred and not (loop.pending and loop.pending.busy):
+            _give_up(loop)
 
 
 def close_all() -> None:
     with LOCK:
-        waits = [wait for wait in waiting.items() if wait.turn.inferred]
-    for wait in reversed(waits):
-        _give_up(wait, COMPLETED)
+        loops = [loop for loop in open_loops.items() if loop.turn.inferred]
+    for loop in reversed(loops):
+        _give_up(loop)
 
 
 def close(turn: Turn) -> None:
-    if isinstance(turn.wait, OpenLoop):
-        _give_up(turn.wait, COMPLETED)
+    if isinstance(turn.open_loop, OpenLoop):
+        _give_up(turn.open_loop)
 
 
 def after_fork() -> None:
-    for wait in waiting.items():
-        _take(wait)
+    for loop in open_loops.items():
+        _take(loop)
 
 
 def _named(ids: Iterable[str | None], parent: Operation | None) -> list[str]:
     """Ids as they are known inside `parent`'s turn, so that another turn's equal ids are never taken for them."""
-    return [f"{parent.home.serial} {id_}" if parent else id_ for id_ in ids if id_]
+    return [f"{parent.turn_or_root.serial} {id_}" if parent else id_ for id_ in ids if id_]
 
 
-def _resume(request: Request, answers: Answers, site: ParentContext, place: Caller) -> OpenLoop | None:
+def _resume(request: Request, answers: Answers, parent: Operation | None, caller: Caller) -> OpenLoop | None:
     """Close the round that the request answers, or find the loop whose request it repeats or continues."""
-    if not waiting:
+    if not open_loops:
         return None
     with LOCK:
         opening = partial(prompts.opening, request.prompt)
-        wait = waiting.answered_by(_named(answers, site.parent), place, opening) if answers else None
-        if wait is None and waiting.may_resend(place):
-            found = (waiting.resent(mark, place) for mark in _named(_marks_of(request), site.parent))
-            wait = next(filter(None, found), None)
-        if wait is None or not _take(wait):
+        loop = open_loops.answered_by(_named(answers, parent), caller, opening) if answers else None
+        if loop is None and open_loops.may_resend(caller):
+            found = (open_loops.resent(mark, caller) for mark in _named(_marks_of(request), parent))
+            loop = next(filter(None, found), None)
+        if loop is None or not _take(loop):
             return None
-    if wait.ask:
-        wait.ask.answer(answers)
-        wait.ask.close(COMPLETED if answers and wait.turn.style == "loop" else None, now=True)
-    return wait
+    if loop.pending:
+        loop.pending.answer(answers)
+        loop.pending.close(COMPLETED if answers and loop.turn.policy.app_runs_tools else None, now=True)
+    return loop
 
 
 def _marks_of(request: Request) -> list[str]:
@@ -164,28 +156,26 @@ def _marks_of(request: Request) -> list[str]:
     return marks
 
 
-def _ask_for(
-    name: str, call_id: str | None, site: ParentContext, siblings: Callable[[], Sequence[ToolRequest]] | None
-) -> PendingRound | None:
-    place, turn = place_of(site), site.parent.turn if site.parent else None
+def _round_for(name: str, call_id: str | None, position: Position, siblings: Siblings) -> PendingRound | None:
+    caller, turn, ids = caller_at(position), turn_of(position.parent), _named([call_id], position.parent)
     with LOCK:
-        wait = waiting.answered_by(_named([call_id], site.parent), place) if call_id else waiting.nearby(place)
-        if wait and (ask := wait.ask) and (ask.turn.style == "loop" or ask.wants(name, call_id) is not None):
-            waiting.touch(wait)
-            return ask
-        if turn is None or place.scope is not turn or not siblings:
+        loop = open_loops.answered_by(ids, caller) if call_id else open_loops.nearby(caller)
+        pending = loop.pending if loop else None
+        if loop and pending and (pending.turn.policy.app_runs_tools or pending.index_of(name, call_id) is not None):
+            open_loops.touch(loop)
+            return pending
+        if turn is None or caller.parent is not turn or not siblings:
             return None
-        ask = PendingRound.unseen(turn, site, ToolRequest(call_id, name), siblings)
-        if evicted := _wait(OpenLoop(turn, place, ask), ask.ids, side_calls=False):
-            deferred.defer(partial(_close, evicted, COMPLETED))
-        return ask
+        pending = PendingRound.unseen(turn, position, ToolRequest(call_id, name), siblings)
+        if evicted := _open(OpenLoop(turn, caller, pending), pending.ids):
+            deferred.defer(partial(_close, evicted))
+        return pending
 
 
-def _after_call(turn: Turn, site: ParentContext, place: Caller, answers: Answers, call: ModelCall) -> None:
-    ending, requests = call.ending or COMPLETED, call.reply.tool_requests
-    forced = call.request.forces_tool
-    turn.note_reply(call)
-    ask = PendingRound(turn, site, requests, forced=forced) if requests else None
+def _after_call(turn: Turn, position: Position, caller: Caller, answers: Answers, call: ModelCall) -> None:
+    ending, requests, forced = call.ending or COMPLETED, call.reply.tool_requests, call.request.forces_tool
+    call.tell_turn(turn)
+    pending = PendingRound(turn, position, requests, forced) if requests else None
     resend = turn.inferred and (ending.outcome in ("failed", "cancelled") or ending.reason == "budget_exhausted")
     ids = [request.id for request in requests]
     if resend:
@@ -193,75 +183,70 @@ def _after_call(turn: Turn, site: ParentContext, place: Caller, answers: Answers
     paused = turn.inferred and finish_reasons.is_paused(call.reply)
     if not turn.open:
         return
-    if ask or resend or paused:
+    if pending or resend or paused:
         opening = prompts.opening(call.request.prompt)
         if paused:
             ids += [_PAUSED, f"{_PAUSED} {opening}"]
-        side_calls = ask is not None and turn.style == "loop" and not forced and not resend
-        if evicted := _wait(OpenLoop(turn, place, ask), ids, opening, resend=resend or paused, side_calls=side_calls):
-            _close(evicted, COMPLETED)
+        side_calls = pending is not None and turn.policy.app_runs_tools and not forced and not resend
+        if evicted := _open(OpenLoop(turn, caller, pending), ids, opening, resend=resend or paused, side=side_calls):
+            _close(evicted)
     elif turn.inferred:
         turn.end()
 
 
-def _wait(
-    wait: OpenLoop, ids: list[str | None], opening: int | None = None, *, resend: bool = False, side_calls: bool
+def _open(
+    loop: OpenLoop, ids: list[str | None], opening: int | None = None, *, resend: bool = False, side: bool = False
 ) -> OpenLoop | None:
-    """Returns the wait that had to make room, for the caller to close."""
-    scope = wait.place.scope
-    known_as = _named(ids, scope if isinstance(scope, Operation) else None)
-    if wait.turn.style == "loop":
+    """Wait for `ids`. Returns the loop that had to make room, which is still to be closed."""
+    known_as = _named(ids, loop.caller.parent if isinstance(loop.caller.parent, Operation) else None)
+    if loop.turn.policy.app_runs_tools:
         known_as += _named(ids, None)  # The answer may come from a thread that has no context.
-    if wait.turn.inferred:
-        wait.turn.wait = wait
+    if loop.turn.inferred:
+        loop.turn.open_loop = loop
         deferred.start()
     with LOCK:
-        if wait.holder:
-            wait.holder.closers[wait] = partial(_give_up, wait)
-        evicted = waiting.add(wait, wait.place, known_as, resend=resend, side_calls=side_calls, opening=opening)
+        if loop.ends_with:
+            loop.ends_with.on_end_callbacks[loop] = partial(_give_up, loop)
+        evicted = open_loops.add(loop, loop.caller, known_as, resend=resend, side_calls=side, opening=opening)
         if evicted:
             drop("open_loops")
             _take(evicted)
         return evicted
 
 
-def _take(wait: OpenLoop) -> bool:
+def _take(loop: OpenLoop) -> bool:
     with LOCK:
-        if wait.holder:
-            wait.holder.closers.pop(wait, None)
-        return waiting.remove(wait)
+        if loop.ends_with:
+            loop.ends_with.on_end_callbacks.pop(loop, None)
+        return open_loops.remove(loop)
 
 
-def _give_up(wait: OpenLoop, holder_ending: Ending) -> None:
-    if _take(wait):
-        _close(wait, holder_ending)
+def _give_up(loop: OpenLoop, outer_ending: Ending = COMPLETED) -> None:
+    if _take(loop):
+        _close(loop, outer_ending)
 
 
-def _close(wait: OpenLoop, holder_ending: Ending) -> None:
+def _close(loop: OpenLoop, outer_ending: Ending = COMPLETED) -> None:
     """No answer came. A forced call that nobody ran was structured output, and leaves no round."""
-    turn, ask = wait.turn, wait.ask
-    if ask and ask.untouched and turn.hands_over:
-        _hand_over(ask)
-    elif ask:
+    turn, pending = loop.turn, loop.pending
+    if pending and pending.untouched and turn.parent_runs_tools:
+        _leave_to_parent(pending)
+    elif pending:
         rest = None
-        if holder_ending is SUSPENDED:
+        if outer_ending is SUSPENDED:
             rest = SUSPENDED
-        elif turn.style == "loop" and not (ask.forced and ask.untouched):
-            rest = holder_ending if holder_ending.outcome == "cancelled" else UNANSWERED
-        ask.close(rest, now=False)
+        elif turn.policy.app_runs_tools and not (pending.forced and pending.untouched):
+            rest = outer_ending if outer_ending.outcome == "cancelled" else UNANSWERED
+        pending.close(rest, now=False)
     if turn.inferred:
-        turn.end(at=turn.active)
+        turn.end(at=turn.last_active)
 
 
-def _hand_over(ask: PendingRound) -> None:
-    site = ask.turn.site
-    outer = site.parent.turn if site.parent else None
+def _leave_to_parent(pending: PendingRound) -> None:
+    position, outer = pending.turn.position, turn_of(pending.turn.parent)
     if isinstance(outer, Agent):
-        outer.take_over(site, ask.requests)
-    elif outer and outer.style == "graph" and outer.open:
-        wait = OpenLoop(outer, place_of(site), PendingRound(outer, site, ask.requests))
-        if evicted := _wait(wait, ask.ids, side_calls=False):
-            _close(evicted, COMPLETED)
-
-
-deferred.chores.append(close_idle)
+        outer.take_over(position, pending.requests)
+    elif outer and outer.policy.has_steps and outer.open:
+        loop = OpenLoop(outer, caller_at(position), PendingRound(outer, position, pending.requests))
+        if evicted := _open(loop, pending.ids):
+            _close(evicted)

@@ -15,26 +15,28 @@ T = TypeVar("T", bound=Hashable)
 
 
 class Caller(NamedTuple):
-    """Where a piece of work runs."""
+    """Who makes a call, as far as we can tell."""
 
-    scope: Hashable | None  # the operation of ours that it is in
+    parent: Hashable | None  # the operation of ours that it is in
     root: Hashable | None  # its local root span
     task_ancestry: tuple[int, ...]  # its thread or task, then the ones that started that
 
     @property
     def parent_or_root(self) -> Hashable | None:
-        return self.scope if self.scope is not None else self.root
+        return self.parent if self.parent is not None else self.root
 
 
 class _Entry(NamedTuple):
+    """What is known of an open loop."""
+
     caller: Caller
     keys: tuple[Hashable, ...]
     opening: Hashable  # how its conversation began
 
 
 class LoopMatcher(Generic[T]):
-    """Loops that wait for the answers to their tool calls, for a failed request to be sent again, or for a paused
-    reply to be continued.
+    """An index of the loops that wait for the answers to their tool calls, for a failed request to be sent again, or
+    for a paused reply to be continued.
     """
 
     def __init__(self, clock: Callable[[], float], *, limit: int = MAX_LOOPS, idle_s: float = IDLE_S) -> None:
@@ -137,7 +139,7 @@ class LoopMatcher(Generic[T]):
         if not self._entries:
             return None
         parent_or_root = caller.parent_or_root
-        for task_ancestry in caller.task_ancestry if parent_or_root is None else (*caller.task_ancestry, None):
-            if items := self._index.get((topic, parent_or_root, task_ancestry)):
+        for task in caller.task_ancestry if parent_or_root is None else (*caller.task_ancestry, None):
+            if items := self._index.get((topic, parent_or_root, task)):
                 return next(reversed(items))
         return None

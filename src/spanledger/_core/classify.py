@@ -1,0 +1,92 @@
+"""Reads from an exception how the work that raised it has ended."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from .errors import BudgetExhausted, UsageMissing
+from .failure import Category, Failure, Retry
+from .outcome import ABANDONED, COMPLETED, SHUTDOWN, SUSPENDED, Ending, Reason, cancelled, failed, incomplete
+
+# Frameworks' exceptions are known by name, so that no framework is imported to recognise them.
+_CONTROL_FLOW: dict[str, Ending] = {
+    "GraphInterrupt": SUSPENDED,
+    "GraphDrained": SHUTDOWN,
+    "GraphBubbleUp": COMPLETED,
+    "GeneratorExit": ABANDONED,
+}
+_LIMITS: dict[str, Reason] = {
+    "GraphRecursionError": "iteration_limit",
+    "ModelCallLimitExceededError": "iteration_limit",
+    "ToolCallLimitExceededError": "iteration_limit",
+    "MaxTurnsExceeded": "iteration_limit",
+    "LengthFinishReasonError": "output_truncated",
+    "ContentFilterFinishReasonError": "content_filtered",
+    "ModelRefusalError": "content_filtered",
+}
+_CATEGORIES: dict[str, Category] = {
+    **dict.fromkeys(("TimeoutError", "APITimeoutError", "TimeoutException", "NodeTimeoutError"), "timeout"),
+    **dict.fromkeys(("ConnectionError", "APIConnectionError", "TransportError", "IncompleteStreamError"), "connection"),
+    **dict.fromkeys(("RateLimitError", "ModelRateLimitError"), "rate_limit"),
+    "ModelTimeoutError": "timeout",
+    "ModelConnectionError": "connection",
+    **dict.fromkeys(("OutputParserException", "UsageMissing"), "output"),
+}
+TRANSIENT: frozenset[Category] = frozenset(("timeout", "connection", "rate_limit"))
+_RETRYABLE_CODES = {
+    **dict.fromkeys(("insufficient_quota", "billing_not_active", "billing_error"), False),  # though they come as a 429
+    **dict.fromkeys(("overloaded_error", "rate_limit_error"), True),  # also in the middle of a stream, under a 200
+}
+_MAX_CAUSES = 8
+
+
+def error_type(error: BaseException) -> str:
+    kind = type(error)
+    return kind.__qualname__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__qualname__}"
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, then what it was raised from. A group stands for its first member."""
+    for _ in range(_MAX_CAUSES):
+        if error is None:
+            return
+        yield error
+        error = error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error.__cause__
+
+
+def of_refusal(refusal: BudgetExhausted | UsageMissing) -> Ending:
+    if isinstance(refusal, UsageMissing):
+        return failed(error_type(refusal), "output")
+    ending = incomplete("budget_exhausted", refusal.used, refusal.max, refusal.dimension)
+    failure = Failure(category="budget", retry=Retry(attempts=0))
+    return replace(ending, error_type=error_type(refusal), failure=failure, budget=refusal.budget)
+
+
+def of_error(error: BaseException, category: Category) -> Ending:
+    """`category` is the one for an exception that says nothing more particular."""
+    name, kinds = error_type(error), [kind.__name__ for kind in type(error).__mro__]
+    for cause in causes(error):
+        if isinstance(cause, BudgetExhausted):
+            return replace(of_refusal(cause), error_type=name)
+    for kind in kinds:
+        if kind in _CONTROL_FLOW:
+            return _CONTROL_FLOW[kind]
+        if kind in _LIMITS:
+            return replace(incomplete(_LIMITS[kind]), error_type=name)
+    if not isinstance(error, Exception) or "CancelledError" in kinds:
+        return cancelled(name)
+    category = "provider" if "ModelError" in kinds else category
+    category = next((_CATEGORIES[kind] for kind in kinds if kind in _CATEGORIES), category)
+    retryable = stated_retryable(error)
+    return failed(name, category, retryable=category in TRANSIENT if retryable is None else retryable)
+
+
+def stated_retryable(error: BaseException) -> bool | None:
+    """What the provider's error code, or else LangChain's class for the error, says of trying again."""
+    for cause in causes(error):
+        body = getattr(cause, "__dict__", {}).get("body")
+        detail = body.get("error", body) if isinstance(body, dict) else None
+        for code in (detail.get("code"), detail.get("type")) if isinstance(detail, dict) else ():
+            if isinstance(code, str) and code in _RETRYABLE_CODES:
+                return _RETRYABLE_CODES[code]
+    said = getattr(error, "is_retryable", None)
+    return said if isinstance(said, bool) else None

@@ -1,0 +1,71 @@
+"""Finds where new work stands, among our operations and the app's spans between them."""
+
+from opentelemetry import trace
+from opentelemetry.context import Context, create_key, get_current
+from opentelemetry.trace import Span
+
+from .._core.ledger import Totals
+from .._otel import attributes, names
+from .._otel.attributes import Attributes
+from .._otel.internals import SPAN_KEY
+from .._otel.third_party_spans import CALLS
+from .._support.faults import contained
+from . import state
+from .node import Node
+from .operation import OPERATION_KEY, Operation, Position
+
+SIDE_KEY = create_key("spanledger.side")  # the operation in which the calls made here are side calls
+
+_TOTALLING = contained("total a span")
+
+
+class AppSpan(Node):
+    """A span that the app or another library made."""
+
+    counted = False  # a model call below it has been charged
+    began_in_a_call = False  # of ours, whatever parent it was given
+    scrubbed = False  # it is exported by `spanledger run`, which leaves out usage that was not charged
+    charged: Attributes | None = None  # if it is a model call that was charged: what a span of ours would say of it
+
+    def __init__(self, span: Span, position: Position) -> None:
+        self.span, self.position, self.ancestors = span, position, position.ancestors
+        self.totals, self.on_end_callbacks = Totals(), {}
+
+    def changed(self) -> None:
+        if self.totals.has_calls and self.span.is_recording():
+            with _TOTALLING:
+                self.span.set_attributes({**attributes.of_totals(self.totals), names.BUDGET_EXHAUSTED: self.exhausted})
+
+    @property
+    def is_model_call(self) -> bool:
+        return (getattr(self.span, "attributes", None) or {}).get(names.OPERATION) in CALLS
+
+
+def current_position(context: Context | None = None) -> Position:
+    context = get_current() if context is None else context
+    parent: Operation | None = context.get(OPERATION_KEY)  # type: ignore[assignment]
+    if parent is not None and context.get(SPAN_KEY) is parent.span:
+        return Position(context, parent, (parent, *parent.ancestors), False, context.get(SIDE_KEY) is parent)
+    if not context:
+        return Position(context)
+    span = trace.get_current_span(context)
+    node = state.open_spans.get(span.get_span_context().span_id)
+    if node is None and span.is_recording():
+        node = AppSpan(span, Position(context, parent, (parent, *parent.ancestors) if parent else ()))
+        state.register_span(node)  # It began before our processor was attached.
+    above = (node, *node.ancestors) if node else ()
+    if parent is None:  # The app may have handed only the span to another thread.
+        parent = next((node for node in above if isinstance(node, Operation)), None)
+    elif parent not in above:
+        above = (*(n for n in above if isinstance(n, AppSpan) and n not in parent.ancestors), parent, *parent.ancestors)
+    return Position(context, parent, above, False, parent is not None and context.get(SIDE_KEY) is parent)
+
+
+def mark_counted(position: Position) -> Position:
+    """Note that the spans around `position` have a counted call below them, and step out of any that is that call."""
+    for node in position.ancestors:
+        if isinstance(node, AppSpan):
+            node.counted = True
+    while position.ancestors and isinstance(nearest := position.ancestors[0], AppSpan) and nearest.is_model_call:
+        position = nearest.position
+    return position

@@ -1,0 +1,167 @@
+"""The handle of a model call."""
+
+from __future__ import annotations
+
+import time
+
+from opentelemetry.context import Context, create_key, get_value
+
+from ..._core import classify
+from ..._core.facts import EMBEDDINGS, Prompt, ReplySource, Request, ToolRequest
+from ..._core.outcome import COMPLETED, Ending
+from ..._support.faults import run_contained
+from ..._support.lock import LOCK
+from .. import background_calls
+from ..loops import inference
+from ..loops.agent import Agent
+from ..model_call import ModelCall
+from ..operation import Position
+from ..position import current_position, mark_counted
+from ..progress import CACHED, WAITING
+from .handle import BudgetedHandle
+
+_ENCLOSING_CALL = create_key("spanledger.enclosing_call")
+
+
+class CallHandle(BudgetedHandle[ModelCall]):
+    """A model call as one library sees it. The first call made directly inside a framework's joins that one.
+
+    `internal` marks a call that a framework makes for itself. `ancestry` is that of the task that waits for it.
+    """
+
+    joined = False  # by a handle below, which sees the reply better
+
+    def __init__(
+        self, request: Request, *, framework: bool, internal: bool = False, ancestry: tuple[int, ...] | None = None
+    ) -> None:
+        position = current_position()
+        if internal and isinstance(position.parent, Agent):
+            position = position._replace(side=True)
+        if call := _ENCLOSING_CALL in position.context and request.operation != EMBEDDINGS and _join(position):
+            self._operation = call
+            call.refine(request)
+        else:
+            super().__init__(inference.begin_call(request, position, ancestry))
+        self.request = self._operation.request
+        if framework:
+            self.context = Context({**(self.context or position.context), _ENCLOSING_CALL: self})
+        elif call:
+            mark_counted(position)
+
+    @staticmethod
+    def enclosing() -> CallHandle | None:
+        """The framework's call that the caller is in."""
+        return handle if isinstance(handle := get_value(_ENCLOSING_CALL), CallHandle) else None
+
+    @staticmethod
+    def in_background(response_id: str) -> CallHandle | None:
+        call = background_calls.find(response_id)
+        return CallHandle._owning(call) if call else None
+
+    @staticmethod
+    def _owning(call: ModelCall) -> CallHandle:
+        handle = CallHandle._of(call, owner=True)
+        handle.request = call.request
+        return handle
+
+    @property
+    def open(self) -> bool:
+        return self._operation.open
+
+    @property
+    def waiting(self) -> bool:
+        """Whether the budgets have yet to admit it."""
+        return self._operation.progress.state is WAITING
+
+    @property
+    def cached(self) -> bool:
+        return self._operation.progress.state is CACHED
+
+    @property
+    def status(self) -> int | None:
+        """The HTTP status of its latest attempt."""
+        return self._operation.progress.status
+
+    @property
+    def wants_content(self) -> bool:
+        return self._operation.runtime.captures
+
+    @property
+    def wants_stream_usage(self) -> bool:
+        return self._operation.runtime.settings.stream_usage
+
+    def went_unasked(self) -> None:
+        """It was sent where no budget could refuse it."""
+        self._operation.reserve(enforce=False)
+        self._operation.go_ahead()
+
+    def cache_hit(self) -> None:
+        self._operation.progress.cache_hit()
+
+    def not_sent(self) -> None:
+        """It has stopped short of its client, so nothing is estimated for it."""
+        self._operation.progress.not_sent()
+
+    def attempt_started(self, prompt: Prompt | None = None) -> None:
+        """An HTTP request is leaving. `prompt` replaces one that could not be read before."""
+        if prompt and self._operation.open:
+            self.request.prompt = prompt
+        self._operation.progress.attempt_started()
+
+    def attempt_answered(self, status: int, request_id: str | None, wait_s: float | None, retry: bool | None) -> None:
+        """Its headers have come. The last two are what they say of trying again."""
+        self._operation.progress.attempt_answered(status, request_id, wait_s, retry)
+
+    def attempt_failed(self, error: BaseException | None) -> None:
+        """Another will follow."""
+        self._operation.progress.attempt_failed(self._operation, error)
+
+    def responded(self, read: ReplySource, *, streaming: bool = False) -> None:
+        """The provider has taken the request. `read` gives as much of the reply as has come."""
+        self._operation.progress.responded(read, streaming)
+
+    def first_chunk(self) -> None:
+        if self.request.stream and not self._operation.first_chunk_at:
+            self._operation.first_chunk_at = time.time_ns()
+
+    def answer_delivered(self) -> None:
+        """The app has been given the item that finishes the answer."""
+        self._operation.delivered = True
+
+    def tools_requested(self, requests: list[ToolRequest]) -> None:
+        """By the ids that the app will use, which a framework may have changed."""
+        self._operation.tool_requests = requests
+
+    def runs_in_background(self, response_id: str) -> None:
+        """In place of `end`. A later poll finds it by `in_background`."""
+        background_calls.keep(response_id, self._operation)
+
+    def split_off(self, following: Request) -> CallHandle:
+        """Another billed request follows. Returns a call for what has been sent so far, which the caller must end."""
+        return CallHandle._owning(self._operation.split_off(following))
+
+    def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
+        call = self._operation
+        if self.owner:
+            call.end(error, ending)
+        elif not self.joined and call.client_ending is None:
+            if error is not None:
+                call.progress.raised(error)
+            call.client_ending = classify.of_error(error, "provider") if error else ending or COMPLETED
+
+    def raise_after_call(self, result: object) -> None:
+        call = self._operation
+        if call.raises_after_call and self.owner:
+            error = run_contained("check a budget", lambda: call.error_after_call(result))
+            if error:
+                raise error
+
+
+def _join(position: Position) -> ModelCall | None:
+    outer = position.context[_ENCLOSING_CALL]
+    assert isinstance(outer, CallHandle)
+    with LOCK:
+        if outer._operation is not position.parent or outer.joined or not outer.open:
+            return None
+        outer.joined = True
+        return outer._operation

@@ -1,0 +1,96 @@
+"""What the handles of all operations have in common."""
+
+from collections.abc import Sequence
+from typing import Any, Generic, Self, TypeVar
+
+from opentelemetry.context import Context, get_current
+
+from ..._core.outcome import Ending
+from ..._otel.internals import enabled
+from ..._support import event_loops
+from ..._support.faults import contained
+from ..._support.worker import Completion
+from ..budgeted import BudgetedOperation
+from ..operation import OPERATION_KEY, Operation
+
+Op = TypeVar("Op", bound=Operation)
+Budgeted = TypeVar("Budgeted", bound=BudgetedOperation)
+
+_ADMITTING = contained("check a budget")
+
+
+class Handle(Generic[Op]):
+    """One wrapper's way to an operation. The handle that began it is its owner and ends it; others have joined it.
+
+    The wrapper calls `admit`, then `returned` or `yielded`, then `end`. Adapters override these to read results.
+    """
+
+    owner = False
+    context: Context | None = None  # what to attach around the wrapped function
+    reads_items = False  # whether `yielded` is to be called
+
+    def __init__(self, operation: Op) -> None:
+        self._operation, self.owner, self.context = operation, True, operation.context()
+
+    @classmethod
+    def _of(cls, operation: Op, *, owner: bool = False) -> Self:
+        handle = cls.__new__(cls)
+        handle._operation, handle.owner = operation, owner
+        return handle
+
+    def admit(self) -> None:
+        """Raises the refusal, if the budgets refuse."""
+
+    async def admit_async(self) -> None:
+        pass
+
+    def returned(self, value: Any) -> None:
+        """The wrapped function's result."""
+
+    def yielded(self, item: Any) -> bool:
+        """One item of a stream. True if it is the last that the app will ask for."""
+        return False
+
+    def paused_at_yield(self, paused: bool) -> None:
+        if self.owner:
+            self._operation.paused_at_yield = paused
+
+    def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
+        if self.owner:
+            self._operation.end(error, ending)
+
+    end_regardless = end  # for when an adapter's own `end` has failed
+
+    def raise_after_call(self, result: object) -> None:
+        """After `end`. Raises if the app must not simply be handed `result`."""
+
+
+class BudgetedHandle(Handle[Budgeted]):
+    """The handle of an operation that a budget may refuse."""
+
+    def admit(self) -> None:
+        for pending in self._reserve() if self._operation.budgets else ():
+            pending.wait()
+        self._check()
+
+    async def admit_async(self) -> None:
+        for pending in self._reserve() if self._operation.budgets else ():
+            await event_loops.wait(pending)
+        self._check()
+
+    def _reserve(self) -> Sequence[Completion[Any]]:
+        with _ADMITTING:
+            return self._operation.reserve()
+        return ()
+
+    def _check(self) -> None:
+        refusal = None
+        with _ADMITTING:
+            refusal = self._operation.admit()
+        if refusal:
+            raise refusal
+
+
+def current_operation() -> object:
+    """The one that the caller is directly in. Suppressed work is in none."""
+    return operation if (operation := get_current().get(OPERATION_KEY)) and enabled() else None
