@@ -36,7 +36,8 @@ def swallowed_faults(caplog):
     lifecycle.end_everything()
     state.reset()
     swallowed = dict(faults.faults)
-    faults.forget()
+    faults.faults.clear()
+    faults.dropped.clear()
     faults._said.clear()
     sdk_request.refuses_usage_option.clear()
     assert not swallowed

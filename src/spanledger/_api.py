@@ -1,7 +1,5 @@
 """What an app calls in its own code: turns, tools and flushing."""
 
-from __future__ import annotations
-
 import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -28,8 +26,7 @@ from ._runtime.operation import OPERATION_KEY
 from ._runtime.position import current_position
 from ._runtime.recorder import Handle, ToolHandle
 from ._runtime.tool_call import ToolCall
-from ._support import deferred, parsing
-from ._support.faults import contained, warn_once
+from ._support import contained, deferred, parsing, warn_once
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -68,9 +65,8 @@ class Turn:
     @contextmanager
     def wrap_up(self) -> Iterator[None]:
         """Let calls spend what the budgets' `keep_back` held back, even after a refusal. The limits still hold."""
-        token = otel_context.attach(
-            otel_context.set_value(WRAPPING_UP, True, self._turn.context(otel_context.get_current()))
-        )
+        inside = self._turn.context(otel_context.get_current())
+        token = otel_context.attach(otel_context.set_value(WRAPPING_UP, True, inside))
         try:
             yield
         finally:
@@ -214,6 +210,5 @@ def flush(*, timeout: float = 10) -> bool:
 
 
 def _receipts() -> turns.Receipts | None:
-    return next(
-        (node.receipts for node in current_position().ancestors if isinstance(node, ToolCall | turns.Turn)), None
-    )
+    ancestors = current_position().ancestors
+    return next((node.receipts for node in ancestors if isinstance(node, ToolCall | turns.Turn)), None)

@@ -1,7 +1,5 @@
 """Turns spanledger on and off, from code or as OpenTelemetry's entry points."""
 
-from __future__ import annotations
-
 import atexit
 import os
 import weakref
@@ -17,16 +15,11 @@ from ._adapters.stainless import patches as stainless
 from ._adapters.stainless import sdks
 from ._config.settings import is_disabled, load
 from ._core.budget import Budget
-from ._patching.patcher import Patches
-from ._patching.wrappers import Arguments, Keywords
+from ._patching import Arguments, Keywords, Patches
 from ._runtime import lifecycle, state
+from ._runtime.loops import inference
 from ._runtime.processor import BudgetSpanProcessor
-from ._support import deferred, interrupts
-from ._support.faults import contained
-from ._support.lock import LOCK
-from ._support.targets import Target
-
-_SDK_LOGGERS = ("opentelemetry.context", "opentelemetry.sdk.trace", "opentelemetry.sdk.trace.export")
+from ._support import LOCK, Target, contained, deferred, interrupts
 
 _processed: weakref.WeakSet[TracerProvider] = weakref.WeakSet()
 _traced_libraries: set[str] = set()
@@ -76,7 +69,7 @@ def _start() -> None:
     if not _sdk.active:
         _sdk.apply()
         deferred.watch_collector()
-        interrupts.pass_through(*_SDK_LOGGERS)
+        interrupts.pass_through(True)
         atexit.register(lifecycle.end_everything)
         state.provider_hooks.append(_add_processor)
     with contained("add the span processor"):
@@ -85,10 +78,12 @@ def _start() -> None:
 
 
 def _stop() -> None:
-    lifecycle.end_inferred()
+    with contained("end open turns"):
+        deferred.drain()
+        inference.close_all()
     _sdk.remove()
     deferred.unwatch_collector()
-    interrupts.stop_passing_through(*_SDK_LOGGERS)
+    interrupts.pass_through(False)
     atexit.unregister(lifecycle.end_everything)
     state.provider_hooks.remove(_add_processor)
     with contained("use the budget store"):

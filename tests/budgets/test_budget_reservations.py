@@ -55,7 +55,9 @@ async def drop_langchain_stream(client, llm, said, cap):
 
 
 async def drop_stream_in_a_thread(client, llm, said, cap):
-    await asyncio.to_thread(lambda: next(ask(llm.root_client, messages=said, max_tokens=cap, stream=True)))
+    # With a pool of its own. httpcore 1.0 deadlocks, with or without us, if the garbage collector closes a dropped
+    # stream while another request holds the lock of the same pool.
+    await asyncio.to_thread(lambda: next(ask(openai.OpenAI(max_retries=0), messages=said, max_tokens=cap, stream=True)))
 
 
 WAYS = [

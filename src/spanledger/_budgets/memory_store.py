@@ -5,9 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 
 from .._core.budget import NOTHING, Amounts, Budget, window_of
-from .._support.faults import drop, warn_once
-from .._support.lock import LOCK
-from .._support.worker import Completion
+from .._support import LOCK, Completion, drop, warn_once
 from . import rules
 from .rules import BudgetCounter, ReservationLine
 from .store import T

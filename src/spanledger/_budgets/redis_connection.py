@@ -1,7 +1,5 @@
 """The connection to Redis: it runs the script, never waits long, and knows whether Redis is out."""
 
-from __future__ import annotations
-
 import json
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -15,8 +13,8 @@ from redis.backoff import NoBackoff
 from redis.exceptions import NoScriptError
 from redis.retry import Retry
 
+from .._support import start_daemon
 from .._support.faults import faults, log
-from .._support.worker import start_daemon
 from .store import STORE_TIMEOUT_S
 
 TIMEOUT_S = 1.0
@@ -65,11 +63,8 @@ class RedisConnection:
         if not self._said_down:
             self._said_down = True
             faults["reach the budget store"] += 1
-            log.warning(
-                "spanledger: the Redis budget store is unavailable (%s). Until it is back, %s.",
-                cause,
-                self._outage_message,
-            )
+            message = "spanledger: the Redis budget store is unavailable (%s). Until it is back, %s."
+            log.warning(message, cause, self._outage_message)
         if not self.down:
             self.down = True
             with suppress(RuntimeError):  # Python is exiting.
@@ -101,13 +96,8 @@ class RedisConnection:
         return connected
 
     def _connect(self) -> _Run:
-        pool = redis.ConnectionPool.from_url(
-            self._url,
-            socket_timeout=TIMEOUT_S,
-            socket_connect_timeout=TIMEOUT_S,
-            retry=Retry(NoBackoff(), 0),
-            decode_responses=True,
-        )
+        timeouts = {"socket_timeout": TIMEOUT_S, "socket_connect_timeout": TIMEOUT_S}
+        pool = redis.ConnectionPool.from_url(self._url, **timeouts, retry=Retry(NoBackoff(), 0), decode_responses=True)
         # Not a `Redis` client, for whose every command the app's Redis instrumentation would start a trace.
         connection: Any = pool.make_connection()
 

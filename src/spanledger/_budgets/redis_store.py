@@ -8,9 +8,8 @@ from typing import Any, cast
 from urllib.parse import quote
 
 from .._core.budget import DIMENSIONS, METERED, NOTHING, Amounts, Budget
-from .._support.faults import drop
-from .._support.lock import LOCK
-from .._support.worker import BackgroundWorker, Completion
+from .._support import LOCK, Completion, drop
+from .._support.worker import BackgroundWorker
 from . import rules
 from .memory_store import MemoryStore
 from .redis_connection import RedisConnection
@@ -183,8 +182,4 @@ class RedisStore:
 def _weakly(method: Callable[[], None]) -> Callable[[], None]:
     reference = weakref.WeakMethod(method)
 
-    def call() -> None:
-        if alive := reference():
-            alive()
-
-    return call
+    return lambda: alive() if (alive := reference()) else None

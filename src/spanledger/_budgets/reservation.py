@@ -3,8 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from .._core.budget import NOTHING, TOOLS, Amounts
-from .._support.lock import LOCK
-from .._support.worker import Completion
+from .._support import LOCK, Completion
 from . import rules
 from .resolve import AppliedBudget
 from .rules import ReservationLine

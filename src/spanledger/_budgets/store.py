@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar
 
 from .._core.budget import Amounts, Budget
-from .._support.faults import contained
-from .._support.worker import Completion
+from .._support import Completion, contained
 from .rules import BudgetCounter, ReservationLine
 
 T = TypeVar("T")

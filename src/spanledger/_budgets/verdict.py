@@ -1,7 +1,5 @@
 """What the budgets answer when they are asked for room, or told what was spent."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,7 +7,7 @@ from .._core.budget import METERED, shown
 from .._core.errors import BudgetExhausted
 from .._core.outcome import amount, used_of
 from .._core.report import BudgetUse
-from .._support.worker import Completion
+from .._support import Completion
 from .rules import Denial, State
 
 _WHY = {
@@ -48,4 +46,4 @@ class Verdict(NamedTuple):
     alerts: Sequence[tuple[State, BudgetUse]] = ()
     exhausted: bool = False
     lifted: Sequence[int] = ()  # the depths of owners whose last refusal has run out with its window
-    pending: Completion[Verdict] | None = None  # the store's part, which may come later
+    pending: "Completion[Verdict] | None" = None  # the store's part, which may come later

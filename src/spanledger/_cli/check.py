@@ -10,16 +10,13 @@ from .._config.settings import CONFIG, Settings, is_disabled, load
 from .._config.values import hide_password
 from .._core import price_list
 from .._core.budget import DIMENSIONS, Budget
+from .._instrument import INSTRUMENTORS
 from .._launch import otlp_env
 from .._report.layout import Page, Terminal
+from .._support import contained
+from .._support.targets import describe_loss, find_gone
 
-_CLIENTS = {
-    "openai": "openai",
-    "anthropic": "anthropic",
-    "langchain-core": "langchain",
-    "langchain": "langchain",
-    "langgraph": "langchain",
-}
+_PACKAGES = ("openai", "anthropic", "langchain-core", "langchain", "langgraph")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +33,7 @@ def main(args: argparse.Namespace) -> int:
         "Price list": [price_list.describe()],
         "Store": [_store(settings)],
         "Options": list(_options(settings, args.config)),
-        "Clients": list(_clients()),
+        "Clients": [*_clients(), *_losses()],
         "Export under `spanledger run`": list(_export(found)),
     }
     page = Page(Terminal())
@@ -86,14 +83,22 @@ def _options(settings: Settings, config: str | None) -> Iterator[str]:
 
 
 def _clients() -> Iterator[str]:
-    for package, library in _CLIENTS.items():
+    for package in _PACKAGES:
         try:
             version = metadata.version(package)
         except metadata.PackageNotFoundError:
             yield f"{package}: not installed"
         else:
-            off = is_disabled(library)
+            off = is_disabled("langchain" if package.startswith("lang") else package)
             yield f"{package}: {version}" + ", turned off by OTEL_PYTHON_DISABLED_INSTRUMENTATIONS" * off
+
+
+def _losses() -> Iterator[str]:
+    """What cannot be traced, because an installed release lacks something that we patch."""
+    for patches in (patches for kind in INSTRUMENTORS if not is_disabled(kind.library) for patches in kind.patches):
+        for module, targets in patches.targets.items():
+            with contained("look for what we patch"):
+                yield from filter(None, [describe_loss(module, find_gone(module, targets))])
 
 
 def _export(found: dict[str, otlp_env.Destination]) -> Iterator[str]:

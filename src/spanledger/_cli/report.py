@@ -27,12 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("files", metavar="FILE", nargs="+", type=Path, help="OTLP JSON lines")
     parser.add_argument("--trace", metavar="ID", help="only this trace; a unique prefix of its id will do")
     parser.add_argument("--by", metavar="KEY", help="group spend by model, turn, outcome or any attribute's name")
-    parser.add_argument(
-        "--rows",
-        metavar="N",
-        type=_positive,
-        help=f"rows in each table (default: {TREE_ROWS} in the tree, {_GROUP_ROWS} groups, {_TURN_ROWS} turns)",
-    )
+    usual = f"{TREE_ROWS} in the tree, {_GROUP_ROWS} groups, {_TURN_ROWS} turns"
+    parser.add_argument("--rows", metavar="N", type=_positive, help=f"rows in each table (default: {usual})")
     parser.add_argument("--json", action="store_true", help="print one JSON object, for scripts")
 
 

@@ -25,11 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--on-exhausted", metavar="ACTION", help="at those limits: alert (the default) or stop")
     parser.add_argument("--config", metavar="FILE", help="a TOML file of settings")
     parser.add_argument("--quiet", action="store_true", help="print no receipt")
-    parser.add_argument(
-        "--fail-incomplete",
-        action="store_true",
-        help=f"exit with {UNFINISHED} if a turn was incomplete or failed, although the app exited with 0",
-    )
+    strict = f"exit with {UNFINISHED} if a turn was incomplete or failed, although the app exited with 0"
+    parser.add_argument("--fail-incomplete", action="store_true", help=strict)
     parser.add_argument("command", metavar="COMMAND", nargs=argparse.REMAINDER, help="such as: python app.py")
 
 

@@ -13,6 +13,8 @@ _RELAYED = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIG
 
 
 class CannotStart(Exception):
+    """The system's refusal to run the app's command."""
+
     def __init__(self, cause: OSError) -> None:
         self.cause = cause
 
@@ -69,8 +71,8 @@ class _Sentinel(subprocess.Popen[bytes]):
     """A bystander in our process group, which inherits our blocked signals.
 
     Ctrl-C, or a supervisor's signal to the whole group, has reached the app already, and relaying it would deliver it
-    twice. No system tells a process whether its group was the target, but only then does the witness get it too.
-    If we are killed outright, the witness kills the app, which would otherwise go on spending.
+    twice. No system tells a process whether its group was the target, but only then does the sentinel get it too.
+    If we are killed outright, the sentinel kills the app, which would otherwise go on spending.
     """
 
     _PROGRAM = """

@@ -1,7 +1,5 @@
 """The settings in force. Arguments come before the environment, and that before the file."""
 
-from __future__ import annotations
-
 import importlib.util
 import os
 import tomllib
@@ -30,21 +28,15 @@ VARIABLES = {
 }
 FILE_VERSION = 1
 MAX_FILE_BYTES = 1 << 20
-_FILE_KEYS = (
-    "version",
-    "on_exhausted",
-    "budget",
-    "require_usage",
-    "stream_usage",
-    "normal_finish_reasons",
-    "prices",
-    "store",
-)
+_OPTIONS = ("require_usage", "stream_usage", "normal_finish_reasons")
+_FILE_KEYS = ("version", "on_exhausted", "budget", *_OPTIONS, "prices", "store")
 _CONTENT_MODES = ("no_content", "span_only", "event_only", "span_and_event")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """All that a user can set, after it has been checked."""
+
     budgets: tuple[Budget, ...] = ()
     prices: Mapping[str, Mapping[str, Decimal]] = field(default_factory=dict)
     require_usage: bool = False
@@ -79,6 +71,8 @@ def is_disabled(library: str) -> bool:
 
 
 class _Reader:
+    """The settings read so far, and what was wrong with the others."""
+
     def __init__(self) -> None:
         self.settings = Settings()
         self.problems: list[str] = []
@@ -153,10 +147,8 @@ class _Reader:
             self._set(content=parsing.one_of(value, _CONTENT_MODES, "value"))
             return
         if wanted:
-            advice = "Use span_only, event_only or span_and_event"
-            self._set(
-                warnings=(f"{CONTENT}={value} does not say where to put content, so none is captured. {advice}.",)
-            )
+            problem = f"{CONTENT}={value} does not say where to put content, so none is captured."
+            self._set(warnings=(f"{problem} Use span_only, event_only or span_and_event.",))
 
     def _add_budgets(self, place: str, given: Sequence[object]) -> None:
         """A budget replaces one of the same name from a source of lower precedence."""
@@ -174,9 +166,8 @@ class _Reader:
             taken.add(name)
             if name == "default" and has_action:
                 self._default_action = budget.action  # New limits from the environment must not turn a stop off.
-            merged[name] = replace(
-                budget, name=name, action=self._default_action if name == "default" else budget.action
-            )
+            action = self._default_action if name == "default" else budget.action
+            merged[name] = replace(budget, name=name, action=action)
         self._set(budgets=tuple(merged.values()))
 
     def _set_default_action(self, action: Any) -> None:

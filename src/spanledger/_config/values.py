@@ -1,7 +1,5 @@
 """Reads single settings. Each function raises a `ValueError` that names the cause and the fix."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import fields

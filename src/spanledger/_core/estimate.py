@@ -1,7 +1,5 @@
 """Token estimates that need no tokenizer: a rough size, corrected by the usage that a turn has reported."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from . import prompts
@@ -20,6 +18,8 @@ def output_tokens(reply: Reply) -> int:
 
 
 class _Seen(NamedTuple):
+    """A turn's latest call to one model, and what the provider counted for it."""
+
     prompt: Measure
     input: int
     output: int

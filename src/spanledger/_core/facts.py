@@ -1,7 +1,5 @@
 """What adapters tell us about a model call, in no library's terms."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -65,6 +63,8 @@ class Usage:
 
 @dataclass(slots=True)
 class ToolRequest:
+    """A tool call that a reply asks for."""
+
     id: str | None
     name: str
     arguments: object = ""
@@ -83,6 +83,8 @@ class Prompt(NamedTuple):
 
 
 class Endpoint(NamedTuple):
+    """Where a call goes."""
+
     provider: str
     url: str | None = None
     host: str | None = None
@@ -91,6 +93,8 @@ class Endpoint(NamedTuple):
 
 @dataclass(slots=True)
 class Request:
+    """What a model call asks for."""
+
     operation: str
     endpoint: Endpoint
     model: str | None
@@ -111,6 +115,8 @@ class Request:
 
 @dataclass(slots=True)
 class Reply:
+    """What a response has said so far."""
+
     id: str | None = None
     model: str | None = None
     tier: str | None = None
@@ -127,6 +133,10 @@ class Reply:
     tool_requests: list[ToolRequest] = field(default_factory=list)
     text: list[str] = field(default_factory=list)
     thinking: list[str] = field(default_factory=list)
+
+    def hint(self, word: object) -> None:
+        if isinstance(word, str) and word not in self.hints:
+            self.hints += (word,)
 
 
 ReplySource = Callable[[], Reply]

@@ -1,10 +1,8 @@
 """`spanledger.failure.facts`: a small, versioned record of a failure that holds no free text."""
 
-from __future__ import annotations
-
 import json
 import re
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, get_args
 
 Category = Literal["provider", "rate_limit", "timeout", "connection", "output", "tool", "budget", "cancelled", "app"]
@@ -32,6 +30,8 @@ def stronger(a: Effects, b: Effects) -> Effects:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Retry:
+    """How often some work was tried, and whether and when to try again."""
+
     attempts: int = 1
     retryable: bool = False
     after_s: float | None = None
@@ -47,20 +47,13 @@ class Failure:
     effects: Effects = "none"
 
     def to_dict(self) -> dict[str, Any]:
-        retry = {"attempts": self.retry.attempts, "retryable": self.retry.retryable, "after_s": self.retry.after_s}
-        return {
-            "v": VERSION,
-            "category": self.category,
-            "retry": retry,
-            "receipts": list(self.receipts),
-            "effects": self.effects,
-        }
+        return {"v": VERSION, **asdict(self), "receipts": list(self.receipts)}
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), separators=(",", ":"))
 
     @classmethod
-    def parse(cls, text: str | bytes) -> Failure:
+    def parse(cls, text: str | bytes) -> "Failure":
         """Read `spanledger.failure.facts`. Anything else raises a `ValueError` that does not quote the input."""
         facts = _fields(_decode(text), "the facts", "v", "category", "retry", "receipts", "effects")
         retry = _fields(facts["retry"], "retry", "attempts", "retryable", "after_s")
@@ -69,14 +62,10 @@ class Failure:
         _require(facts["effects"] in EFFECTS, f"effects must be one of {', '.join(EFFECTS)}")
         _require(type(attempts) is int and 0 <= attempts <= MAX_ATTEMPTS, "retry.attempts must be a count")
         _require(type(retry["retryable"]) is bool, "retry.retryable must be true or false")
-        _require(
-            wait is None or (type(wait) in (int, float) and 0 <= wait <= MAX_WAIT_S),
-            "retry.after_s must be null or a number of seconds",
-        )
-        _require(
-            type(receipts) is list and len(receipts) <= MAX_RECEIPTS and all(map(is_receipt, receipts)),
-            f"receipts must be at most {MAX_RECEIPTS} ids, each {RECEIPT_RULE}",
-        )
+        is_wait = wait is None or (type(wait) in (int, float) and 0 <= wait <= MAX_WAIT_S)
+        _require(is_wait, "retry.after_s must be null or a number of seconds")
+        are_ids = type(receipts) is list and len(receipts) <= MAX_RECEIPTS and all(map(is_receipt, receipts))
+        _require(are_ids, f"receipts must be at most {MAX_RECEIPTS} ids, each {RECEIPT_RULE}")
         return cls(category=facts["category"], retry=Retry(**retry), receipts=tuple(receipts), effects=facts["effects"])
 
 
@@ -91,9 +80,8 @@ def _require(holds: bool, rule: str) -> None:
         raise ValueError(f"invalid failure facts: {rule}")
 
 
-def _decode(text: object) -> Any:
+def _decode(text: str | bytes) -> Any:
     _require(isinstance(text, str | bytes), "expected text")
-    assert isinstance(text, str | bytes)
     _require(len(text) <= MAX_BYTES, f"longer than {MAX_BYTES} bytes")
     try:
         value = json.loads(text, object_pairs_hook=_unique)

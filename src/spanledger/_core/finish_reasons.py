@@ -1,7 +1,5 @@
 """What providers' finish reasons mean. Only one that is known to be a normal end completes a call."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Container
 

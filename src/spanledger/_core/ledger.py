@@ -1,11 +1,9 @@
 """The append-only record of a turn, and the running totals that come from it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from .._support.faults import drop
+from .._support import drop
 from .facts import Usage
 
 MAX_EVENTS = 4096
@@ -44,6 +42,8 @@ class Entry(NamedTuple):
 
 
 class Totals:
+    """The running sums of the calls and tools below a span."""
+
     input = output = cache_read = cache_write = reasoning = estimated_tokens = 0
     model_calls = tool_calls = tool_rounds = 0
     estimated_calls = unpriced_calls = uncertain_calls = in_flight = 0

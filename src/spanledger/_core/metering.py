@@ -1,10 +1,8 @@
 """What a model call is expected to cost before it is sent, and what it did cost."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
-from .._support.faults import contained, warn_once
+from .._support import contained, warn_once
 from . import estimate, prompts
 from .budget import NANO, Amounts
 from .estimate import Estimator
@@ -23,7 +21,7 @@ class Meter:
         self._request, self._prices, self._estimator = request, prices, estimator
         self._sizes: prompts.Measure | None = None  # Measuring walks the history, so it waits until it is needed.
 
-    def for_request(self, request: Request, *, measured: bool = True) -> Meter:
+    def for_request(self, request: Request, *, measured: bool = True) -> "Meter":
         """`measured` says that its prompt is the same as this one's."""
         meter = Meter(request, self._prices, self._estimator)
         meter._sizes = self._sizes if measured else None

@@ -1,7 +1,5 @@
 """How an operation ended, and how to say so."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Literal
 

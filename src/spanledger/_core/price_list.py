@@ -1,7 +1,5 @@
 """Finds a model's rates in genai-prices, for the place that served it."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
@@ -9,7 +7,8 @@ from decimal import Decimal
 from importlib import metadata
 from typing import Any, NamedTuple
 
-from .._support.faults import faults, log, warn_once
+from .._support import warn_once
+from .._support.faults import faults, log
 from .._support.interrupts import is_interrupt
 from .facts import Endpoint
 from .providers import AZURE, BEDROCK, VERTEX, provider_at
@@ -43,6 +42,8 @@ class Served(NamedTuple):
 
 
 class Listing(NamedTuple):
+    """One model's rates at one provider."""
+
     provider: str
     rates: dict[str, Steps]
     premium: Decimal  # on the token rates

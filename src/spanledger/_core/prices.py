@@ -1,7 +1,5 @@
 """What a call costs: the figure that its response states, else the user's price, else genai-prices' list."""
 
-from __future__ import annotations
-
 import re
 import time
 from collections.abc import Mapping
@@ -16,6 +14,8 @@ from .price_list import Listing, Served, Steps
 
 
 class _Unit(NamedTuple):
+    """Something that is billed beside plain input and output."""
+
     rate: str
     part_of: str | None = None  # the rate that its tokens are first counted at; `None` for a fee
     needs_rate: bool = True  # false where a provider that names no rate bills it as the whole that it is a part of
@@ -49,6 +49,8 @@ _AS_USUAL = Served()
 
 
 class Price(NamedTuple):
+    """What some usage costs."""
+
     cost: int | None  # picodollars, or `None` for a model with no known price
     exact: bool = True  # false when something that was billed has no rate, and `cost` is only what could be priced
 
@@ -114,6 +116,8 @@ def _compile(rates: Mapping[str, Steps], above: int, premium: Decimal) -> dict[s
 
 
 class Prices:
+    """The user's own prices and the list's, with the rates of each model that has been met."""
+
     def __init__(self, own: Mapping[str, Mapping[str, Decimal]]) -> None:
         self._own = {model.lower(): rates for model, rates in own.items()}
         self._card = lru_cache(maxsize=_MAX_NAMES)(self._find_card)
@@ -145,8 +149,7 @@ class Prices:
             return None
         name = model.lower().removeprefix("models/")
         names = [name, _SNAPSHOT.sub("", name)]
-        own = next(
-            (self._own[key] for key in (model.lower(), *names, (requested or "").lower()) if key in self._own), None
-        )
+        keys = model.lower(), *names, (requested or "").lower()
+        own = next((self._own[key] for key in keys if key in self._own), None)
         listing = price_list.find(endpoint, names, requested, served, minute * 60)
         return None if own is None and listing is None else _Card(listing, own)

@@ -1,8 +1,4 @@
-"""Measures and recognises a prompt. It reads only strings, lists, mappings and known fields: an iterator is the
-caller's.
-"""
-
-from __future__ import annotations
+"""Measures and recognises a prompt. It reads strings, lists, mappings and known fields, and never an iterator."""
 
 import re
 import string
@@ -29,10 +25,14 @@ _FIELDS = ("content", "text", "thinking", "tool_calls", "function", "name", "arg
 
 
 class _Media(NamedTuple):
+    """An image, a file or audio in a prompt, which is not sized as text."""
+
     block: object
 
 
 class Measure(NamedTuple):
+    """What an estimate needs to know of a prompt."""
+
     size: float  # roughly, in tokens
     media: int  # how many images, files and the like are in that
     messages: int

@@ -1,7 +1,5 @@
 """Which provider a host belongs to, by its name in OpenTelemetry's conventions."""
 
-from __future__ import annotations
-
 import re
 
 AZURE, BEDROCK, GEMINI, VERTEX = "azure.ai.openai", "aws.bedrock", "gcp.gemini", "gcp.vertex_ai"

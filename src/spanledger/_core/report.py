@@ -1,7 +1,5 @@
 """A turn's ledger as the app sees it: frozen values that pickle and convert to JSON."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field

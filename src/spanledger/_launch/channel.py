@@ -1,4 +1,4 @@
-"""What passes between `spanledger run` and the app's processes: the options one way, spans and notes the other."""
+"""What passes between `spanledger run` and the app's processes: the options one way, spans and markers back."""
 
 import json
 import os
@@ -16,6 +16,8 @@ _VARIABLE = "_SPANLEDGER_RUN"
 
 
 class Marker(StrEnum):
+    """Something that has happened in one of the app's processes."""
+
     STARTED = "started"
     SAMPLED = "sampled"
     UNFINISHED = "unfinished"
@@ -23,6 +25,8 @@ class Marker(StrEnum):
 
 @dataclass(frozen=True)
 class Channel:
+    """The options of one run, and the files through which its processes answer."""
+
     directory: str  # private, and removed when the command ends
     out: str | None
     receipt: bool
@@ -55,7 +59,7 @@ class Channel:
 
     @property
     def markers(self) -> Path:
-        return Path(self.directory, "notes")
+        return Path(self.directory, "markers")
 
     @property
     def late_out(self) -> Path:

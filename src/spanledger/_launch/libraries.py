@@ -1,7 +1,5 @@
 """Tells whether a tracer is asked for by the app's own code or by a library that it uses."""
 
-from __future__ import annotations
-
 import glob
 import os
 import re

@@ -12,6 +12,8 @@ _GRPC_PORT = 4317
 
 
 class Destination(NamedTuple):
+    """A collector, and how to talk to it."""
+
     endpoint: str
     protocol: str
 

@@ -15,10 +15,9 @@ from opentelemetry.sdk.resources import PROCESS_PID, SERVICE_INSTANCE_ID, OTELRe
 from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-from .._patching.wrappers import Arguments, Keywords
+from .._patching import Arguments, Keywords
 from .._runtime import lifecycle
-from .._support.faults import contained, run_contained
-from .._support.targets import Target
+from .._support import Target, contained, run_contained
 from .fork_gate import ForkGate
 from .otlp_env import Destination
 from .scrubbing import ScrubbingProcessor
@@ -158,6 +157,5 @@ def _this_process(detected: Resource) -> Resource:
     """An id of its own, so that workers' metrics do not overwrite each other."""
     given, pid = OTELResourceDetector().detect().attributes.get(SERVICE_INSTANCE_ID), os.getpid()
     instance = f"{given!s}-{pid}" if given else str(uuid.uuid4())
-    return Resource(
-        {SERVICE_INSTANCE_ID: instance} | ({PROCESS_PID: pid} if PROCESS_PID in detected.attributes else {})
-    )
+    own_pid = {PROCESS_PID: pid} if PROCESS_PID in detected.attributes else {}
+    return Resource({SERVICE_INSTANCE_ID: instance, **own_pid})

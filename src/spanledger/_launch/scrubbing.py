@@ -4,8 +4,6 @@ Without us, code that uses OpenTelemetry's API and sets no provider records noth
 spans to leave the process, and libraries put prompts, replies and their own copy of the usage on them.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 from opentelemetry.context import Context
@@ -18,7 +16,7 @@ from .._otel.attributes import Attributes
 from .._runtime import state
 from .._runtime.position import AppSpan
 from .._runtime.processor import BudgetSpanProcessor
-from .._support.faults import contained
+from .._support import contained
 
 library_scopes: set[str] = set()
 """The names of the tracers that libraries have asked for."""
@@ -83,16 +81,10 @@ def _scrubbed(span: ReadableSpan, charged: Attributes | None) -> ReadableSpan:
     # Ours is in our own words. Any other is most often an exception's message.
     if not (captures or (ours and (names.FAILURE_FACTS in given or names.BUDGET_STATE in given))):
         description = None
-    if (
-        not span.events
-        and description == span.status.description
-        and not any(key.startswith(unwanted) for key in given)
-    ):
-        return span
     kept = {key: value for key, value in given.items() if not key.startswith(unwanted)}
-    events = (
-        span.events if captures else [_event(event) for event in span.events if not event.name.startswith("gen_ai")]
-    )
+    if not span.events and description == span.status.description and len(kept) == len(given):
+        return span
+    events = span.events if captures else [_event(e) for e in span.events if not e.name.startswith("gen_ai")]
     return _copy(span, span.name, kept, events, span.links, description, scope)
 
 
@@ -110,17 +102,8 @@ def _copy(
     description: str | None,
     scope: InstrumentationScope,
 ) -> ReadableSpan:
+    same = {key: getattr(span, key) for key in ("context", "parent", "resource", "kind", "start_time", "end_time")}
+    status = Status(span.status.status_code, description)
     return ReadableSpan(
-        name,
-        span.context,
-        span.parent,
-        span.resource,
-        attributes,
-        events,
-        links,
-        span.kind,
-        status=Status(span.status.status_code, description),
-        start_time=span.start_time,
-        end_time=span.end_time,
-        instrumentation_scope=scope,
+        name, attributes=attributes, events=events, links=links, status=status, instrumentation_scope=scope, **same
     )

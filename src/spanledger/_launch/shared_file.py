@@ -1,18 +1,17 @@
 """A file that several processes append to, also after they have given up root."""
 
-from __future__ import annotations
-
 import os
 from contextlib import suppress
 from pathlib import Path
 
 
 class SharedFile:
-    """It is opened for each write, so that it can be rotated and the app sees no descriptor of ours. Only a process
-    that begins as root keeps one, for the time when it may no longer open the file.
+    """A file that is opened for each write, so that it can be rotated and the app sees no descriptor of ours.
+
+    Only a process that begins as root keeps one, for the time when it may no longer open the file.
     """
 
-    def __init__(self, path: str | Path, instead: SharedFile | None = None) -> None:
+    def __init__(self, path: str | Path, instead: "SharedFile | None" = None) -> None:
         """`instead` takes what this process may not write at all."""
         self._path, self._instead = path, instead
         self._kept: tuple[int, os.stat_result] | None = None

@@ -3,8 +3,6 @@
 The app still sees the default disposition, so a handler of its own takes over, and does not chain to ours.
 """
 
-from __future__ import annotations
-
 import functools
 import os
 import signal
@@ -14,12 +12,10 @@ import traceback
 from types import FrameType
 from typing import Any
 
-from .._patching.patcher import Patches
-from .._patching.wrappers import Arguments, Keywords
+from .._patching import Arguments, Keywords, Patches
 from .._runtime import lifecycle
 from .._runtime.operation import Operation
-from .._support.faults import contained
-from .._support.targets import Target
+from .._support import Target, contained
 from . import wakeup
 
 _JOIN_S = 0.25

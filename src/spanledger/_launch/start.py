@@ -4,8 +4,6 @@ No global provider is ever set here. So the app can set its own at any time, and
 one gets the answer that it would get without us.
 """
 
-from __future__ import annotations
-
 import atexit
 import os
 import weakref
@@ -21,12 +19,9 @@ from .._core.outcome import Ending
 from .._otel import names
 from .._otel.internals import FallbackTracer
 from .._otel.metrics import Metrics
-from .._patching.patcher import Patches
-from .._patching.wrappers import Arguments, Keywords
+from .._patching import Arguments, Keywords, Patches
 from .._runtime import lifecycle, state
-from .._support.faults import contained
-from .._support.lock import LOCK
-from .._support.targets import Target
+from .._support import LOCK, Target, contained
 from . import libraries, otlp_env, providers, scrubbing, sigterm, threads
 from .channel import Channel, Marker
 from .providers import Providers

@@ -3,8 +3,6 @@
 opentelemetry-instrumentation-threading pins one SDK release, and has none for 1.46.
 """
 
-from __future__ import annotations
-
 import sys
 import threading
 from collections.abc import Callable
@@ -13,8 +11,8 @@ from typing import Any
 from opentelemetry import context as otel_context
 from opentelemetry.context import Context
 
-from .._patching.wrappers import Arguments, Keywords
-from .._support.targets import Target
+from .._patching import Arguments, Keywords
+from .._support import Target
 
 _POOL_METHODS = ("apply_async", "map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered")
 

@@ -3,8 +3,6 @@
 OpenTelemetry's own file exporter is in beta and pins one SDK release, so it cannot be a dependency.
 """
 
-from __future__ import annotations
-
 import base64
 import json
 import math
@@ -14,7 +12,7 @@ from typing import Any
 from opentelemetry.sdk.trace import Event, ReadableSpan, SpanProcessor
 from opentelemetry.trace import Link, SpanContext
 
-from .._support.faults import contained
+from .._support import contained
 
 _KNOWS_IF_REMOTE, _IS_REMOTE = 0x100, 0x200
 _WRITING = contained("write the trace file")
@@ -48,9 +46,6 @@ def _resource_spans(span: ReadableSpan) -> dict[str, Any]:
 
 
 def _span(span: ReadableSpan) -> dict[str, Any]:
-    events = [
-        _message(timeUnixNano=str(event.timestamp), name=event.name, **_attributes(event)) for event in span.events
-    ]
     return _message(
         **_ids(span.context),
         traceState=span.context and span.context.trace_state.to_header(),
@@ -61,7 +56,7 @@ def _span(span: ReadableSpan) -> dict[str, Any]:
         startTimeUnixNano=str(span.start_time),
         endTimeUnixNano=str(span.end_time),
         **_attributes(span),
-        events=events,
+        events=[_message(timeUnixNano=str(e.timestamp), name=e.name, **_attributes(e)) for e in span.events],
         droppedEventsCount=span.dropped_events,
         links=[_message(**_ids(link.context), **_attributes(link), flags=_flags(link.context)) for link in span.links],
         droppedLinksCount=span.dropped_links,

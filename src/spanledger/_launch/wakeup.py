@@ -5,8 +5,6 @@ wake it. The wakeup descriptor is written either way. A process has only one, so
 never sees ours.
 """
 
-from __future__ import annotations
-
 import functools
 import os
 import signal

@@ -1,7 +1,5 @@
 """Facts, as span attributes."""
 
-from __future__ import annotations
-
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """Prompts, replies and tool data in the conventions' format. Used only under the content-capture setting."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping
 from typing import Any

@@ -11,7 +11,8 @@ from opentelemetry.context import Context, attach, detach, get_current
 from opentelemetry.instrumentation.utils import is_instrumentation_enabled, suppress_instrumentation
 from opentelemetry.sdk.trace import Span, SpanProcessor
 
-from .._support.targets import Target, warn_gone
+from .._support import Target
+from .._support.targets import warn_gone
 
 _ON_ENDING = Target("opentelemetry.sdk.trace", "SpanProcessor._on_ending", "the app's spans may end as not exact")
 _PROXY = Target("opentelemetry.trace", "ProxyTracer._tracer", "an app that sets no tracer provider gives no spans")

@@ -1,7 +1,5 @@
 """The metrics. Every label has a bounded number of values, and none holds a budget's key."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from functools import lru_cache
@@ -13,8 +11,7 @@ from .._core.facts import EMBEDDINGS, PICO
 from .._core.ledger import Entry
 from .._core.outcome import Ending
 from .._core.report import BudgetUse
-from .._support import faults
-from .._support.lock import LOCK
+from .._support import LOCK, faults
 from . import names
 from .internals import forget_sums
 
@@ -45,12 +42,9 @@ class Metrics:
         self._inexact = meter.create_counter(names.INEXACT_CALLS_METRIC, "{call}", "Estimated or unpriced calls")
         self._turns = meter.create_counter(names.TURNS_METRIC, "{turn}", "Turns that ended")
         self._alerts = meter.create_counter(names.BUDGET_EVENTS_METRIC, "{event}", "Budget warnings and exhaustions")
-        meter.create_observable_counter(
-            names.FAULTS_METRIC, [_counts(faults.faults, names.STEP)], "{fault}", "Faults in spanledger itself"
-        )
-        meter.create_observable_counter(
-            names.DROPPED_METRIC, [_counts(faults.dropped, names.TABLE)], "{item}", "Detail dropped at a bound"
-        )
+        faulted, dropped = [_counts(faults.faults, names.STEP)], [_counts(faults.dropped, names.TABLE)]
+        meter.create_observable_counter(names.FAULTS_METRIC, faulted, "{fault}", "Faults in spanledger itself")
+        meter.create_observable_counter(names.DROPPED_METRIC, dropped, "{item}", "Detail dropped at a bound")
 
     @property
     def provider(self) -> MeterProvider:

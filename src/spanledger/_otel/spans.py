@@ -1,7 +1,5 @@
 """Starts and ends spans on the app's provider, whenever that is set."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from opentelemetry import trace
@@ -11,7 +9,7 @@ from opentelemetry.trace import NonRecordingSpan, Span, SpanContext, SpanKind, S
 from .._budgets.rules import State
 from .._core.outcome import used_of
 from .._core.report import BudgetUse
-from .._support.faults import contained
+from .._support import contained
 from . import attributes, names
 from .attributes import Attributes
 
@@ -30,10 +28,6 @@ class Spans:
     def provider(self) -> TracerProvider:
         return self._given or trace.get_tracer_provider()
 
-    def _bind(self, provider: TracerProvider) -> None:
-        self.on_provider(provider)
-        self._tracer, self._bound = provider.get_tracer(names.SCOPE), provider
-
     def rebind(self) -> None:
         """Before the next span."""
         self._bound = None
@@ -43,7 +37,8 @@ class Spans:
     ) -> Span:
         with _STARTING:
             if (provider := self._given or trace.get_tracer_provider()) is not self._bound:
-                self._bind(provider)
+                self.on_provider(provider)
+                self._tracer, self._bound = provider.get_tracer(names.SCOPE), provider
             return self._tracer.start_span(name, context, kind, attrs, start_time=at)
         return NonRecordingSpan(trace.get_current_span(context).get_span_context())
 

@@ -1,7 +1,5 @@
 """Reads another instrumentor's model-call span, and tells whether it is a second record of one of our calls."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -11,18 +9,10 @@ from . import names
 _INPUT = (names.INPUT_TOKENS, "gen_ai.usage.prompt_tokens", "llm.token_count.prompt")
 _OUTPUT = (names.OUTPUT_TOKENS, "gen_ai.usage.completion_tokens", "llm.token_count.completion")
 _TOTAL = ("gen_ai.usage.total_tokens", "llm.usage.total_tokens", "llm.token_count.total")
-_CACHE_READ = (
-    names.CACHE_READ_TOKENS,
-    "gen_ai.usage.cache_read_input_tokens",
-    "llm.token_count.prompt_details.cache_read",
-)
-_CACHE_WRITE = (
-    names.CACHE_WRITE_TOKENS,
-    "gen_ai.usage.cache_creation.input_tokens",
-    "gen_ai.usage.cache_creation_input_tokens",
-    "gen_ai.usage.cache_write_input_tokens",
-    "llm.token_count.prompt_details.cache_write",
-)
+_USAGE, _DETAIL = "gen_ai.usage.", "llm.token_count.prompt_details."
+_CACHE_READ = (names.CACHE_READ_TOKENS, f"{_USAGE}cache_read_input_tokens", f"{_DETAIL}cache_read")
+_WRITES = ("cache_creation.input_tokens", "cache_creation_input_tokens", "cache_write_input_tokens")
+_CACHE_WRITE = (names.CACHE_WRITE_TOKENS, *(_USAGE + name for name in _WRITES), f"{_DETAIL}cache_write")
 _COST = ("gen_ai.usage.cost", "llm.cost.total")
 _PROVIDER = (names.PROVIDER, "gen_ai.system", "llm.provider", "llm.system")
 _OPERATION = (names.OPERATION, "openinference.span.kind")
@@ -34,7 +24,7 @@ _MAX_COUNT = 2**63
 
 
 class ThirdPartyCall(NamedTuple):
-    """`None` stands for what the span does not say."""
+    """A model call as another instrumentor's span has it. `None` stands for what the span does not say."""
 
     embedding: bool
     provider: str | None
@@ -53,7 +43,7 @@ class ThirdPartyCall(NamedTuple):
 
 
 class OurCall(NamedTuple):
-    """The counts are `None` unless the provider reported them."""
+    """One of our calls, to compare with theirs. The counts are `None` unless the provider reported them."""
 
     models: tuple[str | None, ...]
     response_id: str | None
@@ -65,25 +55,19 @@ def read(attributes: Mapping[str, object], *, failed: bool) -> ThirdPartyCall | 
     """`None` unless it is a model call that may have been billed."""
     operation = _text(attributes, _OPERATION)
     input_tokens, output_tokens = _count(attributes, _INPUT), _count(attributes, _OUTPUT)
-    if operation in _NOT_CALLS or (
-        input_tokens is None and output_tokens is None and (failed or operation not in CALLS)
-    ):
-        return None
     requested, served = _text(attributes, (names.REQUEST_MODEL,)), _text(attributes, _SERVED_MODEL)
-    if input_tokens is None and output_tokens is None and not (requested or served):
+    has_counts = input_tokens is not None or output_tokens is not None
+    if operation in _NOT_CALLS or not (has_counts or (operation in CALLS and (requested or served) and not failed)):
         return None
     embedding = "embedding" in (operation or "").lower()
-    if (total := _count(attributes, _TOTAL)) is not None and (input_tokens is None) != (output_tokens is None):
-        input_tokens, output_tokens = (
-            (max(0, total - (output_tokens or 0)), output_tokens)
-            if input_tokens is None
-            else (input_tokens, max(0, total - input_tokens))
-        )
+    if (total := _count(attributes, _TOTAL)) is not None:
+        if input_tokens is None and output_tokens is not None:
+            input_tokens = max(0, total - output_tokens)
+        elif output_tokens is None and input_tokens is not None:
+            output_tokens = max(0, total - input_tokens)
     cache_read, cache_write = _count(attributes, _CACHE_READ) or 0, _count(attributes, _CACHE_WRITE) or 0
-    if (
-        input_tokens is not None and cache_read + cache_write > input_tokens
-    ):  # It counts as Anthropic does, without the cache.
-        input_tokens += cache_read + cache_write
+    if input_tokens is not None and cache_read + cache_write > input_tokens:
+        input_tokens += cache_read + cache_write  # It counts as Anthropic does, without the cache.
     return ThirdPartyCall(
         embedding,
         _text(attributes, _PROVIDER),
@@ -112,10 +96,7 @@ def same_call(theirs: ThirdPartyCall, ours: OurCall) -> bool:
 
 
 def _text(attributes: Mapping[str, object], keys: tuple[str, ...]) -> str | None:
-    for key in keys:
-        if isinstance(value := attributes.get(key), str) and value:
-            return value
-    return None
+    return next((value for value in map(attributes.get, keys) if isinstance(value, str) and value), None)
 
 
 def _number(attributes: Mapping[str, object], keys: tuple[str, ...]) -> float | None:

@@ -1,7 +1,5 @@
 """Puts a wrapper around the app's own functions."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable

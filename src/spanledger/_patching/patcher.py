@@ -1,6 +1,7 @@
 """Applies a table of wrappers to libraries when the app imports them, and takes off our wrappers alone."""
 
 import copy
+import os
 import pkgutil
 from collections import defaultdict
 from functools import partial
@@ -8,9 +9,8 @@ from typing import Any, cast
 
 import wrapt
 
-from .._support.faults import contained
-from .._support.lock import LOCK
-from .._support.targets import Target, find_module, warn_gone
+from .._support import LOCK, Target, contained
+from .._support.targets import find_module, owner_of, warn_gone
 from .wrappers import Wrapper
 
 Table = dict[Target, Wrapper | tuple[Wrapper, Wrapper]]
@@ -93,7 +93,8 @@ class Patches:
             with contained("patch a library"):
                 targets = self.targets.get(module_name, {})
                 warn_gone(module_name, {name: t for name, t in targets.items() if not self._patch(module, name, t)})
-                self._survey(module_name.partition(".")[0])
+                if os.path.exists(getattr(module, "__file__", None) or ""):  # not after an app has given up root
+                    self._survey(module_name.partition(".")[0])
 
     def _patch(self, module: object, name: str, target: Target) -> bool:
         if (owner := owner_of(module, name)) is not None:
@@ -110,10 +111,3 @@ class Patches:
             for module, targets in self.targets.items():
                 if module.startswith(f"{package}.") and find_module(module) is None:
                     warn_gone(module, targets)
-
-
-def owner_of(module: object, name: str) -> object:
-    """The module or class that has a target's name, or `None`."""
-    class_name, _, member = name.rpartition(".")
-    owner = getattr(module, class_name, None) if class_name else module
-    return owner if hasattr(owner, member) else None

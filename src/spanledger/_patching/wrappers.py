@@ -4,8 +4,6 @@ Each takes a function that makes a handle, or returns `None` to stay out. The ap
 guard, and the context is never left attached across a `yield`.
 """
 
-from __future__ import annotations
-
 import sys
 import time
 from asyncio import CancelledError
@@ -17,7 +15,7 @@ from opentelemetry.context import Context, attach, detach, get_current
 
 from .._runtime.operation import discard_begun
 from .._runtime.recorder import Handle, enabled
-from .._support.faults import contained, swallow
+from .._support import contained, swallow
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]

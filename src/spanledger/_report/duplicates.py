@@ -12,6 +12,8 @@ from .spend import add_up
 
 
 class OurCalls:
+    """Our model-call spans, indexed by response id and by time."""
+
     def __init__(self, spans: Iterable[Span]) -> None:
         self._spans = list(spans)
 

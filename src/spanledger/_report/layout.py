@@ -7,7 +7,8 @@ from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.text import Text
 
-from .spend import NOTHING, PICO, Spend
+from .._core.facts import PICO
+from .spend import NOTHING, Spend
 
 _ASCII_GUIDES = str.maketrans("├└│─", "|`|-")
 _STYLES = {"completed": "green", "failed": "bold red", "incomplete": "bold red", "exhausted": "bold red"}
@@ -18,6 +19,8 @@ _NARROWEST_LABEL = 24
 
 @dataclass
 class Row:
+    """One line of a table."""
+
     label: str
     spend: Spend = NOTHING
     outcome: str = ""
@@ -31,17 +34,23 @@ class Row:
 
 @dataclass
 class Table:
+    """Rows under a title."""
+
     title: str
     rows: list[Row]
 
 
 class Terminal(Console):
+    """A console that outlives its reader."""
+
     def on_broken_pipe(self) -> None:
         """Rich would exit with 1, where `spanledger run` owes the app's own exit code."""
         self.quiet = True
 
 
 class Page:
+    """A console's text and tables, at a width that reads well."""
+
     def __init__(self, console: Console) -> None:
         self._console = console
         self._width = min(max(console.width, 60), 120)

@@ -128,7 +128,7 @@ class Reader:
 
 
 class _BadId(ValueError):
-    pass
+    """A trace or span id that is not in OTLP's hex."""
 
 
 def _hex(raw: dict[str, Any], key: str, pattern: re.Pattern[str]) -> str:

@@ -110,8 +110,8 @@ def _turn_lists(summary: Summary, limit: int) -> list[Table]:
 
 def _budgets(summary: Summary) -> Iterator[str]:
     events = (span.budget for span in summary.budgets if span.budget)
-    tally = Counter((event.state or "event", event.name or "budget", event.dimension or "?") for event in events)
-    ranked = sorted(tally.items(), key=lambda item: (item[0][0] != "exhausted", -item[1], item[0]))
+    counts = Counter((event.state or "event", event.name or "budget", event.dimension or "?") for event in events)
+    ranked = sorted(counts.items(), key=lambda item: (item[0][0] != "exhausted", -item[1], item[0]))
     for (state, name, dimension), times in ranked[:BUDGET_LINES]:
         yield f"Budget {state}: {name} ({dimension}), {wording.count(times, 'time')}"
     if rest := ranked[BUDGET_LINES:]:

@@ -14,6 +14,8 @@ _MAX_DIGITS = 10
 
 
 class BudgetEvent(NamedTuple):
+    """What a budget span says."""
+
     state: str | None
     name: str | None
     dimension: str | None
@@ -25,6 +27,8 @@ class BudgetEvent(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Span:
+    """A span from a trace file, and later its place and totals in the tree."""
+
     trace_id: str
     span_id: int
     parent_id: int  # 0 for none
@@ -97,14 +101,8 @@ class Span:
                 if not self.nested and isinstance(models := attributes.get(names.TOTAL_BY_MODEL), str):
                     self.stated_models = models
             case "budget":
-                self.budget = BudgetEvent(
-                    word(names.BUDGET_STATE),
-                    word(names.BUDGET_NAME),
-                    word(names.BUDGET_DIMENSION),
-                    word(names.BUDGET_ACTION),
-                    word(names.BUDGET_KEY),
-                    amount(attributes.get(names.BUDGET_USED)),
-                    amount(attributes.get(names.BUDGET_MAX)),
-                )
+                labels = names.BUDGET_STATE, names.BUDGET_NAME, names.BUDGET_DIMENSION, names.BUDGET_ACTION
+                used, most = amount(attributes.get(names.BUDGET_USED)), amount(attributes.get(names.BUDGET_MAX))
+                self.budget = BudgetEvent._make((*map(word, labels), word(names.BUDGET_KEY), used, most))
         if self.charges:
             self.response_id = word(names.RESPONSE_ID)

@@ -6,16 +6,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from sys import intern
 from typing import NamedTuple
 
+from .._core.facts import PICO
 from .._otel import names
 from .._otel.third_party_spans import ThirdPartyCall
 
-PICO = 10**12  # Money is summed in whole picodollars, so that the order of the spans cannot change a total.
-
-_MODEL = (names.RESPONSE_MODEL, names.REQUEST_MODEL)
+_CALL_COUNTS = ("model_calls", "embedding_calls", "estimated_calls", "uncertain_calls")
 
 
 class Spend(NamedTuple):
-    """Counters that add up. `cost` covers the priced calls only."""
+    """Counters that add up. `cost` covers the priced calls only, in picodollars, so that order cannot change a sum."""
 
     cost: int = 0
     input_tokens: int = 0
@@ -67,7 +66,8 @@ def amount(value: object) -> float | None:
 def own_charges(attributes: Mapping[str, object]) -> Charges:
     """The charges of one of our model_call spans."""
     get = attributes.get
-    model, source = _model(attributes), get(names.USAGE_SOURCE)
+    named, source = get(names.RESPONSE_MODEL) or get(names.REQUEST_MODEL), get(names.USAGE_SOURCE)
+    model = intern(named) if isinstance(named, str) and named else None
     if source == "cache":
         return ((model, Spend(cache_hits=1)),)
     if source == "none" and get(names.FAILURE_REASON) == "budget_exhausted":
@@ -76,7 +76,8 @@ def own_charges(attributes: Mapping[str, object]) -> Charges:
         spend = _counted(NOTHING, attributes)
     elif source == "estimated":
         spend = _billed(get(names.ESTIMATED_INPUT_TOKENS), get(names.ESTIMATED_OUTPUT_TOKENS), get(names.COST))
-        spend = _counted(_as_estimate(spend), attributes)
+        spend = spend._replace(estimated_input_tokens=spend.input_tokens, estimated_output_tokens=spend.output_tokens)
+        spend = _counted(spend._replace(input_tokens=0, output_tokens=0, estimated_calls=1), attributes)
     else:
         spend = _counted(_billed(get(names.INPUT_TOKENS), get(names.OUTPUT_TOKENS), get(names.COST)), attributes)
     if get(names.UNPRICED) is True:  # also beside a cost, which is then only what could be priced
@@ -108,11 +109,8 @@ def share_of_stated(by_model: str | None, ours: Sequence[Charge], third_party: S
     for place, (model, _) in enumerate(third_party):
         places[model].append(place)
     for model in places.keys() & stated.keys():
-        entry, known, theirs = (
-            stated[model],
-            add_up(own[model]),
-            add_up(third_party[place][1] for place in places[model]),
-        )
+        entry, known = stated[model], add_up(own[model])
+        theirs = add_up(third_party[place][1] for place in places[model])
         cost, found = amount(entry.get("cost_usd")), add_up([known, theirs])
         counted = entry.get("input_tokens"), entry.get("output_tokens")
         # Unless the tokens agree, the turn counted other calls than the files hold.
@@ -125,18 +123,6 @@ def share_of_stated(by_model: str | None, ours: Sequence[Charge], third_party: S
             left, tokens = left - part, tokens - spend.size[1]
             result[place] = model, spend._replace(cost=part, priced_calls=1, unpriced_calls=0)
     return result
-
-
-def _first(attributes: Mapping[str, object], keys: tuple[str, ...]) -> object:
-    for key in keys:
-        if (value := attributes.get(key)) not in (None, ""):
-            return value
-    return None
-
-
-def _model(attributes: Mapping[str, object]) -> str | None:
-    model = _first(attributes, _MODEL)
-    return intern(model) if isinstance(model, str) else None
 
 
 def _billed(input_tokens: object, output_tokens: object, cost_usd: object) -> Spend:
@@ -152,22 +138,10 @@ def _billed(input_tokens: object, output_tokens: object, cost_usd: object) -> Sp
     )
 
 
-def _as_estimate(spend: Spend) -> Spend:
-    return spend._replace(
-        input_tokens=0,
-        output_tokens=0,
-        estimated_input_tokens=spend.input_tokens,
-        estimated_output_tokens=spend.output_tokens,
-        estimated_calls=1,
-    )
-
-
 def _counted(spend: Spend, attributes: Mapping[str, object]) -> Spend:
-    embedding = attributes.get(names.OPERATION) == "embeddings"
-    uncertain = attributes.get(names.USAGE_UNCERTAIN) is True
-    return spend._replace(
-        model_calls=int(not embedding), embedding_calls=int(embedding), uncertain_calls=int(uncertain)
-    )
+    embedding = int(attributes.get(names.OPERATION) == "embeddings")
+    uncertain = int(attributes.get(names.USAGE_UNCERTAIN) is True)
+    return spend._replace(model_calls=1 - embedding, embedding_calls=embedding, uncertain_calls=uncertain)
 
 
 def _split(call: Spend, main: str | None, by_model: object) -> Charges:
@@ -187,12 +161,7 @@ def _split(call: Spend, main: str | None, by_model: object) -> Charges:
             output_left -= output
             part = part._replace(estimated_input_tokens=estimated - output, estimated_output_tokens=output)
         if not charges:
-            part = part._replace(
-                model_calls=call.model_calls,
-                embedding_calls=call.embedding_calls,
-                estimated_calls=call.estimated_calls,
-                uncertain_calls=call.uncertain_calls,
-            )
+            part = part._replace(**{name: getattr(call, name) for name in _CALL_COUNTS})
         charges.append((model, part))
     if charges and call.unpriced_calls and not any(part.unpriced_calls for _, part in charges):
         charges[0] = charges[0][0], charges[0][1]._replace(unpriced_calls=1)

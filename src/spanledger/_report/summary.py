@@ -11,6 +11,8 @@ from .traces import walk
 
 @dataclass
 class Summary:
+    """The calls, turns and budget spans of some traces, and their total."""
+
     roots: list[Span]
     skipped_lines: int = 0
     calls: list[Span] = field(init=False, default_factory=list)

@@ -7,6 +7,7 @@ from .duplicates import OurCalls, drop_repeated_charges
 from .span import MISSING, Span
 from .spend import add_up, share_of_stated
 
+_ABSENT = "(span not in the file)"
 in_time = attrgetter("start", "span_id")
 
 
@@ -19,7 +20,7 @@ def assemble(traces: Mapping[str, dict[int, Span]]) -> list[Span]:
             order = list(walk([root]))
             drop_repeated_charges(order, ours)
             _inherit(order)
-            _price_foreign_calls(order)
+            _price_third_party_calls(order)
             _sum_upwards(order)
             if _matters(root):
                 roots.append(root)
@@ -39,10 +40,8 @@ def _link(spans: dict[int, Span]) -> list[Span]:
     for span in list(spans.values()):
         # A remote parent is normal. One of our own spans that is missing means that work never ended, or was lost.
         if span.nested and span.parent_id and span.parent_id not in spans:
-            name = "(span not in the file)"
-            spans[span.parent_id] = Span(
-                span.trace_id, span.parent_id, 0, name, span.start, kind=MISSING, outcome=MISSING
-            )
+            missing = Span(span.trace_id, span.parent_id, 0, _ABSENT, span.start, kind=MISSING, outcome=MISSING)
+            spans[span.parent_id] = missing
     ordered = sorted(spans.values(), key=in_time)
     for span in ordered:
         span.parent = spans.get(span.parent_id) if span.parent_id else None
@@ -83,7 +82,7 @@ def _inherit(order: list[Span]) -> None:
             span.turn = span
 
 
-def _price_foreign_calls(order: list[Span]) -> None:
+def _price_third_party_calls(order: list[Span]) -> None:
     """Their spans had ended when the ledger priced them, so the cost stands only in their turn's totals."""
     if not any(span.charges and not span.kind for span in order):
         return

@@ -16,6 +16,8 @@ _NOUNS = {"turn": "turn", "model_call": "call", "tool_call": "tool call", "tool_
 
 
 class Tree:
+    """The call tree in at most `limit` rows."""
+
     def __init__(self, roots: Sequence[Span], limit: int) -> None:
         self.shown: set[Span] = set()
         self.rows = list(self._level(roots, limit, "", 0))
@@ -105,11 +107,8 @@ def _rest(spans: list[Span], *, more: bool) -> Row:
     kinds = {span.kind for span in spans}
     noun = _NOUNS.get(kinds.pop() or "", "span") if len(kinds) == 1 else "span"
     total = add_up(span.total for span in spans)
-    note = wording.listed(
-        _unfinished(spans),
-        _trouble_below([span for span in spans if not span.unfinished]),
-        wording.doubts(total),
-    )
+    finished = [span for span in spans if not span.unfinished]
+    note = wording.listed(_unfinished(spans), _trouble_below(finished), wording.doubts(total))
     return Row(f"... {wording.count(len(spans), 'more ' * more + noun)}", total, note=note, style="dim")
 
 

@@ -17,8 +17,8 @@ def listed(*parts: str | None) -> str:
 
 def outcomes(spans: Iterable[Span]) -> str:
     """Such as "2 completed, 1 failed"."""
-    tally = Counter(span.outcome for span in spans if span.outcome)
-    return listed(*(f"{number:,} {outcome}" for outcome, number in sorted(tally.items())))
+    counts = Counter(span.outcome for span in spans if span.outcome)
+    return listed(*(f"{number:,} {outcome}" for outcome, number in sorted(counts.items())))
 
 
 def cause(span: Span) -> str:

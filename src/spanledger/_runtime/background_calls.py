@@ -3,9 +3,7 @@
 import time
 
 from .._core.outcome import cancelled
-from .._support import deferred
-from .._support.faults import drop
-from .._support.lock import LOCK
+from .._support import LOCK, deferred, drop
 from .model_call import ModelCall
 
 MAX_QUEUED = 4096

@@ -8,15 +8,13 @@ from .._budgets.reservation import Reservation
 from .._budgets.store import STORE_TIMEOUT_S
 from .._budgets.verdict import Verdict
 from .._core import classify
-from .._core.budget import Amounts
+from .._core.budget import NOTHING, Amounts
 from .._core.errors import BudgetExhausted, UsageMissing
 from .._core.ledger import Ledger
 from .._core.outcome import Ending
 from .._core.report import Report, report
+from .._support import LOCK, Completion, contained, run_contained
 from .._support.event_loops import current_task
-from .._support.faults import contained, run_contained
-from .._support.lock import LOCK
-from .._support.worker import Completion
 from .operation import Operation
 from .turn import Turn, alert, budget_uses, turns_around
 
@@ -29,6 +27,7 @@ class BudgetedOperation(Operation):
     """An operation that budgets count and may refuse. Call `reserve`, wait for what that returns, then `admit`."""
 
     turn: Turn | None
+    counts_as: Amounts
     reservation: Reservation | None = None
     _pending: Completion[Verdict] | None = None  # the store's answer to `reserve`, until it is applied
 
@@ -52,10 +51,11 @@ class BudgetedOperation(Operation):
         return error
 
     def _expected(self) -> Amounts:
-        raise NotImplementedError
+        return self.counts_as
 
     def _spent(self, reserved: Amounts) -> Amounts:
-        raise NotImplementedError
+        """A tool that began has used its count and dropped its reservation, so one that still has it never ran."""
+        return NOTHING
 
     def _settle(self) -> None:
         if self.reservation:

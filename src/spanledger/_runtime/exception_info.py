@@ -1,7 +1,5 @@
 """What we know of an exception, kept beside it so that the exception itself stays untouched."""
 
-from __future__ import annotations
-
 import sys
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,8 +8,7 @@ from .._core import classify
 from .._core.failure import Category
 from .._core.outcome import Ending
 from .._core.report import Report
-from .._support.faults import drop
-from .._support.lock import LOCK
+from .._support import LOCK, drop
 
 MAX_ERRORS = 16384
 _FIRST_SWEEP = 16

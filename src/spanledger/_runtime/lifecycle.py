@@ -4,14 +4,12 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from .._core.outcome import SHUTDOWN
 from .._otel import internals
 from .._otel.content import IN_EVENTS
-from .._support import deferred, faults
-from .._support.faults import contained, run_contained, warn_once
-from .._support.lock import LOCK
-from .._support.worker import Completion, start_daemon
+from .._support import LOCK, Completion, contained, deferred, faults, run_contained, start_daemon, warn_once
 from . import background_calls, state
 from .loops import inference
 from .node import note_fault
@@ -20,12 +18,6 @@ from .tool_call import ToolRound
 from .turn import Turn
 
 END_WAIT_S = FLUSH_WAIT_S = 3
-
-
-def end_inferred() -> None:
-    with contained("end open turns"):
-        deferred.drain()
-        inference.close_all()
 
 
 def end_everything() -> None:
@@ -99,10 +91,9 @@ def _in_child() -> None:
     """The parent's open work is the parent's to end and export."""
     state.has_traced = False
     if runtime := state.existing():
-        for reset in (
-            *(faults.forget, state.open_operations.clear, state.recent_calls.clear, inference.after_fork),
-            *(deferred.after_fork, background_calls.after_fork, runtime.store.after_fork, runtime.metrics.after_fork),
-        ):
+        tables = faults.faults, faults.dropped, state.open_operations, state.recent_calls
+        services: Any = inference, deferred, background_calls, runtime.store, runtime.metrics
+        for reset in [table.clear for table in tables] + [service.after_fork for service in services]:
             run_contained("start afresh after a fork", reset)
 
 

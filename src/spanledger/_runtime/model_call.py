@@ -1,7 +1,5 @@
 """Model calls."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,8 +14,7 @@ from .._core.ledger import Charge, Entry, Source, Totals
 from .._core.outcome import ABANDONED, COMPLETED, Ending
 from .._otel import attributes, content, names
 from .._otel.attributes import Attributes
-from .._support.faults import contained
-from .._support.lock import LOCK
+from .._support import LOCK, contained
 from . import state
 from .budgeted import BudgetedOperation
 from .node import note_fault
@@ -30,7 +27,7 @@ _NO_PROMPT = Prompt()
 
 
 class ModelCall(BudgetedOperation):
-    """One request to a model: one span and one ledger entry, however many layers of library it passes through."""
+    """One request to a model: one span and one ledger entry, however many libraries it passes through."""
 
     kind, category, span_kind = "model_call", "provider", SpanKind.CLIENT
     children_are_side_calls = True
@@ -41,7 +38,7 @@ class ModelCall(BudgetedOperation):
     first_chunk_at: int | None = None
     delivered = False  # whether the client's stream has handed on the item that finishes the answer
 
-    after_end: Callable[[ModelCall], None] | None = None
+    after_end: "Callable[[ModelCall], None] | None" = None
     reply = Reply()  # until the call ends
     raises_after_call = False
     _counts = True  # as one of `model_calls`
@@ -68,7 +65,7 @@ class ModelCall(BudgetedOperation):
         self.request.endpoint, self.request.model = request.endpoint, request.model or self.request.model
         self._refined = request
 
-    def split_off(self, following: Request) -> ModelCall:
+    def split_off(self, following: Request) -> "ModelCall":
         """Hand what has been sent so far to a call below this one, which then stands for `following`."""
         earlier = ModelCall(replace(self._refined or self.request), self.inside(), self._split_at or self.started)
         earlier.progress, earlier.reservation = self.progress, self.reservation
@@ -166,9 +163,8 @@ class ModelCall(BudgetedOperation):
             return "cache", []
         if reply.usage and reply.final_usage:
             return "provider", self._meter.reported(reply)
-        return (
-            ("estimated", self._meter.estimated(reply)) if self.progress.may_be_billed(reply, ending) else ("none", [])
-        )
+        billed = self.progress.may_be_billed(reply, ending)
+        return ("estimated", self._meter.estimated(reply)) if billed else ("none", [])
 
     def _make_entry(self, reply: Reply, ending: Ending, outcome: str) -> Entry:
         request, progress = self.request, self.progress

@@ -1,14 +1,12 @@
 """A node of the call tree: one of our operations, or one of the app's spans between them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 
 from opentelemetry.trace import Span
 
 from .._core.ledger import Totals
 from .._core.outcome import Ending
-from .._support.lock import LOCK
+from .._support import LOCK
 
 
 class Node:
@@ -16,7 +14,7 @@ class Node:
 
     span: Span
     totals: Totals
-    ancestors: tuple[Node, ...]  # nearest first
+    ancestors: "tuple[Node, ...]"  # nearest first
     on_end_callbacks: dict[object, Callable[[Ending], None]]  # each ends something that cannot outlast this
     open = True
     exhausted = False

@@ -22,9 +22,7 @@ from .._core.outcome import COMPLETED, UNVERIFIED, Ending
 from .._otel import attributes, names, spans
 from .._otel.attributes import Attributes
 from .._otel.internals import with_span
-from .._support import deferred
-from .._support.faults import contained, swallow
-from .._support.lock import LOCK
+from .._support import LOCK, contained, deferred, swallow
 from . import exception_info, state
 from .node import Node, note_fault
 from .state import open_operations

@@ -9,7 +9,7 @@ from .._otel import attributes, names
 from .._otel.attributes import Attributes
 from .._otel.internals import SPAN_KEY
 from .._otel.third_party_spans import CALLS
-from .._support.faults import contained
+from .._support import contained
 from . import state
 from .node import Node
 from .operation import OPERATION_KEY, Operation, Position
@@ -62,7 +62,7 @@ def current_position(context: Context | None = None) -> Position:
 
 
 def mark_counted(position: Position) -> Position:
-    """Note that the spans around `position` have a counted call below them, and step out of any that is that call."""
+    """Mark the app's spans around `position` as having a counted call below them. Step out of any that is that call."""
     for node in position.ancestors:
         if isinstance(node, AppSpan):
             node.counted = True

@@ -6,9 +6,7 @@ from opentelemetry.sdk.trace import ReadableSpan, Span
 from .._core.outcome import COMPLETED
 from .._otel import names
 from .._otel.internals import EndingSpanProcessor
-from .._support import deferred
-from .._support.faults import contained
-from .._support.lock import LOCK
+from .._support import LOCK, contained, deferred
 from . import state, third_party_calls
 from .model_call import ModelCall
 from .operation import OPERATION_KEY

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 from opentelemetry.metrics import MeterProvider
@@ -16,8 +17,7 @@ from .._core.prices import Prices
 from .._otel.content import ON_SPANS
 from .._otel.metrics import Metrics
 from .._otel.spans import Spans
-from .._support.faults import drop, warn_once
-from .._support.lock import LOCK
+from .._support import LOCK, drop, warn_once
 from .node import Node
 
 MAX_OPEN_SPANS = 65536
@@ -78,7 +78,15 @@ _current: Runtime | None = None
 
 
 def current() -> Runtime:
-    return _current or _from_environment()
+    """Without `instrument()` the settings are the environment's, and a malformed one is logged and left out."""
+    global _current
+    if runtime := _current:
+        return runtime
+    settings, problems = load()
+    runtime = Runtime(replace(settings, warnings=(*problems, *settings.warnings)))
+    with LOCK:
+        runtime = _current = _current or runtime
+    return runtime
 
 
 def existing() -> Runtime | None:
@@ -96,23 +104,6 @@ def configure(settings: Settings, tracer_provider: TracerProvider | None, meter_
 def reset() -> None:
     global _current
     _current = None
-
-
-def lenient_settings() -> Settings:
-    """For the ways in that must not stop the app: a malformed setting is logged and left out."""
-    settings, problems = load()
-    for problem in problems:
-        warn_once(problem, "%s", problem)
-    return settings
-
-
-def _from_environment() -> Runtime:
-    global _current
-    settings = lenient_settings()
-    runtime = Runtime(settings)
-    with LOCK:
-        _current = _current or runtime
-        return _current
 
 
 def _run_provider_hooks(provider: TracerProvider) -> None:

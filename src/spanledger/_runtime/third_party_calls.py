@@ -1,7 +1,5 @@
 """Charges the model calls that another instrumentor traces, such as those to Bedrock or Gemini."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from opentelemetry.sdk.trace import ReadableSpan
@@ -14,8 +12,7 @@ from .._core.ledger import Entry
 from .._core.providers import provider_at
 from .._otel import attributes, names, third_party_spans
 from .._otel.third_party_spans import OurCall, ThirdPartyCall
-from .._support.faults import warn_once
-from .._support.lock import LOCK
+from .._support import LOCK, warn_once
 from . import state
 from .budgeted import BudgetedOperation
 from .model_call import ModelCall
@@ -32,13 +29,10 @@ class _ChargedCall(BudgetedOperation):
         self.discard()
 
     def charge(self, entry: Entry) -> None:
-        self._entry = entry
+        self._entry, self.counts_as = entry, Amounts(model_calls=int(entry.counted))
         self.update_ancestors(lambda totals: totals.add(entry))
         self.reserve(enforce=False)
         self._settle()
-
-    def _expected(self) -> Amounts:
-        return Amounts(model_calls=int(self._entry.counted))
 
     def _spent(self, reserved: Amounts) -> Amounts:
         return metering.spent(self._entry, any(applied.limits_any("cost_usd") for applied in self.budgets))
@@ -99,12 +93,9 @@ def _record(node: AppSpan, theirs: ThirdPartyCall, address: str | None) -> None:
     provider = provider_at(address) or (theirs.provider or "unknown").lower()
     endpoint = Endpoint(provider, address and f"https://{address}/", address, 443)
     request = Request(EMBEDDINGS if theirs.embedding else "chat", endpoint, theirs.requested, Prompt())
-    reply = Reply(
-        id=theirs.response_id,
-        model=theirs.served,
-        usage=[Usage(theirs.input or 0, theirs.output or 0, theirs.cache_read, theirs.cache_write)],
-        stated_cost=None if theirs.cost_usd is None else round(theirs.cost_usd * PICO),
-    )
+    usage = Usage(theirs.input or 0, theirs.output or 0, theirs.cache_read, theirs.cache_write)
+    cost = None if theirs.cost_usd is None else round(theirs.cost_usd * PICO)
+    reply = Reply(id=theirs.response_id, model=theirs.served, usage=[usage], stated_cost=cost)
     charges = metering.Meter(request, call.runtime.prices, None).reported(reply)
     entry = Entry(
         "estimated" if theirs.input is None or theirs.output is None else "provider",

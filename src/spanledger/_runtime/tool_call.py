@@ -11,9 +11,7 @@ from .._core.ledger import Totals
 from .._core.outcome import COMPLETED, TOOL_ERROR, Ending
 from .._otel import content, names
 from .._otel.attributes import Attributes
-from .._support.faults import contained
-from .._support.lock import LOCK
-from .._support.worker import Completion
+from .._support import LOCK, Completion, contained
 from .budgeted import BudgetedOperation
 from .operation import Position
 from .turn import Receipts, turns_around
@@ -32,7 +30,7 @@ def _count_tool(totals: Totals) -> None:
 class ToolRound(BudgetedOperation):
     """The span around the tools of one reply. It ends as the worst of them did."""
 
-    kind, children_are_side_calls = "tool_round", True
+    kind, counts_as, children_are_side_calls = "tool_round", Amounts(tool_rounds=1), True
     _worst = COMPLETED
     _uncounted = False  # charged, though none of its tools has been admitted
 
@@ -66,9 +64,6 @@ class ToolRound(BudgetedOperation):
             self.parent.on_end_callbacks.pop(self, None)
         self.end(ending=self._worst, at=None if self.running else self.last_active)
 
-    def _expected(self) -> Amounts:
-        return Amounts(tool_rounds=1)
-
     def _spent(self, reserved: Amounts) -> Amounts:
         return NOTHING if self._uncounted else reserved  # Every one of its tools may have been refused.
 
@@ -76,7 +71,7 @@ class ToolRound(BudgetedOperation):
 class ToolCall(BudgetedOperation):
     """One run of a tool, with any retries that middleware makes of it."""
 
-    kind, category = "tool_call", "tool"
+    kind, category, counts_as = "tool_call", "tool", Amounts(tool_calls=1)
     children_are_side_calls = runs_app_code = True
 
     origin = ""  # the sort of wrapper that began it
@@ -161,12 +156,6 @@ class ToolCall(BudgetedOperation):
     def _count(self) -> None:
         self._began, self.reservation = True, None  # The count is used, so there is nothing to settle.
         self.update_ancestors(_count_tool)
-
-    def _expected(self) -> Amounts:
-        return Amounts(tool_calls=1)
-
-    def _spent(self, reserved: Amounts) -> Amounts:
-        return NOTHING  # Only one that never began still has its reservation.
 
     def _decide(self, error: BaseException | None, ending: Ending | None) -> Ending:
         result = super()._decide(error, ending or self._error_value)

@@ -1,7 +1,5 @@
 """Turns, and the steps of a graph's turn."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -18,9 +16,7 @@ from .._core.outcome import ABANDONED, COMPLETED, SUSPENDED, UNANSWERED, Ending
 from .._core.report import BudgetUse, Report, report
 from .._otel import attributes, names
 from .._otel.attributes import Attributes
-from .._support import deferred
-from .._support.faults import drop
-from .._support.lock import LOCK
+from .._support import LOCK, deferred, drop
 from . import exception_info, state
 from .operation import Operation, Position
 

@@ -1,1 +1,8 @@
 """Plumbing that knows nothing of model calls: the fault guard, the lock, threads and parsing."""
+
+from .faults import contained, drop, run_contained, swallow, warn_once
+from .lock import LOCK
+from .targets import Target
+from .worker import Completion, start_daemon
+
+__all__ = ["LOCK", "Completion", "Target", "contained", "drop", "run_contained", "start_daemon", "swallow", "warn_once"]

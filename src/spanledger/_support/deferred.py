@@ -3,8 +3,6 @@
 The collector can strike inside any lock, the SDK's too, so a span that it ends is ended just afterwards.
 """
 
-from __future__ import annotations
-
 import atexit
 import gc
 import sys

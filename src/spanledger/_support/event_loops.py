@@ -1,7 +1,5 @@
 """The two things that we need of asyncio and trio: which task is running, and a wait that lets the others run."""
 
-from __future__ import annotations
-
 import asyncio
 import sys
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Keeps our own faults away from the app: each is counted, and logged the first time."""
 
-from __future__ import annotations
-
 import logging
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -57,12 +55,8 @@ def swallow(step: str, error: BaseException, *, decides: bool = False) -> bool:
         return False
     faults[step] += 1
     # The message could quote a prompt, so it shows only at debug level.
-    warn_once(
-        ("fault", step),
-        "could not %s (%s). The app is not affected; the 'spanledger' logger has details at DEBUG level.",
-        step,
-        type(error).__name__,
-    )
+    message = "could not %s (%s). The app is not affected; the 'spanledger' logger has details at DEBUG level."
+    warn_once(("fault", step), message, step, type(error).__name__)
     log.debug("spanledger: could not %s", step, exc_info=error)
     for hook in fault_hooks:
         try:
@@ -78,9 +72,3 @@ def run_contained(step: str, action: Callable[[], T]) -> T | None:
     with contained(step):
         return action()
     return None
-
-
-def forget() -> None:
-    """Start the counts again, as a forked child must."""
-    faults.clear()
-    dropped.clear()

@@ -4,8 +4,6 @@ A signal handler runs on top of whatever the main thread is doing, and so does i
 enforce a time limit, so it belongs to the app even where it looks like ours.
 """
 
-from __future__ import annotations
-
 import dis
 import functools
 import inspect
@@ -16,20 +14,17 @@ import sys
 import traceback
 from types import CodeType, FrameType
 
+_SDK_LOGGERS = ("opentelemetry.context", "opentelemetry.sdk.trace", "opentelemetry.sdk.trace.export")
+
 
 def is_interrupt(error: BaseException) -> bool:
     return not isinstance(error, Exception) or _came_from_a_handler(error) or _came_from_another_thread(error)
 
 
-def pass_through(*loggers: str) -> None:
+def pass_through(wanted: bool) -> None:
     """OpenTelemetry logs and swallows any exception in the work that we give it. Raise an interrupt on from there."""
-    for name in loggers:
-        logging.getLogger(name).addFilter(_raise_interrupt)
-
-
-def stop_passing_through(*loggers: str) -> None:
-    for name in loggers:
-        logging.getLogger(name).removeFilter(_raise_interrupt)
+    for logger in map(logging.getLogger, _SDK_LOGGERS):
+        (logger.addFilter if wanted else logger.removeFilter)(_raise_interrupt)
 
 
 def _raise_interrupt(record: logging.LogRecord) -> bool:

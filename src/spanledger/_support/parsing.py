@@ -1,7 +1,5 @@
 """Reads the words and numbers that people type, and says what is wrong with the others."""
 
-from __future__ import annotations
-
 import difflib
 import math
 import re

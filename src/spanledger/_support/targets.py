@@ -1,5 +1,6 @@
 """Names in other libraries that we depend on, and the warning for one that is gone."""
 
+import ast
 import importlib.util
 import re
 import sys
@@ -64,3 +65,24 @@ def warn_gone(module: str, gone: Mapping[str, Target]) -> None:
 
 def _numbers(release: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", release)]
+
+
+def owner_of(module: object, name: str) -> object:
+    """The module or class that has a target's name, or `None`."""
+    class_name, _, member = name.rpartition(".")
+    owner = getattr(module, class_name, None) if class_name else module
+    return owner if hasattr(owner, member) else None
+
+
+def find_gone(module: str, targets: Mapping[str, Target]) -> dict[str, Target]:
+    """The module is imported only to look for a name that its source does not define."""
+    spec: Any = find_module(module)
+    defined = set()
+    for node in ast.parse((spec and spec.loader.get_source(spec.name)) or "").body:
+        if isinstance(node, ast.ImportFrom):
+            defined |= {alias.asname or alias.name for alias in node.names}
+        elif isinstance(node, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
+            defined |= {node.name, *(f"{node.name}.{member.name}" for member in node.body if hasattr(member, "name"))}
+    unseen = {name: target for name, target in targets.items() if name not in defined and is_expected(target)}
+    loaded = importlib.import_module(module) if unseen and spec else None
+    return {name: target for name, target in unseen.items() if owner_of(loaded, name) is None}

@@ -1,7 +1,5 @@
 """Anthropic's Messages API."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +17,8 @@ _FREE_TOOLS = ("web_fetch_requests", "tool_search_requests")
 
 
 class Messages(WireFormat):
+    """The format of `/v1/messages`."""
+
     markers = (b"_tokens", b"content_block_start")
     prompt_keys = ("messages", "system", "tools")
 
@@ -160,10 +160,8 @@ class Messages(WireFormat):
 
 def _usage(usage: Json) -> Usage:
     """Anthropic's `input_tokens` leaves out the cache."""
-    read, written = (
-        count(usage.get("cache_read_input_tokens")) or 0,
-        count(usage.get("cache_creation_input_tokens")) or 0,
-    )
+    read = count(usage.get("cache_read_input_tokens")) or 0
+    written = count(usage.get("cache_creation_input_tokens")) or 0
     lifetimes = {name: count(tokens) or 0 for name, tokens in as_dict(usage.get("cache_creation")).items()}
     lifetimes.pop("ephemeral_5m_input_tokens", None)
     return Usage(

@@ -1,7 +1,5 @@
 """What each wire format provides. An instance reads one response."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -38,6 +36,8 @@ class ChunkKind:
 
 
 class WireFormat:
+    """One API's JSON. The class reads requests, and an instance reads one response."""
+
     operation: ClassVar[str] = "chat"
     needs_usage_option: ClassVar[bool] = False  # whether a stream reports usage only when asked
     has_background: ClassVar[bool] = False
@@ -92,10 +92,6 @@ class WireFormat:
     def _read_cost(self, fields: Json) -> None:
         if (cost := stated_cost.in_fields(fields)) is not None:
             self._reply.stated_cost = cost
-
-    def _hint(self, word: object) -> None:
-        if isinstance(word, str) and word not in self._reply.hints:
-            self._reply.hints += (word,)
 
     def _read_identity(self, body: Json) -> None:
         reply = self._reply

@@ -1,14 +1,12 @@
 """Reads a response's bytes. Up to a size they are only kept as they arrive, and read when the reply is asked for."""
 
-from __future__ import annotations
-
 import copy
 import json
 import re
 from collections.abc import Callable, Iterable, Sequence
 
 from ..._core.facts import Reply
-from ..._support.faults import contained
+from ..._support import contained
 from .base import WireFormat, read_headers
 from .json_values import Json, as_dict
 from .large_json import JsonPruner
@@ -35,12 +33,8 @@ class Body:
         decode: Callable[[bytes], Iterable[bytes]] | None = None,
     ) -> None:
         """`read_all_events` reads every event. Otherwise plain text is skipped, unless it is needed for an estimate."""
-        self.wire_format, self._headers, self._read_all_events, self._decode = (
-            wire_format,
-            headers,
-            read_all_events,
-            decode,
-        )
+        self.wire_format, self._headers = wire_format, headers
+        self._read_all_events, self._decode = read_all_events, decode
         self._chunks: list[bytes] = []  # as they arrived
         self._decoded = b""
         self._room = COMPACT_BYTES

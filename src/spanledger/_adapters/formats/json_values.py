@@ -1,7 +1,5 @@
 """Reads single values from JSON that any server may have sent, and from objects that the caller owns."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

@@ -3,8 +3,6 @@
 What makes a body large is vectors, log probabilities and encoded media. A JSON parser would build all of them first.
 """
 
-from __future__ import annotations
-
 import re
 
 MAX_STRING = 1 << 19  # more than content capture keeps of a text
@@ -17,10 +15,12 @@ _BULKY = {b'"embedding"', b'"logprobs"', b'"prompt_logprobs"', b'"data"', b'"res
 
 
 class TooLarge(ValueError):
-    pass
+    """A body that is over the limit even after pruning."""
 
 
 class JsonPruner:
+    """A JSON text that is fed in pieces, and kept without its bulky values."""
+
     def __init__(self) -> None:
         self._kept = bytearray()
         self._rest = b""  # a string that has not ended yet

@@ -1,7 +1,5 @@
 """Chat Completions, legacy Completions and Embeddings."""
 
-from __future__ import annotations
-
 import re
 from typing import Any, ClassVar
 
@@ -19,6 +17,8 @@ def _positive(value: object) -> int | None:
 
 
 class Chat(WireFormat):
+    """The format of `/chat/completions`."""
+
     needs_usage_option = True
     prompt_keys: ClassVar[tuple[str, ...]] = ("messages", "system", "tools")
     options = WireFormat.options | {"max_completion_tokens": ("max_output", _positive), "n": ("choices", _positive)}
@@ -100,12 +100,12 @@ class Chat(WireFormat):
             overwrite(self._usage, as_dict(choice["usage"]))
         message = as_dict(choice.get("message") or choice.get("delta"))
         if text(message.get("refusal")):
-            self._hint(REFUSAL)
+            self._reply.hint(REFUSAL)
         if "provider_metadata" in message:
             self._read_cost(message)
         if self._finishes[index]:  # A gateway may give the model's own reason too.
-            self._hint(choice.get("native_finish_reason"))
-            self._hint(as_dict(choice.get("provider_specific_fields")).get("native_finish_reason"))
+            self._reply.hint(choice.get("native_finish_reason"))
+            self._reply.hint(as_dict(choice.get("provider_specific_fields")).get("native_finish_reason"))
         if isinstance(words := message.get("content") or message.get("refusal") or choice.get("text"), str):
             self._reply.text.append(words)
         if isinstance(thought := message.get("reasoning_content") or message.get("reasoning"), str):
@@ -131,6 +131,8 @@ class Chat(WireFormat):
 
 
 class Completions(Chat):
+    """The format of the legacy `/completions`, which takes several prompts at once."""
+
     operation = "text_completion"
     prompt_keys = ("prompt",)
 
@@ -144,6 +146,8 @@ class Completions(Chat):
 
 
 class Embeddings(WireFormat):
+    """The format of `/embeddings`."""
+
     operation = EMBEDDINGS
 
     def read_body(self, body: Json) -> None:

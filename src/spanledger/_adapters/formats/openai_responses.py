@@ -1,7 +1,5 @@
 """The Responses API."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,6 +22,8 @@ _FREE_TOOLS = ("mcp_call", "tool_search_call", "clock_call", "function_call", "c
 
 
 class Responses(WireFormat):
+    """The format of `/responses`."""
+
     has_background = True
     markers = (b"_tokens", b"output_item.done")
     prompt_keys = ("input", "instructions", "tools")
@@ -73,7 +73,7 @@ class Responses(WireFormat):
         if status == "failed" or (body.get("error") and not output):
             reply.error = "response_failed"
         if status == "incomplete":
-            self._hint(UNFINISHED)  # whatever its reason says
+            self._reply.hint(UNFINISHED)  # whatever its reason says
         read_usage(reply, as_dict(body.get("usage")))
         if reply.usage:
             _add_tool_fees(reply.usage[0], body, output or self._items)
@@ -90,7 +90,7 @@ class Responses(WireFormat):
             self._items.append({key: item[key] for key in _FEE_KEYS if key in item})
             self._read_tool_calls([item])
         elif kind.startswith("response.refusal."):
-            self._hint(REFUSAL)
+            self._reply.hint(REFUSAL)
             self._reply.text.append(text(event.get("delta")) or "")
         elif kind == "error":
             self._reply.error = "provider_error"
@@ -102,7 +102,7 @@ class Responses(WireFormat):
         for item in output:
             for part in as_dicts(item.get("content")):
                 if part.get("type") == "refusal":
-                    self._hint(REFUSAL)
+                    self._reply.hint(REFUSAL)
                 if words := text(part.get("text") or part.get("refusal")):
                     (self._reply.thinking if item.get("type") == "reasoning" else self._reply.text).append(words)
         self._read_tool_calls(output)
@@ -113,7 +113,7 @@ class Responses(WireFormat):
         for item in output:
             call_id, kind = text(item.get("call_id")), text(item.get("type")) or ""
             if kind == "mcp_approval_request":
-                self._hint(AWAITS_APPROVAL)
+                self._reply.hint(AWAITS_APPROVAL)
             if call_id and kind.endswith("_call") and call_id not in answered:
                 name = text(item.get("name")) or kind.removesuffix("_call")
                 self._reply.tool_requests.append(ToolRequest(call_id, name, item.get("arguments") or item.get("input")))

@@ -1,7 +1,5 @@
 """The places where gateways and providers say what they billed for a call."""
 
-from __future__ import annotations
-
 from ..._core.facts import PICO
 from .json_values import Json, as_dict, number
 

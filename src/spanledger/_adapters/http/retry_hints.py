@@ -1,7 +1,5 @@
 """What a failed response's headers say of trying again, read as the clients read them."""
 
-from __future__ import annotations
-
 import time
 from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz

@@ -11,8 +11,7 @@ from typing import Any
 
 from ..._core.outcome import ABANDONED, Ending
 from ..._runtime.recorder import CallHandle
-from ..._support import deferred
-from ..._support.faults import contained
+from ..._support import contained, deferred
 from ..formats.body import Body
 
 Finish = Callable[[Body, BaseException | None, Ending | None], None]

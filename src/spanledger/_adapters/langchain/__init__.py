@@ -1,6 +1,6 @@
 """LangChain and LangGraph. Methods are wrapped, as a callback can neither make a span current nor refuse a call."""
 
-from ..._patching.patcher import Patches
+from ..._patching import Patches
 from . import chains, executors, graphs, middleware, models, observers, tools
 
 TABLE = models.PATCHES | tools.PATCHES | graphs.PATCHES | middleware.PATCHES | chains.PATCHES | executors.PATCHES

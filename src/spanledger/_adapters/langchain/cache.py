@@ -1,13 +1,11 @@
 """What stands between a model call's start and its request: the cache and the rate limiter."""
 
-from __future__ import annotations
-
 import sys
 from typing import Any
 
-from ..._patching.wrappers import Arguments, Keywords
+from ..._patching import Arguments, Keywords
 from ..._runtime.recorder import CallHandle
-from ..._support.faults import contained
+from ..._support import contained
 from .model_results import ModelHandle
 from .observers import READING, lazy_patches
 

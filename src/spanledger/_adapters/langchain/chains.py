@@ -1,14 +1,11 @@
 """Composed runnables as turns."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from ..._core.outcome import Ending
-from ..._patching.patcher import Table
-from ..._patching.wrappers import Arguments, Keywords, calls, streams
+from ..._patching import Arguments, Keywords, Table, calls, streams
 from ..._runtime.recorder import CHAIN, TurnHandle
-from ..._support.targets import Target
+from ..._support import Target
 from ..formats.json_values import as_dict, items, text
 from .observers import argument
 from .run_config import keys_of, own

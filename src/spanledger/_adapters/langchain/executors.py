@@ -1,15 +1,12 @@
 """The chains of langchain-classic, and AgentExecutor among them, as turns."""
 
-from __future__ import annotations
-
 import sys
 import time
 from typing import Any
 
-from ..._patching.patcher import Table
-from ..._patching.wrappers import Arguments, Keywords, calls, streams
+from ..._patching import Arguments, Keywords, Table, calls, streams
 from ..._runtime.recorder import AGENT, TurnHandle
-from ..._support.targets import Target
+from ..._support import Target
 from ..formats.json_values import as_dict, text
 from . import internals
 from .chains import compose

@@ -1,16 +1,13 @@
 """LangGraph runs as turns, and their nodes as steps."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from opentelemetry import context as otel_context
 
-from ..._patching.patcher import Table
-from ..._patching.wrappers import Arguments, Keywords, calls, streams
+from ..._patching import Arguments, Keywords, Table, calls, streams
 from ..._runtime.recorder import AGENT, GRAPH, StepHandle, TurnHandle
-from ..._support.targets import Target
+from ..._support import Target
 from ..formats.json_values import as_dict, field, items, text
 from . import internals
 from .messages import answers_in, tool_requests

@@ -6,7 +6,7 @@ A function here that meets a missing name raises, and the fault guard around its
 import sys
 from typing import Any
 
-from ..._support.targets import Target
+from ..._support import Target
 from ..formats.json_values import as_dict
 
 CHAT, TEXT = "langchain_core.language_models.chat_models", "langchain_core.language_models.llms"

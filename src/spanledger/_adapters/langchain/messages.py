@@ -1,7 +1,5 @@
 """Reads LangChain's messages."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -68,13 +66,13 @@ def read_message(reply: Reply, message: Any, *infos: object) -> None:
     if usage := as_dict(getattr(message, "usage_metadata", None)):
         add_usage(reply, usage)
     if text(as_dict(getattr(message, "additional_kwargs", None)).get("refusal")):
-        _hint(reply, REFUSAL)
+        reply.hint(REFUSAL)
 
 
 def read_block(reply: Reply, block: object) -> None:
     fields = as_dict(block)
     if fields.get("type") == "refusal":
-        _hint(reply, REFUSAL)
+        reply.hint(REFUSAL)
     if said := text(block) or text(fields.get("text")):
         reply.text.append(said)
     elif thought := text(fields.get("reasoning")) or text(fields.get("thinking")):
@@ -99,19 +97,17 @@ def read_metadata(reply: Reply, *infos: object) -> None:
 
 def read_ending(reply: Reply, info: Json) -> list[str]:
     """Returns the finish reason, if there is one, and notes whatever else says how the reply ended."""
-    _hint(reply, info.get("normalized_finish_reason"), info.get("native_finish_reason"))
+    reply.hint(info.get("normalized_finish_reason"))
+    reply.hint(info.get("native_finish_reason"))
     if info.get("finish_state") == "suspended":
-        _hint(reply, PAUSED)
+        reply.hint(PAUSED)
     if info.get("status") in ("incomplete", "cancelled"):  # of a Response
-        _hint(reply, as_dict(info.get("incomplete_details")).get("reason"), info["status"])
+        reply.hint(as_dict(info.get("incomplete_details")).get("reason"))
+        reply.hint(info["status"])
     if as_dict(info.get("prompt_feedback")).get("block_reason"):  # Gemini has blocked the prompt.
-        _hint(reply, REFUSAL)
+        reply.hint(REFUSAL)
     reasons = [reason for key in _FINISH_KEYS if (reason := text(info.get(key)))]
     return reasons[:1] or (["other"] if info.get("normalized_finish_reason") == "other" else [])
-
-
-def _hint(reply: Reply, *words: object) -> None:
-    reply.hints += tuple(word for word in words if isinstance(word, str) and word not in reply.hints)
 
 
 def units_in(message: object) -> dict[str, int]:
@@ -139,21 +135,20 @@ def add_usage(reply: Reply, usage: Json) -> None:
     read, wrote = as_dict(usage.get("input_token_details")), as_dict(usage.get("output_token_details"))
     known = reply.usage[0] if reply.usage else Usage()
     lifetimes = _detail(read, "ephemeral_5m_input_tokens") + _detail(read, "ephemeral_1h_input_tokens")
-    reply.usage = [
-        Usage(
-            input=known.input + (given or 0),
-            output=known.output + max(written or 0, (count(usage.get("total_tokens")) or 0) - (given or 0)),
-            cache_read=known.cache_read + _detail(read, "cache_read"),
-            cache_write=known.cache_write + (_detail(read, "cache_creation") or lifetimes),
-            cache_write_1h=known.cache_write_1h + _detail(read, "ephemeral_1h_input_tokens"),
-            reasoning=known.reasoning + _detail(wrote, "reasoning"),
-            input_audio=known.input_audio + _detail(read, "audio"),
-            output_audio=known.output_audio + _detail(wrote, "audio"),
-            units=known.units,
-        )
-    ]
-    reply.usage[0].add_unit("input_image_tokens", _detail(read, "image"))
-    reply.usage[0].add_unit("output_image_tokens", _detail(wrote, "image"))
+    summed = Usage(
+        input=known.input + (given or 0),
+        output=known.output + max(written or 0, (count(usage.get("total_tokens")) or 0) - (given or 0)),
+        cache_read=known.cache_read + _detail(read, "cache_read"),
+        cache_write=known.cache_write + (_detail(read, "cache_creation") or lifetimes),
+        cache_write_1h=known.cache_write_1h + _detail(read, "ephemeral_1h_input_tokens"),
+        reasoning=known.reasoning + _detail(wrote, "reasoning"),
+        input_audio=known.input_audio + _detail(read, "audio"),
+        output_audio=known.output_audio + _detail(wrote, "audio"),
+        units=known.units,
+    )
+    summed.add_unit("input_image_tokens", _detail(read, "image"))
+    summed.add_unit("output_image_tokens", _detail(wrote, "image"))
+    reply.usage = [summed]
 
 
 def read_provider_usage(reply: Reply, *infos: object) -> None:

@@ -1,7 +1,5 @@
 """Agent middleware that ends a run quietly, answers for a tool, or would retry a refusal."""
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Any
 
@@ -10,8 +8,7 @@ from opentelemetry import context as otel_context
 from ..._core import classify, outcome
 from ..._core.errors import BudgetExhausted, UsageMissing
 from ..._core.outcome import COMPLETED, Ending
-from ..._patching.patcher import Table
-from ..._patching.wrappers import Arguments, Keywords, Wrapper
+from ..._patching import Arguments, Keywords, Table, Wrapper
 from ..._runtime.recorder import ToolHandle, TurnHandle
 from ..formats.json_values import field
 from . import internals

@@ -1,7 +1,5 @@
 """Reads a model's reply as LangChain gives it. That counts only when no client of ours is below, which sees more."""
 
-from __future__ import annotations
-
 from collections import Counter
 from typing import Any
 
@@ -9,17 +7,7 @@ from ..._core.facts import Reply, Request, ToolRequest
 from ..._core.outcome import Ending
 from ..._runtime.recorder import CallHandle
 from ..formats.json_values import as_dict, as_dicts, text
-from .messages import (
-    add_units,
-    add_usage,
-    read_block,
-    read_ending,
-    read_message,
-    read_metadata,
-    read_provider_usage,
-    tool_requests,
-    units_in,
-)
+from . import messages
 
 
 class ModelHandle(CallHandle):
@@ -48,7 +36,7 @@ class ModelHandle(CallHandle):
         found = [choices if isinstance(choices, list) else [choices] for choices in result.generations]
         message = getattr(found[0][0], "message", None) if found and found[0] else None
         if message is not None:
-            self.tools_requested(tool_requests(message))
+            self.tools_requested(messages.tool_requests(message))
         if self.joined:
             return
         self._reply = None  # It replaces the chunks that were seen on the way.
@@ -56,21 +44,22 @@ class ModelHandle(CallHandle):
         # Every choice repeats the whole usage.
         firsts = [choices[0] for choices in (found if message is None else found[:1]) if choices]
         for first in firsts:
-            read_message(reply, first.text if message is None else message, result.llm_output, first.generation_info)
+            said = first.text if message is None else message
+            messages.read_message(reply, said, result.llm_output, first.generation_info)
         if len(choices := [choice for listed in found for choice in listed]) > 1:
             reply.finish_reasons = [reason for choice in choices for reason in _reasons_of(reply, choice)]
-        self._units = sum((Counter(units_in(getattr(choice, "message", None))) for choice in choices), Counter())
-        read_provider_usage(reply, result.llm_output, getattr(message, "response_metadata", None))
+        self._units = sum((Counter(messages.units_in(getattr(c, "message", None))) for c in choices), Counter())
+        messages.read_provider_usage(reply, result.llm_output, getattr(message, "response_metadata", None))
         if message is None and not reply.usage:
             for first in firsts:
-                add_usage(reply, as_dict(as_dict(first.generation_info).get("usage_metadata")))
+                messages.add_usage(reply, as_dict(as_dict(first.generation_info).get("usage_metadata")))
         if self.cached:
             reply.usage = ()
 
     def yielded(self, chunk: Any) -> bool:
         if not self.joined:
-            read_message(self._seen(), chunk)
-            self._units.update(units_in(chunk))
+            messages.read_message(self._seen(), chunk)
+            self._units.update(messages.units_in(chunk))
             for part in as_dicts(getattr(chunk, "tool_call_chunks", None) or getattr(chunk, "tool_calls", None)):
                 self._add_request(part)
             # Some providers send usage after this chunk, so the call stays open for an app that reads on.
@@ -87,7 +76,7 @@ class ModelHandle(CallHandle):
             reply.final_usage = error is None or (counted and bool(reply.finish_reasons))
             reply.tier = reply.tier or self.request.tier
             if reply.usage:
-                add_units(reply, self._units)
+                messages.add_units(reply, self._units)
         if self.cache is not None and (self.joined or self._reply):
             self.went_unasked()  # The model went past its cache.
         self.context = None  # It refers to this handle.
@@ -112,7 +101,7 @@ class ModelHandle(CallHandle):
 
 def _reasons_of(reply: Reply, choice: Any) -> list[str]:
     infos = choice.generation_info, getattr(getattr(choice, "message", None), "response_metadata", None)
-    return [reason for info in infos for reason in read_ending(reply, as_dict(info))][:1]
+    return [reason for info in infos for reason in messages.read_ending(reply, as_dict(info))][:1]
 
 
 class EventsHandle(ModelHandle):
@@ -122,13 +111,13 @@ class EventsHandle(ModelHandle):
         kind = event.get("event")
         if not self.joined:
             reply, block = self._seen(), as_dict(event.get("content"))
-            read_block(reply, event.get("delta"))
-            read_metadata(reply, event.get("metadata"))
+            messages.read_block(reply, event.get("delta"))
+            messages.read_metadata(reply, event.get("metadata"))
             if kind == "content-block-finish" and block.get("type") in ("tool_call", "invalid_tool_call"):
                 self._add_request({**block, "index": None})
             elif kind == "message-finish":
-                read_metadata(reply, event)
-                add_usage(reply, as_dict(event.get("usage")))
+                messages.read_metadata(reply, event)
+                messages.add_usage(reply, as_dict(event.get("usage")))
         return bool(kind == "message-finish")
 
 
@@ -138,4 +127,4 @@ class DecisionHandle(ModelHandle):
     def returned(self, response: Any) -> None:
         if not self.joined:
             self._seen().model = text(response.model)
-            add_usage(self._seen(), as_dict(response.usage))
+            messages.add_usage(self._seen(), as_dict(response.usage))

@@ -1,7 +1,5 @@
 """Chat, text and decision models of any provider."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Mapping
 from contextvars import ContextVar
@@ -10,10 +8,9 @@ from typing import Any, NamedTuple
 
 from ..._core.facts import Endpoint, Prompt, Request
 from ..._core.providers import AZURE, BEDROCK, GEMINI, VERTEX
-from ..._patching.patcher import Table
-from ..._patching.wrappers import Arguments, Keywords, calls, streams
+from ..._patching import Arguments, Keywords, Table, calls, streams
 from ..._runtime.recorder import CallHandle, task_ancestry
-from ..._support.targets import Target
+from ..._support import Target
 from ..formats.base import is_forced
 from ..formats.json_values import count, items, number, text
 from . import cache, internals

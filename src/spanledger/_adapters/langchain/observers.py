@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ..._patching.patcher import Patches
-from ..._patching.wrappers import Arguments, Keywords, Wrapper
-from ..._support.faults import contained
+from ..._patching import Arguments, Keywords, Patches, Wrapper
+from ..._support import contained
 
 H = TypeVar("H")
 

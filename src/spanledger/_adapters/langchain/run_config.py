@@ -1,7 +1,5 @@
 """Reads budget keys and the conversation from a run's configuration."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Mapping
 from typing import Any

@@ -1,17 +1,14 @@
 """Tools, wherever they are run from: a ToolNode, an AgentExecutor or the app's own code."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 from ..._core.facts import ToolRequest
 from ..._core.outcome import Ending
-from ..._patching.patcher import Table
-from ..._patching.wrappers import Arguments, Keywords, calls
+from ..._patching import Arguments, Keywords, Table, calls
 from ..._runtime.recorder import ToolHandle
-from ..._support.targets import Target
+from ..._support import Target
 from ..formats.json_values import as_dict, field, items, text
 from . import internals
 from .messages import asked_with
@@ -111,20 +108,16 @@ def _handled(tool: ToolHandle, _: Any, args: Arguments, kwargs: Keywords) -> Non
     tool.returned_error(argument(args, kwargs, 0, "e"))
 
 
-def _format_output(wrapped: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:
+def _formatting(tool: ToolHandle, _: Any, args: Arguments, kwargs: Keywords) -> None:
     if not isinstance(result := argument(args, kwargs, 0, "content"), str):
-        with READING:
-            if tool := ToolHandle.current():
-                tool.returned(result)
-    return wrapped(*args, **kwargs)
+        tool.returned(result)
 
 
 PATCHES: Table = {
     Target("langchain_core.tools.base", "BaseTool.run BaseTool.arun", "some tools get no span"): calls(_run),
     internals.PARSE_INPUT: _parse_input,
     internals.HANDLE_ERROR: before(ToolHandle.current, _handled),
-    internals.FORMAT_OUTPUT: _format_output,
-    internals.NODE_REQUEST: calls(_node_request),
-    internals.OLD_NODE_REQUEST: calls(_node_request),
+    internals.FORMAT_OUTPUT: before(ToolHandle.current, _formatting),
+    **dict.fromkeys((internals.NODE_REQUEST, internals.OLD_NODE_REQUEST), calls(_node_request)),
     internals.EXECUTOR_REQUEST: calls(_executor_request),
 }

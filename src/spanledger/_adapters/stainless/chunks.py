@@ -4,7 +4,7 @@ import weakref
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
-from ..._support.faults import contained
+from ..._support import contained
 from ..formats.base import ChunkKind
 from ..http.stream_state import StreamState
 

@@ -7,7 +7,7 @@ patching, and they see a response before parsing can fail.
 from collections.abc import Callable
 from typing import Any
 
-from ..._support.targets import Target
+from ..._support import Target
 
 _BASE = "anthropic._base_client"
 _MIDDLEWARE = Target(_BASE, "BaseClient._middleware", "budgets cannot refuse what middleware sends", "0.108")

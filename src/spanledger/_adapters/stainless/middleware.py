@@ -5,8 +5,6 @@ joins the responses. The call always stands for the latest request, which is put
 earlier one is split off as a call below it, so all draw on the same budgets, and the last decides the outcome.
 """
 
-from __future__ import annotations
-
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -16,7 +14,7 @@ from ..http.response_stream import follow, streams
 from ..http.stream_state import StreamState
 from .request import SdkRequest, body_of, current
 
-_by_key: WeakValueDictionary[str, MiddlewareRequest] = WeakValueDictionary()
+_by_key: "WeakValueDictionary[str, MiddlewareRequest]" = WeakValueDictionary()
 """By idempotency key, which every request that middleware makes from the first one keeps."""
 
 
@@ -29,7 +27,7 @@ class MiddlewareRequest(SdkRequest):
     _joined_stream: StreamState | None = None
 
     @staticmethod
-    def of(options: Any) -> MiddlewareRequest | None:
+    def of(options: Any) -> "MiddlewareRequest | None":
         """The one that an HTTP request belongs to, wherever it is made from."""
         request, key = current.get(), options.idempotency_key or ""
         if not isinstance(request, MiddlewareRequest):

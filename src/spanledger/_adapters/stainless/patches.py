@@ -7,10 +7,9 @@ from typing import Any
 
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from ..._patching.patcher import Table
-from ..._patching.wrappers import Arguments, Keywords, calls
+from ..._patching import Arguments, Keywords, Table, calls
 from ..._runtime.recorder import CallHandle, enabled
-from ..._support.faults import contained
+from ..._support import contained
 from ..formats.base import WireFormat
 from ..http.response_stream import streams
 from . import internals

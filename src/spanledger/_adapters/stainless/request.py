@@ -1,7 +1,5 @@
 """The requests of a client, and the polls for its background responses."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from contextvars import ContextVar
 from functools import partial
@@ -9,8 +7,7 @@ from typing import Any
 
 from ..._core.outcome import ABANDONED, Ending
 from ..._runtime.recorder import CallHandle
-from ..._support import deferred
-from ..._support.faults import contained
+from ..._support import contained, deferred
 from ..formats.base import WireFormat
 from ..formats.body import Body
 from ..formats.json_values import Json
@@ -21,7 +18,7 @@ from .sdks import Sdk
 
 MAX_SERVERS = 256
 
-current: ContextVar[SdkRequest | None] = ContextVar("spanledger.request", default=None)
+current: "ContextVar[SdkRequest | None]" = ContextVar("spanledger.request", default=None)
 refuses_usage_option: set[tuple[str | None, str | None]] = set()
 """Each base URL and model that refused a request with our `stream_options`, and then took it without."""
 
@@ -50,12 +47,9 @@ class SdkRequest(CallHandle):
         if not isinstance(given, Mapping):
             return
         self._usage_follows = bool(given.get("include_usage"))
-        if (
-            self.wants_stream_usage
-            and (self.request.endpoint.url, self.request.model) not in refuses_usage_option
-            and given.get("include_usage") is None
-            and (options.headers or {}).get("X-Stainless-Raw-Response") != "stream"
-        ):
+        refused = (self.request.endpoint.url, self.request.model) in refuses_usage_option
+        raw = (options.headers or {}).get("X-Stainless-Raw-Response") == "stream"
+        if self.wants_stream_usage and given.get("include_usage") is None and not (refused or raw):
             self._original_options, self._usage_follows = (options, options.json_data, options.extra_json), True
             options.extra_json = {**(options.extra_json or {}), "stream_options": {**given, "include_usage": True}}
 

@@ -1,7 +1,5 @@
 """The OpenAI and Anthropic clients, and what differs between them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial

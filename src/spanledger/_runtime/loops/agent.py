@@ -6,7 +6,7 @@ from typing import Any
 
 from ..._core.facts import EMBEDDINGS, Request, ToolRequest
 from ..._core.outcome import COMPLETED, SUSPENDED, Ending
-from ..._support.lock import LOCK
+from ..._support import LOCK
 from ..model_call import ModelCall
 from ..operation import Position
 from ..turn import AGENT, Turn

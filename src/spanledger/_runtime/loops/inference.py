@@ -8,9 +8,7 @@ from ..._core import finish_reasons, prompts
 from ..._core.facts import Answers, Request, ToolRequest
 from ..._core.outcome import COMPLETED, SUSPENDED, UNANSWERED, Ending
 from ..._otel.attributes import Attributes
-from ..._support import deferred
-from ..._support.faults import drop
-from ..._support.lock import LOCK
+from ..._support import LOCK, deferred, drop
 from ..model_call import ModelCall
 from ..node import Node
 from ..operation import Operation, Position

@@ -3,8 +3,6 @@
 It is pure. It holds opaque items, reads an injected clock, and leaves spans and locking to its caller.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Iterable
 from typing import Generic, NamedTuple, TypeVar
 
@@ -35,9 +33,7 @@ class _Entry(NamedTuple):
 
 
 class LoopMatcher(Generic[T]):
-    """An index of the loops that wait for the answers to their tool calls, for a failed request to be sent again, or
-    for a paused reply to be continued.
-    """
+    """An index of the loops that wait: for their tools' answers, a failed request's repeat or a paused reply's rest."""
 
     def __init__(self, clock: Callable[[], float], *, limit: int = MAX_LOOPS, idle_s: float = IDLE_S) -> None:
         self._clock, self._limit, self._idle_s = clock, limit, idle_s
@@ -104,10 +100,8 @@ class LoopMatcher(Generic[T]):
 
         def likeness(item: T) -> tuple[bool, bool, bool]:
             was = self._entries[item]
-            same_parent, alike = (
-                was.caller.parent_or_root == caller.parent_or_root,
-                began is not None and was.opening == began,
-            )
+            same_parent = was.caller.parent_or_root == caller.parent_or_root
+            alike = began is not None and was.opening == began
             return same_parent, alike, same_parent and was.caller.task_ancestry[0] == caller.task_ancestry[0]
 
         best = max(reversed(found), key=likeness)
@@ -121,9 +115,8 @@ class LoopMatcher(Generic[T]):
         """The loop whose request is being sent again, or continued. Equal prompts from elsewhere are not it."""
         for item in reversed(self._index.get(("id", fingerprint), {})):
             was = self._entries[item].caller
-            if was.parent_or_root == caller.parent_or_root and (
-                caller.parent_or_root is not None or was.task_ancestry[0] in caller.task_ancestry
-            ):
+            related = caller.parent_or_root is not None or was.task_ancestry[0] in caller.task_ancestry
+            if related and was.parent_or_root == caller.parent_or_root:
                 return item
         return None
 

@@ -1,7 +1,5 @@
 """The tools that one reply asked for."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Sequence
 
@@ -32,7 +30,7 @@ class PendingRound:
         self._rounds: dict[Operation | None, ToolRound] = {}
 
     @classmethod
-    def unseen(cls, turn: Turn, position: Position, request: ToolRequest, siblings: Siblings) -> PendingRound:
+    def unseen(cls, turn: Turn, position: Position, request: ToolRequest, siblings: Siblings) -> "PendingRound":
         return cls(turn, turn.inside(position.context), (siblings() if siblings else None) or [request])
 
     @property

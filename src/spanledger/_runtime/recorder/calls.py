@@ -9,8 +9,7 @@ from opentelemetry.context import Context, create_key, get_value
 from ..._core import classify
 from ..._core.facts import EMBEDDINGS, Prompt, ReplySource, Request, ToolRequest
 from ..._core.outcome import COMPLETED, Ending
-from ..._support.faults import run_contained
-from ..._support.lock import LOCK
+from ..._support import LOCK, run_contained
 from .. import background_calls
 from ..loops import inference
 from ..loops.agent import Agent
@@ -42,7 +41,6 @@ class CallHandle(BudgetedHandle[ModelCall]):
             call.refine(request)
         else:
             super().__init__(inference.begin_call(request, position, ancestry))
-        self.request = self._operation.request
         if framework:
             self.context = Context({**(self.context or position.context), _ENCLOSING_CALL: self})
         elif call:
@@ -56,13 +54,11 @@ class CallHandle(BudgetedHandle[ModelCall]):
     @staticmethod
     def in_background(response_id: str) -> CallHandle | None:
         call = background_calls.find(response_id)
-        return CallHandle._owning(call) if call else None
+        return CallHandle._of(call, owner=True) if call else None
 
-    @staticmethod
-    def _owning(call: ModelCall) -> CallHandle:
-        handle = CallHandle._of(call, owner=True)
-        handle.request = call.request
-        return handle
+    @property
+    def request(self) -> Request:
+        return self._operation.request
 
     @property
     def open(self) -> bool:
@@ -138,7 +134,7 @@ class CallHandle(BudgetedHandle[ModelCall]):
 
     def split_off(self, following: Request) -> CallHandle:
         """Another billed request follows. Returns a call for what has been sent so far, which the caller must end."""
-        return CallHandle._owning(self._operation.split_off(following))
+        return CallHandle._of(self._operation.split_off(following), owner=True)
 
     def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
         call = self._operation
@@ -151,10 +147,9 @@ class CallHandle(BudgetedHandle[ModelCall]):
 
     def raise_after_call(self, result: object) -> None:
         call = self._operation
-        if call.raises_after_call and self.owner:
-            error = run_contained("check a budget", lambda: call.error_after_call(result))
-            if error:
-                raise error
+        due = call.raises_after_call and self.owner
+        if due and (error := run_contained("check a budget", lambda: call.error_after_call(result))):
+            raise error
 
 
 def _join(position: Position) -> ModelCall | None:

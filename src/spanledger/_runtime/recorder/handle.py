@@ -7,9 +7,7 @@ from opentelemetry.context import Context, get_current
 
 from ..._core.outcome import Ending
 from ..._otel.internals import enabled
-from ..._support import event_loops
-from ..._support.faults import contained
-from ..._support.worker import Completion
+from ..._support import Completion, contained, event_loops
 from ..budgeted import BudgetedOperation
 from ..operation import OPERATION_KEY, Operation
 

@@ -1,7 +1,5 @@
 """The handle of a tool call."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
@@ -48,7 +46,7 @@ class ToolHandle(BudgetedHandle[ToolCall]):
         tool.capture(names.TOOL_ARGUMENTS, arguments)
 
     @staticmethod
-    def current() -> ToolHandle | None:
+    def current() -> "ToolHandle | None":
         return ToolHandle._of(tool) if isinstance(tool := current_operation(), ToolCall) else None
 
     @property
