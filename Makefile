@@ -15,6 +15,8 @@ lint: .venv/test.installed .venv/lint.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+	@# A handle's operation is not for adapters, though their subclasses inherit the attribute.
+	! grep -rnw --include='*.py' _operation src/spanledger/_adapters
 
 bench: .venv/demo.installed
 	$(BIN)/python benchmarks/overhead.py

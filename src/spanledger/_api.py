@@ -13,7 +13,7 @@ from opentelemetry import context as otel_context
 
 from ._core import classify, outcome
 from ._core.budget import Budget, default_name, free_name
-from ._core.errors import BudgetExhausted, UsageMissing
+from ._core.errors import SpanledgerError
 from ._core.failure import EFFECTS, RECEIPT_RULE, Effects, is_receipt
 from ._core.outcome import REASONS, Reason
 from ._core.report import Report
@@ -158,7 +158,7 @@ def report_of(error: BaseException) -> Report | None:
     for cause in classify.causes(error):
         if (info := exception_info.find(cause)) and info.report:
             return info.report
-        if isinstance(cause, BudgetExhausted | UsageMissing):
+        if isinstance(cause, SpanledgerError):
             return cause.report
     return None
 

@@ -28,7 +28,7 @@ _traced_libraries: set[str] = set()
 def _add_processor(provider: TracerProvider) -> None:
     add = getattr(provider, "add_span_processor", None)
     with LOCK:
-        if add and _sdk.active and provider not in _processed:
+        if add and SDK_PATCHES.active and provider not in _processed:
             _processed.add(provider)
             add(BudgetSpanProcessor())
 
@@ -57,7 +57,7 @@ def _exit(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> None:
 
 
 _TRACES, _METRICS = "opentelemetry.sdk.trace", "opentelemetry.sdk.metrics"
-_sdk = Patches({
+SDK_PATCHES = Patches({
     Target(_TRACES, "TracerProvider.get_tracer", "the app's first spans may get no totals"): _get_tracer,
     Target(_TRACES, "TracerProvider.shutdown", "turns that are open at shutdown are lost"): _shutdown,
     Target(_METRICS, "MeterProvider.shutdown", "turns that are open at shutdown are not counted"): _shutdown,
@@ -66,8 +66,8 @@ _sdk = Patches({
 
 
 def _start() -> None:
-    if not _sdk.active:
-        _sdk.apply()
+    if not SDK_PATCHES.active:
+        SDK_PATCHES.apply()
         deferred.watch_collector()
         interrupts.pass_through(True)
         atexit.register(lifecycle.end_everything)
@@ -81,7 +81,7 @@ def _stop() -> None:
     with contained("end open turns"):
         deferred.drain()
         inference.close_all()
-    _sdk.remove()
+    SDK_PATCHES.remove()
     deferred.unwatch_collector()
     interrupts.pass_through(False)
     atexit.unregister(lifecycle.end_everything)

@@ -8,7 +8,7 @@ import json
 from rich.console import Console
 
 from spanledger._cli import report
-from spanledger._report import print_receipt
+from spanledger._report.receipt import print_receipt
 
 _ids = itertools.count(1)
 

@@ -10,7 +10,7 @@ from .._config.settings import CONFIG, Settings, is_disabled, load
 from .._config.values import hide_password
 from .._core import price_list
 from .._core.budget import DIMENSIONS, Budget
-from .._instrument import INSTRUMENTORS
+from .._instrument import INSTRUMENTORS, SDK_PATCHES
 from .._launch import otlp_env
 from .._report.layout import Page, Terminal
 from .._support import contained
@@ -36,17 +36,15 @@ def main(args: argparse.Namespace) -> int:
         "Clients": [*_clients(), *_losses()],
         "Export under `spanledger run`": list(_export(found)),
     }
-    page = Page(Terminal())
+    page, errors = Page(Terminal()), Page(Terminal(stderr=True))
     for title, lines in sections.items():
         page.say_unbroken(title, "bold")
         for line in lines:
             page.say_unbroken(f"  {line}")
-    for warning in settings.warnings:
-        Page(Terminal(stderr=True)).say_unbroken(f"spanledger: {warning}", "yellow")
+    errors.complain(settings.warnings, "yellow")
     if not problems:
         page.say_unbroken("The settings are valid.", "green")
-    for problem in problems:
-        Page(Terminal(stderr=True)).say_unbroken(f"spanledger: {problem}", "red")
+    errors.complain(problems, "red")
     return 2 if problems else 0
 
 
@@ -95,7 +93,8 @@ def _clients() -> Iterator[str]:
 
 def _losses() -> Iterator[str]:
     """What cannot be traced, because an installed release lacks something that we patch."""
-    for patches in (patches for kind in INSTRUMENTORS if not is_disabled(kind.library) for patches in kind.patches):
+    of_clients = [patches for kind in INSTRUMENTORS if not is_disabled(kind.library) for patches in kind.patches]
+    for patches in (*of_clients, SDK_PATCHES):
         for module, targets in patches.targets.items():
             with contained("look for what we patch"):
                 yield from filter(None, [describe_loss(module, find_gone(module, targets))])

@@ -13,7 +13,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColu
 from .._report.json_report import document
 from .._report.layout import Page
 from .._report.reader import BadInput, Reader
-from .._report.receipt import TREE_ROWS, show_groups, show_receipt, show_warnings
+from .._report.receipt import TREE_ROWS, show_groups, show_receipt
 from .._report.span import Span
 from .._report.summary import Summary
 from .._report.traces import assemble
@@ -53,7 +53,7 @@ def main(args: argparse.Namespace) -> int:
     else:
         listed = turns if len(summary.turns) > 1 else 0
         show_receipt(Page(Console()), summary, rows=args.rows or TREE_ROWS, turns=listed)
-    show_warnings(Page(errors), reader.warnings)
+    Page(errors).complain(reader.warnings, "yellow")
     return 0
 
 

@@ -49,7 +49,9 @@ def main(args: argparse.Namespace) -> int:
         try:
             code = supervisor.run(command, environ | channel.environment())
         except supervisor.CannotStart as error:
-            _say(f"cannot run {shlex.quote(command[0])}: {error.cause.strerror}.{_advice(command)}")
+            program = shlex.quote(command[0])
+            advice = f" Try: spanledger run python {program}" if command[0].endswith(".py") else ""
+            _say(f"cannot run {program}: {error.cause.strerror}.{advice}")
             return NOT_FOUND if isinstance(error.cause, FileNotFoundError) else NOT_EXECUTABLE
         try:
             channel.complete_out()
@@ -80,14 +82,10 @@ def _environment(args: argparse.Namespace) -> tuple[dict[str, str], list[str]]:
     return environ, problems
 
 
-def _advice(command: list[str]) -> str:
-    return f" Try: spanledger run python {shlex.quote(command[0])}" if command[0].endswith(".py") else ""
-
-
 def _print_receipt(channel: Channel) -> None:
     # Imported here, so that the app does not wait for rich to load.
-    from .._report import print_receipt
     from .._report.layout import Terminal
+    from .._report.receipt import print_receipt
 
     if not channel.has(Marker.STARTED):
         _say("nothing was traced: the command started no Python that has spanledger and heeds PYTHONPATH.")
@@ -105,5 +103,4 @@ def _print_receipt(channel: Channel) -> None:
 def _say(*lines: str) -> None:
     from .._report.layout import Page, Terminal
 
-    for line in lines:
-        Page(Terminal(stderr=True)).say_unbroken(f"spanledger: {line}")
+    Page(Terminal(stderr=True)).complain(lines)

@@ -124,22 +124,17 @@ class Prices:
         self._served: dict[tuple[str | None, str | None], str] = {}
 
     def price(
-        self,
-        usage: Usage,
-        endpoint: Endpoint,
-        model: str | None,
-        requested: str | None = None,
-        served: Served = _AS_USUAL,
+        self, usage: Usage, at: Endpoint, model: str | None, requested: str | None = None, served: Served = _AS_USUAL
     ) -> Price:
         if usage.stated_cost is not None:
             return Price(usage.stated_cost)
-        deployment = endpoint.host, requested
+        deployment = at.host, requested
         if model is None:
             model = self._served.get(deployment)  # A deployment's name says nothing until its first reply.
         elif usage.model is None and (len(self._served) < _MAX_NAMES or deployment in self._served):
             self._served[deployment] = self._served[None, requested] = model  # A framework asks with no host.
         # List prices change by date and, at some providers, by time of day.
-        card = self._card(endpoint, model or requested, requested, served, int(time.time()) // 60)
+        card = self._card(at, model or requested, requested, served, int(time.time()) // 60)
         return UNPRICED if card is None else card.price(usage)
 
     def _find_card(

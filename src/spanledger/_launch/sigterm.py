@@ -79,8 +79,7 @@ def install() -> None:
     if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
         _set_handler(signal.SIGTERM, _Handler())
     # Plain functions, since wrapt's do not pickle and `Pool(initializer=signal.signal)` is a common idiom.
-    vars(signal).update(signal=_signal, getsignal=_getsignal)
-    wakeup.install()
+    vars(signal).update(signal=_signal, getsignal=_getsignal, set_wakeup_fd=wakeup.set_wakeup_fd)
     lifecycle.on_fork(before=_block, after_in_parent=_unblock, after_in_child=_in_child)
     # The one method that every worker passes through, whatever its class and however it was started.
     worker = Target("multiprocessing.process", "BaseProcess._bootstrap", "a pool may wait for ever for a worker")

@@ -19,10 +19,6 @@ _ours = _apps = _NONE
 _listening = False
 
 
-def install() -> None:
-    vars(signal).update(set_wakeup_fd=_set_wakeup_fd)
-
-
 def watch(number: int, react: Callable[[], None]) -> None:
     """Call `react` on another thread when the signal comes while we `listen`."""
     global _ours
@@ -61,7 +57,7 @@ def start_with_signals_blocked(target: Callable[[], None]) -> None:
 
 
 @functools.wraps(_set_descriptor, ("__name__", "__doc__"))  # With its own qualified name, it pickles.
-def _set_wakeup_fd(fd: int, /, **options: Any) -> int:
+def set_wakeup_fd(fd: int, /, **options: Any) -> int:
     global _apps
     before, _apps = _set_descriptor(fd, **options), fd
     listen(_listening)

@@ -68,18 +68,10 @@ def read(attributes: Mapping[str, object], *, failed: bool) -> ThirdPartyCall | 
     cache_read, cache_write = _count(attributes, _CACHE_READ) or 0, _count(attributes, _CACHE_WRITE) or 0
     if input_tokens is not None and cache_read + cache_write > input_tokens:
         input_tokens += cache_read + cache_write  # It counts as Anthropic does, without the cache.
-    return ThirdPartyCall(
-        embedding,
-        _text(attributes, _PROVIDER),
-        requested,
-        served,
-        _text(attributes, (names.RESPONSE_ID,)),
-        input_tokens,
-        0 if embedding and output_tokens is None else output_tokens,
-        cache_read,
-        cache_write,
-        _number(attributes, _COST),
-    )
+    if embedding and output_tokens is None:
+        output_tokens = 0
+    about = embedding, _text(attributes, _PROVIDER), requested, served, _text(attributes, (names.RESPONSE_ID,))
+    return ThirdPartyCall(*about, input_tokens, output_tokens, cache_read, cache_write, _number(attributes, _COST))
 
 
 def same_call(theirs: ThirdPartyCall, ours: OurCall) -> bool:

@@ -70,6 +70,10 @@ class Page:
         """For a message that holds a path or a command."""
         self._print(Text(self._escape(text, _LONGEST_MESSAGE), style))
 
+    def complain(self, messages: Iterable[str], style: str = "") -> None:
+        for message in messages:
+            self.say_unbroken(f"spanledger: {message}", style)
+
     def tables(self, tables: Sequence[Table]) -> None:
         """Prints tables on shared columns."""
         rows = [row for table in tables for row in table.rows]

@@ -1,7 +1,7 @@
 """Reports for people: the receipt, grouped spend, and the turns worth a look."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from rich.console import Console
@@ -31,12 +31,7 @@ def print_receipt(path: Path, console: Console) -> None:
         page.say_unbroken(f"spanledger: no receipt: {error}", "red")
         return
     show_receipt(page, Summary(assemble(reader.traces), reader.skipped_lines))
-    show_warnings(page, reader.warnings)
-
-
-def show_warnings(page: Page, warnings: Iterable[str]) -> None:
-    for warning in warnings:
-        page.say_unbroken(f"spanledger: {warning}", "yellow")
+    page.complain(reader.warnings, "yellow")
 
 
 def show_receipt(page: Page, summary: Summary, *, rows: int = TREE_ROWS, turns: int = 0) -> None:

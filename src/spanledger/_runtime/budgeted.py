@@ -9,7 +9,7 @@ from .._budgets.store import STORE_TIMEOUT_S
 from .._budgets.verdict import Verdict
 from .._core import classify
 from .._core.budget import NOTHING, Amounts
-from .._core.errors import BudgetExhausted, UsageMissing
+from .._core.errors import SpanledgerError
 from .._core.ledger import Ledger
 from .._core.outcome import Ending
 from .._core.report import Report, report
@@ -41,7 +41,7 @@ class BudgetedOperation(Operation):
                 self._apply_pending()
         return [pending] if (pending := self._pending) else ()
 
-    def admit(self) -> BudgetExhausted | UsageMissing | None:
+    def admit(self) -> SpanledgerError | None:
         """The refusal to raise, if there is one."""
         self._apply_pending()
         if self.reservation is None or self.reservation.refusal is None:

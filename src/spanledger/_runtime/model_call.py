@@ -8,10 +8,10 @@ from opentelemetry.trace import SpanKind
 
 from .._core import classify, finish_reasons, metering
 from .._core.budget import METERED, NOTHING, Amounts
-from .._core.errors import BudgetExhausted, UsageMissing
+from .._core.errors import SpanledgerError, UsageMissing
 from .._core.facts import EMBEDDINGS, Prompt, Reply, Request, ToolRequest
 from .._core.ledger import Charge, Entry, Source, Totals
-from .._core.outcome import ABANDONED, COMPLETED, Ending
+from .._core.outcome import ABANDONED, COMPLETED, UNANSWERED, Ending
 from .._otel import attributes, content, names
 from .._otel.attributes import Attributes
 from .._support import LOCK, contained
@@ -80,7 +80,7 @@ class ModelCall(BudgetedOperation):
         self.span.update_name(f"{following.operation} {self.request.model}")
         return earlier
 
-    def admit(self) -> BudgetExhausted | UsageMissing | None:
+    def admit(self) -> SpanledgerError | None:
         if refusal := self.reservation and super().admit():
             return refusal
         if self.runtime.settings.require_usage and any(isinstance(n, Turn) and n.usage_missing for n in self.ancestors):
@@ -115,7 +115,8 @@ class ModelCall(BudgetedOperation):
     def tell_turn(self, turn: Turn) -> None:
         """That this was its latest main call."""
         wants_answers = bool(self.reply.tool_requests) and not self.request.forces_tool
-        turn.note_reply(self.ending or COMPLETED, self.started, wants_answers=wants_answers)
+        unanswered = wants_answers and self.ending in (None, COMPLETED) and not turn.policy.caller_runs_tools
+        turn.note_call(UNANSWERED if unanswered else self.ending or COMPLETED, self.started, time.time_ns())
 
     def _read(self) -> Reply:
         with _READING:

@@ -204,9 +204,8 @@ class Operation(Node):
         problem = None
         try:
             result = self._decided = self._decided or self._decide(error, ending)
-            if self.on_end_callbacks:
-                for callback in list(self.on_end_callbacks.values()):
-                    callback(result)
+            for callback in [*self.on_end_callbacks.values()]:
+                callback(result)
         except Exception as fault:
             self._contain(fault, decides=True)
             result = self._decided or (classify.of_error(error, self.category) if error else ending or COMPLETED)

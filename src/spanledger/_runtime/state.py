@@ -58,19 +58,15 @@ class Runtime:
     """The settings, and the services built from them. `instrument()` replaces it as a whole."""
 
     def __init__(
-        self,
-        settings: Settings,
-        tracer_provider: TracerProvider | None = None,
-        meter_provider: MeterProvider | None = None,
-        store: Store | None = None,
+        self, settings: Settings, tracers: TracerProvider | None, meters: MeterProvider | None, store: Store | None
     ) -> None:
         self.settings = settings
         for warning in settings.warnings:
             warn_once(warning, "%s", warning)
         self.captures, self.captures_on_spans = settings.content != "no_content", settings.content in ON_SPANS
         self.prices = Prices(settings.prices)
-        self.spans = Spans(tracer_provider, _run_provider_hooks)
-        self.metrics = Metrics(meter_provider)
+        self.spans = Spans(tracers, _run_provider_hooks)
+        self.metrics = Metrics(meters)
         self.store = store or _open_store(settings)
 
 
@@ -83,7 +79,7 @@ def current() -> Runtime:
     if runtime := _current:
         return runtime
     settings, problems = load()
-    runtime = Runtime(replace(settings, warnings=(*problems, *settings.warnings)))
+    runtime = Runtime(replace(settings, warnings=(*problems, *settings.warnings)), None, None, None)
     with LOCK:
         runtime = _current = _current or runtime
     return runtime

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from .._budgets.verdict import Verdict
 from .._core.budget import NOTHING, Amounts
-from .._core.errors import BudgetExhausted, UsageMissing
+from .._core.errors import SpanledgerError
 from .._core.failure import MAX_ATTEMPTS, Effects, adding
 from .._core.ledger import Totals
 from .._core.outcome import COMPLETED, TOOL_ERROR, Ending
@@ -139,7 +139,7 @@ class ToolCall(BudgetedOperation):
         own, of_round = super().reserve(enforce=enforce), self._round and self._round._pending
         return [*own, of_round] if of_round else own
 
-    def admit(self) -> BudgetExhausted | UsageMissing | None:
+    def admit(self) -> SpanledgerError | None:
         round_ = self._round
         if refusal := (round_ and round_.reservation and round_.admit()) or (self.reservation and super().admit()):
             return refusal

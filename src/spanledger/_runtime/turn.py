@@ -1,6 +1,5 @@
 """Turns, and the steps of a graph's turn."""
 
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple
 from .._budgets.rules import State
 from .._core import classify, outcome
 from .._core.budget import Budget
-from .._core.errors import BudgetExhausted, UsageMissing
+from .._core.errors import SpanledgerError
 from .._core.estimate import Estimator
 from .._core.failure import MAX_RECEIPTS, Effects, adding, stronger
 from .._core.ledger import Ledger
@@ -43,12 +42,10 @@ class Receipts:
 
     def add(self, receipt: str) -> None:
         with LOCK:
-            if receipt in self.ids:
-                return
-            if len(self.ids) < MAX_RECEIPTS:
-                self.ids += (receipt,)
-            else:
+            if receipt not in self.ids and len(self.ids) >= MAX_RECEIPTS:
                 drop("receipts")
+            elif receipt not in self.ids:
+                self.ids += (receipt,)
 
 
 class Step(Operation):
@@ -128,10 +125,6 @@ class Turn(Operation):
         """A call that lost a race, and was cancelled for it, does not replace the winner."""
         if ending.outcome != "cancelled" or started >= self._last_at:
             self.last, self._last_at = ending, ended
-
-    def note_reply(self, ending: Ending, started: int, *, wants_answers: bool) -> None:
-        unanswered = wants_answers and ending is COMPLETED and not self.policy.caller_runs_tools
-        self.note_call(UNANSWERED if unanswered else ending, started, time.time_ns())
 
     def note_answer(self) -> None:
         if self.last is UNANSWERED:
@@ -220,7 +213,7 @@ class Turn(Operation):
     def _note_exception(self, error: BaseException, ending: Ending) -> None:
         super()._note_exception(error, ending)
         exception_info.of(error).report = final = self.report()
-        if isinstance(error, BudgetExhausted | UsageMissing):
+        if isinstance(error, SpanledgerError):
             error.report = final
 
     def _ended(self, ending: Ending) -> None:

@@ -32,9 +32,7 @@ def text(value: object) -> str | None:
 
 
 def number(value: object) -> float | None:
-    if value is None or isinstance(value, bool):
-        return None
-    return value if isinstance(value, (int, float)) and 0 <= value < _MAX_COUNT else None
+    return value if isinstance(value, (int, float)) and type(value) is not bool and 0 <= value < _MAX_COUNT else None
 
 
 def count(value: object) -> int | None:
@@ -43,8 +41,7 @@ def count(value: object) -> int | None:
         return value
     if isinstance(value, str) and value.isdecimal() and len(value) < 12:
         return int(value)
-    found = number(value)
-    return None if found is None else int(found)
+    return None if (found := number(value)) is None else int(found)
 
 
 def overwrite(known: dict[str, Any], update: Json, nested: bool = True) -> None:

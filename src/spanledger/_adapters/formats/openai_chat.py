@@ -76,9 +76,7 @@ class Chat(WireFormat):
 
     def reply(self) -> Reply:
         reply, finishes = self._reply, self._finishes
-        if len(finishes) > 1:
-            finishes = dict(sorted(finishes.items()))
-        reasons = reply.finish_reasons = [*filter(None, finishes.values())]
+        reasons = reply.finish_reasons = [*filter(None, map(finishes.get, sorted(finishes)))]
         if reasons and len(reasons) == len(finishes):
             reply.complete = True
         if "error" in reasons:

@@ -123,7 +123,7 @@ def _headers_of(response: Any) -> dict[str, str]:
 
 def _decoder(response_type: Any, encoding: str) -> Callable[[bytes], Iterable[bytes]]:
     """Our one use of a private name of httpx, whose public way to decode a body cannot be fed a piece at a time."""
-    decoder = response_type(200, headers={"content-encoding": encoding})._get_content_decoder()
+    decoder = response_type(200, headers={"content-encoding": encoding})._get_content_decoder()  # noqa: SLF001
     damaged = sys.modules[response_type.__module__].DecodingError
 
     def decode(data: bytes) -> Iterator[bytes]:

@@ -6,7 +6,7 @@ from typing import Any
 from opentelemetry import context as otel_context
 
 from ..._core import classify, outcome
-from ..._core.errors import BudgetExhausted, UsageMissing
+from ..._core.errors import SpanledgerError
 from ..._core.outcome import COMPLETED, Ending
 from ..._patching import Arguments, Keywords, Table, Wrapper
 from ..._runtime.recorder import ToolHandle, TurnHandle
@@ -34,7 +34,7 @@ def _limit_reached(dimension: str) -> Wrapper:
 def _should_retry(wrapped: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:
     """A refusal would only be refused again, and then be turned into the agent's answer."""
     causes = classify.causes(argument(args, kwargs, 0, "exc"))
-    return not any(isinstance(cause, BudgetExhausted | UsageMissing) for cause in causes) and wrapped(*args, **kwargs)
+    return not any(isinstance(cause, SpanledgerError) for cause in causes) and wrapped(*args, **kwargs)
 
 
 def _decided(wrapped: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:

@@ -95,12 +95,10 @@ def _describe(model: Any, kwargs: Keywords) -> dict[str, Any]:
     return {"ls_provider": type(model).__name__.lower(), **internals.describe(model, kwargs), **(model.metadata or {})}
 
 
-def _begin(
-    kind: type[ModelHandle], request: Request, structured: bool, ancestry: tuple[int, ...] | None = None
-) -> ModelHandle:
+def _begin(kind: type[ModelHandle], request: Request, caller: _Caller) -> ModelHandle:
     # Some providers cannot force a tool. The schema's call is still output, which nobody will answer.
-    request.forces_tool |= structured
-    return kind(request, structured or "lc_internal_call" in (request.keys or ()), ancestry)
+    request.forces_tool |= caller.structured
+    return kind(request, caller.structured or "lc_internal_call" in (request.keys or ()), caller.ancestry)
 
 
 def _in_run(kind: type[ModelHandle], model: Any, prompt: object, run: object, kwargs: Keywords) -> ModelHandle:
@@ -111,7 +109,7 @@ def _in_run(kind: type[ModelHandle], model: Any, prompt: object, run: object, kw
     keys = keys_of(own(model), caller.config) if caller.model is model else keys_of({"metadata": metadata})
     request = _locate(_request(about, prompt, kwargs, keys), model, kwargs)
     request.stream = kind is EventsHandle
-    return _begin(kind, request, caller.structured, caller.ancestry)
+    return _begin(kind, request, caller)
 
 
 def _generate(model: Any, args: Arguments, kwargs: Keywords) -> ModelHandle:
@@ -136,7 +134,7 @@ def _stream(model: Any, args: Arguments, kwargs: Keywords, *, is_async: bool = F
     keys = keys_of(own(model), argument(args, kwargs, 1, "config"))
     request = _request(_describe(model, kwargs), as_prompt(argument(args, kwargs, 0, "input")), kwargs, keys)
     request.stream = True
-    handle = _begin(ModelHandle, _locate(request, model, kwargs), _STRUCTURED in kwargs)
+    handle = _begin(ModelHandle, _locate(request, model, kwargs), _Caller(structured=_STRUCTURED in kwargs))
     return cache.watch(model, handle, cache=False) if is_chat else handle
 
 
@@ -144,7 +142,7 @@ def _decide(model: Any, args: Arguments, kwargs: Keywords) -> ModelHandle:
     about = {"ls_provider": internals.provider_of(model), "ls_model_name": model.model}
     request = _request(about, argument(args, kwargs, 0, "request")["state"], {}, keys_of())
     request.operation = "classify"
-    return _begin(DecisionHandle, request, structured=True)
+    return _begin(DecisionHandle, request, _Caller(structured=True))
 
 
 def _new_token(wrapped: Any, run: Any, args: Arguments, kwargs: Keywords) -> Any:

@@ -20,11 +20,9 @@ def keys_of(*configs: object) -> dict[str, Any]:
             continue
         metadata, configurable = config.get("metadata"), config.get("configurable")
         metadata = metadata if isinstance(metadata, (dict, Mapping)) else {}
-        if isinstance(configurable, dict):
-            # Some releases copy these into the metadata of a run's children, and some do not.
-            keys |= {name: value for name, value in configurable.items() if type(value) in _PLAIN}
-        else:
-            configurable = {}
+        configurable = configurable if isinstance(configurable, dict) else {}
+        # Some releases copy these into the metadata of a run's children, and some do not.
+        keys |= {name: value for name, value in configurable.items() if type(value) in _PLAIN}
         keys.update(metadata)
         for name in _CONVERSATION_KEYS:
             # Metadata that was copied from an outer graph can still name that graph's thread.

@@ -86,11 +86,8 @@ def _run(tool: Any, args: Arguments, kwargs: Keywords) -> ToolHandle | None:
     if type(tool).__name__ in _PLUMBING:
         return None
     arguments = argument(args, kwargs, 0, "tool_input")
-    return _RunHandle("tool", tool.name, text(kwargs.get("tool_call_id")), arguments, keys=partial(_keys, tool, kwargs))
-
-
-def _keys(tool: Any, kwargs: Keywords) -> dict[str, Any]:
-    return keys_of(own(tool), kwargs.get("config"), {"metadata": kwargs.get("metadata")})
+    keys = partial(keys_of, own(tool), kwargs.get("config"), {"metadata": kwargs.get("metadata")})
+    return _RunHandle("tool", tool.name, text(kwargs.get("tool_call_id")), arguments, keys=keys)
 
 
 def _parse_input(wrapped: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:
