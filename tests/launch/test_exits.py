@@ -8,7 +8,7 @@ import sys
 import urllib.request
 
 import pytest
-from cli_apps import CLIENT, SPANLEDGER, STORE_TIMEOUT_S, app, finish, named, of_kind, run, spans_in, started
+from cli_apps import CLIENT, DEADLINE_S, SPANLEDGER, app, finish, named, of_kind, run, spans_in, started
 from cli_collector import collector
 from scripted_provider import Reply
 
@@ -199,9 +199,7 @@ def test_preloaded_gunicorn_workers_do_not_repeat_their_parents_spend(tmp_path, 
         env = received.environment | {"HOME": str(tmp_path), "XDG_RUNTIME_DIR": str(tmp_path)}
         with started(SPANLEDGER, "run", *server, env=env, cwd=tmp_path, pass_fds=[listener.fileno()]) as process:
             for _ in range(4):
-                with urllib.request.urlopen(
-                    f"http://127.0.0.1:{listener.getsockname()[1]}", None, STORE_TIMEOUT_S
-                ) as reply:
+                with urllib.request.urlopen(f"http://127.0.0.1:{listener.getsockname()[1]}", None, DEADLINE_S) as reply:
                     assert reply.read() == b"done"
             process.terminate()
             ended = finish(process)

@@ -1,15 +1,19 @@
 """The app's own spans, and those of other instrumentors."""
 
+from importlib.metadata import distributions
+
 import pytest
 from calling import Messages
 from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from packaging.version import Version
 from scripted_provider import Reply
 
 import spanledger
 
+ANTHROPIC_TRACES_ITSELF = any(Version(found.version) >= Version("1.14") for found in distributions(name="anthropic"))
 BEDROCK = {
     "gen_ai.operation.name": "chat",
     "gen_ai.provider.name": "aws.bedrock",
@@ -19,7 +23,7 @@ BEDROCK = {
 }
 
 
-def foreign_call(traces, scope="bedrock.instrumentor"):
+def third_party_call(traces, scope="bedrock.instrumentor"):
     return traces.tracer_provider.get_tracer(scope).start_as_current_span("foreign", attributes=BEDROCK)
 
 
@@ -49,7 +53,7 @@ def test_a_span_that_ends_with_a_call_in_flight_is_not_exact(api, traces):
 
 def test_a_second_processor_changes_nothing(api, provider, traces):
     traces.tracer_provider.add_span_processor(spanledger.BudgetSpanProcessor())
-    with traces.tracer.start_as_current_span("job"), foreign_call(traces):
+    with traces.tracer.start_as_current_span("job"), third_party_call(traces):
         pass
     assert traces.named("job").tokens == (1000, 100)
 
@@ -69,7 +73,7 @@ def test_a_provider_that_is_set_later_is_used(api, provider, monkeypatch):
 def test_another_instrumentors_call_is_charged_to_the_turn_and_its_budget(api, provider, traces):
     budget = spanledger.Budget(tokens=500, action="stop")
     with spanledger.turn(budget=budget) as turn:
-        with foreign_call(traces):
+        with third_party_call(traces):
             pass
         with pytest.raises(spanledger.BudgetExhausted):
             api.create()
@@ -78,7 +82,7 @@ def test_another_instrumentors_call_is_charged_to_the_turn_and_its_budget(api, p
 
 
 def test_two_layers_of_other_instrumentors_are_charged_once(traces):
-    with spanledger.turn() as turn, foreign_call(traces, "framework"), foreign_call(traces):
+    with spanledger.turn() as turn, third_party_call(traces, "framework"), third_party_call(traces):
         pass
     assert turn.report.usage.model_calls == 1
 
@@ -87,15 +91,18 @@ def test_a_span_around_our_own_call_is_not_charged_and_is_warned_of_once(api, pr
     provider.script = lambda asked: Reply(input=7)
     with spanledger.turn() as turn:
         for _ in range(2):
-            with foreign_call(traces):
+            with third_party_call(traces):
                 api.create()
     assert (turn.report.usage.model_calls, turn.report.usage.input_tokens) == (2, 14)
     assert caplog.text.count("back ends will see each call twice") == 1
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_anthropics_own_span_is_replaced_and_its_traceparent_kept(stream, provider, traces, monkeypatch):
+@pytest.mark.parametrize("propagation", ["true", "false"])
+@pytest.mark.skipif(not ANTHROPIC_TRACES_ITSELF, reason="this release of the client has no span of its own")
+def test_anthropics_own_span_is_replaced_and_its_traceparent_kept(stream, propagation, provider, traces, monkeypatch):
     monkeypatch.setattr(trace, "_TRACER_PROVIDER", traces.tracer_provider)
+    monkeypatch.setenv("ANTHROPIC_OPEN_TELEMETRY_PROPAGATION", propagation)
     api = Messages()
     list(api.create(stream=stream))
     (span,) = traces.spans
@@ -103,8 +110,11 @@ def test_anthropics_own_span_is_replaced_and_its_traceparent_kept(stream, provid
     list(api.create(stream=stream))
 
     ours, its_own = (asked.headers.get("traceparent") for asked in provider.requests)
-    assert (ours is None) == (its_own is None)
-    assert ours is None or f"{span.raw.context.span_id:016x}" in ours
+    if propagation == "true":
+        assert its_own is not None
+        assert ours.startswith(f"00-{span.raw.context.trace_id:032x}-{span.raw.context.span_id:016x}-")
+    else:
+        assert (ours, its_own) == (None, None)
 
 
 @pytest.mark.parametrize("scope", ["shop.anthropic_on_bedrock", "opentelemetry.instrumentation.langchain"])

@@ -65,10 +65,10 @@ class RedisServer:
         self._process.send_signal(signal.SIGCONT)
 
     def used(self, dimension):
-        """The total of the only tally."""
-        tallies = [key for key in self.client.keys("*") if not key.endswith(":held")]
-        assert len(tallies) <= 1
-        return sum(int(self.client.hget(key, dimension) or 0) for key in tallies)
+        """The total of the only counter."""
+        counters = [key for key in self.client.keys("*") if not key.endswith(":held")]
+        assert len(counters) <= 1
+        return sum(int(self.client.hget(key, dimension) or 0) for key in counters)
 
     def reservations(self):
         return [line for key in self.client.keys("*:held") for line in self.client.hvals(key)]

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 SCRIPTS = Path(sys.executable).parent
 SPANLEDGER = str(SCRIPTS / "spanledger")
-STORE_TIMEOUT_S = 90  # Only a hang reaches it.
+DEADLINE_S = 90  # Only a hang reaches it.
 
 CLIENT = """
 import openai
@@ -57,7 +57,7 @@ def started(*command, env=None, **options):
 
 
 def finish(process, stdin=None):
-    out, err = process.communicate(stdin, timeout=STORE_TIMEOUT_S)
+    out, err = process.communicate(stdin, timeout=DEADLINE_S)
     assert "spanledger: could not" not in (err or ""), err
     return Ended(process.returncode, out, err)
 

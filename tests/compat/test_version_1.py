@@ -1,0 +1,121 @@
+"""What users stored with the first release still opens whole. `record.py` made `v1` with commit 738ccc0."""
+
+import json
+import pickle
+import time
+from datetime import UTC, datetime
+from decimal import Decimal
+from pathlib import Path
+
+import openai
+import pytest
+from budget_apps import goes_through
+from budget_redis import RedisServer
+
+import spanledger
+from spanledger import Budget, BudgetExhausted, Failure
+from spanledger._cli.main import main
+from spanledger._config.settings import load
+from spanledger._runtime import state
+
+V1 = Path(__file__).parent / "v1"
+
+
+def sample(name):
+    return json.loads((V1 / name).read_text())
+
+
+def cut_to(released, value):
+    """`value` without the keys that have been added since, which a version allows."""
+    if isinstance(released, dict) and isinstance(value, dict):
+        return {key: cut_to(released[key], item) for key, item in value.items() if key in released}
+    if isinstance(released, list) and isinstance(value, list) and len(released) == len(value):
+        return [*map(cut_to, released, value)]
+    return value
+
+
+def test_a_trace_file_gives_the_same_report(capsys):
+    assert main(["report", "--json", "--by", "tenant.id", str(V1 / "trace.jsonl")]) == 0
+    released = sample("trace_report.json")
+    assert cut_to(released, json.loads(capsys.readouterr().out)) == released
+
+
+def test_a_config_file_keeps_every_setting():
+    settings, problems = load({}, config=V1 / "config.toml")
+    limits = {"cost_usd": 0.05, "model_calls": 8, "warn_at": 0.375, "keep_back": 0.125}
+    assert problems == []
+    assert settings.budgets == (
+        Budget(name="default", tool_rounds=5, action="stop"),
+        Budget(name="per tenant", per="tenant.id", action="stop", **limits),
+        Budget(name="all-month", per="all", window="month", tokens=1_000_000),
+    )
+    rates = {"input_mtok": Decimal("1.5"), "output_mtok": 6, "cache_read_mtok": Decimal("0.15")}
+    assert settings.prices == {"house-model": rates}
+    assert (settings.require_usage, settings.stream_usage) == (False, True)
+    assert (settings.store_url, settings.on_outage) == ("redis://127.0.0.1:1/0", "refuse")
+
+
+def test_failure_facts_parse_and_are_written_as_they_were():
+    lines = (V1 / "failure_facts.jsonl").read_text().splitlines()
+    limited, refused = map(Failure.parse, lines)
+    assert (limited.category, limited.receipts[-1], limited.effects) == ("rate_limit", "refund-7", "confirmed")
+    assert [limited.to_json(), refused.to_json()] == lines
+
+
+def test_pickled_reports_give_the_same_json():
+    reports, _, _ = pickle.loads((V1 / "reports.pickle").read_bytes())
+    released = sample("turn_reports.json")
+    assert cut_to(released, [json.loads(report.to_json()) for report in reports]) == released
+    assert pickle.loads(pickle.dumps(reports)) == reports
+
+
+def test_a_pickled_refusal_keeps_its_fields_and_a_pickled_budget_still_stops(provider, traces):
+    reports, error, budget = pickle.loads((V1 / "reports.pickle").read_bytes())
+    assert isinstance(error, BudgetExhausted)
+    assert (error.budget, error.dimension, error.used, error.max) == ("turn", "model_calls", 2, 2)
+    assert spanledger.report_of(error) == reports[1]
+
+    assert budget == Budget(model_calls=2, action="stop")
+    with openai.OpenAI() as client, spanledger.turn(budget=budget):
+        assert [goes_through(client) for _ in range(3)] == [True, True, False]
+
+
+@pytest.fixture
+def stored_counters(traces):
+    """Redis as the release left it, with one call in flight, and a worker in the month of that run."""
+    with RedisServer() as redis:
+        for key, fields in sample("redis.json").items():
+            if key.endswith(":held"):  # The lease, which comes first, is renewed.
+                until = round((time.time() + 600) * 1000)
+                fields = {writer: f"{until} {line.partition(' ')[2]}" for writer, line in fields.items()}
+            redis.client.hset(key, mapping=fields)
+        traces.instrument(config=V1 / "config.toml", store_url=redis.url)
+        store = state.current().store
+        store.clock = datetime(2026, 12, 27, tzinfo=UTC).timestamp
+        yield redis.client
+        store.flush()
+
+
+def test_redis_counters_go_on_from_where_they_were(stored_counters, provider, traces):
+    released = sample("redis.json")
+    with openai.OpenAI() as client:
+        allowed = [goes_through(client, {"tenant.id": "acme/eu 1"}) for _ in range(6)]
+    state.current().store.flush()
+
+    assert allowed == [True] * 4 + [False] * 2  # It had made 3 of the 7 calls that are not kept back.
+    assert [span.name for span in traces.of("budget")] == ["budget exhausted"]  # The release had warned already.
+    assert set(stored_counters.keys()) == set(released)
+    month = "spanledger:v1:all-month:all:month:1796083200:"
+    billed = sum(reply.input + reply.output for reply in provider.bill)
+    assert int(stored_counters.hget(month, "tokens")) == int(released[month]["tokens"]) + billed
+
+
+def test_a_reservation_that_the_release_holds_is_respected(stored_counters, provider):
+    key = "spanledger:v1:per%20tenant:tenant.id:::initech"
+    (lease,) = stored_counters.hvals(f"{key}:held")
+    reserved = int(lease.split()[1])
+    stored_counters.hset(key, "cost_usd", 43_750_000 - reserved)  # nanodollars: the limit, less what is kept back
+    with openai.OpenAI() as client:
+        assert not goes_through(client, {"tenant.id": "initech"})
+        stored_counters.delete(f"{key}:held")
+        assert goes_through(client, {"tenant.id": "initech"})
