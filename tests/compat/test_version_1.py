@@ -115,7 +115,8 @@ def test_a_reservation_that_the_release_holds_is_respected(stored_counters, prov
     (lease,) = stored_counters.hvals(f"{key}:held")
     reserved = int(lease.split()[1])
     stored_counters.hset(key, "cost_usd", 43_750_000 - reserved)  # nanodollars: the limit, less what is kept back
+    same_call = {"attributes": {"tenant.id": "initech"}, "messages": [{"role": "user", "content": "Hi"}]}
     with openai.OpenAI() as client:
-        assert not goes_through(client, {"tenant.id": "initech"})
+        assert not goes_through(client, **same_call)
         stored_counters.delete(f"{key}:held")
-        assert goes_through(client, {"tenant.id": "initech"})
+        assert goes_through(client, **same_call)

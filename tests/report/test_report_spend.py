@@ -2,7 +2,7 @@ import json
 import re
 
 import pytest
-from report_spans import call, foreign, line, mixed_spans, ours, receipt, run, run_json, span, turn, write
+from report_spans import call, line, mixed_spans, ours, receipt, run, run_json, span, third_party, turn, write
 
 
 @pytest.fixture
@@ -100,27 +100,27 @@ def test_a_failure_that_billed_nothing_is_a_model_call_at_no_cost(report):
 
 def test_another_instrumentors_call_is_charged_as_unpriced(report):
     root = turn()
-    agent = foreign(root, {"gen_ai.operation.name": "invoke_agent"})
-    wrapper = foreign(root)
+    agent = third_party(root, {"gen_ai.operation.name": "invoke_agent"})
+    wrapper = third_party(root)
     inference = span("llm", root, {"llm.model_name": "gemini", "llm.token_count.prompt": 5})
-    groups = report([root, agent, wrapper, foreign(wrapper), inference])["groups"]
+    groups = report([root, agent, wrapper, third_party(wrapper), inference])["groups"]
     found = [(g["key"], g["model_calls"], g["input_tokens"], g["cost_usd"]) for g in groups]
     assert found == [("nova", 1, 7, None), ("gemini", 1, 5, None)]
 
 
 def test_another_instrumentors_record_of_our_call_is_never_added(tmp_path, capsys):
-    above = foreign()
+    above = third_party()
     between = span("retry", above)
     mine = call(between, {"gen_ai.response.id": "resp_1"})
     http = span("POST", mine)
-    elsewhere = foreign(None, {"gen_ai.response.id": "resp_1"})
+    elsewhere = third_party(None, {"gen_ai.response.id": "resp_1"})
     rival = "opentelemetry.instrumentation.langchain"
     same_call = {"gen_ai.request.model": "gpt-4o", "gen_ai.usage.input_tokens": 100.0, "gen_ai.usage.output_tokens": 10}
     (tmp_path / "t").write_text(
-        line(above, between, mine, http, foreign(http), elsewhere, resource={"service.name": "shop"})
-        + line(foreign(None, same_call), resource={"service.name": "shop"}, scope=rival)
-        + line(foreign(), resource={"service.name": "shop"}, scope=rival)
-        + line(foreign(None, {"gen_ai.request.model": "theirs"}), resource={"service.name": "other"}, scope=rival)
+        line(above, between, mine, http, third_party(http), elsewhere, resource={"service.name": "shop"})
+        + line(third_party(None, same_call), resource={"service.name": "shop"}, scope=rival)
+        + line(third_party(), resource={"service.name": "shop"}, scope=rival)
+        + line(third_party(None, {"gen_ai.request.model": "theirs"}), resource={"service.name": "other"}, scope=rival)
     )
     assert costs(run_json(capsys, tmp_path / "t")) == [("gpt-4o", 0.01), ("nova", None), ("theirs", None)]
 
@@ -176,7 +176,7 @@ def test_a_turn_in_which_we_had_a_fault_is_not_exact(report, tmp_path):
 
 
 def test_another_instrumentors_call_with_a_count_missing_is_not_read_as_zero(report):
-    total = report([foreign(None, {"gen_ai.usage.output_tokens": None, "gen_ai.usage.cost": 0.5})])["total"]
+    total = report([third_party(None, {"gen_ai.usage.output_tokens": None, "gen_ai.usage.cost": 0.5})])["total"]
     assert (total["cost_usd"], total["unknown_usage_calls"], total["exact"]) == (0.5, 1, False)
 
 

@@ -56,7 +56,7 @@ def call(parent=None, attributes=None, *, model="gpt-4o", tokens=(100, 10), cost
     return ours("model_call", f"chat {model}", parent, facts | (attributes or {}), **fields)
 
 
-def foreign(parent=None, attributes=None):
+def third_party(parent=None, attributes=None):
     usage = {"gen_ai.request.model": "nova", "gen_ai.usage.input_tokens": 7, "gen_ai.usage.output_tokens": 3}
     return span("chat nova", parent, usage | (attributes or {}))
 
