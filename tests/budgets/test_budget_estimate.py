@@ -37,7 +37,7 @@ def test_a_loop_learns_the_providers_overhead_and_tokenizer(provider, client, re
     tool_loop(client, lambda: "The parcel left the depot on Monday morning. " * 12)
     errors = [abs(given / reply.input - 1) for (given, _), reply in zip(reserved, provider.bill, strict=True)]
     assert len(errors) == 7
-    assert max(errors[2:4]) < 0.05
+    assert max(errors[2:]) < 0.05
 
 
 def test_without_a_cap_the_longest_output_so_far_is_reserved(provider, client, reserved):
