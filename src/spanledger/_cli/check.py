@@ -16,7 +16,13 @@ from .._report.layout import Page, Terminal
 from .._support import contained
 from .._support.targets import describe_loss, find_gone
 
-_PACKAGES = ("openai", "anthropic", "langchain-core", "langchain", "langgraph")
+_CLIENTS = {
+    "openai": "openai",
+    "anthropic": "anthropic",
+    "langchain-core": "langchain",
+    "langchain": "langchain",
+    "langgraph": "langchain",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -81,13 +87,13 @@ def _options(settings: Settings, config: str | None) -> Iterator[str]:
 
 
 def _clients() -> Iterator[str]:
-    for package in _PACKAGES:
+    for package, library in _CLIENTS.items():
         try:
             version = metadata.version(package)
         except metadata.PackageNotFoundError:
             yield f"{package}: not installed"
         else:
-            off = is_disabled("langchain" if package.startswith("lang") else package)
+            off = is_disabled(library)
             yield f"{package}: {version}" + ", turned off by OTEL_PYTHON_DISABLED_INSTRUMENTATIONS" * off
 
 

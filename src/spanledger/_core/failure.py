@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
 Category = Literal["provider", "rate_limit", "timeout", "connection", "output", "tool", "budget", "cancelled", "app"]
@@ -47,7 +47,14 @@ class Failure:
     effects: Effects = "none"
 
     def to_dict(self) -> dict[str, Any]:
-        return {"v": VERSION, **asdict(self), "receipts": list(self.receipts)}
+        retry = {"attempts": self.retry.attempts, "retryable": self.retry.retryable, "after_s": self.retry.after_s}
+        return {
+            "v": VERSION,
+            "category": self.category,
+            "retry": retry,
+            "receipts": list(self.receipts),
+            "effects": self.effects,
+        }
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), separators=(",", ":"))

@@ -81,9 +81,9 @@ def _scrubbed(span: ReadableSpan, charged: Attributes | None) -> ReadableSpan:
     # Ours is in our own words. Any other is most often an exception's message.
     if not (captures or (ours and (names.FAILURE_FACTS in given or names.BUDGET_STATE in given))):
         description = None
-    kept = {key: value for key, value in given.items() if not key.startswith(unwanted)}
-    if not span.events and description == span.status.description and len(kept) == len(given):
+    if not span.events and description == span.status.description and not any(k.startswith(unwanted) for k in given):
         return span
+    kept = {key: value for key, value in given.items() if not key.startswith(unwanted)}
     events = span.events if captures else [_event(e) for e in span.events if not e.name.startswith("gen_ai")]
     return _copy(span, span.name, kept, events, span.links, description, scope)
 
@@ -102,8 +102,17 @@ def _copy(
     description: str | None,
     scope: InstrumentationScope,
 ) -> ReadableSpan:
-    same = {key: getattr(span, key) for key in ("context", "parent", "resource", "kind", "start_time", "end_time")}
-    status = Status(span.status.status_code, description)
     return ReadableSpan(
-        name, attributes=attributes, events=events, links=links, status=status, instrumentation_scope=scope, **same
+        name,
+        span.context,
+        span.parent,
+        span.resource,
+        attributes,
+        events,
+        links,
+        span.kind,
+        status=Status(span.status.status_code, description),
+        start_time=span.start_time,
+        end_time=span.end_time,
+        instrumentation_scope=scope,
     )

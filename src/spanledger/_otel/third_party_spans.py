@@ -9,10 +9,18 @@ from . import names
 _INPUT = (names.INPUT_TOKENS, "gen_ai.usage.prompt_tokens", "llm.token_count.prompt")
 _OUTPUT = (names.OUTPUT_TOKENS, "gen_ai.usage.completion_tokens", "llm.token_count.completion")
 _TOTAL = ("gen_ai.usage.total_tokens", "llm.usage.total_tokens", "llm.token_count.total")
-_USAGE, _DETAIL = "gen_ai.usage.", "llm.token_count.prompt_details."
-_CACHE_READ = (names.CACHE_READ_TOKENS, f"{_USAGE}cache_read_input_tokens", f"{_DETAIL}cache_read")
-_WRITES = ("cache_creation.input_tokens", "cache_creation_input_tokens", "cache_write_input_tokens")
-_CACHE_WRITE = (names.CACHE_WRITE_TOKENS, *(_USAGE + name for name in _WRITES), f"{_DETAIL}cache_write")
+_CACHE_READ = (
+    names.CACHE_READ_TOKENS,
+    "gen_ai.usage.cache_read_input_tokens",
+    "llm.token_count.prompt_details.cache_read",
+)
+_CACHE_WRITE = (
+    names.CACHE_WRITE_TOKENS,
+    "gen_ai.usage.cache_creation.input_tokens",
+    "gen_ai.usage.cache_creation_input_tokens",
+    "gen_ai.usage.cache_write_input_tokens",
+    "llm.token_count.prompt_details.cache_write",
+)
 _COST = ("gen_ai.usage.cost", "llm.cost.total")
 _PROVIDER = (names.PROVIDER, "gen_ai.system", "llm.provider", "llm.system")
 _OPERATION = (names.OPERATION, "openinference.span.kind")
@@ -55,9 +63,11 @@ def read(attributes: Mapping[str, object], *, failed: bool) -> ThirdPartyCall | 
     """`None` unless it is a model call that may have been billed."""
     operation = _text(attributes, _OPERATION)
     input_tokens, output_tokens = _count(attributes, _INPUT), _count(attributes, _OUTPUT)
-    requested, served = _text(attributes, (names.REQUEST_MODEL,)), _text(attributes, _SERVED_MODEL)
     has_counts = input_tokens is not None or output_tokens is not None
-    if operation in _NOT_CALLS or not (has_counts or (operation in CALLS and (requested or served) and not failed)):
+    if operation in _NOT_CALLS or (not has_counts and (failed or operation not in CALLS)):
+        return None
+    requested, served = _text(attributes, (names.REQUEST_MODEL,)), _text(attributes, _SERVED_MODEL)
+    if not (has_counts or requested or served):
         return None
     embedding = "embedding" in (operation or "").lower()
     if (total := _count(attributes, _TOTAL)) is not None:
@@ -88,7 +98,10 @@ def same_call(theirs: ThirdPartyCall, ours: OurCall) -> bool:
 
 
 def _text(attributes: Mapping[str, object], keys: tuple[str, ...]) -> str | None:
-    return next((value for value in map(attributes.get, keys) if isinstance(value, str) and value), None)
+    for key in keys:
+        if isinstance(value := attributes.get(key), str) and value:
+            return value
+    return None
 
 
 def _number(attributes: Mapping[str, object], keys: tuple[str, ...]) -> float | None:

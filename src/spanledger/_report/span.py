@@ -101,8 +101,14 @@ class Span:
                 if not self.nested and isinstance(models := attributes.get(names.TOTAL_BY_MODEL), str):
                     self.stated_models = models
             case "budget":
-                labels = names.BUDGET_STATE, names.BUDGET_NAME, names.BUDGET_DIMENSION, names.BUDGET_ACTION
-                used, most = amount(attributes.get(names.BUDGET_USED)), amount(attributes.get(names.BUDGET_MAX))
-                self.budget = BudgetEvent._make((*map(word, labels), word(names.BUDGET_KEY), used, most))
+                self.budget = BudgetEvent(
+                    word(names.BUDGET_STATE),
+                    word(names.BUDGET_NAME),
+                    word(names.BUDGET_DIMENSION),
+                    word(names.BUDGET_ACTION),
+                    word(names.BUDGET_KEY),
+                    amount(attributes.get(names.BUDGET_USED)),
+                    amount(attributes.get(names.BUDGET_MAX)),
+                )
         if self.charges:
             self.response_id = word(names.RESPONSE_ID)

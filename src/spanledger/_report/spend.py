@@ -10,8 +10,6 @@ from .._core.facts import PICO
 from .._otel import names
 from .._otel.third_party_spans import ThirdPartyCall
 
-_CALL_COUNTS = ("model_calls", "embedding_calls", "estimated_calls", "uncertain_calls")
-
 
 class Spend(NamedTuple):
     """Counters that add up. `cost` covers the priced calls only, in picodollars, so that order cannot change a sum."""
@@ -161,7 +159,12 @@ def _split(call: Spend, main: str | None, by_model: object) -> Charges:
             output_left -= output
             part = part._replace(estimated_input_tokens=estimated - output, estimated_output_tokens=output)
         if not charges:
-            part = part._replace(**{name: getattr(call, name) for name in _CALL_COUNTS})
+            part = part._replace(
+                model_calls=call.model_calls,
+                embedding_calls=call.embedding_calls,
+                estimated_calls=call.estimated_calls,
+                uncertain_calls=call.uncertain_calls,
+            )
         charges.append((model, part))
     if charges and call.unpriced_calls and not any(part.unpriced_calls for _, part in charges):
         charges[0] = charges[0][0], charges[0][1]._replace(unpriced_calls=1)

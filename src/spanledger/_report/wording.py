@@ -35,9 +35,13 @@ def calls(spend: Spend, noun: str = "call") -> str:
 
 def doubts(spend: Spend) -> str:
     """Why a sum is not exact."""
-    counts = spend.estimated_calls, spend.unpriced_calls, spend.uncertain_calls, spend.unknown_usage_calls
-    words = "estimated", "unpriced", "uncertain", "without usage"
-    return listed(*(f"{number:,} {word}" for number, word in zip(counts, words, strict=True) if number))
+    counts = {
+        "estimated": spend.estimated_calls,
+        "unpriced": spend.unpriced_calls,
+        "uncertain": spend.uncertain_calls,
+        "without usage": spend.unknown_usage_calls,
+    }
+    return listed(*(f"{number:,} {word}" for word, number in counts.items() if number))
 
 
 def call_marks(call: Span) -> str:

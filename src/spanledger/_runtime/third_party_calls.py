@@ -8,7 +8,7 @@ from opentelemetry.trace import StatusCode
 from .._core import metering
 from .._core.budget import Amounts
 from .._core.facts import EMBEDDINGS, PICO, Endpoint, Prompt, Reply, Request, Usage
-from .._core.ledger import Entry, Source
+from .._core.ledger import Entry
 from .._core.providers import provider_at
 from .._otel import attributes, names, third_party_spans
 from .._otel.third_party_spans import OurCall, ThirdPartyCall
@@ -97,9 +97,17 @@ def _record(node: AppSpan, theirs: ThirdPartyCall, address: str | None) -> None:
     cost = None if theirs.cost_usd is None else round(theirs.cost_usd * PICO)
     reply = Reply(id=theirs.response_id, model=theirs.served, usage=[usage], stated_cost=cost)
     charges = metering.Meter(request, call.runtime.prices, None).reported(reply)
-    source: Source = "estimated" if theirs.input is None or theirs.output is None else "provider"
-    entry = Entry(source, charges, counted=not theirs.embedding, path=call.path, depth=call.depth)
-    entry = entry._replace(operation=request.operation, provider=provider, model=charges[0].model, response_id=reply.id)
+    entry = Entry(
+        "estimated" if theirs.input is None or theirs.output is None else "provider",
+        charges,
+        counted=not theirs.embedding,
+        path=call.path,
+        depth=call.depth,
+        operation=request.operation,
+        provider=provider,
+        model=charges[0].model,
+        response_id=reply.id,
+    )
     call.charge(entry)
     call.runtime.metrics.call(entry, request.model, None, None)
     request.endpoint = Endpoint(provider)

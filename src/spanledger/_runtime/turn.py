@@ -42,10 +42,12 @@ class Receipts:
 
     def add(self, receipt: str) -> None:
         with LOCK:
-            if receipt not in self.ids and len(self.ids) >= MAX_RECEIPTS:
-                drop("receipts")
-            elif receipt not in self.ids:
+            if receipt in self.ids:
+                return
+            if len(self.ids) < MAX_RECEIPTS:
                 self.ids += (receipt,)
+            else:
+                drop("receipts")
 
 
 class Step(Operation):

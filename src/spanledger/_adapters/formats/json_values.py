@@ -32,7 +32,9 @@ def text(value: object) -> str | None:
 
 
 def number(value: object) -> float | None:
-    return value if isinstance(value, (int, float)) and type(value) is not bool and 0 <= value < _MAX_COUNT else None
+    if value is None or isinstance(value, bool):
+        return None
+    return value if isinstance(value, (int, float)) and 0 <= value < _MAX_COUNT else None
 
 
 def count(value: object) -> int | None:

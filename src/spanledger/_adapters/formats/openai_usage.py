@@ -15,7 +15,10 @@ _SHORT_LIFETIMES = ("ttl_5m_tokens", "ttl_30m_tokens")  # which the plain rate f
 
 
 def _first(usage: Json, *names: str) -> int:
-    return next((found for name in names if name in usage and (found := count(usage[name])) is not None), 0)
+    for name in names:
+        if name in usage and (found := count(usage[name])) is not None:
+            return found
+    return 0
 
 
 def read_usage(reply: Reply, usage: Json, *, output_expected: bool = True) -> None:

@@ -33,9 +33,11 @@ class _GraphRun(TurnHandle):
 
 
 def _is_prebuilt(graph: Any) -> bool:
-    nodes = (getattr(graph.nodes.get(name), "bound", None) for name in ("model", "agent"))
-    functions = (getattr(node, "func", None) or getattr(node, "afunc", None) for node in nodes)
-    return any(getattr(function, "__module__", None) in _PREBUILT for function in functions)
+    for name in ("model", "agent"):
+        node = getattr(graph.nodes.get(name), "bound", None)
+        if getattr(getattr(node, "func", None) or getattr(node, "afunc", None), "__module__", None) in _PREBUILT:
+            return True
+    return False
 
 
 def _run(graph: Any, args: Arguments, kwargs: Keywords) -> TurnHandle:

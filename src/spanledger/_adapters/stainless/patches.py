@@ -62,7 +62,9 @@ class _ClientPatches:
     def attempt(self, wrapped: Any, client: Any, args: Arguments, kwargs: Keywords) -> Any:
         """The last place at which a request that middleware makes can be refused."""
         request, to_admit = self._request_for(args, kwargs)
-        if request and to_admit:
+        if request is None:
+            return wrapped(*args, **kwargs)
+        if to_admit:
             request.admit()
         token = current.set(request)
         try:
@@ -72,7 +74,9 @@ class _ClientPatches:
 
     async def attempt_async(self, wrapped: Any, client: Any, args: Arguments, kwargs: Keywords) -> Any:
         (request, to_admit), outer = self._request_for(args, kwargs), current.get()
-        if request and to_admit:
+        if request is None:
+            return await wrapped(*args, **kwargs)
+        if to_admit:
             await request.admit_async()
         current.set(request)
         try:
@@ -94,7 +98,7 @@ class _ClientPatches:
             options = args[0] if args else kwargs["options"]
             if self._route(options) and (request := MiddlewareRequest.of(options)):
                 return request, request.go_on(options)
-        return current.get(), False
+        return None, False
 
     def _begin(self, client: Any, args: Arguments, kwargs: Keywords) -> SdkRequest | None:
         options, stream = args[1] if len(args) > 1 else kwargs["options"], bool(kwargs.get("stream"))
@@ -130,12 +134,17 @@ class _ClientPatches:
             extra.end()
 
 
+def _must_resend(error: Exception) -> bool:
+    request = current.get()
+    return request is not None and request.take_back_usage_option(error)
+
+
 def _send(wrapped: Any, *args: Any, **kwargs: Any) -> Any:
     """Once more as the app made it, if the server refuses the usage option that we add to a stream."""
     try:
         return wrapped(*args, **kwargs)
     except Exception as error:
-        if not ((request := current.get()) and request.take_back_usage_option(error)):
+        if not _must_resend(error):
             raise
     return wrapped(*args, **kwargs)
 
@@ -144,7 +153,7 @@ async def _send_async(wrapped: Any, *args: Any, **kwargs: Any) -> Any:
     try:
         return await wrapped(*args, **kwargs)
     except Exception as error:
-        if not ((request := current.get()) and request.take_back_usage_option(error)):
+        if not _must_resend(error):
             raise
     return await wrapped(*args, **kwargs)
 

@@ -129,6 +129,8 @@ class LoopMatcher(Generic[T]):
         return self._latest("near", caller)
 
     def _latest(self, topic: str, caller: Caller) -> T | None:
+        if not self._entries:
+            return None
         parent_or_root = caller.parent_or_root
         for task in caller.task_ancestry if parent_or_root is None else (*caller.task_ancestry, None):
             if items := self._index.get((topic, parent_or_root, task)):
