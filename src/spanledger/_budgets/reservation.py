@@ -41,7 +41,7 @@ class Reservation:
             granted = rules.reserve(self._local, self.requested)
         if granted and self._shared and (pending := self._submit(self._reserve_shared)):
             return Verdict(lifted=lifted, pending=pending)
-        return self._verdict(self._refusals())._replace(lifted=lifted)
+        return self._verdict(self._refusals(), lifted)
 
     def settle(self, spent: Amounts) -> Verdict:
         self._spent = spent
@@ -111,7 +111,7 @@ class Reservation:
                 self.refusal = self.refusal or refusal
         return refusals
 
-    def _verdict(self, refusals: Sequence[Refusal] = ()) -> Verdict:
+    def _verdict(self, refusals: Sequence[Refusal] = (), lifted: Sequence[int] = ()) -> Verdict:
         alerts = []
         with LOCK:
             rules.review(self._local)
@@ -119,4 +119,4 @@ class Reservation:
                 alerts += [(state, applied.use(limit, used)) for state, limit, used in line.alerts]
                 line.alerts.clear()
         no_room = any(refusal.denial.cause == "spent" for refusal in refusals)
-        return Verdict(refusals, alerts, no_room or any(line.passed() for line in self._lines))
+        return Verdict(refusals, alerts, no_room or any(line.passed() for line in self._lines), lifted)

@@ -53,7 +53,10 @@ class ReservationLine:
         return limit.max if self.wrapping_up else limit.soft_max
 
     def passed(self) -> Limit | None:
-        return next((limit for limit in self.limits if self.counter.used.of(limit.dimension) > limit.max), None)
+        for limit in self.limits:
+            if self.counter.used.of(limit.dimension) > limit.max:
+                return limit
+        return None
 
     def alert_once(self, state: State, limit: Limit) -> None:
         if state not in self.counter.alerted:

@@ -80,19 +80,17 @@ def _as_stated(charges: list[Charge], reply: Reply) -> list[Charge]:
     return [*others, last._replace(cost=reply.stated_cost)]
 
 
-def spent(entry: Entry, cost_is_limited: bool) -> Amounts:
+def spent(entry: Entry) -> Amounts:
     cost = input_tokens = output_tokens = 0
     for charge in entry.charges:
         input_tokens += charge.usage.input
         output_tokens += charge.usage.output
         cost += charge.cost or 0
-        if cost_is_limited and not charge.exact:
-            _warn_of_price(charge)
     nano = (cost * NANO + PICO // 2) // PICO
     return Amounts(nano, input_tokens + output_tokens, input_tokens, output_tokens, model_calls=int(entry.counted))
 
 
-def _warn_of_price(charge: Charge) -> None:
+def warn_of_price(charge: Charge) -> None:
     problem = "has no price, so cost_usd limits do not count it. Give input_mtok and output_mtok"
     if charge.cost is not None:
         problem = "has no rate for some of what it billed, so cost_usd limits count only the rest. Give its rates"

@@ -7,10 +7,10 @@ from opentelemetry.context import create_key
 from .._budgets.reservation import Reservation
 from .._budgets.store import STORE_TIMEOUT_S
 from .._budgets.verdict import Verdict
-from .._core import classify
+from .._core import classify, metering
 from .._core.budget import NOTHING, Amounts
 from .._core.errors import SpanledgerError
-from .._core.ledger import Ledger
+from .._core.ledger import Entry, Ledger
 from .._core.outcome import Ending
 from .._core.report import Report, report
 from .._support import LOCK, Completion, contained, run_contained
@@ -56,6 +56,12 @@ class BudgetedOperation(Operation):
     def _spent(self, reserved: Amounts) -> Amounts:
         """A tool that began has used its count and dropped its reservation, so one that still has it never ran."""
         return NOTHING
+
+    def _spent_by(self, entry: Entry) -> Amounts:
+        for charge in entry.charges:
+            if not charge.exact and any(applied.limits_any("cost_usd") for applied in self.budgets):
+                metering.warn_of_price(charge)
+        return metering.spent(entry)
 
     def _settle(self) -> None:
         if self.reservation:

@@ -213,7 +213,7 @@ class ModelCall(BudgetedOperation):
     def _spent(self, reserved: Amounts) -> Amounts:
         if self._entry is None:  # A fault has kept us from reading the bill, so the estimate stands.
             return NOTHING if self.progress.state is WAITING else reserved
-        return metering.spent(self._entry, any(applied.limits_any("cost_usd") for applied in self.budgets))
+        return self._spent_by(self._entry)
 
     def _record(self, totals: Totals) -> None:
         assert self._entry is not None

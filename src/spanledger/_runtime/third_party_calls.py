@@ -35,7 +35,7 @@ class _ChargedCall(BudgetedOperation):
         self._settle()
 
     def _spent(self, reserved: Amounts) -> Amounts:
-        return metering.spent(self._entry, any(applied.limits_any("cost_usd") for applied in self.budgets))
+        return self._spent_by(self._entry)
 
 
 def charge(node: AppSpan, span: ReadableSpan) -> None:
