@@ -179,3 +179,17 @@ tests:
               jaeger: http://localhost:16686/search?service=a&tags=%7B%22spanledger.usage.source%22%3A%22estimated%22%2C%22gen_ai.request.model%22%3A%22n%22%7D
       - { eval_time: 25m, alertname: SpanledgerUsageUnpriced }
       - { eval_time: 25m, alertname: SpanledgerUsageEstimated }
+
+  - name: the first unmetered call fires, and resolves
+    interval: 1m
+    input_series:
+      - { series: 'spanledger_inexact_calls_total{service_name="a", spanledger_inexact="unmetered"}', values: _x10 1x30 }
+    alert_rule_test:
+      - eval_time: 10m
+        alertname: SpanledgerUsageUnmetered
+        exp_alerts:
+          - exp_labels: { severity: warning, service_name: a, spanledger_inexact: unmetered }
+            exp_annotations:
+              summary: "a: calls that can be billed had no usage that we can read, so totals and cost limits leave them out"
+              jaeger: http://localhost:16686/search?service=a&tags=%7B%22spanledger.usage.source%22%3A%22unmetered%22%7D
+      - { eval_time: 25m, alertname: SpanledgerUsageUnmetered }

@@ -163,3 +163,15 @@ groups:
             http://localhost:16686/search?service={{ urlquery $labels.service_name }}&tags={{
             printf `{"spanledger.usage.source":"estimated","gen_ai.request.model":%q}`
             $labels.gen_ai_request_model | urlquery }}
+
+      - alert: SpanledgerUsageUnmetered
+        expr: service_model:spanledger_inexact_calls:new15m{spanledger_inexact="unmetered"} > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            {{ $labels.service_name }}: calls that can be billed had no usage that we can read,
+            so totals and cost limits leave them out
+          jaeger: >-
+            http://localhost:16686/search?service={{ urlquery $labels.service_name }}&tags={{
+            urlquery `{"spanledger.usage.source":"unmetered"}` }}

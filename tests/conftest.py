@@ -15,6 +15,7 @@ from spanledger._runtime import lifecycle, state
 from spanledger._support import faults
 
 SETTINGS = ("SPANLEDGER_", "OTEL_", "OPENAI_", "ANTHROPIC_", "AZURE_", "AWS_", "GOOGLE_", "LANGSMITH_", "LANGCHAIN_")
+SETTINGS += ("GEMINI_", "GROQ_", "HF_", "LITELLM_", "MISTRAL_", "OLLAMA_")
 
 
 @pytest.fixture(autouse=True)
@@ -25,6 +26,8 @@ def clean_environment(monkeypatch):
             monkeypatch.delenv(name)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    for name in ("LITELLM_LOCAL_MODEL_COST_MAP", "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS", "HF_HUB_DISABLE_TELEMETRY"):
+        monkeypatch.setenv(name, "True")
 
 
 @pytest.fixture(autouse=True)

@@ -1,9 +1,9 @@
-"""OpenTelemetry traces of OpenAI, Anthropic and LangChain apps that equal the bill, with budgets.
+"""OpenTelemetry traces of model calls that equal the bill, with budgets.
 
 These are the only public names. Importing them patches nothing and loads no client library.
 """
 
-from ._api import Turn, add_receipt, current_turn, flush, report_of, set_effects, tool, turn
+from ._api import Turn, add_receipt, charge, current_turn, flush, report_of, set_effects, tool, turn
 from ._core.budget import Budget
 from ._core.errors import BudgetExhausted, UsageMissing
 from ._core.failure import Failure
@@ -20,6 +20,7 @@ __all__ = [
     "Turn",
     "UsageMissing",
     "add_receipt",
+    "charge",
     "current_turn",
     "flush",
     "instrument",

@@ -1,10 +1,11 @@
-"""What an app calls in its own code: turns, tools and flushing."""
+"""What an app calls in its own code: turns, tools, charges and flushing."""
 
 import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from decimal import Decimal
 from types import TracebackType
 from typing import Any, ParamSpec, TypeVar, cast, overload
 from uuid import UUID
@@ -22,6 +23,7 @@ from ._patching.decorators import decorate
 from ._runtime import exception_info, lifecycle
 from ._runtime import turn as turns
 from ._runtime.budgeted import WRAPPING_UP
+from ._runtime.charge import charge as record_charge
 from ._runtime.operation import OPERATION_KEY
 from ._runtime.position import current_position
 from ._runtime.recorder import Handle, ToolHandle
@@ -32,6 +34,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _EXPORTABLE = (str, bool, int, float, list, tuple)
+_MAX_CHARGE_NAME = 200
 
 
 class Turn:
@@ -160,7 +163,7 @@ def report_of(error: BaseException) -> Report | None:
             return info.report
         if isinstance(cause, SpanledgerError):
             return cause.report
-    return None
+    return refusal.report if (refusal := classify.refusal_behind(error)) else None
 
 
 @overload
@@ -177,6 +180,22 @@ def tool(function: Any = None, /, *, name: str | None = None) -> Any:
     return decorate(
         function, lambda _, args, kwargs: ToolHandle("function", title, None, [*args, kwargs] if args else kwargs)
     )
+
+
+def charge(cost_usd: float | Decimal, *, name: str | None = None) -> None:
+    """Add a cost of the app's own, such as a paid search, to the tool or turn that the caller is in. It never raises.
+
+    `name` is what reports call it, by default the tool's. Past a stop limit, the next tool or call is refused.
+    """
+    with contained("record a charge"):
+        try:
+            dollars = parsing.number(cost_usd, "cost_usd")
+        except ValueError as error:  # The money is spent by now, so raising would not help.
+            warn_once("charge", "charge() has recorded an unknown cost: %s.", error)
+            dollars = None
+        position = current_position()
+        tool_name = next((node.tool_name for node in position.ancestors if isinstance(node, ToolCall)), "other")
+        record_charge(str(name or tool_name)[:_MAX_CHARGE_NAME], dollars, position)
 
 
 def add_receipt(receipt: str) -> None:

@@ -10,9 +10,10 @@ from opentelemetry.instrumentation.instrumentor import BaseInstrumentor
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
-from ._adapters import langchain
+from ._adapters import langchain, litellm
 from ._adapters.stainless import patches as stainless
 from ._adapters.stainless import sdks
+from ._adapters.transports import aiohttp, botocore, httpx, outgoing, requests, websockets
 from ._config.settings import is_disabled, load
 from ._core.budget import Budget
 from ._patching import Arguments, Keywords, Patches
@@ -96,6 +97,7 @@ class _Instrumentor(BaseInstrumentor):
 
     library: ClassVar[str]
     patches: ClassVar[Sequence[Patches]]
+    sender: ClassVar[str | None] = None  # a package whose requests the transports leave alone while this is off
 
     def instrumentation_dependencies(self) -> Collection[str]:
         return ()  # The library is patched if and when the app imports it.
@@ -106,6 +108,7 @@ class _Instrumentor(BaseInstrumentor):
             state.configure(state.current().settings, *providers)
         _start()
         _traced_libraries.add(self.library)
+        outgoing.untraced.discard(self.sender or "")
         for patches in self.patches:
             patches.apply()
 
@@ -113,6 +116,7 @@ class _Instrumentor(BaseInstrumentor):
         for patches in self.patches:
             patches.remove()
         _traced_libraries.discard(self.library)
+        outgoing.untraced.update(filter(None, [self.sender]))
         if not _traced_libraries:
             _stop()
 
@@ -120,14 +124,14 @@ class _Instrumentor(BaseInstrumentor):
 class OpenAIInstrumentor(_Instrumentor):
     """The entry point for the OpenAI client."""
 
-    library = "openai"
+    library = sender = "openai"
     patches = (Patches(stainless.table(sdks.OPENAI)),)
 
 
 class AnthropicInstrumentor(_Instrumentor):
     """The entry point for the Anthropic client."""
 
-    library = "anthropic"
+    library = sender = "anthropic"
     patches = (Patches(stainless.table(sdks.ANTHROPIC)),)
 
 
@@ -138,7 +142,50 @@ class LangChainInstrumentor(_Instrumentor):
     patches = langchain.PATCHES
 
 
-INSTRUMENTORS = (OpenAIInstrumentor, AnthropicInstrumentor, LangChainInstrumentor)
+class GroqInstrumentor(_Instrumentor):
+    """The entry point for the Groq client."""
+
+    library = sender = "groq"
+    patches = (Patches(stainless.table(sdks.GROQ)),)
+
+
+class LiteLLMInstrumentor(_Instrumentor):
+    """The entry point for what LiteLLM needs beyond the clients and transports below it."""
+
+    library, patches = "litellm", (Patches(litellm.PATCHES),)
+
+
+class HttpxInstrumentor(_Instrumentor):
+    """The entry point for httpx and httpx2."""
+
+    library, patches = "httpx", (Patches(httpx.PATCHES),)
+
+
+class AiohttpInstrumentor(_Instrumentor):
+    """The entry point for aiohttp's client."""
+
+    library, patches = "aiohttp", (Patches(aiohttp.PATCHES),)
+
+
+class RequestsInstrumentor(_Instrumentor):
+    """The entry point for requests."""
+
+    library, patches = "requests", (Patches(requests.PATCHES),)
+
+
+class BotocoreInstrumentor(_Instrumentor):
+    """The entry point for botocore and aiobotocore."""
+
+    library, patches, sender = "botocore", (Patches(botocore.PATCHES),), "aiobotocore"
+
+
+class WebsocketsInstrumentor(_Instrumentor):
+    """The entry point for the websockets package's clients."""
+
+    library, patches = "websockets", (Patches(websockets.PATCHES),)
+
+
+INSTRUMENTORS = tuple(_Instrumentor.__subclasses__())
 
 
 def instrument(
@@ -148,13 +195,16 @@ def instrument(
     config: str | os.PathLike[str] | None = None,
     budgets: Sequence[Budget] | None = None,
     prices: Mapping[str, Mapping[str, float]] | None = None,
+    tools: Mapping[str, Mapping[str, float]] | None = None,
+    routes: Mapping[str, str] | None = None,
+    update_prices: bool | None = None,
     require_usage: bool | None = None,
     stream_usage: bool | None = None,
     normal_finish_reasons: Sequence[str] | None = None,
     store_url: str | None = None,
     on_outage: Literal["local", "refuse"] | None = None,
 ) -> None:
-    """Trace the OpenAI, Anthropic and LangChain clients, whether the app has imported them yet or not.
+    """Trace the model calls of every supported library, whether the app has imported it yet or not.
 
     Arguments come before the environment, and that before the `config` file. Calling it again replaces the settings
     for turns that begin afterwards. A malformed setting raises `ValueError`, and nothing is changed.
@@ -163,6 +213,9 @@ def instrument(
         config=config,
         budgets=budgets,
         prices=prices,
+        tools=tools,
+        routes=routes,
+        update_prices=update_prices,
         require_usage=require_usage,
         stream_usage=stream_usage,
         normal_finish_reasons=normal_finish_reasons,

@@ -134,9 +134,9 @@ def test_each_alert_falls_to_one_worker(worker):
 def lose_the_next_reply():
     monkeypatch = pytest.MonkeyPatch()
 
-    def lost(link, keys, request):
+    def lost(link, *request):
         monkeypatch.undo()
-        link._ask(keys, request)
+        link._ask(*request)
         raise TimeoutError
 
     monkeypatch.setattr(RedisConnection, "_ask", lost)

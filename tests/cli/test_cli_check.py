@@ -19,6 +19,12 @@ keep_back = 0.1
 input_mtok = 2.5
 output_mtok = 10
 
+[tools.search]
+cost_usd = 0.005
+
+[routes]
+"llm.test/ask" = "openai_chat"
+
 [store]
 url = "redis://ann:hunter2@127.0.0.1:1/0"
 """
@@ -38,7 +44,9 @@ def test_it_shows_what_is_in_force_as_plain_text_without_passwords(tmp_path, mon
         "default: model_calls=20 per turn; alerts, warns at 80%",
         r"mine\x1b[2j: input_mtok=2.5, output_mtok=10",
         "redis://***@127.0.0.1:1/0 (on_outage=local)",
-        f"openai: {version('openai')}",
+        f"openai: {version('openai')}, counted",
+        "search: 0.005",
+        "llm.test/ask: openai_chat",
         f"anthropic: {version('anthropic')}, turned off by OTEL_PYTHON_DISABLED_INSTRUMENTATIONS",
         "traces: https://***@127.0.0.1:1/in?*** (http/protobuf, with the headers in OTEL_EXPORTER_OTLP_HEADERS)",
         "metrics: not sent",
@@ -63,8 +71,22 @@ def test_it_names_every_problem_and_exits_2(tmp_path, monkeypatch, capsys):
     assert "hunter2" not in out + err
 
 
+def test_it_says_which_libraries_are_flagged_unseen_or_turned_off(tmp_path, monkeypatch, capsys):
+    for name in ("cohere", "xai_sdk", "voyageai"):
+        (tmp_path / f"{name}-9.0.dist-info").mkdir()
+        (tmp_path / f"{name}-9.0.dist-info/METADATA").write_text(f"Name: {name}\nVersion: 9.0")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("OTEL_PYTHON_DISABLED_INSTRUMENTATIONS", "spanledger_aiohttp")
+    assert main(["check"]) == 0
+    assert {line.strip() for line in capsys.readouterr().out.splitlines()} >= {
+        "cohere: 9.0, flagged as unmetered",
+        "xai-sdk: 9.0, cannot be seen, but through LangChain or another instrumentor",
+        "voyageai: 9.0, partly turned off by OTEL_PYTHON_DISABLED_INSTRUMENTATIONS",
+    }
+
+
 def test_it_imports_no_client():
-    clients = "{'openai', 'anthropic', 'langchain_core', 'langgraph'}"
+    clients = "{'openai', 'anthropic', 'langchain_core', 'langgraph', 'litellm', 'botocore', 'aiohttp', 'groq'}"
     source = f"import sys; from spanledger._cli.main import main; main(['check']); print({clients} & {{*sys.modules}})"
     with started(sys.executable, "-c", source) as process:
         assert finish(process).out.endswith("The settings are valid.\nset()\n")

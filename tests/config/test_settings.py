@@ -54,6 +54,7 @@ def test_the_example_file_says_what_it_seems_to(valid):
     ("name", "line", "filed", "typed", "read_as"),
     [
         ("require_usage", "require_usage = true", True, "false", False),
+        ("update_prices", "update_prices = true", True, " Off", False),
         ("stream_usage", "stream_usage = false", False, "true", True),
         ("on_outage", 'store.on_outage = "refuse"', "refuse", "local", "local"),
         ("store_url", 'store.url = "redis://127.0.0.1/1"', "redis://127.0.0.1/1", *["redis://127.0.0.1/2"] * 2),
@@ -140,6 +141,11 @@ def test_a_file_from_windows_with_one_budget_table_is_read(valid):
     [
         ("[[budgets]]\ntokens = 1", "spanledger.toml: unknown key", "Did you mean 'budget'?"),
         ("budget = [{ tokens = 1 }, { cost = 1 }]", "budget 2: unknown key 'cost'", "Did you mean 'cost_usd'?"),
+        ("[tools.search]\ncost = 1", "tools.'search'", "Did you mean 'cost_usd'?"),
+        ("[tools.search]", "tools.'search'", "cost_usd is missing"),
+        ("[tools.web.search]\ncost_usd = 1", "tools.'web'", "needs quotes"),
+        ('routes."llm.test/ask" = "opnai_chat"', "routes", "Did you mean 'openai_chat'?"),
+        ('routes."llm.test" = "openai_chat"', "routes", "a host and a path"),
         ("budget = { tokens = -1 }", "budget: tokens", "not negative"),
         ("budget = { cost_usd = inf }", "budget: cost_usd", "finite"),
         ("budget = { cost_usd = nan }", "budget: cost_usd", "finite"),

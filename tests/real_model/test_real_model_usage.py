@@ -53,9 +53,59 @@ def langchain_messages(llama, stream):
     return model.stream(SAID) if stream else model.invoke(SAID)
 
 
+def over_http(llama, stream):
+    options = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
+    return f"{llama.url}/v1/chat/completions", {"model": "local", "messages": SAID, "max_tokens": 6, **options}
+
+
+def by_requests(llama, stream):
+    url, body = over_http(llama, stream)
+    response = pytest.importorskip("requests").post(url, json=body, stream=stream)
+    return response.iter_lines() if stream else response.json()
+
+
+def by_aiohttp(llama, stream):
+    url, body = over_http(llama, stream)
+
+    async def main():
+        async with pytest.importorskip("aiohttp").request("POST", url, json=body) as response:
+            return [line async for line in response.content] if stream else await response.json()
+
+    return asyncio.run(main())
+
+
+def by_litellm(llama, stream, provider="hosted_vllm"):
+    """For this provider and Anthropic's it uses its own HTTP code, and for OpenAI's that client."""
+    body = over_http(llama, stream)[1] | {"model": f"{provider}/local"}
+    base = llama.url if provider == "anthropic" else f"{llama.url}/v1"
+    return pytest.importorskip("litellm").completion(**body, api_base=base, api_key="none")
+
+
+def litellm_openai(llama, stream):
+    return by_litellm(llama, stream, "openai")
+
+
+def litellm_anthropic(llama, stream):
+    return by_litellm(llama, stream, "anthropic")
+
+
 @pytest.mark.parametrize("stream", [False, True], ids=["plain", "streamed"])
 @pytest.mark.parametrize(
-    "call", [chat, async_chat, responses, messages, langchain_chat, langchain_responses, langchain_messages]
+    "call",
+    [
+        chat,
+        async_chat,
+        responses,
+        messages,
+        langchain_chat,
+        langchain_responses,
+        langchain_messages,
+        by_requests,
+        by_aiohttp,
+        by_litellm,
+        litellm_openai,
+        litellm_anthropic,
+    ],
 )
 def test_traced_tokens_equal_the_servers_counters(llama, traces, call, stream):
     before = llama.counters()

@@ -82,3 +82,19 @@ def test_another_instrumentors_calls_cost_what_their_turn_was_charged(path, trac
 
     path.write_text("".join(path.read_text().splitlines(keepends=True)[1:]))
     assert run_json(capsys, path)["total"]["cost_usd"] is None  # A lost call's cost is not put on the others.
+
+
+def test_charges_and_unmetered_calls_are_in_the_report_as_in_the_ledger(path, traces, provider, capsys):
+    provider.play(Reply(input=1000, output=100), Reply(body=b"audio"))
+    with spanledger.turn("all") as turn:
+        ask()
+        openai.OpenAI().audio.speech.create(model="tts-1", voice="alloy", input="Hello")
+        spanledger.charge(0.25, name="search")
+    document = run_json(capsys, path)
+    total = document["total"]
+    assert (total["cost_usd"], total["model_calls"], total["exact"]) == (turn.report.usage.cost_usd, 2, False)
+    assert (total["unmetered_calls"], total["app_charges"]) == (1, 1)
+    assert {group["key"]: group["cost_usd"] for group in document["groups"]} == {
+        model: usage.cost_usd for model, usage in turn.report.by_model.items()
+    }
+    assert "+ unmetered: what was billed could not be read for 1 call." in str(receipt(path))

@@ -66,7 +66,7 @@ class RedisServer:
 
     def used(self, dimension):
         """The total of the only counter."""
-        counters = [key for key in self.client.keys("*") if not key.endswith(":held")]
+        counters = [key for key in self.client.keys("*") if not key.endswith(":held") and ":charged:" not in key]
         assert len(counters) <= 1
         return sum(int(self.client.hget(key, dimension) or 0) for key in counters)
 

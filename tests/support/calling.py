@@ -37,13 +37,13 @@ async def entered(manager):
 
 
 @cache
-def _tls():
+def tls():
     return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Loading the system's certificates for each client is slow.
 
 
 def client_of(package, is_async=False, name=None, **options):
     module, prefix = pytest.importorskip(package), "Async" * is_async
-    http = getattr(module, f"Default{prefix}HttpxClient")(verify=_tls())
+    http = getattr(module, f"Default{prefix}HttpxClient")(verify=tls())
     name = name or {"openai": "OpenAI", "anthropic": "Anthropic"}[package]
     return getattr(module, prefix + name)(http_client=http, **options)
 

@@ -1,16 +1,16 @@
-"""A scripted reply in each provider's format, whole or as events. `None` marks the middle of a stream."""
+"""A scripted reply in OpenAI's and Anthropic's formats, whole or as events. `None` marks the middle of a stream."""
 
 import json
 import re
 
 
-def _words(reply):
+def words_of(reply):
     """The text in pieces, with the middle after the first."""
     first, *rest = re.findall(r"\s*\S+", "" if reply.tools else reply.text) or [""]
     return [first, None, *rest]
 
 
-def _calls(reply):
+def calls_of(reply):
     return [(call_id, *tool) for call_id, tool in zip(reply.call_ids, reply.tools, strict=True)]
 
 
@@ -31,7 +31,7 @@ def _chat_finish(reply):
 def _chat_calls(reply):
     return [
         {"id": call_id, "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
-        for call_id, name, arguments in _calls(reply)
+        for call_id, name, arguments in calls_of(reply)
     ]
 
 
@@ -53,7 +53,7 @@ def _chunks(reply, request, kind, choices):
 def chat_events(reply, request):
     choices = [
         {"delta": {"role": "assistant"}},
-        *(None if word is None else {"delta": {"content": word}} for word in _words(reply)),
+        *(None if word is None else {"delta": {"content": word}} for word in words_of(reply)),
         *({"delta": {"tool_calls": [{"index": n, **call}]}} for n, call in enumerate(_chat_calls(reply))),
         {"delta": {}, "finish_reason": _chat_finish(reply)},
     ]
@@ -66,7 +66,7 @@ def completion(reply):
 
 
 def completion_events(reply, request):
-    words = [None if word is None else {"text": word, "logprobs": None} for word in _words(reply)]
+    words = [None if word is None else {"text": word, "logprobs": None} for word in words_of(reply)]
     last = {"text": "", "logprobs": None, "finish_reason": _chat_finish(reply)}
     return _chunks(reply, request, "text_completion", [*words, last])
 
@@ -80,7 +80,7 @@ def embeddings(reply):
 def response(reply):
     calls = [
         {"type": "function_call", "id": f"fc-{id_}", "call_id": id_, "name": name, "arguments": json.dumps(arguments)}
-        for id_, name, arguments in _calls(reply)
+        for id_, name, arguments in calls_of(reply)
     ]
     text = {"type": "output_text", "text": reply.text, "annotations": []}
     said = {"type": "message", "id": f"msg-{reply.id}", "role": "assistant", "status": "completed", "content": [text]}
@@ -119,14 +119,14 @@ def response_events(reply, request):
         else:
             events.append({"type": "response.content_part.added", **at, "part": {**item["content"][0], "text": ""}})
             delta = {"type": "response.output_text.delta", **at, "logprobs": []}
-            events += [None if word is None else {**delta, "delta": word} for word in _words(reply)]
+            events += [None if word is None else {**delta, "delta": word} for word in words_of(reply)]
         events.append({"type": "response.output_item.done", "output_index": n, "item": item})
     events.append({"type": f"response.{whole['status']}", "response": whole})
     return [event and {**event, "sequence_number": n} for n, event in enumerate(events)]
 
 
 def message(reply):
-    calls = [{"type": "tool_use", "id": id_, "name": name, "input": given} for id_, name, given in _calls(reply)]
+    calls = [{"type": "tool_use", "id": id_, "name": name, "input": given} for id_, name, given in calls_of(reply)]
     usage = {
         "input_tokens": reply.input - reply.cached,
         "cache_read_input_tokens": reply.cached,
@@ -153,7 +153,7 @@ def message_events(reply, request):
             empty, deltas = {"input": {}}, [{"type": "input_json_delta", "partial_json": json.dumps(block["input"])}]
             deltas.append(None)
         else:
-            empty, deltas = {"text": ""}, [word and {"type": "text_delta", "text": word} for word in _words(reply)]
+            empty, deltas = {"text": ""}, [word and {"type": "text_delta", "text": word} for word in words_of(reply)]
         yield {"type": "content_block_start", "index": n, "content_block": block | empty}
         for delta in deltas:
             yield {"type": "content_block_delta", "index": n, "delta": delta} if delta else None

@@ -1,10 +1,11 @@
 """A model provider on loopback that says what a script tells it to, and keeps its own bill.
 
-It speaks OpenAI's Chat Completions, Completions, Responses and Embeddings, and Anthropic's Messages. The examples use
-it so that they need no key, and the tests hold traces against its bill.
+It speaks the text formats of OpenAI, Anthropic, Gemini, Bedrock and Ollama. The examples use it so that they need no
+key, and the tests hold traces against its bill.
 """
 
 import json
+import re
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -12,11 +13,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import pairwise
+from urllib.parse import unquote
 
-from scripted_formats import FORMATS
+from scripted_other_formats import CONTENT_TYPES, FORMATS
 
 SNAPSHOTS = {"gpt-4o": "gpt-4o-2024-08-06", "gpt-4o-mini": "gpt-4o-mini-2024-07-18"}
 ERROR_TEXT = "the provider's own words"
+_ANSWER = re.compile("'(function_call_output|tool_result|function_result|functionResponse|toolResult)'")
 
 
 @dataclass
@@ -37,6 +40,7 @@ class Reply:
     wait: Callable[[], object] | None = None  # called once the reply is billed, before it is sent
     stall: Callable[[], object] | None = None  # called in a stream, after its first words
     cut: bool = False  # drop the connection after the first words
+    body: dict | bytes | None = None  # sent in place of the reply, on any route
     id: str | None = None
     model: str | None = None
     call_ids: list | None = None
@@ -52,30 +56,39 @@ class Asked:
     earlier: "Asked | None" = None  # the request that this one continues, when the server holds the history
 
     @property
+    def model(self):
+        in_path = re.search(r"/model/([^/]+)/|/models/([^/:]+):", self.path)
+        return unquote(in_path[in_path.lastindex]) if in_path else self.body.get("model")
+
+    @property
+    def streams(self):
+        by_path = re.search("stream=true|[-:]stream", self.path)
+        return bool(by_path or self.body.get("stream", "/api/chat" in self.path))
+
+    @property
     def messages(self):
-        given = self.body.get("messages") or self.body.get("input") or self.body.get("prompt") or []
+        given = next(filter(None, map(self.body.get, ("messages", "input", "prompt", "contents"))), [])
         given = given if isinstance(given, list) else [given]
         return [item if isinstance(item, dict) else {"role": "user", "content": item} for item in given]
 
     @property
     def question(self):
         """The first thing that the user said."""
-        content = next((m["content"] for m in self.messages if m.get("role") == "user"), "")
+        content = next((m.get("content", m.get("parts")) for m in self.messages if m.get("role") == "user"), "")
         return content if isinstance(content, str) else json.dumps(content)
 
     @property
     def tools(self):
         if self.earlier and "thread" in self.body and "tools" not in self.body:
             return self.earlier.tools
-        return [tool.get("function", tool).get("name") for tool in self.body.get("tools") or []]
+        offered = self.body.get("toolConfig", self.body).get("tools") or self.body.get("tools") or []
+        offered = [member for tool in offered for member in tool.get("functionDeclarations", [tool])]
+        return [tool.get("function", tool.get("toolSpec", tool)).get("name") for tool in offered]
 
     @property
     def rounds(self):
         """How many rounds of tool calls the history answers."""
-        answers = [
-            m.get("role") == "tool" or m.get("type") == "function_call_output" or "'tool_result'" in str(m)
-            for m in self.messages
-        ]
+        answers = [m.get("role") == "tool" or _ANSWER.search(str(m)) is not None for m in self.messages]
         earlier = self.earlier.rounds if self.earlier else 0
         return earlier + sum(now and not before for before, now in pairwise([False, *answers]))
 
@@ -136,7 +149,7 @@ class ScriptedProvider(ThreadingHTTPServer):
             reply = self._queue.popleft() if self._queue else self.script(asked)
             if reply.status != 200:
                 return reply, serial
-            model = asked.body.get("model", "gpt-4o")
+            model = asked.model or "gpt-4o"
             written = 0 if "embeddings" in asked.path else len(reply.text.split()) + 15 * len(reply.tools)
             reply = replace(
                 reply,
@@ -148,7 +161,7 @@ class ScriptedProvider(ThreadingHTTPServer):
                 call_ids=reply.call_ids or [f"call-{serial}-{n}" for n in range(len(reply.tools))],
             )
             self._answered[reply.id] = asked
-            if "model" in asked.body or "deployments" in asked.path:  # Looking at a stored response is free.
+            if asked.model or "deployments" in asked.path:  # Looking at a stored response is free.
                 self.bill.append(reply)
             return reply, serial
 
@@ -166,7 +179,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         data = self.rfile.read(int(self.headers.get("content-length", 0)))
-        asked = Asked(self.path, {k.lower(): v for k, v in self.headers.items()}, json.loads(data or "{}"))
+        body = json.loads(data) if data.startswith(b"{") else {}
+        asked = Asked(self.path, {k.lower(): v for k, v in self.headers.items()}, body)
         reply, serial = self.server.answer(asked)
         if reply.wait:
             reply.wait()
@@ -177,23 +191,26 @@ class _Handler(BaseHTTPRequestHandler):
         if reply.status != 200:
             self._send({"type": "error", "error": {"type": "scripted_error", "message": reply.error}})
             return
-        whole, events = next(format_ for route, format_ in FORMATS.items() if route in self.path)
-        if asked.body.get("stream") or "stream=true" in self.path:
-            self._stream(events(reply, asked.body), reply)
+        if reply.body is not None:
+            self._send(reply.body)
+            return
+        whole, events, frame = next(format_ for route, format_ in FORMATS.items() if route in self.path)
+        if asked.streams:
+            self._stream(events(reply, asked.body), frame, reply)
         else:
             self._send(whole(reply))
 
     do_GET = do_POST
 
     def _send(self, body):
-        data = json.dumps(body).encode()
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
         self.send_header("content-type", "application/json")
         self.send_header("content-length", str(len(data)))
         self.end_headers()
         self.wfile.write(data)
 
-    def _stream(self, events, reply):
-        self.send_header("content-type", "text/event-stream")
+    def _stream(self, events, frame, reply):
+        self.send_header("content-type", CONTENT_TYPES[frame])
         self.send_header("transfer-encoding", "chunked")
         self.end_headers()
         for event in events:
@@ -203,7 +220,6 @@ class _Handler(BaseHTTPRequestHandler):
             if event is None and reply.stall:
                 reply.stall()
             elif event is not None:
-                name = f"event: {event['type']}\n" if event != "[DONE]" and "type" in event else ""
-                data = f"{name}data: {event if event == '[DONE]' else json.dumps(event)}\n\n".encode()
+                data = frame(event)
                 self.wfile.write(f"{len(data):x}\r\n".encode() + data + b"\r\n")
         self.wfile.write(b"0\r\n\r\n")

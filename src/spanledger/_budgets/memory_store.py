@@ -2,7 +2,7 @@
 
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from .._core.budget import NOTHING, Amounts, Budget, window_of
 from .._support import LOCK, Completion, drop, warn_once
@@ -10,7 +10,7 @@ from . import rules
 from .rules import BudgetCounter, ReservationLine
 from .store import T
 
-MAX_KEYS = 50_000
+MAX_KEYS = MAX_CLAIMS = 50_000
 OVERFLOW = "(overflow)"
 TRACE_IDLE_S = 3600
 IDLE_S = 30 * 86400
@@ -34,6 +34,7 @@ class MemoryStore:
         self.clock: Callable[[], float] = time.time
         self._new_counter, self._sweep_at = new_counter, 16
         self._tables: dict[tuple[str | None, str, str | None], _Table] = {}
+        self._claims: OrderedDict[str, dict[str, str]] = OrderedDict()
 
     def counter(self, budget: Budget, key: str | None, now: float | None = None) -> BudgetCounter:
         now = now or self.clock()
@@ -64,6 +65,19 @@ class MemoryStore:
     def publish(self, lines: Sequence[ReservationLine]) -> None:
         with LOCK:
             rules.review(lines)
+
+    def claim(self, id_: str, part: str, value: str, timeout_s: float = 0) -> Mapping[str, str]:
+        with LOCK:
+            record = self._claims.setdefault(id_, {})
+            record.setdefault(part, value)
+            self._claims.move_to_end(id_)
+            if len(self._claims) > MAX_CLAIMS:
+                drop("charged_ids")
+                self._claims.popitem(last=False)
+            return dict(record)
+
+    def claimed(self, ids: Sequence[str], part: str) -> Sequence[str]:
+        return [id_ for id_ in ids if part in self._claims.get(id_, ())]
 
     def flush(self) -> None:
         pass

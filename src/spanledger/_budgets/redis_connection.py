@@ -1,4 +1,4 @@
-"""The connection to Redis: it runs the script, never waits long, and knows whether Redis is out."""
+"""The connection to Redis: it runs the scripts, never waits long, and knows whether Redis is out."""
 
 import json
 import time
@@ -23,13 +23,13 @@ SLOW_S = 0.1
 _SLOW_IN_A_ROW = 8
 _STALE_S = 120  # Load balancers drop an idle connection without a word, which would look like an outage.
 
-_SCRIPT = files(__package__).joinpath("rules.lua").read_text("utf-8")
+RULES, CLAIMS = (files(__package__).joinpath(name).read_text("utf-8") for name in ("rules.lua", "claims.lua"))
 
-_Run = Callable[[Sequence[str], Mapping[str, object]], list[Any]]
+_Run = Callable[[Sequence[str], Mapping[str, object], str], list[Any]]
 
 
 class RedisConnection:
-    """Runs the script on Redis, for one thread at a time, and stops asking while Redis is out.
+    """Runs a script on Redis, for one thread at a time, and stops asking while Redis is out.
 
     `outage_message` says in the log what happens meanwhile, and `on_back` is called when the outage ends.
     """
@@ -44,10 +44,10 @@ class RedisConnection:
     def slow(self) -> bool:
         return self._slow_answers >= _SLOW_IN_A_ROW
 
-    def ask(self, keys: Sequence[str], request: Mapping[str, object]) -> list[Any] | None:
+    def ask(self, keys: Sequence[str], request: Mapping[str, object], script: str = RULES) -> list[Any] | None:
         """The script's reply, or `None` if there is none to be had."""
         try:
-            reply = self._ask(keys, request)
+            reply = self._ask(keys, request, script)
         except Exception as error:  # Not only RedisError: a bad option in the URL raises TypeError or ValueError.
             log.debug("spanledger: no answer from the budget store", exc_info=error)
             self.lose(type(error).__name__)
@@ -73,14 +73,14 @@ class RedisConnection:
     def close(self) -> None:
         self._closed = True
 
-    def _ask(self, keys: Sequence[str], request: Mapping[str, object]) -> list[Any]:
+    def _ask(self, keys: Sequence[str], request: Mapping[str, object], script: str) -> list[Any]:
         last, self._asked_at = self._asked_at, time.monotonic()
         if self._run is not None and self._asked_at - last < _STALE_S:
-            # Redis may have closed the connection, or restarted, since then. The script is safe to repeat.
+            # Redis may have closed the connection, or restarted, since then. A script is safe to repeat.
             with suppress(redis.ConnectionError, NoScriptError):
-                return self._run(keys, request)
+                return self._run(keys, request, script)
         self._run = self._connect_aside().result(STORE_TIMEOUT_S)
-        return self._run(keys, request)
+        return self._run(keys, request, script)
 
     def _connect_aside(self) -> Future[_Run]:
         """On a thread that can be left behind, because no socket timeout covers looking up a name."""
@@ -105,15 +105,16 @@ class RedisConnection:
             connection.send_command(*words)
             return connection.read_response()
 
-        digest = command("SCRIPT", "LOAD", _SCRIPT)
-        return lambda keys, request: command("EVALSHA", digest, len(keys), *keys, json.dumps(request))
+        # The other script is short and seldom run, so it is sent each time.
+        verbs = {RULES: ("EVALSHA", command("SCRIPT", "LOAD", RULES)), CLAIMS: ("EVAL", CLAIMS)}
+        return lambda keys, request, script: command(*verbs[script], len(keys), *keys, json.dumps(request))
 
     def _probe(self) -> None:
         """Tries the script itself: a Redis that is failing over answers PING, yet holds back every write."""
         while not self._closed:
             time.sleep(PROBE_S)
             try:
-                self._connect()((), {"lines": ()})
+                self._connect()((), {"lines": ()}, RULES)
             except Exception:
                 continue
             self.down = False

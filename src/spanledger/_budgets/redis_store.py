@@ -3,7 +3,7 @@
 import time
 import uuid
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 from urllib.parse import quote
 
@@ -12,13 +12,14 @@ from .._support import LOCK, Completion, drop
 from .._support.worker import BackgroundWorker
 from . import rules
 from .memory_store import MemoryStore
-from .redis_connection import RedisConnection
+from .redis_connection import CLAIMS, RedisConnection
 from .rules import BudgetCounter, Denial, ReservationLine, State
 from .store import STORE_TIMEOUT_S, T
 
 PREFIX = "spanledger:v1"
 LEASE_S = 30.0
 FORGET_S = 86400.0  # how long Redis keeps the entry of a writer that has gone quiet; its spend stays in the total
+CLAIM_S = 90 * 86400  # longer than providers keep a response or a batch's results
 MAX_UNSYNCED = 200_000
 MAX_QUEUE_S = 60.0
 _GRACE_S = 3600  # a key outlives its window, for calls in flight and clocks that differ
@@ -86,12 +87,32 @@ class RedisStore:
         if not self._exchange(lines, NOTHING, judge=False):
             self._memory.publish(lines)
 
+    def claim(self, id_: str, part: str, value: str, timeout_s: float) -> Mapping[str, str]:
+        here = self._memory.claim(id_, part, value)
+        if here[part] != value:
+            return here
+        shared = self._ask_of_claims([id_], {"part": part, "value": value, "ttl_s": CLAIM_S}, timeout_s)
+        return {**here, **dict(zip(shared[::2], shared[1::2], strict=True))}
+
+    def claimed(self, ids: Sequence[str], part: str) -> Sequence[str]:
+        found = self._ask_of_claims(ids, {"part": part}, STORE_TIMEOUT_S)
+        return [id_ for id_, has_it in zip(ids, found, strict=False) if has_it]
+
     def flush(self) -> None:
         if self._worker.started:
             self._worker.submit(lambda: self._catch_up(last_chance=True)).wait(STORE_TIMEOUT_S)
 
     def after_fork(self) -> None:
         self._start()  # The parent's spend is the parent's to report.
+
+    def _ask_of_claims(self, ids: Sequence[str], request: Mapping[str, object], timeout_s: float) -> list[Any]:
+        """Empty if Redis is out, or does not answer in time."""
+        keys, connection = (
+            [f"{PREFIX}:charged:{quote(id_, safe='', errors='replace')}" for id_ in ids],
+            self._connection,
+        )
+        answer = self._worker.submit(lambda: None if connection.down else connection.ask(keys, request, CLAIMS))
+        return (answer.wait(timeout_s) and answer.result) or []
 
     def _exchange(self, lines: Sequence[ReservationLine], requested: Amounts, *, judge: bool = True) -> bool:
         """False if Redis is out."""

@@ -26,14 +26,16 @@ class Reservation:
         self._local: list[ReservationLine] = []  # of budgets per turn, which answer at once
         self._shared: list[ReservationLine] = []
 
-    def reserve(self, *, enforce: bool, wrapping_up: bool) -> Verdict:
+    def reserve(self, *, enforce: bool, wrapping_up: bool, tools_cost: bool = False) -> Verdict:
+        """With `tools_cost`, a tool is put to the limits on cost too."""
         lifted: list[int] = []
         if enforce and not wrapping_up and (refusal := self._earlier_refusal(lifted)):
             self.refusal = refusal
             return Verdict([refusal], exhausted=refusal.denial.cause == "spent", lifted=lifted)
         for_tools = self.requested.tool_calls or self.requested.tool_rounds
+        of_tools = (*TOOLS, "cost_usd") if tools_cost and self.requested.tool_calls else TOOLS
         for applied in self._budgets:
-            if not for_tools or applied.limits_any(*TOOLS):  # This spares the store a round trip.
+            if not for_tools or applied.limits_any(*of_tools):  # This spares the store a round trip.
                 enforced = enforce and applied.enforced and applied.budget.action == "stop"
                 with USING_STORE:
                     self._add_line(applied, enforced, wrapping_up)

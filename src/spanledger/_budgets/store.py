@@ -1,6 +1,6 @@
 """What a store of budget counters does. A budget per turn needs none."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol, TypeVar
 
 from .._core.budget import Amounts, Budget
@@ -29,6 +29,12 @@ class Store(Protocol):
 
     def publish(self, lines: Sequence[ReservationLine]) -> None:
         """Share counters that were just settled, and find the alerts that are due."""
+
+    def claim(self, id_: str, part: str, value: str, timeout_s: float) -> Mapping[str, str]:
+        """Set a part of an id's record unless it is set, and return the record. See `claims.py`."""
+
+    def claimed(self, ids: Sequence[str], part: str) -> Sequence[str]:
+        """Those whose record has the part."""
 
     def flush(self) -> None:
         """Finish what was submitted."""

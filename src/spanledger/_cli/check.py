@@ -4,7 +4,6 @@ import argparse
 import os
 from collections.abc import Iterator
 from decimal import Decimal
-from importlib import metadata
 
 from .._config.settings import CONFIG, Settings, is_disabled, load
 from .._config.values import hide_password
@@ -15,14 +14,7 @@ from .._launch import otlp_env
 from .._report.layout import Page, Terminal
 from .._support import contained
 from .._support.targets import describe_loss, find_gone
-
-_CLIENTS = {
-    "openai": "openai",
-    "anthropic": "anthropic",
-    "langchain-core": "langchain",
-    "langchain": "langchain",
-    "langgraph": "langchain",
-}
+from . import coverage
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,14 +28,16 @@ def main(args: argparse.Namespace) -> int:
     sections = {
         "Budgets": [_budget(budget) for budget in settings.budgets] or ["none"],
         "Own prices, in dollars for a million tokens": list(_prices(settings)) or ["none"],
-        "Price list": [price_list.describe()],
+        "Tools, in dollars for a run": [f"{name}: {_plain(cost)}" for name, cost in settings.tool_costs.items()],
+        "Price list": [price_list.describe() + ", updated every hour" * settings.update_prices],
+        "Gateways' routes": [f"{pattern}: {wire_format}" for pattern, wire_format in settings.routes],
         "Store": [_store(settings)],
         "Options": list(_options(settings, args.config)),
-        "Clients": [*_clients(), *_losses()],
+        "Clients": [*coverage.of_installed_libraries(), *_losses()],
         "Export under `spanledger run`": list(_export(found)),
     }
     page, errors = Page(Terminal()), Page(Terminal(stderr=True))
-    for title, lines in sections.items():
+    for title, lines in filter(lambda section: section[1], sections.items()):
         page.say_unbroken(title, "bold")
         for line in lines:
             page.say_unbroken(f"  {line}")
@@ -84,17 +78,6 @@ def _options(settings: Settings, config: str | None) -> Iterator[str]:
     yield f"normal_finish_reasons: {', '.join(settings.normal_finish_reasons) or 'the known ones'}"
     captured = settings.content != "no_content"
     yield f"prompts and replies: {f'exported ({settings.content})' if captured else 'not exported'}"
-
-
-def _clients() -> Iterator[str]:
-    for package, library in _CLIENTS.items():
-        try:
-            version = metadata.version(package)
-        except metadata.PackageNotFoundError:
-            yield f"{package}: not installed"
-        else:
-            off = is_disabled(library)
-            yield f"{package}: {version}" + ", turned off by OTEL_PYTHON_DISABLED_INSTRUMENTATIONS" * off
 
 
 def _losses() -> Iterator[str]:

@@ -24,12 +24,14 @@ VARIABLES = {
     "SPANLEDGER_STORE_URL": "store_url",
     "SPANLEDGER_ON_OUTAGE": "on_outage",
     "SPANLEDGER_NORMAL_FINISH_REASONS": "normal_finish_reasons",
+    "SPANLEDGER_ROUTES": "routes",
+    "SPANLEDGER_UPDATE_PRICES": "update_prices",
     CONTENT: "content",
 }
 FILE_VERSION = 1
 MAX_FILE_BYTES = 1 << 20
-_OPTIONS = ("require_usage", "stream_usage", "normal_finish_reasons")
-_FILE_KEYS = ("version", "on_exhausted", "budget", *_OPTIONS, "prices", "store")
+_OPTIONS = ("require_usage", "stream_usage", "normal_finish_reasons", "update_prices")
+_FILE_KEYS = ("version", "on_exhausted", "budget", *_OPTIONS, "prices", "tools", "routes", "store")
 _CONTENT_MODES = ("no_content", "span_only", "event_only", "span_and_event")
 
 
@@ -45,6 +47,9 @@ class Settings:
     on_outage: str = "local"
     content: str = "no_content"
     normal_finish_reasons: tuple[str, ...] = ()
+    update_prices: bool = False
+    tool_costs: Mapping[str, Decimal] = field(default_factory=dict)  # by the tool's name
+    routes: tuple[tuple[str, str], ...] = ()  # each a pattern of host and path, and its format. The first match wins.
     warnings: tuple[str, ...] = ()  # of settings that are not malformed, but do not do what they seem to
 
 
@@ -122,6 +127,10 @@ class _Reader:
                     self._set_default_action(parsing.one_of(value, ACTIONS, "action"))
                 case "prices":
                     self._add_prices(place, values.table(value))
+                case "tools":
+                    self._add_tools(place, values.table(value))
+                case "routes":
+                    self._set(routes=(*values.routes(value), *self.settings.routes))
                 case "store":
                     for key, item in values.table(value, ("url", "on_outage")).items():
                         self.read(f"{place}.{key}", "store_url" if key == "url" else key, item)
@@ -179,6 +188,11 @@ class _Reader:
         for model, rates in models.items():
             with self._at(f"{place}.{parsing.quote(model)}"):
                 self._set(prices={**self.settings.prices, model.strip().lower(): values.rates(rates)})
+
+    def _add_tools(self, place: str, tools: Mapping[str, object]) -> None:
+        for name, tool in tools.items():
+            with self._at(f"{place}.{parsing.quote(name)}"):
+                self._set(tool_costs={**self.settings.tool_costs, name.strip(): values.tool_cost(tool)})
 
 
 def _parse(path: Path) -> dict[str, Any]:

@@ -9,10 +9,12 @@ from urllib.parse import urlsplit
 
 from .._core.budget import DIMENSIONS, Budget
 from .._core.prices import RATE_NAMES
+from .._core.providers import GATEWAY_FORMATS
 from .._support import parsing
 
 _BUDGET_KEYS = tuple(field.name for field in fields(Budget))
 _MAX_LIMITS_TEXT = 1000
+_MAX_ROUTES = 100
 
 
 def put(into: dict[str, Any], key: str, value: object) -> None:
@@ -67,11 +69,41 @@ def rates(value: object) -> dict[str, Decimal]:
         raise ValueError('a model name with a dot needs quotes, as in [prices."gpt-4.1"]')
     given = {name: parsing.number(rate, name) for name, rate in table(value, RATE_NAMES).items()}
     for name in ("input_mtok", "output_mtok"):
-        if name not in given:
+        if "audio_hours" in given or "input_document_kpages" in given:  # It is billed by the hour or the page.
+            given.setdefault(name, Decimal(0))
+        elif name not in given:
             raise ValueError(f"{name} is missing. Give it in dollars for a million tokens, or 0 if they are free")
     if "cache_write_1h_mtok" in given:
         given.setdefault("cache_write_mtok", given["input_mtok"])
     return given
+
+
+def tool_cost(value: object) -> Decimal:
+    if isinstance(value, Mapping) and any(isinstance(item, Mapping) for item in value.values()):
+        raise ValueError('a tool name with a dot needs quotes, as in [tools."web.search"]')
+    if "cost_usd" not in (given := table(value, ("cost_usd",))):
+        raise ValueError("cost_usd is missing. Give it in dollars for one run")
+    return parsing.number(given["cost_usd"], "cost_usd")
+
+
+def routes(value: object) -> list[tuple[str, str]]:
+    """Read a table, or `llm.example.com/ask=openai_chat,...`. Each pattern comes back as `host/path`, in lower case."""
+    if isinstance(value, str):
+        items = filter(None, re.split(r"[,;\s]+", re.sub(r"\s*=\s*", "=", value)))
+        pairs: list[tuple[str, object]] = [(item.partition("=")[0], item.partition("=")[2]) for item in items]
+    else:
+        pairs = list(table(value).items())
+    if len(pairs) > _MAX_ROUTES:
+        raise ValueError(f"more than {_MAX_ROUTES} routes. One pattern with * can stand for many")
+    return [_route(pattern, wire_format) for pattern, wire_format in pairs]
+
+
+def _route(pattern: str, wire_format: object) -> tuple[str, str]:
+    # A scheme, a port or a query is taken as typed from a URL, and plays no part.
+    found = re.fullmatch(r"(?:\w+://)?([^/:@\s]*)(?::\d+)?(/[^?\s]*)(?:\?.*)?", pattern.strip().lower())
+    if not (found and wire_format) or isinstance(wire_format, Mapping):
+        raise ValueError('give a host and a path in quotes, then a format: "llm.example.com/ask" = "openai_chat"')
+    return (found[1] or "*") + found[2].rstrip("/"), parsing.one_of(wire_format, GATEWAY_FORMATS, "format")
 
 
 def redis_url(value: object) -> str:

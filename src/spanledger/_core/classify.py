@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from .errors import BudgetExhausted, UsageMissing
+from .errors import BudgetExhausted, SpanledgerError, UsageMissing
 from .failure import Category, Failure, Retry
 from .outcome import ABANDONED, COMPLETED, SHUTDOWN, SUSPENDED, Ending, Reason, cancelled, failed, incomplete
 
@@ -26,6 +26,10 @@ _LIMITS: dict[str, Reason] = {
 _CATEGORIES: dict[str, Category] = {
     **dict.fromkeys(("TimeoutError", "APITimeoutError", "TimeoutException", "NodeTimeoutError"), "timeout"),
     **dict.fromkeys(("ConnectionError", "APIConnectionError", "TransportError", "IncompleteStreamError"), "connection"),
+    # These are requests', aiohttp's and botocore's.
+    **dict.fromkeys(("Timeout", "ReadTimeoutError", "ConnectTimeoutError", "ServerTimeoutError"), "timeout"),
+    **dict.fromkeys(("ClientConnectionError", "ClientPayloadError", "HTTPClientError", "ProtocolError"), "connection"),
+    "ChunkedEncodingError": "connection",
     **dict.fromkeys(("RateLimitError", "ModelRateLimitError"), "rate_limit"),
     "ModelTimeoutError": "timeout",
     "ModelConnectionError": "connection",
@@ -51,6 +55,16 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
             return
         yield error
         error = error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error.__cause__
+
+
+def refusal_behind(error: BaseException) -> SpanledgerError | None:
+    """The refusal for which a library has raised `error`. Some do so without `from`."""
+    cause: BaseException | None = error
+    for _ in range(_MAX_CAUSES):
+        if cause is None or isinstance(cause, SpanledgerError):
+            return cause
+        cause = cause.__cause__ or cause.__context__
+    return None
 
 
 def of_refusal(refusal: BudgetExhausted | UsageMissing) -> Ending:

@@ -14,7 +14,7 @@ _MOST_TIMES, _MOST_ADDED = 4, 1500
 
 def output_tokens(reply: Reply) -> int:
     calls = sum(MESSAGE_TOKENS + prompts.size([call.name, call.arguments]) for call in reply.tool_requests)
-    return round(prompts.text_size("".join(reply.text + reply.thinking)) + calls)
+    return round(prompts.text_size("".join(reply.text + reply.thinking)) + calls + reply.dropped_tokens)
 
 
 class _Seen(NamedTuple):

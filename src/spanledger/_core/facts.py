@@ -7,7 +7,13 @@ from typing import Any, NamedTuple
 PICO = 10**12
 """Money is a whole number of picodollars, which holds any per-token rate exactly."""
 
-EMBEDDINGS = "embeddings"
+EMBEDDINGS, BATCH, OTHER = "embeddings", "batch", "other"
+TEXT_OPERATIONS = frozenset(("chat", "text_completion", "generate_content", "classify"))
+"""These answer a prompt, and so can decide a turn's outcome. Any other operation is a side call."""
+ESTIMATED_OPERATIONS = TEXT_OPERATIONS | {EMBEDDINGS}
+"""Without usage these are estimated from their text. Any other operation is then unmetered."""
+
+NO_ID = "(no id)"  # begins each `ToolRequest.alias`
 CONVERSATION = "gen_ai.conversation.id"  # both an attribute and a key that budgets are counted per
 
 
@@ -26,27 +32,29 @@ class Usage:
     web_searches: int = 0
     model: str | None = None  # when it is not the model that replied
     stated_cost: int | None = None  # 0 for what the provider reports but does not bill
-    units: Mapping[str, int] | None = None
+    units: Mapping[str, float] | None = None
     """What else was billed, by genai-prices' name for the unit. One that it has no name for has no rate either."""
+    input_range: tuple[int, int] | None = None
+    """For the sum of a batch: the least and the most input of one request, on which a rate can depend."""
 
     @property
     def has_other_units(self) -> bool:
         """Whether anything but text tokens was billed."""
         return bool(self.units or self.web_searches or self.input_audio or self.output_audio)
 
-    def other_units(self) -> dict[str, int]:
+    def other_units(self) -> dict[str, float]:
         named = {"input_audio_tokens": self.input_audio, "output_audio_tokens": self.output_audio}
         counts = {**named, "web_searches": self.web_searches, **(self.units or {})}
         return {unit: count for unit, count in counts.items() if count}
 
-    def add_unit(self, unit: str, count: int = 1) -> None:
+    def add_unit(self, unit: str, count: float = 1) -> None:
         if count:
             units = self.units or {}
             self.units = {**units, unit: units.get(unit, 0) + count}
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
         """A report that was pickled by an earlier release lacks the later fields."""
-        for name, value in {"units": None, **state[1]}.items():
+        for name, value in {"units": None, "input_range": None, **state[1]}.items():
             setattr(self, name, value)
 
     def __post_init__(self) -> None:
@@ -68,10 +76,11 @@ class ToolRequest:
     id: str | None
     name: str
     arguments: object = ""
+    alias: str | None = None  # what its answer is known by, in a format whose answers need not repeat an id
 
 
 Answers = Mapping[str, bool]
-"""The ids of the tool calls that a request answers, and whether each answer is an error."""
+"""The ids or aliases of the tool calls that a request answers, and whether each answer is an error."""
 
 
 class Prompt(NamedTuple):
@@ -111,6 +120,7 @@ class Request:
     continues: bool = False  # the server holds the history, so the prompt is only what is new
     keys: Mapping[str, Any] | None = None
     wanted_finish: str | None = None  # a finish reason that is a normal end for this request alone
+    route: str | None = None  # its path without ids, if it may turn out to be unmetered
 
 
 @dataclass(slots=True)
@@ -127,12 +137,14 @@ class Reply:
     final_usage: bool = False  # false for a count that a stream would have gone on to raise
     complete: bool = False
     queued: bool = False  # a background response that is still to run
+    retrievable: bool = False  # its usage can be seen again under its id, by any process
     error: str | None = None  # a failure that came as a value
     finish_reasons: list[str] = field(default_factory=list)
     hints: tuple[str, ...] = ()  # further words for how it ended, such as a refusal that has a field of its own
     tool_requests: list[ToolRequest] = field(default_factory=list)
     text: list[str] = field(default_factory=list)
     thinking: list[str] = field(default_factory=list)
+    dropped_tokens: float = 0  # the rough size of text that was too long to keep
 
     def hint(self, word: object) -> None:
         if isinstance(word, str) and word not in self.hints:

@@ -9,11 +9,13 @@ from .outcome import COMPLETED, ENDED_EARLY, SUSPENDED, Ending, cancelled, faile
 STOPPED_EARLY = incomplete("stopped_early")
 REFUSAL, PAUSED, UNFINISHED, AWAITS_APPROVAL = "refusal", "pause_turn", "incomplete", "awaits_approval"
 
-_PAUSES = (PAUSED, "compaction", "server_timeout", "continuation")  # The server expects to be asked to go on.
+# After these, the server expects to be asked to go on.
+_PAUSES = (PAUSED, "compaction", "server_timeout", "continuation", "requires_continuation")
 _MEANINGS = {
     COMPLETED: """
         stop stopped end end_turn end_of_turn stop_sequence stop_word word eos eos_token endoftext complete completed
         finish finished stop_criteria_met tool_calls tool_call tool_use function_call load unload null none
+        requires_action
     """,
     incomplete("output_truncated"): """
         length limit max_tokens max_output_tokens max_len max_context model_length token_limit context_exceeded

@@ -9,8 +9,9 @@ from .facts import Usage
 MAX_EVENTS = 4096
 MAX_MODELS = 64
 OTHER_MODELS = "(other)"
+CHARGE = "charge"  # the operation of a cost that is the app's own
 
-Source = Literal["provider", "estimated", "cache", "none"]
+Source = Literal["provider", "estimated", "cache", "none", "unmetered"]
 
 
 class Charge(NamedTuple):
@@ -23,7 +24,7 @@ class Charge(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """One finished model call."""
+    """One finished model call, or one of the app's own charges."""
 
     source: Source
     charges: Sequence[Charge]

@@ -52,6 +52,10 @@ class Meter:
         charges = [self._charge(usage, reply)]
         return _as_stated(charges, reply) if reply.complete else charges
 
+    def unmetered(self, reply: Reply) -> list[Charge]:
+        """Neither its tokens nor its cost are known, unless a gateway has stated that."""
+        return [Charge(reply.model or self._request.model or "unknown", Usage(), reply.stated_cost, exact=False)]
+
     @property
     def _memory(self) -> Estimator:
         return self._estimator or Estimator()

@@ -50,11 +50,13 @@ class Listing(NamedTuple):
     certain: bool  # false if these are the nearest rates that the list has, and not known to be the ones billed
 
 
-def find(endpoint: Endpoint, names: Sequence[str], requested: str | None, served: Served, at: float) -> Listing | None:
-    """`names` are the served model's, in lower case. Any release of genai-prices may be installed."""
+def find(
+    endpoint: Endpoint, names: Sequence[str], requested: str | None, served: Served, at: float, snapshot: object = None
+) -> Listing | None:
+    """`names` are the served model's, in lower case. `snapshot` is a list to use in place of the installed one."""
     try:
-        return _find(endpoint, names, requested or "", served, datetime.fromtimestamp(at, UTC))
-    except Exception as error:
+        return _find(endpoint, names, requested or "", served, datetime.fromtimestamp(at, UTC), snapshot)
+    except Exception as error:  # Any release of genai-prices may be installed.
         if is_interrupt(error):
             raise
         faults["read the price list"] += 1
@@ -81,13 +83,15 @@ def _unreadable(error: Exception) -> str:
     )
 
 
-def _find(endpoint: Endpoint, names: Sequence[str], requested: str, served: Served, at: datetime) -> Listing | None:
+def _find(
+    endpoint: Endpoint, names: Sequence[str], requested: str, served: Served, at: datetime, snapshot: object = None
+) -> Listing | None:
     if _BEDROCK_ID.match(names[0]):  # No other host has such names, whichever gateway or framework is in between.
         endpoint = endpoint._replace(provider=BEDROCK)
     if endpoint.provider == BEDROCK and requested:
         # Only the request names the inference profile, which sets the price. A router's request names no model.
         names = [requested.lower(), *names]
-    for provider, model, certain in _candidates(endpoint, names):
+    for provider, model, certain in _candidates(endpoint, names, snapshot):
         context = {"service_tier": served.tier, "speed": served.speed}
         context = {key: value for key, value in context.items() if value not in _STANDARD}
         if context.get("service_tier") == "batch":
@@ -101,14 +105,14 @@ def _find(endpoint: Endpoint, names: Sequence[str], requested: str, served: Serv
     return None
 
 
-def _candidates(endpoint: Endpoint, names: Sequence[str]) -> Iterator[tuple[str, Any, bool]]:
+def _candidates(endpoint: Endpoint, names: Sequence[str], snapshot: Any) -> Iterator[tuple[str, Any, bool]]:
     """The model at whoever sends the bill. Failing that, a closed model at its maker's."""
     # The snapshot's own look-ups are left aside: they remember every name that they are asked for.
     from genai_prices.data_snapshot import find_provider_by_id, get_snapshot
 
     if endpoint.provider in _SELF_HOSTED:
         return
-    providers = get_snapshot().providers
+    providers = (snapshot or get_snapshot()).providers
     named = find_provider_by_id(providers, _LIST_IDS.get(endpoint.provider, endpoint.provider))
     sellers = [provider for provider in providers if endpoint.url and re.match(provider.api_pattern, endpoint.url)]
     if named and (endpoint.provider not in _PROTOCOLS or provider_at(endpoint.host) == endpoint.provider):

@@ -24,6 +24,8 @@ class _Unit(NamedTuple):
 # Each whole comes before its parts.
 _UNITS = {
     "cache_read_tokens": _Unit("cache_read_mtok", "input_mtok", needs_rate=False),
+    "cache_audio_read_tokens": _Unit("cache_audio_read_mtok", "cache_read_mtok", needs_rate=False),
+    "cache_image_read_tokens": _Unit("cache_image_read_mtok", "cache_read_mtok", needs_rate=False),
     "cache_write_tokens": _Unit("cache_write_mtok", "input_mtok", needs_rate=False),
     "cache_write_1h_tokens": _Unit("cache_write_1h_mtok", "cache_write_mtok"),
     "cache_write_12h_tokens": _Unit("cache_write_12h_mtok", "cache_write_mtok"),
@@ -38,11 +40,14 @@ _UNITS = {
     "storage_searches": _Unit("storage_searches_kcount"),
     "social_searches": _Unit("social_searches_kcount"),
     "code_executions": _Unit("code_executions_kcount"),
+    "input_audio_seconds": _Unit("audio_hours"),
+    "input_document_pages": _Unit("input_document_kpages"),
     "requests": _Unit("requests_kcount", needs_rate=False),
 }
 RATE_NAMES = ("input_mtok", "output_mtok", *(unit.rate for unit in _UNITS.values()))
 # An own price sets these, if only by falling back. The rest of the list's rates stay unless it names them.
 _TEXT_RATES = {*RATE_NAMES[:2], "cache_read_mtok", "cache_write_mtok", "cache_write_1h_mtok", "output_reasoning_mtok"}
+_UNITS_IN_A_RATE = {"mtok": 10**6, "kcount": 1000, "kpages": 1000, "hours": 3600}  # by the end of its name
 _MAX_NAMES = 1024
 _SNAPSHOT = re.compile(r"-(\d{4}-\d\d-\d\d|\d{8})$")
 _AS_USUAL = Served()
@@ -58,9 +63,9 @@ class Price(NamedTuple):
 UNPRICED = Price(None, exact=False)
 
 
-def _counts(usage: Usage) -> dict[str, int]:
+def _counts(usage: Usage) -> dict[str, float]:
     """Of all that was billed beside plain input and output."""
-    text = {
+    text: dict[str, float] = {
         "cache_read_tokens": usage.cache_read,
         "cache_write_tokens": usage.cache_write,
         "cache_write_1h_tokens": usage.cache_write_1h,
@@ -84,20 +89,29 @@ class _Card:
             self._unrated = {name for name in self._unrated if _UNITS[name].part_of is None}
         elif listing and listing.provider == "google":  # Google names a rate for audio input only where it differs.
             self._unrated.discard("input_audio_tokens")
+        elif "input_image_mtok" in rates and listing and listing.provider in ("openai", "azure"):
+            self._unrated.discard("output_image_tokens")  # An image model with one output rate writes only images.
+        # A model that is billed by the second or the page has no rate for tokens. One with no rate at all is free.
+        self._other_rates = set() if "input_mtok" in rates or "output_mtok" in rates else set(rates)
         starts = sorted({-1, *(start for steps in rates.values() for start, _ in steps)}, reverse=True)
         self._tiers = [(above, _compile(rates, above, premium)) for above in starts]
 
     def price(self, usage: Usage) -> Price:
+        least = usage.input_range[0] if usage.input_range else usage.input
         for above, rates in self._tiers:  # noqa: B007
-            if usage.input > above:
+            if least > above:
                 break
         cost = usage.input * rates["input_mtok"] + usage.output * rates["output_mtok"] + rates["requests_kcount"]
         exact = self._certain
         if usage.cache_read or usage.cache_write or usage.reasoning or usage.has_other_units:
             for name, count in _counts(usage).items():
                 if unit := _UNITS.get(name):
-                    cost += count * (rates[unit.rate] - (rates[unit.part_of] if unit.part_of else 0))
+                    cost += round(count * (rates[unit.rate] - (rates[unit.part_of] if unit.part_of else 0)))
                 exact = exact and unit is not None and name not in self._unrated
+        if self._other_rates and self._other_rates.isdisjoint(_UNITS[n].rate for n in _counts(usage) if n in _UNITS):
+            exact = exact and "requests_kcount" in self._other_rates
+        if usage.input_range and any(least <= start < usage.input_range[1] for start, _ in self._tiers):
+            exact = False  # Some of the batch may have had the rates for a long context.
         return Price(max(cost, 0), exact)
 
 
@@ -108,8 +122,8 @@ def _compile(rates: Mapping[str, Steps], above: int, premium: Decimal) -> dict[s
     for name in RATE_NAMES:
         if name in rates:
             dollars = Fraction(next(rate for start, rate in reversed(rates[name]) if start <= above))
-            each = dollars * Fraction(premium) / 10**6 if name.endswith("_mtok") else dollars / 1000
-            compiled[name] = int(each * PICO)
+            dollars *= Fraction(premium) if name.endswith("_mtok") else 1
+            compiled[name] = int(dollars * PICO / _UNITS_IN_A_RATE[name.rpartition("_")[2]])
         else:
             compiled[name] = compiled.get(wholes.get(name) or "", 0)
     return compiled
@@ -121,7 +135,12 @@ class Prices:
     def __init__(self, own: Mapping[str, Mapping[str, Decimal]]) -> None:
         self._own = {model.lower(): rates for model, rates in own.items()}
         self._card = lru_cache(maxsize=_MAX_NAMES)(self._find_card)
+        self._fresh_list: object = None  # in place of the installed one
         self._served: dict[tuple[str | None, str | None], str] = {}
+
+    def use_list(self, snapshot: object) -> None:
+        self._fresh_list = snapshot
+        self._card.cache_clear()
 
     def price(
         self, usage: Usage, at: Endpoint, model: str | None, requested: str | None = None, served: Served = _AS_USUAL
@@ -146,5 +165,5 @@ class Prices:
         names = [name, _SNAPSHOT.sub("", name)]
         keys = model.lower(), *names, (requested or "").lower()
         own = next((self._own[key] for key in keys if key in self._own), None)
-        listing = price_list.find(endpoint, names, requested, served, minute * 60)
+        listing = price_list.find(endpoint, names, requested, served, minute * 60, self._fresh_list)
         return None if own is None and listing is None else _Card(listing, own)

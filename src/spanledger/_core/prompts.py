@@ -18,7 +18,7 @@ _ENCODED = re.compile(r"data:[\w.+/=;-]*;base64,|[A-Za-z0-9+/_\r\n-]{512}")
 _TEXT_KEYS = {None, "text", "content", "output", "arguments", "input", "thinking"}  # The model reads these as they are.
 _UNSEEN = {
     "role", "type", "id", "call_id", "tool_call_id", "tool_use_id", "signature", "encrypted_content", "status",
-    "cache_control", "encrypted_index", "thought_signature",
+    "cache_control", "encrypted_index", "thought_signature", "thoughtSignature", "toolUseId",
 }  # fmt: skip
 # The fields of a client's or a framework's message objects that reach the model.
 _FIELDS = ("content", "text", "thinking", "tool_calls", "function", "name", "arguments", "input", "output")

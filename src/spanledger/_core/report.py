@@ -49,7 +49,7 @@ class BudgetUse:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Event:
-    """One model call. `path` is that of its span, and `parent` that of the span above it."""
+    """One model call or charge. `path` is that of its span, and `parent` that of the span above it."""
 
     path: str
     parent: str | None
@@ -86,7 +86,7 @@ class Report:
 
     @property
     def events(self) -> tuple[Event, ...]:
-        """Each model call, in the order of the call tree."""
+        """Each model call and charge, in the order of the call tree."""
         return tuple(map(_event, sorted(self._entries, key=lambda entry: [*map(int, entry.path.split("."))])))
 
     def present(self, text: str) -> str:

@@ -54,6 +54,8 @@ def of_call(entry: Entry, reply: Reply) -> Attributes:
         attributes[names.REQUEST_ID] = entry.request_id
     if entry.uncertain:
         attributes[names.USAGE_UNCERTAIN] = True
+    if reply.retrievable:
+        attributes[names.USAGE_RETRIEVABLE] = True
     if len(entry.charges) == 1:
         _, usage, cost, exact = entry.charges[0]
     else:  # It billed nothing, or several parts.

@@ -72,11 +72,14 @@ def _definitions(tool: Any) -> list[dict[str, Any]]:
     """A function has its description and parameters. Any other tool is only named: its settings can hold a key."""
     if not isinstance(tool, dict):
         return [{"type": "function", "name": str(tool)}]
-    if isinstance(group := tool.get("function_declarations") or tool.get("tools"), list):
+    if isinstance(
+        group := tool.get("function_declarations") or tool.get("functionDeclarations") or tool.get("tools"), list
+    ):
         return [found for member in group for found in _definitions(member)]
     kind = tool.get("type")
     fields = next((tool[key] for key in (str(kind), "toolSpec") if isinstance(tool.get(key), dict)), tool)
     schema = fields.get("parameters") or fields.get("input_schema") or fields.get("inputSchema")
+    schema = schema or fields.get("parametersJsonSchema")
     name = fields.get("name") or fields.get("server_label") or kind or next(iter(tool), "unknown")
     if kind == "function" or schema is not None or (kind is None and "name" in fields):
         schema = schema.get("json", schema) if isinstance(schema, dict) else None
@@ -90,13 +93,14 @@ def _message(message: Any) -> dict[str, Any]:
     kind = str(message.get("type"))
     if answered := message.get("tool_call_id"):
         return {"role": "tool", "parts": [_tool_result(answered, message.get("content"))]}
-    if "role" not in message and "content" not in message:
-        return {"role": "tool" if kind.endswith("_output") else "assistant", "parts": [_part(message)]}
-    parts = _parts(message.get("content"))
+    if message.keys().isdisjoint(("role", "content", "parts")):
+        return {"role": "tool" if kind.endswith(("_output", "_result")) else "assistant", "parts": [_part(message)]}
+    parts = _parts(message.get("content", message.get("parts")))
     for call in filter(lambda call: isinstance(call, dict), message.get("tool_calls") or ()):
         function = call.get("function") or call
         parts.append(_tool_call(call.get("id"), function.get("name"), function.get("arguments", call.get("args"))))
-    return {"role": message.get("role") or _ROLES.get(kind, kind), "parts": parts}
+    role = message.get("role") or ("user" if "parts" in message else _ROLES.get(kind, kind))
+    return {"role": "assistant" if role == "model" else role, "parts": parts}
 
 
 def _parts(content: Any) -> list[dict[str, Any]]:
@@ -111,9 +115,14 @@ def _part(part: Any) -> dict[str, Any]:
         return {"type": "text", "content": part["text"]}
     if kind in ("tool_use", "function_call"):
         return _tool_call(call_id, part.get("name"), part.get("arguments", part.get("input")))
-    if kind in ("tool_result", "function_call_output"):
-        return _tool_result(call_id, part.get("output", part.get("content")))
-    return {"type": str(kind)}  # Images, audio and files are named, not copied.
+    if kind in ("tool_result", "function_call_output", "function_result"):
+        return _tool_result(call_id, part.get("output", part.get("result", part.get("content"))))
+    # Gemini and Bedrock name a part by its one key.
+    if isinstance(call := part.get("functionCall") or part.get("toolUse"), dict):
+        return _tool_call(call.get("id", call.get("toolUseId")), call.get("name"), call.get("args", call.get("input")))
+    if isinstance(done := part.get("functionResponse") or part.get("toolResult"), dict):
+        return _tool_result(done.get("id", done.get("toolUseId")), done.get("response", done.get("content")))
+    return {"type": str(kind or next(iter(part), None))}  # Images, audio and files are named, not copied.
 
 
 def _tool_call(call_id: object, name: object, arguments: object) -> dict[str, Any]:

@@ -39,7 +39,9 @@ class Metrics:
             names.DURATION_METRIC, "s", "Duration of model calls", explicit_bucket_boundaries_advisory=_SECOND_BUCKETS
         )
         self._cost = meter.create_counter(names.COST_METRIC, "{USD}", "Cost of model calls, estimates included")
-        self._inexact = meter.create_counter(names.INEXACT_CALLS_METRIC, "{call}", "Estimated or unpriced calls")
+        self._inexact = meter.create_counter(
+            names.INEXACT_CALLS_METRIC, "{call}", "Estimated, unpriced or unmetered calls"
+        )
         self._turns = meter.create_counter(names.TURNS_METRIC, "{turn}", "Turns that ended")
         self._alerts = meter.create_counter(names.BUDGET_EVENTS_METRIC, "{event}", "Budget warnings and exhaustions")
         faulted, dropped = [_counts(faults.faults, names.STEP)], [_counts(faults.dropped, names.TABLE)]
@@ -51,18 +53,18 @@ class Metrics:
         return self._given or metrics.get_meter_provider()
 
     def call(self, entry: Entry, requested: str | None, seconds: float | None, error_type: str | None) -> None:
-        """`seconds` is `None` for a call whose own instrumentor records the conventions' histograms."""
+        """`seconds` is `None` for a charge, and for a call whose own instrumentor records the histograms."""
         with _RECORDING, LOCK:
             labels = None
             for model, usage, cost, exact in entry.charges:
                 labels, of_input, of_output = self._labels(entry.operation, entry.provider, requested, model)
-                if entry.source == "estimated":
-                    self._inexact.add(1, {**labels, names.INEXACT: "estimated"})
+                if entry.source in ("estimated", "unmetered"):
+                    self._inexact.add(1, {**labels, names.INEXACT: entry.source})
                 elif seconds is not None:
                     self._tokens.record(usage.input, of_input)
                     if entry.operation != EMBEDDINGS:
                         self._tokens.record(usage.output, of_output)
-                if cost is None or not exact:
+                if (cost is None or not exact) and entry.source != "unmetered":
                     self._inexact.add(1, {**labels, names.INEXACT: "unpriced"})
                 if cost is not None:
                     self._cost.add(cost / PICO, labels)

@@ -69,7 +69,7 @@ def function(begin: Begin) -> Wrapper:
         try:
             token = None if context is None else attach(context)
             try:
-                if handle.owner:
+                if handle.owner or handle.admits:
                     handle.admit()
                 result = wrapped(*args, **kwargs)
                 with _READING:
@@ -99,7 +99,7 @@ def coroutine(begin: Begin) -> Wrapper:
         try:
             token = None if context is None else attach(context)
             try:
-                if handle.owner:
+                if handle.owner or handle.admits:
                     await handle.admit_async()
                 result = await wrapped(*args, **kwargs)
                 with _READING:

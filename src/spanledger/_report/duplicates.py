@@ -1,7 +1,7 @@
-"""Finds the spans of other instrumentors that are a second record of some call."""
+"""Finds the spans that are a second record of some call: another instrumentor's, or another process's."""
 
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import accumulate
 from operator import attrgetter
@@ -43,6 +43,31 @@ class OurCalls:
         return {name: (calls, [*accumulate((call.end for call in calls), max)]) for name, calls in services.items()}
 
 
+def repeated_polls(calls: Sequence[Span]) -> set[Span]:
+    """Of our records of one background response or batch, all but the first that has its usage."""
+    ids = {call.response_id for call in calls if call.retrievable} - {None}
+    records: dict[str | None, list[Span]] = {}
+    for call in calls if ids else ():
+        if call.response_id in ids and (call.retrievable or _doubt(call)):  # An earlier release marks no estimate.
+            records.setdefault(call.response_id, []).append(call)
+    return {call for same in records.values() for call in sorted(same, key=lambda c: (_doubt(c), c.end))[1:]}
+
+
+def drop_repeated_polls(order: list[Span], repeated: set[Span]) -> None:
+    """The turns above such a record have counted it, and must not seem to have lost a span."""
+    for call in filter(repeated.__contains__, order) if repeated else ():
+        call.charges, above = (), call.parent
+        while above:
+            above.stated_calls, above = above.stated_calls - 1, above.parent
+
+
+def _doubt(call: Span) -> int:
+    spend = add_up(spend for _, spend in call.charges)
+    if spend.estimated_calls or spend.unmetered_calls:
+        return 1
+    return 0 if spend.size[1] else 2
+
+
 def drop_repeated_charges(order: list[Span], ours: OurCalls) -> None:
     """`order` is one tree, each span before those below it. Of nested records, the innermost with usage stands."""
     if not any(span.third_party for span in order):
@@ -58,7 +83,7 @@ def drop_repeated_charges(order: list[Span], ours: OurCalls) -> None:
     for span in reversed(order):
         if span.third_party and not span.third_party.has_usage and span.parent in under_theirs:
             span.charges = ()
-        if span.charges or span in over_a_call:
+        if any(not (spend.unmetered_calls or spend.app_charges) for _, spend in span.charges) or span in over_a_call:
             over_a_call.add(span.parent)
         if span.third_party and (span in under_ours or span in over_a_call or ours.repeated_by(span)):
             span.charges = ()

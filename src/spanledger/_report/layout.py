@@ -142,11 +142,15 @@ def decimals_for(spends: Iterable[Spend]) -> int:
 def money(spend: Spend, decimals: int) -> str:
     """`~` marks an estimate, and `+` a sum that leaves something out."""
     if spend.cost_usd is None:
-        return "unpriced"
+        return "unpriced" if spend.unpriced_calls else "unmetered"
     figure = f"${spend.cost_usd:,.{decimals}f}"
     if 0 < spend.cost_usd < 10**-decimals:
         figure = f"<${10**-decimals:.{decimals}f}"
-    return "~" * bool(spend.estimated_calls) + figure + "+" * bool(spend.unpriced_calls or spend.uncertain_calls)
+    return (
+        "~" * bool(spend.estimated_calls)
+        + figure
+        + "+" * bool(spend.unpriced_calls or spend.uncertain_calls or spend.unmetered_calls)
+    )
 
 
 def _figures(spend: Spend, decimals: int) -> tuple[str, str, str]:

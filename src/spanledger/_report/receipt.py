@@ -119,6 +119,8 @@ def _footnotes(summary: Summary) -> Iterator[str]:
         yield f"~ estimated: the provider reported no usage for {wording.count(total.estimated_calls, 'call')}."
     if total.unpriced_calls:
         yield f"+ unpriced: no price is known for all or part of {wording.count(total.unpriced_calls, 'call')}."
+    if total.unmetered_calls:
+        yield f"+ unmetered: what was billed could not be read for {wording.count(total.unmetered_calls, 'call')}."
     if total.uncertain_calls:
         calls = wording.count(total.uncertain_calls, "call")
         yield f"+ uncertain: an earlier attempt of {calls} may have been billed too."

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from .._otel import names, third_party_spans
 from .._otel.third_party_spans import ThirdPartyCall
-from .spend import NOTHING, Charges, Spend, amount, own_charges, third_party_charges
+from .spend import NOTHING, Charges, Spend, amount, app_charges, own_charges, third_party_charges
 
 MISSING = "missing"  # The kind and the outcome of a stand-in for a parent that is not in the files.
 _MAX_DIGITS = 10
@@ -46,6 +46,7 @@ class Span:
     over_budget: bool = False
     faulted: bool = False  # A fault of spanledger's own may have left something out of the turn.
     response_id: str | None = None
+    retrievable: bool = False  # Another process may have recorded the same response.
     requested: str | None = None  # the model that one of our calls asked for
     third_party: ThirdPartyCall | None = None
     service: str | None = None
@@ -86,6 +87,9 @@ class Span:
         match self.kind:
             case "model_call":
                 self.charges, self.requested = own_charges(attributes), word(names.REQUEST_MODEL)
+                self.retrievable = attributes.get(names.USAGE_RETRIEVABLE) is True
+            case "charge":
+                self.charges = app_charges(attributes)
             case None:
                 self.third_party = third_party_spans.read(attributes, failed=error)
                 self.charges = third_party_charges(self.third_party) if self.third_party else ()

@@ -7,6 +7,7 @@ from sys import intern
 from typing import NamedTuple
 
 from .._core.facts import PICO
+from .._core.ledger import CHARGE
 from .._otel import names
 from .._otel.third_party_spans import ThirdPartyCall
 
@@ -28,14 +29,17 @@ class Spend(NamedTuple):
     estimated_calls: int = 0
     uncertain_calls: int = 0
     unknown_usage_calls: int = 0
+    unmetered_calls: int = 0
+    app_charges: int = 0
 
     @property
     def cost_usd(self) -> float | None:
-        return None if self.unpriced_calls and not self.priced_calls else self.cost / PICO
+        return None if (self.unpriced_calls or self.unmetered_calls) and not self.priced_calls else self.cost / PICO
 
     @property
     def exact(self) -> bool:
-        return not (self.unpriced_calls or self.estimated_calls or self.uncertain_calls or self.unknown_usage_calls)
+        unknown = self.unknown_usage_calls or self.unmetered_calls
+        return not (self.unpriced_calls or self.estimated_calls or self.uncertain_calls or unknown)
 
     @property
     def size(self) -> tuple[int, int]:
@@ -70,6 +74,9 @@ def own_charges(attributes: Mapping[str, object]) -> Charges:
         return ((model, Spend(cache_hits=1)),)
     if source == "none" and get(names.FAILURE_REASON) == "budget_exhausted":
         return ((model, Spend(refused_calls=1)),)
+    if source == "unmetered":
+        spend = _billed(0, 0, get(names.COST))._replace(unpriced_calls=0, unmetered_calls=1)
+        return ((model, _counted(spend, attributes)),)
     if source == "none":
         spend = _counted(NOTHING, attributes)
     elif source == "estimated":
@@ -81,6 +88,12 @@ def own_charges(attributes: Mapping[str, object]) -> Charges:
     if get(names.UNPRICED) is True:  # also beside a cost, which is then only what could be priced
         spend = spend._replace(unpriced_calls=1)
     return _split(spend, model, get(names.USAGE_BY_MODEL)) or ((model, spend),)
+
+
+def app_charges(attributes: Mapping[str, object]) -> Charges:
+    """Of one of our charge spans."""
+    spend = _billed(0, 0, attributes.get(names.COST))._replace(app_charges=1)
+    return ((intern(f"{CHARGE} {attributes.get(names.CHARGE_NAME)}"), spend),)
 
 
 def third_party_charges(call: ThirdPartyCall) -> Charges:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
 
-from .duplicates import OurCalls, drop_repeated_charges
+from .duplicates import OurCalls, drop_repeated_charges, drop_repeated_polls, repeated_polls
 from .span import MISSING, Span
 from .spend import add_up, share_of_stated
 
@@ -13,12 +13,13 @@ in_time = attrgetter("start", "span_id")
 
 def assemble(traces: Mapping[str, dict[int, Span]]) -> list[Span]:
     """Returns the roots in order of time, without the branches that hold neither our spans nor spend."""
-    ours = OurCalls(span for spans in traces.values() for span in spans.values() if span.kind == "model_call")
-    roots = []
+    calls = [span for spans in traces.values() for span in spans.values() if span.kind == "model_call"]
+    ours, repeated, roots = OurCalls(calls), repeated_polls(calls), []
     for spans in traces.values():
         for root in _link(spans):
             order = list(walk([root]))
             drop_repeated_charges(order, ours)
+            drop_repeated_polls(order, repeated)
             _inherit(order)
             _price_third_party_calls(order)
             _sum_upwards(order)

@@ -29,6 +29,7 @@ def cause(span: Span) -> str:
 
 def calls(spend: Spend, noun: str = "call") -> str:
     counts = {noun: spend.model_calls, "embedding": spend.embedding_calls, "cache hit": spend.cache_hits}
+    counts["charge"] = spend.app_charges
     refused = f"{spend.refused_calls:,} refused" if spend.refused_calls else None
     return listed(*(count(number, name) for name, number in counts.items() if number), refused)
 
@@ -40,6 +41,7 @@ def doubts(spend: Spend) -> str:
         "unpriced": spend.unpriced_calls,
         "uncertain": spend.uncertain_calls,
         "without usage": spend.unknown_usage_calls,
+        "unmetered": spend.unmetered_calls,
     }
     return listed(*(f"{number:,} {word}" for word, number in counts.items() if number))
 
@@ -53,6 +55,7 @@ def call_marks(call: Span) -> str:
         "partly unpriced": spend.unpriced_calls and spend.priced_calls,
         "uncertain": spend.uncertain_calls,
         "without usage": spend.unknown_usage_calls,
+        "unmetered": spend.unmetered_calls,
     }
     return listed(*(mark for mark, present in marks.items() if present))
 

@@ -2,8 +2,10 @@
 
 import time
 
-from .._core.outcome import cancelled
+from .._budgets import claims
+from .._core.outcome import COMPLETED, cancelled
 from .._support import LOCK, deferred, drop
+from . import state
 from .model_call import ModelCall
 
 MAX_QUEUED = 4096
@@ -33,8 +35,13 @@ def end_unpolled() -> None:
     since = time.monotonic() - UNPOLLED_S
     with LOCK:
         stale = [_queued.pop(id_)[0] for id_, (_, polled_at) in list(_queued.items()) if polled_at <= since]
+        waiting = list(_queued)
     for call in stale:
         call.end(ending=_UNSEEN)
+    # What another process has polled to its end must not keep its reservation here.
+    for response_id in claims.charged(state.current().store, waiting) if waiting else ():
+        if collected := find(response_id):
+            collected.end(ending=COMPLETED)
 
 
 def after_fork() -> None:

@@ -36,7 +36,9 @@ class BudgetedOperation(Operation):
         if self.budgets and not self.reservation:
             self.reservation = Reservation(self.budgets, self.runtime.store, self._expected())
             wrapping_up = bool(self.position.context.get(WRAPPING_UP))
-            self._pending = self._apply(self.reservation.reserve(enforce=enforce, wrapping_up=wrapping_up))
+            costs = self.runtime.tools_cost
+            verdict = self.reservation.reserve(enforce=enforce, wrapping_up=wrapping_up, tools_cost=costs)
+            self._pending = self._apply(verdict)
             if not enforce:
                 self._apply_pending()
         return [pending] if (pending := self._pending) else ()
@@ -58,7 +60,7 @@ class BudgetedOperation(Operation):
         return NOTHING
 
     def _spent_by(self, entry: Entry) -> Amounts:
-        for charge in entry.charges:
+        for charge in entry.charges if entry.source != "unmetered" else ():
             if not charge.exact and any(applied.limits_any("cost_usd") for applied in self.budgets):
                 metering.warn_of_price(charge)
         return metering.spent(entry)

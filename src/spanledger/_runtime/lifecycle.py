@@ -93,7 +93,8 @@ def _in_child() -> None:
     if runtime := state.existing():
         tables = faults.faults, faults.dropped, state.open_operations, state.recent_calls
         services: Any = inference, deferred, background_calls, runtime.store, runtime.metrics
-        for reset in [table.clear for table in tables] + [service.after_fork for service in services]:
+        resets = [table.clear for table in tables] + [service.after_fork for service in services]
+        for reset in (*resets, runtime.update_prices):
             run_contained("start afresh after a fork", reset)
 
 

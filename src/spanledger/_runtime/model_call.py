@@ -6,15 +6,17 @@ from dataclasses import replace
 
 from opentelemetry.trace import SpanKind
 
+from .._budgets import claims
 from .._core import classify, finish_reasons, metering
 from .._core.budget import METERED, NOTHING, Amounts
 from .._core.errors import SpanledgerError, UsageMissing
-from .._core.facts import EMBEDDINGS, Prompt, Reply, Request, ToolRequest
+from .._core.facts import BATCH, EMBEDDINGS, ESTIMATED_OPERATIONS, TEXT_OPERATIONS, Prompt, Reply, Request, ToolRequest
 from .._core.ledger import Charge, Entry, Source, Totals
 from .._core.outcome import ABANDONED, COMPLETED, UNANSWERED, Ending
+from .._core.providers import provider_at
 from .._otel import attributes, content, names
 from .._otel.attributes import Attributes
-from .._support import LOCK, contained
+from .._support import LOCK, contained, warn_once
 from . import state
 from .budgeted import BudgetedOperation
 from .node import note_fault
@@ -37,6 +39,8 @@ class ModelCall(BudgetedOperation):
     client_ending: Ending | None = None  # of the client's part, under a framework that owns the call
     first_chunk_at: int | None = None
     delivered = False  # whether the client's stream has handed on the item that finishes the answer
+    by_transport = False  # whether that client is a bare transport, below a library that we do not know
+    claim: claims.Claim | None = None  # set from the start if another process, or an earlier turn, sent the request
 
     after_end: "Callable[[ModelCall], None] | None" = None
     reply = Reply()  # until the call ends
@@ -53,17 +57,28 @@ class ModelCall(BudgetedOperation):
         self._at_start = attributes.of_request(request)
         super().__init__(name, position, self._at_start, keys=request.keys, at=at)
         self.request, self.progress = request, Progress()
-        self._meter = metering.Meter(request, self.runtime.prices, self.turn.estimator if self.turn else None)
-        if request.operation == EMBEDDINGS:
-            self.side, self._counts = True, False
+        estimator = self.turn.estimator if self.turn and request.operation in ESTIMATED_OPERATIONS else None
+        self._meter = metering.Meter(request, self.runtime.prices, estimator)
+        if request.operation not in TEXT_OPERATIONS:
+            self.side, self._counts = True, request.operation != EMBEDDINGS
         if self.runtime.captures:
             with _CAPTURING:
                 self._content = content.of_prompt(request.prompt)
 
     def refine(self, request: Request) -> None:
         """The client under a framework knows better where the call goes."""
+        if self.by_transport and provider_at(request.endpoint.host) is None:  # A format does not say who speaks it.
+            request.endpoint = request.endpoint._replace(provider=self.request.endpoint.provider)
         self.request.endpoint, self.request.model = request.endpoint, request.model or self.request.model
         self._refined = request
+
+    def resume(self, following: Request) -> None:
+        """The library under a framework makes another request: a retry, or after a reply the next part of its work."""
+        ending, self.client_ending = self.client_ending, None
+        if self.progress.read is None:
+            self.progress.attempt_failed(self, None, ending)
+        else:
+            self.split_off(following).end(ending=None if ending is COMPLETED else ending)
 
     def split_off(self, following: Request) -> "ModelCall":
         """Hand what has been sent so far to a call below this one, which then stands for `following`."""
@@ -126,6 +141,8 @@ class ModelCall(BudgetedOperation):
 
     def _expected(self) -> Amounts:
         """The prompt is measured only where the estimate could refuse the call."""
+        if self.claim:
+            return NOTHING
         metered = any(applied.budget.action == "stop" and applied.limits_any(*METERED) for applied in self.budgets)
         return (self._meter.expected() if metered else NOTHING)._replace(model_calls=int(self._counts))
 
@@ -140,13 +157,17 @@ class ModelCall(BudgetedOperation):
         replied = finish_reasons.ending_of(reply, normal) if progress.read else COMPLETED
         if self.reservation and self.reservation.refusal and progress.state is WAITING:
             replied = classify.of_refusal(self.reservation.refusal.error())  # Middleware may have swallowed it.
-        result = ending or replied
+        result = COMPLETED if reply.queued and self.request.operation == BATCH else ending or replied
         if error is not None:
             progress.raised(error)
             result = classify.of_error(error, "output" if reply.complete else "provider")
             if replied.reason and result.outcome == "failed":
                 result = replace(replied, error_type=result.error_type)  # Parsing failed because the reply was cut.
-            elif self.client_ending and self.client_ending.outcome == result.outcome == "failed":
+            elif (
+                self.client_ending
+                and self.client_ending.outcome == result.outcome == "failed"
+                and not self.by_transport
+            ):
                 result = self.client_ending
         if result is ABANDONED and (self.delivered or self.client_ending is COMPLETED):
             result = replied  # The framework's stream was dropped after the provider had finished its answer.
@@ -157,15 +178,27 @@ class ModelCall(BudgetedOperation):
         return progress.explain(result, error) if result.failure else result
 
     def _lacks_usage(self, reply: Reply) -> bool:
-        return not (reply.usage and reply.final_usage) and self.progress.state is not CACHED and not reply.error
+        expected = self.request.operation in ESTIMATED_OPERATIONS and self.progress.state is not CACHED
+        return expected and not (reply.usage and reply.final_usage) and not reply.error
 
     def _charges(self, reply: Reply, ending: Ending) -> tuple[Source, list[Charge]]:
         if self.progress.state is CACHED:
             return "cache", []
         if reply.usage and reply.final_usage:
             return "provider", self._meter.reported(reply)
-        billed = self.progress.may_be_billed(reply, ending)
-        return ("estimated", self._meter.estimated(reply)) if billed else ("none", [])
+        if not self.progress.may_be_billed(reply, ending):
+            return "none", []
+        if self.request.operation in ESTIMATED_OPERATIONS:
+            return "estimated", self._meter.estimated(reply)
+        return "unmetered", self._meter.unmetered(reply)
+
+    def _charged_once(self, entry: Entry) -> Entry:
+        """For usage that a poll can show again, here or in another process."""
+        if self.claim or not (entry.response_id and entry.charges):
+            return entry
+        part = claims.USAGE if entry.source == "provider" else claims.ESTIMATE
+        claim = claims.claim(self.runtime.store, entry.response_id, part, metering.spent(entry))
+        return entry if claim.due else entry._replace(source="none", charges=[])
 
     def _make_entry(self, reply: Reply, ending: Ending, outcome: str) -> Entry:
         request, progress = self.request, self.progress
@@ -188,7 +221,8 @@ class ModelCall(BudgetedOperation):
     def _conclude(self, ending: Ending) -> Attributes:
         made = self.progress.state not in (WAITING, CACHED)
         if (entry := self._entry) is None:
-            entry = self._entry = self._make_entry(self.reply, ending, ending.outcome)
+            entry = self._make_entry(self.reply, ending, ending.outcome)
+            entry = self._entry = self._charged_once(entry) if self.reply.retrievable else entry
             with LOCK:
                 if self.ancestors:
                     self.update_ancestors(self._record)
@@ -200,6 +234,9 @@ class ModelCall(BudgetedOperation):
         elif self.in_flight:  # An interrupt came while the totals were being updated.
             note_fault(self.ancestors, decides=False)
         attrs = attributes.of_call(entry, self.reply)
+        if entry.source == "unmetered" and self.request.route:
+            attrs[names.ROUTE] = self.request.route
+            _warn_of_unmetered(f"{self.request.endpoint.host or ''}{self.request.route}")
         if self._refined:
             attrs.update(attributes.of_request(self._refined).items() - self._at_start.items())
         attrs[names.ATTEMPTS] = self.progress.attempts or int(made)
@@ -213,7 +250,10 @@ class ModelCall(BudgetedOperation):
     def _spent(self, reserved: Amounts) -> Amounts:
         if self._entry is None:  # A fault has kept us from reading the bill, so the estimate stands.
             return NOTHING if self.progress.state is WAITING else reserved
-        return self._spent_by(self._entry)
+        spent = self._spent_by(self._entry)
+        if self.claim:  # Its sender has counted the call, and may have given an estimate.
+            return Amounts(*(max(0, amount) for amount in spent.minus(self.claim.paid))).metered()
+        return spent
 
     def _record(self, totals: Totals) -> None:
         assert self._entry is not None
@@ -245,3 +285,8 @@ class ModelCall(BudgetedOperation):
         if self._split_at and self._refined:
             self._refined.prompt = _NO_PROMPT
         self._refined = self._content = None
+
+
+def _warn_of_unmetered(route: str) -> None:
+    message = "%s can be billed, but its usage could not be read. It is unmetered, so totals are not exact."
+    warn_once(("unmetered", route), message, route)

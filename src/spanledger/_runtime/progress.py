@@ -13,8 +13,11 @@ from .._core.outcome import Ending
 from .._otel import attributes, names
 from .operation import Operation
 
+# Errors of httpx, requests, aiohttp and botocore that come before anything has left.
 _NEVER_SENT = {
-    "ConnectError", "ConnectTimeout", "PoolTimeout", "UnsupportedProtocol", "ProxyError", "LocalProtocolError"
+    "ConnectError", "ConnectTimeout", "PoolTimeout", "UnsupportedProtocol", "ProxyError", "LocalProtocolError",
+    "InvalidSchema", "ClientConnectorError", "ConnectionTimeoutError", "ClientHttpProxyError",
+    "EndpointConnectionError", "ConnectTimeoutError", "ProxyConnectionError",
 }  # fmt: skip
 
 
@@ -24,7 +27,7 @@ class CallState(Enum):
     WAITING = "for its budgets or a cache; a refused call stays here"
     ADMITTED = "it may go; a client that we cannot see stays here until it replies"
     SENT = "the provider may be working on it"
-    UNBILLED = "it never left, or its latest attempt has failed"
+    UNBILLED = "it never left, its latest attempt has failed, or another call has its usage"
     STREAMING = "its reply is arriving"
     RESPONDED = "it has its reply, or the promise of one"
     CACHED = "a cache has answered"
@@ -58,7 +61,7 @@ class Progress:
             self.state = ADMITTED
 
     def not_sent(self) -> None:
-        if self.state is ADMITTED:
+        if self.state in (ADMITTED, SENT):
             self.state = UNBILLED
 
     def cache_hit(self) -> None:
@@ -77,14 +80,16 @@ class Progress:
             self.state = UNBILLED
 
     def raised(self, error: BaseException) -> None:
-        if self.state is SENT and any(type(cause).__name__ in _NEVER_SENT for cause in classify.causes(error)):
+        kinds = (kind.__name__ for cause in classify.causes(error) for kind in type(cause).__mro__)
+        if self.state is SENT and not _NEVER_SENT.isdisjoint(kinds):
             self.state = UNBILLED
 
-    def attempt_failed(self, call: Operation, error: BaseException | None) -> None:
+    def attempt_failed(self, call: Operation, error: BaseException | None, ending: Ending | None = None) -> None:
+        """`ending` stands in for an error that is no longer at hand."""
         if error is not None and (self.status is None or self.status < 300):
             self.raised(error)
             ending = classify.of_error(error, "connection")
-        else:
+        elif ending is None:
             ending = outcome.failed(str(self.status), "provider")
         if self.state is SENT:
             self.state, self.uncertain = UNBILLED, True
@@ -96,6 +101,9 @@ class Progress:
         self.read = read
         if self.state is not CACHED:
             self.state = STREAMING if streaming else RESPONDED
+
+    def charged_elsewhere(self) -> None:
+        self.state = UNBILLED
 
     def may_be_billed(self, reply: Reply, ending: Ending) -> bool:
         """For a call that reported no usage."""

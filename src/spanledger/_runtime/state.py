@@ -11,6 +11,7 @@ from opentelemetry.trace import TracerProvider
 from .._budgets.memory_store import MemoryStore
 from .._budgets.store import Store
 from .._config.settings import Settings, load
+from .._core import price_updates
 from .._core.ledger import Entry
 from .._core.outcome import Ending
 from .._core.prices import Prices
@@ -65,9 +66,15 @@ class Runtime:
             warn_once(warning, "%s", warning)
         self.captures, self.captures_on_spans = settings.content != "no_content", settings.content in ON_SPANS
         self.prices = Prices(settings.prices)
+        self.tools_cost = bool(settings.tool_costs)  # also once the app has called `charge`
         self.spans = Spans(tracers, _run_provider_hooks)
         self.metrics = Metrics(meters)
         self.store = store or _open_store(settings)
+        self.update_prices()
+
+    def update_prices(self) -> None:
+        if self.settings.update_prices:
+            price_updates.keep_fresh(self.prices)
 
 
 _current: Runtime | None = None

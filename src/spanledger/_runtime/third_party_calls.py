@@ -1,4 +1,4 @@
-"""Charges the model calls that another instrumentor traces, such as those to Bedrock or Gemini."""
+"""Charges the model calls that another instrumentor traces, such as those over gRPC."""
 
 from collections.abc import Iterator
 
@@ -72,12 +72,12 @@ def _our_calls_since(start: int, theirs: ThirdPartyCall) -> Iterator[OurCall]:
     for at, requested, entry in reversed(ended):
         if at < start:
             break
-        if entry.source != "none":
+        if entry.source not in ("none", "unmetered"):
             yield _as_seen(requested, entry)
     for call in running:
         if isinstance(call, ModelCall) and call.in_flight and call.started >= start:
             entry = call.entry_so_far()
-            if entry.source == "provider" or not theirs.has_usage:
+            if entry.source == "provider" or not (theirs.has_usage or entry.source == "unmetered"):
                 yield _as_seen(call.request.model, entry)
 
 

@@ -8,11 +8,12 @@ from .._core.budget import NOTHING, Amounts
 from .._core.errors import SpanledgerError
 from .._core.failure import MAX_ATTEMPTS, Effects, adding
 from .._core.ledger import Totals
-from .._core.outcome import COMPLETED, TOOL_ERROR, Ending
+from .._core.outcome import COMPLETED, TOOL_ERROR, UNANSWERED, Ending
 from .._otel import content, names
 from .._otel.attributes import Attributes
 from .._support import LOCK, Completion, contained
 from .budgeted import BudgetedOperation
+from .charge import charge
 from .operation import Position
 from .turn import Receipts, turns_around
 
@@ -77,7 +78,7 @@ class ToolCall(BudgetedOperation):
     origin = ""  # the sort of wrapper that began it
     _began = False
     _entered = False  # by a wrapper below that one
-    _tries = 1
+    _tries, _charged = 1, 0
     _ran_before = False  # in an earlier try
     _error_value: Ending | None = None  # set when the tool's result is an error
 
@@ -168,6 +169,8 @@ class ToolCall(BudgetedOperation):
         return replace(result, failure=failure)
 
     def _conclude(self, ending: Ending) -> Attributes:
+        if self._began and self.tool_name in self.runtime.settings.tool_costs:
+            self._charge_runs(ending)
         if ending is COMPLETED and self.receipts.effects is None:
             return {}
         effects = ending.failure.effects if ending.failure else self.receipts.effects or "none"
@@ -180,3 +183,10 @@ class ToolCall(BudgetedOperation):
             for turn in turns_around(self) if cut or effects != "none" else ():
                 turn.note_effects(effects, self.receipts.ids if cut else ())
         return {}
+
+    def _charge_runs(self, ending: Ending) -> None:
+        """At its end, as only then is it known that its own code ran. Nothing shows that for an unanswered call."""
+        if not (self.inferred and (ending.reason == UNANSWERED.reason or ending.outcome == "cancelled")):
+            while self._charged < self._tries:
+                self._charged += 1
+                charge(self.tool_name, self.runtime.settings.tool_costs[self.tool_name], self.inside())

@@ -18,6 +18,7 @@ from .faults import run_contained
 from .worker import BackgroundWorker
 
 CHECK_EVERY_S = 5
+_MAX_LEFT_BEHIND = 64
 _LOCK_HOLDERS = ("opentelemetry", "spanledger", "logging", "threading", "queue", "concurrent")
 
 periodic_jobs: list[Callable[[], None]] = []
@@ -56,6 +57,11 @@ def when_moved_on(job: Callable[[], None]) -> None:
     """Run `job` when this thread or task next begins or ends some work. It must be harmless to run more than once."""
     moved_on()
     _left_behind.set([job])
+
+
+def also_when_moved_on(job: Callable[[], None]) -> None:
+    """The same, for a caller that may be reading several streams in turn, and so has not moved on from the others."""
+    _left_behind.set([*(_left_behind.get() or ())[-_MAX_LEFT_BEHIND:], job])
 
 
 def moved_on() -> None:

@@ -8,6 +8,7 @@ from decimal import Decimal
 
 _NUMBER = re.compile(r"[+-]?(\d[\d_]*\.?\d*|\.\d+)(e[+-]?\d{1,3})?", re.ASCII | re.IGNORECASE)
 _LARGEST = 10**15
+_MOST_LISTED = 15
 
 
 def quote(value: object) -> str:
@@ -25,7 +26,8 @@ def one_of(value: object, choices: Collection[str], what: str) -> str:
         return word
     guess = nearest(word, choices)
     hint = f"Did you mean {guess!r}? " if guess else ""
-    raise ValueError(f"unknown {what} {quote(value)}. {hint}Use one of: {', '.join(choices)}")
+    listed = ", ".join([*choices][:_MOST_LISTED]) + ", or another in the manual" * (len(choices) > _MOST_LISTED)
+    raise ValueError(f"unknown {what} {quote(value)}. {hint}Use one of: {listed}")
 
 
 def number(value: object, what: str) -> Decimal:

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 from .faults import warn_once
 
+_NEVER_IMPORTED = ("litellm",)  # Importing it uses the network.
+
 
 class Target(NamedTuple):
     """A function or attribute of a library, or a sync function and its async twin."""
@@ -84,5 +86,7 @@ def find_gone(module: str, targets: Mapping[str, Target]) -> dict[str, Target]:
         elif isinstance(node, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
             defined |= {node.name, *(f"{node.name}.{member.name}" for member in node.body if hasattr(member, "name"))}
     unseen = {name: target for name, target in targets.items() if name not in defined and is_expected(target)}
+    if module.partition(".")[0] in _NEVER_IMPORTED:
+        return {} if "*" in defined else unseen
     loaded = importlib.import_module(module) if unseen and spec else None
     return {name: target for name, target in unseen.items() if owner_of(loaded, name) is None}

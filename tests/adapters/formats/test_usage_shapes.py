@@ -8,11 +8,11 @@ import scripted_formats as formats
 from calling import BetaMessages, Responses
 from hypothesis import given
 from hypothesis import strategies as st
-from json_values import JSON, seeded
+from json_values import JSON, places, seeded
 from scripted_provider import Reply
 
 from spanledger._adapters.formats.body import Body
-from spanledger._adapters.stainless.sdks import ANTHROPIC, OPENAI
+from spanledger._adapters.http import routes
 
 USAGE = {"prompt_tokens": 100, "completion_tokens": 20}
 
@@ -79,13 +79,6 @@ def test_a_refusal_that_anthropics_middleware_hides_is_billed(provider, traces):
     traces.check_bill(provider)
 
 
-def places(value):
-    """Each container in a JSON value, with each of its keys."""
-    for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
-        yield value, key
-        yield from places(value[key])
-
-
 @pytest.mark.parametrize("route", formats.FORMATS)
 @seeded
 @given(data=st.data())
@@ -101,7 +94,7 @@ def test_no_body_breaks_a_reader_or_makes_a_negative_count(route, data):
         holder[key] = data.draw(JSON)
     text = "".join(f"data: {json.dumps(event)}\n\n" for event in sent) if stream else json.dumps(sent[0])
 
-    body = Body(OPENAI.routes.get(route) or ANTHROPIC.routes["/v1/messages"], read_all_events=data.draw(st.booleans()))
+    body = Body(routes.of_sdk("POST", f"/v1{route}").wire_format, read_all_events=data.draw(st.booleans()))
     body.add(text.encode()[: data.draw(st.none() | st.integers(0, len(text)))])
     for usage in body.reply().usage:
         assert 0 <= usage.cache_read + usage.cache_write <= usage.input
@@ -113,7 +106,7 @@ def test_events_are_read_however_the_bytes_are_cut(line_end):
     reply = Reply("é " * 20, id="r", model="m", input=90, output=9, call_ids=[])
     events = filter(None, formats.chat_events(reply, {"stream_options": {"include_usage": True}}))
     text = "".join(f": ping\ndata:{json.dumps(event, ensure_ascii=False)}\n\n" for event in events)
-    body = Body(OPENAI.routes["/chat/completions"], read_all_events=False)
+    body = Body(routes.of_sdk("POST", "/chat/completions").wire_format, read_all_events=False)
     for byte in text.replace("\n", line_end).encode():
         body.add(bytes([byte]))
     assert [(usage.input, usage.output) for usage in body.reply().usage] == [(90, 9)]

@@ -1,7 +1,7 @@
 """Anthropic's Messages API."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from ..._core.facts import Answers, Endpoint, Reply, Request, ToolRequest, Usage
 from ..._core.finish_reasons import REFUSAL
@@ -19,8 +19,9 @@ _FREE_TOOLS = ("web_fetch_requests", "tool_search_requests")
 class Messages(WireFormat):
     """The format of `/v1/messages`."""
 
+    provider = "anthropic"
     markers = (b"_tokens", b"content_block_start")
-    prompt_keys = ("messages", "system", "tools")
+    prompt_keys: ClassVar[tuple[str, ...]] = ("messages", "system", "tools")
 
     def __init__(self) -> None:
         super().__init__()

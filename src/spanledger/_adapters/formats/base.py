@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from ..._core.facts import Answers, Endpoint, Prompt, Reply, Request
+from ..._core.facts import NO_ID, Answers, Endpoint, Prompt, Reply, Request
+from ..._core.prompts import text_size
 from . import stated_cost
 from .json_values import Json, as_dict, count, number, text
+from .large_json import BULKY
 
 Options = dict[str, tuple[str, Callable[[object], object]]]
 """For each key of a request's body, the field of `Request` that it fills, and its reader. Later keys win."""
@@ -13,8 +15,18 @@ Options = dict[str, tuple[str, Callable[[object], object]]]
 EARLY_REFUSALS = "refusals_before_output"
 """Anthropic bills some of these and not others. This unit has no rate, and stands for one of which we cannot tell."""
 
-HEADERS = ("x-ms-served-model", *stated_cost.HEADERS)
-"""Those that `read_headers` looks at."""
+BEDROCK_COUNTS = tuple(
+    f"x-amzn-bedrock-{of}-token-count" for of in ("input", "output", "cache-read-input", "cache-write-input")
+)
+HEADERS = ("x-ms-served-model", *stated_cost.HEADERS, *BEDROCK_COUNTS)
+"""Those that any format's `read_headers` looks at."""
+
+MAX_TEXT = 1 << 20
+
+
+def alias(position: int, name: str = "") -> str:
+    """What a tool call with no id is known by: its position in the reply, or among the calls to the same tool."""
+    return f"{NO_ID} {name} {position}"
 
 
 def is_forced(choice: object) -> bool:
@@ -39,10 +51,14 @@ class WireFormat:
     """One API's JSON. The class reads requests, and an instance reads one response."""
 
     operation: ClassVar[str] = "chat"
+    provider: ClassVar[str] = "openai"  # unless the host says otherwise
     needs_usage_option: ClassVar[bool] = False  # whether a stream reports usage only when asked
     has_background: ClassVar[bool] = False
-    markers: ClassVar[tuple[bytes, bytes]] = (b"_tokens", b"tool_call")
-    """An event in the middle of a stream that has neither of these holds only text."""
+    usage_trails: ClassVar[bool] = False  # whether a stream's usage comes after its finish reason, unasked
+    is_json_lines: ClassVar[bool] = False
+    bulky_keys: ClassVar[frozenset[bytes]] = BULKY
+    markers: ClassVar[tuple[bytes, ...]] = ()
+    """An event in the middle of a stream that has none of these holds only text. With none, every event is read."""
 
     prompt_keys: ClassVar[tuple[str, ...]] = ("input",)  # in the order of `Prompt`
     options: ClassVar[Options] = {
@@ -86,8 +102,25 @@ class WireFormat:
     def read_done(self) -> None:
         """The stream's `[DONE]`."""
 
+    def read_end(self) -> None:
+        """The body has come whole, which a format with no last event of its own cannot tell."""
+
     def reply(self) -> Reply:
         return self._reply
+
+    @classmethod
+    def read_headers(cls, reply: Reply, headers: Json, *, streamed: bool) -> None:
+        """Azure's Responses repeat the deployment's name where the model's should be, and name the model here."""
+        reply.model = text(headers.get("x-ms-served-model")) or reply.model
+        if reply.stated_cost is None and not streamed:
+            reply.stated_cost = stated_cost.in_headers(headers)
+
+    def shrink(self) -> None:
+        """In a long stream. Of text beyond what content capture could keep, only the size stays."""
+        reply = self._reply
+        for parts in (reply.text, reply.thinking):
+            whole = "".join(parts)
+            parts[:], reply.dropped_tokens = [whole[:MAX_TEXT]], reply.dropped_tokens + text_size(whole[MAX_TEXT:])
 
     def _read_cost(self, fields: Json) -> None:
         if (cost := stated_cost.in_fields(fields)) is not None:
@@ -101,13 +134,6 @@ class WireFormat:
             self._read_cost(body)
         if "service_tier" in body:
             reply.tier = text(body["service_tier"]) or reply.tier
-
-
-def read_headers(reply: Reply, headers: Json, *, streamed: bool) -> None:
-    """Azure's Responses repeat the deployment's name where the model's should be, and name the model in a header."""
-    reply.model = text(headers.get("x-ms-served-model")) or reply.model
-    if reply.stated_cost is None and not streamed:
-        reply.stated_cost = stated_cost.in_headers(headers)
 
 
 def flag_early_refusal(reply: Reply) -> None:

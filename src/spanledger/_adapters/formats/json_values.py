@@ -1,5 +1,6 @@
 """Reads single values from JSON that any server may have sent, and from objects that the caller owns."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,6 +8,14 @@ Json = Mapping[str, Any]
 
 _MAX_COUNT = 10**12
 _EMPTY: Json = {}
+
+
+def parse(data: bytes | bytearray | str) -> Any:
+    """`None` for a body that was cut short or is not JSON, which is the client's to complain of."""
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError):
+        return None
 
 
 def field(item: object, name: str) -> Any:

@@ -11,7 +11,7 @@ MAX_KEPT = 1 << 24
 _STRING = rb'"(?:[^"\\]++|\\.)*+"'
 _NEXT_STRING = re.compile(rb'[^"]*+(%s)(\s*:\s*(?=["\[{]))?' % _STRING, re.DOTALL)
 _TO_BRACKET = re.compile(rb'(?:[^"\[\]{}]++|%s)*+' % _STRING, re.DOTALL)
-_BULKY = {b'"embedding"', b'"logprobs"', b'"prompt_logprobs"', b'"data"', b'"result"', b'"url"'}
+BULKY = frozenset((b'"embedding"', b'"logprobs"', b'"prompt_logprobs"', b'"data"', b'"result"', b'"url"'))
 
 
 class TooLarge(ValueError):
@@ -21,7 +21,8 @@ class TooLarge(ValueError):
 class JsonPruner:
     """A JSON text that is fed in pieces, and kept without its bulky values."""
 
-    def __init__(self) -> None:
+    def __init__(self, bulky_keys: frozenset[bytes] = BULKY) -> None:
+        self._bulky_keys = bulky_keys
         self._kept = bytearray()
         self._rest = b""  # a string that has not ended yet
         self._skipping = False  # the value of a bulky key
@@ -53,7 +54,7 @@ class JsonPruner:
             self._kept += data[at : found.start(1)] + b'""'
             return found.end(1)
         self._kept += found[0]
-        if found[2] and found[1] in _BULKY:
+        if found[2] and found[1] in self._bulky_keys:
             self._kept += b"null"
             self._skipping = True
         return found.end()

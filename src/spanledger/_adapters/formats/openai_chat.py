@@ -20,6 +20,7 @@ class Chat(WireFormat):
     """The format of `/chat/completions`."""
 
     needs_usage_option = True
+    markers = (b"_tokens", b"tool_call")
     prompt_keys: ClassVar[tuple[str, ...]] = ("messages", "system", "tools")
     options = WireFormat.options | {"max_completion_tokens": ("max_output", _positive), "n": ("choices", _positive)}
 

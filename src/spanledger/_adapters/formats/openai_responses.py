@@ -1,16 +1,17 @@
 """The Responses API."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from ..._core.facts import CONVERSATION, Answers, Endpoint, Request, ToolRequest, Usage
 from ..._core.finish_reasons import AWAITS_APPROVAL, REFUSAL, UNFINISHED
 from .base import ChunkKind, WireFormat
 from .json_values import Json, as_dict, as_dicts, count, field, items, text
+from .openai_media import image_usage, svg_usage
 from .openai_usage import PREVIEW_SEARCHES, read_usage
 
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
-_FEE_KEYS = ("type", "action", "status", "call_id")
+_FEE_KEYS = ("type", "action", "status", "call_id", "svg_usage")
 # The units of the tools that the server runs. Any other is billed under its own name, for which there is no rate.
 _TOOL_UNITS = {
     "file_search_call": "storage_searches",
@@ -26,7 +27,7 @@ class Responses(WireFormat):
 
     has_background = True
     markers = (b"_tokens", b"output_item.done")
-    prompt_keys = ("input", "instructions", "tools")
+    prompt_keys: ClassVar[tuple[str, ...]] = ("input", "instructions", "tools")
     options = WireFormat.options | {"max_output_tokens": ("max_output", count)}
 
     def __init__(self) -> None:
@@ -61,6 +62,7 @@ class Responses(WireFormat):
         self._read_identity(body)
         running = status in ("queued", "in_progress")
         reply.queued = running and body.get("background") is not False
+        reply.retrievable |= reply.queued or body.get("background") is True
         if running:
             return
         reply.complete = True
@@ -76,7 +78,7 @@ class Responses(WireFormat):
             self._reply.hint(UNFINISHED)  # whatever its reason says
         read_usage(reply, as_dict(body.get("usage")))
         if reply.usage:
-            _add_tool_fees(reply.usage[0], body, output or self._items)
+            reply.usage = [*_add_tool_fees(reply.usage[0], body, output or self._items), reply.usage[0]]
 
     def read_event(self, event: Json) -> None:
         kind = text(event.get("type")) or ""
@@ -119,22 +121,33 @@ class Responses(WireFormat):
                 self._reply.tool_requests.append(ToolRequest(call_id, name, item.get("arguments") or item.get("input")))
 
 
-def _add_tool_fees(usage: Usage, body: Json, output: Sequence[Json]) -> None:
+def _add_tool_fees(usage: Usage, body: Json, output: Sequence[Json]) -> list[Usage]:
+    """Returns the usage of the other models that its tools ran."""
     answered = [item.get("call_id") for item in output if _is_answer(item)]
-    searches = 0
+    stated, searches = as_dict(body.get("tool_usage")), 0
+    drawn = _image_model_usage(as_dict(stated.get("image_gen")), body)
+    free = (*_FREE_TOOLS, "image_generation_call") if drawn else _FREE_TOOLS
     for item in output:
         kind, for_the_app = text(item.get("type")) or "", item.get("call_id") not in (None, *answered)
         if kind == "web_search_call":  # Opening a page, or looking in one, has no fee.
             searches += as_dict(item.get("action")).get("type", "search") == "search"
-        elif kind.endswith("_call") and not for_the_app and kind not in _FREE_TOOLS:
+        elif kind.endswith("_call") and not for_the_app and kind not in free:
             usage.add_unit(_TOOL_UNITS.get(kind) or f"{kind[:40]}s")
-    stated = as_dict(body.get("tool_usage"))
     counted = count(as_dict(stated.get("web_search")).get("num_requests"))
     usage.web_searches = usage.web_searches or (searches if counted is None else counted)
-    usage.add_unit("image_generation_tokens", count(as_dict(stated.get("image_gen")).get("total_tokens")) or 0)
+    if not drawn:
+        usage.add_unit("image_generation_tokens", count(as_dict(stated.get("image_gen")).get("total_tokens")) or 0)
     preview = any(str(tool.get("type")).startswith("web_search_preview") for tool in as_dicts(body.get("tools")))
     if preview and str(body.get("model")).startswith("gpt-4"):
         usage.add_unit(PREVIEW_SEARCHES, usage.web_searches)
+    return [*drawn, *(part for item in output for part in svg_usage(item))]
+
+
+def _image_model_usage(counts: Json, body: Json) -> list[Usage]:
+    """Its tokens can be priced only if the response names the tool's model."""
+    tools = [tool for tool in as_dicts(body.get("tools")) if tool.get("type") == "image_generation"]
+    model = text(tools[0].get("model")) if len(tools) == 1 else None
+    return image_usage(counts, model) if model and count(counts.get("total_tokens")) else []
 
 
 def _is_answer(item: object) -> bool:

@@ -65,8 +65,8 @@ def _with_details(input_tokens: int, output_tokens: int, usage: Json) -> Usage:
     )
 
 
-def _units(input_tokens: int, output_tokens: int, of_input: Json, of_output: Json, usage: Json) -> dict[str, int]:
-    units = {
+def _units(input_tokens: int, output_tokens: int, of_input: Json, of_output: Json, usage: Json) -> dict[str, float]:
+    units: dict[str, float] = {
         "input_image_tokens": min(_first(of_input, "image_tokens"), input_tokens),
         "input_video_tokens": min(_first(of_input, "video_tokens"), input_tokens),
         "output_image_tokens": min(_first(of_output, "image_tokens"), output_tokens),

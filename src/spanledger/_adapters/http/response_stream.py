@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,8 +12,9 @@ import wrapt
 
 from ..._runtime.recorder import CallHandle
 from ..formats.base import HEADERS, WireFormat
-from ..formats.body import Body, cut_at_event, data_of, parse, split_events
-from .stream_state import Finish, StreamState
+from ..formats.body import Body
+from ..formats.framing import SSE
+from .stream_state import Finish, Incoming, StreamState, follow
 
 streams: WeakKeyDictionary[Any, StreamState] = WeakKeyDictionary()
 """By HTTP response. A state never refers to its response, so dropping that is noticed."""
@@ -25,23 +27,25 @@ _EVENT_END = re.compile(rb"(?<=\n\n)|(?<=\r\n\r\n)")
 def whole_body(wire_format: type[WireFormat], response: Any) -> Body:
     body = Body(wire_format, _headers_of(response))
     body.add(response.content)
+    body.ended()
     return body
 
 
-def follow(call: CallHandle, wire_format: type[WireFormat], response: Any, finish: Finish) -> StreamState:
-    """For a response that the app reads as a stream, or has yet to read."""
-    unread, encoding = not response.is_closed, response.headers.get("content-encoding", "identity")
-    decode = _decoder(type(response), encoding) if unread and encoding != "identity" else None
-    read_all_events = call.wants_content or call.request.choices > 1
-    body = Body(wire_format, _headers_of(response), read_all_events=read_all_events, decode=decode)
-    binary = "eventstream" in response.headers.get("content-type", "")
-    state = StreamState(call, body, finish, unread=unread, binary=binary)
-    if unread:
-        response.stream = ResponseStream(response.stream, state, encoded=decode is not None)
-    else:
-        body.add(response.content)
-    streams[response] = state
+def incoming_of(response: Any) -> Incoming:
+    content = response.content if response.is_closed else None
+    return Incoming(response.status_code, response.headers, content, partial(_tap, response))
+
+
+def follow_parsed(call: CallHandle, wire_format: type[WireFormat], response: Any, finish: Finish) -> StreamState:
+    """For a client whose parsed stream we wrap too, and which finds the state in `streams`."""
+    state = streams[response] = follow(call, wire_format, incoming_of(response), finish)
     return state
+
+
+def _tap(response: Any, state: StreamState) -> None:
+    if encoded := (encoding := response.headers.get("content-encoding", "identity")) != "identity":
+        state.body.is_compressed(_decoder(type(response), encoding))
+    response.stream = ResponseStream(response.stream, state, encoded=encoded)
 
 
 class _UsageFilter:
@@ -51,14 +55,14 @@ class _UsageFilter:
         self.rest = b""
 
     def __call__(self, chunk: bytes) -> bytes:
-        whole, self.rest = cut_at_event(self.rest + chunk)
+        whole, self.rest = SSE.cut(self.rest + chunk)
         if b"_tokens" not in whole:
             return whole
         return b"".join(event for event in _EVENT_END.split(whole) if not self._is_usage(event))
 
     @staticmethod
     def _is_usage(event: bytes) -> bool:
-        payload = parse(data_of(split_events(event)[0]))
+        payload = SSE.read(SSE.split(event)[0])
         return bool(payload.get("usage")) and not payload.get("choices")
 
 

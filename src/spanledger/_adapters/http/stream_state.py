@@ -1,17 +1,18 @@
 """Ends a streamed call once, however its stream ends.
 
-The app keeps the client's own objects. We stand in two places: on the response's bytes, which give the facts however
-they are read, and on a parsed stream's iterator, which knows how the reading ended.
+The app keeps the client's own objects. We stand on the response's bytes, which give the facts however they are read.
+For the clients that we wrap, we also stand on a parsed stream's iterator, which knows how the reading ended.
 """
 
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..._core.outcome import ABANDONED, Ending
 from ..._runtime.recorder import CallHandle
 from ..._support import contained, deferred
+from ..formats.base import HEADERS, WireFormat
 from ..formats.body import Body
 
 Finish = Callable[[Body, BaseException | None, Ending | None], None]
@@ -27,10 +28,12 @@ class StreamState:
     delivered = False  # whether the app has been given the item that finishes the answer
     usage_follows = hides_usage = False  # whether the request asked for a last chunk of usage, and whether we did
     items: weakref.ref[Any] | None = None  # the generator that hands on a parsed stream's items
+    bytes_only = False  # whether a library that we do not know parses it
+    _watched = False
 
-    def __init__(self, call: CallHandle, body: Body, finish: Finish, *, unread: bool, binary: bool) -> None:
-        """`binary` is for Bedrock's frames, which are read from the parsed items and not from the bytes."""
-        self.call, self.body, self.finish, self.unread, self.binary = call, body, finish, unread, binary
+    def __init__(self, call: CallHandle | None, body: Body, finish: Finish, *, unread: bool) -> None:
+        """A poll has no call."""
+        self.call, self.body, self.finish, self.unread = call, body, finish, unread
 
     @property
     def reading(self) -> bool:
@@ -39,13 +42,29 @@ class StreamState:
 
     def first_bytes(self) -> Callable[[bytes], object]:
         """Returns what each chunk is to be given to."""
-        self.call.first_chunk()
-        return len if self.binary else self.body.add
+        if self.call:
+            self.call.first_chunk()
+        return self._add_and_watch if self.bytes_only else self.body.add
+
+    def add(self, chunk: bytes) -> None:
+        if chunk and not self.ended:
+            self.first_bytes()(chunk)
+
+    def watch(self) -> None:
+        """Where we see only bytes, the call ends when the app begins other work and they hold all of the reply."""
+        self._watched = True
+        deferred.also_when_moved_on(partial(_end_if_whole, weakref.ref(self)))
+
+    def end_if_whole(self) -> None:
+        self._watched = False
+        if not self.ended and (reply := self.body.reply()).complete and (reply.final_usage or not self.usage_follows):
+            self.end()
 
     def answer_delivered(self) -> None:
         """Many apps stop reading here, and keep the stream. So the call ends when they begin other work."""
         self.delivered = True
-        self.call.answer_delivered()
+        if self.call:
+            self.call.answer_delivered()
         deferred.when_moved_on(partial(_end_if_alive, weakref.ref(self)))
 
     def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
@@ -61,7 +80,8 @@ class StreamState:
                 with _ENDING:
                     self.finish(self.body, error, ending)
                     return
-                self.call.end_regardless(error, ending)  # A fault must not leave the call open.
+                if self.call:
+                    self.call.end_regardless(error, ending)  # A fault must not leave the call open.
             except BaseException as interrupt:
                 self.finish(self.body, error or interrupt, ending)  # Its reservation must still be settled.
                 raise
@@ -76,8 +96,18 @@ class StreamState:
             return
         if isinstance(error, GeneratorExit):
             self._stopped()
-        else:
+        elif error is not None:
             self.end(error)
+        elif not self.ended:
+            self.body.ended()
+            self.end()
+            if self.bytes_only and self.call:
+                self.call.raise_after_call(None)
+
+    def _add_and_watch(self, chunk: bytes) -> None:
+        self.body.add(chunk)
+        if not self._watched:
+            self.watch()
 
     def _stopped(self) -> None:
         """For an app that reads bytes, only they can tell whether it had all of the reply."""
@@ -85,6 +115,35 @@ class StreamState:
         with _READING:
             whole = not self.parsed and self.body.reply().complete
         self.end(None, None if whole else ABANDONED)
+
+
+class Incoming(NamedTuple):
+    """A response, in no transport's terms."""
+
+    status: int
+    headers: Any  # with a `get` that takes a name in lower case
+    content: bytes | None = None  # if all of it has come
+    tap: Callable[[StreamState], None] = lambda state: None  # Otherwise this has its bytes given to the state.
+
+
+def follow(call: CallHandle | None, wire_format: type[WireFormat], incoming: Incoming, finish: Finish) -> StreamState:
+    """For a response that the app reads as a stream, or has yet to read."""
+    headers = {name: value for name in HEADERS if (value := incoming.headers.get(name))}
+    read_all_events = call is None or call.wants_content or call.request.choices > 1
+    body = Body(wire_format, headers, read_all_events=read_all_events)
+    state = StreamState(call, body, finish, unread=incoming.content is None)
+    if incoming.content is None:
+        deferred.start()
+        incoming.tap(state)
+    else:
+        body.add(incoming.content)
+        body.ended()
+    return state
+
+
+def _end_if_whole(reference: weakref.ref[StreamState]) -> None:
+    if stream := reference():
+        stream.end_if_whole()
 
 
 def _end_if_alive(reference: weakref.ref[StreamState]) -> None:

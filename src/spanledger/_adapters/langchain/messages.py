@@ -1,13 +1,13 @@
 """Reads LangChain's messages."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..._core.facts import Answers, Reply, ToolRequest, Usage
 from ..._core.finish_reasons import PAUSED, REFUSAL
 from ..formats import stated_cost
-from ..formats.base import flag_early_refusal, read_headers
+from ..formats.base import WireFormat, flag_early_refusal
+from ..formats.gemini_usage import billed_searches
 from ..formats.json_values import Json, as_dict, as_dicts, count, field, items, text
 from ..formats.openai_usage import read_usage
 
@@ -92,7 +92,7 @@ def read_metadata(reply: Reply, *infos: object) -> None:
             if (cost := stated_cost.in_fields(fields)) is not None:
                 reply.stated_cost = cost
         if headers := as_dict(info.get("headers")):
-            read_headers(reply, headers, streamed=False)
+            WireFormat.read_headers(reply, headers, streamed=False)
 
 
 def read_ending(reply: Reply, info: Json) -> list[str]:
@@ -121,8 +121,8 @@ def units_in(message: object) -> dict[str, int]:
 
 def add_units(reply: Reply, units: Mapping[str, int]) -> None:
     usage = reply.usage[0]
-    if searches := units.get("searches"):  # Before Gemini 3, a prompt pays once, however many searches it makes.
-        usage.web_searches = 1 if re.search(r"gemini-[12]\.", reply.model or "") else searches
+    if searches := units.get("searches"):
+        usage.web_searches = billed_searches(searches, reply.model)
     if not (usage.output_audio or "output_image_tokens" in (usage.units or ())):
         usage.add_unit("generated_media", units.get("media", 0))  # Its tokens cost more, but are not told apart.
     flag_early_refusal(reply)

@@ -22,6 +22,7 @@ class ModelHandle(CallHandle):
         self.streams = request.stream
         self._units: Counter[str] = Counter()
         self._requests: dict[object, ToolRequest] = {}
+        self._asked: list[ToolRequest] = []  # the same in order, with those whose slot was taken again
 
     def admit(self) -> None:
         if self.owner and self.cache is None:
@@ -60,10 +61,11 @@ class ModelHandle(CallHandle):
         if not self.joined:
             messages.read_message(self._seen(), chunk)
             self._units.update(messages.units_in(chunk))
-            for part in as_dicts(getattr(chunk, "tool_call_chunks", None) or getattr(chunk, "tool_calls", None)):
-                self._add_request(part)
             # Some providers send usage after this chunk, so the call stays open for an app that reads on.
             self._seen().complete |= getattr(chunk, "chunk_position", None) == "last"
+        if not self.joined or self.by_transport:
+            for part in as_dicts(getattr(chunk, "tool_call_chunks", None) or getattr(chunk, "tool_calls", None)):
+                self._add_request(part)
         return False
 
     def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
@@ -94,7 +96,11 @@ class ModelHandle(CallHandle):
         request = self._requests.get(slot)
         if request is None or call_id not in (None, request.id):
             request = self._requests[slot] = ToolRequest(call_id, text(part.get("name")) or "")
-            self._seen().tool_requests.append(request)
+            if self.joined:  # Where the wire has no ids, LangChain has made them up.
+                self._asked.append(request)
+                self.tools_requested(self._asked)
+            else:
+                self._seen().tool_requests.append(request)
         given = part.get("args") or ""
         request.arguments = f"{request.arguments}{given}" if isinstance(given, str) else given
 
@@ -108,14 +114,15 @@ class EventsHandle(ModelHandle):
     """The v3 event stream, whose consumer stops at `message-finish` without exhausting it."""
 
     def yielded(self, event: Any) -> bool:
-        kind = event.get("event")
+        kind, block = event.get("event"), as_dict(event.get("content"))
+        asks = kind == "content-block-finish" and block.get("type") in ("tool_call", "invalid_tool_call")
+        if asks and (not self.joined or self.by_transport):
+            self._add_request({**block, "index": None})
         if not self.joined:
-            reply, block = self._seen(), as_dict(event.get("content"))
+            reply = self._seen()
             messages.read_block(reply, event.get("delta"))
             messages.read_metadata(reply, event.get("metadata"))
-            if kind == "content-block-finish" and block.get("type") in ("tool_call", "invalid_tool_call"):
-                self._add_request({**block, "index": None})
-            elif kind == "message-finish":
+            if kind == "message-finish":
                 messages.read_metadata(reply, event)
                 messages.add_usage(reply, as_dict(event.get("usage")))
         return bool(kind == "message-finish")

@@ -4,11 +4,8 @@ import weakref
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
-from ..._support import contained
 from ..formats.base import ChunkKind
 from ..http.stream_state import StreamState
-
-_READING = contained("read usage")
 
 
 def wrap_chunks(stream: StreamState, items: Any) -> Any:
@@ -23,12 +20,12 @@ class _Chunks:
 
     def __init__(self, stream: StreamState) -> None:
         self._stream, self._kind_of = stream, stream.body.wire_format.chunk_kind
-        self._plain = None if stream.binary else ChunkKind.BODY  # the kind that needs no look
-        self._choices_left = stream.call.request.choices
+        assert stream.call is not None
+        self._call, self._choices_left = stream.call, stream.call.request.choices
         self._held: list[Any] = []
 
     def relay(self, items: Iterator[Any]) -> Iterator[Any]:
-        stream, kind_of, held, plain = self._stream, self._kind_of, self._held, self._plain
+        stream, kind_of, held, plain = self._stream, self._kind_of, self._held, ChunkKind.BODY
         stream.parsed = True
         try:
             for item in items:
@@ -43,10 +40,10 @@ class _Chunks:
             raise
         stream.end()
         yield from held
-        stream.call.raise_after_call(None)
+        self._call.raise_after_call(None)
 
     async def relay_async(self, items: AsyncIterator[Any]) -> AsyncIterator[Any]:
-        stream, kind_of, held, plain = self._stream, self._kind_of, self._held, self._plain
+        stream, kind_of, held, plain = self._stream, self._kind_of, self._held, ChunkKind.BODY
         stream.parsed = True
         try:
             async for item in items:
@@ -63,7 +60,7 @@ class _Chunks:
         stream.end()
         for passed in held:
             yield passed
-        stream.call.raise_after_call(None)
+        self._call.raise_after_call(None)
 
     def _pass(self, item: Any) -> list[Any]:
         """The items to hand on now.
@@ -72,9 +69,6 @@ class _Chunks:
         until the usage behind it has been read, if any is due.
         """
         stream, kind, held = self._stream, self._kind_of(item), self._held
-        if stream.binary:
-            with _READING:
-                stream.body.add_event(item.to_dict())
         finishes = kind in (ChunkKind.FINISH, ChunkKind.FINISH_WITH_USAGE)
         self._choices_left -= finishes
         if kind == ChunkKind.TRAILER and held:

@@ -1,4 +1,4 @@
-"""All that we use of the two clients beyond their public API.
+"""All that we use of the clients beyond their public API.
 
 Every resource, helper and raw or cloud variant passes through these methods, also on a client that was made before
 patching, and they see a response before parsing can fail.
@@ -17,7 +17,7 @@ ATTEMPT = _MIDDLEWARE._replace(names="SyncAPIClient._attempt_request AsyncAPICli
 
 
 class Targets:
-    """The methods that both clients have."""
+    """The methods that all the clients have."""
 
     def __init__(self, package: str) -> None:
         base, both, retries = f"{package}._base_client", "SyncAPIClient.{0} AsyncAPIClient.{0}", "retries are not shown"

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 from ..._core.outcome import Ending
 from ..formats.body import Body
-from ..http.response_stream import follow, streams
+from ..http.response_stream import follow_parsed, streams
 from ..http.stream_state import StreamState
 from .request import SdkRequest, body_of, current
 
@@ -54,7 +54,7 @@ class MiddlewareRequest(SdkRequest):
         fields = getattr(value, "__dict__", {}) if self.request.stream else {}
         response = fields.get("http_response") or fields.get("response")
         if response is not None and response not in streams and not response.is_closed:
-            self._joined_stream = follow(self, self.wire_format, response, self._joined_ended)
+            self._joined_stream = follow_parsed(self, self.wire_format, response, self._joined_ended)
 
     def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
         if self._joined_stream and error is None:

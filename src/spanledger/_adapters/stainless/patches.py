@@ -1,24 +1,26 @@
 """The wrappers on a Stainless client's base classes."""
 
-import re
 import sys
 from functools import partial
 from typing import Any
+from urllib.parse import urlsplit
 
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from ..._patching import Arguments, Keywords, Table, calls
-from ..._runtime.recorder import CallHandle, enabled
+from ..._runtime.recorder import enabled, gateways
 from ..._support import contained
-from ..formats.base import WireFormat
-from ..http.response_stream import streams
+from ..formats.unmetered import Unmetered
+from ..http import routes
+from ..http.calls import already_metered, metered, metered_async
+from ..http.polls import Poll
+from ..http.response_stream import incoming_of, streams
 from . import internals
 from .chunks import wrap_chunks
 from .middleware import MiddlewareRequest
-from .request import SdkRequest, current, receive_poll
+from .request import SdkRequest, current
 from .sdks import Sdk
 
-_POLL = re.compile(r"/responses/([^/?]+)(/cancel)?($|\?)")
 _OBSERVING, _ATTEMPTING = contained("observe a response", decides=True), contained("record an attempt")
 _PREPARING, _SPLITTING = contained("prepare a request"), contained("begin a span", decides=True)
 _TRACE_CONTEXT = TraceContextTextMapPropagator()
@@ -45,42 +47,43 @@ class _ClientPatches:
         self._traced, self._traced_async = calls(self._begin)
 
     def request(self, wrapped: Any, client: Any, args: Arguments, kwargs: Keywords) -> Any:
-        token = current.set(None)
+        token, flag = current.set(None), already_metered.set(True)
         try:
             return self._traced(partial(_send, wrapped) if kwargs.get("stream") else wrapped, client, args, kwargs)
         finally:
             current.reset(token)
+            already_metered.reset(flag)
 
     async def request_async(self, wrapped: Any, client: Any, args: Arguments, kwargs: Keywords) -> Any:
         send, outer = partial(_send_async, wrapped) if kwargs.get("stream") else wrapped, current.get()
         current.set(None)
         try:
-            return await self._traced_async(send, client, args, kwargs)
+            return await metered_async(self._traced_async, send, client, args, kwargs)
         finally:
             current.set(outer)  # Not `reset`, which fails when a pending task is destroyed.
 
     def attempt(self, wrapped: Any, client: Any, args: Arguments, kwargs: Keywords) -> Any:
         """The last place at which a request that middleware makes can be refused."""
-        request, to_admit = self._request_for(args, kwargs)
+        request, to_admit = self._request_for(client, args, kwargs)
         if request is None:
-            return wrapped(*args, **kwargs)
+            return metered(wrapped, *args, **kwargs)
         if to_admit:
             request.admit()
         token = current.set(request)
         try:
-            return wrapped(*args, **kwargs)
+            return metered(wrapped, *args, **kwargs)
         finally:
             current.reset(token)
 
     async def attempt_async(self, wrapped: Any, client: Any, args: Arguments, kwargs: Keywords) -> Any:
-        (request, to_admit), outer = self._request_for(args, kwargs), current.get()
+        (request, to_admit), outer = self._request_for(client, args, kwargs), current.get()
         if request is None:
-            return await wrapped(*args, **kwargs)
+            return await metered_async(wrapped, *args, **kwargs)
         if to_admit:
             await request.admit_async()
         current.set(request)
         try:
-            return await wrapped(*args, **kwargs)
+            return await metered_async(wrapped, *args, **kwargs)
         finally:
             current.set(outer)
 
@@ -89,45 +92,51 @@ class _ClientPatches:
             self._observe(client, kwargs["options"], kwargs["response"], kwargs["stream"])
         return wrapped(*args, **kwargs)
 
-    def _route(self, options: Any) -> type[WireFormat] | None:
-        return self._sdk.routes.get(options.url.partition("?")[0]) if options.method.lower() == "post" else None
+    def _route(self, client: Any, options: Any) -> routes.Route | None:
+        """Of a request that can be billed."""
+        route = routes.of_sdk(options.method, options.url)
+        if route and route.wire_format is Unmetered and gateways():
+            base = urlsplit(self._sdk.endpoint(client).url or "")
+            path = f"{base.path.rstrip('/')}/{options.url.partition('?')[0].lstrip('/')}"
+            return routes.of_sdk_gateway(route, base.hostname or "", path)
+        return route if route and route.poll_id is None else None
 
-    def _request_for(self, args: Arguments, kwargs: Keywords) -> tuple[SdkRequest | None, bool]:
+    def _request_for(self, client: Any, args: Arguments, kwargs: Keywords) -> tuple[SdkRequest | None, bool]:
         """The logical request that an HTTP one belongs to, and whether the budgets have yet to admit that."""
         with _SPLITTING:
             options = args[0] if args else kwargs["options"]
-            if self._route(options) and (request := MiddlewareRequest.of(options)):
+            if self._route(client, options) and (request := MiddlewareRequest.of(options)):
                 return request, request.go_on(options)
         return None, False
 
     def _begin(self, client: Any, args: Arguments, kwargs: Keywords) -> SdkRequest | None:
         options, stream = args[1] if len(args) > 1 else kwargs["options"], bool(kwargs.get("stream"))
-        if (wire_format := self._route(options)) is None:
+        if (route := self._route(client, options)) is None:
             return None
         kind = MiddlewareRequest if self._sdk.has_middleware and internals.has_middleware(client) else SdkRequest
-        request = kind(self._sdk, wire_format, client, options, stream)
+        request = kind(self._sdk, route, client, options, stream)
         current.set(request)
         if stream or self._sdk.prepare:
             with _PREPARING:
                 request.propagates = bool(self._sdk.prepare and self._sdk.prepare(client, options))
-                if stream and request.wire_format.needs_usage_option:
+                if stream and request.wire_format.needs_usage_option and self._sdk.asks_for_usage:
                     request.ask_for_usage(options)
         return request
 
     def _observe(self, client: Any, options: Any, response: Any, stream: bool) -> None:
         request = current.get() or (MiddlewareRequest.of(options) if self._sdk.has_middleware else None)
-        if isinstance(request, MiddlewareRequest) and not (self._route(options) and request.open):
+        if isinstance(request, MiddlewareRequest) and not (self._route(client, options) and request.open):
             request = None
         if not 200 <= response.status_code < 300:
             if request and not request.billed:
                 request.saw(response)
         elif request and not request.billed:
             request.receive(response, stream)
-        elif (poll := _POLL.match(options.url)) and (call := CallHandle.in_background(poll[1])):
-            receive_poll(call, self._sdk.routes["/responses"], response, stream)
-        elif enabled() and (wire_format := self._route(options)):
+        elif enabled() and (route := routes.of_sdk(options.method, options.url)) and route.poll_id:
+            Poll(route, self._sdk.endpoint(client)).receive(incoming_of(response))
+        elif enabled() and (route := self._route(client, options)):
             # No budget was asked about this one, as when middleware sends two requests at once.
-            extra = SdkRequest(self._sdk, wire_format, client, options, stream)
+            extra = SdkRequest(self._sdk, route, client, options, stream)
             extra.went_unasked()
             extra.attempt_started()
             extra.receive(response, stream)

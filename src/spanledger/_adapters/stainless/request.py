@@ -1,19 +1,16 @@
-"""The requests of a client, and the polls for its background responses."""
+"""The requests of a client."""
 
 from collections.abc import Mapping
 from contextvars import ContextVar
-from functools import partial
 from typing import Any
 
-from ..._core.outcome import ABANDONED, Ending
-from ..._runtime.recorder import CallHandle
-from ..._support import contained, deferred
-from ..formats.base import WireFormat
-from ..formats.body import Body
+from ..._core.facts import OTHER
+from ..._core.outcome import Ending
+from ..._support import contained
 from ..formats.json_values import Json
-from ..http import retry_hints
-from ..http.response_stream import follow, whole_body
-from ..http.stream_state import StreamState
+from ..http.calls import HttpCall
+from ..http.response_stream import follow_parsed, whole_body
+from ..http.routes import Route
 from .sdks import Sdk
 
 MAX_SERVERS = 256
@@ -28,19 +25,18 @@ def body_of(options: Any) -> Json:
     return {**body, **options.extra_json} if options.extra_json else body
 
 
-class SdkRequest(CallHandle):
+class SdkRequest(HttpCall):
     """One logical request of a client: its HTTP tries, and the response that was billed."""
 
     propagates = False  # whether the trace context is sent with it
-    billed = False
-    _may_be_queued: Body | None = None  # a billed response that may turn out to be a background one
     _usage_follows = _resent = False
-    _stream: StreamState | None = None
     _original_options: tuple[Any, Any, Any] | None = None  # with the body that the app gave, once we have added to it
 
-    def __init__(self, sdk: Sdk, wire_format: type[WireFormat], client: Any, options: Any, stream: bool) -> None:
-        self.sdk, self.wire_format = sdk, wire_format
-        super().__init__(wire_format.request(body_of(options), sdk.endpoint(client), stream), framework=False)
+    def __init__(self, sdk: Sdk, route: Route, client: Any, options: Any, stream: bool) -> None:
+        self.sdk, self.wire_format = sdk, route.wire_format
+        request = route.wire_format.request(body_of(options), sdk.endpoint(client), stream)
+        request.route = route.template
+        super().__init__(request, framework=False)
 
     def ask_for_usage(self, options: Any) -> None:
         given = body_of(options).get("stream_options") or {}
@@ -74,10 +70,7 @@ class SdkRequest(CallHandle):
         self.attempt_started(prompt)
 
     def saw(self, response: Any) -> None:
-        headers, wait, again = response.headers, None, None
-        if response.status_code >= 300:
-            wait, again = retry_hints.wait_s(headers), retry_hints.should_retry(headers)
-        self.attempt_answered(response.status_code, headers.get(self.sdk.request_id_header), wait, again)
+        self._answered(response.status_code, response.headers, response.headers.get(self.sdk.request_id_header))
 
     def retrying(self, error: BaseException | None) -> None:
         if not self.billed:
@@ -90,15 +83,14 @@ class SdkRequest(CallHandle):
         self.saw(response)
         if self._resent and len(refuses_usage_option) < MAX_SERVERS:
             refuses_usage_option.add((self.request.endpoint.url, self.request.model))
-        if response.is_closed and not stream:
-            body = whole_body(self.wire_format, response)
+        if self.request.operation == OTHER:
+            self._responded_unread(response.headers)
+        elif response.is_closed and not stream:
+            self._responded_with(whole_body(self.wire_format, response))
         else:
-            deferred.start()
-            state = self._stream = follow(self, self.wire_format, response, self._stream_ended)
+            state = self._stream = follow_parsed(self, self.wire_format, response, self._stream_ended)
             state.usage_follows, state.hides_usage = self._usage_follows, self._original_options is not None
-            body = state.body
-        self._may_be_queued = body if self.wire_format.has_background else None
-        self.responded(body.reply, streaming=self._stream is not None)
+            self._responded_with(state.body)
 
     def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
         """The client's `request` has returned or raised."""
@@ -110,36 +102,7 @@ class SdkRequest(CallHandle):
         elif error or not (stream.unread or stream.items):
             stream.end(error)
 
-    def _stream_ended(self, body: Body, error: BaseException | None, ending: Ending | None) -> None:
-        self._end_or_queue(error, ending)
-
     def _saw_error(self, error: BaseException | None) -> None:
         response = getattr(error, "response", None)
         if self.status is None and isinstance(getattr(response, "status_code", None), int):
             self.saw(response)
-
-    def _end_or_queue(self, error: BaseException | None, ending: Ending | None) -> None:
-        """A background response runs on, whatever became of the connection."""
-        if self.owner and (body := self._may_be_queued) and self.open:
-            with contained("read usage"):
-                if (reply := body.reply()).queued and reply.id:
-                    self.responded(body.reply)
-                    self.runs_in_background(reply.id)
-                    return
-        super().end(error, ending)
-
-
-def receive_poll(call: CallHandle, wire_format: type[WireFormat], response: Any, stream: bool) -> None:
-    if response.is_closed and not stream:
-        _poll_ended(call, whole_body(wire_format, response), None, None)
-    elif not (state := follow(call, wire_format, response, partial(_poll_ended, call))).unread:
-        state.end()
-
-
-def _poll_ended(call: CallHandle, body: Body, error: BaseException | None, ending: Ending | None) -> None:
-    reply = body.reply()
-    if reply.complete:
-        call.responded(body.reply)
-        call.end()
-    elif reply.id and ending is not ABANDONED:
-        call.runs_in_background(reply.id)

@@ -1,6 +1,6 @@
-"""The OpenAI and Anthropic clients, and what differs between them."""
+"""The clients of OpenAI, Anthropic and Groq, which Stainless generates, and what differs between them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,10 +9,6 @@ from weakref import WeakKeyDictionary
 
 from ..._core.facts import Endpoint
 from ..._core.providers import AZURE, BEDROCK, VERTEX, provider_at
-from ..formats.anthropic_messages import Messages
-from ..formats.base import WireFormat
-from ..formats.openai_chat import Chat, Completions, Embeddings
-from ..formats.openai_responses import Responses
 from . import internals
 
 # By a word in the name of one of the client's classes.
@@ -26,12 +22,12 @@ class Sdk:
     """One client library."""
 
     package: str
-    routes: Mapping[str, type[WireFormat]]
     endpoint: Callable[[Any], Endpoint]
     request_id_header: str
     prepare: Callable[[Any, Any], bool] | None = None
     """Adjusts the options of a traced request. True if the trace context is to be sent with it."""
     has_middleware: bool = False
+    asks_for_usage: bool = True  # on a chat stream
 
 
 def _endpoint(default: str, client: Any) -> Endpoint:
@@ -52,22 +48,17 @@ def _endpoint_at(default: str, client_type: type, base_url: str) -> Endpoint:
 
 OPENAI = Sdk(
     package="openai",
-    routes={
-        "/chat/completions": Chat,
-        "/completions": Completions,
-        "/embeddings": Embeddings,
-        "/responses": Responses,
-        "/responses/compact": Responses,
-    },
     endpoint=partial(_endpoint, "openai"),
     request_id_header="x-request-id",
 )
 
 ANTHROPIC = Sdk(
     package="anthropic",
-    routes={"/v1/messages": Messages},
     endpoint=partial(_endpoint, "anthropic"),
     request_id_header="request-id",
     prepare=internals.replace_own_span,
     has_middleware=True,
 )
+
+# Its streams have their usage unasked.
+GROQ = Sdk(package="groq", endpoint=partial(_endpoint, "groq"), request_id_header="x-request-id", asks_for_usage=False)

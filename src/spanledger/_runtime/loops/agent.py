@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from ..._core.facts import EMBEDDINGS, Request, ToolRequest
+from ..._core.facts import TEXT_OPERATIONS, Request, ToolRequest
 from ..._core.outcome import COMPLETED, SUSPENDED, Ending
 from ..._support import LOCK
 from ..model_call import ModelCall
@@ -24,7 +24,7 @@ class Agent(Turn):
         self.on_end_callbacks[self] = self._give_up
 
     def begin_call(self, request: Request, position: Position, of_round: Position) -> ModelCall:
-        if request.operation == EMBEDDINGS or (self.offered_tools and not self._is_own(request)):
+        if request.operation not in TEXT_OPERATIONS or (self.offered_tools and not self._is_own(request)):
             return ModelCall(request, position._replace(side=True))
         self.offered_tools |= request.offers_tools
         for pending in self._take_pending():  # The agent is done with its tools, whatever the prompt says of them.

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import partial
 
 from ..._core import finish_reasons, prompts
-from ..._core.facts import Answers, Request, ToolRequest
+from ..._core.facts import NO_ID, OTHER, Answers, Request, ToolRequest
 from ..._core.outcome import COMPLETED, SUSPENDED, UNANSWERED, Ending
 from ..._otel.attributes import Attributes
 from ..._support import LOCK, deferred, drop
@@ -21,6 +21,7 @@ from .matcher import Caller, LoopMatcher
 from .pending_round import PendingRound, Siblings
 
 _PAUSED = "paused reply"
+_MODEL_ROLES = ("assistant", "ai", "model")
 
 
 class OpenLoop:
@@ -37,7 +38,8 @@ open_loops: LoopMatcher[OpenLoop] = LoopMatcher(lambda: time.monotonic())
 
 def begin_call(request: Request, position: Position, ancestry: tuple[int, ...] | None = None) -> ModelCall:
     deferred.moved_on()
-    outer = mark_counted(position) if position.ancestors else position  # where a turn or a round would stand
+    # Where a turn or a round would stand. Another instrumentor's span may have the usage that we cannot read.
+    outer = mark_counted(position) if position.ancestors and request.operation != OTHER else position
     parent, in_no_loop = outer.parent, outer.parent is None and not request.offers_tools and not open_loops
     if in_no_loop or position.side or isinstance(parent, ModelCall):
         return ModelCall(request, position)
@@ -132,7 +134,8 @@ def _resume(request: Request, answers: Answers, parent: Operation | None, caller
         return None
     with LOCK:
         opening = partial(prompts.opening, request.prompt)
-        loop = open_loops.answered_by(_named(answers, parent), caller, opening) if answers else None
+        vague = next(iter(answers), "").startswith(NO_ID)
+        loop = open_loops.answered_by(_named(answers, parent), caller, opening, vague=vague) if answers else None
         if loop is None and open_loops.may_resend(caller):
             found = (open_loops.resent(mark, caller) for mark in _named(_marks_of(request), parent))
             loop = next(filter(None, found), None)
@@ -149,7 +152,7 @@ def _marks_of(request: Request) -> list[str]:
     marks = [prompts.fingerprint(request.prompt)] if request.offers_tools else []
     if request.continues:
         marks.append(_PAUSED)
-    elif any(prompts.role_of(message) in ("assistant", "ai") for message in prompts.messages_of(request.prompt)[-2:]):
+    elif any(prompts.role_of(message) in _MODEL_ROLES for message in prompts.messages_of(request.prompt)[-2:]):
         marks.append(f"{_PAUSED} {prompts.opening(request.prompt)}")
     return marks
 
@@ -175,7 +178,7 @@ def _after_call(turn: Turn, position: Position, caller: Caller, answers: Answers
     call.tell_turn(turn)
     pending = PendingRound(turn, position, requests, forced) if requests else None
     resend = turn.inferred and (ending.outcome in ("failed", "cancelled") or ending.reason == "budget_exhausted")
-    ids = [request.id for request in requests]
+    ids = [id_ for request in requests for id_ in (request.id, request.alias)]
     if resend:
         ids += [*answers, prompts.fingerprint(call.request.prompt)]
     paused = turn.inferred and finish_reasons.is_paused(call.reply)

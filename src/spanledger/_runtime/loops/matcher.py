@@ -86,15 +86,16 @@ class LoopMatcher(Generic[T]):
         return list(self._entries)
 
     def answered_by(
-        self, ids: Iterable[str], caller: Caller, opening: Callable[[], Hashable] = lambda: None
+        self, ids: Iterable[str], caller: Caller, opening: Callable[[], Hashable] = lambda: None, *, vague: bool = False
     ) -> T | None:
         """The loop that waits for these ids.
 
         Where servers reuse ids, it is the one with the same opening in the caller's place, and of those the latest:
-        an earlier one was abandoned, or waits for this one to end.
+        an earlier one was abandoned, or waits for this one to end. `vague` ids are no evidence even if only one loop
+        has them.
         """
         found = next((list(items) for id_ in ids if (items := self._index.get(("id", id_)))), [])
-        if len(found) < 2:
+        if len(found) < (1 if vague else 2):
             return next(iter(found), None)
         began = opening()
 

@@ -87,7 +87,8 @@ class PendingRound:
     def answer(self, answers: Answers, position: Position | None = None) -> None:
         """Infer a span for each answered request that no tool of ours ran."""
         with self._lock:
-            for index, id_ in enumerate(self.ids):
+            for index, request in enumerate(self.requests):
+                id_ = request.id if request.id in answers else request.alias
                 # A prebuilt agent answers the call that holds its structured output, which is no tool's.
                 if id_ and id_ in answers and (answers[id_] or not self.turn.policy.sees_every_tool):
                     self._infer(index, TOOL_ERROR if answers[id_] else COMPLETED, position, time.time_ns())

@@ -2,13 +2,14 @@
 
 from ..._otel.internals import enabled
 from ..loops.caller import task_ancestry
-from ..turn import AGENT, CHAIN, GRAPH
-from .calls import CallHandle
+from ..turn import AGENT, CHAIN, GRAPH, LOOP
+from .calls import CallHandle, gateways
 from .handle import Handle
+from .refusals import RefusalInTransit, RefusalScope
 from .tools import ToolHandle
 from .turns import StepHandle, TurnHandle
 
 __all__ = [
-    "AGENT", "CHAIN", "GRAPH", "CallHandle", "Handle", "StepHandle", "ToolHandle", "TurnHandle", "enabled",
-    "task_ancestry",
+    "AGENT", "CHAIN", "GRAPH", "LOOP", "CallHandle", "Handle", "RefusalInTransit", "RefusalScope", "StepHandle",
+    "ToolHandle", "TurnHandle", "enabled", "gateways", "task_ancestry",
 ]  # fmt: skip

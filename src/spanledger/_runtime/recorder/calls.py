@@ -6,17 +6,20 @@ import time
 
 from opentelemetry.context import Context, create_key, get_value
 
+from ..._budgets import claims
 from ..._core import classify
-from ..._core.facts import EMBEDDINGS, Prompt, ReplySource, Request, ToolRequest
+from ..._core.budget import TOOLS
+from ..._core.facts import BATCH, TEXT_OPERATIONS, Prompt, Reply, ReplySource, Request, ToolRequest
 from ..._core.outcome import COMPLETED, Ending
-from ..._support import LOCK, run_contained
-from .. import background_calls
+from ..._support import LOCK, deferred, run_contained
+from .. import background_calls, state
 from ..loops import inference
 from ..loops.agent import Agent
 from ..model_call import ModelCall
 from ..operation import Position
-from ..position import current_position, mark_counted
+from ..position import AppSpan, current_position, mark_counted
 from ..progress import CACHED, WAITING
+from ..turn import budget_uses
 from .handle import BudgetedHandle
 
 _ENCLOSING_CALL = create_key("spanledger.enclosing_call")
@@ -29,6 +32,7 @@ class CallHandle(BudgetedHandle[ModelCall]):
     """
 
     joined = False  # by a handle below, which sees the reply better
+    is_transport = False  # whether it sees single HTTP requests, of which a library above may make several
 
     def __init__(
         self, request: Request, *, framework: bool, internal: bool = False, ancestry: tuple[int, ...] | None = None
@@ -36,8 +40,11 @@ class CallHandle(BudgetedHandle[ModelCall]):
         position = current_position()
         if internal and isinstance(position.parent, Agent):
             position = position._replace(side=True)
-        if call := _ENCLOSING_CALL in position.context and request.operation != EMBEDDINGS and _join(position):
-            self._operation = call
+        may_join = _ENCLOSING_CALL in position.context and request.operation in TEXT_OPERATIONS
+        if call := may_join and _join(position, self.is_transport):
+            self._operation, call.by_transport = call, self.is_transport
+            if call.client_ending:
+                call.resume(request)
             call.refine(request)
         else:
             super().__init__(inference.begin_call(request, position, ancestry))
@@ -52,9 +59,35 @@ class CallHandle(BudgetedHandle[ModelCall]):
         return handle if isinstance(handle := get_value(_ENCLOSING_CALL), CallHandle) else None
 
     @staticmethod
+    def is_counted_above() -> bool:
+        """Whether the caller is directly in a framework's model call, or in another instrumentor's."""
+        nearest = next(iter(current_position().ancestors), None)
+        return isinstance(nearest, ModelCall) or (isinstance(nearest, AppSpan) and nearest.is_model_call)
+
+    @staticmethod
     def in_background(response_id: str) -> CallHandle | None:
         call = background_calls.find(response_id)
         return CallHandle._of(call, owner=True) if call else None
+
+    @staticmethod
+    def collect(request: Request, reply: Reply) -> None:
+        """A poll has shown how a background response or a batch ended. It is charged, unless it has been already."""
+        assert reply.id is not None
+        sender = background_calls.find(reply.id)
+        if sender and (request.operation != BATCH or (sender.turn and sender.turn.open)):
+            sender.progress.responded(lambda: reply, streaming=False)
+            sender.end()
+            return
+        part = claims.USAGE if reply.final_usage else claims.FLAG
+        if (reply.usage or not reply.error) and (claim := claims.claim(state.current().store, reply.id, part)).due:
+            handle = CallHandle(request, framework=False)
+            handle._operation.claim = claim
+            handle.went_unasked()
+            handle.responded(lambda: reply)
+            handle.end()
+        if sender:
+            sender.progress.charged_elsewhere()
+            sender.end()
 
     @property
     def request(self) -> Request:
@@ -79,6 +112,17 @@ class CallHandle(BudgetedHandle[ModelCall]):
         return self._operation.progress.status
 
     @property
+    def by_transport(self) -> bool:
+        """Whether the handle that has joined it is a bare transport's."""
+        return self._operation.by_transport
+
+    @property
+    def at_a_stop_limit(self) -> bool:
+        """Whether one of its stop budgets has no room left, by the last known figures."""
+        uses = budget_uses(self._operation)
+        return any(use.action == "stop" and use.dimension not in TOOLS and not use.left for use in uses)
+
+    @property
     def wants_content(self) -> bool:
         return self._operation.runtime.captures
 
@@ -95,7 +139,7 @@ class CallHandle(BudgetedHandle[ModelCall]):
         self._operation.progress.cache_hit()
 
     def not_sent(self) -> None:
-        """It has stopped short of its client, so nothing is estimated for it."""
+        """It has stopped short of the provider, so nothing is estimated for it."""
         self._operation.progress.not_sent()
 
     def attempt_started(self, prompt: Prompt | None = None) -> None:
@@ -144,6 +188,8 @@ class CallHandle(BudgetedHandle[ModelCall]):
             if error is not None:
                 call.progress.raised(error)
             call.client_ending = classify.of_error(error, "provider") if error else ending or COMPLETED
+            if self.is_transport and call.progress.read is None and (outer := self.enclosing()):
+                outer.joined = False  # The library may try again, or get its reply where we cannot see.
 
     def raise_after_call(self, result: object) -> None:
         call = self._operation
@@ -152,11 +198,20 @@ class CallHandle(BudgetedHandle[ModelCall]):
             raise error
 
 
-def _join(position: Position) -> ModelCall | None:
+def gateways() -> tuple[tuple[str, str], ...]:
+    """The `routes` setting."""
+    return state.current().settings.routes
+
+
+def _join(position: Position, is_transport: bool) -> ModelCall | None:
     outer = position.context[_ENCLOSING_CALL]
     assert isinstance(outer, CallHandle)
+    if is_transport:
+        deferred.moved_on()  # The library may have stopped short of the very end of its last stream.
     with LOCK:
-        if outer._operation is not position.parent or outer.joined or not outer.open:
+        call = outer._operation
+        is_free = not outer.joined or (is_transport and call.client_ending is not None)
+        if call is not position.parent or not is_free or not outer.open:
             return None
         outer.joined = True
-        return outer._operation
+        return call

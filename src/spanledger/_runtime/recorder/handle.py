@@ -10,6 +10,7 @@ from ..._otel.internals import enabled
 from ..._support import Completion, contained, event_loops
 from ..budgeted import BudgetedOperation
 from ..operation import OPERATION_KEY, Operation
+from .refusals import refuse
 
 Op = TypeVar("Op", bound=Operation)
 Budgeted = TypeVar("Budgeted", bound=BudgetedOperation)
@@ -24,6 +25,7 @@ class Handle(Generic[Op]):
     """
 
     owner = False
+    admits = False  # whether `admit` is to be called though it is not the owner
     context: Context | None = None  # what to attach around the wrapped function
     reads_items = False  # whether `yielded` is to be called
 
@@ -86,7 +88,7 @@ class BudgetedHandle(Handle[Budgeted]):
         with _ADMITTING:
             refusal = self._operation.admit()
         if refusal:
-            raise refusal
+            refuse(refusal)
 
 
 def current_operation() -> object:

@@ -1,0 +1,161 @@
+"""Gemini's `generateContent` and embeddings, on the Gemini API and on Vertex."""
+
+from collections import Counter
+
+from ..._core.facts import EMBEDDINGS, OTHER, Answers, Endpoint, Prompt, Reply, Request, ToolRequest, Usage
+from ..._core.finish_reasons import REFUSAL
+from ..._core.providers import GEMINI
+from . import gemini_usage
+from .base import WireFormat, alias
+from .json_values import Json, as_dict, as_dicts, count, items, number, text
+
+_COUNTS = tuple(
+    f"{of}TokenCount" for of in ("prompt", "toolUsePrompt", "cachedContent", "candidates", "thoughts", "total")
+)
+_DETAILS = tuple(f"{of}TokensDetails" for of in ("prompt", "toolUsePrompt", "cache", "candidates"))
+
+
+def _either(fields: object, name: str) -> object:
+    """A request may spell each key in either case, as `max_output_tokens` or `maxOutputTokens`."""
+    first, *rest = name.split("_")
+    return as_dict(fields).get(first + "".join(map(str.title, rest)), as_dict(fields).get(name))
+
+
+def _listed(value: object) -> object:
+    """A request may give one item in place of a list."""
+    return [value] if isinstance(value, dict) else value
+
+
+class GenerateContent(WireFormat):
+    """The format of `:generateContent` and `:streamGenerateContent`, whose events are shaped as a whole reply is."""
+
+    operation, provider = "generate_content", GEMINI
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._counts: Json = {}  # Only the last are right: even the prompt's can change on the way.
+        self._finishes: dict[int, str | None] = {}
+        self._queries: set[str] = set()
+        self._calls: Counter[str] = Counter()
+        self._used_maps = self._counts_are_last = False
+
+    @classmethod
+    def request(cls, body: Json, endpoint: Endpoint, stream: bool) -> Request:
+        config, tools = _either(body, "generation_config"), _listed(body.get("tools"))
+        system = _either(body, "system_instruction")
+        calling = _either(_either(body, "tool_config"), "function_calling_config")
+        return Request(
+            cls.operation,
+            endpoint,
+            text(body.get("model")),
+            Prompt(_listed(body.get("contents")), _listed(as_dict(system).get("parts", system)), tools),
+            stream,
+            cls.answers_in,
+            max_output=count(_either(config, "max_output_tokens")),
+            choices=count(_either(config, "candidate_count")) or 1,
+            temperature=number(_either(config, "temperature")),
+            top_p=number(_either(config, "top_p")),
+            tier=gemini_usage.tier_of(_either(body, "service_tier")),
+            offers_tools=bool(tools),
+            forces_tool=str(_either(calling, "mode")).upper() == "ANY",
+            continues=bool(_either(body, "continuation_token")),
+        )
+
+    @staticmethod
+    def answers_in(messages: object) -> Answers:
+        parts: list[Json] = []
+        for message in reversed(as_dicts(messages)):
+            if message.get("role") == "model":
+                break
+            parts[:0] = as_dicts(_listed(message.get("parts")))
+        answers, seen = {}, Counter[str]()
+        for result in filter(None, (as_dict(_either(part, "function_response")) for part in parts)):
+            name = text(result.get("name")) or ""
+            seen[name] += 1
+            for id_ in filter(None, (text(result.get("id")), alias(seen[name], name))):
+                answers[id_] = bool(as_dict(result.get("response")).get("error"))
+        return answers
+
+    def read_body(self, body: Json) -> None:
+        self.read_event(body)
+        self._reply.complete = True
+
+    def read_event(self, event: Json) -> None:
+        reply = self._reply
+        reply.id, reply.model = (
+            text(event.get("responseId")) or reply.id,
+            text(event.get("modelVersion")) or reply.model,
+        )
+        if "promptTokenCount" in (counts := as_dict(event.get("usageMetadata"))):
+            self._counts, self._counts_are_last = counts, True
+        elif event.get("candidates"):
+            self._counts_are_last = False
+        for place, candidate in enumerate(as_dicts(event.get("candidates"))):
+            index = count(candidate.get("index"))
+            self._read_candidate(place if index is None else index, candidate)
+        if as_dict(event.get("promptFeedback")).get("blockReason"):
+            reply.hint(REFUSAL)
+            reply.complete = True
+        if event.get("error"):
+            reply.error = "provider_error"
+
+    def reply(self) -> Reply:
+        reply, counts = self._reply, self._counts
+        reply.finish_reasons = [*filter(None, map(self._finishes.get, sorted(self._finishes)))]
+        reply.complete |= bool(self._finishes) and all(self._finishes.values())
+        reply.tier = gemini_usage.tier_of(counts.get("serviceTier") or counts.get("trafficType"))
+        if usage := gemini_usage.usage_of(counts, _COUNTS, _DETAILS):
+            usage.web_searches = gemini_usage.billed_searches(len(self._queries), reply.model)
+            usage.add_unit("map_searches", self._used_maps)
+            reply.usage, reply.final_usage = [usage], reply.complete and self._counts_are_last
+        return reply
+
+    def _read_candidate(self, index: int, candidate: Json) -> None:
+        self._finishes[index] = text(candidate.get("finishReason")) or self._finishes.get(index)
+        grounding = as_dict(candidate.get("groundingMetadata"))
+        for key in ("webSearchQueries", "imageSearchQueries"):
+            self._queries.update(filter(None, map(text, items(grounding.get(key)))))
+        self._used_maps |= any("maps" in chunk for chunk in as_dicts(grounding.get("groundingChunks")))
+        for part in as_dicts(as_dict(candidate.get("content")).get("parts")):
+            call = as_dict(part.get("functionCall"))
+            if words := text(part.get("text")):
+                (self._reply.thinking if part.get("thought") else self._reply.text).append(words)
+            elif index == 0 and (name := text(call.get("name"))):  # A part with no name goes on with the arguments.
+                self._calls[name] += 1
+                request = ToolRequest(text(call.get("id")), name, call.get("args"), alias(self._calls[name], name))
+                self._reply.tool_requests.append(request)
+
+
+class EmbedContent(WireFormat):
+    """The format of `:embedContent` and `:batchEmbedContents`, which often report no usage."""
+
+    operation, provider = EMBEDDINGS, GEMINI
+    bulky_keys = WireFormat.bulky_keys | {b'"values"'}
+
+    @classmethod
+    def request(cls, body: Json, endpoint: Endpoint, stream: bool) -> Request:
+        contents = [request.get("content") for request in as_dicts(body.get("requests", [body]))]
+        return Request(EMBEDDINGS, endpoint, text(body.get("model")), Prompt(contents))
+
+    def read_body(self, body: Json) -> None:
+        self._reply.complete = True
+        if usage := gemini_usage.usage_of(as_dict(body.get("usageMetadata")), _COUNTS, _DETAILS):
+            self._reply.usage, self._reply.final_usage = [usage], True
+
+
+class Predict(EmbedContent):
+    """The format of `:predict`, which embeds on Vertex. For any other model, such as Imagen, it has no usage."""
+
+    @classmethod
+    def request(cls, body: Json, endpoint: Endpoint, stream: bool) -> Request:
+        texts = [text(instance.get("content")) for instance in as_dicts(body.get("instances"))]
+        if not (texts and all(texts)):
+            return Request(OTHER, endpoint, text(body.get("model")), Prompt())
+        return Request(EMBEDDINGS, endpoint, text(body.get("model")), Prompt(texts))
+
+    def read_body(self, body: Json) -> None:
+        self._reply.complete = True
+        embeddings = [as_dict(prediction.get("embeddings")) for prediction in as_dicts(body.get("predictions"))]
+        tokens = [count(as_dict(embedding.get("statistics")).get("token_count")) for embedding in embeddings]
+        if tokens and None not in tokens:
+            self._reply.usage, self._reply.final_usage = [Usage(sum(filter(None, tokens)))], True
