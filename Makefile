@@ -18,8 +18,9 @@ lint: .venv/test.installed .venv/lint.installed
 	@# A handle's operation is not for adapters, though their subclasses inherit the attribute.
 	! grep -rnw --include='*.py' _operation src/spanledger/_adapters
 
-bench: .venv/demo.installed
+bench: .venv/demo.installed .venv/integrations.installed
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/other_traffic.py
 	$(BIN)/python benchmarks/large_body.py
 	$(BIN)/python benchmarks/scale.py
 
