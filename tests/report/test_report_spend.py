@@ -31,6 +31,8 @@ def test_totals_keep_each_kind_of_call_apart(report):
         "estimated_calls": 1,
         "uncertain_calls": 0,
         "unknown_usage_calls": 0,
+        "unmetered_calls": 0,
+        "app_charges": 0,
         "exact": False,
     }
     assert found["turns"] == {"completed": 1, "failed": 1, "incomplete": 1}

@@ -17,6 +17,7 @@ from opentelemetry import context
 from opentelemetry.sdk.trace import SpanProcessor
 
 import spanledger
+from spanledger._adapters.http.calls import already_metered
 from spanledger._runtime import state
 from spanledger._support.faults import contained
 from spanledger._support.lock import LOCK
@@ -163,6 +164,7 @@ def test_wherever_one_lands_it_reaches_the_app_and_nothing_stays_reserved(kind, 
         if any(counter.reserved):
             gc.collect()  # A stream that the app never received ends when it is collected.
         assert (any(counter.reserved), dict(context.get_current())) == (False, {}), PLACE
+        assert not already_metered.get(), PLACE  # Every transport would stay out from then on.
     assert place > 200
     with pytest.raises(RuntimeError, match="un-acquired"):
         LOCK.release()

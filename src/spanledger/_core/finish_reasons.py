@@ -15,7 +15,6 @@ _MEANINGS = {
     COMPLETED: """
         stop stopped end end_turn end_of_turn stop_sequence stop_word word eos eos_token endoftext complete completed
         finish finished stop_criteria_met tool_calls tool_call tool_use function_call load unload null none
-        requires_action
     """,
     incomplete("output_truncated"): """
         length limit max_tokens max_output_tokens max_len max_context model_length token_limit context_exceeded

@@ -7,6 +7,7 @@ import gc
 import pytest
 import scripted_formats as formats
 from calling import CLAUDE, BetaMessages, done, drained, first
+from scripted_other_formats import FORMATS, sse
 from scripted_provider import Reply
 
 import spanledger
@@ -30,7 +31,7 @@ def details_in_streams(monkeypatch):
                 event["delta"]["stop_details"] = reply.extra.get("stop_details")
             yield event
 
-    monkeypatch.setitem(formats.FORMATS, "/messages", (formats.message, events))
+    monkeypatch.setitem(FORMATS, "/messages", (formats.message, events, sse))
 
 
 async def ask(is_async, stream, added, **options):

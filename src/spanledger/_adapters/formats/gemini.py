@@ -8,6 +8,7 @@ from ..._core.providers import GEMINI
 from . import gemini_usage
 from .base import WireFormat, alias
 from .json_values import Json, as_dict, as_dicts, count, items, number, text
+from .modalities import flag_untold_media
 
 _COUNTS = tuple(
     f"{of}TokenCount" for of in ("prompt", "toolUsePrompt", "cachedContent", "candidates", "thoughts", "total")
@@ -37,7 +38,8 @@ class GenerateContent(WireFormat):
         self._finishes: dict[int, str | None] = {}
         self._queries: set[str] = set()
         self._calls: Counter[str] = Counter()
-        self._used_maps = self._counts_are_last = False
+        self._media = 0
+        self._used_maps = self._ran_code = self._counts_are_last = False
 
     @classmethod
     def request(cls, body: Json, endpoint: Endpoint, stream: bool) -> Request:
@@ -107,6 +109,7 @@ class GenerateContent(WireFormat):
         if usage := gemini_usage.usage_of(counts, _COUNTS, _DETAILS):
             usage.web_searches = gemini_usage.billed_searches(len(self._queries), reply.model)
             usage.add_unit("map_searches", self._used_maps)
+            flag_untold_media(usage, self._media)
             reply.usage, reply.final_usage = [usage], reply.complete and self._counts_are_last
         return reply
 
@@ -118,6 +121,9 @@ class GenerateContent(WireFormat):
         self._used_maps |= any("maps" in chunk for chunk in as_dicts(grounding.get("groundingChunks")))
         for part in as_dicts(as_dict(candidate.get("content")).get("parts")):
             call = as_dict(part.get("functionCall"))
+            # An image after code that the server ran is that code's output, and is not the model's.
+            self._ran_code |= "executableCode" in part
+            self._media += "inlineData" in part and not self._ran_code
             if words := text(part.get("text")):
                 (self._reply.thinking if part.get("thought") else self._reply.text).append(words)
             elif index == 0 and (name := text(call.get("name"))):  # A part with no name goes on with the arguments.

@@ -79,6 +79,8 @@ class Interactions(WireFormat):
             reply.text, reply.tool_requests = [], []
         for step in steps:
             self._read_step(step)
+        if status == "requires_action" and reply.tool_requests:
+            reply.hint("tool_calls")  # With no call to answer, it waits for something that we do not know.
         self._read_usage(as_dict(body.get("usage")))
 
     def _read_step(self, step: Json) -> None:

@@ -24,3 +24,9 @@ def add_modalities(usage: Usage, given: Counts, cached: Counts, written: Counts)
         if modality != "video":  # The list has no rate of its own for cached video.
             usage.add_unit(f"cache_{modality}_read_tokens", from_cache)
     return usage
+
+
+def flag_untold_media(usage: Usage, pieces: int) -> None:
+    """A reply's images and sound cost more than text, so they are unpriced unless their tokens are told apart."""
+    if not (usage.output_audio or "output_image_tokens" in (usage.units or ())):
+        usage.add_unit("generated_media", pieces)

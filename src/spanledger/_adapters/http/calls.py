@@ -20,18 +20,19 @@ _REQUEST_IDS = ("x-request-id", "request-id", "x-amzn-requestid", "apim-request-
 
 
 def metered(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call it with `already_metered` set."""
-    token = already_metered.set(True)
+    """Call it with `already_metered` set. If an interrupt left that set, this thread's later calls would be missed."""
+    outer = already_metered.get()
     try:
+        already_metered.set(True)
         return function(*args, **kwargs)
     finally:
-        already_metered.reset(token)
+        already_metered.set(outer)
 
 
 async def metered_async(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     outer = already_metered.get()
-    already_metered.set(True)
     try:
+        already_metered.set(True)
         return await function(*args, **kwargs)
     finally:
         already_metered.set(outer)  # Not `reset`, which fails when a pending task is destroyed.

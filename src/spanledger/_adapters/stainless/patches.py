@@ -12,7 +12,7 @@ from ..._runtime.recorder import enabled, gateways
 from ..._support import contained
 from ..formats.unmetered import Unmetered
 from ..http import routes
-from ..http.calls import already_metered, metered, metered_async
+from ..http.calls import metered, metered_async
 from ..http.polls import Poll
 from ..http.response_stream import incoming_of, streams
 from . import internals
@@ -47,12 +47,11 @@ class _ClientPatches:
         self._traced, self._traced_async = calls(self._begin)
 
     def request(self, wrapped: Any, client: Any, args: Arguments, kwargs: Keywords) -> Any:
-        token, flag = current.set(None), already_metered.set(True)
+        send, token = partial(_send, wrapped) if kwargs.get("stream") else wrapped, current.set(None)
         try:
-            return self._traced(partial(_send, wrapped) if kwargs.get("stream") else wrapped, client, args, kwargs)
+            return metered(self._traced, send, client, args, kwargs)
         finally:
             current.reset(token)
-            already_metered.reset(flag)
 
     async def request_async(self, wrapped: Any, client: Any, args: Arguments, kwargs: Keywords) -> Any:
         send, outer = partial(_send_async, wrapped) if kwargs.get("stream") else wrapped, current.get()
