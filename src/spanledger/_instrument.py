@@ -10,7 +10,7 @@ from opentelemetry.instrumentation.instrumentor import BaseInstrumentor
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
-from ._adapters import langchain, litellm
+from ._adapters import frameworks, langchain, litellm
 from ._adapters.stainless import patches as stainless
 from ._adapters.stainless import sdks
 from ._adapters.transports import aiohttp, botocore, httpx, outgoing, requests, websockets
@@ -140,6 +140,12 @@ class LangChainInstrumentor(_Instrumentor):
 
     library = "langchain"
     patches = langchain.PATCHES
+
+
+class FrameworksInstrumentor(_Instrumentor):
+    """The entry point for the runs and tools of the other agent frameworks."""
+
+    library, patches = "frameworks", frameworks.PATCHES
 
 
 class GroqInstrumentor(_Instrumentor):

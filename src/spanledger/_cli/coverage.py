@@ -5,7 +5,7 @@ from importlib import metadata
 
 from .._config.settings import is_disabled
 
-_COUNTED, _FLAGGED = "counted", "flagged as unmetered"
+_COUNTED, _FLAGGED, _TURNS = "counted", "flagged as unmetered", "each run is a turn"
 _UNSEEN = "cannot be seen, but through LangChain or another instrumentor"
 
 _ALWAYS_LISTED = ("openai", "anthropic", "langchain-core", "langchain", "langgraph")
@@ -14,6 +14,13 @@ _LIBRARIES = {
     "openai": (_COUNTED, "openai"),
     "anthropic": (_COUNTED, "anthropic"),
     **dict.fromkeys(("langchain-core", "langchain", "langgraph"), (_COUNTED, "langchain")),
+    **dict.fromkeys(
+        (
+            *("openai-agents", "pydantic-ai-slim", "crewai", "smolagents", "llama-index-core", "autogen-agentchat"),
+            *("strands-agents", "google-adk"),
+        ),
+        ("each run is a turn", "frameworks"),
+    ),
     "groq": (_COUNTED, "groq"),
     "litellm": (_COUNTED, "litellm httpx openai"),
     "google-genai": (_COUNTED, "httpx aiohttp"),

@@ -7,22 +7,29 @@ from .errors import BudgetExhausted, SpanledgerError, UsageMissing
 from .failure import Category, Failure, Retry
 from .outcome import ABANDONED, COMPLETED, SHUTDOWN, SUSPENDED, Ending, Reason, cancelled, failed, incomplete
 
-# Frameworks' exceptions are known by name, so that no framework is imported to recognise them.
+# Frameworks' exceptions are known by name, so that no framework is imported to recognise them. A name that an app
+# might give to a class of its own has its package in front.
 _CONTROL_FLOW: dict[str, Ending] = {
     "GraphInterrupt": SUSPENDED,
     "GraphDrained": SHUTDOWN,
     "GraphBubbleUp": COMPLETED,
     "GeneratorExit": ABANDONED,
+    **dict.fromkeys(("pydantic_ai.ApprovalRequired", "pydantic_ai.CallDeferred"), SUSPENDED),
+    **dict.fromkeys(("workflows.WaitingForEvent", "strands.InterruptException"), SUSPENDED),
 }
 _LIMITS: dict[str, Reason] = {
     "GraphRecursionError": "iteration_limit",
     "ModelCallLimitExceededError": "iteration_limit",
     "ToolCallLimitExceededError": "iteration_limit",
     "MaxTurnsExceeded": "iteration_limit",
+    **dict.fromkeys(("pydantic_ai.UsageLimitExceeded", "LlmCallsLimitExceededError"), "iteration_limit"),
     "LengthFinishReasonError": "output_truncated",
+    **dict.fromkeys(("pydantic_ai.OutputTokenLimitExceeded", "MaxTokensReachedException"), "output_truncated"),
+    "pydantic_ai.ContentFilterError": "content_filtered",
     "ContentFilterFinishReasonError": "content_filtered",
     "ModelRefusalError": "content_filtered",
 }
+_CANCELLATIONS = {"CancelledError", "pydantic_ai.RunCancelled", "WorkflowCancelledByUser"}
 _CATEGORIES: dict[str, Category] = {
     **dict.fromkeys(("TimeoutError", "APITimeoutError", "TimeoutException", "NodeTimeoutError"), "timeout"),
     **dict.fromkeys(("ConnectionError", "APIConnectionError", "TransportError", "IncompleteStreamError"), "connection"),
@@ -31,7 +38,7 @@ _CATEGORIES: dict[str, Category] = {
     **dict.fromkeys(("ClientConnectionError", "ClientPayloadError", "HTTPClientError", "ProtocolError"), "connection"),
     "ChunkedEncodingError": "connection",
     **dict.fromkeys(("RateLimitError", "ModelRateLimitError"), "rate_limit"),
-    "ModelTimeoutError": "timeout",
+    **dict.fromkeys(("ModelTimeoutError", "WorkflowTimeoutError"), "timeout"),
     "ModelConnectionError": "connection",
     **dict.fromkeys(("OutputParserException", "UsageMissing"), "output"),
 }
@@ -77,7 +84,7 @@ def of_refusal(refusal: BudgetExhausted | UsageMissing) -> Ending:
 
 def of_error(error: BaseException, category: Category) -> Ending:
     """`category` is the one for an exception that says nothing more particular."""
-    name, kinds = error_type(error), [kind.__name__ for kind in type(error).__mro__]
+    name, kinds = error_type(error), [*_names_of(type(error))]
     for cause in causes(error):
         if isinstance(cause, BudgetExhausted):
             return replace(of_refusal(cause), error_type=name)
@@ -86,12 +93,18 @@ def of_error(error: BaseException, category: Category) -> Ending:
             return _CONTROL_FLOW[kind]
         if kind in _LIMITS:
             return replace(incomplete(_LIMITS[kind]), error_type=name)
-    if not isinstance(error, Exception) or "CancelledError" in kinds:
+    if not isinstance(error, Exception) or (_CANCELLATIONS.intersection(kinds) and "TimeoutError" not in kinds):
         return cancelled(name)
     category = "provider" if "ModelError" in kinds else category
     category = next((_CATEGORIES[kind] for kind in kinds if kind in _CATEGORIES), category)
     retryable = stated_retryable(error)
     return failed(name, category, retryable=category in TRANSIENT if retryable is None else retryable)
+
+
+def _names_of(kind: type) -> Iterator[str]:
+    for base in kind.__mro__:
+        yield base.__name__
+        yield f"{str(base.__module__).partition('.')[0]}.{base.__name__}"
 
 
 def stated_retryable(error: BaseException) -> bool | None:

@@ -81,9 +81,22 @@ def opening(prompt: Prompt) -> int:
     return digest([prompt.system, messages[: first + 1]])
 
 
+def ends_with_a_question(prompt: Prompt) -> bool:
+    """Whether its last message has the user's own words. Some formats put tools' answers in the user's messages too."""
+    last = next(reversed(messages_of(prompt)), None)
+    content = _fields(last).get("content") or _fields(last).get("parts")
+    blocks = content if isinstance(content, list | tuple) else [content]
+    has_words = any(isinstance(block, str) or _fields(block).get("text") for block in blocks)
+    return has_words and role_of(last) in ("user", "human", "user_input")
+
+
 def role_of(message: object) -> object:
-    fields = message if isinstance(message, dict) else getattr(message, "__dict__", {})
+    fields = _fields(message)
     return fields.get("role") or fields.get("type")
+
+
+def _fields(value: object) -> Mapping[str, object]:
+    return value if isinstance(value, dict) else getattr(value, "__dict__", {})
 
 
 def _parts(value: object, key: object = None, depth: int = 0) -> Iterator[object]:

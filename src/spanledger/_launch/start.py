@@ -19,10 +19,10 @@ from .._core.outcome import Ending
 from .._otel import names
 from .._otel.internals import FallbackTracer
 from .._otel.metrics import Metrics
-from .._patching import Arguments, Keywords, Patches
+from .._patching import Arguments, Keywords, Patches, threads
 from .._runtime import lifecycle, state
 from .._support import LOCK, Target, contained
-from . import libraries, otlp_env, providers, scrubbing, sigterm, threads
+from . import libraries, otlp_env, providers, scrubbing, sigterm
 from .channel import Channel, Marker
 from .providers import Providers
 from .shared_file import SharedFile

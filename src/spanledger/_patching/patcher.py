@@ -10,7 +10,7 @@ from typing import Any, cast
 import wrapt
 
 from .._support import LOCK, Target, contained
-from .._support.targets import find_module, owner_of, warn_gone
+from .._support.targets import find_module, is_expected, owner_of, warn_gone
 from .wrappers import Wrapper
 
 Table = dict[Target, Wrapper | tuple[Wrapper, Wrapper]]
@@ -97,6 +97,8 @@ class Patches:
                     self._survey(module_name.partition(".")[0])
 
     def _patch(self, module: object, name: str, target: Target) -> bool:
+        if target.package and not is_expected(target):  # The app may have a package of its own named `agents`.
+            return False
         if (owner := owner_of(module, name)) is not None:
             wrapper = self._table[target]
             if isinstance(wrapper, tuple):

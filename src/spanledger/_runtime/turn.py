@@ -32,6 +32,7 @@ class TurnPolicy(NamedTuple):
 
 LOOP, AGENT = TurnPolicy(app_runs_tools=True), TurnPolicy(sees_every_tool=True)
 GRAPH, CHAIN = TurnPolicy(has_steps=True, is_workflow=True), TurnPolicy(caller_runs_tools=True, is_workflow=True)
+RUN, TEAM = TurnPolicy(), TurnPolicy(is_workflow=True)
 
 
 class Receipts:
@@ -51,7 +52,7 @@ class Receipts:
 
 
 class Step(Operation):
-    """One node of a hand-built graph."""
+    """One node of a hand-built graph, or one agent's part in a team's run."""
 
     kind, runs_app_code = "step", True
 
@@ -97,6 +98,13 @@ class Turn(Operation):
         with LOCK:
             if self.open and self.stop in (None, SUSPENDED):
                 self.stop = ending
+
+    def join_conversation(self, conversation: str) -> None:
+        """For an id that is known only once the turn has begun, though before any work in it."""
+        self.keys = {**self.keys, names.CONVERSATION: conversation}
+        self.span.set_attribute(names.CONVERSATION, conversation)
+        if self.budgets:
+            self._find_budgets(())
 
     def clear_refusal(self) -> None:
         if self.stop and self.stop.reason == "budget_exhausted":
@@ -189,7 +197,9 @@ class Turn(Operation):
         if self.policy.has_steps:
             return isinstance(self.parent, Step)
         outer = turn_of(self.parent)
-        by_framework = outer is not None and (outer.policy.has_steps or outer.policy.sees_every_tool) and not self.side
+        by_framework = outer is not None and not (
+            outer.policy.app_runs_tools or outer.policy.caller_runs_tools or self.side
+        )
         return by_framework and self.policy.app_runs_tools and not self.rounds and not self.inferred
 
     def _conclude(self, ending: Ending) -> Attributes:

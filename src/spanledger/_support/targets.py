@@ -23,6 +23,7 @@ class Target(NamedTuple):
     lost: str  # what a user loses without it
     since: str = "0"  # the first release of its package that has it
     until: str | None = None  # the first that does not
+    package: str | None = None  # its distribution, if that is not named as the module is
 
     def read(self, owner: object) -> Any:
         """The attribute of an object, or `None` and a warning."""
@@ -37,9 +38,9 @@ class Target(NamedTuple):
 def is_expected(target: Target) -> bool:
     """Whether the installed release should have it."""
     try:
-        release = _numbers(metadata.version(target.module.partition(".")[0]))
+        release = _numbers(metadata.version(target.package or target.module.partition(".")[0]))
     except metadata.PackageNotFoundError:  # It is not installed, or is in the standard library or a namespace.
-        return find_module(target.module.rpartition(".")[0] or target.module) is not None
+        return not target.package and find_module(target.module.rpartition(".")[0] or target.module) is not None
     return _numbers(target.since) <= release and (target.until is None or release < _numbers(target.until))
 
 

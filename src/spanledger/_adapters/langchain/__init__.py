@@ -1,7 +1,7 @@
 """LangChain and LangGraph. Methods are wrapped, as a callback can neither make a span current nor refuse a call."""
 
 from ..._patching import Patches
-from . import chains, executors, graphs, middleware, models, observers, tools
+from . import chains, executors, graphs, lazy, middleware, models, tools
 
 TABLE = models.PATCHES | tools.PATCHES | graphs.PATCHES | middleware.PATCHES | chains.PATCHES | executors.PATCHES
-PATCHES = (Patches(TABLE), observers.lazy_patches)
+PATCHES = (Patches(TABLE), lazy.lazy_patches)

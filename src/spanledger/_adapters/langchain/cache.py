@@ -4,10 +4,11 @@ import sys
 from typing import Any
 
 from ..._patching import Arguments, Keywords
+from ..._patching.observers import READING
 from ..._runtime.recorder import CallHandle
 from ..._support import contained
+from .lazy import lazy_patches
 from .model_results import ModelHandle
-from .observers import READING, lazy_patches
 
 _PATCHING = contained("patch a library")
 

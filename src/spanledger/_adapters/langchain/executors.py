@@ -5,12 +5,13 @@ import time
 from typing import Any
 
 from ..._patching import Arguments, Keywords, Table, calls, streams
+from ..._patching.observers import argument, before
 from ..._runtime.recorder import AGENT, TurnHandle
 from ..._support import Target
 from ..formats.json_values import as_dict, text
 from . import internals
 from .chains import compose
-from .observers import argument, before, lazy_patches
+from .lazy import lazy_patches
 from .run_config import keys_of, own
 
 

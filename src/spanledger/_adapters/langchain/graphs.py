@@ -6,12 +6,12 @@ from typing import Any
 from opentelemetry import context as otel_context
 
 from ..._patching import Arguments, Keywords, Table, calls, streams
+from ..._patching.observers import argument, before
 from ..._runtime.recorder import AGENT, GRAPH, StepHandle, TurnHandle
 from ..._support import Target
 from ..formats.json_values import as_dict, field, items, text
 from . import internals
 from .messages import answers_in, tool_requests
-from .observers import argument, before
 from .run_config import keys_of
 
 HOOK_STATE = otel_context.create_key("spanledger.hook_state")

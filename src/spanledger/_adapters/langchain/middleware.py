@@ -9,12 +9,12 @@ from ..._core import classify, outcome
 from ..._core.errors import SpanledgerError
 from ..._core.outcome import COMPLETED, Ending
 from ..._patching import Arguments, Keywords, Table, Wrapper
+from ..._patching.observers import READING, argument, before
 from ..._runtime.recorder import ToolHandle, TurnHandle
 from ..formats.json_values import field
 from . import internals
 from .graphs import HOOK_STATE
 from .messages import asked_with
-from .observers import READING, argument, before
 
 _COUNTS = ("thread_count", "run_count", "thread_limit", "run_limit")
 _REJECTED = outcome.cancelled("rejected")

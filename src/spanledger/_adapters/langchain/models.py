@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ..._core.facts import Endpoint, Prompt, Request
 from ..._core.providers import AZURE, BEDROCK, GEMINI, VERTEX
 from ..._patching import Arguments, Keywords, Table, calls, streams
+from ..._patching.observers import READING, argument
 from ..._runtime.recorder import CallHandle, task_ancestry
 from ..._support import Target
 from ..formats.base import is_forced
@@ -17,7 +18,6 @@ from . import cache, internals
 from .internals import CHAT, TEXT, UNCOUNTED
 from .messages import answers_in, as_prompt
 from .model_results import DecisionHandle, EventsHandle, ModelHandle
-from .observers import READING, argument
 from .run_config import keys_of, own
 
 # LangChain's names for providers, where the conventions have another.

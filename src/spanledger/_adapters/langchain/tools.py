@@ -7,12 +7,12 @@ from typing import Any
 from ..._core.facts import ToolRequest
 from ..._core.outcome import Ending
 from ..._patching import Arguments, Keywords, Table, calls
+from ..._patching.observers import READING, argument, before
 from ..._runtime.recorder import ToolHandle
 from ..._support import Target
 from ..formats.json_values import as_dict, field, items, text
 from . import internals
 from .messages import asked_with
-from .observers import READING, argument, before
 from .run_config import keys_of, own
 
 _PLUMBING = ("ExceptionTool", "InvalidTool")  # AgentExecutor's ways of telling the model of its own mistake

@@ -18,7 +18,9 @@ from ..turn import Turn, turn_of
 from .agent import Agent
 from .caller import caller_at
 from .matcher import Caller, LoopMatcher
+from .nesting import Stack, call_stack, shows_nesting
 from .pending_round import PendingRound, Siblings
+from .run import Member, Run
 
 _PAUSED = "paused reply"
 _MODEL_ROLES = ("assistant", "ai", "model")
@@ -27,8 +29,8 @@ _MODEL_ROLES = ("assistant", "ai", "model")
 class OpenLoop:
     """A turn between two of its model calls."""
 
-    def __init__(self, turn: Turn, caller: Caller, pending: PendingRound | None) -> None:
-        self.turn, self.caller, self.pending = turn, caller, pending
+    def __init__(self, turn: Turn, caller: Caller, pending: PendingRound | None, stack: Stack = ()) -> None:
+        self.turn, self.caller, self.pending, self.stack = turn, caller, pending, stack
         ends_with = caller.parent_or_root if turn.inferred else turn
         self.ends_with = ends_with if isinstance(ends_with, Node) else None
 
@@ -43,20 +45,24 @@ def begin_call(request: Request, position: Position, ancestry: tuple[int, ...] |
     parent, in_no_loop = outer.parent, outer.parent is None and not request.offers_tools and not open_loops
     if in_no_loop or position.side or isinstance(parent, ModelCall):
         return ModelCall(request, position)
+    if isinstance(parent, Run | Member):
+        return parent.open_rounds.begin_call(request, position, outer)
     if parent and isinstance(parent.turn, Agent) and not parent.children_are_side_calls:
         return parent.turn.begin_call(request, position, outer)
     caller, answers = caller_at(outer, ancestry), request.answers_in(request.prompt.messages)
-    loop = _resume(request, answers, parent, caller)
+    loop, stack = _resume(request, answers, parent, caller), call_stack() if request.offers_tools else ()
     if loop and (loop.turn.inferred or parent is None):
         position = loop.turn.inside(position.context)
-    elif request.offers_tools and not loop and (parent is None or parent.children_are_side_calls):
-        position = Turn("loop", outer, keys=request.keys, inferred=True).inside(position.context)
-    elif not request.offers_tools and not loop:
+    elif request.offers_tools and not loop:
+        in_tool = in_a_tool(outer, caller, stack)
+        if in_tool or parent is None or parent.children_are_side_calls:
+            position = Turn("loop", in_tool or outer, keys=request.keys, inferred=True).inside(position.context)
+    elif not loop:
         position = beside(outer, caller) or position
     call = ModelCall(request, position)
     if call.turn is not None and not call.side:
         of_round = outer if position.parent is parent else position
-        call.after_end = partial(_after_call, call.turn, of_round, caller, answers)
+        call.after_end = partial(_after_call, call.turn, of_round, caller, answers, stack)
     return call
 
 
@@ -68,9 +74,29 @@ def beside(position: Position, caller: Caller) -> Position | None:
             return None
         if caller.parent_or_root is not None:
             open_loops.touch(loop)
-    if not loop.turn.inferred and position.ancestors[0] is not loop.pending.position.ancestors[0]:
+    return _under(loop.pending, position, guessed=caller.parent_or_root is None)
+
+
+def in_a_tool(position: Position, caller: Caller, stack: Stack) -> Position | None:
+    """The position under the open round, for a loop or a run that one of a hand-written loop's tools has begun."""
+    with LOCK:
+        loop = open_loops.nearby(caller)
+    if loop is None or loop.pending is None or not loop.turn.policy.app_runs_tools:
+        return None
+    if (task := loop.caller.task_ancestry[0]) not in caller.task_ancestry:
+        return None
+    if shows_nesting(stack, loop.stack, [request.name for request in loop.pending.requests]):
+        return _under(loop.pending, position, guessed=False)
+    # The next conversation on the same thread comes from no deeper than the one that was abandoned.
+    if loop.pending.forced or (task == caller.task_ancestry[0] and len(stack) <= len(loop.stack)):
+        return None
+    return _under(loop.pending, position, guessed=caller.parent_or_root is None)
+
+
+def _under(pending: PendingRound, position: Position, *, guessed: bool) -> Position:
+    if not pending.turn.inferred and position.ancestors[0] is not pending.position.ancestors[0]:
         return position._replace(side=True)  # The app's own span is its true parent, and is inside the turn already.
-    return loop.pending.round().inside(position.context, guessed=caller.parent_or_root is None)
+    return pending.round().inside(position.context, guessed=guessed)
 
 
 def begin_tool(
@@ -78,8 +104,10 @@ def begin_tool(
 ) -> ToolCall:
     deferred.moved_on()
     parent = position.parent
-    if parent and isinstance(parent.turn, Agent) and not parent.children_are_side_calls:
-        pending: PendingRound | None = parent.turn.round_for(name, call_id, position, siblings)
+    if isinstance(parent, Run | Member):
+        pending: PendingRound | None = parent.open_rounds.round_for(name, call_id, position)
+    elif parent and isinstance(parent.turn, Agent) and not parent.children_are_side_calls:
+        pending = parent.turn.round_for(name, call_id, position, siblings)
     else:
         pending = _round_for(name, call_id, position, siblings)
     if pending is None:
@@ -141,10 +169,20 @@ def _resume(request: Request, answers: Answers, parent: Operation | None, caller
             loop = next(filter(None, found), None)
         if loop is None or not _take(loop):
             return None
+    if loop.turn.inferred and _only_replays(request, answers, loop.pending):
+        _close(loop)
+        return None
     if loop.pending:
         loop.pending.answer(answers)
         loop.pending.close(COMPLETED if answers and loop.turn.policy.app_runs_tools else None, now=True)
     return loop
+
+
+def _only_replays(request: Request, answers: Answers, pending: PendingRound | None) -> bool:
+    """A forced call that nobody ran was structured output. The next question's history has it, with a token answer."""
+    if pending is None or not (pending.forced and pending.untouched) or any(answers.values()):
+        return False
+    return any(id_ in answers for id_ in pending.known_as) and prompts.ends_with_a_question(request.prompt)
 
 
 def _marks_of(request: Request) -> list[str]:
@@ -173,12 +211,14 @@ def _round_for(name: str, call_id: str | None, position: Position, siblings: Sib
         return pending
 
 
-def _after_call(turn: Turn, position: Position, caller: Caller, answers: Answers, call: ModelCall) -> None:
+def _after_call(
+    turn: Turn, position: Position, caller: Caller, answers: Answers, stack: Stack, call: ModelCall
+) -> None:
     ending, requests, forced = call.ending or COMPLETED, call.reply.tool_requests, call.request.forces_tool
     call.tell_turn(turn)
     pending = PendingRound(turn, position, requests, forced) if requests else None
     resend = turn.inferred and (ending.outcome in ("failed", "cancelled") or ending.reason == "budget_exhausted")
-    ids = [id_ for request in requests for id_ in (request.id, request.alias)]
+    ids = pending.known_as if pending else []
     if resend:
         ids += [*answers, prompts.fingerprint(call.request.prompt)]
     paused = turn.inferred and finish_reasons.is_paused(call.reply)
@@ -189,7 +229,8 @@ def _after_call(turn: Turn, position: Position, caller: Caller, answers: Answers
         if paused:
             ids += [_PAUSED, f"{_PAUSED} {opening}"]
         side_calls = pending is not None and turn.policy.app_runs_tools and not forced and not resend
-        if evicted := _open(OpenLoop(turn, caller, pending), ids, opening, resend=resend or paused, side=side_calls):
+        loop = OpenLoop(turn, caller, pending, stack)
+        if evicted := _open(loop, ids, opening, resend=resend or paused, side=side_calls):
             _close(evicted)
     elif turn.inferred:
         turn.end()
@@ -245,7 +286,9 @@ def _close(loop: OpenLoop, outer_ending: Ending = COMPLETED) -> None:
 
 def _leave_to_parent(pending: PendingRound) -> None:
     position, outer = pending.turn.position, turn_of(pending.turn.parent)
-    if isinstance(outer, Agent):
+    if isinstance(position.parent, Run | Member):
+        position.parent.open_rounds.expect(position, pending.requests)
+    elif isinstance(outer, Agent):
         outer.take_over(position, pending.requests)
     elif outer and outer.policy.has_steps and outer.open:
         loop = OpenLoop(outer, caller_at(position), PendingRound(outer, position, pending.requests))

@@ -34,6 +34,11 @@ class PendingRound:
         return cls(turn, turn.inside(position.context), (siblings() if siblings else None) or [request])
 
     @property
+    def known_as(self) -> list[str | None]:
+        """All that an answer may name its call by."""
+        return [id_ for request in self.requests for id_ in (request.id, request.alias)]
+
+    @property
     def untouched(self) -> bool:
         return not self._seen
 

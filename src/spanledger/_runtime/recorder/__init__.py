@@ -6,10 +6,11 @@ from ..turn import AGENT, CHAIN, GRAPH, LOOP
 from .calls import CallHandle, gateways
 from .handle import Handle
 from .refusals import RefusalInTransit, RefusalScope
+from .runs import RunHandle
 from .tools import ToolHandle
 from .turns import StepHandle, TurnHandle
 
 __all__ = [
-    "AGENT", "CHAIN", "GRAPH", "LOOP", "CallHandle", "Handle", "RefusalInTransit", "RefusalScope", "StepHandle",
-    "ToolHandle", "TurnHandle", "enabled", "gateways", "task_ancestry",
+    "AGENT", "CHAIN", "GRAPH", "LOOP", "CallHandle", "Handle", "RefusalInTransit", "RefusalScope", "RunHandle",
+    "StepHandle", "ToolHandle", "TurnHandle", "enabled", "gateways", "task_ancestry",
 ]  # fmt: skip

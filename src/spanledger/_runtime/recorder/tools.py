@@ -53,6 +53,10 @@ class ToolHandle(BudgetedHandle[ToolCall]):
     def call_id(self) -> str | None:
         return self._operation.call_id
 
+    @property
+    def name(self) -> str:
+        return self._operation.tool_name
+
     def returned(self, value: Any) -> None:
         """An error can be an exception, or a result that says so as LangChain's, Anthropic's and MCP's do."""
         tool, fields = self._operation, value if isinstance(value, dict) else getattr(value, "__dict__", None)

@@ -3,15 +3,12 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ..._patching import Arguments, Keywords, Patches, Wrapper
-from ..._support import contained
+from .._support import contained
+from .wrappers import Arguments, Keywords, Wrapper
 
 H = TypeVar("H")
 
 READING = contained("read an outcome", decides=True)
-
-lazy_patches = Patches({})
-"""For methods that every subclass overrides. Each class is patched when we first meet an instance of it."""
 
 
 def argument(args: Arguments, kwargs: Keywords, position: int, name: str) -> Any:

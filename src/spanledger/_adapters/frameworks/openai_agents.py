@@ -1,0 +1,76 @@
+"""The OpenAI Agents SDK."""
+
+from typing import Any
+
+from ..._core.outcome import SUSPENDED, cancelled, failed
+from ..._patching import Arguments, Keywords, Table, calls
+from ..._patching.observers import argument, before
+from ..._patching.wrappers import coroutine, function
+from ..._runtime.recorder import ToolHandle
+from .internals import INVOKE_TOOL, OPENAI_AGENTS
+from .runs import BackgroundRun, tool_call
+
+
+class _Run(BackgroundRun):
+    """A run of `Runner`, with its handoffs."""
+
+    _streamed: Any = None
+
+    def __init__(self, _: Any, args: Arguments, kwargs: Keywords) -> None:
+        agent, self._max_turns = argument(args, kwargs, 0, "starting_agent"), kwargs.get("max_turns")
+        config = kwargs.get("run_config")
+        group = config.get("group_id") if isinstance(config, dict) else getattr(config, "group_id", None)
+        conversation = kwargs.get("conversation_id") or _session_id(kwargs.get("session")) or group
+        if (handlers := kwargs.get("error_handlers")) and (best_guess := handlers.get("max_turns")):
+            kwargs["error_handlers"] = {**handlers, "max_turns": lambda data: self._out_of_turns(best_guess, data)}
+        super().__init__(agent, getattr(agent, "name", None), conversation=conversation)
+
+    def returned(self, result: Any) -> None:
+        if task := getattr(result, "run_loop_task", None):
+            self._streamed = result
+            self.ends_with(task)
+        elif getattr(result, "interruptions", None):
+            self.ending = SUSPENDED
+
+    def task_ended(self, error: BaseException | None) -> BaseException | None:
+        """A streamed run leaves it to the reader of its events to raise for a limit or a guardrail."""
+        result, self._streamed = self._streamed, None
+        if any(checked.output.tripwire_triggered for checked in result.input_guardrail_results):
+            self.ending, error = failed("agents.exceptions.InputGuardrailTripwireTriggered", "app"), None
+        elif result.max_turns is not None and result.current_turn > result.max_turns:
+            self.hit_limit(result.max_turns, result.max_turns)
+        elif getattr(result, "interruptions", None):
+            self.ending = SUSPENDED
+        elif result.final_output is None and result.current_agent.output_type in (None, str):
+            self.ending = cancelled("run_cancelled")
+        return error
+
+    def _out_of_turns(self, best_guess: Any, data: object) -> Any:
+        self.hit_limit(self._max_turns, self._max_turns)
+        return best_guess(data)
+
+
+def _session_id(session: object) -> object:
+    try:
+        return getattr(session, "session_id", None)
+    except ValueError:  # A conversation that OpenAI stores has no id before its first run.
+        return None
+
+
+def _tool(_: Any, args: Arguments, kwargs: Keywords) -> Any:
+    return tool_call(kwargs["function_tool"].name, kwargs["context"].tool_call_id, kwargs["arguments"])
+
+
+def _tool_failed(tool: ToolHandle, _: Any, args: Arguments, kwargs: Keywords) -> None:
+    tool.returned_error(kwargs["error"])
+
+
+_ERROR_AS_RESULT = "maybe_invoke_function_tool_failure_error_function"
+PATCHES: Table = {
+    OPENAI_AGENTS.target("agents.run", "Runner.run_sync Runner.run"): calls(_Run),
+    OPENAI_AGENTS.target("agents.run", "Runner.run_streamed"): function(_Run),
+    INVOKE_TOOL: coroutine(_tool),
+    OPENAI_AGENTS.target("agents.tool", _ERROR_AS_RESULT, "a tool's error may look like a result"): before(
+        ToolHandle.current, _tool_failed
+    ),
+}

@@ -1,0 +1,92 @@
+"""What the frameworks' modules share."""
+
+import asyncio
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+from ..._core.outcome import Ending
+from ..._patching import Arguments, Keywords, Patches, Wrapper, threads
+from ..._patching.observers import READING
+from ..._patching.wrappers import fail, finish
+from ..._runtime.recorder import RunHandle, ToolHandle
+from ..._support import Target
+from ..._support.targets import owner_of, warn_gone
+
+NO_TURN = "its runs are inferred from their requests, as hand-written loops are"
+NO_TOOLS = "its tools' spans are inferred, and budgets cannot refuse them"
+NO_LIMIT = "a run that is stopped by a limit may look completed"
+
+lazy_patches = Patches({})
+"""For what is patched only once a run has begun."""
+
+
+class Package(NamedTuple):
+    """A framework's distribution, and the first release that has the entry points that we wrap."""
+
+    name: str
+    since: str
+
+    def target(self, module: str, names: str, lost: str = NO_TURN) -> Target:
+        return Target(module, names, lost, self.since, package=self.name)
+
+
+class FrameworkRun(RunHandle):
+    """A run whose work stays in it, also where that is handed to a thread pool."""
+
+    def __init__(self, runner: Any, name: object, **options: Any) -> None:
+        lazy_patches.wrap(ThreadPoolExecutor, "submit", _submit)
+        super().__init__(runner, name, **options)
+
+
+class BackgroundRun(FrameworkRun):
+    """A run whose entry point starts a task and returns. It ends with the task."""
+
+    _waits = False
+
+    def ends_with(self, task: "asyncio.Future[Any]") -> None:
+        task.add_done_callback(self._task_done)
+        self._waits = True
+
+    def task_ended(self, error: BaseException | None) -> BaseException | None:
+        """Reads the outcome. Returns the exception that the run ended with, if it did."""
+        return error
+
+    def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
+        if not self._waits:
+            super().end(error, ending)
+
+    def _task_done(self, task: "asyncio.Future[Any]") -> None:
+        self._waits, error = False, asyncio.CancelledError() if task.cancelled() else task.exception()
+        with READING:
+            error = self.task_ended(error)
+        if error is None:
+            finish(self)
+        else:
+            fail(self, error)
+
+
+def tool_call(name: str, call_id: str | None, arguments: object, kind: type[ToolHandle] = ToolHandle) -> Any:
+    """A handle of this `kind`. `None` outside a run, and where a tool hands its call on to a base or a delegate."""
+    outer = ToolHandle.current()
+    if (outer and (outer.call_id == call_id if call_id else outer.name == name)) or not RunHandle.is_inside():
+        return None
+    return kind("framework", name, call_id, arguments)
+
+
+def wrap_tools(method: Target, wrapper: Wrapper) -> None:
+    """Wrap a public method in a base class and in each class that overrides it. Apps define theirs at any time."""
+    if (base := owner_of(sys.modules.get(method.module), method.names)) is None:
+        warn_gone(method.module, {method.names: method})
+        return
+    name, kinds = method.names.rpartition(".")[2], [base]
+    for kind in kinds:
+        assert isinstance(kind, type)
+        kinds += type.__subclasses__(kind)
+        if name in vars(kind):
+            lazy_patches.wrap(kind, name, wrapper)
+
+
+def _submit(wrapped: Any, pool: object, args: Arguments, kwargs: Keywords) -> Any:
+    """AutoGen and smolagents run tools in pools that do not carry the context."""
+    return threads.submit(wrapped, pool, args, kwargs) if RunHandle.is_inside() else wrapped(*args, **kwargs)

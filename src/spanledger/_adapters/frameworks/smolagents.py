@@ -1,0 +1,55 @@
+"""smolagents."""
+
+from typing import Any
+
+from ..._core.outcome import Ending, cancelled
+from ..._patching import Arguments, Keywords, Table
+from ..._patching.observers import argument
+from ..._patching.wrappers import function, generator
+from .internals import SMOLAGENTS
+from .runs import NO_TOOLS, FrameworkRun, tool_call
+
+
+class _Run(FrameworkRun):
+    """A run of an agent that calls tools, or of one that writes code."""
+
+    def __init__(self, agent: Any, args: Arguments, kwargs: Keywords) -> None:
+        super().__init__(agent, agent.name)
+
+    def yielded(self, step: object) -> bool:
+        return type(step).__name__ == "FinalAnswerStep"
+
+    def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
+        if agent := self.runner:
+            last = next(reversed(agent.memory.steps), None)
+            if type(getattr(last, "error", None)).__name__ == "AgentMaxStepsError":
+                self.hit_limit(agent.step_number - 1, agent.step_number - 1)
+            elif agent.interrupt_switch and type(error).__name__ == "AgentError":
+                error, ending = None, cancelled("agent_interrupted")
+        super().end(error, ending)
+
+
+_whole, _streamed = function(_Run), generator(_Run)
+
+
+def _run(wrapped: Any, agent: Any, args: Arguments, kwargs: Keywords) -> Any:
+    """With `stream`, it prepares the agent at once and returns a generator that does the work."""
+    if not argument(args, kwargs, 1, "stream"):
+        return _whole(wrapped, agent, args, kwargs)
+    steps = wrapped(*args, **kwargs)
+    return _streamed(lambda: steps, agent, (), {})
+
+
+def _tool(tool: Any, args: Arguments, kwargs: Keywords) -> Any:
+    """A managed agent is called as a tool is."""
+    if tool.name == "final_answer":
+        return None
+    named = {name: value for name, value in kwargs.items() if name != "sanitize_inputs_outputs"}
+    return tool_call(tool.name or type(tool).__name__, None, [*args, named] if args else named)
+
+
+PATCHES: Table = {
+    SMOLAGENTS.target("smolagents.agents", "MultiStepAgent.run"): _run,
+    SMOLAGENTS.target("smolagents.agents", "MultiStepAgent.__call__", NO_TOOLS): function(_tool),
+    SMOLAGENTS.target("smolagents.tools", "Tool.__call__", NO_TOOLS): function(_tool),
+}
