@@ -1,0 +1,246 @@
+"""What holds for every framework. Its test class inherits these tests, and says how to build and run an agent."""
+
+import asyncio
+import contextlib
+import inspect
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import requests
+from scripted_provider import Reply
+
+import spanledger
+from spanledger import Budget
+from spanledger._cli.check import _losses
+from spanledger._runtime import state
+
+TASK, ANSWER = "a private task", "Here is the answer."
+SELF_TRACED = """
+import importlib, sys
+from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider
+from framework_contract import summarise
+
+trace.set_tracer_provider(TracerProvider())
+tests = importlib.import_module(sys.argv[1]).TestContract()
+tests.trace_itself()
+tests.run(tests.agent([summarise]))
+"""
+
+
+def search(query: str) -> str:
+    """Search.
+
+    Args:
+        query: what to look for
+    """
+    return "a private result"
+
+
+def summarise(query: str) -> str:
+    """Summarise with a model.
+
+    Args:
+        query: what to summarise
+    """
+    body = {"model": "gpt-4o-mini", "messages": [{"role": "user", "content": query}]}
+    return requests.post(f"{os.environ['OPENAI_BASE_URL']}/chat/completions", json=body).json()["id"]
+
+
+def broken(query: str) -> str:
+    """Fail.
+
+    Args:
+        query: anything
+    """
+    raise KeyError("a private key")
+
+
+def asking(name, **arguments):
+    return Reply(tools=[(name, arguments or {"query": "anything"})])
+
+
+def endless(asked):
+    """Its arguments change, as some frameworks stop an agent that repeats itself."""
+    return asking("search", query=str(len(asked.messages))) if "search" in asked.tools else Reply()
+
+
+def run(entry, *args, **options):
+    return asyncio.run(entry(*args, **options)) if inspect.iscoroutinefunction(entry) else entry(*args, **options)
+
+
+async def last_of(events):
+    return [event async for event in events][-1]
+
+
+def outcome(traces):
+    """Of the one outermost turn: its reason, or else its outcome."""
+    (turn,) = [turn for turn in traces.of("turn") if turn["depth"] == 0]
+    return turn.get("failure.reason") or turn["outcome"]
+
+
+def shape(traces):
+    """The outline, with every main model call as `call`."""
+    lines = [line.replace("generate_content gemini-2.5-flash", "chat gpt-4o") for line in traces.outline()]
+    return [line if "mini" in line else line.replace("chat gpt-4o", "call") for line in lines]
+
+
+class Contract:
+    entries = ()  # names of methods that take an agent, run it on TASK and return its answer
+    refusal = "BudgetExhausted"  # the class that a refused model call reaches the app as
+    scope = "spanledger"  # how the name of its own tracer begins, if it has one
+    delegated = "query"  # the argument of an agent that is a tool
+
+    def agent(self, tools, name="clerk", limit=None):
+        raise NotImplementedError
+
+    def as_tool(self, agent):
+        """A tool named `helper` that runs it."""
+        raise NotImplementedError
+
+    def answer(self, **fields):
+        return Reply(**fields)
+
+    def trace_itself(self):
+        """Turn on its own OpenTelemetry spans, if they need more than a global provider."""
+
+    def run(self, agent):
+        return run(getattr(self, self.entries[0]), agent)
+
+    @pytest.fixture
+    def entry(self, request):
+        return getattr(self, request.param)
+
+    def pytest_generate_tests(self, metafunc):
+        if "entry" in metafunc.fixturenames:
+            metafunc.parametrize("entry", self.entries, indirect=True)
+
+    def test_a_run_is_one_turn_named_for_its_agent(self, entry, provider, traces):
+        provider.play(asking("search"), asking("summarise"), Reply(), self.answer())
+        assert run(entry, self.agent([search, summarise])) == ANSWER
+        assert shape(traces) == [
+            "invoke_agent clerk",
+            *("  call", "  tool_round", "    execute_tool search"),
+            *("  call", "  tool_round", "    execute_tool summarise", "      chat gpt-4o-mini"),
+            "  call",
+        ]
+        assert not any(span.get("inferred") or "private" in repr(span) for span in traces.spans)
+        assert not state.open_operations
+        traces.check_bill(provider)
+
+    def test_the_tools_of_one_reply_share_a_round(self, provider, traces):
+        provider.play(Reply(tools=[("search", {"query": "a"}), ("search", {"query": "b"})]), self.answer())
+        self.run(self.agent([search]))
+        turn = traces.one("turn")
+        assert (turn["total.tool_rounds"], turn["total.tool_calls"], turn["outcome"]) == (1, 2, "completed")
+
+    def test_a_stop_budget_binds_the_whole_run(self, entry, provider, traces):
+        traces.instrument(budgets=[Budget(model_calls=2, action="stop")])
+        provider.script = endless
+        with pytest.raises(Exception, match=r".") as raised:
+            run(entry, self.agent([search]))
+        assert (len(provider.requests), outcome(traces)) == (2, "budget_exhausted")
+        assert spanledger.report_of(raised.value).usage.model_calls == 2
+        assert isinstance(raised.value, spanledger.BudgetExhausted) or type(raised.value).__name__ == self.refusal
+
+    def test_a_stop_budget_refuses_a_tool_before_it_runs(self, provider, traces):
+        traces.instrument(budgets=[Budget(tool_calls=1, action="stop")])
+        provider.play(asking("search"), asking("summarise"), self.answer())
+        with contextlib.suppress(Exception):
+            self.run(self.agent([search, summarise]))
+        assert "gpt-4o-mini" not in [asked.model for asked in provider.requests]
+        assert (traces.named("execute_tool summarise")["failure.reason"], outcome(traces)) == ("budget_exhausted",) * 2
+
+    def test_each_run_has_a_budget_of_its_own(self, provider, traces):
+        traces.instrument(budgets=[Budget(model_calls=2, action="stop")])
+        agent = self.agent([search])
+        for number in range(3):
+            provider.play(asking("search", query=str(number)), self.answer())
+            self.run(agent)
+        assert [(turn["outcome"], turn["depth"]) for turn in traces.of("turn")] == [("completed", 0)] * 3
+
+    def test_its_step_limit_is_an_iteration_limit(self, entry, provider, traces):
+        provider.script = endless
+        with contextlib.suppress(Exception):
+            run(entry, self.agent([search], limit=2))
+        assert outcome(traces) == "iteration_limit"
+        assert [span["budget.name"] for span in traces.of("budget")] == ["iteration_limit"]
+        traces.check_bill(provider)
+
+    def test_a_providers_error_fails_the_turn(self, entry, provider, traces):
+        provider.script = lambda asked: Reply(status=400)
+        with pytest.raises(Exception, match=r"."):
+            run(entry, self.agent([search]))
+        assert outcome(traces) == "failed"
+
+    def test_an_answer_that_was_cut_off_is_not_completed(self, provider, traces):
+        provider.script = lambda asked: self.answer(truncated=True)
+        with contextlib.suppress(Exception):
+            self.run(self.agent([search]))
+        assert outcome(traces) == "output_truncated"
+
+    def test_a_tools_error_is_on_its_span(self, provider, traces):
+        provider.play(asking("broken"), self.answer())
+        expected = "failed"
+        with contextlib.suppress(KeyError):
+            self.run(self.agent([broken]))
+            expected = "completed"
+        tool = traces.named("execute_tool broken")
+        assert (tool["outcome"], tool["error.type"], outcome(traces)) == ("failed", "KeyError", expected)
+
+    def test_an_agent_in_a_tool_is_a_turn_under_that_tool(self, provider, traces):
+        provider.play(asking("helper", **{self.delegated: "x"}), asking("search"), self.answer(), self.answer())
+        self.run(self.agent([self.as_tool(self.agent([search], "helper"))]))
+        assert shape(traces) == [
+            *("invoke_agent clerk", "  call", "  tool_round", "    execute_tool helper", "      invoke_agent helper"),
+            *("        call", "        tool_round", "          execute_tool search", "        call"),
+            "  call",
+        ]
+        assert len({span.get("gen_ai.conversation.id") for span in traces.spans}) == 1
+        traces.check_bill(provider)
+
+    def test_an_agent_in_a_tool_draws_on_the_budgets_above(self, provider, traces):
+        traces.instrument(budgets=[Budget(model_calls=2, action="stop")])
+        provider.play(asking("helper", **{self.delegated: "x"}))
+        provider.script = endless
+        with contextlib.suppress(Exception):
+            self.run(self.agent([self.as_tool(self.agent([search], "helper"))]))
+        assert (len(provider.requests), outcome(traces)) == (2, "budget_exhausted")
+
+    def test_the_apps_own_turn_keeps_its_conversation_and_hears_the_outcome(self, entry, provider, traces):
+        provider.play(asking("search"), self.answer())
+        with spanledger.turn("request", conversation_id="ours") as turn:
+            run(entry, self.agent([search]))
+        assert (turn.report.outcome, turn.report.usage.model_calls) == ("completed", 2)
+        assert {span["gen_ai.conversation.id"] for span in traces.spans} == {"ours"}
+
+    def test_its_own_spans_double_no_total(self, provider, tmp_path):
+        provider.play(asking("summarise"), Reply(), self.answer())
+        command, out = Path(sys.executable).with_name("spanledger"), tmp_path / "trace"
+        env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+        app = [sys.executable, "-c", SELF_TRACED, type(self).__module__]
+        subprocess.run([command, "run", "--quiet", "--out", out, *app], env=env, check=True)
+        report = json.loads(subprocess.check_output([command, "report", out, "--json"]))
+        (turn,), billed = report["most_costly_turns"], sum(reply.input for reply in provider.bill)
+        assert (report["total"]["input_tokens"], report["total"]["model_calls"]) == (billed, 3)
+        assert (turn["input_tokens"], turn["outcome"]) == (billed, "completed")
+        assert f'"name":"{self.scope}' in out.read_text().replace(" ", "")
+
+    def test_without_the_instrumentor_the_bill_still_holds(self, provider, traces, monkeypatch):
+        spanledger.uninstrument()
+        monkeypatch.setenv("OTEL_PYTHON_DISABLED_INSTRUMENTATIONS", "spanledger_frameworks")
+        traces.instrument()
+        provider.play(asking("search"), self.answer())
+        assert self.run(self.agent([search])) == ANSWER
+        spanledger.uninstrument()
+        assert traces.one("turn").name == "invoke_agent loop"
+        traces.check_bill(provider)
+
+    def test_all_that_we_patch_is_there(self, provider, traces, caplog):
+        provider.play(self.answer())
+        self.run(self.agent([search]))
+        assert [*_losses(), *(record for record in caplog.messages if "supported one" in record)] == []

@@ -1,0 +1,107 @@
+# needs: "pydantic-ai-slim[openai]"
+"""pydantic-ai."""
+
+import pytest
+from framework_contract import TASK, Contract, asking, last_of, outcome, search, shape
+from scripted_provider import Reply
+
+from spanledger import Budget, BudgetExhausted
+
+ai = pytest.importorskip("pydantic_ai")
+MODEL = "openai-chat:gpt-4o"
+
+
+class Answer(pytest.importorskip("pydantic").BaseModel):
+    city: str
+
+
+class TestContract(Contract):
+    scope = "pydantic-ai"
+    entries = ("whole", "sync", "stream", "stream_sync", "events", "iterate")
+
+    def agent(self, tools, name="clerk", limit=None):
+        self.options = {"usage_limits": ai.UsageLimits(request_limit=limit or 50)}
+        return ai.Agent(MODEL, name=name, tools=tools)
+
+    def as_tool(self, agent):
+        async def helper(query: str) -> str:
+            return (await agent.run(query)).output
+
+        return helper
+
+    def trace_itself(self):
+        ai.Agent.instrument_all()
+
+    async def whole(self, agent):
+        return (await agent.run(TASK, **self.options)).output
+
+    def sync(self, agent):
+        return agent.run_sync(TASK, **self.options).output
+
+    async def stream(self, agent):
+        async with agent.run_stream(TASK, **self.options) as result:
+            return await last_of(result.stream_text())
+
+    def stream_sync(self, agent):
+        with agent.run_stream_sync(TASK, **self.options) as result:
+            return result.get_output()
+
+    async def events(self, agent):
+        async with agent.run_stream_events(TASK, **self.options) as events:
+            return (await last_of(events)).result.output
+
+    async def iterate(self, agent):
+        async with agent.iter(TASK, **self.options) as run:
+            await last_of(run)
+        return run.result.output
+
+
+def test_a_chat_with_structured_answers_is_a_turn_for_each_message_in_one_conversation(provider, traces):
+    traces.instrument(budgets=[Budget(model_calls=1, action="stop")])
+    provider.script = lambda asked: asking("final_result", city="Oslo")
+    agent, history = ai.Agent(MODEL, output_type=Answer), []
+    for _ in range(4):
+        result = agent.run_sync(TASK, message_history=history)
+        history = result.all_messages()
+    assert shape(traces) == ["invoke_agent agent", "  call"] * 4
+    assert {span["gen_ai.conversation.id"] for span in traces.spans if span["kind"] != "budget"} == {
+        result.conversation_id
+    }
+
+
+def test_a_budget_per_conversation_counts_from_its_first_run(provider, traces):
+    traces.instrument(budgets=[Budget(per="conversation", model_calls=1, action="stop")])
+    agent = ai.Agent(MODEL)
+    first = agent.run_sync(TASK)
+    agent.run_sync(TASK)
+    with pytest.raises(BudgetExhausted) as refused:
+        agent.run_sync(TASK, message_history=first.all_messages())
+    assert refused.value.key == first.conversation_id
+
+
+def test_output_that_never_validates_fails(provider, traces):
+    provider.script = lambda asked: asking("final_result", wrong=1)
+    with pytest.raises(ai.UnexpectedModelBehavior):
+        ai.Agent(MODEL, output_type=Answer).run_sync(TASK)
+    assert outcome(traces) == "failed"
+
+
+def asks_first(query: str) -> str:
+    raise ai.ApprovalRequired
+
+
+@pytest.mark.parametrize("tool", [ai.Tool(search, requires_approval=True), ai.Tool(asks_first, name="search")])
+def test_a_pause_for_approval_is_suspended(tool, provider, traces):
+    provider.play(asking("search"))
+    ai.Agent(MODEL, tools=[tool], output_type=[str, ai.DeferredToolRequests]).run_sync(TASK)
+    assert (outcome(traces), traces.one("tool_call")["outcome"]) == ("suspended", "suspended")
+
+
+async def test_a_run_that_the_app_leaves_early_is_cancelled(provider, traces):
+    provider.play(asking("search"), Reply())
+    clerk = ai.Agent(MODEL, tools=[search])
+    async with clerk.iter(TASK) as run:
+        async for node in run:
+            if clerk.is_call_tools_node(node):
+                break
+    assert (clerk.name, traces.one("turn").name, outcome(traces)) == ("clerk", "invoke_agent clerk", "cancelled")
