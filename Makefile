@@ -2,13 +2,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench test-stack test-versions
+.PHONY: demo test lint bench test-stack test-versions test-frameworks
 
 demo: .venv/demo.installed
 	@$(BIN)/spanledger run --budget model_calls=4 $(BIN)/python examples/demo.py $(ARGS)
 
 test: .venv/test.installed .venv/integrations.installed
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --ignore=tests/stack $(ARGS)
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --ignore=tests/stack --ignore=tests/frameworks $(ARGS)
 
 lint: .venv/test.installed .venv/lint.installed
 	$(BIN)/ruff check .
@@ -31,6 +31,9 @@ test-stack: .venv/test.installed
 
 test-versions: .venv/versions.installed
 	sh tests/versions/run.sh $(ARGS)
+
+test-frameworks: .venv/versions.installed
+	sh tests/frameworks/run.sh $(ARGS)
 
 .venv/pip.installed:
 	$(PYTHON) -m venv .venv

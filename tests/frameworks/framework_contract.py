@@ -92,6 +92,8 @@ def shape(traces):
 class Contract:
     entries = ()  # names of methods that take an agent, run it on TASK and return its answer
     refusal = "BudgetExhausted"  # the class that a refused model call reaches the app as
+    tool_refusal = None  # the same for a refused tool, unless the model gets it as the tool's result
+    cut_off = "output_truncated"  # the outcome after such an answer, unless it raises an error of no particular kind
     scope = "spanledger"  # how the name of its own tracer begins, if it has one
     delegated = "query"  # the argument of an agent that is a tool
 
@@ -130,6 +132,7 @@ class Contract:
         ]
         assert not any(span.get("inferred") or "private" in repr(span) for span in traces.spans)
         assert not state.open_operations
+        assert spanledger.current_turn() is None
         traces.check_bill(provider)
 
     def test_the_tools_of_one_reply_share_a_round(self, provider, traces):
@@ -143,24 +146,27 @@ class Contract:
         provider.script = endless
         with pytest.raises(Exception, match=r".") as raised:
             run(entry, self.agent([search]))
+        assert type(raised.value).__name__ == self.refusal
         assert (len(provider.requests), outcome(traces)) == (2, "budget_exhausted")
         assert spanledger.report_of(raised.value).usage.model_calls == 2
-        assert isinstance(raised.value, spanledger.BudgetExhausted) or type(raised.value).__name__ == self.refusal
 
     def test_a_stop_budget_refuses_a_tool_before_it_runs(self, provider, traces):
         traces.instrument(budgets=[Budget(tool_calls=1, action="stop")])
         provider.play(asking("search"), asking("summarise"), self.answer())
-        with contextlib.suppress(Exception):
+        raised = None
+        try:
             self.run(self.agent([search, summarise]))
+        except Exception as error:
+            raised = type(error).__name__
+        assert raised == self.tool_refusal
         assert "gpt-4o-mini" not in [asked.model for asked in provider.requests]
         assert (traces.named("execute_tool summarise")["failure.reason"], outcome(traces)) == ("budget_exhausted",) * 2
 
     def test_each_run_has_a_budget_of_its_own(self, provider, traces):
         traces.instrument(budgets=[Budget(model_calls=2, action="stop")])
-        agent = self.agent([search])
         for number in range(3):
             provider.play(asking("search", query=str(number)), self.answer())
-            self.run(agent)
+            self.run(self.agent([search]))
         assert [(turn["outcome"], turn["depth"]) for turn in traces.of("turn")] == [("completed", 0)] * 3
 
     def test_its_step_limit_is_an_iteration_limit(self, entry, provider, traces):
@@ -181,7 +187,7 @@ class Contract:
         provider.script = lambda asked: self.answer(truncated=True)
         with contextlib.suppress(Exception):
             self.run(self.agent([search]))
-        assert outcome(traces) == "output_truncated"
+        assert outcome(traces) == self.cut_off
 
     def test_a_tools_error_is_on_its_span(self, provider, traces):
         provider.play(asking("broken"), self.answer())
@@ -237,7 +243,7 @@ class Contract:
         provider.play(asking("search"), self.answer())
         assert self.run(self.agent([search])) == ANSWER
         spanledger.uninstrument()
-        assert traces.one("turn").name == "invoke_agent loop"
+        assert {turn.name for turn in traces.of("turn")} == {"invoke_agent loop"}
         traces.check_bill(provider)
 
     def test_all_that_we_patch_is_there(self, provider, traces, caplog):

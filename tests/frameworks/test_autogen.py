@@ -5,7 +5,7 @@ import pytest
 from framework_contract import TASK, Contract, asking, endless, last_of, outcome, search, shape
 from scripted_provider import Reply
 
-from spanledger import Budget
+from spanledger import Budget, report_of
 
 agents = pytest.importorskip("autogen_agentchat.agents")
 conditions = pytest.importorskip("autogen_agentchat.conditions")
@@ -57,7 +57,9 @@ async def test_a_default_agent_ends_on_its_tool(provider, traces):
 async def test_a_team_is_one_turn_with_a_step_for_each_speaker(provider, traces):
     provider.play(asking("search"), Reply(text="APPROVE"))
     done = conditions.TextMentionTermination("APPROVE") | conditions.MaxMessageTermination(3)
-    await teams.RoundRobinGroupChat([build(), build([], "critic")], name="desk", termination_condition=done).run(task=TASK)
+    await teams.RoundRobinGroupChat([build(), build([], "critic")], name="desk", termination_condition=done).run(
+        task=TASK
+    )
     assert shape(traces) == [
         *("invoke_workflow desk", "  step clerk", "    call", "    tool_round", "      execute_tool search"),
         *("  step critic", "    call"),
@@ -88,6 +90,7 @@ async def test_a_swarm_keeps_its_handoffs_and_pauses_for_the_user(provider, trac
 async def test_a_refusal_that_a_team_flattens_is_still_known(provider, traces):
     traces.instrument(budgets=[Budget(model_calls=2, action="stop")])
     provider.script = endless
-    with pytest.raises(RuntimeError, match="BudgetExhausted"):
+    with pytest.raises(RuntimeError, match="BudgetExhausted") as raised:
         await teams.RoundRobinGroupChat([build(), build(name="bob")]).run(task=TASK)
     assert (len(provider.requests), outcome(traces)) == (2, "budget_exhausted")
+    assert report_of(raised.value).reason == "budget_exhausted"

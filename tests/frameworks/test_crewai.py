@@ -83,7 +83,14 @@ def test_a_crew_is_one_turn_with_a_step_for_each_task(way, provider, traces):
     provider.play(asking("search"))
     assert run(way, crew(build(), build([], "writer"), name="desk")) == ANSWER
     assert shape(traces) == [
-        *("invoke_workflow desk", "  step clerk", "    call", "    tool_round", "      execute_tool search", "    call"),
+        *(
+            "invoke_workflow desk",
+            "  step clerk",
+            "    call",
+            "    tool_round",
+            "      execute_tool search",
+            "    call",
+        ),
         *("  step writer", "    call"),
     ]
     traces.check_bill(provider)
@@ -142,3 +149,29 @@ def test_a_flow_is_one_turn_over_its_crews(provider, traces):
         *("  step critic", "    call"),
     ]
     assert {span["gen_ai.conversation.id"] for span in traces.spans} == {"chat-7"}
+
+
+def test_a_flow_that_waits_for_feedback_is_suspended(provider, traces):
+    from crewai.flow import Flow, HumanFeedbackPending, human_feedback, start
+
+    class Later:
+        def request_feedback(self, context, flow):
+            raise HumanFeedbackPending(context=context)
+
+    class Desk(Flow):
+        @start()
+        @human_feedback(message="Good?", provider=Later())
+        def draft(self):
+            return crew(build()).kickoff().raw
+
+    Desk().kickoff()
+    assert outcome(traces) == "suspended"
+
+
+def test_a_model_without_tool_calls_has_rounds_too(provider, traces, monkeypatch):
+    agent = build()
+    monkeypatch.setattr(type(agent.llm), "supports_function_calling", lambda llm: False)
+    provider.play(Reply(text='Thought: look\nAction: search\nAction Input: {"query": "a"}'))
+    provider.play(Reply(text="Thought: done\nFinal Answer: Yes."))
+    agent.kickoff(TASK)
+    assert shape(traces) == ["invoke_agent clerk", "  call", "  tool_round", "    execute_tool search", "  call"]

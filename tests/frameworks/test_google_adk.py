@@ -39,6 +39,7 @@ def start(agent, method="run_async", limit=None, streaming=False, **options):
 
 
 class TestContract(Contract):
+    tool_refusal = "BudgetExhausted"
     scope = "gcp.vertex"
     entries, delegated = ("whole", "sync", "streamed"), "request"
 
@@ -124,3 +125,9 @@ async def test_an_aborted_run_is_cancelled(provider, traces):
     async for _ in start(build(), abort_signal=abort):
         abort.set()
     assert outcome(traces) == "cancelled"
+
+
+async def test_a_long_running_tools_interim_answer_leaves_the_run_suspended(provider, traces):
+    provider.play(asking("search"))
+    await last_of(start(build([tools_module.LongRunningFunctionTool(search)])))
+    assert (len(provider.bill), outcome(traces)) == (2, "suspended")

@@ -1,6 +1,8 @@
 # needs: llama-index-core llama-index-llms-openai llama-index-embeddings-openai
 """LlamaIndex."""
 
+import os
+
 import pytest
 from framework_contract import TASK, Contract, asking, endless, last_of, outcome, search, shape
 from scripted_provider import Reply
@@ -9,8 +11,6 @@ workflow = pytest.importorskip("llama_index.core.agent.workflow")
 
 
 def llm(model="gpt-4o"):
-    import os
-
     from llama_index.llms.openai import OpenAI
 
     return OpenAI(model=model, api_base=os.environ["OPENAI_BASE_URL"], max_retries=0)
@@ -100,3 +100,16 @@ async def test_a_run_that_waits_for_a_person(answers, expected, provider, traces
         handler.ctx.send_event(HumanResponseEvent(response="yes"))
     await (handler if answers else handler.cancel_run())
     assert (outcome(traces), traces.of("tool_call")[0]["outcome"]) == (expected, "suspended")
+
+
+async def test_the_apps_own_workflow_is_one_turn_over_its_agents(provider, traces):
+    from llama_index.core.workflow import StartEvent, StopEvent, Workflow, step
+
+    class Desk(Workflow):
+        @step
+        async def work(self, event: StartEvent) -> StopEvent:
+            await llm().acomplete(TASK)
+            return StopEvent(result=await build().run(TASK))
+
+    await Desk().run()
+    assert shape(traces) == ["invoke_workflow Desk", "  call", "  step clerk", "    call"]

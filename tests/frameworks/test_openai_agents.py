@@ -10,7 +10,7 @@ from scripted_provider import Reply
 
 import spanledger
 
-agents = pytest.importorskip("agents")
+agents, openai = pytest.importorskip("agents"), pytest.importorskip("openai")
 agents.set_tracing_disabled(True)
 
 
@@ -21,8 +21,6 @@ def build(tools=(search,), name="clerk", **options):
 
 def config():
     """The SDK's default client is shared, and would outlive a test's provider and event loop."""
-    import openai
-
     return agents.RunConfig(model_provider=agents.OpenAIProvider(openai_client=openai.AsyncOpenAI()))
 
 
@@ -40,6 +38,8 @@ each_way = pytest.mark.parametrize("way", [whole, streamed])
 
 
 class TestContract(Contract):
+    tool_refusal = "UserError"
+    cut_off = "failed"
     entries, delegated = ("whole", "sync", "streamed"), "input"
 
     def agent(self, tools, name="clerk", limit=None):
@@ -93,7 +93,12 @@ def test_a_pause_for_approval_is_suspended_and_its_rest_is_a_turn(way, provider,
     state.approve(paused.interruptions[0])
     run(way, agent, state)
     assert shape(traces) == [
-        *("invoke_agent clerk [suspended]", "  call", "  tool_round [suspended]", "    execute_tool search [suspended]"),
+        *(
+            "invoke_agent clerk [suspended]",
+            "  call",
+            "  tool_round [suspended]",
+            "    execute_tool search [suspended]",
+        ),
         *("invoke_agent clerk", "  tool_round", "    execute_tool search", "  call"),
     ]
 

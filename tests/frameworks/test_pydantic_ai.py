@@ -5,7 +5,7 @@ import pytest
 from framework_contract import TASK, Contract, asking, last_of, outcome, search, shape
 from scripted_provider import Reply
 
-from spanledger import Budget, BudgetExhausted
+from spanledger import Budget, BudgetExhausted, current_turn
 
 ai = pytest.importorskip("pydantic_ai")
 MODEL = "openai-chat:gpt-4o"
@@ -16,6 +16,7 @@ class Answer(pytest.importorskip("pydantic").BaseModel):
 
 
 class TestContract(Contract):
+    tool_refusal = "BudgetExhausted"
     scope = "pydantic-ai"
     entries = ("whole", "sync", "stream", "stream_sync", "events", "iterate")
 
@@ -105,3 +106,13 @@ async def test_a_run_that_the_app_leaves_early_is_cancelled(provider, traces):
             if clerk.is_call_tools_node(node):
                 break
     assert (clerk.name, traces.one("turn").name, outcome(traces)) == ("clerk", "invoke_agent clerk", "cancelled")
+
+
+@pytest.mark.parametrize("traces_itself", [False, True])
+async def test_the_turn_is_left_with_the_block(traces_itself, provider, traces):
+    agent = ai.Agent(MODEL)
+    agent.instrument = traces_itself and ai.InstrumentationSettings(tracer_provider=traces.tracer_provider)
+    async with agent.run_stream(TASK) as result:
+        await result.get_output()
+        assert current_turn().report.usage.model_calls == 1
+    assert current_turn() is None

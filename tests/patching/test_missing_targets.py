@@ -39,6 +39,13 @@ def shop(tmp_path, monkeypatch):
         del sys.modules[name]
 
 
+def test_an_apps_own_package_with_a_frameworks_name_is_left_alone(shop, caplog):
+    patches = Patches({Target("shop.till", "Till.total Till.add", "x", package="another-shop"): doubled})
+    patches.apply()
+    assert (importlib.import_module("shop.till").Till().total(), caplog.messages) == (21, [])
+    patches.remove()
+
+
 def warnings_of(caplog):
     return [record.getMessage().removeprefix("spanledger: ").partition(". Is its")[0] for record in caplog.records]
 

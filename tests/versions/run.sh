@@ -12,8 +12,8 @@ $uv build --quiet --out-dir "$work"
 for name; do
     python=${OLDEST_PYTHON:-3.11} group=runner
     case $name in
-        oldest) tests="--ignore=tests/stack" ;;
-        newest) tests="--ignore=tests/stack" python=${NEWEST_PYTHON:-3.15} group=test ;;
+        oldest) tests="--ignore=tests/stack --ignore=tests/frameworks" ;;
+        newest) tests="--ignore=tests/stack --ignore=tests/frameworks" python=${NEWEST_PYTHON:-3.15} group=test ;;
         openai-alone | anthropic-alone) tests="--ignore=tests/adapters/langchain tests/adapters tests/runtime tests/patching" ;;
         langchain-alone) tests="tests/versions/test_langchain_alone.py" ;;
         beside-others) tests="tests/versions/test_beside_others.py" ;;

@@ -4,8 +4,9 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
-from opentelemetry.context import attach, get_current
+from opentelemetry.context import attach, get_current, get_value
 
+from .._runtime.operation import OPERATION_KEY
 from .observers import READING
 from .wrappers import Arguments, Begin, Keywords, Wrapper, begin_handle, fail, finish
 
@@ -30,7 +31,7 @@ def async_context_manager(begin: Begin) -> Wrapper:
                     yield value
             finally:
                 # Not `detach`: a block in an abandoned generator is left from another task, where that would fail.
-                if get_current() is context:
+                if get_value(OPERATION_KEY) is context.get(OPERATION_KEY):
                     attach(outer)
             finish(handle)
         except BaseException as error:

@@ -4,9 +4,13 @@ import pytest
 from calling import CLAUDE, MESSAGES, Chat, Messages, done
 from scripted_provider import agent_script
 
+from spanledger._instrument import FrameworksInstrumentor
+
 
 @pytest.fixture
-def agents():
+def agents(traces):
+    """It stands for a framework that we do not list."""
+    FrameworksInstrumentor().uninstrument()
     library = pytest.importorskip("agents")
     library.set_tracing_disabled(True)
     return library

@@ -8,7 +8,7 @@ from ..._patching import Arguments, Keywords, Table
 from ..._patching.wrappers import async_generator, coroutine
 from ..._runtime.recorder import ToolHandle
 from .internals import GOOGLE_ADK
-from .runs import NO_TOOLS, FrameworkRun, tool_call, wrap_tools
+from .runs import NO_TOOLS, FrameworkRun, tool_call, wrap_overrides
 
 _TOOLS = GOOGLE_ADK.target("google.adk.tools.base_tool", "BaseTool.run_async", NO_TOOLS)
 
@@ -19,7 +19,7 @@ class _Run(FrameworkRun):
     _answered = _erred = _escalated = False
 
     def __init__(self, agent: Any, abort: Any = None, **options: Any) -> None:
-        wrap_tools(_TOOLS, _RUN_TOOL)
+        wrap_overrides(_TOOLS, _RUN_TOOL)
         team = not hasattr(agent, "model")
         self._abort, self._awaited = abort, set[str]()
         self._followed = {member.name for member in getattr(agent, "sub_agents", ())[:-1] if team}
@@ -29,7 +29,7 @@ class _Run(FrameworkRun):
         self._awaited |= event.long_running_tool_ids or set()
         self._awaited -= {answer.id for answer in event.get_function_responses()}
         self._escalated |= bool(event.actions.escalate)
-        if event.content or event.error_code:
+        if (event.content or event.error_code) and event.author != "user":
             self._answered = event.is_final_response() and event.author not in self._followed
             self._erred = bool(event.error_code)
         return False
@@ -78,6 +78,8 @@ def _tool(tool: Any, args: Arguments, kwargs: Keywords) -> Any:
     context = kwargs.get("tool_context")
     if context is None or tool.name == "set_model_response":  # which holds the structured output
         return None
+    if tool.is_long_running and (run := _Run.current()):
+        run.suspend()  # What the function returns is only an interim answer. The app sends the last in a later run.
     # ADK makes up an id for a call that came without one.
     call_id = None if (context.function_call_id or "").startswith("adk-") else context.function_call_id
     if handle := tool_call(tool.name, call_id, kwargs.get("args"), _Tool):
@@ -87,6 +89,7 @@ def _tool(tool: Any, args: Arguments, kwargs: Keywords) -> Any:
 
 _RUN_TOOL = coroutine(_tool)
 PATCHES: Table = {
+    _TOOLS: _RUN_TOOL,
     GOOGLE_ADK.target("google.adk.runners", "Runner.run_async"): async_generator(_invocation),
     GOOGLE_ADK.target("google.adk.agents.base_agent", "BaseAgent.run_async"): async_generator(_agent),
 }

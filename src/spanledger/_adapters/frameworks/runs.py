@@ -11,7 +11,7 @@ from ..._patching.observers import READING
 from ..._patching.wrappers import fail, finish
 from ..._runtime.recorder import RunHandle, ToolHandle
 from ..._support import Target
-from ..._support.targets import owner_of, warn_gone
+from ..._support.targets import owner_of
 
 NO_TURN = "its runs are inferred from their requests, as hand-written loops are"
 NO_TOOLS = "its tools' spans are inferred, and budgets cannot refuse them"
@@ -22,13 +22,12 @@ lazy_patches = Patches({})
 
 
 class Package(NamedTuple):
-    """A framework's distribution, and the first release that has the entry points that we wrap."""
+    """A framework's distribution."""
 
     name: str
-    since: str
 
     def target(self, module: str, names: str, lost: str = NO_TURN) -> Target:
-        return Target(module, names, lost, self.since, package=self.name)
+        return Target(module, names, lost, package=self.name)
 
 
 class FrameworkRun(RunHandle):
@@ -74,14 +73,11 @@ def tool_call(name: str, call_id: str | None, arguments: object, kind: type[Tool
     return kind("framework", name, call_id, arguments)
 
 
-def wrap_tools(method: Target, wrapper: Wrapper) -> None:
-    """Wrap a public method in a base class and in each class that overrides it. Apps define theirs at any time."""
-    if (base := owner_of(sys.modules.get(method.module), method.names)) is None:
-        warn_gone(method.module, {method.names: method})
-        return
-    name, kinds = method.names.rpartition(".")[2], [base]
+def wrap_overrides(method: Target, wrapper: Wrapper) -> None:
+    """Wrap the overrides of a base class's method. It is done for each run, as apps define tools at any time."""
+    base, name = owner_of(sys.modules.get(method.module), method.names), method.names.rpartition(".")[2]
+    kinds: list[type] = type.__subclasses__(base) if isinstance(base, type) else []
     for kind in kinds:
-        assert isinstance(kind, type)
         kinds += type.__subclasses__(kind)
         if name in vars(kind):
             lazy_patches.wrap(kind, name, wrapper)

@@ -10,7 +10,7 @@ from ..._patching.wrappers import async_generator, coroutine
 from ..._runtime.recorder import ToolHandle
 from ..formats.json_values import as_dict
 from .internals import STRANDS
-from .runs import NO_LIMIT, NO_TOOLS, FrameworkRun, tool_call, wrap_tools
+from .runs import NO_LIMIT, NO_TOOLS, FrameworkRun, tool_call, wrap_overrides
 
 _TOOLS = STRANDS.target("strands.types.tools", "AgentTool.stream", NO_TOOLS)
 # By an agent's stop reason, or a team's status.
@@ -57,7 +57,7 @@ class _Tool(ToolHandle):
 
 
 def _agent(agent: Any, args: Arguments, kwargs: Keywords) -> _Run:
-    wrap_tools(_TOOLS, _STREAM_TOOL)
+    wrap_overrides(_TOOLS, _STREAM_TOOL)
     return _Run(agent, agent.name, conversation=getattr(agent, "session_id", None))
 
 
@@ -83,6 +83,7 @@ def _tool(tool: Any, args: Arguments, kwargs: Keywords) -> Any:
 
 _STREAM_TOOL = async_generator(_tool)
 PATCHES: Table = {
+    _TOOLS: _STREAM_TOOL,
     STRANDS.target("strands.agent.agent", "Agent.stream_async"): async_generator(_agent),
     STRANDS.target("strands.agent.agent", "Agent.structured_output_async"): coroutine(_agent),
     STRANDS.target("strands.multiagent.swarm", "Swarm.stream_async"): async_generator(_team),

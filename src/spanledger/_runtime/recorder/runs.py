@@ -3,7 +3,7 @@
 from typing import Any, Self
 
 from ..._core.facts import CONVERSATION
-from ..._core.outcome import Ending
+from ..._core.outcome import SUSPENDED, Ending
 from ..loops import inference
 from ..loops.caller import caller_at
 from ..loops.nesting import call_stack
@@ -74,6 +74,11 @@ class RunHandle(Handle[Run | Member]):
         """A member's limit is its team's too, as the team goes on with a best guess."""
         if turn := turn_of(self._operation):
             turn.hit_limit(used, most, dimension)
+
+    def suspend(self) -> None:
+        """However the run goes on from here, its work waits for something outside it."""
+        if turn := turn_of(self._operation):
+            turn.mark(SUSPENDED)
 
     def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
         super().end(error, ending or self.ending)
