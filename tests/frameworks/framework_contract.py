@@ -92,7 +92,7 @@ def shape(traces):
 class Contract:
     entries = ()  # names of methods that take an agent, run it on TASK and return its answer
     refusal = "BudgetExhausted"  # the class that a refused model call reaches the app as
-    tool_refusal = None  # the same for a refused tool, unless the model gets it as the tool's result
+    tool_refusal = None  # the same for a refused tool, if that is another
     cut_off = "output_truncated"  # the outcome after such an answer, unless it raises an error of no particular kind
     scope = "spanledger"  # how the name of its own tracer begins, if it has one
     delegated = "query"  # the argument of an agent that is a tool
@@ -153,12 +153,9 @@ class Contract:
     def test_a_stop_budget_refuses_a_tool_before_it_runs(self, provider, traces):
         traces.instrument(budgets=[Budget(tool_calls=1, action="stop")])
         provider.play(asking("search"), asking("summarise"), self.answer())
-        raised = None
-        try:
+        with pytest.raises(Exception, match=r".") as raised:
             self.run(self.agent([search, summarise]))
-        except Exception as error:
-            raised = type(error).__name__
-        assert raised == self.tool_refusal
+        assert type(raised.value).__name__ == (self.tool_refusal or self.refusal)
         assert "gpt-4o-mini" not in [asked.model for asked in provider.requests]
         assert (traces.named("execute_tool summarise")["failure.reason"], outcome(traces)) == ("budget_exhausted",) * 2
 

@@ -39,7 +39,6 @@ def start(agent, method="run_async", limit=None, streaming=False, **options):
 
 
 class TestContract(Contract):
-    tool_refusal = "BudgetExhausted"
     scope = "gcp.vertex"
     entries, delegated = ("whole", "sync", "streamed"), "request"
 

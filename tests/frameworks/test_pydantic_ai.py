@@ -16,7 +16,6 @@ class Answer(pytest.importorskip("pydantic").BaseModel):
 
 
 class TestContract(Contract):
-    tool_refusal = "BudgetExhausted"
     scope = "pydantic-ai"
     entries = ("whole", "sync", "stream", "stream_sync", "events", "iterate")
 
