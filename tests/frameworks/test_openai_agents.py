@@ -148,3 +148,11 @@ def test_an_entry_point_that_has_moved_gives_a_warning_and_inference(provider, t
     asyncio.run(moved(build(), TASK, run_config=config()))
     assert "agents.run has no Runner.run, so its runs are inferred" in caplog.text
     assert shape(traces) == ["invoke_agent loop", "  call", "  tool_round", "    execute_tool search", "  call"]
+
+
+def test_so_does_a_streamed_run_whose_task_cannot_be_found(provider, traces, monkeypatch, caplog):
+    monkeypatch.delattr(agents.RunResultStreaming, "run_loop_task")
+    provider.play(asking("search"))
+    run(streamed, build())
+    assert "has no RunResultStreaming.run_loop_task, so its runs are inferred" in caplog.text
+    assert traces.one("turn").name == "invoke_agent loop"

@@ -25,7 +25,7 @@ INVOKE_TOOL = OPENAI_AGENTS.target(
 )
 
 # To await the handler would end the turn only after the app had gone on.
-RESULT_TASK = WORKFLOWS.target("workflows.handler", "WorkflowHandler._result_task", "a run's turn ends as it begins")
+RESULT_TASK = WORKFLOWS.target("workflows.handler", "WorkflowHandler._result_task", "its runs are `unverified`")
 # With `early_stopping_method="generate"`, the best guess comes back as any answer does.
 _WORKFLOW = "llama_index.core.agent.workflow"
 BEST_GUESS = tuple(

@@ -1,5 +1,6 @@
 """The OpenAI Agents SDK."""
 
+import sys
 from typing import Any
 
 from ..._core.outcome import SUSPENDED, cancelled, failed
@@ -7,8 +8,11 @@ from ..._patching import Arguments, Keywords, Table, calls
 from ..._patching.observers import argument, before
 from ..._patching.wrappers import coroutine, function
 from ..._runtime.recorder import ToolHandle
+from ..._support.targets import owner_of, warn_gone
 from .internals import INVOKE_TOOL, OPENAI_AGENTS
 from .runs import BackgroundRun, tool_call
+
+_RUN_TASK = OPENAI_AGENTS.target("agents.result", "RunResultStreaming.run_loop_task")
 
 
 class _Run(BackgroundRun):
@@ -50,6 +54,14 @@ class _Run(BackgroundRun):
         return best_guess(data)
 
 
+def _streamed(runner: Any, args: Arguments, kwargs: Keywords) -> _Run | None:
+    """Without its task, the run would seem to be complete as soon as it had begun."""
+    if owner_of(sys.modules.get(_RUN_TASK.module), _RUN_TASK.names) is None:
+        warn_gone(_RUN_TASK.module, {_RUN_TASK.names: _RUN_TASK})
+        return None
+    return _Run(runner, args, kwargs)
+
+
 def _session_id(session: object) -> object:
     try:
         return getattr(session, "session_id", None)
@@ -68,7 +80,7 @@ def _tool_failed(tool: ToolHandle, _: Any, args: Arguments, kwargs: Keywords) ->
 _ERROR_AS_RESULT = "maybe_invoke_function_tool_failure_error_function"
 PATCHES: Table = {
     OPENAI_AGENTS.target("agents.run", "Runner.run_sync Runner.run"): calls(_Run),
-    OPENAI_AGENTS.target("agents.run", "Runner.run_streamed"): function(_Run),
+    OPENAI_AGENTS.target("agents.run", "Runner.run_streamed"): function(_streamed),
     INVOKE_TOOL: coroutine(_tool),
     OPENAI_AGENTS.target("agents.tool", _ERROR_AS_RESULT, "a tool's error may look like a result"): before(
         ToolHandle.current, _tool_failed
