@@ -94,3 +94,18 @@ async def test_a_refusal_that_a_team_flattens_is_still_known(provider, traces):
         await teams.RoundRobinGroupChat([build(), build(name="bob")]).run(task=TASK)
     assert (len(provider.requests), outcome(traces)) == (2, "budget_exhausted")
     assert report_of(raised.value).reason == "budget_exhausted"
+
+
+async def test_a_selectors_calls_are_the_teams_own_and_a_team_in_a_tool_is_a_turn(provider, traces):
+    from autogen_agentchat.tools import TeamTool
+
+    provider.play(asking("desk", task="x"), Reply(text="bob"), Reply(text="DONE"))
+    done = conditions.TextMentionTermination("DONE")
+    team = teams.SelectorGroupChat(
+        [build(name="al"), build(name="bob")], client(), name="desk", termination_condition=done
+    )
+    await build([TeamTool(team, "desk", "Helps.")]).run(task=TASK)
+    assert shape(traces) == [
+        *("invoke_agent clerk", "  call", "  tool_round", "    execute_tool desk", "      invoke_workflow desk"),
+        *("        call", "        step bob", "          call"),
+    ]

@@ -175,3 +175,17 @@ def test_a_model_without_tool_calls_has_rounds_too(provider, traces, monkeypatch
     provider.play(Reply(text="Thought: done\nFinal Answer: Yes."))
     agent.kickoff(TASK)
     assert shape(traces) == ["invoke_agent clerk", "  call", "  tool_round", "    execute_tool search", "  call"]
+
+
+def test_a_manager_and_its_coworker_share_the_crews_budget(provider, traces):
+    traces.instrument(budgets=[Budget(model_calls=2, action="stop")])
+    provider.play(asking("delegate_work_to_coworker", task="x", context="y", coworker="clerk"))
+    provider.script = endless
+    with pytest.raises(BudgetExhausted):
+        crew(build(max_execution_time=60), process=crewai.Process.hierarchical, manager_llm="gpt-4o").kickoff()
+    assert (len(provider.requests), outcome(traces)) == (2, "budget_exhausted")
+
+
+def test_each_input_of_a_batch_is_a_turn(provider, traces):
+    crew(build()).kickoff_for_each([{"topic": "a"}, {"topic": "b"}])
+    assert [(turn["depth"], turn["outcome"]) for turn in traces.of("turn")] == [(0, "completed")] * 2

@@ -156,3 +156,12 @@ def test_so_does_a_streamed_run_whose_task_cannot_be_found(provider, traces, mon
     run(streamed, build())
     assert "has no RunResultStreaming.run_loop_task, so its runs are inferred" in caplog.text
     assert traces.one("turn").name == "invoke_agent loop"
+
+
+def test_a_tool_that_times_out_has_failed(provider, traces):
+    async def slow(query: str) -> str:
+        await asyncio.Event().wait()
+
+    provider.play(asking("slow"))
+    run(whole, build([agents.function_tool(slow, timeout=0.01)]))
+    assert (traces.one("tool_call")["outcome"], outcome(traces)) == ("failed", "completed")

@@ -115,3 +115,23 @@ async def test_the_turn_is_left_with_the_block(traces_itself, provider, traces):
         await result.get_output()
         assert current_turn().report.usage.model_calls == 1
     assert current_turn() is None
+
+
+def test_a_fallback_model_that_answers_completes_the_turn(provider, traces):
+    from pydantic_ai.models.fallback import FallbackModel
+
+    provider.play(Reply(status=400))
+    ai.Agent(FallbackModel(MODEL, MODEL), name="clerk").run_sync(TASK)
+    assert shape(traces) == ["invoke_agent clerk", "  call [failed]", "  call"]
+
+
+async def test_a_stream_that_a_server_drops_is_cancelled(provider, traces):
+    async def respond():
+        async with ai.Agent(MODEL).run_stream(TASK) as result:
+            async for words in result.stream_text(debounce_by=None):
+                yield words
+
+    response = respond()
+    await anext(response)
+    await response.aclose()
+    assert (outcome(traces), current_turn()) == ("cancelled", None)

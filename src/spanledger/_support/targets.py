@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from .faults import warn_once
 
-_NEVER_IMPORTED = ("litellm",)  # Importing it uses the network.
+_NEVER_IMPORTED = ("litellm", "crewai")  # Importing them can use the network.
 
 
 class Target(NamedTuple):

@@ -70,7 +70,7 @@ _TOOLS = {
 _STRUCTURED, _AT_LIMIT = "CrewStructuredTool.invoke CrewStructuredTool.ainvoke", "handle_max_iterations_exceeded"
 PATCHES: Table = {
     CREWAI.target("crewai.crew", "Crew.kickoff Crew.akickoff"): calls(_crew),
-    CREWAI.target("crewai.flow.flow", "Flow.kickoff_async Flow.resume_async"): coroutine(_flow),
+    CREWAI.target("crewai.flow.runtime", "Flow.kickoff_async Flow.resume_async"): coroutine(_flow),
     CREWAI.target("crewai.agent.core", "Agent.execute_task Agent.aexecute_task"): calls(_agent),
     CREWAI.target("crewai.agent.core", "Agent.kickoff Agent.kickoff_async"): (function(_kickoff), coroutine(_agent)),
     CREWAI.target("crewai.lite_agent", "LiteAgent.kickoff"): function(_agent),

@@ -54,6 +54,15 @@ class _Run(BackgroundRun):
         return best_guess(data)
 
 
+class _Tool(ToolHandle):
+    """The SDK puts a result in a record, which says if it made that up for a timeout."""
+
+    def returned(self, record: Any) -> None:
+        if record.is_sdk_generated_error:
+            self.returned_error()
+        super().returned(record.output)
+
+
 def _streamed(runner: Any, args: Arguments, kwargs: Keywords) -> _Run | None:
     """Without its task, the run would seem to be complete as soon as it had begun."""
     if owner_of(sys.modules.get(_RUN_TASK.module), _RUN_TASK.names) is None:
@@ -70,7 +79,7 @@ def _session_id(session: object) -> object:
 
 
 def _tool(_: Any, args: Arguments, kwargs: Keywords) -> Any:
-    return tool_call(kwargs["function_tool"].name, kwargs["context"].tool_call_id, kwargs["arguments"])
+    return tool_call(kwargs["function_tool"].name, kwargs["context"].tool_call_id, kwargs["arguments"], _Tool)
 
 
 def _tool_failed(tool: ToolHandle, _: Any, args: Arguments, kwargs: Keywords) -> None:
