@@ -77,7 +77,7 @@ def test_from_a_loops_second_call_the_median_error_is_within_a_tenth(llama, trac
             counted.append(count)
             messages += [{"role": "assistant", "content": text}, {"role": "user", "content": RESULTS[kind](chance)}]
     first, *later = [
-        abs(estimate - count) / count for (_, _, estimate, _), count in zip(reserved, counted, strict=True)
+        abs(estimate.input_tokens - count) / count for estimate, count in zip(reserved, counted, strict=True)
     ]
     median = statistics.median(later)
     print(f"\n{kind}: first call {first:.1%}; later median {median:.1%}, worst {max(later):.1%}; counts {counted}")
