@@ -202,6 +202,11 @@ class Turn(Operation):
         )
         return by_framework and self.policy.app_runs_tools and not self.rounds and not self.inferred
 
+    def _may_be_handoff_from(self, outer: "Turn") -> bool:
+        """A router in the app's own turn runs the agent that its first reply has named, and answers no tool call."""
+        by_inference = self.parent is not None and self.parent.kind != "tool_call" and self.policy is not CHAIN
+        return by_inference and outer.policy is LOOP and not outer.inferred and outer.rounds <= 1
+
     def _conclude(self, ending: Ending) -> Attributes:
         with LOCK:
             still_open = list(self.open_descendants())
@@ -235,7 +240,7 @@ class Turn(Operation):
                 hook(ending)
         elif self.parent_runs_tools:
             outer.note_call(UNANSWERED, self.started, self.last_active)
-        elif not self.side:
+        elif not self.side or self._may_be_handoff_from(outer):
             # To the turn above, this one is its latest main work. An exception that it caught is its own affair.
             if ending.outcome in ("incomplete", "suspended", "cancelled") or outer.last is SUSPENDED:
                 outer.note_call(ending, self.started, self.last_active)

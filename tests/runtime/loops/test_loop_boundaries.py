@@ -100,14 +100,25 @@ async def test_the_loop_after_an_abandoned_one_is_not_inside_it(api, provider, t
 
 
 @each_api(Chat)
-async def test_a_loop_that_only_seems_inside_an_abandoned_one_is_not_refused_for_it(api, provider, traces):
+@pytest.mark.parametrize("in_span", [False, True])
+async def test_a_loop_that_only_seems_inside_an_abandoned_one_is_not_refused_for_it(in_span, api, provider, traces):
     traces.instrument(budgets=[Budget(model_calls=2, action="stop")])
     provider.script = agent_script()
 
     async def another_route():
         await loop(api, "search")
 
-    await loop(api, "research", steps=1)
-    for _ in range(3):
-        await another_route()
-    assert [turn["outcome"] for turn in traces.of("turn")] == ["completed"] * 3
+    with traces.tracer.start_as_current_span("job") if in_span else contextlib.nullcontext():
+        await loop(api, "research", steps=1)
+        for _ in range(3):
+            await another_route()
+        assert [turn["outcome"] for turn in traces.of("turn")] == ["completed"] * 3
+
+
+@each_api(Chat)
+@pytest.mark.parametrize(("steps", "expected"), [(1, None), (2, "tool_calls_unanswered")], ids=["router", "gave up"])
+async def test_in_the_apps_turn_a_router_ends_as_the_loop_that_it_ran(steps, expected, api, provider, traces):
+    provider.script = lambda asked: Reply(tools=asked.tools * (asked.tools == ["research"] or not asked.rounds))
+    with spanledger.turn() as turn:
+        await loop(api, "research", lambda: loop(api, "search"), steps=steps)
+    assert turn.report.reason == expected

@@ -90,7 +90,7 @@ def in_a_tool(position: Position, caller: Caller, stack: Stack) -> Position | No
     # The next conversation on the same thread comes from no deeper than the one that was abandoned.
     if loop.pending.forced or (task == caller.task_ancestry[0] and len(stack) <= len(loop.stack)):
         return None
-    return _under(loop.pending, position, guessed=caller.parent_or_root is None)
+    return _under(loop.pending, position, guessed=caller.parent is None)
 
 
 def _under(pending: PendingRound, position: Position, *, guessed: bool) -> Position:
