@@ -109,3 +109,19 @@ async def test_a_selectors_calls_are_the_teams_own_and_a_team_in_a_tool_is_a_tur
         *("invoke_agent clerk", "  call", "  tool_round", "    execute_tool desk", "      invoke_workflow desk"),
         *("        call", "        step bob", "          call"),
     ]
+
+
+async def test_on_a_runtime_that_was_started_earlier_each_members_part_is_a_turn(provider, traces):
+    from autogen_core import SingleThreadedAgentRuntime
+
+    runtime = SingleThreadedAgentRuntime()
+    runtime.start()
+    team = teams.RoundRobinGroupChat([build(), build([], "critic")], name="desk", max_turns=2, runtime=runtime)
+    await team.run(task=TASK)
+    await runtime.stop_when_idle()
+    assert {turn.name: turn["total.model_calls"] for turn in traces.of("turn")} == {
+        "invoke_workflow desk": 0,
+        "invoke_agent clerk": 1,
+        "invoke_agent critic": 1,
+    }
+    traces.check_bill(provider)

@@ -1,8 +1,9 @@
-# needs: openai-agents
+# needs: "openai-agents[litellm]"
 """The OpenAI Agents SDK."""
 
 import asyncio
 import contextlib
+import os
 
 import pytest
 from framework_contract import TASK, Contract, asking, endless, last_of, outcome, run, search, shape
@@ -165,3 +166,15 @@ def test_a_tool_that_times_out_has_failed(provider, traces):
     provider.play(asking("slow"))
     run(whole, build([agents.function_tool(slow, timeout=0.01)]))
     assert (traces.one("tool_call")["outcome"], outcome(traces)) == ("failed", "completed")
+
+
+@each_way
+def test_a_budget_stops_an_agent_whose_model_is_litellms(way, provider, traces):
+    from agents.extensions.models.litellm_model import LitellmModel
+
+    traces.instrument(budgets=[spanledger.Budget(model_calls=2, action="stop")])
+    provider.script = endless
+    with pytest.raises(spanledger.BudgetExhausted):
+        run(way, build().clone(model=LitellmModel("openai/gpt-4o", os.environ["OPENAI_BASE_URL"])))
+    assert (len(provider.requests), outcome(traces)) == (2, "budget_exhausted")
+    traces.check_bill(provider)
