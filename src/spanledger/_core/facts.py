@@ -13,7 +13,7 @@ TEXT_OPERATIONS = frozenset(("chat", "text_completion", "generate_content", "cla
 ESTIMATED_OPERATIONS = TEXT_OPERATIONS | {EMBEDDINGS}
 """Without usage these are estimated from their text. Any other operation is then unmetered."""
 
-NO_ID = "(no id)"  # begins each `ToolRequest.alias`
+NO_ID = "(no id)"  # begins a `ToolRequest.alias` that is only a position
 CONVERSATION = "gen_ai.conversation.id"  # both an attribute and a key that budgets are counted per
 
 
@@ -76,7 +76,7 @@ class ToolRequest:
     id: str | None
     name: str
     arguments: object = ""
-    alias: str | None = None  # what its answer is known by, in a format whose answers need not repeat an id
+    alias: str | None = None  # what its answer is known by, if that does not repeat the id
 
 
 Answers = Mapping[str, bool]

@@ -67,6 +67,22 @@ async def test_responses_are_counted(prefix, litellm, provider, traces):
     traces.check_bill(provider)
 
 
+@streamed_or_not
+def test_a_loop_that_answers_by_the_item_id_is_one_turn(stream, litellm, provider, traces):
+    """LiteLLM does so where a Responses server numbers its calls afresh in each reply."""
+    provider.play(*[Reply(tools=["lookup", "lookup"], call_ids=["call_0", "call_1"]) for _ in range(2)])
+    messages, tools = list(MESSAGES), [{"type": "function", "function": {"name": "lookup", "parameters": {}}}]
+    for _ in range(3):
+        reply = litellm.completion(model="openai/responses/gpt-4o", messages=messages, tools=tools, stream=stream)
+        said = (litellm.stream_chunk_builder(list(reply)) if stream else reply).choices[0].message
+        answers = [{"role": "tool", "tool_call_id": call.id, "content": "found"} for call in said.tool_calls or ()]
+        messages += [said.model_dump(), *answers]
+    assert provider.requests[-1].messages[-1]["call_id"] == "fc-call_1"
+    assert traces.one("turn")["outcome"] == "completed"
+    assert [tool["outcome"] for tool in traces.of("tool_call")] == ["completed"] * 4
+    traces.check_bill(provider)
+
+
 @sync_or_async
 async def test_a_routers_fallback_is_counted_in_its_turn_though_an_event_loop_is_running(
     prefix, litellm, provider, traces

@@ -54,7 +54,7 @@ class Agent(Turn):
         if request.offers_tools:
             return True
         answers = request.answers_in(request.prompt.messages)
-        return any(call_id in answers for pending in self._pending for call_id in pending.ids)
+        return any(call_id in answers for pending in self._pending for call_id in pending.known_as)
 
     def _after_call(self, position: Position, call: ModelCall) -> None:
         call.tell_turn(self)

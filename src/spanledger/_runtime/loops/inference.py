@@ -292,5 +292,5 @@ def _leave_to_parent(pending: PendingRound) -> None:
         outer.take_over(position, pending.requests)
     elif outer and outer.policy.has_steps and outer.open:
         loop = OpenLoop(outer, caller_at(position), PendingRound(outer, position, pending.requests))
-        if evicted := _open(loop, pending.ids):
+        if evicted := _open(loop, pending.known_as):
             _close(evicted)

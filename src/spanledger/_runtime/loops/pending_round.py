@@ -68,12 +68,14 @@ class PendingRound:
             return self._rounds[parent]
 
     def index_of(self, name: str, call_id: str | None) -> int | None:
-        """The request that a tool is for: by its id, else the first of that name that has not been run."""
+        """The request that a tool is for: by its id or alias, else the first of that name that has not been run."""
         requests, seen = self.requests, self._seen
         if not call_id:
             return next((n for n, request in enumerate(requests) if request.name == name and n not in seen), None)
-        if self.ids.count(call_id) < 2:
-            return self.ids.index(call_id) if call_id in self.ids else None
+        if call_id not in self.ids:
+            return next((n for n, request in enumerate(requests) if request.alias == call_id), None)
+        if self.ids.count(call_id) == 1:
+            return self.ids.index(call_id)
         # Some servers give every call of a reply the same id.
         found = (n for n, id_ in enumerate(self.ids) if id_ == call_id)
         return min(found, key=lambda n: (requests[n].name != name, n in seen))
