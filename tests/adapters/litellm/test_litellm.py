@@ -83,6 +83,18 @@ def test_a_loop_that_answers_by_the_item_id_is_one_turn(stream, litellm, provide
     traces.check_bill(provider)
 
 
+def test_a_tool_that_is_run_by_the_item_id_is_the_one_that_was_asked_for(litellm, provider, traces):
+    lookup = pytest.importorskip("langchain_core.tools").tool("lookup", description="Looks up.")(lambda: "found")
+    provider.play(Reply(tools=["lookup"], call_ids=["call_0"]))
+    tools = [{"type": "function", "function": {"name": "lookup", "parameters": {}}}]
+    ask = partial(litellm.completion, model="openai/responses/gpt-4o", tools=tools)
+    said = ask(messages=MESSAGES).choices[0].message
+    answer = lookup.invoke({"type": "tool_call", "name": "lookup", "args": {}, "id": said.tool_calls[0].id})
+    ask(messages=[*MESSAGES, said.model_dump(), {"role": "tool", "tool_call_id": answer.tool_call_id, "content": "x"}])
+    assert answer.tool_call_id == "fc-call_0"
+    assert traces.one("tool_call")["gen_ai.tool.call.id"] == "call_0"
+
+
 @sync_or_async
 async def test_a_routers_fallback_is_counted_in_its_turn_though_an_event_loop_is_running(
     prefix, litellm, provider, traces
