@@ -18,11 +18,12 @@ lint: .venv/test.installed .venv/lint.installed
 	@# A handle's operation is not for adapters, though their subclasses inherit the attribute.
 	! grep -rnw --include='*.py' _operation src/spanledger/_adapters
 
-bench: .venv/demo.installed .venv/integrations.installed
+bench: .venv/test.installed .venv/integrations.installed
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/other_traffic.py
 	$(BIN)/python benchmarks/large_body.py
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/store.py
 
 # Builds the Collector and Jaeger the first time, which needs Go: see docs/jaeger.md.
 test-stack: .venv/test.installed

@@ -1,10 +1,11 @@
-"""A FastAPI service that gives each tenant a daily budget.
+"""A FastAPI service whose tenants have a daily budget by their plan.
 
-    python examples/tenant_service.py --daily-usd 0.01
+    python examples/tenant_service.py
     curl -i http://127.0.0.1:8000/ask -H 'x-api-key: acme-key' --json '{"question": "Where is order 1042?"}'
 
-Once a tenant's budget has no room for a call, the tenant gets 429 until midnight UTC, and the others are still served.
-To share the budgets between several copies of the service, set SPANLEDGER_STORE_URL to a Redis.
+`/stream` takes the same and streams its answer. Near its limit a tenant is served by a cheaper model. At the limit it
+gets 429 until midnight UTC, and the others are still served. With SPANLEDGER_STORE_URL=sqlite:///budgets.db, or a
+Redis, the totals outlast the process, and `spanledger budgets` can show and change them.
 
 A scripted provider on loopback plays the model. With `--real` the service uses OpenAI and your OPENAI_API_KEY.
 """
@@ -14,15 +15,20 @@ from contextlib import asynccontextmanager
 from typing import Annotated
 
 import uvicorn
-from fastapi import Body, FastAPI, Header, HTTPException, Request
-from fastapi.responses import JSONResponse
+from fastapi import Body, Depends, FastAPI, Header, HTTPException
+from fastapi.responses import StreamingResponse
 from openai import AsyncOpenAI
 from scripted import Reply, scripted_unless
+from starlette.datastructures import Headers
 
 import spanledger
+from spanledger import Budget
+from spanledger.asgi import BudgetMiddleware
 
-# The tenant comes from the credentials. A caller who could name it could spend another's budget.
-TENANTS = {"acme-key": "acme", "zenith-key": "zenith"}
+# The tenant and its plan come from the credentials. A caller who could name them could spend another's budget.
+CALLERS = {"acme-key": {"tenant.id": "acme", "plan": "free"}, "zenith-key": {"tenant.id": "zenith", "plan": "pro"}}
+DAILY = {"name": "daily", "per": "tenant.id", "window": "day", "action": "stop", "on_missing_key": "refuse"}
+PLANS = [Budget(**DAILY, cost_usd=0.01, when={"plan": "free"}), Budget(**DAILY, cost_usd=20)]
 
 
 @asynccontextmanager
@@ -32,27 +38,37 @@ async def lifespan(app: FastAPI):
 
 
 app = FastAPI(lifespan=lifespan)
+app.add_middleware(BudgetMiddleware, attributes=lambda scope: CALLERS.get(Headers(scope=scope).get("x-api-key")))
+
+
+async def model_request(question: Annotated[str, Body(embed=True)], x_api_key: Annotated[str, Header()]):
+    if x_api_key not in CALLERS:
+        raise HTTPException(401, "unknown API key")
+    try:
+        (today,) = await spanledger.account("daily", CALLERS[x_api_key]["tenant.id"]).astatus()
+        model = "gpt-4o-mini" if today.used > 0.8 * today.max else "gpt-4o"
+    except ConnectionError:  # The store is out, and `on_outage` decides whether the call goes ahead.
+        model = "gpt-4o-mini"
+    # The cap is reserved before the call, so that requests in parallel cannot pass the budget together.
+    return {"model": model, "messages": [{"role": "user", "content": question}], "max_completion_tokens": 300}
 
 
 @app.post("/ask")
-async def ask(question: Annotated[str, Body(embed=True)], x_api_key: Annotated[str, Header()]):
-    if x_api_key not in TENANTS:
-        raise HTTPException(401, "unknown API key")
-    async with spanledger.turn("ask", attributes={"tenant.id": TENANTS[x_api_key]}) as turn:
-        # The cap is reserved before the call, so that requests in parallel cannot pass the budget together.
-        reply = await app.state.openai.chat.completions.create(
-            model="gpt-4o", messages=[{"role": "user", "content": question}], max_completion_tokens=300
-        )
-    return {
-        "answer": turn.report.present(reply.choices[0].message.content),
-        "cost_usd": turn.report.usage.cost_usd,
-        "left_today_usd": next(use.left for use in turn.report.budgets if use.name == "tenant-daily"),
-    }
+async def ask(request: Annotated[dict, Depends(model_request)]):
+    async with spanledger.turn("ask") as turn:
+        reply = await app.state.openai.chat.completions.create(**request)
+    answer = turn.report.present(reply.choices[0].message.content)
+    return {"answer": answer, "model": request["model"], "cost_usd": turn.report.usage.cost_usd}
 
 
-@app.exception_handler(spanledger.BudgetExhausted)
-async def over_budget(request: Request, error: spanledger.BudgetExhausted):
-    return JSONResponse({"budget": error.budget, "used": error.used, "max": error.max}, status_code=429)
+@app.post("/stream")
+async def stream(request: Annotated[dict, Depends(model_request)]):
+    async def words():
+        async with await app.state.openai.chat.completions.create(**request, stream=True) as chunks:
+            async for chunk in chunks:
+                yield "".join(choice.delta.content or "" for choice in chunk.choices)
+
+    return StreamingResponse(words(), media_type="text/plain")
 
 
 def script(asked):
@@ -62,13 +78,9 @@ def script(asked):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--real", action="store_true", help="use OpenAI instead of the scripted provider")
-    parser.add_argument("--daily-usd", type=float, default=0.01, help="each tenant's budget (default: 0.01)")
     parser.add_argument("--port", type=int, default=8000)
     options = parser.parse_args()
-    daily = spanledger.Budget(
-        name="tenant-daily", per="tenant.id", window="day", cost_usd=options.daily_usd, action="stop"
-    )
-    spanledger.instrument(budgets=[daily])
+    spanledger.instrument(budgets=PLANS)
     with scripted_unless(options.real, script):
         uvicorn.run(app, host="127.0.0.1", port=options.port)
 

@@ -3,6 +3,8 @@
 These are the only public names. Importing them patches nothing and loads no client library.
 """
 
+from . import asgi
+from ._account import Account, account
 from ._api import Turn, add_receipt, charge, current_turn, flush, report_of, set_effects, tool, turn
 from ._core.budget import Budget
 from ._core.errors import BudgetExhausted, UsageMissing
@@ -12,6 +14,7 @@ from ._instrument import instrument, uninstrument
 from ._runtime.processor import BudgetSpanProcessor
 
 __all__ = [
+    "Account",
     "Budget",
     "BudgetExhausted",
     "BudgetSpanProcessor",
@@ -19,7 +22,9 @@ __all__ = [
     "Report",
     "Turn",
     "UsageMissing",
+    "account",
     "add_receipt",
+    "asgi",
     "charge",
     "current_turn",
     "flush",

@@ -4,7 +4,6 @@ import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from decimal import Decimal
 from types import TracebackType
 from typing import Any, ParamSpec, TypeVar, cast, overload
@@ -12,13 +11,15 @@ from uuid import UUID
 
 from opentelemetry import context as otel_context
 
-from ._core import classify, outcome
-from ._core.budget import Budget, default_name, free_name
+from ._core import classify, outcome, variants
+from ._core.budget import Budget
 from ._core.errors import SpanledgerError
 from ._core.failure import EFFECTS, RECEIPT_RULE, Effects, is_receipt
 from ._core.outcome import REASONS, Reason
 from ._core.report import Report
+from ._core.variants import Variants
 from ._otel import names
+from ._otel.attributes import exportable
 from ._patching.decorators import decorate
 from ._runtime import exception_info, lifecycle
 from ._runtime import turn as turns
@@ -33,7 +34,7 @@ from ._support import contained, deferred, parsing, warn_once
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_EXPORTABLE = (str, bool, int, float, list, tuple)
+_NOT_FOR_CALLS = ("gen_ai.", "spanledger.", "error.")  # On a model call, these would pass for facts about it.
 _MAX_CHARGE_NAME = 200
 
 
@@ -48,6 +49,7 @@ class Turn:
     @property
     def report(self) -> Report:
         """Live while the turn runs, and final once it has ended."""
+        self._turn.read_budgets()
         return self._turn.report()
 
     def mark_incomplete(
@@ -79,7 +81,7 @@ class Turn:
 class _TurnBlock:
     """What `turn()` returns: a context manager, sync or async, and a decorator."""
 
-    def __init__(self, name: str, budgets: Sequence[Budget], attributes: Mapping[str, Any]) -> None:
+    def __init__(self, name: str, budgets: Sequence[Variants], attributes: Mapping[str, Any]) -> None:
         self._name, self._budgets, self._attributes = name, budgets, attributes
         self._entered: tuple[turns.Turn, Any] | None = None
 
@@ -111,8 +113,9 @@ class _TurnBlock:
 
     def _begin(self) -> turns.Turn:
         given = self._attributes
-        attrs = {name: value if isinstance(value, _EXPORTABLE) else str(value) for name, value in given.items()}
-        return turns.Turn(self._name, current_position(), attrs=attrs, keys=given, budgets=self._budgets)
+        attrs = exportable(given)
+        labels = {name: value for name, value in attrs.items() if not name.startswith(_NOT_FOR_CALLS)}
+        return turns.Turn(self._name, current_position(), attrs=attrs, keys=given, labels=labels, budgets=self._budgets)
 
 
 def turn(
@@ -124,7 +127,7 @@ def turn(
 ) -> _TurnBlock:
     """One unit of work, with its own totals, budgets and outcome. Use it with `with`, `async with` or `@`.
 
-    `attributes` go on the turn's span, and are the keys that budgets can be counted per.
+    `attributes` go on the turn's span and its model calls, and are the keys that budgets can be counted per.
     """
     if not isinstance(name, str):
         raise TypeError('turn() takes a name first. As a decorator, write @spanledger.turn("name")')
@@ -135,12 +138,15 @@ def turn(
     return _TurnBlock(name, _named(budgets), {key: value for key, value in given.items() if value is not None})
 
 
-def _named(budgets: Sequence[Any]) -> list[Budget]:
-    named: dict[str, Budget] = {}
+def _named(budgets: Sequence[Any]) -> list[Variants]:
+    named: dict[str, Variants] = {}
     for budget in budgets:
-        name = budget.name or ("turn" if budget.per == "turn" else default_name(budget))
-        name = free_name(name, named)
-        named[name] = budget if name == budget.name else replace(budget, name=name)
+        name = usual = budget.name or variants.default_name(budget, "turn")
+        if name in named and not (budget.name and variants.is_variant(budget, named[name])):
+            name = variants.free_name(usual, named)
+            if budget.per != "turn":  # whose totals end with the turn, so its name decides nothing
+                warn_once(("numbered", name), "%s", variants.numbered(usual, name))
+        named[name] = named.get(name, ()) + variants.renamed((budget,), name)
     return list(named.values())
 
 

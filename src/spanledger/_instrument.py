@@ -8,14 +8,15 @@ from typing import Any, ClassVar, Literal
 
 from opentelemetry.instrumentation.instrumentor import BaseInstrumentor
 from opentelemetry.metrics import MeterProvider
-from opentelemetry.trace import TracerProvider
+from opentelemetry.trace import NonRecordingSpan, TracerProvider
 
 from ._adapters import frameworks, langchain, litellm
 from ._adapters.stainless import patches as stainless
 from ._adapters.stainless import sdks
 from ._adapters.transports import aiohttp, botocore, httpx, outgoing, requests, websockets
 from ._config.settings import is_disabled, load
-from ._core.budget import Budget
+from ._core.budget import SCOPES_WITHOUT_KEY, Budget
+from ._otel import dropped_spans
 from ._patching import Arguments, Keywords, Patches
 from ._runtime import lifecycle, state
 from ._runtime.loops import inference
@@ -49,6 +50,14 @@ def _shutdown(wrapped: Any, provider: Any, args: Arguments, kwargs: Keywords) ->
     return wrapped(*args, **kwargs)
 
 
+def _start_span(wrapped: Any, tracer: Any, args: Arguments, kwargs: Keywords) -> Any:
+    span = wrapped(*args, **kwargs)
+    if type(span) is NonRecordingSpan:
+        with contained("keep the attributes of a dropped span"):
+            return dropped_spans.keeping_attributes(span, *args, **kwargs)
+    return span
+
+
 def _exit(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> None:
     """The workers of Celery, RQ and multiprocessing leave by `os._exit`, which runs no exit handlers."""
     try:
@@ -64,6 +73,9 @@ SDK_PATCHES = Patches({
     Target(_METRICS, "MeterProvider.shutdown", "turns that are open at shutdown are not counted"): _shutdown,
     Target("os", "_exit", "forked workers export nothing"): _exit,
 })  # fmt: skip
+KEY_PATCHES = Patches({
+    Target(_TRACES, "Tracer.start_span", "a span that the sampler drops gives budgets no key"): _start_span,
+})  # fmt: skip
 
 
 def _start() -> None:
@@ -76,6 +88,8 @@ def _start() -> None:
     with contained("add the span processor"):
         spans = state.current().spans
         spans.on_provider(spans.provider)
+    if any(budget.when or budget.per not in SCOPES_WITHOUT_KEY for budget in state.current().settings.budgets):
+        KEY_PATCHES.apply()
 
 
 def _stop() -> None:
@@ -83,6 +97,7 @@ def _stop() -> None:
         deferred.drain()
         inference.close_all()
     SDK_PATCHES.remove()
+    KEY_PATCHES.remove()
     deferred.unwatch_collector()
     interrupts.pass_through(False)
     atexit.unregister(lifecycle.end_everything)
@@ -209,6 +224,7 @@ def instrument(
     normal_finish_reasons: Sequence[str] | None = None,
     store_url: str | None = None,
     on_outage: Literal["local", "refuse"] | None = None,
+    on_unpriced: Literal["warn", "refuse"] | None = None,
 ) -> None:
     """Trace the model calls of every supported library, whether the app has imported it yet or not.
 
@@ -227,6 +243,7 @@ def instrument(
         normal_finish_reasons=normal_finish_reasons,
         store_url=store_url,
         on_outage=on_outage,
+        on_unpriced=on_unpriced,
     )
     if problems:
         raise ValueError("\n".join(problems))

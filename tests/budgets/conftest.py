@@ -1,9 +1,12 @@
 import openai
 import pytest
 from budget_apps import Clock
+from budget_fleets import RedisCluster
 from budget_redis import RedisServer
 
 from spanledger._runtime import state
+
+STORES = ["memory", "sqlite", "redis", "cluster"]
 
 
 @pytest.fixture(scope="session")
@@ -12,11 +15,25 @@ def _session_redis():
         yield server
 
 
+@pytest.fixture(scope="session")
+def _session_cluster():
+    with RedisCluster() as cluster:
+        yield cluster
+
+
 @pytest.fixture
 def redis_server(_session_redis):
     """Empty, and shared with other tests."""
     _session_redis.client.flushall()
     yield _session_redis
+    _finish_with_store()
+
+
+@pytest.fixture
+def cluster(_session_cluster):
+    """The same."""
+    _session_cluster.flush()
+    yield _session_cluster
     _finish_with_store()
 
 
@@ -36,18 +53,35 @@ def _finish_with_store():
         getattr(runtime.store, "_unsynced", {}).clear()
 
 
+def _url_of(kind, request):
+    if kind == "sqlite":
+        return f"sqlite:///{request.getfixturevalue('tmp_path')}/budgets.db"
+    return None if kind == "memory" else request.getfixturevalue({"redis": "redis_server"}.get(kind, kind)).url
+
+
+@pytest.fixture(params=STORES)
+def store_url(request):
+    """Of each store in turn. That of the memory store is `None`."""
+    return _url_of(request.param, request)
+
+
+@pytest.fixture(params=STORES[1:])
+def shared_url(request):
+    """Of each store that processes can share."""
+    return _url_of(request.param, request)
+
+
 @pytest.fixture
 def clock():
     return Clock()
 
 
-@pytest.fixture(params=["memory", "redis"])
-def limit(request, traces, clock):
+@pytest.fixture
+def limit(store_url, traces, clock):
     """Puts budgets in force, on each store in turn and by the test's clock."""
-    url = request.getfixturevalue("redis_server").url if request.param == "redis" else None
 
     def put_in_force(*budgets, **settings):
-        traces.instrument(budgets=budgets, store_url=url, **settings)
+        traces.instrument(budgets=budgets, store_url=store_url, **settings)
         store = state.current().store
         store.clock = clock
         return store

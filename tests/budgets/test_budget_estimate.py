@@ -15,14 +15,14 @@ from spanledger._core.metering import Meter
 
 @pytest.fixture
 def reserved(traces, monkeypatch):
-    """The input and output tokens that each call of the test's one turn reserved."""
-    seen, expected = [], Meter.expected
+    """The input and output tokens that each call of the test's one turn needed."""
+    seen, need_of = [], Meter.need
 
-    def noting(meter):
-        seen.append((amounts := expected(meter))[2:4])
-        return amounts
+    def noting(*arguments):
+        seen.append((need := need_of(*arguments)).least[2:4])
+        return need
 
-    monkeypatch.setattr(Meter, "expected", noting)
+    monkeypatch.setattr(Meter, "need", noting)
     with spanledger.turn(budget=Budget(tokens=10**9, action="stop")):
         yield seen
 

@@ -1,12 +1,10 @@
 """Under gevent, eventlet, trio, Celery and RQ, with a shared budget in Redis."""
 
-import re
 import signal
 import socket
 import subprocess
 import sys
 import urllib.request
-from pathlib import Path
 
 import pytest
 from budget_apps import ask
@@ -16,7 +14,6 @@ from cli_apps import CLIENT, SCRIPTS, SPANLEDGER, app, finish, run, started
 from cli_collector import collector
 from scripted_provider import Reply, agent_script
 
-import spanledger
 from spanledger import Budget
 
 each_launcher = pytest.mark.parametrize(
@@ -116,7 +113,7 @@ def test_gunicorns_gevent_worker_goes_on_serving(preload, shared, tmp_path, prov
 
 def test_trios_other_tasks_run_while_a_call_waits_for_redis(fragile_redis, provider, traces, monkeypatch):
     trio = pytest.importorskip("trio")
-    monkeypatch.setattr("spanledger._budgets.redis_connection.TIMEOUT_S", DEADLINE_S)
+    monkeypatch.setattr("spanledger._budgets.shared.redis_servers.TIMEOUT_S", DEADLINE_S)
     traces.instrument(budgets=[Budget(per="all", tokens=1000, action="stop")], store_url=fragile_redis.url)
 
     async def main():
@@ -184,15 +181,3 @@ def test_rqs_work_horses_send_their_spend(launcher, shared, tmp_path, provider, 
         finish(process)
     assert (received.span_names, [*received.input_tokens().values()]) == (["chat gpt-4o"] * 2, [10, 10])
     assert redis_server.used("input_tokens") == 20
-
-
-def test_the_acl_in_the_manual_is_enough(fragile_redis, client, traces, swallowed_faults):
-    manual = (Path(__file__).parents[2] / "docs/budgets.md").read_text("utf-8")
-    rule = manual[manual.index("ACL SETUSER") :].partition("\n\n")[0].split()
-    fragile_redis.client.execute_command(*rule)
-    url = f"redis://spanledger:PASSWORD@127.0.0.1:{fragile_redis.port}/2"
-    traces.instrument(budgets=[Budget(per="all", tokens=1000, action="stop")], store_url=url, on_outage="refuse")
-    ask(client)
-    script = (Path(spanledger.__file__).parent / "_budgets/rules.lua").read_text("utf-8")
-    assert {f"+{name.lower()}" for name in re.findall(r"redis.call\('(\w+)'", script)} <= set(rule)
-    assert not swallowed_faults

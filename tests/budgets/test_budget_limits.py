@@ -69,10 +69,11 @@ def test_stop_refuses_the_first_thing_that_does_not_fit(
 def test_alert_marks_each_crossing_once_and_lets_the_turn_finish(
     provider, client, traces, limit, per, dimension, most, at_warning, at_exhaustion, in_all
 ):
-    provider.script = six_rounds
-    limit(Budget(**{dimension: most}, per=per))
+    store = limit(Budget(**{dimension: most}, per=per))
+    provider.script = lambda asked: store.flush() or six_rounds(asked)  # as a real model gives the store time
     with spanledger.turn():
-        tool_loop(client, spanledger.tool(name="search")(lambda: "found"))
+        tool_loop(client, spanledger.tool(name="search")(lambda: store.flush() or "found"))
+        store.flush()
     seen = [(s["budget.state"], s["budget.used"], s["budget.max"], s.is_error) for s in traces.of("budget")]
     assert seen == [("warning", at_warning, most, False), ("exhausted", at_exhaustion, most, True)]
     turn = traces.one("turn")

@@ -2,6 +2,7 @@
 
 import socket
 import threading
+from dataclasses import replace
 
 import pytest
 from budget_apps import alerts, ask, goes_through, in_flight, warnings
@@ -10,7 +11,9 @@ from scripted_provider import Reply
 
 import spanledger
 from spanledger import Budget, BudgetExhausted
-from spanledger._budgets import redis_connection, redis_store
+from spanledger._budgets.shared import connection
+from spanledger._budgets.shared import store as shared_store
+from spanledger._budgets.shared.redis_servers import RedisServers
 from spanledger._runtime import state
 
 FIVE = Budget(model_calls=5, tokens=10_000, action="stop", per="all")
@@ -143,11 +146,10 @@ def test_a_restart_from_an_older_snapshot_is_given_the_rest_again(client, traces
 
 
 def test_only_the_first_call_waits_on_a_frozen_redis(client, traces, fragile_redis, monkeypatch):
-    asked, ask_redis = [], redis_connection.RedisConnection._ask
-    monkeypatch.setattr(
-        redis_connection.RedisConnection, "_ask", lambda *request: asked.append(1) or ask_redis(*request)
-    )
-    traces.instrument(budgets=[FIVE], store_url=fragile_redis.url)
+    traces.instrument(budgets=[replace(FIVE, model_calls=6)], store_url=fragile_redis.url)
+    ask(client)
+    asked, ask_redis = [], RedisServers.run
+    monkeypatch.setattr(RedisServers, "run", lambda *request: asked.append(1) or ask_redis(*request))
     fragile_redis.freeze()
     assert all(goes_through(client) for _ in range(5))
     assert len(asked) == 1
@@ -163,7 +165,7 @@ def test_a_name_lookup_that_hangs_does_not_hang_the_app(client, traces, fragile_
         return look_up(host, port, *options)
 
     monkeypatch.setattr(socket, "getaddrinfo", slow_for_redis)
-    monkeypatch.setattr(redis_connection, "STORE_TIMEOUT_S", 0.05)
+    monkeypatch.setattr(connection, "STORE_TIMEOUT_S", 0.05)
     traces.instrument(budgets=[FIVE], store_url=fragile_redis.url, on_outage="refuse")
     assert not goes_through(client)
     monkeypatch.undo()
@@ -175,9 +177,9 @@ def test_a_name_lookup_that_hangs_does_not_hang_the_app(client, traces, fragile_
 def test_a_long_queue_is_an_outage_only_if_redis_is_slow_or_the_queue_has_no_end(
     client, traces, fragile_redis, monkeypatch, caplog, slow_s, max_queue_s, served
 ):
-    monkeypatch.setattr(redis_store, "STORE_TIMEOUT_S", 0)
-    monkeypatch.setattr(redis_store, "MAX_QUEUE_S", max_queue_s)
-    monkeypatch.setattr(redis_connection, "SLOW_S", slow_s)
+    monkeypatch.setattr(shared_store, "STORE_TIMEOUT_S", 0)
+    monkeypatch.setattr(shared_store, "MAX_QUEUE_S", max_queue_s)
+    monkeypatch.setattr(connection, "SLOW_S", slow_s)
     traces.instrument(budgets=[FIVE], store_url=fragile_redis.url, on_outage="refuse")
     assert sum(goes_through(client) for _ in range(5)) == served
     assert any("it answers too slowly" in warning for warning in warnings(caplog)) == (served < 5)
@@ -196,14 +198,16 @@ def test_each_outage_is_said_once(client, traces, fragile_redis, caplog):
     for outages in (1, 2):
         restore = stopped(fragile_redis)
         assert all(goes_through(client) for _ in range(3))
+        state.current().store.flush()
         restore()
         caught_up()
         assert len(warnings(caplog)) == outages
 
 
 def test_what_waits_for_redis_is_bounded(client, traces, fragile_redis, monkeypatch):
-    monkeypatch.setattr(redis_store, "MAX_UNSYNCED", 3)
+    monkeypatch.setattr(shared_store, "MAX_UNSYNCED", 3)
     traces.instrument(budgets=[Budget(model_calls=9, per="trace")], store_url=fragile_redis.url)
     fragile_redis.stop()
     assert all(goes_through(client) for _ in range(5))
+    state.current().store.flush()
     assert len(state.current().store._unsynced) == 3

@@ -10,32 +10,30 @@ import pytest
 import redis
 from budget_apps import QUESTION, agent, alerts, ask, goes_through, in_flight, warnings
 from budget_redis import until
+from budget_stores import ONE_CALL, answered, line, reserve, worker
 from scripted_provider import Reply, agent_script
 
 import spanledger
 from spanledger import Budget
-from spanledger._budgets import redis_store, rules
+from spanledger._budgets import rules
 from spanledger._budgets.memory_store import MemoryStore
-from spanledger._budgets.redis_connection import RedisConnection
-from spanledger._budgets.redis_store import RedisStore
-from spanledger._budgets.rules import ReservationLine
-from spanledger._core.budget import Amounts
+from spanledger._budgets.shared import redis_backend
+from spanledger._budgets.shared.redis_servers import RedisServers
+from spanledger._core.budget import Need
 from spanledger._runtime import state
 
 ROOMY = Budget(tokens=10_000, action="stop", per="all", name="everyone")
-ONE_CALL = Amounts(model_calls=1)
 
 
 def spend_a_call(store, budget):
     """As another worker would. Returns the alerts that fell to it."""
-    line = ReservationLine(budget, store.counter(budget, None), enforced=True)
-    store.submit(lambda: store.reserve([line], ONE_CALL)).wait()
-    return [state for state, *_ in line.alerts]
+    reserve(store, [own := line(store, budget)])
+    return [state for state, *_ in own.alerts]
 
 
 @pytest.fixture
-def worker(redis_server):
-    return lambda: RedisStore(redis_server.url, refuse_in_outage=False)
+def new_worker(redis_server):
+    return lambda: worker(redis_server.url)
 
 
 def test_one_round_trip_reserves_for_all_budgets_and_one_settles(provider, client, traces, redis_server):
@@ -55,9 +53,43 @@ def test_tools_and_budgets_per_turn_cost_no_round_trip(provider, traces, redis_s
     assert redis_server.scripts_run() - before == 2 * len(provider.bill) == 6
 
 
+def test_what_is_asked_during_a_round_trip_goes_into_the_next_together(fragile_redis, monkeypatch):
+    monkeypatch.setattr("spanledger._budgets.shared.redis_servers.TIMEOUT_S", 30)
+    store, budget = worker(fragile_redis.url), Budget(model_calls=3, per="tenant.id", name="each")
+    spend_a_call(store, ROOMY)
+    before, finished, lines = fragile_redis.scripts_run(), [], [line(store, budget, f"t{n % 10}") for n in range(60)]
+    fragile_redis.freeze()
+    for each in lines:
+        store.reserve([each], Need(ONE_CALL, ONE_CALL), lambda: finished.append(1))
+    fragile_redis.thaw()
+    until(lambda: len(finished) == 60)
+    assert fragile_redis.scripts_run() - before <= 2
+    assert [each.denial is None for each in lines] == [True] * 30 + [False] * 30
+
+
+def test_a_budget_that_only_alerts_makes_no_call_wait(client, traces, fragile_redis, monkeypatch, caplog):
+    monkeypatch.setattr("spanledger._budgets.shared.redis_servers.TIMEOUT_S", 30)
+    monkeypatch.setattr("spanledger._runtime.budgeted.STORE_TIMEOUT_S", 60)
+    traces.instrument(budgets=[Budget(model_calls=2, per="all")], store_url=fragile_redis.url)
+    ask(client)
+    assert alerts(traces) == []
+    fragile_redis.freeze()
+    assert all(goes_through(client) for _ in range(3))
+    fragile_redis.thaw()  # A call that had waited would have made this an outage.
+    assert (alerts(traces), fragile_redis.used("model_calls"), warnings(caplog)) == (["warning", "exhausted"], 4, [])
+
+
+def test_a_changed_limit_costs_a_worker_no_round_trip(client, traces, redis_server):
+    traces.instrument(budgets=[ROOMY], store_url=redis_server.url)
+    spanledger.account("everyone").set_limits(tokens=99_000)
+    before = redis_server.scripts_run()
+    ask(client)
+    assert redis_server.scripts_run() - before == 2
+
+
 def test_the_event_loop_runs_on_while_a_call_waits_for_redis(provider, traces, fragile_redis, monkeypatch, caplog):
-    monkeypatch.setattr("spanledger._budgets.redis_connection.TIMEOUT_S", 30)
-    for module in ("_budgets.redis_connection", "_budgets.redis_store", "_runtime.budgeted"):
+    monkeypatch.setattr("spanledger._budgets.shared.redis_servers.TIMEOUT_S", 30)
+    for module in ("_budgets.shared.connection", "_budgets.shared.store", "_runtime.budgeted"):
         monkeypatch.setattr(f"spanledger.{module}.STORE_TIMEOUT_S", 60)
     provider.play(Reply(wait=fragile_redis.freeze, input=7))
     traces.instrument(budgets=[ROOMY], store_url=fragile_redis.url)
@@ -122,11 +154,12 @@ def test_money_stays_exact_in_the_millions(provider, client, traces, redis_serve
     traces.instrument(budgets=[Budget(cost_usd=9e6, per="all")], prices=prices, store_url=redis_server.url)
     ask(client, model="dear")
     ask(client, model="dear")
+    state.current().store.flush()
     assert redis_server.used("cost_usd") == 8_000_000_000_000_002
 
 
-def test_each_alert_falls_to_one_worker(worker):
-    budget, workers = Budget(model_calls=5, per="all", name="fleet"), [worker() for _ in range(3)]
+def test_each_alert_falls_to_one_worker(new_worker):
+    budget, workers = Budget(model_calls=5, per="all", name="fleet"), [new_worker() for _ in range(3)]
     seen = [spend_a_call(store, budget) for store in workers * 3]
     assert seen == [[], [], [], ["warning"], [], ["exhausted"], [], [], []]
 
@@ -136,14 +169,14 @@ def lose_the_next_reply():
 
     def lost(link, *request):
         monkeypatch.undo()
-        link._ask(*request)
+        link.run(*request)
         raise TimeoutError
 
-    monkeypatch.setattr(RedisConnection, "_ask", lost)
+    monkeypatch.setattr(RedisServers, "run", lost)
 
 
-def test_a_request_whose_reply_is_lost_counts_once_and_keeps_its_alert(worker, redis_server, swallowed_faults):
-    budget, first, second = Budget(model_calls=10, warn_at=0.3, per="all", name="fleet"), worker(), worker()
+def test_a_request_whose_reply_is_lost_counts_once_and_keeps_its_alert(new_worker, redis_server, swallowed_faults):
+    budget, first, second = Budget(model_calls=10, warn_at=0.3, per="all", name="fleet"), new_worker(), new_worker()
     assert [spend_a_call(first, budget) for _ in range(2)] == [[], []]
     lose_the_next_reply()
     assert spend_a_call(second, budget) == []
@@ -153,18 +186,18 @@ def test_a_request_whose_reply_is_lost_counts_once_and_keeps_its_alert(worker, r
     assert swallowed_faults.pop("reach the budget store") == 1
 
 
-def test_a_request_that_arrives_after_a_later_one_changes_nothing(worker, redis_server, monkeypatch):
-    store, sent, ask_redis = worker(), [], RedisConnection._ask
-    monkeypatch.setattr(RedisConnection, "_ask", lambda *request: sent.append(request) or ask_redis(*request))
+def test_a_request_that_arrives_after_a_later_one_changes_nothing(new_worker, redis_server, monkeypatch):
+    store, sent, ask_redis = new_worker(), [], RedisServers.run
+    monkeypatch.setattr(RedisServers, "run", lambda *request: sent.append(request) or ask_redis(*request))
     for _ in range(3):
         spend_a_call(store, ROOMY)
     ask_redis(*sent[0])
     assert redis_server.used("model_calls") == 3
 
 
-def test_quiet_writers_leave_the_hash_and_their_spend_stays_once(worker, redis_server, monkeypatch):
-    monkeypatch.setattr(redis_store, "FORGET_S", 0.001)
-    workers = [worker() for _ in range(5)]
+def test_quiet_writers_leave_the_hash_and_their_spend_stays_once(new_worker, redis_server, monkeypatch):
+    monkeypatch.setattr(redis_backend, "FORGET_S", 0.001)
+    workers = [new_worker() for _ in range(5)]
 
     def writers():
         (key,) = redis_server.client.keys()
@@ -173,20 +206,19 @@ def test_quiet_writers_leave_the_hash_and_their_spend_stays_once(worker, redis_s
     for store in workers:
         spend_a_call(store, ROOMY)
     busy = workers[-1]
-    line = ReservationLine(ROOMY, busy.counter(ROOMY, None), enforced=False)
-    until(lambda: busy.submit(lambda: busy.publish([line])).wait() and writers() == 1)
+    until(lambda: answered(busy.publish, [line(busy, ROOMY)]) or writers() == 1)
     for store in workers:
         spend_a_call(store, ROOMY)
     assert redis_server.used("model_calls") == 10
 
 
-def test_two_writers_of_one_counter_in_one_request_both_count(worker, redis_server):
-    store, lines = worker(), []
+def test_two_writers_of_one_counter_in_one_request_both_count(new_worker, redis_server):
+    store, lines = new_worker(), []
     for _ in range(2):
-        lines.append(ReservationLine(ROOMY, store.counter(ROOMY, None), enforced=False))
+        lines.append(line(store, ROOMY))
         rules.take(lines[-1], ONE_CALL)
-        store._memory._tables.clear()  # as when a key is evicted and comes back
-    store.submit(lambda: store.publish(lines)).wait()
+        store._counters._windows.clear()  # as when a key is evicted and comes back
+    answered(store.publish, lines)
     assert redis_server.used("model_calls") == 2
 
 
@@ -220,13 +252,13 @@ def test_a_password_a_database_and_a_unix_socket_are_taken_from_the_url(client, 
 
 def test_a_store_that_was_replaced_leaves_no_thread(redis_server):
     before = set(threading.enumerate())
-    spend_a_call(store := RedisStore(redis_server.url, refuse_in_outage=False), ROOMY)
+    spend_a_call(store := worker(redis_server.url), ROOMY)
     assert set(threading.enumerate()) - before
     del store
     until(lambda: gc.collect() >= 0 and not set(threading.enumerate()) - before)
 
 
-@pytest.mark.parametrize("method", ["counter", "submit", "reserve", "publish"])
+@pytest.mark.parametrize("method", ["counter", "reserve", "publish"])
 def test_a_broken_store_is_a_contained_fault_and_budgets_per_turn_still_hold(
     provider, client, traces, swallowed_faults, monkeypatch, caplog, method
 ):

@@ -1,24 +1,24 @@
-"""Properties that hold for any mix of calls, on both stores. The mixes come from fixed seeds."""
+"""Properties that hold for any mix of calls, on every store. The mixes come from fixed seeds."""
 
 import asyncio
 import gc
 import random
 import threading
 from contextlib import suppress
+from dataclasses import replace
 
 import httpx  # Older clients let its error out of a cut stream.
 import openai
 import pytest
 from budget_apps import ask, model
 from budget_redis import DEADLINE_S, until
+from budget_stores import answered, line, reserve, settle, worker
 from scripted_provider import Reply
 
 import spanledger
 from spanledger import Budget, BudgetExhausted
-from spanledger._budgets import rules
-from spanledger._budgets.memory_store import MemoryStore
-from spanledger._budgets.redis_store import RedisStore
-from spanledger._budgets.rules import ReservationLine
+from spanledger._budgets.records import Change, CounterId
+from spanledger._budgets.rules import Override
 from spanledger._core.budget import DIMENSIONS, Amounts
 from spanledger._runtime.state import open_operations
 from spanledger._support import deferred
@@ -74,7 +74,9 @@ WAYS = [
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.mark.parametrize("seed", range(4))
-def test_nothing_stays_reserved_after_errors_cancellations_and_dropped_streams(provider, traces, limit, request, seed):
+def test_nothing_stays_reserved_after_errors_cancellations_and_dropped_streams(
+    provider, traces, limit, store_url, seed
+):
     chance, release = random.Random(seed), threading.Event()
     replies = {
         "fine": Reply(),
@@ -123,14 +125,14 @@ def test_nothing_stays_reserved_after_errors_cancellations_and_dropped_streams(p
     )
     charged = estimated + sum(sum(call.tokens) for call in calls)
     assert counters[0].used.tokens == charged > 0
-    if isinstance(store, RedisStore):
-        server = request.getfixturevalue("redis_server")
-        assert server.reservations() == []
-        assert server.client.hget("spanledger:v1:all:all:::", "tokens") == str(charged)
+    if store_url:
+        other = worker(store_url, store.clock)
+        answered(other.refresh, [seen := line(other, replace(everyone, name="all"))])
+        assert (seen.counter.used.tokens, seen.counter.reserved_elsewhere) == (charged, Amounts())
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_several_workers_on_redis_decide_as_one_process_does(redis_server, seed):
+def test_several_workers_decide_as_one_process_does(shared_url, seed):
     """The rules are written twice, in Python and in Lua."""
     chance = random.Random(seed)
     budgets = [
@@ -143,23 +145,36 @@ def test_several_workers_on_redis_decide_as_one_process_does(redis_server, seed)
         )
         for name in "abc"
     ]
-    alone, fleet = MemoryStore(), [RedisStore(redis_server.url, refuse_in_outage=False) for _ in range(3)]
+    alone, fleet = worker(None), [worker(shared_url) for _ in range(3)]
     in_flight = []
     for _ in range(60):
         amounts = Amounts(*(chance.choice([0, chance.randint(1, 9)]) for _ in DIMENSIONS))
+        if chance.random() < 0.1:
+            counter = CounterId.at(chance.choice(budgets), None, 0)
+            override = Override(chance.choice(DIMENSIONS), chance.randint(0, 60), None)
+            change = chance.choice([Change("reset"), Change("clear"), *[Change("set", (override,))] * 2])
+            answers = [store.change(counter, change) for store in (alone, chance.choice(fleet))]
+            assert all(answer.wait(DEADLINE_S) for answer in answers)
+            assert len({(answer.result.used, frozenset(answer.result.overrides)) for answer in answers}) == 1
+            continue
         if in_flight and chance.random() < 0.4:
             stores, lines, requested = in_flight.pop(chance.randrange(len(in_flight)))
             for store, own in zip(stores, lines, strict=True):
-                rules.settle(own, amounts.metered().plus(requested.counts()))
-                store.publish(own)
+                settle(store, own, amounts.metered().plus(requested.counts()))
         else:
-            stores, asked = (alone, chance.choice(fleet)), chance.sample(budgets, chance.randint(1, 2))
-            manner = {"enforced": chance.random() < 0.9, "wrapping_up": chance.random() < 0.2}
+            # A cluster asks its shards in turn, so it names only the first budget that refuses.
+            most = 2 if shared_url.endswith(("/0", ".db")) else 1
+            stores, asked = (alone, chance.choice(fleet)), chance.sample(budgets, chance.randint(1, most))
+            wrapping_up, least = chance.random() < 0.2, amounts._replace(output_tokens=min(1, amounts.output_tokens))
+            enforced = [True, chance.random() < 0.8]
             lines = [
-                [ReservationLine(budget, store.counter(budget, None), **manner) for budget in asked] for store in stores
+                [line(store, budget, enforced=enforced[n], wrapping_up=wrapping_up) for n, budget in enumerate(asked)]
+                for store in stores
             ]
-            granted = [store.reserve(own, amounts) for store, own in zip(stores, lines, strict=True)]
+            granted = [reserve(store, own, amounts, least) for store, own in zip(stores, lines, strict=True)]
             assert granted[0] == granted[1]
             in_flight += [(stores, lines, amounts)] * granted[0]
-        expected, found = ([(line.denial, line.counter.used, line.alerts) for line in own] for own in lines)
+        expected, found = ([(each.denial, each.counter.used, each.alerts) for each in own] for own in lines)
         assert found == expected
+    for store in fleet:
+        store._unsynced.clear()  # Its leases must not be renewed during a later test.

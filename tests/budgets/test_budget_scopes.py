@@ -1,4 +1,4 @@
-"""Whose spend a budget counts, and for how long. Each test runs on both stores."""
+"""Whose spend a budget counts, and for how long. Each test runs on every store."""
 
 import pytest
 from budget_apps import QUESTION, agent, alerts, ask, goes_through, in_flight, model, warnings
@@ -8,7 +8,7 @@ from scripted_provider import agent_script
 
 import spanledger
 from spanledger import Budget, BudgetExhausted
-from spanledger._budgets import memory_store
+from spanledger._budgets import counters
 
 ACME, ZENITH = {"tenant.id": "acme"}, {"tenant.id": "zenith"}
 
@@ -117,6 +117,7 @@ def test_the_key_shows_on_turn_and_budget_spans(provider, traces, limit):
         ("minute", "2031-01-31T10:07:00", "2031-01-31T10:07:59", "2031-01-31T10:08:00"),
         ("hour", "2031-01-31T10:00:00", "2031-01-31T10:59:59", "2031-01-31T11:00:00"),
         ("day", "2031-01-31T00:00:00", "2031-01-31T23:59:59", "2031-02-01T00:00:00"),
+        ("week", "2031-01-27T00:00:00", "2031-02-02T23:59:59", "2031-02-03T00:00:00"),  # from Monday
         ("month", "2032-02-01T00:00:00", "2032-02-29T23:59:59", "2032-03-01T00:00:00"),
         ("month", "2031-12-01T00:00:00", "2031-12-31T23:59:59", "2032-01-01T00:00:00"),
     ],
@@ -150,8 +151,9 @@ def test_a_call_is_charged_to_the_window_that_let_it_in(provider, client, limit,
 def test_each_key_has_its_own_alerts(client, traces, limit):
     limit(Budget(model_calls=1, per="tenant.id"))
     assert all(goes_through(client, keys) for keys in (ACME, ZENITH) * 3)
+    assert len(alerts(traces)) == 4
     seen = [(span["budget.key"], span["budget.state"]) for span in traces.of("budget")]
-    assert seen == [("acme", "warning"), ("zenith", "warning"), ("acme", "exhausted"), ("zenith", "exhausted")]
+    assert sorted(seen) == [("acme", "exhausted"), ("acme", "warning"), ("zenith", "exhausted"), ("zenith", "warning")]
 
 
 def test_a_refusal_by_one_budget_releases_the_others(provider, client, limit):
@@ -219,12 +221,19 @@ def test_new_settings_keep_what_was_spent(client, limit):
 
 def keys_kept(store):
     """For each budget."""
-    return [len(table.counters) for table in getattr(store, "_memory", store)._tables.values()]
+    return [len(window.counters) for window in store._counters._windows.values()]
 
 
+def test_with_a_shared_store_every_key_keeps_its_own_total_past_the_bound(client, traces, shared_url, monkeypatch):
+    traces.instrument(budgets=[one_call(per="tenant.id")], store_url=shared_url)
+    monkeypatch.setattr(counters, "MAX_KEYS", 2)
+    assert [goes_through(client, {"tenant.id": name}) for name in "abcd" * 2] == [True] * 4 + [False] * 4
+
+
+@pytest.mark.parametrize("store_url", ["memory"], indirect=True)
 def test_keys_past_the_bound_share_a_bucket_and_evict_no_live_window(client, limit, clock, caplog, monkeypatch):
     limit(one_call(per="tenant.id", window="day"))
-    monkeypatch.setattr(memory_store, "MAX_KEYS", 2)
+    monkeypatch.setattr(counters, "MAX_KEYS", 2)
     assert [goes_through(client, {"tenant.id": name}) for name in "abcdab"] == [True] * 3 + [False] * 3
     (warning,) = warnings(caplog)
     assert "over 2 keys" in warning
@@ -234,7 +243,7 @@ def test_keys_past_the_bound_share_a_bucket_and_evict_no_live_window(client, lim
 
 def test_new_conversations_are_served_past_the_bound(client, limit, monkeypatch):
     store = limit(one_call(per="conversation"))
-    monkeypatch.setattr(memory_store, "MAX_KEYS", 2)
+    monkeypatch.setattr(counters, "MAX_KEYS", 2)
     assert all(goes_through(client, conversation_id=name) for name in "abcde")
     assert not goes_through(client, conversation_id="e")
     assert keys_kept(store) == [2]

@@ -1,32 +1,28 @@
 """The budgets alone, with no span, operation or client."""
 
 import pytest
+from budget_stores import worker
 
 from spanledger import Budget
 from spanledger._budgets import resolve
-from spanledger._budgets.memory_store import MemoryStore
-from spanledger._budgets.redis_store import RedisStore
 from spanledger._budgets.reservation import Reservation
-from spanledger._core.budget import Amounts
+from spanledger._core.budget import Amounts, Need
 
 DAILY = Budget(name="daily", tokens=100, per="tenant.id", window="day", action="stop")
 
 
-@pytest.fixture(params=["memory", "redis"])
-def store(request, clock):
-    made = MemoryStore()
-    if request.param == "redis":
-        made = RedisStore(request.getfixturevalue("redis_server").url, refuse_in_outage=False)
-    made.clock = clock
-    yield made
+@pytest.fixture
+def store(store_url, clock):
+    yield (made := worker(store_url, clock))
     made.flush()
 
 
 def reservation(store, tenant, tokens):
     applied = []
-    keys = resolve.Keys(attributes={"tenant.id": tenant}, baggage={}, trace_id=1)
-    resolve.add(applied, [DAILY], keys, resolve.Owner(depth=2, inferred=False))
-    return Reservation(applied, store, Amounts(tokens=tokens, model_calls=1))
+    keys = resolve.Keys(attribute={"tenant.id": tenant}.get, baggage={}, trace_id=1)
+    resolve.add(applied, [(DAILY,)], keys, resolve.Owner(depth=2, inferred=False))
+    amounts = Amounts(tokens=tokens, model_calls=1)
+    return Reservation(applied, store, Need(amounts, amounts))
 
 
 def of_the_store(verdict):
@@ -43,7 +39,7 @@ def test_room_that_is_reserved_refuses_others_until_it_is_settled(store):
     assert not reserve(first).refusals
 
     verdict = reserve(reservation(store, "acme", 60))
-    assert [(refusal.denial.cause, refusal.depth) for refusal in verdict.refusals] == [("reserved", 2)]
+    assert [(refusal.cause, refusal.depth) for refusal in verdict.refusals] == [("reserved", 2)]
     assert (verdict.exhausted, verdict.alerts) == (False, [])
     assert not reserve(reservation(store, "initech", 60)).refusals
 

@@ -40,7 +40,7 @@ def test_it_shows_what_is_in_force_as_plain_text_without_passwords(tmp_path, mon
     out, err = capsys.readouterr()
     assert {line.strip() for line in out.splitlines()} >= {
         "[red]daily[/red] :smile:: cost_usd=20, tokens=5000000 per tenant.id, each day (UTC); "
-        "stops, warns at 80%, keeps back 10%",
+        "stops, warns at 80%, keeps back 10%; work with no key shares one total",
         "default: model_calls=20 per turn; alerts, warns at 80%",
         r"mine\x1b[2j: input_mtok=2.5, output_mtok=10",
         "redis://***@127.0.0.1:1/0 (on_outage=local)",
@@ -90,3 +90,44 @@ def test_it_imports_no_client():
     source = f"import sys; from spanledger._cli.main import main; main(['check']); print({clients} & {{*sys.modules}})"
     with started(sys.executable, "-c", source) as process:
         assert finish(process).out.endswith("The settings are valid.\nset()\n")
+
+
+TRAPS = """
+[[budget]]
+per = "tenant.id"
+cost_usd = 1
+
+[[budget]]
+per = "tenant.id"
+cost_usd = 20
+
+[[budget]]
+name = "plans"
+per = "all"
+tokens = 9
+
+[[budget]]
+name = "plans"
+per = "all"
+tokens = 1
+when = { plan = ["free", "trial"] }
+
+[prices]
+"claude-sonnet-4-5" = { input_mtok = 2, output_mtok = 10, cache_read_mtok = 0.2 }
+"gpt-4o" = { input_mtok = 2, output_mtok = 8 }
+"gpt-4o-mini" = { input_mtok = 2, output_mtok = 8, cache_read_mtok = 2 }
+"gpt-*" = { discount = 0.15 }
+"free" = { input_mtok = 0, output_mtok = 0 }
+"""
+
+
+def test_it_warns_of_settings_that_do_not_do_what_they_seem_to(tmp_path, capsys):
+    (tmp_path / "own.toml").write_text(TRAPS)
+    assert main(["check", "--config", str(tmp_path / "own.toml")]) == 0
+    out, err = capsys.readouterr()
+    assert "plans: tokens=1 for all calls, when plan is free or trial; alerts" in out
+    numbered, hidden, claude, gpt = err.splitlines()
+    assert "one becomes 'tenant.id-2'" in numbered
+    assert "never applies" in hidden
+    assert "'claude-sonnet-4-5' has no cache_write_mtok, so" in claude
+    assert "'gpt-4o' has no cache_read_mtok, so those tokens cost the full input_mtok" in gpt

@@ -9,13 +9,14 @@ from pathlib import Path
 
 import openai
 import pytest
-from budget_apps import goes_through
+from budget_apps import alerts, goes_through
 from budget_redis import RedisServer
 
 import spanledger
 from spanledger import Budget, BudgetExhausted, Failure
 from spanledger._cli.main import main
 from spanledger._config.settings import load
+from spanledger._core.budget import DIMENSIONS
 from spanledger._runtime import state
 
 V1 = Path(__file__).parent / "v1"
@@ -120,3 +121,37 @@ def test_a_reservation_that_the_release_holds_is_respected(stored_counters, prov
         assert not goes_through(client, **same_call)
         stored_counters.delete(f"{key}:held")
         assert goes_through(client, **same_call)
+
+
+class ReleasedWorker:
+    """The release's own script, asked as its worker asks it about a budget of four calls."""
+
+    KEY = "spanledger:v1:all:all:::"
+
+    def __init__(self, redis):
+        self._script, self._spent, self._sequence = redis.register_script((V1 / "budget.lua").read_text()), [0] * 7, 0
+
+    def call(self):
+        """Whether it was let through."""
+        self._sequence += 1
+        limit = {"dimension": 4, "max": 4, "warn": 4, "ceiling": 4}
+        claim = {"writer": "old", "spent": self._spent, "held": [0] * 4, "heard": self._spent, "heard_at": 2**50}
+        claim |= {"ttl_s": 600, "announced": [], "enforced": True, "wrapping_up": False, "limits": [limit]}
+        request = {"sequence": self._sequence, "lease_ms": 30_000, "forget_ms": 86_400_000, "dimensions": DIMENSIONS}
+        request |= {"want": [0, 0, 0, 0, 1, 0, 0], "claims": [claim]}
+        ((denial, _, _, self._spent, *_),) = self._script([self.KEY, f"{self.KEY}:held"], [json.dumps(request)])
+        return not denial
+
+
+def test_a_released_worker_shares_the_limit_and_its_alert_and_sees_a_reset_but_no_override(provider, traces):
+    with RedisServer() as redis, openai.OpenAI() as client:
+        traces.instrument(budgets=[Budget(per="all", model_calls=4, action="stop")], store_url=redis.url)
+        old, account = ReleasedWorker(redis.client), spanledger.account("all")
+        assert [(old.call(), goes_through(client)) for _ in range(3)] == [(True, True)] * 2 + [(False, False)]
+        assert alerts(traces) == ["warning"]  # The other fell to the released worker.
+
+        account.reset()
+        assert [(goes_through(client), old.call()) for _ in range(3)] == [(True, True)] * 2 + [(False, False)]
+        account.set_limits(model_calls=5)
+        assert (old.call(), goes_through(client), goes_through(client)) == (False, True, False)
+        assert alerts(traces).count("exhausted") == 2

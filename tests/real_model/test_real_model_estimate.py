@@ -67,8 +67,8 @@ def through_langchain(llama):
 @pytest.mark.parametrize("client", [through_openai, through_langchain])
 def test_from_a_loops_second_call_the_median_error_is_within_a_tenth(llama, traces, monkeypatch, client, kind):
     """A small model calls no tools, so each result comes back to it as the user's next message."""
-    reserved, expected = [], Meter.expected
-    monkeypatch.setattr(Meter, "expected", lambda meter: reserved.append(expected(meter)) or reserved[-1])
+    reserved, need = [], Meter.need
+    monkeypatch.setattr(Meter, "need", lambda *given: reserved.append(need(*given).least) or need(*given))
     call, chance, counted = client(llama), random.Random(0), []
     messages = [{"role": "user", "content": "Read each result that I give you, and say what you need next."}]
     with spanledger.turn(budget=spanledger.Budget(input_tokens=10**6, action="stop")):

@@ -12,6 +12,7 @@ from scripted_provider import Reply
 
 import spanledger
 from spanledger import BudgetExhausted
+from spanledger._runtime import state
 
 HELLO = [{"role": "user", "content": "Hello"}]
 QUESTION = {"messages": HELLO}
@@ -72,6 +73,9 @@ def agent(search=lambda: "found", **options):
 
 
 def alerts(traces):
+    """Once the store has answered, as no call waits for a budget that only alerts."""
+    if runtime := state.existing():
+        runtime.store.flush()
     return [span["budget.state"] for span in traces.of("budget")]
 
 

@@ -1,6 +1,7 @@
 """A real redis-server on loopback, that a test can stop, freeze and start again."""
 
 import os
+import re
 import shutil
 import signal
 import socket
@@ -30,11 +31,12 @@ def free_port():
 
 
 class RedisServer:
-    def __init__(self):
+    def __init__(self, *options):
         if not shutil.which("redis-server"):
             (pytest.fail if os.environ.get("CI") else pytest.skip)("redis-server is not installed")
         self._folder = TemporaryDirectory()  # pytest's own can be too deep for a socket's path.
         self.port, self.socket = free_port(), f"{self._folder.name}/socket"
+        self.options = list(options)
         self.url = f"redis://127.0.0.1:{self.port}/0"
         self.client = redis.Redis.from_url(self.url, decode_responses=True)
 
@@ -50,7 +52,8 @@ class RedisServer:
         """With whatever `client.save()` last wrote."""
         options = ["--bind", "127.0.0.1", "--port", str(self.port), "--unixsocket", self.socket]
         options += ["--dir", self._folder.name, "--save", ""]
-        self._process = subprocess.Popen(["redis-server", *options], stdout=subprocess.DEVNULL)
+        command = ["redis-server", *map(str, self.options), *options]
+        self._process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
         until(self._answers)
 
     def stop(self):
@@ -66,7 +69,7 @@ class RedisServer:
 
     def used(self, dimension):
         """The total of the only counter."""
-        counters = [key for key in self.client.keys("*") if not key.endswith(":held") and ":charged:" not in key]
+        counters = [key for key in self.client.keys("*") if not re.search(":held$|:charged:|:limits", key)]
         assert len(counters) <= 1
         return sum(int(self.client.hget(key, dimension) or 0) for key in counters)
 

@@ -11,7 +11,6 @@ import openai
 from budget_apps import alerts, goes_through, in_threads
 from tracing import Traces
 
-from spanledger._budgets.redis_store import RedisStore
 from spanledger._runtime import state
 from spanledger._support.faults import faults
 
@@ -24,8 +23,9 @@ def call_until_refused():
 traces = Traces()
 traces.instrument()
 if sys.argv[2:]:
-    runtime = state.current()
-    runtime.store = RedisStore(runtime.settings.store_url, refuse_in_outage=False, lease_s=float(sys.argv[2]))
+    store = state.current().store
+    store._lease_s = float(sys.argv[2])
+    store.after_fork()  # which starts it afresh
 client = openai.OpenAI(max_retries=0)
 print("ready", flush=True)
 sys.stdin.readline()

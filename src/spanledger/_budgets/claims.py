@@ -7,13 +7,11 @@ from typing import NamedTuple
 
 from .._core.budget import NOTHING, Amounts
 from .._support.event_loops import current_task
-from .store import STORE_TIMEOUT_S, USING_STORE, Store
+from .store import ON_A_LOOP_S, STORE_TIMEOUT_S, USING_STORE, Store
 
 # What can be charged under one id, each once: the usage itself, the estimate of a sender that gave up waiting for it,
 # and the flag of a reader that could not make it out.
 USAGE, ESTIMATE, FLAG = "usage", "estimate", "flag"
-
-ON_A_LOOP_S = 0.25  # The answer is needed at once, so the event loop waits for it. That happens once for each id.
 
 
 class Claim(NamedTuple):

@@ -2,69 +2,74 @@
 
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from .._core.budget import NOTHING, Amounts, Budget, window_of
-from .._support import LOCK, Completion, drop, warn_once
+from .._core.budget import NOTHING, Budget, Need
+from .._support import LOCK, Completion, drop
 from . import rules
-from .rules import BudgetCounter, ReservationLine
-from .store import T
+from .counters import Counters
+from .records import Change, CounterId, Record, span_of
+from .rules import BudgetCounter, Override, ReservationLine
+from .store import Done
 
-MAX_KEYS = MAX_CLAIMS = 50_000
-OVERFLOW = "(overflow)"
-TRACE_IDLE_S = 3600
-IDLE_S = 30 * 86400
-
-NewCounter = Callable[[Budget, str | None, int], BudgetCounter]
-"""Makes the counter for a budget, a key and the start of a window."""
-
-
-class _Table:
-    """One budget's counters in one window, least recently used first."""
-
-    def __init__(self, start: int, expires: float) -> None:
-        self.start, self.expires = start, expires
-        self.counters: OrderedDict[str | None, BudgetCounter] = OrderedDict()
+MAX_CLAIMS = 50_000
 
 
 class MemoryStore:
-    """The default `Store`. A budget with no window forgets a key that has long been idle."""
+    """The default `Store`."""
 
-    def __init__(self, new_counter: NewCounter = lambda budget, key, start: BudgetCounter(key)) -> None:
+    def __init__(self) -> None:
         self.clock: Callable[[], float] = time.time
-        self._new_counter, self._sweep_at = new_counter, 16
-        self._tables: dict[tuple[str | None, str, str | None], _Table] = {}
+        self._counters = Counters(self._new_counter, are_copies=False)
+        self._overrides: dict[CounterId, tuple[Override, ...]] = {}  # by account
+        self._sweep_at = 16
         self._claims: OrderedDict[str, dict[str, str]] = OrderedDict()
 
-    def counter(self, budget: Budget, key: str | None, now: float | None = None) -> BudgetCounter:
-        now = now or self.clock()
-        with LOCK:
-            table = self._table(budget, now)
-            counters = table.counters
-            while counters and (oldest := next(iter(counters.values()))).expires <= now:
-                del counters[oldest.key]
-            if key not in counters and len(counters) >= MAX_KEYS:
-                key = _make_room(budget, counters, key)
-            if key not in counters:
-                counters[key] = self._new_counter(budget, key, table.start)
-            counters.move_to_end(key)
-            counters[key].expires = table.expires
-            return counters[key]
+    def counter(self, budget: Budget, key: str | None) -> BudgetCounter:
+        return self._counters.get(budget, key, self.clock())
 
-    def submit(self, job: Callable[[], T]) -> Completion[T]:
-        done: Completion[T] = Completion()
-        done.run("use the budget store", job)
-        return done
-
-    def reserve(self, lines: Sequence[ReservationLine], requested: Amounts) -> bool:
+    def reserve(self, lines: Sequence[ReservationLine], need: Need, done: Done) -> None:
         with LOCK:
-            granted = rules.reserve(lines, requested)
+            rules.reserve(lines, need)
             rules.review(lines)
-            return granted
+        done()
 
-    def publish(self, lines: Sequence[ReservationLine]) -> None:
+    def publish(self, lines: Sequence[ReservationLine], done: Done) -> None:
         with LOCK:
+            for line in lines:
+                line.counter.used = rules.not_negative(line.counter.used)
             rules.review(lines)
+        done()
+
+    def refresh(self, lines: Sequence[ReservationLine], done: Done) -> None:
+        done()
+
+    def read(self, counter: CounterId) -> Completion[Record | ConnectionError]:
+        return Completion[Record | ConnectionError]().set(self._record(counter))
+
+    def change(self, counter: CounterId, change: Change) -> Completion[Record | ConnectionError]:
+        now = self.clock()
+        with LOCK:
+            overrides = rules.in_force(change.applied_to(self._overrides.pop(counter.account, ())), now)
+            if len(self._overrides) >= self._sweep_at:
+                self._overrides = {id_: kept for id_, kept in self._overrides.items() if rules.in_force(kept, now)}
+                self._sweep_at = max(16, 2 * len(self._overrides))
+            if overrides:
+                self._overrides[counter.account] = overrides
+            if found := self._counters.find(counter, now):
+                found.overrides, found.changes = overrides, found.changes + 1
+                found.alerted.clear()
+                if change.verb == "reset":
+                    found.used = NOTHING
+        return self.read(counter)
+
+    def scan(self, name: str | None) -> Iterable[Record]:
+        now = self.clock()
+        with LOCK:
+            accounts = {id_.account: None for id_, counter in self._counters.items() if counter.expires > now}
+            accounts |= {id_: None for id_, overrides in self._overrides.items() if rules.in_force(overrides, now)}
+        ids = (id_._replace(start=span_of(id_.per, id_.window, now)[0]) for id_ in accounts)
+        return [self._record(id_) for id_ in ids if name in (None, id_.name)]
 
     def claim(self, id_: str, part: str, value: str, timeout_s: float = 0) -> Mapping[str, str]:
         with LOCK:
@@ -83,29 +88,17 @@ class MemoryStore:
         pass
 
     def after_fork(self) -> None:
-        for table in self._tables.values():
-            for counter in table.counters.values():
-                counter.reserved = NOTHING
+        for _, counter in self._counters.items():
+            counter.reserved = NOTHING
 
-    def _table(self, budget: Budget, now: float) -> _Table:
-        idle = TRACE_IDLE_S if budget.per == "trace" else IDLE_S
-        start, expires = window_of(budget.window, now) if budget.window else (0, now + idle)
-        identity = (budget.name, budget.per, budget.window)
-        table = self._tables.get(identity)
-        if table is None or table.start < start:  # A clock that steps back does not reopen a window.
-            if len(self._tables) >= self._sweep_at:
-                self._tables = {name: kept for name, kept in self._tables.items() if kept.expires > now}
-                self._sweep_at = max(16, 2 * len(self._tables))
-            table = self._tables[identity] = _Table(start, expires)
-        table.expires = max(table.expires, expires)
-        return table
+    def _new_counter(self, id_: CounterId) -> BudgetCounter:
+        counter = BudgetCounter(id_.key)
+        counter.overrides = self._overrides.get(id_.account, ())
+        return counter
 
-
-def _make_room(budget: Budget, counters: OrderedDict[str | None, BudgetCounter], key: str | None) -> str | None:
-    drop("budget_keys")
-    if budget.per in ("trace", "conversation") and not budget.window:
-        # These come without end, and no window clears them: a shared bucket would soon refuse every new one.
-        counters.popitem(last=False)
-        return key
-    warn_once(("keys", budget.name), "budget %r has over %d keys; new ones share one bucket.", budget.name, MAX_KEYS)
-    return OVERFLOW
+    def _record(self, id_: CounterId) -> Record:
+        now = self.clock()
+        with LOCK:
+            counter = self._counters.find(id_, now) or BudgetCounter()
+            overrides = rules.in_force(self._overrides.get(id_.account, ()), now)
+            return Record(id_, counter.used, overrides, counter.changes, counter.refused, counter.budget)

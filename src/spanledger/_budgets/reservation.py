@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 
-from .._core.budget import NOTHING, TOOLS, Amounts
+from .._core.budget import NOTHING, TOOLS, Amounts, Limit, Need
+from .._core.errors import Cause
+from .._core.variants import is_selective
 from .._support import LOCK, Completion
 from . import rules
 from .resolve import AppliedBudget
 from .rules import ReservationLine
-from .store import USING_STORE, Store
+from .store import USE_STORE, USING_STORE, Done, Store
 from .verdict import Refusal, Verdict
 
 
@@ -18,107 +20,169 @@ class Reservation:
     """
 
     refusal: Refusal | None = None
+    awaits_store = False  # whether the work may begin only when the pending verdict has come
     _spent: Amounts | None = None
 
-    def __init__(self, budgets: Sequence[AppliedBudget], store: Store, requested: Amounts) -> None:
-        self._budgets, self._store, self.requested = budgets, store, requested
+    def __init__(self, budgets: Sequence[AppliedBudget], store: Store, need: Need) -> None:
+        self.budgets, self._store, self.need = budgets, store, need
         self._lines: dict[ReservationLine, AppliedBudget] = {}
         self._local: list[ReservationLine] = []  # of budgets per turn, which answer at once
         self._shared: list[ReservationLine] = []
 
+    @property
+    def stops_others(self) -> bool:
+        """Whether another process could be refused for what this has spent."""
+        return any(line.budget.action == "stop" for line in self._shared)
+
+    @property
+    def unkeyed(self) -> list[AppliedBudget]:
+        """Those that count it in the total which is shared by all work that lacks their key."""
+        return [applied for applied in self._lines.values() if applied.lacks_key]
+
     def reserve(self, *, enforce: bool, wrapping_up: bool, tools_cost: bool = False) -> Verdict:
         """With `tools_cost`, a tool is put to the limits on cost too."""
         lifted: list[int] = []
-        if enforce and not wrapping_up and (refusal := self._earlier_refusal(lifted)):
+        asked_again: dict[object, Refusal] = {}
+        if enforce and not wrapping_up and (refusal := self._earlier_refusal(lifted, asked_again)):
             self.refusal = refusal
-            return Verdict([refusal], exhausted=refusal.denial.cause == "spent", lifted=lifted)
-        for_tools = self.requested.tool_calls or self.requested.tool_rounds
-        of_tools = (*TOOLS, "cost_usd") if tools_cost and self.requested.tool_calls else TOOLS
-        for applied in self._budgets:
-            if not for_tools or applied.limits_any(*of_tools):  # This spares the store a round trip.
-                enforced = enforce and applied.enforced and applied.budget.action == "stop"
+            return Verdict([refusal], exhausted=refusal.cause == "spent", lifted=lifted)
+        requested = self.need.expected
+        for_tools = requested.tool_calls or requested.tool_rounds
+        of_tools = (*TOOLS, "cost_usd") if tools_cost and requested.tool_calls else TOOLS
+        for applied in self.budgets:
+            earlier = asked_again.get(applied.identity) if asked_again else None
+            if earlier or not for_tools or applied.limits_any(*of_tools):  # This spares the store a round trip.
+                if enforce and applied.enforced and applied.budget.on_missing_key == "refuse" and applied.lacks_key:
+                    return self.refuse(applied, "missing_key")._replace(lifted=lifted)
                 with USING_STORE:
-                    self._add_line(applied, enforced, wrapping_up)
+                    self._add_line(applied, enforce, wrapping_up, earlier)
+        self.awaits_store = any(line.enforced for line in self._shared)
         with LOCK:
-            granted = rules.reserve(self._local, self.requested)
-        if granted and self._shared and (pending := self._submit(self._reserve_shared)):
-            return Verdict(lifted=lifted, pending=pending)
-        return self._verdict(self._refusals(), lifted)
+            granted = rules.reserve(self._local if self.awaits_store else [*self._lines], self.need)
+        if granted and self.awaits_store:
+            pending = self._ask(lambda done: self._store.reserve(self._shared, self.need, done), self._answered)
+            return Verdict(lifted=lifted, pending=pending) if pending else self._verdict((), lifted)
+        return self._verdict(self._refusals(), lifted, self._publish() if granted and self._shared else None)
+
+    def refuse(self, applied: AppliedBudget, cause: Cause) -> Verdict:
+        """For a reason that no counter shows. It is not remembered, as the next call may not have it."""
+        self.refusal = self._refusal(applied, rules.limits_for(applied.budget)[0], cause, 0, None)
+        if applied.owner.inferred and not self.refusal.selective:
+            applied.owner.refusals.setdefault(applied.identity, self.refusal)  # so that it is lifted
+        return Verdict([self.refusal])
 
     def settle(self, spent: Amounts) -> Verdict:
         self._spent = spent
         unpublished, verdict = self._settle_lines(), self._verdict()
-        return verdict._replace(pending=self._submit(self._publish)) if unpublished else verdict
+        return verdict._replace(pending=self._publish()) if unpublished else verdict
 
-    def _earlier_refusal(self, lifted: list[int]) -> Refusal | None:
-        for applied in self._budgets:
+    def _earlier_refusal(self, lifted: list[int], asked_again: dict[object, Refusal]) -> Refusal | None:
+        """In an inferred turn, only the store can say whether an operator has lifted one."""
+        for applied in self.budgets:
             owner = applied.owner
             refusal = owner.refusals.get(applied.identity) if owner.refusals and applied.enforced else None
-            if refusal and owner.inferred and refusal.until and refusal.until <= self._store.clock():
-                owner.refusals.pop(applied.identity, None)
-                lifted += [] if owner.refusals else [owner.depth]
-            elif refusal and not rules.is_free(refusal.denial.limit, self.requested):
+            if refusal is None:
+                continue
+            if owner.inferred and refusal.until and refusal.until <= self._store.clock():
+                lifted += _lift(applied)
+            elif rules.is_free(refusal.limit, self.need.least):
+                continue
+            elif owner.inferred and refusal.revision:
+                asked_again[applied.identity] = refusal
+            else:
                 return refusal
         return None
 
-    def _add_line(self, applied: AppliedBudget, enforced: bool, wrapping_up: bool) -> None:
-        counter = applied.counter(self._store)
+    def _add_line(self, applied: AppliedBudget, enforce: bool, wrapping_up: bool, earlier: Refusal | None) -> None:
+        counter, enforced = (
+            applied.counter(self._store),
+            enforce and applied.enforced and applied.budget.action == "stop",
+        )
         if all(line.counter is not counter for line in self._lines):  # Two keys can share the overflow.
             line = ReservationLine(applied.budget, counter, enforced=enforced, wrapping_up=wrapping_up)
+            line.refused_under = earlier.revision if earlier else None
             self._lines[line] = applied
             (self._local if applied.own_counter else self._shared).append(line)
 
-    def _submit(self, job: Callable[[], Verdict]) -> Completion[Verdict] | None:
+    def _ask(self, request: Callable[[Done], None], then: Callable[[], Verdict]) -> Completion[Verdict] | None:
+        answer: Completion[Verdict] = Completion()
         with USING_STORE:
-            return self._store.submit(job)
+            request(lambda: answer.run(USE_STORE, then))
+            return answer
         return None
 
-    def _reserve_shared(self) -> Verdict:
-        with USING_STORE:
-            if not self._store.reserve(self._shared, self.requested):
-                with LOCK:
-                    rules.settle(self._local, NOTHING)
+    def _publish(self) -> Completion[Verdict] | None:
+        return self._ask(lambda done: self._store.publish(self._shared, done), self._verdict)
+
+    def _answered(self) -> Verdict:
+        lifted: list[int] = []
+        for line in self._shared:
+            if line.refused_under and line.refused_under != line.revision:
+                lifted += _lift(self._lines[line])
+        if any(line.denial for line in self._shared):
+            with LOCK:
+                rules.settle(self._local, NOTHING)
         refusals = self._refusals()
         # Its caller may have ended without waiting for the store.
-        return self._publish(refusals) if self._settle_lines() else self._verdict(refusals)
+        return self._verdict(refusals, lifted, self._publish() if self._settle_lines() else None)
 
     def _settle_lines(self) -> bool:
         """True if the store has yet to hear of it."""
+        if self._spent is None:
+            return False
         with LOCK:
-            if self._spent is None:
-                return False
             unpublished = any(line.taken is not None for line in self._shared)
-            rules.settle([*self._lines], self._spent)
+            rules.settle(self._lines, self._spent)
             return unpublished
-
-    def _publish(self, refusals: Sequence[Refusal] = ()) -> Verdict:
-        with USING_STORE:
-            self._store.publish(self._shared)
-        return self._verdict(refusals)
 
     def _refusals(self) -> list[Refusal]:
         """Each is also left with its budget's owner, where it refuses later work."""
         refusals = []
         for line, applied in self._lines.items():
-            if line.denial:
-                if applied.own_counter and line.denial.cause == "reserved":
-                    line.denial = line.denial._replace(cause="spent")  # The reservations are the turn's own.
-                limit, cause = line.denial
-                window_end = line.counter.expires if applied.budget.window else None
-                until = window_end if cause == "spent" else self._store.clock()
-                used, expected = line.counter.used.of(limit.dimension), self.requested.of(limit.dimension)
-                refusal = Refusal(applied.use(limit, used), line.denial, applied.owner.depth, until, expected)
-                refusals.append(refusal)
-                applied.owner.refusals.setdefault(applied.identity, refusal)
-                self.refusal = self.refusal or refusal
+            if line.denial is None:
+                continue
+            if applied.own_counter and line.denial.cause == "reserved":
+                line.denial = line.denial._replace(cause="spent")  # The reservations are the turn's own.
+            limit, cause = line.denial
+            used = line.counter.used.of(limit.dimension)
+            refusal = self._refusal(applied, limit, "spent" if cause == "earlier" else cause, used, line)
+            first = applied.owner.refusals.setdefault(applied.identity, refusal)
+            refusals.append(first if cause == "earlier" else refusal)
+            self.refusal = self.refusal or refusals[-1]
         return refusals
 
-    def _verdict(self, refusals: Sequence[Refusal] = (), lifted: Sequence[int] = ()) -> Verdict:
+    def _refusal(
+        self, applied: AppliedBudget, limit: Limit, cause: Cause, used: int, line: ReservationLine | None
+    ) -> Refusal:
+        window_end = line.counter.expires if line and applied.budget.window else None
+        return Refusal(
+            applied.use(limit, used),
+            limit,
+            cause,
+            applied.owner.depth,
+            window_end if cause == "spent" else self._store.clock(),
+            self.need.least.of(limit.dimension),
+            line.revision if line and not applied.own_counter else None,
+            cause == "unpriced" or is_selective(applied.budget),
+        )
+
+    def _verdict(
+        self, refusals: Sequence[Refusal] = (), lifted: Sequence[int] = (), pending: Completion[Verdict] | None = None
+    ) -> Verdict:
         alerts = []
+        exhausted = any(refusal.cause == "spent" for refusal in refusals)
         with LOCK:
             rules.review(self._local)
             for line, applied in self._lines.items():
-                alerts += [(state, applied.use(limit, used)) for state, limit, used in line.alerts]
-                line.alerts.clear()
-        no_room = any(refusal.denial.cause == "spent" for refusal in refusals)
-        return Verdict(refusals, alerts, no_room or any(line.passed() for line in self._lines), lifted)
+                exhausted = exhausted or line.passed() is not None
+                if line.alerts:
+                    alerts += [(state, applied.use(limit, used)) for state, limit, used in line.alerts]
+                    line.alerts.clear()
+        return Verdict(refusals, alerts, exhausted, lifted, pending)
+
+
+def _lift(applied: AppliedBudget) -> list[int]:
+    """The depth of its owner, if that now has no refusal left."""
+    refusals = applied.owner.refusals
+    refusals.pop(applied.identity, None)
+    return [applied.owner.depth] if all(refusal.selective for refusal in [*refusals.values()]) else []

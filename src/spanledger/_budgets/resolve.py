@@ -2,14 +2,17 @@
 
 import hashlib
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from .._core.budget import Budget, Limit, free_name, shown
+from .._core import variants as naming
+from .._core.budget import Budget, Limit, shown
 from .._core.facts import CONVERSATION
 from .._core.report import BudgetUse
-from .rules import BudgetCounter, limits_for
+from .._core.variants import Variants
+from .._support import warn_once
+from .rules import BudgetCounter, ReservationLine, limits_for
 from .store import USING_STORE, Store
 from .verdict import Refusal
 
@@ -17,11 +20,18 @@ MAX_KEY_LENGTH = 200
 
 
 class Keys(NamedTuple):
-    """What budgets can be counted per."""
+    """What budgets can be counted per, and what `when` can match."""
 
-    attributes: Mapping[str, object]
+    attribute: Callable[[str], object]  # gives the nearest value, or `None`
     baggage: Mapping[str, object]
     trace_id: int
+
+    def value_of(self, name: str) -> object:
+        if name == "conversation":
+            return self.attribute(CONVERSATION)
+        if name.startswith("baggage:"):
+            return self.baggage.get(name.removeprefix("baggage:"))
+        return self.attribute(name.removeprefix("attribute:"))
 
 
 @dataclass(slots=True)
@@ -29,7 +39,7 @@ class Owner:
     """The outermost turn that a budget applies to, or what stands in for one. A refusal lasts as long as this does."""
 
     depth: int
-    inferred: bool  # The app does not control its end, so here a refusal also ends with its window.
+    inferred: bool  # The app does not control its end, so here a refusal also ends with its window or its limit.
     refusals: dict[object, Refusal] = field(default_factory=dict)  # by `AppliedBudget.identity`
 
 
@@ -37,7 +47,9 @@ class Owner:
 class AppliedBudget:
     """A budget, with the key that it is counted under."""
 
-    budget: Budget
+    budget: Budget  # the first of its variants, until `select` has chosen one
+    variants: Variants
+    candidates: Variants  # those that the keys allow
     key: str | None
     owner: Owner
     own_counter: BudgetCounter | None = None  # for a budget per turn; the store has the others
@@ -45,33 +57,50 @@ class AppliedBudget:
 
     @property
     def identity(self) -> tuple[object, ...]:
-        return self.own_counter, self.budget.name, self.budget.per, self.budget.window, self.key
+        return self.own_counter, self.budget.name, self.budget.per, self.budget.window, self.key, str(self.budget.when)
+
+    @property
+    def lacks_key(self) -> bool:
+        return self.key is None and self.budget.per not in ("turn", "all")
+
+    @property
+    def is_skipped(self) -> bool:
+        return self.budget.on_missing_key == "skip" and self.lacks_key
 
     def limits_any(self, *dimensions: str) -> bool:
-        return any(limit.dimension in dimensions for limit in limits_for(self.budget))
+        """Of any variant, as an operator may give this key the limits of another."""
+        return any(limit.dimension in dimensions for budget in self.variants for limit in limits_for(budget))
 
     def counter(self, store: Store) -> BudgetCounter:
         return self.own_counter or store.counter(self.budget, self.key)
 
-    def use(self, limit: Limit, used: int) -> BudgetUse:
-        refusal = self.owner.refusals.get(self.identity)
+    def use(self, limit: Limit, used: int | None) -> BudgetUse:
+        refusal = self.owner.refusals.get(self.identity) if self.owner.refusals else None
+        refused = refusal is not None and (refusal.limit, refusal.cause) == (limit, "spent")
         return BudgetUse(
             name=str(self.budget.name),
             per=self.budget.per,
             key=self.key,
             action=self.budget.action,
             dimension=limit.dimension,
-            used=shown(limit.dimension, used),
+            used=None if used is None else shown(limit.dimension, used),
             max=shown(limit.dimension, limit.max),
-            left=shown(limit.dimension, max(0, limit.max - used)),
-            exhausted=used > limit.max or (refusal is not None and refusal.denial == (limit, "spent")),
+            left=None if used is None else shown(limit.dimension, max(0, limit.max - used)),
+            exhausted=refused or (used or 0) > limit.max,
         )
 
+    def each_candidate(self) -> list["AppliedBudget"]:
+        each = [self if budget is self.budget else replace(self, budget=budget) for budget in self.candidates]
+        return [applied for applied in each if not applied.is_skipped]
+
     def uses(self, store: Store) -> list[BudgetUse]:
-        with USING_STORE:
-            used = self.counter(store).used
-            return [self.use(limit, used.of(limit.dimension)) for limit in limits_for(self.budget)]
-        return []
+        uses = []
+        for applied in self.each_candidate():
+            with USING_STORE:
+                counter = applied.counter(store)
+                for limit in limits_for(applied.budget, counter.overrides):
+                    uses.append(applied.use(limit, counter.used.of(limit.dimension) if counter.known else None))
+        return uses
 
 
 def inherit(above: Sequence[AppliedBudget], keys: Keys, owner: Owner, *, guessed: bool) -> list[AppliedBudget]:
@@ -83,42 +112,61 @@ def inherit(above: Sequence[AppliedBudget], keys: Keys, owner: Owner, *, guessed
         return [replace(each, enforced=False) for each in above if each.budget.per in ("turn", "trace")]
     applied: list[AppliedBudget] = []
     for outer in above:
-        budget = outer.budget
+        budget, variants = outer.budget, outer.variants
+        if budget.when and (candidates := naming.candidates(variants, keys.value_of)) != outer.candidates:
+            outer = replace(outer, candidates=candidates)
         key = None if budget.per in ("turn", "trace") else _key(budget, keys)
-        if key is None or any(each.budget is budget and each.key == key for each in (*above, *applied)):
+        if key is None or any(each.variants is variants and each.key == key for each in (*above, *applied)):
             applied.append(outer)
             continue
-        applied.append(AppliedBudget(budget, key, owner))
+        applied.append(AppliedBudget(budget, variants, outer.candidates, key, owner))
         if budget.per == "conversation" and outer.key is not None:
             applied.append(outer)
     return applied
 
 
-def add(applied: list[AppliedBudget], budgets: Sequence[Budget], keys: Keys, owner: Owner) -> None:
-    for budget in budgets:
-        if budget.per == "turn":
-            applied.append(AppliedBudget(budget, None, owner, BudgetCounter()))
-        elif all(each.budget != budget for each in applied):
+def add(applied: list[AppliedBudget], budgets: Sequence[Variants], keys: Keys, owner: Owner) -> None:
+    for variants in budgets:
+        if (first := variants[0]).per != "turn":
+            if any(each.variants == variants for each in applied):
+                continue
             # Other limits under a name that is already in force get a counter of their own, so that both hold.
-            alike = [a.budget.name for a in applied if (a.budget.per, a.budget.window) == (budget.per, budget.window)]
-            name = free_name(str(budget.name), alike)
-            named = budget if name == budget.name else replace(budget, name=name)
-            applied.append(AppliedBudget(named, _key(budget, keys), owner))
+            alike = [a.budget.name for a in applied if (a.budget.per, a.budget.window) == (first.per, first.window)]
+            if first.name in alike:
+                variants = naming.renamed(variants, name := naming.free_name(str(first.name), alike))
+                warn_once(("numbered", name), "%s", naming.numbered(str(first.name), name))
+        candidates = naming.candidates(variants, keys.value_of) if first.when else variants[:1]
+        own_counter = BudgetCounter() if first.per == "turn" else None
+        applied.append(AppliedBudget(variants[0], variants, candidates, _key(first, keys), owner, own_counter))
 
 
-def _key(budget: Budget, keys: Keys) -> str | None:
-    match budget.per.partition(":"):
-        case ("all", "", _):
-            return None
-        case ("trace", "", _):
-            return f"{keys.trace_id or uuid.uuid4().int:032x}"
-        case ("conversation", "", _):
-            value = keys.attributes.get(CONVERSATION)
-        case ("baggage", ":", name):
-            value = keys.baggage.get(name)
-        case _:
-            value = keys.attributes.get(budget.per.removeprefix("attribute:"))
+def select(budgets: Sequence[AppliedBudget], model: str | None, tool: str | None) -> list[AppliedBudget]:
+    """Those that apply to work with this model in this tool, each as its variant that does."""
+    selected = []
+    for applied in budgets:
+        if applied.budget.when:
+            if (variant := naming.choose(applied.candidates, model, tool)) is None:
+                continue
+            applied = replace(applied, budget=variant)
+        if not applied.is_skipped:
+            selected.append(applied)
+    return selected
+
+
+def unread(budgets: Sequence[AppliedBudget], store: Store) -> list[ReservationLine]:
+    """A line for each counter of which the store has said nothing yet."""
+    counters = ((applied.budget, applied.counter(store)) for applied in budgets if applied.each_candidate())
+    return [ReservationLine(budget, counter, enforced=False) for budget, counter in counters if not counter.known]
+
+
+def key_from(value: object) -> str | None:
     if value is None or not (data := str(value).encode(errors="backslashreplace")):
         return None
     key = data.decode()
     return key if len(key) <= MAX_KEY_LENGTH else f"{key[:100]}...{hashlib.sha256(data).hexdigest()}"
+
+
+def _key(budget: Budget, keys: Keys) -> str | None:
+    if budget.per in ("turn", "all"):
+        return None
+    return f"{keys.trace_id or uuid.uuid4().int:032x}" if budget.per == "trace" else key_from(keys.value_of(budget.per))

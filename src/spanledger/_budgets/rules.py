@@ -1,56 +1,91 @@
 """The arithmetic of budgets: who may go ahead, and which alerts are due. `rules.lua` has the same rules."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from .._core.budget import DIMENSIONS, NANO, NOTHING, TOOLS, Amounts, Budget, Limit
+from .._core.budget import DIMENSIONS, NOTHING, POSITIONS, TOOLS, Amounts, Budget, Limit, Need, counted
+from .._core.errors import Cause
 
 State = Literal["warning", "exhausted"]
 
 
+class Override(NamedTuple):
+    """A limit that an operator has set for one key, in place of the budget's."""
+
+    dimension: str
+    max: int
+    until: float | None
+
+
+def in_force(overrides: Iterable[Override], now: float) -> tuple[Override, ...]:
+    return tuple(override for override in overrides if override.until is None or now < override.until)
+
+
 @lru_cache(maxsize=1024)
-def limits_for(budget: Budget) -> tuple[Limit, ...]:
+def limits_for(budget: Budget, overrides: tuple[Override, ...] = ()) -> tuple[Limit, ...]:
     """The limits in force. Nothing else reads them from a budget."""
+    maxima = {name: counted(name, value) for name in DIMENSIONS if (value := getattr(budget, name)) is not None}
+    maxima |= {override.dimension: override.max for override in overrides}
     limits = []
-    for dimension in DIMENSIONS:
-        if (value := getattr(budget, dimension)) is not None:
-            most = round(value * NANO) if dimension == "cost_usd" else value
-            kept = 0 if dimension in TOOLS else _part(most, budget.keep_back)
-            limits.append(Limit(dimension, most, max(1, _part(most, budget.warn_at)), most - kept))
+    for dimension in filter(maxima.__contains__, DIMENSIONS):
+        most = maxima[dimension]
+        kept = 0 if dimension in TOOLS else _part(most, budget.keep_back)
+        limits.append(Limit(dimension, most, max(1, _part(most, budget.warn_at)), most - kept))
     return tuple(limits)
+
+
+def revision_of(changes: int, limits: Sequence[Limit]) -> str:
+    """What alerts and refusals are remembered under, so that a new limit or a reset arms them again."""
+    return f"{changes}:" + ",".join(f"{limit.dimension}={limit.max}" for limit in limits)
 
 
 class BudgetCounter:
     """What one budget has used and reserved, for one key in one window."""
 
-    __slots__ = ("alerted", "expires", "key", "reserved", "reserved_elsewhere", "used")
+    __slots__ = (
+        "alerted", "budget", "changes", "expires", "key", "known", "overrides", "refused", "reserved",
+        "reserved_elsewhere", "used",
+    )  # fmt: skip
 
     def __init__(self, key: str | None = None) -> None:
         self.key, self.expires = key, 0.0
+        self.known = True  # false for a shared one, until its store has answered
         self.used = self.reserved = self.reserved_elsewhere = NOTHING  # elsewhere: by other processes
-        self.alerted: set[State] = set()
+        self.overrides: tuple[Override, ...] = ()
+        self.changes = 0  # by operators
+        self.alerted: set[str] = set()  # each is STATE:REVISION
+        self.refused: str | None = None  # DIMENSION:REVISION of the latest refusal for want of room
+        self.budget: Budget | None = None  # the variant that applied last
 
 
 class Denial(NamedTuple):
     """The limit that has no room for a request, and why."""
 
     limit: Limit
-    cause: Literal["spent", "reserved", "outage"]
+    cause: Cause | Literal["earlier"]
 
 
 class ReservationLine:
     """One budget's part of a reservation. Stores write their answers into it."""
 
+    taken: Amounts | None = None  # until it is settled
+    denial: Denial | None = None
+    refused_under: str | None = None  # the revision of an earlier refusal, which stands until that changes
+
     def __init__(self, budget: Budget, counter: BudgetCounter, *, enforced: bool, wrapping_up: bool = False) -> None:
-        self.limits, self.counter, self.enforced, self.wrapping_up = limits_for(budget), counter, enforced, wrapping_up
-        self.taken: Amounts | None = None  # until it is settled
-        self.denial: Denial | None = None
+        self.budget, self.counter, self.enforced, self.wrapping_up = budget, counter, enforced, wrapping_up
+        self._own_limits = limits_for(budget)
         self.alerts: list[tuple[State, Limit, int]] = []
 
-    def ceiling(self, limit: Limit) -> int:
-        return limit.max if self.wrapping_up else limit.soft_max
+    @property
+    def limits(self) -> tuple[Limit, ...]:
+        return limits_for(self.budget, self.counter.overrides) if self.counter.overrides else self._own_limits
+
+    @property
+    def revision(self) -> str:
+        return revision_of(self.counter.changes, self.limits)
 
     def passed(self) -> Limit | None:
         for limit in self.limits:
@@ -58,20 +93,20 @@ class ReservationLine:
                 return limit
         return None
 
-    def alert_once(self, state: State, limit: Limit) -> None:
-        if state not in self.counter.alerted:
-            self.counter.alerted.add(state)
-            self.alerts.append((state, limit, self.counter.used.of(limit.dimension)))
+    def alert_once(self, state: State, limit: Limit, used: int) -> None:
+        if (mark := f"{state}:{self.revision}") not in self.counter.alerted:
+            self.counter.alerted.add(mark)
+            self.alerts.append((state, limit, used))
 
 
-def reserve(lines: Sequence[ReservationLine], requested: Amounts) -> bool:
-    """Take `requested` from every counter or from none. Counts are used at once; the rest is reserved."""
+def reserve(lines: Sequence[ReservationLine], need: Need) -> bool:
+    """Take what is expected from every counter or from none. Counts are used at once; the rest is reserved."""
     for line in lines:
-        line.denial = _judge(line, requested) if line.enforced else None
+        line.denial = judge(line, need) if line.enforced else None
     if any(line.denial for line in lines):
         return False
     for line in lines:
-        take(line, requested)
+        take(line, need.expected)
     return True
 
 
@@ -85,7 +120,7 @@ def take(line: ReservationLine, requested: Amounts) -> None:
     counter.reserved, counter.used, line.taken = reserved, used, requested
 
 
-def settle(lines: Sequence[ReservationLine], spent: Amounts) -> None:
+def settle(lines: Iterable[ReservationLine], spent: Amounts) -> None:
     """Replace what `reserve` took with what was really spent."""
     for line in lines:
         if (taken := line.taken) is not None:
@@ -94,16 +129,24 @@ def settle(lines: Sequence[ReservationLine], spent: Amounts) -> None:
             counter.reserved, counter.used, line.taken = reserved, used, None
 
 
+def not_negative(used: Amounts) -> Amounts:
+    """A call that never left gives its count back, though a reset may have taken that away already."""
+    return used if min(used) >= 0 else Amounts(*(max(0, amount) for amount in used))
+
+
 def review(lines: Sequence[ReservationLine]) -> None:
     """Add the alerts that the counters have come to."""
     for line in lines:
+        counter = line.counter
+        counter.budget = line.budget
         for limit in line.limits:
-            if line.counter.used.of(limit.dimension) >= limit.warn:
-                line.alert_once("warning", limit)
-        if passed := line.passed():
-            line.alert_once("exhausted", passed)
-        elif line.denial and line.denial.cause == "spent":
-            line.alert_once("exhausted", line.denial.limit)
+            if (used := counter.used.of(limit.dimension)) >= limit.warn:
+                line.alert_once("warning", limit, used)
+        refusing = line.denial.limit if line.denial and line.denial.cause == "spent" else None
+        if refusing:
+            counter.refused = f"{refusing.dimension}:{line.revision}"
+        if exhausted := line.passed() or refusing:
+            line.alert_once("exhausted", exhausted, counter.used.of(exhausted.dimension))
 
 
 def is_free(limit: Limit, requested: Amounts) -> bool:
@@ -111,16 +154,19 @@ def is_free(limit: Limit, requested: Amounts) -> bool:
     return limit.dimension == "cost_usd" and not requested.cost_usd and requested.tokens > 0
 
 
-def _judge(line: ReservationLine, requested: Amounts) -> Denial | None:
-    counter, blocked = line.counter, None
-    for limit in line.limits:
-        used, wanted = counter.used.of(limit.dimension), requested.of(limit.dimension)
+def judge(line: ReservationLine, need: Need) -> Denial | None:
+    counter, limits, blocked = line.counter, line.limits, None
+    if line.refused_under and line.refused_under == line.revision:
+        return Denial(limits[0], "earlier")
+    for limit in limits:
+        at, ceiling = POSITIONS[limit.dimension], limit.max if line.wrapping_up else limit.soft_max
+        used, least = counter.used[at], need.least[at]
         # A last summary is still allowed after the tools have run over their own limit.
-        passed = used > limit.max and (wanted or not line.wrapping_up) and not is_free(limit, requested)
-        if passed or (wanted and used + wanted > line.ceiling(limit)):
+        passed = used > limit.max and (least or not line.wrapping_up) and not is_free(limit, need.least)
+        if passed or (least and used + least > ceiling):
             return Denial(limit, "spent")
-        reserved = counter.reserved.of(limit.dimension) + counter.reserved_elsewhere.of(limit.dimension)
-        if wanted and used + reserved + wanted > line.ceiling(limit):
+        reserved = counter.reserved[at] + counter.reserved_elsewhere[at]
+        if least and reserved and used + reserved + need.expected[at] > ceiling:
             blocked = blocked or Denial(limit, "reserved")
     return blocked
 

@@ -1,34 +1,46 @@
 """What a store of budget counters does. A budget per turn needs none."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Protocol
 
-from .._core.budget import Amounts, Budget
+from .._core.budget import Budget, Need
 from .._support import Completion, contained
+from .records import Change, CounterId, Record
 from .rules import BudgetCounter, ReservationLine
 
-T = TypeVar("T")
-
-USING_STORE = contained("use the budget store")
+USE_STORE = "use the budget store"
+USING_STORE = contained(USE_STORE)
 STORE_TIMEOUT_S = 5.0  # how long a caller may have to wait for a store that answers, but slowly
+ON_A_LOOP_S = 0.25  # how long an event loop may be held up, for an answer that is needed at once and seldom
+
+Done = Callable[[], None]
 
 
 class Store(Protocol):
-    """`reserve` and `publish` are called only from a job that was given to `submit`."""
+    """A store calls `done` when it has written its answer into the lines: at once, or later from its own thread."""
 
     clock: Callable[[], float]
 
     def counter(self, budget: Budget, key: str | None) -> BudgetCounter:
         """The one that is in force now, with its last known figures."""
 
-    def submit(self, job: Callable[[], T]) -> Completion[T]:
-        """Run a job at once, or on the thread that may wait for a server."""
+    def reserve(self, lines: Sequence[ReservationLine], need: Need, done: Done) -> None:
+        """As `rules.reserve` and then `rules.review` do. At least one line is enforced."""
 
-    def reserve(self, lines: Sequence[ReservationLine], requested: Amounts) -> bool:
-        """As `rules.reserve` and then `rules.review` do."""
+    def publish(self, lines: Sequence[ReservationLine], done: Done) -> None:
+        """Share counters that have changed here, and find the alerts that are due."""
 
-    def publish(self, lines: Sequence[ReservationLine]) -> None:
-        """Share counters that were just settled, and find the alerts that are due."""
+    def refresh(self, lines: Sequence[ReservationLine], done: Done) -> None:
+        """Bring the figures of their counters up to date, and raise no alert."""
+
+    def read(self, counter: CounterId) -> Completion[Record | ConnectionError]:
+        """From the store itself, and not the last known figures."""
+
+    def change(self, counter: CounterId, change: Change) -> Completion[Record | ConnectionError]:
+        """The result is the record after the change."""
+
+    def scan(self, name: str | None) -> Iterable[Record]:
+        """Those of one budget, or of all, that are in force now. It waits for the store, and can raise."""
 
     def claim(self, id_: str, part: str, value: str, timeout_s: float) -> Mapping[str, str]:
         """Set a part of an id's record unless it is set, and return the record. See `claims.py`."""
@@ -37,7 +49,7 @@ class Store(Protocol):
         """Those whose record has the part."""
 
     def flush(self) -> None:
-        """Finish what was submitted."""
+        """Finish what was asked."""
 
     def after_fork(self) -> None:
         """Called in the child, which has none of its parent's calls in flight."""

@@ -2,19 +2,24 @@
 
 import argparse
 import os
+import time
 from collections.abc import Iterator
 from decimal import Decimal
 
 from .._config.settings import CONFIG, Settings, is_disabled, load
 from .._config.values import hide_password
 from .._core import price_list
-from .._core.budget import DIMENSIONS, Budget
+from .._core.budget import DIMENSIONS, SCOPES_WITHOUT_KEY, Budget
+from .._core.facts import Endpoint
+from .._core.variants import patterns
 from .._instrument import INSTRUMENTORS, SDK_PATCHES
 from .._launch import otlp_env
 from .._report.layout import Page, Terminal
 from .._support import contained
 from .._support.targets import describe_loss, find_gone
 from . import coverage
+
+_ON_MISSING_KEY = {"share": "shares one total", "refuse": "is refused", "skip": "is not counted"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +46,7 @@ def main(args: argparse.Namespace) -> int:
         page.say_unbroken(title, "bold")
         for line in lines:
             page.say_unbroken(f"  {line}")
-    errors.complain(settings.warnings, "yellow")
+    errors.complain([*settings.warnings, *_cache_warnings(settings)], "yellow")
     if not problems:
         page.say_unbroken("The settings are valid.", "green")
     errors.complain(problems, "red")
@@ -57,12 +62,29 @@ def _budget(budget: Budget) -> str:
     scope = "for all calls" if budget.per == "all" else f"per {budget.per}"
     window = f", each {budget.window} (UTC)" if budget.window else ""
     kept = f", keeps back {budget.keep_back * 100:g}%" if budget.keep_back else ""
-    return f"{budget.name}: {limits} {scope}{window}; {budget.action}s, warns at {budget.warn_at * 100:g}%{kept}"
+    conditions = (f"{key} is {' or '.join(patterns(budget, key))}" for key in budget.when or ())
+    when = f", when {' and '.join(conditions)}" if budget.when else ""
+    missing = "" if budget.per in SCOPES_WITHOUT_KEY else f"; work with no key {_ON_MISSING_KEY[budget.on_missing_key]}"
+    action = f"{budget.action}s, warns at {budget.warn_at * 100:g}%"
+    return f"{budget.name}: {limits} {scope}{window}{when}; {action}{kept}{missing}"
 
 
 def _prices(settings: Settings) -> Iterator[str]:
     for model, rates in settings.prices.items():
         yield f"{model}: " + ", ".join(f"{name}={_plain(rate)}" for name, rate in rates.items())
+
+
+def _cache_warnings(settings: Settings) -> Iterator[str]:
+    """Only some providers bill for writing to the cache, so that is left out unless the list has such a rate."""
+    for model, rates in settings.prices.items():
+        if rates.get("input_mtok"):
+            listing = price_list.find(Endpoint("openai"), [model], None, price_list.Served(), time.time())
+            billed = ["cache_read_mtok", *{"cache_write_mtok"}.intersection(listing.rates if listing else ())]
+            if missing := " and no ".join(name for name in billed if name not in rates):
+                yield (
+                    f"the price of {model!r} has no {missing}, so those tokens cost the full input_mtok. "
+                    "If its provider bills cached tokens at another rate, give that too."
+                )
 
 
 def _store(settings: Settings) -> str:
@@ -74,6 +96,7 @@ def _store(settings: Settings) -> str:
 def _options(settings: Settings, config: str | None) -> Iterator[str]:
     yield f"file: {config or os.environ.get(CONFIG, '').strip() or 'none'}"
     yield f"require_usage: {str(settings.require_usage).lower()}"
+    yield f"on_unpriced: {settings.on_unpriced}"
     yield f"stream_usage: {str(settings.stream_usage).lower()}"
     yield f"normal_finish_reasons: {', '.join(settings.normal_finish_reasons) or 'the known ones'}"
     captured = settings.content != "no_content"

@@ -10,6 +10,7 @@ from importlib.metadata import version
 _COMMANDS = {
     "run": "run an unchanged app with tracing on, and print its receipt",
     "check": "check the settings, and show what is in force",
+    "budgets": "see what each tenant has used, and raise or reset one",
     "report": "print the receipt, or grouped spend, from trace files",
 }
 

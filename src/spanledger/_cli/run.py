@@ -6,23 +6,34 @@ import shlex
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from .._config.settings import CONFIG, load
-from .._launch import otlp_env
+from .._core.budget import Budget
+from .._launch import otlp_env, totals
 from .._launch.channel import Channel, Marker
 from . import supervisor
+
+if TYPE_CHECKING:
+    from .._report.summary import Summary
 
 BAD_SETTING, UNFINISHED, NOT_EXECUTABLE, NOT_FOUND = 2, 3, 126, 127
 
 _OPTIONS = {"budget": "SPANLEDGER_BUDGET", "on_exhausted": "SPANLEDGER_ON_EXHAUSTED", "config": CONFIG}
+_STORE = "SPANLEDGER_STORE_URL"
+_UNTRACED = "nothing was traced: the command started no Python that has spanledger and heeds PYTHONPATH."
 _BOOTSTRAP = Path(__file__).parents[1] / "_launch" / "bootstrap"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "spanledger run [options] COMMAND..."
     parser.add_argument("--out", metavar="FILE", type=Path, help="append the spans to FILE as OTLP JSON lines")
-    parser.add_argument("--budget", metavar="LIMITS", help="limits for each turn, such as cost_usd=0.50,model_calls=20")
-    parser.add_argument("--on-exhausted", metavar="ACTION", help="at those limits: alert (the default) or stop")
+    parser.add_argument("--total", metavar="LIMITS", help="stop the whole command at these limits, such as cost_usd=5")
+    each = "limits for each turn, and not for the command, such as cost_usd=0.50,model_calls=20"
+    parser.add_argument("--budget", metavar="LIMITS", help=each)
+    parser.add_argument(
+        "--on-exhausted", metavar="ACTION", help="at the limits of --budget: alert (the default) or stop"
+    )
     parser.add_argument("--config", metavar="FILE", help="a TOML file of settings")
     parser.add_argument("--quiet", action="store_true", help="print no receipt")
     strict = f"exit with {UNFINISHED} if a turn was incomplete or failed, although the app exited with 0"
@@ -35,6 +46,11 @@ def main(args: argparse.Namespace) -> int:
     environ, problems = _environment(args)
     if not command:
         problems.append("no command was given. Write it like: spanledger run python app.py")
+    if args.total is not None:
+        try:
+            totals.budget_of(args.total)
+        except ValueError as error:
+            problems.append(f"--total: {error}")
     if args.out and not problems:
         try:
             args.out.open("ab").close()
@@ -46,8 +62,9 @@ def main(args: argparse.Namespace) -> int:
 
     with tempfile.TemporaryDirectory(prefix="spanledger-", ignore_cleanup_errors=True) as directory:
         channel = Channel.create(directory, str(args.out.absolute()) if args.out else None, receipt=not args.quiet)
+        total = totals.RunTotal.create(args.total, channel.directory) if args.total else None
         try:
-            code = supervisor.run(command, environ | channel.environment())
+            code = supervisor.run(command, environ | channel.environment() | (total.environment() if total else {}))
         except supervisor.CannotStart as error:
             program = shlex.quote(command[0])
             advice = f" Try: spanledger run python {program}" if command[0].endswith(".py") else ""
@@ -58,19 +75,25 @@ def main(args: argparse.Namespace) -> int:
         except OSError as error:
             _say(f"--out: cannot add the last spans to {args.out}: {error.strerror}")
         unfinished = args.fail_incomplete and code == 0 and channel.has(Marker.UNFINISHED)
+        capped = total is not None and total.has_refused
         with suppress(OSError):  # With the terminal gone, the exit code is still the app's.
             if channel.receipt:
-                _print_receipt(channel)
-            if unfinished:
+                _print_receipt(channel, None if total else args.budget)
+            elif total and not channel.has(Marker.STARTED):
+                _say(_UNTRACED)
+            if capped:
+                _say("--total refused a call" + (f", so the exit code is {UNFINISHED}." if code == 0 else "."))
+            elif unfinished:
                 _say(f"a turn was incomplete or failed, so the exit code is {UNFINISHED} (--fail-incomplete).")
-    return UNFINISHED if unfinished else supervisor.exit_like(code)
+    return UNFINISHED if unfinished or (capped and code == 0) else supervisor.exit_like(code)
 
 
 def _environment(args: argparse.Namespace) -> tuple[dict[str, str], list[str]]:
     """The app's environment, and what is wrong with the settings in it."""
     given = {option: value for option in _OPTIONS if (value := getattr(args, option)) is not None}
     environ = {**os.environ, **{_OPTIONS[option]: value for option, value in given.items()}}
-    problems = [*load(environ)[1], *otlp_env.read(environ)[1]]
+    settings, problems = load(environ)
+    problems += otlp_env.read(environ)[1]
     for option, value in given.items():
         variable, flag = _OPTIONS[option], "--" + option.replace("_", "-")
         problems = [flag + text.removeprefix(variable) if text.startswith(variable) else text for text in problems]
@@ -78,26 +101,41 @@ def _environment(args: argparse.Namespace) -> tuple[dict[str, str], list[str]]:
             problems.append(f"{flag} is empty. Give it a value, or leave it out")
     if config := environ.get(CONFIG, "").strip():
         environ[CONFIG] = os.path.abspath(os.path.expanduser(config))  # The app's children may run elsewhere.
+    if settings.store_url and environ.get(_STORE, "").strip():
+        environ[_STORE] = settings.store_url  # in which a file's path is absolute too
     environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(_BOOTSTRAP), environ.get("PYTHONPATH"))))
     return environ, problems
 
 
-def _print_receipt(channel: Channel) -> None:
+def _print_receipt(channel: Channel, per_turn: str | None) -> None:
+    """`per_turn` is a `--budget` that may have been meant as a `--total`."""
     # Imported here, so that the app does not wait for rich to load.
     from .._report.layout import Terminal
     from .._report.receipt import print_receipt
 
     if not channel.has(Marker.STARTED):
-        _say("nothing was traced: the command started no Python that has spanledger and heeds PYTHONPATH.")
+        _say(_UNTRACED)
         return
     terminal = Terminal(stderr=True)
     if terminal.is_terminal:
         terminal.line()  # to set it apart from the app's output
-    print_receipt(channel.spool, terminal)
+    summary = print_receipt(channel.spool, terminal)
+    if summary and per_turn and _only_together_over(summary, totals.budget_of(per_turn)):
+        _say("--budget limits each turn, and together they spent more. To cap the whole command, use --total.")
     if channel.has(Marker.SAMPLED):
         _say("a sampler dropped spans, so this receipt may be too low. Budgets counted every call.")
     if otlp_env.sdk_disabled(os.environ):
         _say("OTEL_SDK_DISABLED is true, so no span was recorded. Budgets counted every call.")
+
+
+def _only_together_over(summary: "Summary", budget: Budget) -> bool:
+    spent = summary.total
+    tokens = {"tokens": spent.input_tokens + spent.output_tokens}
+    used = tokens | {
+        name: getattr(spent, name) for name in ("cost_usd", "input_tokens", "output_tokens", "model_calls")
+    }
+    over = any((most := getattr(budget, name)) is not None and (amount or 0) > most for name, amount in used.items())
+    return over and not any(span.budget and span.budget.state == "exhausted" for span in summary.budgets)
 
 
 def _say(*lines: str) -> None:

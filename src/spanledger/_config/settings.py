@@ -10,7 +10,9 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from .._core.budget import ACTIONS, Budget, default_name, free_name
+from .._budgets.shared import SQLITE
+from .._core import variants
+from .._core.budget import ACTIONS, Budget
 from .._support import parsing
 from . import values
 
@@ -23,6 +25,7 @@ VARIABLES = {
     "SPANLEDGER_STREAM_USAGE": "stream_usage",
     "SPANLEDGER_STORE_URL": "store_url",
     "SPANLEDGER_ON_OUTAGE": "on_outage",
+    "SPANLEDGER_ON_UNPRICED": "on_unpriced",
     "SPANLEDGER_NORMAL_FINISH_REASONS": "normal_finish_reasons",
     "SPANLEDGER_ROUTES": "routes",
     "SPANLEDGER_UPDATE_PRICES": "update_prices",
@@ -30,7 +33,7 @@ VARIABLES = {
 }
 FILE_VERSION = 1
 MAX_FILE_BYTES = 1 << 20
-_OPTIONS = ("require_usage", "stream_usage", "normal_finish_reasons", "update_prices")
+_OPTIONS = ("require_usage", "stream_usage", "normal_finish_reasons", "update_prices", "on_unpriced")
 _FILE_KEYS = ("version", "on_exhausted", "budget", *_OPTIONS, "prices", "tools", "routes", "store")
 _CONTENT_MODES = ("no_content", "span_only", "event_only", "span_and_event")
 
@@ -45,6 +48,7 @@ class Settings:
     stream_usage: bool = True
     store_url: str | None = field(default=None, repr=False)
     on_outage: str = "local"
+    on_unpriced: str = "warn"
     content: str = "no_content"
     normal_finish_reasons: tuple[str, ...] = ()
     update_prices: bool = False
@@ -63,7 +67,8 @@ def load(environ: Mapping[str, str] = os.environ, **arguments: Any) -> tuple[Set
     reader.read_environment(environ)
     for name, value in given.items():
         reader.read(f"instrument({name}=...)", name, value)
-    if reader.settings.store_url and importlib.util.find_spec("redis") is None:
+    url = reader.settings.store_url
+    if url and not url.startswith(SQLITE) and importlib.util.find_spec("redis") is None:
         reader.problems.append("the store url needs the redis package: install spanledger with its 'redis' extra")
         reader.settings = replace(reader.settings, store_url=None)
     return reader.settings, reader.problems
@@ -82,6 +87,7 @@ class _Reader:
         self.settings = Settings()
         self.problems: list[str] = []
         self._default_action: Any = "alert"
+        self._folder = Path()  # from which a relative path is taken
 
     @contextmanager
     def _at(self, place: str) -> Iterator[None]:
@@ -102,8 +108,10 @@ class _Reader:
         if sections.pop("version", FILE_VERSION) not in (FILE_VERSION, str(FILE_VERSION)):
             self.problems.append(f"{name}: this release reads only version = {FILE_VERSION}")
             return
+        self._folder = Path(os.path.expanduser(path)).parent
         for key in filter(sections.__contains__, _FILE_KEYS):
             self.read(f"{name}: {key}", key, sections[key])
+        self._folder = Path()
 
     def read_environment(self, environ: Mapping[str, str]) -> None:
         for variable, name in VARIABLES.items():
@@ -135,7 +143,9 @@ class _Reader:
                     for key, item in values.table(value, ("url", "on_outage")).items():
                         self.read(f"{place}.{key}", "store_url" if key == "url" else key, item)
                 case "store_url":
-                    self._set(store_url=values.redis_url(value))
+                    self._set(store_url=values.store_url(value, self._folder))
+                case "on_unpriced":
+                    self._set(on_unpriced=parsing.one_of(value, ("warn", "refuse"), "on_unpriced"))
                 case "on_outage":
                     self._set(on_outage=parsing.one_of(value, ("local", "refuse"), "on_outage"))
                 case "content":
@@ -157,27 +167,38 @@ class _Reader:
             return
         if wanted:
             problem = f"{CONTENT}={value} does not say where to put content, so none is captured."
-            self._set(warnings=(f"{problem} Use span_only, event_only or span_and_event.",))
+            self._warn(f"{problem} Use span_only, event_only or span_and_event.")
+
+    def _warn(self, *warnings: str) -> None:
+        self._set(warnings=(*self.settings.warnings, *warnings))
 
     def _add_budgets(self, place: str, given: Sequence[object]) -> None:
-        """A budget replaces one of the same name from a source of lower precedence."""
+        """A budget replaces all variants of the same name from a source of lower precedence."""
         read: list[tuple[Budget, bool]] = []
         for number, item in enumerate(given, 1):
             with self._at(f"{place} {number}" if len(given) > 1 else place):
                 budget, has_action = (item, True) if isinstance(item, Budget) else values.budget(item)
-                if budget.name and budget.name in [earlier.name for earlier, _ in read]:
-                    raise ValueError(f"two budgets are named {budget.name!r}. Give each its own name")
+                namesakes = [earlier for earlier, _ in read if budget.name and earlier.name == budget.name]
+                if not variants.is_variant(budget, namesakes):
+                    raise ValueError(
+                        f"two budgets are named {budget.name!r}. Give each its own name, or its own `when`"
+                    )
                 read.append((budget, has_action))
-        merged = {budget.name: budget for budget in self.settings.budgets}
-        taken = {budget.name for budget, _ in read}
+        taken, named = {budget.name for budget, _ in read}, []
         for budget, has_action in read:
-            name = budget.name or free_name(default_name(budget), taken)
-            taken.add(name)
-            if name == "default" and has_action:
+            usual = variants.default_name(budget, "default")
+            taken.add(name := budget.name or variants.free_name(usual, taken))
+            if name not in (budget.name, usual):
+                self._warn(variants.numbered(usual, name))
+            is_default = name == "default" and not budget.when
+            if is_default and has_action:
                 self._default_action = budget.action  # New limits from the environment must not turn a stop off.
-            action = self._default_action if name == "default" else budget.action
-            merged[name] = replace(budget, name=name, action=action)
-        self._set(budgets=tuple(merged.values()))
+            named.append(replace(budget, name=name, action=self._default_action if is_default else budget.action))
+        merged = {group[0].name: group for group in variants.grouped(self.settings.budgets)}
+        for group in variants.grouped(named):
+            merged[group[0].name] = group
+            self._warn(*variants.unreachable(group))
+        self._set(budgets=tuple(budget for group in merged.values() for budget in group))
 
     def _set_default_action(self, action: Any) -> None:
         self._default_action = action

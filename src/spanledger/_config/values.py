@@ -1,14 +1,17 @@
 """Reads single settings. Each function raises a `ValueError` that names the cause and the fix."""
 
+import os
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import fields
 from decimal import Decimal
+from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
+from .._budgets.shared import SQLITE
+from .._budgets.shared.redis_url import RedisUrl
 from .._core.budget import DIMENSIONS, Budget
-from .._core.prices import RATE_NAMES
+from .._core.prices import DISCOUNT, RATE_NAMES
 from .._core.providers import GATEWAY_FORMATS
 from .._support import parsing
 
@@ -38,8 +41,8 @@ def budget(value: object) -> tuple[Budget, bool]:
     return Budget(**given), "action" in given
 
 
-def limits(text: str) -> dict[str, Any]:
-    """Read `cost_usd=0.50,model_calls=20`."""
+def limits(text: str, options: Collection[str] = ("warn_at", "keep_back")) -> dict[str, Any]:
+    """Read `cost_usd=0.50,model_calls=20`, which may also set the `options`."""
     if len(text) > _MAX_LIMITS_TEXT:
         raise ValueError(f"longer than {_MAX_LIMITS_TEXT} characters")
     result: dict[str, Any] = {}
@@ -50,9 +53,9 @@ def limits(text: str) -> dict[str, Any]:
                 f"{parsing.quote(item)} is not NAME=NUMBER. Write limits like cost_usd=0.50,tokens=20000, "
                 "with a point for decimals and nothing between thousands"
             )
-        if name.lower() == "action":
+        if name.lower() == "action" and options:
             raise ValueError("the action is a setting of its own: SPANLEDGER_ON_EXHAUSTED, or on_exhausted in the file")
-        put(result, parsing.one_of(name, (*DIMENSIONS, "warn_at", "keep_back"), "limit"), value)
+        put(result, parsing.one_of(name, (*DIMENSIONS, *options), "limit"), value)
     return result
 
 
@@ -67,7 +70,11 @@ def word_list(value: object) -> tuple[str, ...]:
 def rates(value: object) -> dict[str, Decimal]:
     if isinstance(value, Mapping) and any(isinstance(item, Mapping) for item in value.values()):
         raise ValueError('a model name with a dot needs quotes, as in [prices."gpt-4.1"]')
-    given = {name: parsing.number(rate, name) for name, rate in table(value, RATE_NAMES).items()}
+    given = {name: parsing.number(rate, name) for name, rate in table(value, (*RATE_NAMES, DISCOUNT)).items()}
+    if given.get(DISCOUNT, 0) > 1:
+        raise ValueError(f"discount is a share of the price, from 0 to 1. For 15%, write 0.15, not {given[DISCOUNT]}")
+    if [*given] == [DISCOUNT]:
+        return given
     for name in ("input_mtok", "output_mtok"):
         if "audio_hours" in given or "input_document_kpages" in given:  # It is billed by the hour or the page.
             given.setdefault(name, Decimal(0))
@@ -106,24 +113,40 @@ def _route(pattern: str, wire_format: object) -> tuple[str, str]:
     return (found[1] or "*") + found[2].rstrip("/"), parsing.one_of(wire_format, GATEWAY_FORMATS, "format")
 
 
-def redis_url(value: object) -> str:
-    """The error leaves the URL out, as it may hold a password."""
+def store_url(value: object, folder: Path) -> str:
+    """A relative path is taken from `folder`. The error leaves a Redis URL out, as it may hold a password."""
+    scheme, separator, rest = str(value).strip().partition("://")
+    url = scheme.lower() + separator + rest
+    if scheme.lower().startswith("sqlite"):
+        return SQLITE + _database(url, folder)
     try:
-        scheme, separator, rest = str(value).strip().partition("://")
-        url = scheme.lower() + separator + rest
-        parts = urlsplit(url)
-        cut = "#" in url or "@" in parts.query  # by a password that is not percent-encoded
-        # redis-py would take a path that is no number for database 0, and a missing host for this machine.
-        by_host = parts.scheme in ("redis", "rediss") and parts.hostname and re.fullmatch(r"/?[0-9]*/?", parts.path)
-        valid = (by_host or (parts.scheme == "unix" and parts.path)) and separator and parts.port != 0 and not cut
+        RedisUrl.parse(url)
     except ValueError:
-        valid = None
-    if not valid:
-        raise ValueError("not a Redis URL. Write it like redis://localhost:6379/0, and percent-encode a password")
+        raise ValueError(
+            "not a Redis URL or a SQLite one. Write it like redis://localhost:6379/0, "
+            "redis+sentinel://host-a:26379,host-b:26379/NAME or sqlite:///budgets.db, and percent-encode a password"
+        ) from None
     return url
 
 
+def _database(url: str, folder: Path) -> str:
+    given = url.removeprefix(SQLITE)
+    path = os.path.abspath(folder / os.path.expanduser(given))
+    if given in (url, "", ":memory:") or os.path.isdir(path):
+        raise ValueError(
+            "name a file, as in sqlite:///budgets.db or, with a fourth slash, sqlite:////var/lib/budgets.db"
+        )
+    if not os.path.isdir(parent := os.path.dirname(path)):
+        hint = (
+            "" if given.startswith("/") else " A path from the root needs a fourth slash: sqlite:////var/lib/budgets.db"
+        )
+        raise ValueError(f"there is no folder {parent[-300:]!r} for the SQLite file.{hint}")
+    return path
+
+
 def hide_password(url: str) -> str:
+    if url.startswith(SQLITE):
+        return url
     scheme, separator, rest = url.partition("://") if "://" in url else ("", "", url)
     rest = re.sub(r"(?i)([?&][^=&]*(?:password|key|token|secret)[^=&]*=)[^&]*", r"\1***", rest)
     _, at, place = rest.rpartition("@")

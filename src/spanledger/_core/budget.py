@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import calendar
-import itertools
 import re
 import time
-from collections.abc import Container
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from operator import add, sub
 from typing import Literal, NamedTuple
 
@@ -17,12 +16,15 @@ NANO = 10**9
 """Budgets count money in nanodollars, which Redis's scripts hold exactly up to nine million dollars."""
 
 SCOPES = ("turn", "trace", "conversation", "all")
+SCOPES_WITHOUT_KEY = ("turn", "trace", "all")
 ACTIONS = ("alert", "stop")
-WINDOWS = ("minute", "hour", "day", "month")
-_SECONDS = {"minute": 60, "hour": 3600, "day": 86400}
+WINDOWS = ("minute", "hour", "day", "week", "month")
+MODEL, TOOL = "gen_ai.request.model", "gen_ai.tool.name"
+_SECONDS = {"minute": 60, "hour": 3600, "day": 86400, "week": 7 * 86400}
+_A_MONDAY = 4 * 86400
 _PREFIXES = ("baggage", "attribute")
 _MAX_NAME = 200
-_MAX_STEM = 180  # leaves room in a name for a window and a number
+_MAX_CONDITIONS = 100
 
 
 class Amounts(NamedTuple):
@@ -37,25 +39,33 @@ class Amounts(NamedTuple):
     tool_rounds: int = 0
 
     def of(self, dimension: str) -> int:
-        return int(getattr(self, dimension))
+        return self[POSITIONS[dimension]]
 
     def plus(self, other: Amounts) -> Amounts:
-        return Amounts(*map(add, self, other))
+        return tuple.__new__(Amounts, map(add, self, other))
 
     def minus(self, other: Amounts) -> Amounts:
-        return Amounts(*map(sub, self, other))
+        return tuple.__new__(Amounts, map(sub, self, other))
 
     def metered(self) -> Amounts:
         """The part that is only an estimate until the call has ended."""
-        return Amounts(self.cost_usd, self.tokens, self.input_tokens, self.output_tokens)
+        return tuple.__new__(Amounts, (*self[:4], 0, 0, 0))
 
     def counts(self) -> Amounts:
-        return Amounts(model_calls=self.model_calls, tool_calls=self.tool_calls, tool_rounds=self.tool_rounds)
+        return tuple.__new__(Amounts, (0, 0, 0, 0, *self[4:]))
 
 
 NOTHING, DIMENSIONS = Amounts(), Amounts._fields
+POSITIONS = {dimension: position for position, dimension in enumerate(DIMENSIONS)}
 METERED = ("cost_usd", "tokens", "input_tokens", "output_tokens")
 TOOLS = ("tool_calls", "tool_rounds")
+
+
+class Need(NamedTuple):
+    """The room that some work asks for. The two differ for a call whose reply has no cap."""
+
+    expected: Amounts  # what is reserved for it
+    least: Amounts  # It is not refused for good while this much is left.
 
 
 class Limit(NamedTuple):
@@ -71,8 +81,9 @@ class Limit(NamedTuple):
 class Budget:
     """Limits on spending. Reaching a limit is fine; passing it, or being refused, exhausts the budget.
 
-    `per` is `turn`, `trace`, `conversation`, `all`, a key of the turn's attributes or LangChain's metadata, or
-    `baggage:KEY`. `keep_back` is the share of each limit on model calls that only `Turn.wrap_up()` may spend.
+    `per` is `turn`, `trace`, `conversation`, `all`, a key such as `tenant.id`, or `baggage:KEY`. `when` narrows it to
+    work whose keys, model or tool match; of several budgets with one name, the first that matches applies.
+    `keep_back` is the share of each limit on model calls that only `Turn.wrap_up()` may spend.
     """
 
     cost_usd: float | None = None
@@ -87,10 +98,12 @@ class Budget:
     keep_back: float = 0.0
     name: str | None = None
     per: str = "turn"
-    window: Literal["minute", "hour", "day", "month"] | None = None
+    window: Literal["minute", "hour", "day", "week", "month"] | None = None
+    when: Mapping[str, object] | None = field(default=None, hash=False)
+    on_missing_key: Literal["share", "refuse", "skip"] = "share"
 
     def __post_init__(self) -> None:
-        clean = {name: _limit(name, getattr(self, name)) for name in DIMENSIONS if getattr(self, name) is not None}
+        clean = {name: limit_of(name, value) for name in DIMENSIONS if (value := getattr(self, name)) is not None}
         if not clean:
             raise ValueError(f"a budget needs a limit: one of {', '.join(DIMENSIONS)}")
         vars(self).update(
@@ -101,6 +114,8 @@ class Budget:
             name=None if self.name is None else _text("name", self.name),
             per=_scope(self.per),
             window=None if self.window is None else parsing.one_of(self.window, WINDOWS, "window"),
+            when=None if self.when is None else _conditions(self.when) or None,
+            on_missing_key=parsing.one_of(self.on_missing_key, ("share", "refuse", "skip"), "on_missing_key"),
         )
         if self.window and self.per == "turn":
             raise ValueError('a budget per turn has no window. Set per = "all" or a key, or leave window out')
@@ -111,27 +126,22 @@ def shown(dimension: str, amount: int) -> float:
     return amount / NANO if dimension == "cost_usd" else amount
 
 
-def default_name(budget: Budget) -> str:
-    return "default" if budget.per == "turn" else "-".join(filter(None, (budget.per[:_MAX_STEM], budget.window)))
-
-
-def free_name(name: str, taken: Container[str | None]) -> str:
-    """`name`, or else the first of `name-2`, `name-3` and so on that is not taken."""
-    numbered = (f"{name[:_MAX_STEM]}-{number}" for number in itertools.count(2))
-    return next(free for free in itertools.chain([name], numbered) if free not in taken)
+def counted(dimension: str, limit: float) -> int:
+    """The opposite of `shown`."""
+    return round(limit * NANO) if dimension == "cost_usd" else int(limit)
 
 
 def window_of(window: str, now: float) -> tuple[int, int]:
     """The start and end of the UTC window that holds `now`."""
     if window in _SECONDS:
-        start = int(now) // _SECONDS[window] * _SECONDS[window]
+        start = int(now) - (int(now) - _A_MONDAY) % _SECONDS[window]
         return start, start + _SECONDS[window]
     year, month = time.gmtime(now)[:2]
     start = calendar.timegm((year, month, 1, 0, 0, 0))
     return start, start + calendar.monthrange(year, month)[1] * 86400
 
 
-def _limit(name: str, value: object) -> float:
+def limit_of(name: str, value: object) -> float:
     limit = parsing.number(value, name)
     if name == "cost_usd":
         return float(limit)
@@ -158,7 +168,7 @@ def _scope(value: object) -> str:
     per = _text("per", value)
     if per.lower() in SCOPES:
         return per.lower()
-    if per.lower() in WINDOWS:
+    if per.lower() in WINDOWS and per.lower() != "week":  # which released settings may use as a key
         raise ValueError(f"{per!r} is a window, not a scope. Write window = {per.lower()!r}, with per = 'all' or a key")
     prefix, colon, key = per.partition(":")
     if colon and parsing.nearest(prefix.strip().lower(), _PREFIXES, 0.75):
@@ -167,3 +177,32 @@ def _scope(value: object) -> str:
     if per.isalpha() and (guess := parsing.nearest(per.lower(), SCOPES, 0.75)):
         raise ValueError(f"unknown scope {per!r}. Did you mean {guess!r}? For a key, write 'attribute:{per}'")
     return per
+
+
+def _conditions(when: object) -> dict[str, object]:
+    """Each key with its pattern, or with a tuple of them."""
+    if not isinstance(when, Mapping):
+        raise ValueError(f'when must be a table such as {{"plan": "free"}}, not {parsing.quote(when)}')
+    given, conditions = list(when.items()), dict[str, object]()
+    for number, (name, value) in enumerate(given):
+        if number >= _MAX_CONDITIONS:
+            raise ValueError(f"when has more than {_MAX_CONDITIONS} keys")
+        if isinstance(value, Mapping):  # as TOML reads a dotted key that has no quotes
+            given += [(f"{name}.{inner}", item) for inner, item in value.items()]
+            continue
+        key = _scope(_text("a key in when", name))
+        if key in SCOPES_WITHOUT_KEY:
+            raise ValueError(f"when matches keys, and {key!r} is a scope. For a key, write 'attribute:{key}'")
+        # A slip here would leave a budget that never applies.
+        if key not in (MODEL, TOOL) and (guess := _subject_like(key)):
+            raise ValueError(f"unknown key {key!r} in when. Did you mean {guess!r}? For a key, write 'attribute:{key}'")
+        values = value if isinstance(value, list | tuple) else [value]
+        if not 0 < len(values) <= _MAX_CONDITIONS:
+            raise ValueError(f"{key} in when needs 1 to {_MAX_CONDITIONS} values")
+        patterns = [_text(f"{key} in when", str(item) if isinstance(item, int | float) else item) for item in values]
+        conditions[key] = patterns[0] if len(patterns) == 1 else tuple(patterns)
+    return conditions
+
+
+def _subject_like(key: str) -> str | None:
+    return {"model": MODEL, "tool": TOOL}.get(key.lower()) or parsing.nearest(key.lower(), (MODEL, TOOL), 0.87)

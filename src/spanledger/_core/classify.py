@@ -1,10 +1,12 @@
 """Reads from an exception how the work that raised it has ended."""
 
+import math
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 
 from .errors import BudgetExhausted, SpanledgerError, UsageMissing
-from .failure import Category, Failure, Retry
+from .failure import MAX_WAIT_S, Category, Failure, Retry
 from .outcome import ABANDONED, COMPLETED, SHUTDOWN, SUSPENDED, Ending, Reason, cancelled, failed, incomplete
 
 # Frameworks' exceptions are known by name, so that no framework is imported to recognise them. A name that an app
@@ -78,8 +80,13 @@ def of_refusal(refusal: BudgetExhausted | UsageMissing) -> Ending:
     if isinstance(refusal, UsageMissing):
         return failed(error_type(refusal), "output")
     ending = incomplete("budget_exhausted", refusal.used, refusal.max, refusal.dimension)
-    failure = Failure(category="budget", retry=Retry(attempts=0))
+    wait = seconds_to_reset(refusal)
+    failure = Failure(category="budget", retry=Retry(attempts=0, after_s=wait and min(wait, MAX_WAIT_S)))
     return replace(ending, error_type=error_type(refusal), failure=failure, budget=refusal.budget)
+
+
+def seconds_to_reset(refusal: BudgetExhausted) -> int | None:
+    return max(1, math.ceil(refusal.resets_at.timestamp() - time.time())) if refusal.resets_at else None
 
 
 def of_error(error: BaseException, category: Category) -> Ending:

@@ -1,8 +1,11 @@
 """The two exceptions that spanledger can raise on the call path. Both are opt-in."""
 
-from typing import Any
+from datetime import datetime
+from typing import Any, Literal
 
 from .report import Report
+
+Cause = Literal["spent", "reserved", "outage", "missing_key", "unpriced"]
 
 
 class SpanledgerError(RuntimeError):
@@ -28,6 +31,9 @@ class BudgetExhausted(SpanledgerError):
     """The limit that refused, such as `cost_usd`."""
     used: float
     max: float
+    cause: Cause = "spent"
+    resets_at: datetime | None = None
+    """When the window ends, if the budget has one and is spent."""
 
 
 class UsageMissing(SpanledgerError):

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from .._support import contained, warn_once
 from . import estimate, prompts
-from .budget import NANO, Amounts
+from .budget import NANO, Amounts, Need
 from .estimate import Estimator
 from .facts import EMBEDDINGS, PICO, Reply, Request, Usage
 from .ledger import Charge, Entry
@@ -27,13 +27,15 @@ class Meter:
         meter._sizes = self._sizes if measured else None
         return meter
 
-    def expected(self) -> Amounts:
-        """The metered part of a reservation. Nothing that will be billed is expected to be 0."""
+    def need(self, calls: int, usual_output: int = 0) -> Need:
+        """`usual_output` is for a call with no cap. Nothing that will be billed is expected to be 0."""
+        given = self._input_tokens()
         output = 0 if self._request.operation == EMBEDDINGS else max(1, self._memory.output_tokens(self._request))
-        usage = Usage(self._input_tokens(), output)
-        _, _, cost, exact = self._charge(usage, Reply(tier=self._request.tier))
-        nano = max(-(-(cost or 0) * NANO // PICO), int(not exact))
-        return Amounts(cost_usd=nano, tokens=usage.input + output, input_tokens=usage.input, output_tokens=output)
+        least = self._amounts(given, output, calls)
+        return Need(self._amounts(given, usual_output, calls) if usual_output > output else least, least)
+
+    def has_price(self) -> bool:
+        return self._charge(Usage(1, 1), Reply(tier=self._request.tier)).cost is not None
 
     def reported(self, reply: Reply) -> list[Charge]:
         if self._sizes is not None and self._estimator is not None:
@@ -59,6 +61,10 @@ class Meter:
     @property
     def _memory(self) -> Estimator:
         return self._estimator or Estimator()
+
+    def _amounts(self, given: int, output: int, calls: int) -> Amounts:
+        _, _, cost, exact = self._charge(Usage(given, output), Reply(tier=self._request.tier))
+        return Amounts(max(-(-(cost or 0) * NANO // PICO), int(not exact)), given + output, given, output, calls)
 
     def _input_tokens(self) -> int:
         with _ESTIMATING:

@@ -6,11 +6,13 @@ from collections.abc import Mapping
 from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple
 
+from .._support import parsing
 from . import price_list
 from .facts import PICO, Endpoint, Usage
-from .price_list import Listing, Served, Steps
+from .price_list import Listing, Served
 
 
 class _Unit(NamedTuple):
@@ -51,6 +53,9 @@ _UNITS_IN_A_RATE = {"mtok": 10**6, "kcount": 1000, "kpages": 1000, "hours": 3600
 _MAX_NAMES = 1024
 _SNAPSHOT = re.compile(r"-(\d{4}-\d\d-\d\d|\d{8})$")
 _AS_USUAL = Served()
+DISCOUNT = "discount"
+
+_Rates = dict[str, list[tuple[int, Fraction]]]  # by name, as `price_list.Steps`
 
 
 class Price(NamedTuple):
@@ -77,11 +82,13 @@ def _counts(usage: Usage) -> dict[str, float]:
 class _Card:
     """A model's rates in picodollars, so that an ordinary call costs a few multiplications."""
 
-    def __init__(self, listing: Listing | None, own: Mapping[str, Decimal] | None) -> None:
-        rates: dict[str, Steps] = dict(listing.rates) if listing else {}
+    def __init__(self, listing: Listing | None, own: Mapping[str, Decimal] | None, discount: Decimal) -> None:
+        share = 1 - Fraction(discount)
+        listed = listing.rates.items() if listing else ()
+        rates: _Rates = {name: [(start, Fraction(rate) * share) for start, rate in steps] for name, steps in listed}
         if own is not None:
             rates = {name: steps for name, steps in rates.items() if name not in _TEXT_RATES}
-            rates |= {name: [(-1, rate)] for name, rate in own.items()}
+            rates |= {name: [(-1, Fraction(rate))] for name, rate in own.items()}
         premium = listing.premium if listing and own is None else Decimal(1)
         self._certain = own is not None or bool(listing and listing.certain)
         self._unrated = {name for name, unit in _UNITS.items() if unit.needs_rate and unit.rate not in rates}
@@ -115,13 +122,13 @@ class _Card:
         return Price(max(cost, 0), exact)
 
 
-def _compile(rates: Mapping[str, Steps], above: int, premium: Decimal) -> dict[str, int]:
+def _compile(rates: _Rates, above: int, premium: Decimal) -> dict[str, int]:
     """Picodollars for one of each unit. In fractions, which the app's decimal context cannot round."""
     wholes = {unit.rate: unit.part_of for unit in _UNITS.values()}
     compiled: dict[str, int] = {}
     for name in RATE_NAMES:
         if name in rates:
-            dollars = Fraction(next(rate for start, rate in reversed(rates[name]) if start <= above))
+            dollars = next(rate for start, rate in reversed(rates[name]) if start <= above)
             dollars *= Fraction(premium) if name.endswith("_mtok") else 1
             compiled[name] = int(dollars * PICO / _UNITS_IN_A_RATE[name.rpartition("_")[2]])
         else:
@@ -134,6 +141,11 @@ class Prices:
 
     def __init__(self, own: Mapping[str, Mapping[str, Decimal]]) -> None:
         self._own = {model.lower(): rates for model, rates in own.items()}
+        # The pattern with the most fixed characters is the most exact.
+        patterns = (name for name in self._own if "*" in name or "?" in name)
+        self._patterns = sorted(
+            patterns, key=lambda name: (name.count("*") + name.count("?") - len(name), name.count("*"))
+        )
         self._card = lru_cache(maxsize=_MAX_NAMES)(self._find_card)
         self._fresh_list: object = None  # in place of the installed one
         self._served: dict[tuple[str | None, str | None], str] = {}
@@ -164,6 +176,9 @@ class Prices:
         name = model.lower().removeprefix("models/")
         names = [name, _SNAPSHOT.sub("", name)]
         keys = model.lower(), *names, (requested or "").lower()
-        own = next((self._own[key] for key in keys if key in self._own), None)
+        by_pattern = (found for found in self._patterns if any(parsing.matches(key, found) for key in keys if key))
+        entry = next(chain(filter(self._own.__contains__, keys), by_pattern), None)
+        own = dict(self._own[entry]) if entry is not None else {}
+        discount = own.pop(DISCOUNT, Decimal(0))
         listing = price_list.find(endpoint, names, requested, served, minute * 60, self._fresh_list)
-        return None if own is None and listing is None else _Card(listing, own)
+        return _Card(listing, own or None, discount) if own or listing else None

@@ -34,16 +34,16 @@ class UsageTotals:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class BudgetUse:
-    """One limit of one budget."""
+    """One limit of one budget. `used` and `left` are `None` for a shared one whose store has not been read."""
 
     name: str
     per: str
     key: str | None
     action: str
     dimension: str
-    used: float
+    used: float | None
     max: float
-    left: float
+    left: float | None
     exhausted: bool
 
 

@@ -22,7 +22,7 @@ from .._otel.metrics import Metrics
 from .._patching import Arguments, Keywords, Patches, threads
 from .._runtime import lifecycle, state
 from .._support import LOCK, Target, contained
-from . import libraries, otlp_env, providers, scrubbing, sigterm
+from . import libraries, otlp_env, providers, scrubbing, sigterm, totals
 from .channel import Channel, Marker
 from .providers import Providers
 from .shared_file import SharedFile
@@ -58,6 +58,7 @@ class _Run:
         atexit.register(self._exit)  # before the app's handlers and the SDK's, so that it runs after them
         lifecycle.on_fork(after_in_child=self._in_child)
         state.outcome_hooks.append(self._judge)
+        totals.put_in_force()
         _instrument.enable()
         self._record(trace.get_tracer_provider())
         # Only now, so that a process which calls no model loads no exporter.

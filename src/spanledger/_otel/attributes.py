@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .._core.facts import EMBEDDINGS, PICO, Reply, Request, Usage
@@ -12,6 +12,8 @@ from .._core.report import BudgetUse
 from . import names
 
 Attributes = dict[str, Any]
+
+_EXPORTABLE = (str, bool, int, float, list, tuple)
 
 
 def present(attributes: Attributes) -> Attributes:
@@ -136,15 +138,19 @@ def of_budget(use: BudgetUse) -> Attributes:
     }
 
 
-def of_keys(uses: Sequence[BudgetUse]) -> Attributes:
-    """Each key under its own name too, so that one search finds a tenant's turns and its budget spans."""
+def of_keys(keys: Iterable[tuple[str, str | None]]) -> Attributes:
+    """From each budget's `per` and key. A key stands under its own name too, so that one search finds a tenant."""
     attributes: Attributes = {}
-    for use in uses:
-        if use.key is not None and use.per != "trace":
-            attributes.setdefault(names.BUDGET_KEY, use.key)
-            if use.per != "conversation":
-                attributes[use.per.removeprefix("baggage:").removeprefix("attribute:")] = use.key
+    for per, key in keys:
+        if key is not None and per != "trace":
+            attributes.setdefault(names.BUDGET_KEY, key)
+            if per != "conversation":
+                attributes[per.removeprefix("baggage:").removeprefix("attribute:")] = key
     return attributes
+
+
+def exportable(given: Mapping[str, object]) -> Attributes:
+    return {name: value if isinstance(value, _EXPORTABLE) else str(value) for name, value in given.items()}
 
 
 def description(ending: Ending, totals: Totals | None) -> str:

@@ -44,6 +44,7 @@ class Metrics:
         )
         self._turns = meter.create_counter(names.TURNS_METRIC, "{turn}", "Turns that ended")
         self._alerts = meter.create_counter(names.BUDGET_EVENTS_METRIC, "{event}", "Budget warnings and exhaustions")
+        self._unkeyed = meter.create_counter(names.MISSING_KEYS_METRIC, "{call}", "Work that lacked a budget's key")
         faulted, dropped = [_counts(faults.faults, names.STEP)], [_counts(faults.dropped, names.TABLE)]
         meter.create_observable_counter(names.FAULTS_METRIC, faulted, "{fault}", "Faults in spanledger itself")
         meter.create_observable_counter(names.DROPPED_METRIC, dropped, "{item}", "Detail dropped at a bound")
@@ -86,6 +87,12 @@ class Metrics:
             self._label(labels, names.BUDGET_NAME, use.name)
             self._label(labels, names.BUDGET_MAX, f"{use.max:.15g}")
             self._alerts.add(1, labels)
+
+    def missing_key(self, budget: str | None) -> None:
+        with _RECORDING, LOCK:
+            labels: _Labels = {}
+            self._label(labels, names.BUDGET_NAME, budget)
+            self._unkeyed.add(1, labels)
 
     def after_fork(self) -> None:
         forget_sums(self.provider, names.SCOPE)

@@ -49,7 +49,7 @@ class Spans:
         sampled = NonRecordingSpan(SpanContext(ids.trace_id, ids.span_id, False, flags, ids.trace_state))
         attrs = {
             **extra,
-            **attributes.of_keys([use]),
+            **attributes.of_keys([(use.per, use.key)]),
             **attributes.of_budget(use),
             names.KIND: "budget",
             names.BUDGET_STATE: state,
@@ -59,7 +59,7 @@ class Spans:
         }
         span = self.start(f"budget {state}", trace.set_span_in_context(sampled, Context()), attributes.present(attrs))
         sequel = "further work is refused" if use.action == "stop" else "this only alerts, so the work goes on"
-        problem = f"budget '{use.name}' is exhausted: used {used_of(use.used, use.max, use.dimension)}; {sequel}"
+        problem = f"budget '{use.name}' is exhausted: used {used_of(use.used or 0, use.max, use.dimension)}; {sequel}"
         end(span, {}, problem if state == "exhausted" else None)
 
 

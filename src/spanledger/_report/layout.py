@@ -15,6 +15,7 @@ _STYLES = {"completed": "green", "failed": "bold red", "incomplete": "bold red",
 _LONGEST_TEXT = 400
 _LONGEST_MESSAGE = 4000
 _NARROWEST_LABEL = 24
+_WIDEST_KEY, _BAR = 36, 20
 
 
 @dataclass
@@ -38,6 +39,17 @@ class Table:
 
     title: str
     rows: list[Row]
+
+
+@dataclass
+class Gauge:
+    """A line with a bar."""
+
+    label: str
+    share: float  # of the bar that is full, and over 1 past its end
+    figures: str
+    note: str
+    style: str
 
 
 class Terminal(Console):
@@ -94,6 +106,24 @@ class Page:
             self._print(Text(self._fit(self._escape(table.title), label_width) + columns(heads), "dim"))
             for row in table.rows:
                 self._row(row, label_width, columns(_figures(row.spend, decimals)))
+
+    def gauges(self, title: str, rows: Sequence[Gauge], *, apart: bool) -> None:
+        """A label is never cut, as it is what a reader types next."""
+        if apart:
+            self._print(Text())
+        self.say_unbroken(title, "bold")
+        labels = [self._escape(row.label) for row in rows]
+        width = min(max(map(cell_len, labels)), _WIDEST_KEY)
+        figures_width = max(len(row.figures) for row in rows)
+        full, empty = "#." if self._console.options.ascii_only else "█░"
+        for row, label in zip(rows, labels, strict=True):
+            if cell_len(label) > width:
+                self._print(Text(f"  {label}"))
+                label = ""
+            cells = int(min(row.share, 1) * _BAR)
+            bar = (full * cells, row.style), (empty * (_BAR - cells), "dim")
+            figures = f" {int(min(row.share, 9.99) * 100 + 1e-9):3}%  {row.figures:{figures_width}}  "
+            self._print(Text.assemble(f"  {set_cell_size(label, width)}  ", *bar, figures, (row.note, row.style)))
 
     def _row(self, row: Row, label_width: int, figures: str) -> None:
         label, outcome = self._escape(row.label), self._outcome(row)

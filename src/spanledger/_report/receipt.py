@@ -22,16 +22,17 @@ NO_CALLS = "spanledger: no model calls were traced."
 _NOT_SET = "(not set)"
 
 
-def print_receipt(path: Path, console: Console) -> None:
+def print_receipt(path: Path, console: Console) -> Summary | None:
     """Prints the receipt for a file. A bad file costs the receipt, and never raises."""
     page, reader = Page(console), Reader()
     try:
         reader.read(path)
     except BadInput as error:
         page.say_unbroken(f"spanledger: no receipt: {error}", "red")
-        return
-    show_receipt(page, Summary(assemble(reader.traces), reader.skipped_lines))
+        return None
+    show_receipt(page, summary := Summary(assemble(reader.traces), reader.skipped_lines))
     page.complain(reader.warnings, "yellow")
+    return summary
 
 
 def show_receipt(page: Page, summary: Summary, *, rows: int = TREE_ROWS, turns: int = 0) -> None:

@@ -4,16 +4,18 @@ from collections.abc import Sequence
 
 from opentelemetry.context import create_key
 
+from .._budgets import resolve
 from .._budgets.reservation import Reservation
+from .._budgets.resolve import AppliedBudget
 from .._budgets.store import STORE_TIMEOUT_S
 from .._budgets.verdict import Verdict
 from .._core import classify, metering
-from .._core.budget import NOTHING, Amounts
+from .._core.budget import NOTHING, Amounts, Budget, Need
 from .._core.errors import SpanledgerError
 from .._core.ledger import Entry, Ledger
 from .._core.outcome import Ending
 from .._core.report import Report, report
-from .._support import LOCK, Completion, contained, run_contained
+from .._support import LOCK, Completion, contained, run_contained, warn_once
 from .._support.event_loops import current_task
 from .operation import Operation
 from .turn import Turn, alert, budget_uses, turns_around
@@ -33,14 +35,19 @@ class BudgetedOperation(Operation):
 
     def reserve(self, *, enforce: bool = True) -> Sequence[Completion[Verdict]]:
         """Without `enforce` it is counted, and nobody has to wait."""
-        if self.budgets and not self.reservation:
-            self.reservation = Reservation(self.budgets, self.runtime.store, self._expected())
-            wrapping_up = bool(self.position.context.get(WRAPPING_UP))
-            costs = self.runtime.tools_cost
-            verdict = self.reservation.reserve(enforce=enforce, wrapping_up=wrapping_up, tools_cost=costs)
+        if self.budgets and not self.reservation and (budgets := resolve.select(self.budgets, *self._subject())):
+            reservation = self.reservation = Reservation(budgets, self.runtime.store, self._need(budgets))
+            if enforce and (objector := self._lacks_price(budgets)):
+                verdict = reservation.refuse(objector, "unpriced")
+            else:
+                wrapping_up = bool(self.position.context.get(WRAPPING_UP))
+                costs = self.runtime.tools_cost
+                verdict = reservation.reserve(enforce=enforce, wrapping_up=wrapping_up, tools_cost=costs)
             self._pending = self._apply(verdict)
-            if not enforce:
+            if not reservation.awaits_store:
                 self._apply_pending()
+            for applied in reservation.unkeyed:
+                self._note_missing_key(applied.budget)
         return [pending] if (pending := self._pending) else ()
 
     def admit(self) -> SpanledgerError | None:
@@ -50,30 +57,54 @@ class BudgetedOperation(Operation):
             return None
         error = self.reservation.refusal.error()
         error.report = self._report(classify.of_refusal(error))
+        if self.web_request:
+            self.web_request.refused(self.reservation.refusal.error())  # A copy, which will hold no traceback.
         return error
 
-    def _expected(self) -> Amounts:
-        return self.counts_as
+    def _note_admitted(self, asked_at: int) -> None:
+        """It may be what the app has fallen back on. `asked_at` is when the app or the model decided on it."""
+        for turn in turns_around(self) if self.budgets else ():
+            turn.note_admitted(self.kind, asked_at)
+
+    def _subject(self) -> tuple[str | None, str | None]:
+        """Its model and its tool, for `when`."""
+        return None, self.in_tool
+
+    def _need(self, budgets: Sequence[AppliedBudget]) -> Need:
+        return Need(self.counts_as, self.counts_as)
+
+    def _lacks_price(self, budgets: Sequence[AppliedBudget]) -> AppliedBudget | None:
+        """The budget that refuses it for that."""
+        return None
+
+    def _note_missing_key(self, budget: Budget) -> None:
+        self.runtime.metrics.missing_key(budget.name)
+        message = (
+            "budget %r is counted per %s, and some work has no such key. All such work shares one total. Set the key "
+            "on a span, a turn or the middleware, or choose on_missing_key = 'refuse' or 'skip'."
+        )
+        warn_once(("missing key", budget.name), message, budget.name, budget.per)
 
     def _spent(self, reserved: Amounts) -> Amounts:
         """A tool that began has used its count and dropped its reservation, so one that still has it never ran."""
         return NOTHING
 
     def _spent_by(self, entry: Entry) -> Amounts:
+        budgets = self.reservation.budgets if self.reservation else ()
         for charge in entry.charges if entry.source != "unmetered" else ():
-            if not charge.exact and any(applied.limits_any("cost_usd") for applied in self.budgets):
+            if not charge.exact and any(applied.limits_any("cost_usd") for applied in budgets):
                 metering.warn_of_price(charge)
         return metering.spent(entry)
 
     def _settle(self) -> None:
         if self.reservation:
-            spent = self.reservation.requested
+            spent = self.reservation.need.expected
             with _SETTLING:
                 spent = self._spent(spent)
             with _SETTLING:
                 verdict = self.reservation.settle(spent)
                 self._apply_pending()  # It was cancelled while it waited for the store.
-                if (pending := self._apply(verdict)) and current_task() is None:
+                if (pending := self._apply(verdict)) and self.reservation.stops_others and current_task() is None:
                     pending.wait(STORE_TIMEOUT_S)  # Not for ever: a signal handler may be here with the lock held.
                 self._apply_when_done(pending)
 
@@ -85,8 +116,13 @@ class BudgetedOperation(Operation):
             if turn.depth in verdict.lifted:
                 turn.clear_refusal()
             for refusal in verdict.refusals:
-                if turn.depth >= refusal.depth:
+                if turn.depth >= refusal.depth and refusal.selective:
+                    turn.await_fallback(self.kind, classify.of_refusal(refusal.error()))
+                elif turn.depth >= refusal.depth:
                     turn.mark(classify.of_refusal(refusal.error()))
+        for refusal in verdict.refusals:
+            if hook := self.runtime.refusal_hooks.get(refusal.use.name):
+                hook()
         if verdict.exhausted:
             self.mark_exhausted()
         for budget_state, use in verdict.alerts:
@@ -102,9 +138,9 @@ class BudgetedOperation(Operation):
     def _apply_when_done(self, pending: Completion[Verdict] | None) -> None:
         """On the store's thread only where no caller waits for the answer."""
         if pending and pending.done:
-            self._apply(pending.result)
+            self._apply_when_done(self._apply(pending.result))
         elif pending:
-            pending.on_done(lambda: run_contained("check a budget", lambda: self._apply(pending.result)))
+            pending.on_done(lambda: run_contained("check a budget", lambda: self._apply_when_done(pending)))
 
     def _report(self, ending: Ending | None = None) -> Report:
         """Of its turn, or of what stands in for one."""

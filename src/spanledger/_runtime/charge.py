@@ -16,7 +16,7 @@ from .operation import Position
 class _AppCharge(BudgetedOperation):
     """A cost that has already been run up, so no budget can refuse it."""
 
-    kind, counts_as = CHARGE, NOTHING
+    kind, counts_as, is_labelled = CHARGE, NOTHING, True
 
     def __init__(self, name: str, cost: int | None, position: Position) -> None:
         super().__init__(f"charge {name}", position, {names.OPERATION: CHARGE, names.CHARGE_NAME: name})

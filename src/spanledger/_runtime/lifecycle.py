@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from .._budgets.shared import forks
 from .._core.outcome import SHUTDOWN
 from .._otel import internals
 from .._otel.content import IN_EVENTS
@@ -100,6 +101,7 @@ def _in_child() -> None:
 
 # The lock is held across a fork, so that a child never inherits it from a thread that the child does not have.
 on_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
+on_fork(before=forks.close_all, after_in_parent=forks.GATE.release, after_in_child=forks.GATE.release)
 on_fork(after_in_child=_in_child)
 faults.fault_hooks.append(lambda decides: note_fault(current_position().ancestors, decides))
 deferred.periodic_jobs += inference.close_idle, background_calls.end_unpolled

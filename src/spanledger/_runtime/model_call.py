@@ -1,14 +1,15 @@
 """Model calls."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from opentelemetry.trace import SpanKind
 
 from .._budgets import claims
+from .._budgets.resolve import AppliedBudget
 from .._core import classify, finish_reasons, metering
-from .._core.budget import METERED, NOTHING, Amounts
+from .._core.budget import NOTHING, Amounts, Need
 from .._core.errors import SpanledgerError, UsageMissing
 from .._core.facts import BATCH, EMBEDDINGS, ESTIMATED_OPERATIONS, TEXT_OPERATIONS, Prompt, Reply, Request, ToolRequest
 from .._core.ledger import Charge, Entry, Source, Totals
@@ -19,6 +20,7 @@ from .._otel.attributes import Attributes
 from .._support import LOCK, contained, warn_once
 from . import state
 from .budgeted import BudgetedOperation
+from .forecast import Forecast
 from .node import note_fault
 from .operation import Position
 from .progress import CACHED, STREAMING, WAITING, Progress
@@ -32,7 +34,7 @@ class ModelCall(BudgetedOperation):
     """One request to a model: one span and one ledger entry, however many libraries it passes through."""
 
     kind, category, span_kind = "model_call", "provider", SpanKind.CLIENT
-    children_are_side_calls = True
+    children_are_side_calls = is_labelled = True
 
     # What its `CallHandle`s have heard.
     tool_requests: list[ToolRequest] | None = None  # from a framework, whose ids are the ones that the app will use
@@ -49,6 +51,7 @@ class ModelCall(BudgetedOperation):
     _content: Attributes | None = None
     _refined: Request | None = None
     _entry: Entry | None = None
+    _forecast: Forecast | None = None
     _split_at: int | None = None
     _reported = False
 
@@ -83,7 +86,7 @@ class ModelCall(BudgetedOperation):
     def split_off(self, following: Request) -> "ModelCall":
         """Hand what has been sent so far to a call below this one, which then stands for `following`."""
         earlier = ModelCall(replace(self._refined or self.request), self.inside(), self._split_at or self.started)
-        earlier.progress, earlier.reservation = self.progress, self.reservation
+        earlier.progress, earlier.reservation, earlier._forecast = self.progress, self.reservation, self._forecast
         earlier.first_chunk_at, earlier._meter = self.first_chunk_at, self._meter.for_request(earlier.request)
         with LOCK:
             if self.in_flight:
@@ -100,6 +103,9 @@ class ModelCall(BudgetedOperation):
             return refusal
         if self.runtime.settings.require_usage and any(isinstance(n, Turn) and n.usage_missing for n in self.ancestors):
             return UsageMissing("refused: an earlier call of this turn reported no usage", report=self._report())
+        self._note_admitted(self.started)
+        if self.web_request:
+            self.web_request.call_admitted()
         self.go_ahead()
         return None
 
@@ -139,12 +145,17 @@ class ModelCall(BudgetedOperation):
         self.unverified = True
         return Reply(complete=True)
 
-    def _expected(self) -> Amounts:
-        """The prompt is measured only where the estimate could refuse the call."""
+    def _subject(self) -> tuple[str | None, str | None]:
+        return self.request.model, self.in_tool
+
+    def _need(self, budgets: Sequence[AppliedBudget]) -> Need:
         if self.claim:
-            return NOTHING
-        metered = any(applied.budget.action == "stop" and applied.limits_any(*METERED) for applied in self.budgets)
-        return (self._meter.expected() if metered else NOTHING)._replace(model_calls=int(self._counts))
+            return Need(NOTHING, NOTHING)
+        self._forecast = Forecast(self.request, self._meter, self.runtime, budgets)
+        return self._forecast.need(int(self._counts))
+
+    def _lacks_price(self, budgets: Sequence[AppliedBudget]) -> AppliedBudget | None:
+        return self._forecast.objector_to_price(self) if self._forecast else None
 
     def _decide(self, error: BaseException | None, ending: Ending | None) -> Ending:
         reply = self.reply = self._read()
@@ -251,6 +262,8 @@ class ModelCall(BudgetedOperation):
         if self._entry is None:  # A fault has kept us from reading the bill, so the estimate stands.
             return NOTHING if self.progress.state is WAITING else reserved
         spent = self._spent_by(self._entry)
+        if self._forecast:
+            self._forecast.learn(self._entry)
         if self.claim:  # Its sender has counted the call, and may have given an estimate.
             return Amounts(*(max(0, amount) for amount in spent.minus(self.claim.paid))).metered()
         return spent

@@ -20,6 +20,9 @@ class Node:
     exhausted = False
     unverified = False  # a fault of ours may have hidden how it ended
 
+    def key(self, name: str) -> object:
+        """Its own value for a budget's key, or `None`."""
+
     def changed(self) -> None:
         """Called under the lock, after `totals` or `exhausted` changed."""
 

@@ -9,23 +9,25 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
-from opentelemetry import baggage
+from opentelemetry import baggage, trace
 from opentelemetry.context import Context, create_key
 from opentelemetry.trace import Span, SpanKind
 
 from .._budgets import resolve
 from .._core import classify
-from .._core.budget import Budget
 from .._core.failure import Category, Effects
 from .._core.ledger import Entry, Ledger, Totals
 from .._core.outcome import COMPLETED, UNVERIFIED, Ending
+from .._core.variants import Variants
 from .._otel import attributes, names, spans
 from .._otel.attributes import Attributes
+from .._otel.dropped_spans import DroppedSpan
 from .._otel.internals import with_span
 from .._support import LOCK, contained, deferred, swallow
 from . import exception_info, state
 from .node import Node, note_fault
 from .state import open_operations
+from .web_request import REQUEST_KEY, WebRequest
 
 OPERATION_KEY = create_key("spanledger.operation")
 
@@ -55,16 +57,39 @@ class Operation(Node):
     span_kind: ClassVar[SpanKind] = SpanKind.INTERNAL
     children_are_side_calls: ClassVar[bool] = False  # which do not decide the turn's outcome
     runs_app_code: ClassVar[bool] = False  # which may hand its span to another thread
+    is_labelled: ClassVar[bool] = False  # whether its span says who pays
 
     # Python gives an object with over 30 other attributes a dictionary of its own, which is slow to fill.
     __slots__ = (
-        "ancestors", "budgets", "depth", "ending", "keys", "last_active", "name", "on_end_callbacks", "open", "parent",
-        "path", "position", "running", "runtime", "side", "span", "started", "thread", "totals", "turn",
+        "ancestors",
+        "budgets",
+        "depth",
+        "ending",
+        "keys",
+        "last_active",
+        "name",
+        "on_end_callbacks",
+        "open",
+        "own_keys",
+        "parent",
+        "path",
+        "position",
+        "running",
+        "runtime",
+        "side",
+        "span",
+        "started",
+        "thread",
+        "totals",
+        "turn",
     )  # fmt: skip
     runtime: state.Runtime
     turn: Operation | None  # the nearest `Turn`, itself included
     depth: int
     path: str
+    tool_name: str | None = None  # of a tool call
+    web_request: WebRequest | None = None
+    labels: Mapping[str, Any] = {}  # the app's attributes of the turns and the request above, for spans that bill
     inferred = False
     in_flight = False  # whether the totals above count it as a call whose usage is still to come
     paused_at_yield = False  # whether its generator has yielded, and has not been asked for more
@@ -80,7 +105,8 @@ class Operation(Node):
         attrs: Attributes,
         *,
         keys: Mapping[str, Any] | None = None,
-        budgets: Sequence[Budget] = (),
+        labels: Mapping[str, Any] | None = None,
+        budgets: Sequence[Variants] = (),
         number: int | None = None,
         at: int | None = None,
         inferred: bool = False,
@@ -88,6 +114,19 @@ class Operation(Node):
     ) -> None:
         context, parent, self.ancestors, guessed, self.side = self.position = position
         self.name, self.parent, self.open = name, parent, True
+        above = None if guessed else parent
+        if request := context.get(REQUEST_KEY):
+            assert isinstance(request, WebRequest)
+            self.web_request = request
+            if above is None or above.web_request is not request:
+                keys, labels = {**request.keys, **(keys or {})}, {**request.labels, **(labels or {})}
+        if above and above.labels:
+            labels = {**above.labels, **labels} if labels else above.labels
+        if labels:
+            self.labels = labels
+            if self.is_labelled:
+                attrs = {**labels, **attrs}
+        self.own_keys = keys
         if parent is None:
             self.runtime, self.turn = state.current(), None
             self.depth, self.path = 0, "1"
@@ -117,7 +156,7 @@ class Operation(Node):
         if keys and (conversation := keys.get(names.CONVERSATION)) is not None:
             attrs[names.CONVERSATION] = str(conversation)
         self.span = span or self.runtime.spans.start(name, context, attrs, at, self.span_kind)
-        if budgets or self.runtime.settings.budgets or (parent and parent.budgets):
+        if budgets or self.runtime.budgets or (parent and parent.budgets):
             with contained("find the budgets"):
                 self._find_budgets(budgets)
         with LOCK:
@@ -127,14 +166,40 @@ class Operation(Node):
         if self.runs_app_code and self.span.is_recording():
             self._span_id = state.register_span(self)
 
-    def _find_budgets(self, own: Sequence[Budget]) -> None:
-        context, parent, _, guessed, _ = self.position
+    def _find_budgets(self, own: Sequence[Variants]) -> None:
+        _, parent, _, guessed, _ = self.position
         owner = self._budget_owner = resolve.Owner(self.depth, self.inferred)
-        keys = resolve.Keys(self.keys, baggage.get_all(context), self.span.get_span_context().trace_id)
         above, turns_owner = parent.budgets if parent else (), self.turn_or_root._budget_owner or owner
-        applied = resolve.inherit(above, keys, turns_owner, guessed=guessed)
-        resolve.add(applied, own if parent and not guessed else (*self.runtime.settings.budgets, *own), keys, owner)
+        applied = resolve.inherit(above, keys := self._budget_keys(), turns_owner, guessed=guessed)
+        resolve.add(applied, own if parent and not guessed else (*self.runtime.budgets, *own), keys, owner)
         self.budgets = applied
+        if self.is_labelled and self.turn is not self and self.span.is_recording():
+            paying = [(each.budget.per, each.key) for each in applied if each.key and each.candidates]
+            self.span.set_attributes(attributes.of_keys(paying))
+
+    def budgets_now(self) -> Sequence[resolve.AppliedBudget]:
+        """The app may have put a key on its span only after this began."""
+        if self._budget_owner and any(applied.lacks_key or applied.budget.when for applied in self.budgets):
+            return resolve.inherit(self.budgets, self._budget_keys(), self._budget_owner, guessed=False)
+        return self.budgets
+
+    def _budget_keys(self) -> resolve.Keys:
+        trace_id = self.span.get_span_context().trace_id
+        return resolve.Keys(self._nearest_key, baggage.get_all(self.position.context), trace_id)
+
+    def _nearest_key(self, name: str) -> object:
+        for node in (self, *self.ancestors):
+            if (value := node.key(name)) is not None:
+                return value
+            if isinstance(node, Operation) and node.position.guessed:  # Those above it may be another tenant's.
+                return (getattr(trace.get_current_span(node.position.context), "attributes", None) or {}).get(name)
+        return None
+
+    def key(self, name: str) -> object:
+        if self.own_keys and (value := self.own_keys.get(name)) is not None:
+            return value
+        around = trace.get_current_span(self.position.context)
+        return around.keys.get(name) if isinstance(around, DroppedSpan) else None
 
     @property
     def root(self) -> Operation:
@@ -143,6 +208,14 @@ class Operation(Node):
         while operation.parent:
             operation = operation.parent
         return operation
+
+    @property
+    def in_tool(self) -> str | None:
+        """The name of the nearest tool call, itself included."""
+        operation: Operation | None = self
+        while operation and operation.tool_name is None:
+            operation = operation.parent
+        return operation.tool_name if operation else None
 
     @property
     def turn_or_root(self) -> Operation:

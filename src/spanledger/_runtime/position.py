@@ -36,6 +36,9 @@ class AppSpan(Node):
             with _TOTALLING:
                 self.span.set_attributes({**attributes.of_totals(self.totals), names.BUDGET_EXHAUSTED: self.exhausted})
 
+    def key(self, name: str) -> object:
+        return (getattr(self.span, "attributes", None) or {}).get(name)
+
     @property
     def is_model_call(self) -> bool:
         return (getattr(self.span, "attributes", None) or {}).get(names.OPERATION) in CALLS

@@ -3,15 +3,19 @@
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
 from .._budgets.memory_store import MemoryStore
+from .._budgets.shared import SQLITE
+from .._budgets.split_store import SplitStore
 from .._budgets.store import Store
 from .._config.settings import Settings, load
-from .._core import price_updates
+from .._core import price_updates, variants
+from .._core.budget import Budget
+from .._core.history import PriceTrials, ReplyLengths
 from .._core.ledger import Entry
 from .._core.outcome import Ending
 from .._core.prices import Prices
@@ -37,6 +41,17 @@ provider_hooks: list[Callable[[TracerProvider], None]] = []
 outcome_hooks: list[Callable[[Ending], None]] = []
 # Each gives further providers to flush.
 flush_hooks: list[Callable[[], Iterable[Any]]] = []
+
+
+class Total(NamedTuple):
+    """The budget of a `spanledger run --total`. It holds whatever settings the app chooses."""
+
+    budget: Budget
+    store: Store
+    on_refusal: Callable[[], None]
+
+
+totals: list[Total] = []  # one for each run that this process is in
 
 
 def register_span(node: Node) -> int:
@@ -69,7 +84,14 @@ class Runtime:
         self.tools_cost = bool(settings.tool_costs)  # also once the app has called `charge`
         self.spans = Spans(tracers, _run_provider_hooks)
         self.metrics = Metrics(meters)
-        self.store = store or _open_store(settings)
+        self.reply_lengths, self.price_trials = ReplyLengths(), PriceTrials()
+        self.budgets = variants.grouped(settings.budgets)
+        self.store = self.own_store = store or open_store(settings.store_url, settings.on_outage)
+        self.refusal_hooks: dict[str, Callable[[], None]] = {}  # by the budget's name
+        for total in totals:
+            name = variants.free_name("total", [group[0].name for group in self.budgets])
+            self.budgets.append((replace(total.budget, name=name),))
+            self.store, self.refusal_hooks[name] = SplitStore(name, total.store, self.store), total.on_refusal
         self.update_prices()
 
     def update_prices(self) -> None:
@@ -101,7 +123,7 @@ def configure(settings: Settings, tracer_provider: TracerProvider | None, meter_
     global _current
     was = _current
     same = was and (was.settings.store_url, was.settings.on_outage) == (settings.store_url, settings.on_outage)
-    _current = Runtime(settings, tracer_provider, meter_provider, was.store if was and same else None)
+    _current = Runtime(settings, tracer_provider, meter_provider, was.own_store if was and same else None)
 
 
 def reset() -> None:
@@ -114,9 +136,18 @@ def _run_provider_hooks(provider: TracerProvider) -> None:
         hook(provider)
 
 
-def _open_store(settings: Settings) -> Store:
-    if settings.store_url is None:
+def open_store(url: str | None, on_outage: str) -> Store:
+    """Its modules are imported only here, so that a process loads no more than it uses."""
+    if url is None:
         return MemoryStore()
-    from .._budgets.redis_store import RedisStore
+    from .._budgets.shared.store import SharedStore
 
-    return RedisStore(settings.store_url, refuse_in_outage=settings.on_outage == "refuse")
+    if url.startswith(SQLITE):
+        from .._budgets.shared import sqlite_backend
+
+        driver = sqlite_backend.driver(url.removeprefix(SQLITE))
+    else:
+        from .._budgets.shared import redis_backend
+
+        driver = redis_backend.driver(url)
+    return SharedStore(driver, refuse_in_outage=on_outage == "refuse")

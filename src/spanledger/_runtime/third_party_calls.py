@@ -28,11 +28,15 @@ class _ChargedCall(BudgetedOperation):
         super().__init__(str(getattr(node.span, "name", "")), node.position, {}, span=node.span)
         self.discard()
 
-    def charge(self, entry: Entry) -> None:
+    def charge(self, entry: Entry, requested: str | None) -> None:
+        self._model = requested or entry.model
         self._entry, self.counts_as = entry, Amounts(model_calls=int(entry.counted))
         self.update_ancestors(lambda totals: totals.add(entry))
         self.reserve(enforce=False)
         self._settle()
+
+    def _subject(self) -> tuple[str | None, str | None]:
+        return self._model, self.in_tool
 
     def _spent(self, reserved: Amounts) -> Amounts:
         return self._spent_by(self._entry)
@@ -108,8 +112,9 @@ def _record(node: AppSpan, theirs: ThirdPartyCall, address: str | None) -> None:
         model=charges[0].model,
         response_id=reply.id,
     )
-    call.charge(entry)
+    call.charge(entry, request.model)
     call.runtime.metrics.call(entry, request.model, None, None)
     request.endpoint = Endpoint(provider)
-    node.charged = attributes.of_request(request) | attributes.of_call(entry, reply)
+    paying = attributes.of_keys((each.budget.per, each.key) for each in call.budgets if each.candidates)
+    node.charged = {**call.labels, **paying} | attributes.of_request(request) | attributes.of_call(entry, reply)
     node.charged |= {names.KIND: call.kind, names.DEPTH: call.depth, names.PATH: call.path}

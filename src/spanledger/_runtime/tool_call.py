@@ -75,6 +75,7 @@ class ToolCall(BudgetedOperation):
     kind, category, counts_as = "tool_call", "tool", Amounts(tool_calls=1)
     children_are_side_calls = runs_app_code = True
 
+    tool_name: str
     origin = ""  # the sort of wrapper that began it
     _began = False
     _entered = False  # by a wrapper below that one
@@ -146,6 +147,7 @@ class ToolCall(BudgetedOperation):
             return refusal
         if round_ and round_._uncounted:
             round_.count()
+        self._note_admitted((round_ or self).started)
         self._count()
         return None
 

@@ -1,21 +1,25 @@
 """Turns, and the steps of a graph's turn."""
 
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from .._budgets import resolve
 from .._budgets.rules import State
+from .._budgets.store import ON_A_LOOP_S, STORE_TIMEOUT_S, USING_STORE
 from .._core import classify, outcome
-from .._core.budget import Budget
 from .._core.errors import SpanledgerError
 from .._core.estimate import Estimator
 from .._core.failure import MAX_RECEIPTS, Effects, adding, stronger
 from .._core.ledger import Ledger
 from .._core.outcome import ABANDONED, COMPLETED, SUSPENDED, UNANSWERED, Ending
 from .._core.report import BudgetUse, Report, report
+from .._core.variants import Variants
 from .._otel import attributes, names
 from .._otel.attributes import Attributes
-from .._support import LOCK, deferred, drop
+from .._support import LOCK, Completion, deferred, drop
+from .._support.event_loops import current_task
 from . import exception_info, state
 from .operation import Operation, Position
 
@@ -60,7 +64,8 @@ class Step(Operation):
 class Turn(Operation):
     """The unit of work that has a ledger, budgets and an outcome of its own."""
 
-    kind, runs_app_code = "turn", True
+    kind = "turn"
+    runs_app_code = is_labelled = True
     totals: Ledger
 
     stop: Ending | None = None  # a refusal or an explicit mark
@@ -72,6 +77,7 @@ class Turn(Operation):
     usage_missing = False
     parent_runs_tools = False  # whether the turn above now owes the answers to its tool calls
     _last_at = 0
+    _awaiting_fallback: Mapping[str, tuple[Ending, int]] = {}  # a refusal and its time, by the kind of work refused
     _effects: Effects = "none"
     _limit: BudgetUse | None = None
     _final_uses: list[BudgetUse] | None = None
@@ -84,7 +90,8 @@ class Turn(Operation):
         *,
         attrs: Mapping[str, Any] | None = None,
         keys: Mapping[str, Any] | None = None,
-        budgets: Sequence[Budget] = (),
+        labels: Mapping[str, Any] | None = None,
+        budgets: Sequence[Variants] = (),
         inferred: bool = False,
     ) -> None:
         self.policy, self.title = policy, name
@@ -92,7 +99,8 @@ class Turn(Operation):
         operation = "invoke_workflow" if policy.is_workflow else "invoke_agent"
         label = names.WORKFLOW_NAME if policy.is_workflow else names.AGENT_NAME
         start = {**(attrs or {}), names.OPERATION: operation, label: name}
-        super().__init__(f"{operation} {name}", position, start, keys=keys, budgets=budgets, inferred=inferred)
+        span_name = f"{operation} {name}"
+        super().__init__(span_name, position, start, keys=keys, labels=labels, budgets=budgets, inferred=inferred)
 
     def mark(self, ending: Ending) -> None:
         with LOCK:
@@ -102,6 +110,7 @@ class Turn(Operation):
     def join_conversation(self, conversation: str) -> None:
         """For an id that is known only once the turn has begun, though before any work in it."""
         self.keys = {**self.keys, names.CONVERSATION: conversation}
+        self.own_keys = {**(self.own_keys or {}), names.CONVERSATION: conversation}
         self.span.set_attribute(names.CONVERSATION, conversation)
         if self.budgets:
             self._find_budgets(())
@@ -109,6 +118,16 @@ class Turn(Operation):
     def clear_refusal(self) -> None:
         if self.stop and self.stop.reason == "budget_exhausted":
             self.stop = None
+
+    def await_fallback(self, kind: str, refusal: Ending) -> None:
+        """Only some models or tools are refused. The turn is incomplete unless it goes on with another."""
+        with LOCK:
+            self._awaiting_fallback = {**self._awaiting_fallback, kind: (refusal, time.time_ns())}
+
+    def note_admitted(self, kind: str, asked_at: int) -> None:
+        with LOCK:
+            if kind in self._awaiting_fallback and asked_at >= self._awaiting_fallback[kind][1]:
+                self._awaiting_fallback = {other: at for other, at in self._awaiting_fallback.items() if other != kind}
 
     def note_pause(self, error: BaseException) -> None:
         """For an exception that is on its way up to the turn, and may be a framework's way to pause it."""
@@ -157,6 +176,18 @@ class Turn(Operation):
         with LOCK:
             return report(self.title, self.ending or self.stop or ending, self.totals, self._budget_uses())
 
+    def read_budgets(self) -> None:
+        """Wait for the figures of shared budgets that this process has not read yet."""
+        if self._final_uses is not None and all(use.used is not None for use in self._final_uses):
+            return
+        with USING_STORE:
+            store, read = self.runtime.store, Completion[None]()
+            if lines := resolve.unread(self.budgets_now(), store):
+                store.refresh(lines, lambda: read.run("read budgets", lambda: None))
+                read.wait(ON_A_LOOP_S if current_task() else STORE_TIMEOUT_S)
+            if self._final_uses is not None:
+                self._final_uses = [*filter(None, [self._limit]), *budget_uses(self)]
+
     def _budget_uses(self) -> list[BudgetUse]:
         return [*filter(None, [self._limit]), *budget_uses(self)] if self._final_uses is None else self._final_uses
 
@@ -170,7 +201,8 @@ class Turn(Operation):
             if self.stop and self.stop.reason == "iteration_limit":
                 result = replace(self.stop, error_type=result.error_type)
         elif result is COMPLETED:
-            result = self.stop or (COMPLETED if error else self._by_last_call())
+            refusal = next((refusal for refusal, _ in self._awaiting_fallback.values()), None)
+            result = self.stop or refusal or (COMPLETED if error else self._by_last_call())
         elif result is ABANDONED and self.stop:
             result = self.stop  # The app read as far as the pause or the limit, and no further.
         if result.failure is None:
@@ -220,8 +252,10 @@ class Turn(Operation):
             uses = self._final_uses = self._budget_uses()
         attrs: Attributes = {names.COMPLETED: ending.outcome == "completed", names.BUDGET_EXHAUSTED: self.exhausted}
         if uses:
-            most_used = max(uses, key=lambda use: (use.exhausted, use.used / use.max if use.max else 1))
-            attrs |= attributes.of_keys(uses) | attributes.of_budget(self._limit or most_used)
+            attrs |= attributes.of_keys((use.per, use.key) for use in uses)
+        if read := [use for use in uses if use.used is not None]:
+            most_used = max(read, key=lambda use: (use.exhausted, (use.used or 0) / use.max if use.max else 1))
+            attrs |= attributes.of_budget(self._limit or most_used)
         return attrs
 
     def _summary(self) -> Attributes:
@@ -260,7 +294,7 @@ def turns_around(operation: Operation | None) -> Iterator[Turn]:
 
 
 def budget_uses(operation: Operation) -> list[BudgetUse]:
-    return [use for applied in operation.budgets for use in applied.uses(operation.runtime.store)]
+    return [use for applied in operation.budgets_now() for use in applied.uses(operation.runtime.store)]
 
 
 def alert(operation: Operation, budget_state: State, use: BudgetUse) -> None:

@@ -1,12 +1,16 @@
 """Reads the words and numbers that people type, and says what is wrong with the others."""
 
 import difflib
+import fnmatch
 import math
 import re
 from collections.abc import Collection
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
 _NUMBER = re.compile(r"[+-]?(\d[\d_]*\.?\d*|\.\d+)(e[+-]?\d{1,3})?", re.ASCII | re.IGNORECASE)
+_DURATION = re.compile(r"\+?(\d{1,6}(?:\.\d+)?) ?(m|min|minute|h|hour|d|day|w|week)s?", re.ASCII)
+_SECONDS = {"m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _LARGEST = 10**15
 _MOST_LISTED = 15
 
@@ -47,3 +51,26 @@ def flag(value: object, what: str) -> bool:
     if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
         raise ValueError(f"{what} must be true or false, not {quote(value)}")
     return word in ("true", "yes", "on", "1")
+
+
+def matches(text: str, pattern: str) -> bool:
+    """In any case. Only `*` and `?` are special, as some models' names have brackets."""
+    return fnmatch.fnmatchcase(text.casefold(), pattern.casefold().replace("[", "[[]"))
+
+
+def moment(value: object, now: float, what: str) -> float:
+    """Unix seconds, from those, a date or time, or a time from `now` such as `2h`. With no zone it is in UTC."""
+    if isinstance(value, str):
+        text = value.strip().lower()
+        if (found := _DURATION.fullmatch(text)) and not text.endswith("ms"):
+            return now + float(found[1]) * _SECONDS[found[2][0]]
+        try:
+            value = datetime.fromisoformat(text.upper().removesuffix("UTC").strip())
+        except ValueError:
+            advice = "Write it like 2031-01-31, 2031-01-31T18:00 (in UTC) or 2h"
+            raise ValueError(f"{what} is not a time: {quote(value)}. {advice}") from None
+    if isinstance(value, timedelta):
+        return now + value.total_seconds()
+    if isinstance(value, datetime):
+        return value.replace(tzinfo=value.tzinfo or UTC).timestamp()
+    return float(number(value, what))

@@ -31,6 +31,11 @@ class Completion(Generic[T]):
     def __init__(self) -> None:
         self._callbacks: deque[Callable[[], object]] = deque()
 
+    def set(self, result: T) -> Completion[T]:
+        self.result = result
+        self._finish()
+        return self
+
     def run(self, step: str, job: Callable[[], T]) -> None:
         try:
             self.result = run_contained(step, job)
@@ -60,7 +65,7 @@ class Completion(Generic[T]):
         return self.done
 
 
-_Job = tuple[Callable[[], object], Completion[Any], float]
+_Job = tuple[Callable[[], object], Completion[Any]]
 
 
 class BackgroundWorker:
@@ -72,8 +77,6 @@ class BackgroundWorker:
         self._runner: object = None
         self._process = os.getpid()
         self.started = self._stopped = False
-        self.delay_s = 0.0
-        """How long the running job had to queue."""
 
     def start(self) -> queue.SimpleQueue[_Job]:
         if self._jobs is None:
@@ -89,13 +92,13 @@ class BackgroundWorker:
     def submit(self, job: Callable[[], T]) -> Completion[T]:
         # Started first, so that a job whose thread cannot be started is not left to run some other day.
         done: Completion[T] = Completion()
-        self.start().put((job, done, time.monotonic()))
+        self.start().put((job, done))
         return done
 
     def stop(self) -> None:
         """Let the thread end. Only for a worker that nobody can submit to any more."""
         if self._jobs is not None:
-            self._jobs.put((lambda: setattr(self, "_stopped", True), Completion(), time.monotonic()))
+            self._jobs.put((lambda: setattr(self, "_stopped", True), Completion()))
 
     def _run(self) -> None:
         me = object()
@@ -106,7 +109,6 @@ class BackgroundWorker:
             try:
                 self._run_next(max(0, due - time.monotonic()))
                 if time.monotonic() >= due and not self._stopped:
-                    self.delay_s = 0
                     run_contained("do background work", self._periodic_job)
                     due = time.monotonic() + self._every_s
             except (Exception, KeyboardInterrupt, SystemExit):
@@ -115,11 +117,10 @@ class BackgroundWorker:
     def _run_next(self, timeout: float) -> None:
         assert self._jobs is not None
         try:
-            job, done, submitted = self._jobs.get(timeout=timeout)
+            job, done = self._jobs.get(timeout=timeout)
         except queue.Empty:
             job = None
         # gevent's threads live on in a forked child, but these jobs are the parent's.
         self._stopped |= os.getpid() != self._process
         if job is not None and not self._stopped:
-            self.delay_s = time.monotonic() - submitted
             done.run("do background work", job)

@@ -120,7 +120,7 @@ class CallHandle(BudgetedHandle[ModelCall]):
     def at_a_stop_limit(self) -> bool:
         """Whether one of its stop budgets has no room left, by the last known figures."""
         uses = budget_uses(self._operation)
-        return any(use.action == "stop" and use.dimension not in TOOLS and not use.left for use in uses)
+        return any(use.action == "stop" and use.dimension not in TOOLS and use.left == 0 for use in uses)
 
     @property
     def wants_content(self) -> bool:

@@ -1,0 +1,68 @@
+"""This process's copies of shared counters: what it states of them, and how it takes in the store's answers."""
+
+import uuid
+from typing import cast
+
+from ..._core.budget import NOTHING, Amounts
+from .. import rules
+from ..records import CounterId
+from ..rules import BudgetCounter, Denial, ReservationLine
+from .backend import GRACE_S, Answer, Exchange, Finding, Statement
+
+
+class SharedCounter(BudgetCounter):
+    """A copy of a counter in the store, to which this process is one writer among others."""
+
+    __slots__ = ("acknowledged", "acknowledged_at", "id", "spent_elsewhere", "writer")
+
+    def __init__(self, id_: CounterId) -> None:
+        super().__init__(id_.key)
+        self.id, self.writer, self.known = id_, uuid.uuid4().hex, False
+        self.spent_elsewhere = self.acknowledged = NOTHING
+        self.acknowledged_at = 0
+
+    @property
+    def spent(self) -> Amounts:
+        """By this writer alone."""
+        return self.used.minus(self.spent_elsewhere)
+
+    def statement(self, now: float) -> Statement:
+        ttl_s = max(1, round(self.expires - now) + GRACE_S)
+        known = self.acknowledged, self.acknowledged_at
+        return Statement(self.id, self.writer, self.spent, self.reserved, *known, ttl_s, [*self.alerted])
+
+
+def copy_of(line: ReservationLine) -> SharedCounter:
+    return line.counter  # type: ignore[return-value]
+
+
+def absorb(exchange: Exchange, answer: Answer) -> None:
+    """Under the lock. What was settled while the answer was on its way is kept."""
+    for counter, figures in zip(cast(list[SharedCounter], exchange.statements), answer.figures, strict=True):
+        if figures.spent_elsewhere != counter.spent_elsewhere:
+            counter.used = counter.spent.plus(figures.spent_elsewhere)
+        if figures.changes != counter.changes:
+            counter.alerted.clear()
+        counter.spent_elsewhere, counter.reserved_elsewhere, counter.acknowledged = figures[:3]
+        counter.changes, counter.overrides = figures.changes, figures.overrides
+        counter.acknowledged_at, counter.known = answer.at_ms, True
+    for finding in answer.findings:
+        _note(exchange.asks[finding.ask].lines[finding.line], finding)
+    for lines, need, tentative in exchange.asks:
+        if need and not (answer.findings and any(line.denial for line in lines)):
+            for line in lines:
+                if tentative:
+                    line.counter.reserved = line.counter.reserved.plus(need.expected)
+                else:
+                    rules.take(line, need.expected)
+
+
+def _note(line: ReservationLine, finding: Finding) -> None:
+    limit = next((limit for limit in line.limits if limit.dimension == finding.dimension), None)
+    match finding.what:
+        case _ if limit is None:
+            line.counter.alerted.add(f"{finding.what}:{line.revision}")
+        case "warning" | "exhausted" as state:
+            line.alert_once(state, limit, finding.used)
+        case "spent" | "reserved" | "earlier" as cause:
+            line.denial = Denial(limit, cause)

@@ -1,0 +1,23 @@
+"""Keeps SQLite's connections out of forked children, where its record of the parent's locks could corrupt the file."""
+
+import weakref
+from typing import Protocol
+
+from ..._support.lock import RLock
+
+
+class _Closes(Protocol):
+    def close(self) -> None: ...
+
+
+GATE = RLock()
+"""Held while a connection is in use, and across a fork. The process lock is never taken under it."""
+
+open_files: weakref.WeakSet[_Closes] = weakref.WeakSet()
+
+
+def close_all() -> None:
+    """Before a fork. Each opens again when it is next used."""
+    GATE.acquire()
+    for file in list(open_files):
+        file.close()

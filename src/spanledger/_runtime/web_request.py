@@ -1,0 +1,27 @@
+"""What the middleware and the model calls of one web request tell each other."""
+
+from collections.abc import Mapping
+
+from opentelemetry.context import create_key
+
+from .._core.errors import BudgetExhausted
+from .._otel.attributes import exportable
+
+REQUEST_KEY = create_key("spanledger.web_request")
+
+
+class WebRequest:
+    """The keys of a request, and what its budgets have said so far."""
+
+    admitted = False  # a model call has been let through
+    refusal: BudgetExhausted | None = None  # the latest, unless a model call was let through after it
+
+    def __init__(self, keys: Mapping[str, object]) -> None:
+        self.keys = {name: value for name, value in keys.items() if value is not None}
+        self.labels = exportable(self.keys)
+
+    def call_admitted(self) -> None:
+        self.admitted, self.refusal = True, None
+
+    def refused(self, refusal: BudgetExhausted) -> None:
+        self.refusal = refusal
