@@ -91,7 +91,7 @@ def seconds_for(url, *, calls, at_once, tenants, budgets=(DAILY,)):
 
 def show_rates(label, url, **options):
     rates = []
-    for calls, at_once, tenants in ((1000, 1, 1), (20_000, 200, 10), (20_000, 200, 1000)):
+    for calls, at_once, tenants in ((500, 1, 1), (10_000, 200, 10), (10_000, 200, 1000)):
         runs = sorted(seconds_for(url, calls=calls, at_once=at_once, tenants=tenants, **options) for _ in range(3))
         rates.append(f"{calls / runs[1]:>7,.0f}")
     print(f"{label:34}", *rates, flush=True)
@@ -100,7 +100,8 @@ def show_rates(label, url, **options):
 def show_listing(label, url, server=None):
     seconds_for(url, calls=KEYS, at_once=200, tenants=KEYS)
     if server:
-        server.client.config_set("slowlog-log-slower-than", 0)
+        server.client.slowlog_reset()
+        server.client.config_set("slowlog-log-slower-than", 100)  # µs, which leaves out the commands inside a script
         server.client.config_set("slowlog-max-len", 10**6)
     times = []
     for options in ([], ["--json"]):
@@ -112,7 +113,8 @@ def show_listing(label, url, server=None):
     if server:
         server.client.config_set("slowlog-log-slower-than", -1)
         runs = (entry for entry in server.client.slowlog_get(10**6) if "EVALSHA" in str(entry["command"]))
-        print(f"  Redis' longest step of it takes {max(entry['duration'] for entry in runs) / 1000:.0f} ms")
+        steps = sorted(entry["duration"] / 1000 for entry in runs)
+        print(f"  Redis' median step of it takes {steps[len(steps) // 2]:.1f} ms, and its longest {steps[-1]:.0f} ms")
 
 
 def main():

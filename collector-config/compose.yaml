@@ -28,7 +28,8 @@ services:
       - --config.file=/config/prometheus.yaml
       - --storage.tsdb.path=/prometheus
       - --web.external-url=http://localhost:9090
-    volumes: [".:/config:ro", "prometheus:/prometheus"]
+      - --web.user-assets=/docs # serves the runbook that the alerts link to
+    volumes: [".:/config:ro", "../docs:/docs:ro", "prometheus:/prometheus"]
     ports: ["127.0.0.1:9090:9090"]
 
   alertmanager:

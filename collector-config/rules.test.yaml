@@ -24,6 +24,7 @@ tests:
             exp_annotations:
               summary: "help desk: budget per turn is exhausted (limit: cost_usd = 0.5)"
               jaeger: http://localhost:16686/search?service=help+desk&tags=%7B%22spanledger.budget.state%22%3A%22exhausted%22%2C%22spanledger.budget.name%22%3A%22per+turn%22%7D
+              runbook_url: http://localhost:9090/user/runbook.md
       - { eval_time: 10m, alertname: SpanledgerBudgetWarning }
       - { eval_time: 15m, alertname: SpanledgerBudgetExhausted }
       - { eval_time: 21m, alertname: SpanledgerBudgetExhausted }
@@ -47,6 +48,7 @@ tests:
             exp_annotations:
               summary: "a: budget b is nearly used up (limit: tokens = 9)"
               jaeger: http://localhost:16686/search?service=a&tags=%7B%22spanledger.budget.state%22%3A%22warning%22%2C%22spanledger.budget.name%22%3A%22b%22%7D
+              runbook_url: http://localhost:9090/user/runbook.md
       - { eval_time: 10m, alertname: SpanledgerBudgetExhausted }
       - { eval_time: 29m, alertname: SpanledgerBudgetWarning }
       - { eval_time: 30m, alertname: SpanledgerBudgetWarning, exp_alerts: *warning }
@@ -93,6 +95,7 @@ tests:
             exp_annotations:
               summary: "a: budget b is exhausted for acme (limit: tokens = 9)"
               jaeger: http://localhost:16686/search?service=a&tags=%7B%22spanledger.budget.state%22%3A%22exhausted%22%2C%22spanledger.budget.name%22%3A%22b%22%2C%22spanledger.budget.key%22%3A%22acme%22%7D
+              runbook_url: http://localhost:9090/user/runbook.md
       - { eval_time: 15m, alertname: SpanledgerBudgetKeyExhausted }
 
   - name: a short job with unfinished turns fires and resolves; too few, too small a share and cancellations do not

@@ -2,7 +2,8 @@
 # job does. These rules take a counter's latest value less its value before the window, or less nothing if it is
 # new. That is exact because collector.yaml gives each run of a counter its own series.
 #
-# The links say localhost:16686. Replace that with the address at which your readers open Jaeger.
+# The links say localhost:16686. Replace that with the address at which your readers open Jaeger, and
+# the runbook's address with that of your own copy of docs/runbook.md.
 
 groups:
   - name: spanledger-budgets
@@ -40,6 +41,7 @@ groups:
             http://localhost:16686/search?service={{ urlquery $labels.service_name }}&tags={{
             printf `{"spanledger.budget.state":%q,"spanledger.budget.name":%q}`
             $labels.spanledger_budget_state $labels.spanledger_budget_name | urlquery }}
+          runbook_url: &runbook http://localhost:9090/user/runbook.md
 
       - alert: SpanledgerBudgetWarning
         expr: service:spanledger_budget_breaches:new5m{spanledger_budget_state="warning"} > 0
@@ -50,6 +52,7 @@ groups:
             {{ $labels.service_name }}: budget {{ $labels.spanledger_budget_name }} is nearly used up
             (limit: {{ $labels.spanledger_budget_dimension }} = {{ $labels.spanledger_budget_max }})
           jaeger: *budget_search
+          runbook_url: *runbook
 
       # Silent unless the Collector runs with collector-budget-keys.yaml.
       - alert: SpanledgerBudgetKeyExhausted
@@ -70,6 +73,7 @@ groups:
             http://localhost:16686/search?service={{ urlquery $labels.service_name }}&tags={{
             printf `{"spanledger.budget.state":"exhausted","spanledger.budget.name":%q,"spanledger.budget.key":%q}`
             $labels.spanledger_budget_name $labels.spanledger_budget_key | urlquery }}
+          runbook_url: *runbook
 
   - name: spanledger-turns
     rules:

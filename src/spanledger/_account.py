@@ -22,8 +22,8 @@ class Account:
 
     __module__ = "spanledger"
 
-    def __init__(self, variants: Variants, key: str | None) -> None:
-        self._variants, self._key = variants, key
+    def __init__(self, variants: Variants, key: str | None, *, in_settings: bool) -> None:
+        self._variants, self._key, self._in_settings = variants, key, in_settings
 
     def status(self) -> Sequence[BudgetStatus]:
         """An item for each limit."""
@@ -65,17 +65,20 @@ class Account:
         return self._change(accounts.setting(self._variants, limits, until, state.current().store.clock()))
 
     def _statuses(self, record: Record) -> Sequence[BudgetStatus]:
-        return tuple(accounts.statuses(record, accounts.budget_for(record, self._variants) or self._variants[-1]))
+        budget = accounts.budget_for(record, self._variants if self._in_settings else ())
+        return tuple(accounts.statuses(record, budget or self._variants[-1]))
 
 
 def account(name: str, key: object = None) -> Account:
     """The account of one key, such as a tenant's id, with the budget called `name`. A budget per `all` needs no key.
 
-    A budget that is not in the settings is looked up in the store, which blocks. An unknown one raises `ValueError`.
+    A budget that is not in the settings is looked up in the store, which blocks once. An unknown one is a `ValueError`.
     """
-    runtime = state.current()
-    variants = accounts.find(str(name).strip(), runtime.budgets, runtime.store)
-    return Account(variants, accounts.checked_key(variants, resolve.key_from(key)))
+    runtime, name = state.current(), str(name).strip()
+    if (variants := runtime.found_budgets.get(name)) is None:
+        variants = runtime.found_budgets[name] = accounts.find(name, runtime.budgets, runtime.store)
+    own_key = accounts.checked_key(variants, resolve.key_from(key))
+    return Account(variants, own_key, in_settings=variants in runtime.budgets)
 
 
 def _wait(answer: _Answer) -> Record:

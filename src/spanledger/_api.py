@@ -19,7 +19,7 @@ from ._core.outcome import REASONS, Reason
 from ._core.report import Report
 from ._core.variants import Variants
 from ._otel import names
-from ._otel.attributes import exportable
+from ._otel.attributes import as_labels, exportable
 from ._patching.decorators import decorate
 from ._runtime import exception_info, lifecycle
 from ._runtime import turn as turns
@@ -34,7 +34,6 @@ from ._support import contained, deferred, parsing, warn_once
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_NOT_FOR_CALLS = ("gen_ai.", "spanledger.", "error.")  # On a model call, these would pass for facts about it.
 _MAX_CHARGE_NAME = 200
 
 
@@ -113,8 +112,7 @@ class _TurnBlock:
 
     def _begin(self) -> turns.Turn:
         given = self._attributes
-        attrs = exportable(given)
-        labels = {name: value for name, value in attrs.items() if not name.startswith(_NOT_FOR_CALLS)}
+        attrs, labels = exportable(given), as_labels(given)
         return turns.Turn(self._name, current_position(), attrs=attrs, keys=given, labels=labels, budgets=self._budgets)
 
 

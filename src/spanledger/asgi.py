@@ -9,7 +9,6 @@ from opentelemetry import context as otel_context
 
 from ._core import classify
 from ._core.errors import BudgetExhausted
-from ._runtime import state
 from ._runtime.room import Room
 from ._runtime.web_request import REQUEST_KEY, WebRequest
 from ._support import contained
@@ -88,17 +87,15 @@ class _Response:
             if message["status"] >= 500 and self._request.refusal:  # A framework has made this of the exception.
                 await self._refuse(self._request.refusal)
                 return
-            if self._may_call_later(message) and (room := await self._room()) and room.is_tight:
+            if self._may_call_later(message) and (room := await self._tight_room()):
                 self._held = message, room
                 return
             self._started = True
-        elif self._held and not self._request.admitted and message.get("more_body"):
-            refusal = None
-            with _CHECKING:
-                refusal = self._request.refusal or await self._held[1].refusal()
-            if refusal:
-                await self._refuse(refusal)
+        elif self._held and (refusal := await self._refusal_before(message, self._held[1])):
+            await self._refuse(refusal)
+            if message.get("more_body"):
                 raise refusal  # The app must not stream on for nobody.
+            return
         await self.release()
         await self._send(message)
 
@@ -117,17 +114,26 @@ class _Response:
             await self._refuse(refusal)
         return True
 
+    async def _refusal_before(self, first: _Message, room: Room) -> BudgetExhausted | None:
+        if not first.get("more_body"):
+            # A whole body is the app's own answer. An empty one is how some middleware ends a stream that has raised.
+            return self._request.refusal if first["type"] == "http.response.body" and not first.get("body") else None
+        if not (self._request.admitted or self._request.refusal):
+            with _CHECKING:  # It opens with words of its own, so no call has shown yet whether there is room.
+                refusal = await room.refusal()
+                return None if self._request.admitted else refusal
+        return None if self._request.admitted else self._request.refusal
+
     def _may_call_later(self, start: _Message) -> bool:
-        if self._request.admitted or self._request.refusal or not 200 <= start["status"] < 204:
+        if self._request.admitted or not 200 <= start["status"] < 204:
             return False
         start["headers"] = headers = list(start.get("headers", ()))  # Any iterable is allowed, and we use it up.
         return all(bytes(name).lower() != b"content-length" for name, _ in headers)
 
-    async def _room(self) -> Room | None:
+    async def _tight_room(self) -> Room | None:
         with _CHECKING:
-            if state.current().budgets:
-                await (room := Room(self._request, otel_context.get_current())).read()
-                return room
+            await (room := Room(self._request, otel_context.get_current())).read()
+            return room if room.is_tight or self._request.refusal else None
         return None
 
     async def _refuse(self, refusal: BudgetExhausted) -> None:

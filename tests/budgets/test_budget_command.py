@@ -1,11 +1,14 @@
 """`spanledger budgets`, on each shared store."""
 
 import json
+import re
 import shlex
+import time
+from pathlib import Path
 
 import pytest
 from budget_redis import free_port
-from budget_stores import line, reserve, worker
+from budget_stores import line, reserve, settle, worker
 
 from spanledger import Budget
 from spanledger._budgets.shared import redis_backend
@@ -155,3 +158,17 @@ def test_a_store_that_is_unset_missing_or_out_is_named(budgets, tmp_path, swallo
     assert list(tmp_path.iterdir()) == []
     code, _, errors = budgets(f"list --store redis://:hunter2@127.0.0.1:{free_port()}")
     assert (code, errors) == (1, "spanledger: the Redis budget store is unavailable (ConnectionError)\n")
+
+
+def test_the_runbooks_commands_print_what_it_shows(budgets, tmp_path, monkeypatch, clock):
+    monkeypatch.setattr(time, "time", clock)
+    monkeypatch.setenv("SPANLEDGER_STORE_URL", url := f"sqlite:///{tmp_path}/budgets.db")
+    store, daily = worker(url), Budget(name="daily", per="tenant.id", window="day", cost_usd=20, action="stop")
+    for tenant, cents in (("zenith", 420), ("acme", 1998), ("acme", 5)):
+        reserve(store, lines := [line(store, daily, tenant)], cost := Amounts(cost_usd=cents * 10**7))
+        settle(store, lines, cost)
+    page = (Path(__file__).parents[2] / "docs/runbook.md").read_text("utf-8")
+    shown = re.findall(r"^\$ spanledger budgets (.*)\n((?:[^$`].*\n)+)", page, re.MULTILINE)
+    assert len(shown) == 4
+    for command, output in shown:
+        assert budgets(command) == (0, [" ".join(row.split()) for row in output.splitlines()], "")

@@ -117,6 +117,26 @@ def test_a_stream_whose_call_does_not_fit_in_the_rest_gets_429(client, provider,
     assert get(app, "/thinking/stream").body == "thinkingHere is the answer."
 
 
+def test_a_stream_gets_429_for_a_large_call_well_before_the_warning(client, provider, traces):
+    traces.instrument(budgets=[daily(output_tokens=150)])
+    provider.script = lambda asked: Reply(output=60)
+    app = BudgetMiddleware(shop(client), attributes=keys_of)
+    assert [get(app, "/stream").status for _ in range(2)] == [200, 429]
+
+
+def test_a_stream_that_lacks_a_required_key_gets_429(client, traces):
+    traces.instrument(budgets=[daily(model_calls=9, on_missing_key="refuse")])
+    assert json.loads(get(BudgetMiddleware(shop(client)), "/stream").body)["cause"] == "missing_key"
+
+
+def test_it_works_around_starlettes_own_kind_of_middleware(client, traces):
+    traces.instrument(budgets=[daily(model_calls=1)])
+    app = shop(client)
+    app.middleware("http")(lambda request, call_next: call_next(request))
+    app.add_middleware(BudgetMiddleware, attributes=keys_of)
+    assert [get(app, path).status for path in ("/stream", "/stream", "/sync", "/health")] == [200, 429, 429, 200]
+
+
 def test_a_request_that_calls_no_model_is_served_and_makes_no_span(app, traces):
     traces.instrument(budgets=[daily(model_calls=0)])
     assert [get(app, "/health", tenant).body for tenant in ("acme", "")] == ['"fine"'] * 2
@@ -180,6 +200,17 @@ def test_the_apps_own_answer_to_a_refusal_stands(client, traces):
     app.add_exception_handler(BudgetExhausted, lambda request, error: StreamingResponse(["Upgrade"], 402))
     assert (reply := get(app, "/sync")).status == 402
     assert reply.body == "Upgrade"
+
+
+def test_so_does_a_whole_answer_from_a_bare_app(client, traces):
+    traces.instrument(budgets=[daily(model_calls=0)])
+
+    async def work(send):
+        with pytest.raises(BudgetExhausted):
+            ask(client)
+        await send(b"Here is a stock answer.", False)
+
+    assert get(bare(work)).body == "Here is a stock answer."
 
 
 def test_a_stream_can_fall_back_on_another_model(client, traces):

@@ -43,10 +43,13 @@ def test_the_example_file_says_what_it_seems_to(valid):
     assert valid(config=EXAMPLE) == Settings(
         budgets=(
             Budget(name="runaway", cost_usd=0.5, model_calls=20, keep_back=0.1, action="stop"),
+            Budget(
+                name="tenant-daily", per="tenant.id", window="day", cost_usd=1, action="stop", when={"plan": "free"}
+            ),
             Budget(name="tenant-daily", per="tenant.id", window="day", cost_usd=20, action="stop"),
             Budget(name="monthly", per="all", window="month", cost_usd=5000, warn_at=0.5),
         ),
-        prices={"my-deployment": {"input_mtok": Decimal("2.5"), "output_mtok": 10}},
+        prices={"my-deployment": {"input_mtok": Decimal("2.5"), "output_mtok": 10, "cache_read_mtok": 1.25}},
     )
 
 
@@ -56,6 +59,7 @@ def test_the_example_file_says_what_it_seems_to(valid):
         ("require_usage", "require_usage = true", True, "false", False),
         ("update_prices", "update_prices = true", True, " Off", False),
         ("stream_usage", "stream_usage = false", False, "true", True),
+        ("on_unpriced", 'on_unpriced = "refuse"', "refuse", "Warn ", "warn"),
         ("on_outage", 'store.on_outage = "refuse"', "refuse", "local", "local"),
         ("store_url", 'store.url = "redis://127.0.0.1/1"', "redis://127.0.0.1/1", *["redis://127.0.0.1/2"] * 2),
     ],
@@ -261,7 +265,7 @@ ODD += ["1979-05-27", '"\\u0000"', '"\\n"', '"٣"', "[", "]", "=", ",", ".", ":"
 
 def check(settings, problems):
     assert all(0 < len(problem) < 500 and problem.isprintable() for problem in problems), problems
-    assert len({budget.name for budget in settings.budgets}) == len(settings.budgets)
+    assert len({(budget.name, str(budget.when)) for budget in settings.budgets}) == len(settings.budgets)
     assert all(0 <= limit.soft_max <= limit.max for budget in settings.budgets for limit in limits_for(budget))
     assert all(rate.is_finite() and rate >= 0 for rates in settings.prices.values() for rate in rates.values())
     return bool(problems)
@@ -289,3 +293,70 @@ def test_any_environment_gives_sound_settings_or_short_messages():
         variable = chance.choice([*VARIABLES, "SPANLEDGER_CONFIG", *["SPANLEDGER_BUDGET"] * 5])
         rejected += check(*load({variable: "".join(chance.choices(pieces, k=chance.randint(1, 4)))}))
     assert 1000 < rejected < 2000
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"when": "free"}, "when must be a table"),
+        ({"when": {"plan": []}}, "1 to 100 values"),
+        ({"when": {"plan": None}}, "plan in when must be printable text"),
+        ({"when": {"model": "gpt-4o"}}, "Did you mean 'gen_ai.request.model'"),
+        ({"when": {"gen_ai.response.model": "gpt-4o"}}, "Did you mean 'gen_ai.request.model'"),
+        ({"when": {"gen_ai.tool_name": "search"}}, "Did you mean 'gen_ai.tool.name'"),
+        ({"when": {"trace": "1"}}, "is a scope"),
+        ({"when": {str(number): "a" for number in range(101)}}, "more than 100 keys"),
+        ({"on_missing_key": "deny"}, "Use one of: share, refuse, skip"),
+    ],
+)
+def test_a_malformed_policy_names_its_cause(given, message):
+    with pytest.raises(ValueError, match=message):
+        Budget(tokens=1, **given)
+
+
+def test_variants_are_replaced_together_and_need_one_scope(tmp_path):
+    plan = '[[budget]]\nname = "daily"\nper = "tenant.id"\nwindow = "Week"\ntokens = {}\n{}\n'
+    (path := tmp_path / "own.toml").write_text(plan.format(1, 'when.tenant.plan = "free"') + plan.format(2, ""))
+    settings, problems = load({}, config=path)
+    assert [(b.name, b.window, b.when) for b in settings.budgets] == [
+        ("daily", "week", {"tenant.plan": "free"}),
+        ("daily", "week", None),
+    ]
+    assert (problems, settings.warnings) == ([], ())
+    own = Budget(name="daily", tokens=3)
+    assert load({}, config=path, budgets=[own])[0].budgets == (own,)
+    (problem,) = load({}, budgets=[settings.budgets[0], own])[1]
+    assert "the same per and window" in problem
+
+
+def test_the_default_budget_does_not_replace_one_on_a_tool():
+    on_a_tool = Budget(tool_calls=3, when={"gen_ai.tool.name": "search"}, action="stop")
+    settings, _ = load({"SPANLEDGER_BUDGET": "tokens=9"}, budgets=[on_a_tool])
+    assert [(b.name, b.action) for b in settings.budgets] == [("default", "alert"), ("turn-search", "stop")]
+
+
+def test_a_sqlite_path_is_taken_from_the_file_that_names_it_or_else_the_working_folder(tmp_path, monkeypatch):
+    (folder := tmp_path / "settings").mkdir()
+    (folder / "own.toml").write_text('[store]\nurl = "SQLite:///budgets.db"')
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(folder))
+    assert load({}, config="settings/own.toml")[0].store_url == f"sqlite:///{folder}/budgets.db"
+    for given, path in (("b.db", tmp_path / "b.db"), ("~/b.db", folder / "b.db"), (folder / "b.db", folder / "b.db")):
+        assert load({"SPANLEDGER_STORE_URL": f" sqlite:///{given}\r\n"})[0].store_url == f"sqlite:///{path}"
+
+
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [
+        ("sqlite:///no/such/folder/b.db", "needs a fourth slash"),
+        ("sqlite://b.db", "name a file"),
+        ("sqlite:///:memory:", "name a file"),
+        ("sqlite:///.", "name a file"),
+        ("redis+sentinel://:hunter2@127.0.0.1:1", "redis+sentinel://host-a:26379,host-b:26379/NAME"),
+        ("redis://:hunter2@127.0.0.1:1,,127.0.0.1:2", "not a Redis URL"),
+    ],
+)
+def test_a_malformed_store_names_the_fix(url, message):
+    (problem,) = load({"SPANLEDGER_STORE_URL": url})[1]
+    assert message in problem
+    assert "hunter2" not in problem

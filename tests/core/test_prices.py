@@ -72,3 +72,36 @@ def test_the_apps_decimal_context_does_not_round_a_cost():
     with decimal.localcontext(prec=2):
         cost = Prices({}).price(Usage(123_457), OPENAI, "gpt-4o").cost
     assert cost == 123_457 * 2_500_000
+
+
+DISCOUNT = {"discount": Decimal("0.15")}
+
+
+@pytest.mark.parametrize(
+    ("usage", "endpoint", "model"),
+    [
+        (Usage(1000, 100, cache_read=800), OPENAI, "gpt-4o-2024-08-06"),
+        (Usage(300_000, 100, cache_write=500, web_searches=2), ANTHROPIC, "claude-sonnet-4-5"),
+        (Usage(1000, 100), Endpoint("openai", host="eu.api.openai.com"), "gpt-5.4"),
+    ],
+)
+def test_a_discount_comes_off_every_rate_and_fee(usage, endpoint, model):
+    assert dollars(usage, endpoint, model, {"*": DISCOUNT}) == dollars(usage, endpoint, model) * Decimal("0.85")
+
+
+def test_a_discount_leaves_own_rates_stated_costs_and_unknown_models_alone():
+    own = {"*": DISCOUNT, "claude-*": {"input_mtok": 1, "output_mtok": 0, **DISCOUNT}}
+    searched = Usage(10**6, 0, web_searches=100)  # which the list has at $10 for a thousand
+    assert dollars(searched, ANTHROPIC, "claude-sonnet-4-5", own) == Decimal("1.85")
+    assert dollars(Usage(1, 1, stated_cost=PICO), OPENAI, "gpt-4o", own) == 1
+    assert dollars(Usage(1, 1), OPENAI, "brand-new", own) is None
+
+
+@pytest.mark.parametrize(
+    ("model", "rate"),
+    [("gpt-4o-2024-08-06", 4), ("GPT-4o-mini", 3), ("gpt-5", 2), ("o3", 1), ("mine[1m]", 5), ("mine1", 1)],
+)
+def test_the_most_exact_name_wins(model, rate):
+    names = {"gpt-*": 2, "*": 1, "gpt-4o": 4, "gpt-4o*": 3, "mine[1m]*": 5}
+    own = {name: {"input_mtok": input_rate, "output_mtok": 0} for name, input_rate in names.items()}
+    assert dollars(Usage(10**6, 0), OPENAI, model, own) == rate

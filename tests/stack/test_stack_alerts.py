@@ -30,6 +30,12 @@ def test_a_budget_span_is_enough_to_fire_when_the_app_exports_no_metrics(stack):
     assert not stack.query('spanledger_budget_events_total{service_name="no-metrics"}')
 
 
+def test_a_budget_alert_links_to_the_runbook(stack):
+    turns(stack, "on-call", [BREACH])
+    page = fetch(stack.webhook.wait_for(EXHAUSTED, "on-call")["annotations"]["runbook_url"])
+    assert "spanledger budgets reset" in str(page)
+
+
 def test_the_counter_is_enough_to_fire_when_the_app_exports_no_spans(stack):
     turns(stack, "no-spans", [BREACH], OTEL_TRACES_SAMPLER="always_off")
     assert stack.webhook.wait_for(EXHAUSTED, "no-spans")["labels"]["spanledger_budget_name"] == "small"

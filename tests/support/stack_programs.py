@@ -170,6 +170,7 @@ class Stack:
             "collector:8888": self.address(8888),
             "collector:8889": self.address(8889),
             "alertmanager:9093": self.address(9093),
+            "localhost:9090/user": f"{self.address(9090)}/user",
             "localhost:16686": self.address(16686),
             "host.docker.internal:5001": f"127.0.0.1:{self.webhook.server_port}",
         }
@@ -180,6 +181,8 @@ class Stack:
         (self.folder / "config").mkdir()
         for name, text in texts.items():
             (self.folder / "config" / name).write_text(text)
+        (docs,) = [volume["source"] for volume in self.services["prometheus"]["volumes"] if volume["target"] == "/docs"]
+        (self.folder / "docs").symlink_to(docs)
 
 
 @contextmanager

@@ -205,4 +205,6 @@ def _conditions(when: object) -> dict[str, object]:
 
 
 def _subject_like(key: str) -> str | None:
+    if key.lower().startswith(("gen_ai.request.", "gen_ai.response.", "gen_ai.provider.")):
+        return MODEL
     return {"model": MODEL, "tool": TOOL}.get(key.lower()) or parsing.nearest(key.lower(), (MODEL, TOOL), 0.87)

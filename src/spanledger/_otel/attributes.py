@@ -14,6 +14,7 @@ from . import names
 Attributes = dict[str, Any]
 
 _EXPORTABLE = (str, bool, int, float, list, tuple)
+_NOT_FOR_CALLS = ("gen_ai.", "spanledger.", "error.")  # On a model call, these would pass for facts about it.
 
 
 def present(attributes: Attributes) -> Attributes:
@@ -151,6 +152,11 @@ def of_keys(keys: Iterable[tuple[str, str | None]]) -> Attributes:
 
 def exportable(given: Mapping[str, object]) -> Attributes:
     return {name: value if isinstance(value, _EXPORTABLE) else str(value) for name, value in given.items()}
+
+
+def as_labels(given: Mapping[str, object]) -> Attributes:
+    """Those of the app's attributes that also go on the spans below."""
+    return {name: value for name, value in exportable(given).items() if not str(name).startswith(_NOT_FOR_CALLS)}
 
 
 def description(ending: Ending, totals: Totals | None) -> str:

@@ -18,6 +18,7 @@ from .position import current_position
 from .web_request import WebRequest
 
 _SMALLEST_CALL = Amounts(cost_usd=1, tokens=1, input_tokens=1, output_tokens=1, model_calls=1)
+_CALLS_TO_SPARE = 3
 
 
 class Room:
@@ -37,6 +38,7 @@ class Room:
         resolve.add(applied, self._runtime.budgets, keys, resolve.Owner(0, inferred=False))
         store, general = self._runtime.store, resolve.select(applied, None, None)
         # A turn may yet give the key that is missing here.
+        self.is_tight = any(each.lacks_key and each.budget.on_missing_key == "refuse" for each in applied)
         shared = [each for each in applied if each.budget.per not in ("turn", "trace") and not each.lacks_key]
         stops = [each for found in shared for each in found.each_candidate() if each.budget.action == "stop"]
         answers = [store.read(CounterId.at(each.budget, each.key, store.clock())) for each in stops]
@@ -64,7 +66,8 @@ class Room:
         for limit in limits:
             used, has_refused = record.used.of(limit.dimension), accounts.is_exhausted(record, limit, limits)
             near = used >= min(limit.warn, limit.soft_max)
-            self.is_tight |= near or has_refused
+            usual_call = used / max(1, record.used.model_calls)
+            self.is_tight |= near or has_refused or used + _CALLS_TO_SPARE * usual_call > limit.soft_max
             # A limit on cost is seldom reached exactly. What is left is no room if it has been too little for a call.
             full = used >= limit.soft_max or (near and has_refused)
             if full and for_any_model and (limit.dimension not in TOOLS or used > limit.max):

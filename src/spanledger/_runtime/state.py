@@ -86,6 +86,7 @@ class Runtime:
         self.metrics = Metrics(meters)
         self.reply_lengths, self.price_trials = ReplyLengths(), PriceTrials()
         self.budgets = variants.grouped(settings.budgets)
+        self.found_budgets: dict[str, variants.Variants] = {}  # by `account()`, which may have searched the store
         self.store = self.own_store = store or open_store(settings.store_url, settings.on_outage)
         self.refusal_hooks: dict[str, Callable[[], None]] = {}  # by the budget's name
         for total in totals:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from opentelemetry.context import create_key
 
 from .._core.errors import BudgetExhausted
-from .._otel.attributes import exportable
+from .._otel.attributes import as_labels
 
 REQUEST_KEY = create_key("spanledger.web_request")
 
@@ -18,7 +18,7 @@ class WebRequest:
 
     def __init__(self, keys: Mapping[str, object]) -> None:
         self.keys = {name: value for name, value in keys.items() if value is not None}
-        self.labels = exportable(self.keys)
+        self.labels = as_labels(self.keys)
 
     def call_admitted(self) -> None:
         self.admitted, self.refusal = True, None

@@ -25,7 +25,7 @@ def start_daemon(target: Callable[[], None], name: str) -> None:
 class Completion(Generic[T]):
     """A job's future result. A `Future` would not do: an interrupt can leave its lock held, and stop the thread."""
 
-    done = False
+    begun = done = False
     result: T | None = None  # also after a fault
 
     def __init__(self) -> None:
@@ -38,6 +38,7 @@ class Completion(Generic[T]):
 
     def run(self, step: str, job: Callable[[], T]) -> None:
         try:
+            self.begun = True
             self.result = run_contained(step, job)
         finally:
             self._finish()

@@ -44,7 +44,6 @@ class Figures(NamedTuple):
 
     spent_elsewhere: Amounts
     reserved_elsewhere: Amounts
-    acknowledged: Amounts
     changes: int
     overrides: tuple[Override, ...]
 

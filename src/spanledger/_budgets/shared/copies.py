@@ -1,6 +1,7 @@
 """This process's copies of shared counters: what it states of them, and how it takes in the store's answers."""
 
 import uuid
+from collections.abc import Mapping
 from typing import cast
 
 from ..._core.budget import NOTHING, Amounts
@@ -24,7 +25,7 @@ class SharedCounter(BudgetCounter):
     @property
     def spent(self) -> Amounts:
         """By this writer alone."""
-        return self.used.minus(self.spent_elsewhere)
+        return self.used.minus(self.spent_elsewhere) if any(self.spent_elsewhere) else self.used
 
     def statement(self, now: float) -> Statement:
         ttl_s = max(1, round(self.expires - now) + GRACE_S)
@@ -38,23 +39,25 @@ def copy_of(line: ReservationLine) -> SharedCounter:
 
 def absorb(exchange: Exchange, answer: Answer) -> None:
     """Under the lock. What was settled while the answer was on its way is kept."""
-    for counter, figures in zip(cast(list[SharedCounter], exchange.statements), answer.figures, strict=True):
+    statements = cast(Mapping[SharedCounter, Statement], exchange.statements)
+    for (counter, statement), figures in zip(statements.items(), answer.figures, strict=True):
         if figures.spent_elsewhere != counter.spent_elsewhere:
             counter.used = counter.spent.plus(figures.spent_elsewhere)
         if figures.changes != counter.changes:
             counter.alerted.clear()
-        counter.spent_elsewhere, counter.reserved_elsewhere, counter.acknowledged = figures[:3]
-        counter.changes, counter.overrides = figures.changes, figures.overrides
-        counter.acknowledged_at, counter.known = answer.at_ms, True
+        counter.spent_elsewhere, counter.reserved_elsewhere, counter.changes, counter.overrides = figures
+        counter.acknowledged, counter.acknowledged_at, counter.known = statement.spent, answer.at_ms, True
     for finding in answer.findings:
         _note(exchange.asks[finding.ask].lines[finding.line], finding)
     for lines, need, tentative in exchange.asks:
         if need and not (answer.findings and any(line.denial for line in lines)):
             for line in lines:
+                counter = copy_of(line)
                 if tentative:
-                    line.counter.reserved = line.counter.reserved.plus(need.expected)
+                    counter.reserved = counter.reserved.plus(need.expected)
                 else:
                     rules.take(line, need.expected)
+                    counter.acknowledged = counter.acknowledged.plus(need.expected.counts())
 
 
 def _note(line: ReservationLine, finding: Finding) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
-from ..._core.budget import DIMENSIONS, POSITIONS, Amounts, Budget
+from ..._core.budget import DIMENSIONS, NOTHING, POSITIONS, Amounts, Budget
 from ..records import Change, CounterId, Record, budget_from, span_of, terms_of
 from ..rules import Override, in_force, limits_for
 from . import redis_keys
@@ -13,7 +13,7 @@ from .connection import Driver
 from .redis_servers import RECORDS, RULES, Call, RedisServers
 
 FORGET_S = 86400.0  # how long Redis keeps the line of a writer that has gone quiet; its spend stays in the total
-SCAN_PAGE = 500
+SCAN_PAGE = 200
 
 _FIELDS = (*DIMENSIONS, "changes", "refused", "terms")
 _amounts = Amounts._make
@@ -140,9 +140,12 @@ def _answer(reply: list[Any]) -> Answer:
     at_ms, counters, findings = reply
     figures = [
         Figures(
-            _amounts(spent), _amounts(reserved), _amounts(acknowledged), changes, (*map(Override._make, overrides),)
+            _amounts(spent) if spent else NOTHING,
+            _amounts(reserved) if reserved else NOTHING,
+            changes,
+            tuple(map(Override._make, overrides)) if overrides else (),
         )
-        for spent, reserved, acknowledged, changes, overrides in counters
+        for spent, reserved, changes, overrides in counters
     ]
     return Answer(at_ms, figures, [*map(Finding._make, findings)])
 

@@ -58,22 +58,25 @@ local totals = {} -- by key, because two writers of one process can name the sam
 local function load(number, statement)
   local writer, spent, reserved, acknowledged, acknowledged_at, ttl_s, alerted = unpack(statement)
   local key = KEYS[3 * number - 2]
-  local stored = redis.call('HMGET', key, 'writer:' .. writer, 'forgotten', 'changes', unpack(NAMES))
+  local stored = redis.call('HMGET', key, 'writer:' .. writer, 'forgotten', 'changes', 'terms', unpack(NAMES))
   local forgotten = tonumber(stored[2]) or 0
   local counted, skip = acknowledged_at < forgotten and acknowledged or zeros(), 0 -- what the totals hold of `spent`
   if stored[1] then
     counted, skip = numbers_in(stored[1]), 2
     if counted[2] > sequence then return nil end
   end
-  local used = totals[key] or {}
+  local before = zeros()
+  for d = 1, DIMENSIONS do before[d] = tonumber(stored[d + 4]) or 0 end
+  local used = totals[key] or { unpack(before) }
   for d = 1, DIMENSIONS do
-    used[d] = math.max(0, (used[d] or tonumber(stored[d + 3]) or 0) + spent[d] - counted[d + skip])
+    local amount = used[d] + (spent[d] - counted[d + skip]) -- in this order, it stays below 2^53
+    used[d] = amount > 0 and amount or 0
   end
   totals[key] = used
   local counter = {
     key = key, reservations = KEYS[3 * number - 1], overrides = overrides_in(KEYS[3 * number]), writer = writer,
     spent = spent, reserved = reserved, used = used, ttl_s = ttl_s, forgotten = forgotten,
-    changes = tonumber(stored[3]) or 0, alerted = {},
+    changes = tonumber(stored[3]) or 0, alerted = {}, stored = before, stored_terms = stored[4],
   }
   counter.elsewhere = reserved_elsewhere(counter)
   for _, mark in ipairs(alerted) do counter.alerted[mark] = 'sent' end
@@ -184,8 +187,10 @@ end
 local function save(counter)
   local fields = { 'writer:' .. counter.writer, format('%d %d %s', now, sequence, words(counter.spent)) }
   local function put(name, value) fields[#fields + 1] = name; fields[#fields + 1] = value end
-  for d = 1, DIMENSIONS do put(NAMES[d], format('%d', counter.used[d])) end
-  if counter.terms then put('terms', counter.terms) end
+  for d = 1, DIMENSIONS do
+    if counter.used[d] ~= counter.stored[d] then put(NAMES[d], format('%d', counter.used[d])) end
+  end
+  if counter.terms and counter.terms ~= counter.stored_terms then put('terms', counter.terms) end
   if counter.refused then put('refused', counter.refused) end
   for mark, by in pairs(counter.alerted) do put(field_of(counter, mark), by) end
   redis.call('HSET', counter.key, unpack(fields))
@@ -199,16 +204,21 @@ local function save(counter)
   forget_quiet_writers(counter)
 end
 
--- Written by hand, as cjson rounds numbers to 14 digits.
+-- Written by hand, as cjson rounds numbers to 14 digits. Most are all zeros, for which 0 stands.
+local function json_of(amounts)
+  local lowest, highest = math.min(unpack(amounts)), math.max(unpack(amounts))
+  return lowest == 0 and highest == 0 and '0' or format('[%d,%d,%d,%d,%d,%d,%d]', unpack(amounts))
+end
+
 local function figures_of(counter)
-  local others, overrides, list = {}, {}, '[%d,%d,%d,%d,%d,%d,%d],'
+  local others, overrides = zeros(), {}
   for d = 1, DIMENSIONS do others[d] = counter.used[d] - counter.spent[d] end
   for name, override in pairs(counter.overrides or {}) do
     local ends = override[2] and format('%.3f', override[2]) or 'null'
     overrides[#overrides + 1] = format('["%s",%d,%s]', name, override[1], ends)
   end
-  return '[' .. format(list, unpack(others)) .. format(list, unpack(counter.elsewhere))
-    .. format(list, unpack(counter.spent)) .. format('%d,[%s]]', counter.changes, table.concat(overrides, ','))
+  return '[' .. json_of(others) .. ',' .. json_of(counter.elsewhere)
+    .. format(',%d,[', counter.changes) .. table.concat(overrides, ',') .. ']]'
 end
 
 local counters, figures = {}, {}

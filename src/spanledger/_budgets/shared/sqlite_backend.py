@@ -127,7 +127,9 @@ class SqliteBackend:
                 self._db.close()
             self._db = None
 
-    __del__ = close
+    def __del__(self) -> None:
+        if self._db:  # Not under the gate, as the collector can strike while the process lock is held.
+            self._db.close()
 
     @contextmanager
     def _transaction(self, mode: str = "DEFERRED") -> Iterator[sqlite3.Connection]:
@@ -177,7 +179,7 @@ def _exchange(db: sqlite3.Connection, exchange: Exchange, now: float, lease_s: f
     for counter, statement in exchange.statements.items():
         row, spent = rows[counter], statement.spent.plus(taken[counter].counts())
         reserved = statement.reserved.plus(taken[counter].metered())
-        figures.append(Figures(row.used.minus(spent), row.reserved_elsewhere, spent, row.changes, row.overrides))
+        figures.append(Figures(row.used.minus(spent), row.reserved_elsewhere, row.changes, row.overrides))
         if any(reserved):
             row.reservations[statement.writer] = [time.time() + lease_s, *reserved]
         _save(db, statement.id, row, now + statement.ttl_s)

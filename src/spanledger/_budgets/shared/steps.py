@@ -36,7 +36,7 @@ def publishing(shards: Sequence[Lines]) -> Steps:
 
 def reserving(shards: Sequence[Lines], need: Need, restate: Callable[[Lines], None]) -> Steps:
     """`restate` has lines sent to the store soon, with nobody waiting."""
-    stops = [lines for lines in shards if any(line.enforced for line in lines)]
+    stops = [*shards] if len(shards) == 1 else [lines for lines in shards if any(line.enforced for line in lines)]
     if tentative := len(stops) > 1:
         stops.sort(key=lambda lines: _order(lines, need))
     for tries_left in reversed(range(MAX_TRIES)):

@@ -25,7 +25,7 @@ from .copies import SharedCounter, absorb, copy_of
 LEASE_S = 30.0
 MAX_UNSYNCED = 200_000
 MAX_QUEUE_S = 60.0
-MAX_BATCH = 256  # Redis serves nobody else while it runs a batch, which takes a few milliseconds at this size.
+MAX_BATCH = 256  # Redis serves nobody else while it runs a batch, which takes up to 10 ms at this size.
 
 T = TypeVar("T")
 
@@ -64,6 +64,7 @@ class SharedStore:
         self._unsynced: dict[SharedCounter, None] = {}  # what the store has not heard of, or holds on a lease
         self._to_restate: list[SharedCounter] = []
         self._sequence = 0
+        self._next_serve: Completion[None] | None = None
 
     def counter(self, budget: Budget, key: str | None) -> BudgetCounter:
         return self._counters.get(budget, key, self.clock())
@@ -127,7 +128,12 @@ class SharedStore:
     def _enqueue(self, queue: deque[T], item: T) -> None:
         self._worker.start()  # First, so that work whose thread cannot be started is not left to run some other day.
         queue.append(item)
-        self._worker.submit(self._serve)
+        self._wake()
+
+    def _wake(self) -> None:
+        """Unless a `_serve` is queued that has not begun. In this order, an interrupt can only cause one too many."""
+        if self._next_serve is None or self._next_serve.begun:
+            self._next_serve = self._worker.submit(self._serve)
 
     def _ask(self, work: Callable[[Backend], T], timeout_s: float) -> T | None:
         answer = self._worker.submit(lambda: self._use(work))
@@ -147,6 +153,8 @@ class SharedStore:
             records = self._use(lambda backend: backend.read([counter for counter, _ in reads], self.clock()))
             for number, (_, answer) in enumerate(reads):
                 answer.set(records[number] if records else self._connection.error())
+        if self._jobs or self._reads or self._to_restate:
+            self._wake()
 
     def _serve_jobs(self, jobs: Sequence[_Job]) -> None:
         restated, self._to_restate = self._to_restate, []
@@ -169,9 +177,7 @@ class SharedStore:
             else:
                 with USING_STORE:
                     job.done()
-        if unfinished:
-            self._jobs.extendleft(reversed(unfinished))
-            self._worker.submit(self._serve)
+        self._jobs.extendleft(reversed(unfinished))
 
     def _asks_of(self, jobs: Sequence[_Job], backend: Backend) -> list[Ask]:
         for job in jobs:
@@ -185,7 +191,8 @@ class SharedStore:
         now, shards = self.clock(), dict[Hashable, tuple[dict[object, Statement], list[Ask]]]()
 
         def state(counter: SharedCounter) -> list[Ask]:
-            statements, its_asks = shards.setdefault(backend.shard_of(counter.id), ({}, []))
+            shard = backend.shard_of(counter.id)
+            statements, its_asks = shards.get(shard) or shards.setdefault(shard, ({}, []))
             if counter not in statements:
                 statements[counter] = counter.statement(now)
             return its_asks
@@ -227,7 +234,6 @@ class SharedStore:
 
     def _restate(self, lines: Sequence[ReservationLine]) -> None:
         self._to_restate += map(copy_of, lines)
-        self._worker.submit(self._serve)
 
     def _note_unsynced(self, counters: Iterable[SharedCounter]) -> None:
         for counter in counters:
