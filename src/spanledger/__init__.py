@@ -1,9 +1,10 @@
 """OpenTelemetry traces of model calls that equal the bill, with budgets.
 
-These are the only public names. Importing them patches nothing and loads no client library.
+These and `asgi.BudgetMiddleware` are the only public names.
+Importing them patches nothing and loads no client library.
 """
 
-from . import asgi
+from . import asgi as asgi
 from ._account import Account, account
 from ._api import Turn, add_receipt, charge, current_turn, flush, report_of, set_effects, tool, turn
 from ._core.budget import Budget
@@ -24,7 +25,6 @@ __all__ = [
     "UsageMissing",
     "account",
     "add_receipt",
-    "asgi",
     "charge",
     "current_turn",
     "flush",
