@@ -145,7 +145,7 @@ def test_a_mistake_changes_nothing_and_says_why(spent, budgets, words, message):
 
 
 def test_counters_that_hold_no_limits_need_the_settings(redis_server, budgets, tmp_path):
-    redis_server.client.hset("spanledger:v1:daily:tenant.id:::acme", "model_calls", 4)  # as version 0.1 leaves one
+    redis_server.client.hset("spanledger:v1:daily:tenant.id:::acme", "model_calls", 4)  # as the first release does
     redis_server.client.hset("spanledger:v1:daily:tenant.id:day:86400:past", "model_calls", 4)
     assert "1 keys are left out" in budgets(f"list --store {redis_server.url}")[2]
     (tmp_path / "own.toml").write_text('[[budget]]\nname = "daily"\nper = "tenant.id"\nmodel_calls = 8')

@@ -4,7 +4,7 @@ import enum
 from contextlib import suppress
 
 import pytest
-from budget_apps import QUESTION, agent, alerts, ask, goes_through, in_flight, in_threads, model, warnings
+from budget_apps import QUESTION, TOOLS, agent, alerts, ask, goes_through, in_flight, in_threads, model, warnings
 from budget_redis import until
 from opentelemetry.sdk.trace.sampling import ALWAYS_OFF, ALWAYS_ON
 from scripted_provider import Reply, agent_script
@@ -249,3 +249,12 @@ def test_a_budget_that_gets_a_number_after_its_name_warns(client, traces, caplog
     assert goes_through(client, budget=Budget(per="all", model_calls=5))
     (warning,) = warnings(caplog)
     assert "one becomes 'all-2'" in warning
+
+
+def test_a_call_whose_turn_is_only_guessed_does_not_take_its_tenant(provider, client, traces):
+    traces.instrument(budgets=[daily(model_calls=9)])
+    provider.play(Reply(tools=["search"]))
+    model().bind_tools(TOOLS).invoke("Hello", {"metadata": ACME})
+    ask(client)  # on the same thread, while that loop waits for its tool
+    assert [call.get("tenant.id") for call in traces.of("model_call")] == ["acme", None]
+    assert traces.of("model_call")[1]["depth"] == 2

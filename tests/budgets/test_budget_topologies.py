@@ -156,3 +156,6 @@ def test_the_acl_in_the_manual_is_enough(fragile_redis, client, traces, swallowe
     commands = re.findall(r"redis.p?call\('(\w+)'", redis_servers.RULES + redis_servers.RECORDS)
     assert {f"+{name.lower()}" for name in commands} <= set(rule)
     assert not swallowed_faults
+    fragile_redis.client.execute_command("ACL", "SETUSER", "spanledger", "-scan", "-cluster|slots")
+    with pytest.raises(ConnectionError, match="its user lacks a permission"):
+        list(state.current().store.scan(None))

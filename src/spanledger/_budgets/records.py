@@ -65,7 +65,7 @@ def terms_of(budget: Budget) -> str:
 
 @lru_cache(maxsize=1024)
 def budget_from(name: str, per: str, window: str | None, terms: str | None) -> Budget | None:
-    """`None` for a counter that only version 0.1 has written, or whose terms this release cannot read."""
+    """`None` for a counter that only the first release has written, or whose terms this release cannot read."""
     try:
         return Budget(**json.loads(terms or "{}") | {"name": name, "per": per, "window": window})
     except (TypeError, ValueError):

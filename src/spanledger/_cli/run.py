@@ -78,7 +78,8 @@ def main(args: argparse.Namespace) -> int:
         capped = total is not None and total.has_refused
         with suppress(OSError):  # With the terminal gone, the exit code is still the app's.
             if channel.receipt:
-                _print_receipt(channel, None if total else args.budget)
+                per_turn = load(environ)[0].budgets if args.budget and not total else ()
+                _print_receipt(channel, next((budget for budget in per_turn if budget.name == "default"), None))
             elif total and not channel.has(Marker.STARTED):
                 _say(_UNTRACED)
             if capped:
@@ -107,7 +108,7 @@ def _environment(args: argparse.Namespace) -> tuple[dict[str, str], list[str]]:
     return environ, problems
 
 
-def _print_receipt(channel: Channel, per_turn: str | None) -> None:
+def _print_receipt(channel: Channel, per_turn: Budget | None) -> None:
     """`per_turn` is a `--budget` that may have been meant as a `--total`."""
     # Imported here, so that the app does not wait for rich to load.
     from .._report.layout import Terminal
@@ -120,7 +121,7 @@ def _print_receipt(channel: Channel, per_turn: str | None) -> None:
     if terminal.is_terminal:
         terminal.line()  # to set it apart from the app's output
     summary = print_receipt(channel.spool, terminal)
-    if summary and per_turn and _only_together_over(summary, totals.budget_of(per_turn)):
+    if summary and per_turn and _only_together_over(summary, per_turn):
         _say("--budget limits each turn, and together they spent more. To cap the whole command, use --total.")
     if channel.has(Marker.SAMPLED):
         _say("a sampler dropped spans, so this receipt may be too low. Budgets counted every call.")

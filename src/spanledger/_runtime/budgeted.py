@@ -17,8 +17,9 @@ from .._core.outcome import Ending
 from .._core.report import Report, report
 from .._support import LOCK, Completion, contained, run_contained, warn_once
 from .._support.event_loops import current_task
+from .budget_uses import alert, budget_uses
 from .operation import Operation
-from .turn import Turn, alert, budget_uses, turns_around
+from .turn import Turn, turns_around
 
 WRAPPING_UP = create_key("spanledger.wrapping_up")
 
@@ -32,6 +33,14 @@ class BudgetedOperation(Operation):
     counts_as: Amounts
     reservation: Reservation | None = None
     _pending: Completion[Verdict] | None = None  # the store's answer to `reserve`, until it is applied
+
+    @property
+    def in_tool(self) -> str | None:
+        """The name of the nearest tool call, itself included."""
+        operation: Operation | None = self
+        while operation and operation.tool_name is None:
+            operation = operation.parent
+        return operation.tool_name if operation else None
 
     def reserve(self, *, enforce: bool = True) -> Sequence[Completion[Verdict]]:
         """Without `enforce` it is counted, and nobody has to wait."""

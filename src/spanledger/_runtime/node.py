@@ -23,6 +23,10 @@ class Node:
     def key(self, name: str) -> object:
         """Its own value for a budget's key, or `None`."""
 
+    @property
+    def inherits_keys(self) -> bool:
+        return True
+
     def changed(self) -> None:
         """Called under the lock, after `totals` or `exhausted` changed."""
 

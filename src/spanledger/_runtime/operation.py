@@ -9,7 +9,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
-from opentelemetry import baggage, trace
 from opentelemetry.context import Context, create_key
 from opentelemetry.trace import Span, SpanKind
 
@@ -21,10 +20,10 @@ from .._core.outcome import COMPLETED, UNVERIFIED, Ending
 from .._core.variants import Variants
 from .._otel import attributes, names, spans
 from .._otel.attributes import Attributes
-from .._otel.dropped_spans import DroppedSpan
 from .._otel.internals import with_span
 from .._support import LOCK, contained, deferred, swallow
 from . import exception_info, state
+from .keys import keys_at, own_key
 from .node import Node, note_fault
 from .state import open_operations
 from .web_request import REQUEST_KEY, WebRequest
@@ -184,22 +183,14 @@ class Operation(Node):
         return self.budgets
 
     def _budget_keys(self) -> resolve.Keys:
-        trace_id = self.span.get_span_context().trace_id
-        return resolve.Keys(self._nearest_key, baggage.get_all(self.position.context), trace_id)
-
-    def _nearest_key(self, name: str) -> object:
-        for node in (self, *self.ancestors):
-            if (value := node.key(name)) is not None:
-                return value
-            if isinstance(node, Operation) and node.position.guessed:  # Those above it may be another tenant's.
-                return (getattr(trace.get_current_span(node.position.context), "attributes", None) or {}).get(name)
-        return None
+        return keys_at((self, *self.ancestors), self.position.context, self.span)
 
     def key(self, name: str) -> object:
-        if self.own_keys and (value := self.own_keys.get(name)) is not None:
-            return value
-        around = trace.get_current_span(self.position.context)
-        return around.keys.get(name) if isinstance(around, DroppedSpan) else None
+        return own_key(self.own_keys, self.position.context, name)
+
+    @property
+    def inherits_keys(self) -> bool:
+        return not self.position.guessed  # The turn above may be another tenant's.
 
     @property
     def root(self) -> Operation:
@@ -208,14 +199,6 @@ class Operation(Node):
         while operation.parent:
             operation = operation.parent
         return operation
-
-    @property
-    def in_tool(self) -> str | None:
-        """The name of the nearest tool call, itself included."""
-        operation: Operation | None = self
-        while operation and operation.tool_name is None:
-            operation = operation.parent
-        return operation.tool_name if operation else None
 
     @property
     def turn_or_root(self) -> Operation:

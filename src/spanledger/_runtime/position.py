@@ -11,6 +11,7 @@ from .._otel.internals import SPAN_KEY
 from .._otel.third_party_spans import CALLS
 from .._support import contained
 from . import state
+from .keys import key_on
 from .node import Node
 from .operation import OPERATION_KEY, Operation, Position
 
@@ -37,7 +38,7 @@ class AppSpan(Node):
                 self.span.set_attributes({**attributes.of_totals(self.totals), names.BUDGET_EXHAUSTED: self.exhausted})
 
     def key(self, name: str) -> object:
-        return (getattr(self.span, "attributes", None) or {}).get(name)
+        return key_on(self.span, name)
 
     @property
     def is_model_call(self) -> bool:

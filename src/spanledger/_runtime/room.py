@@ -1,6 +1,6 @@
 """Looks at a web request's stop budgets before it has made a model call."""
 
-from opentelemetry import baggage, trace
+from opentelemetry import trace
 from opentelemetry.context import Context
 
 from .._budgets import accounts, resolve
@@ -11,9 +11,9 @@ from .._budgets.rules import limits_for
 from .._budgets.verdict import Verdict
 from .._core.budget import NOTHING, TOOLS, Amounts, Need
 from .._core.errors import BudgetExhausted
-from .._otel.dropped_spans import DroppedSpan
 from .._support import event_loops
 from . import state
+from .keys import keys_at, own_key
 from .position import current_position
 from .web_request import WebRequest
 
@@ -34,8 +34,7 @@ class Room:
 
     async def read(self) -> None:
         applied: list[AppliedBudget] = []
-        keys = resolve.Keys(self._key, baggage.get_all(self._context), self._span.get_span_context().trace_id)
-        resolve.add(applied, self._runtime.budgets, keys, resolve.Owner(0, inferred=False))
+        resolve.add(applied, self._runtime.budgets, self._keys(), resolve.Owner(0, inferred=False))
         store, general = self._runtime.store, resolve.select(applied, None, None)
         # A turn may yet give the key that is missing here.
         self.is_tight = any(each.lacks_key and each.budget.on_missing_key == "refuse" for each in applied)
@@ -84,9 +83,11 @@ class Room:
                 await event_loops.wait(pending)
             verdict = pending.result if pending else None
 
-    def _key(self, name: str) -> object:
-        dropped = self._span.keys if isinstance(self._span, DroppedSpan) else {}
-        above = (node.key(name) for node in current_position(self._context).ancestors)
-        return next(
-            (found for found in (self._request.keys.get(name), dropped.get(name), *above) if found is not None), None
-        )
+    def _keys(self) -> resolve.Keys:
+        above = keys_at(current_position(self._context).ancestors, self._context, self._span)
+
+        def nearest(name: str) -> object:
+            own = own_key(self._request.keys, self._context, name)
+            return above.attribute(name) if own is None else own
+
+        return above._replace(attribute=nearest)

@@ -5,9 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from .._budgets import resolve
-from .._budgets.rules import State
-from .._budgets.store import ON_A_LOOP_S, STORE_TIMEOUT_S, USING_STORE
 from .._core import classify, outcome
 from .._core.errors import SpanledgerError
 from .._core.estimate import Estimator
@@ -18,9 +15,9 @@ from .._core.report import BudgetUse, Report, report
 from .._core.variants import Variants
 from .._otel import attributes, names
 from .._otel.attributes import Attributes
-from .._support import LOCK, Completion, deferred, drop
-from .._support.event_loops import current_task
+from .._support import LOCK, deferred, drop
 from . import exception_info, state
+from .budget_uses import alert, budget_uses, read_unknown
 from .operation import Operation, Position
 
 
@@ -177,16 +174,12 @@ class Turn(Operation):
             return report(self.title, self.ending or self.stop or ending, self.totals, self._budget_uses())
 
     def read_budgets(self) -> None:
-        """Wait for the figures of shared budgets that this process has not read yet."""
-        if self._final_uses is not None and all(use.used is not None for use in self._final_uses):
-            return
-        with USING_STORE:
-            store, read = self.runtime.store, Completion[None]()
-            if lines := resolve.unread(self.budgets_now(), store):
-                store.refresh(lines, lambda: read.run("read budgets", lambda: None))
-                read.wait(ON_A_LOOP_S if current_task() else STORE_TIMEOUT_S)
-            if self._final_uses is not None:
-                self._final_uses = [*filter(None, [self._limit]), *budget_uses(self)]
+        """So that the report has figures also for a shared budget on which the turn has made no call."""
+        if self._final_uses is None:
+            read_unknown(self)
+        elif any(use.used is None for use in self._final_uses):
+            read_unknown(self)
+            self._final_uses = [*filter(None, [self._limit]), *budget_uses(self)]
 
     def _budget_uses(self) -> list[BudgetUse]:
         return [*filter(None, [self._limit]), *budget_uses(self)] if self._final_uses is None else self._final_uses
@@ -291,15 +284,3 @@ def turns_around(operation: Operation | None) -> Iterator[Turn]:
     while turn := turn_of(operation):
         yield turn
         operation = turn.parent
-
-
-def budget_uses(operation: Operation) -> list[BudgetUse]:
-    return [use for applied in operation.budgets_now() for use in applied.uses(operation.runtime.store)]
-
-
-def alert(operation: Operation, budget_state: State, use: BudgetUse) -> None:
-    """A budget span under the operation's turn, and a count in the metrics."""
-    conversation = operation.keys.get(names.CONVERSATION)
-    extra = {} if conversation is None else {names.CONVERSATION: str(conversation)}
-    operation.runtime.spans.alert(operation.turn_or_root.span, budget_state, use, extra)
-    operation.runtime.metrics.alert(budget_state, use)

@@ -1,5 +1,6 @@
 """Budget counters in Redis."""
 
+import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
@@ -20,7 +21,13 @@ _amounts = Amounts._make
 
 
 def driver(url: str) -> Driver:
-    return Driver("Redis", partial(RedisBackend, url), lambda error: type(error).__name__)
+    return Driver("Redis", partial(RedisBackend, url), _explain)
+
+
+def _explain(error: Exception) -> str:
+    """Not in the server's words, which can quote a password."""
+    denied = re.search(r"NOPERM|no permissions|ACL failure|can't run this command", str(error))
+    return "its user lacks a permission" if denied else type(error).__name__
 
 
 class RedisBackend:

@@ -3,7 +3,7 @@
 --
 -- KEYS: for each statement, the counter, its reservations and its overrides. ARGV[1]: the request.
 -- A writer always states all that it has spent and holds, never a change. So a request that is repeated counts once,
--- and a Redis that lost its data is given it again. Workers of version 0.1 use the same totals and lines.
+-- and a Redis that lost its data is given it again. Workers of the first release use the same totals and lines.
 
 local sequence, worker_now, lease_ms, forget_ms, budgets, statements, asks = unpack(cjson.decode(ARGV[1]))
 local NAMES = { 'cost_usd', 'tokens', 'input_tokens', 'output_tokens', 'model_calls', 'tool_calls', 'tool_rounds' }
@@ -134,7 +134,7 @@ local function take(counter, amounts, tentative)
   end
 end
 
--- Version 0.1 knows no revision, and keeps an alert under its bare state. That field serves the first limits to alert.
+-- The first release keeps an alert under its bare state, with no revision. That field serves the first limits to alert.
 local function field_of(counter, mark)
   local state, revision = string.match(mark, '^(%a+):(0:.*)')
   if not state or counter.overrides then return mark end

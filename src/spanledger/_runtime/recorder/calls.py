@@ -13,13 +13,13 @@ from ..._core.facts import BATCH, TEXT_OPERATIONS, Prompt, Reply, ReplySource, R
 from ..._core.outcome import COMPLETED, Ending
 from ..._support import LOCK, deferred, run_contained
 from .. import background_calls, state
+from ..budget_uses import budget_uses
 from ..loops import inference
 from ..loops.agent import Agent
 from ..model_call import ModelCall
 from ..operation import Position
 from ..position import AppSpan, current_position, mark_counted
 from ..progress import CACHED, WAITING
-from ..turn import budget_uses
 from .handle import BudgetedHandle
 
 _ENCLOSING_CALL = create_key("spanledger.enclosing_call")

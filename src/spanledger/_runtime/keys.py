@@ -1,0 +1,39 @@
+"""Finds a budget's key, such as the tenant, on the nearest turn or span that has it."""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+
+from opentelemetry import baggage, trace
+from opentelemetry.context import Context
+from opentelemetry.trace import Span
+
+from .._budgets.resolve import Keys
+from .._otel import names
+from .._otel.dropped_spans import DroppedSpan
+from .node import Node
+
+
+def keys_at(nodes: Iterable[Node], context: Context, span: Span) -> Keys:
+    """`nodes` are nearest first, and `span` is in the work's trace."""
+    return Keys(partial(_nearest, nodes), baggage.get_all(context), span.get_span_context().trace_id)
+
+
+def own_key(given: Mapping[str, object] | None, context: Context, name: str) -> object:
+    """From what some work was given, or else from the app's span in which it began."""
+    if given and (value := given.get(name)) is not None:
+        return value
+    around = trace.get_current_span(context)
+    # Our own spans' attributes are facts, or copies of keys that a nearer node may have replaced.
+    return None if key_on(around, names.KIND) else key_on(around, name)
+
+
+def key_on(span: Span, name: str) -> object:
+    attributes = span.keys if isinstance(span, DroppedSpan) else getattr(span, "attributes", None)
+    return attributes.get(name) if attributes else None
+
+
+def _nearest(nodes: Iterable[Node], name: str) -> object:
+    for node in nodes:
+        if (value := node.key(name)) is not None or not node.inherits_keys:
+            return value
+    return None
