@@ -67,6 +67,31 @@ def test_what_is_asked_during_a_round_trip_goes_into_the_next_together(fragile_r
     assert [each.denial is None for each in lines] == [True] * 30 + [False] * 30
 
 
+@pytest.mark.parametrize("place", ["round trip", "answer"])
+def test_an_interrupt_on_the_stores_thread_leaves_no_caller_waiting(fragile_redis, monkeypatch, place):
+    """As under gevent, where a signal's exception lands in whichever greenlet is running."""
+    store, finished, ask_redis = worker(fragile_redis.url), [], RedisServers.run
+
+    def interrupt(*request):
+        if place == "round trip":
+            monkeypatch.setattr(RedisServers, "run", ask_redis)
+        else:
+            finished.append(1)
+        raise KeyboardInterrupt
+
+    if place == "round trip":
+        monkeypatch.setattr(RedisServers, "run", interrupt)
+    gate = threading.Event()
+    store._worker.submit(gate.wait)  # so that all three go together
+    for _ in range(3):
+        done = interrupt if place == "answer" else lambda: finished.append(1)
+        store.reserve([line(store, ROOMY)], Need(ONE_CALL, ONE_CALL), done)
+    gate.set()
+    until(lambda: len(finished) == 3)
+    spend_a_call(store, ROOMY)
+    assert fragile_redis.used("model_calls") == 4
+
+
 def test_a_budget_that_only_alerts_makes_no_call_wait(client, traces, fragile_redis, monkeypatch, caplog):
     monkeypatch.setattr("spanledger._budgets.shared.redis_servers.TIMEOUT_S", 30)
     monkeypatch.setattr("spanledger._runtime.budgeted.STORE_TIMEOUT_S", 60)

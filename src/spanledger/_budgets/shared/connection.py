@@ -50,9 +50,10 @@ class Connection:
         """`None` if the store gives no answer."""
         try:
             last, self._asked_at = self._asked_at, time.monotonic()
-            if self._backend is None or self._asked_at - last > _STALE_S:
-                self._backend = self._connect_aside().result(STORE_TIMEOUT_S)
-            result = work(self._backend)
+            backend, self._backend = self._backend, None  # One that is interrupted may have replies left unread.
+            if backend is None or self._asked_at - last > _STALE_S:
+                backend = self._connect_aside().result(STORE_TIMEOUT_S)
+            result, self._backend = work(backend), backend
         except Exception as error:  # Not only the library's own: a bad option in a URL raises TypeError or ValueError.
             log.debug("spanledger: no answer from the budget store", exc_info=error)
             self.lose(self._driver.explain(error))

@@ -138,7 +138,7 @@ class SqliteBackend:
             yield db
 
     def _open(self) -> sqlite3.Connection:
-        db = self._db = sqlite3.connect(self._path, BUSY_S, isolation_level=None, check_same_thread=False)
+        db = self._db = sqlite3.connect(self._path, timeout=BUSY_S, isolation_level=None, check_same_thread=False)
         forks.open_files.add(self)
         query = "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
         owner, version, tables = db.execute(query).fetchone()

@@ -28,6 +28,7 @@ MAX_QUEUE_S = 60.0
 MAX_BATCH = 256  # Redis serves nobody else while it runs a batch, which takes up to 10 ms at this size.
 
 T = TypeVar("T")
+_Read = tuple[CounterId, Completion[Record | ConnectionError]]
 
 
 class _Job:
@@ -60,7 +61,7 @@ class SharedStore:
             weakref.finalize(self, stop).atexit = False
         self._counters, self._own_claims = Counters(SharedCounter, are_copies=True), MemoryStore()
         self._jobs: deque[_Job] = deque()
-        self._reads: deque[tuple[CounterId, Completion[Record | ConnectionError]]] = deque()
+        self._reads: deque[_Read] = deque()
         self._unsynced: dict[SharedCounter, None] = {}  # what the store has not heard of, or holds on a lease
         self._to_restate: list[SharedCounter] = []
         self._sequence = 0
@@ -145,39 +146,63 @@ class SharedStore:
         return None if self._connection.down else self._connection.use(work)
 
     def _serve(self) -> None:
-        """One round trip for the jobs that are waiting, and one for the reads."""
-        if self._jobs or self._to_restate:
-            self._serve_jobs(_take(self._jobs))
-        if self._reads:
-            reads = _take(self._reads)
+        """One round trip for the jobs that are waiting, and one for the reads.
+
+        Under gevent a signal's exception can land in either. Their callers are then answered as in an outage.
+        """
+        try:
+            if self._jobs or self._to_restate:
+                self._serve_jobs(_take(self._jobs))
+            if self._reads:
+                self._serve_reads(_take(self._reads))
+        finally:
+            if self._jobs or self._reads or self._to_restate:
+                self._wake()
+
+    def _serve_reads(self, reads: Sequence[_Read]) -> None:
+        records = None
+        try:
             records = self._use(lambda backend: backend.read([counter for counter, _ in reads], self.clock()))
+        finally:
             for number, (_, answer) in enumerate(reads):
                 answer.set(records[number] if records else self._connection.error())
-        if self._jobs or self._reads or self._to_restate:
-            self._wake()
 
     def _serve_jobs(self, jobs: Sequence[_Job]) -> None:
-        restated, self._to_restate = self._to_restate, []
-        self._note_unsynced([*restated, *(copy_of(line) for job in jobs for line in job.lines)])
-        connection, waited_s = self._connection, time.monotonic() - jobs[0].queued_at if jobs else 0
-        # A burst in a busy process queues too. Calling that an outage would lift the limits just when they matter.
-        if not connection.down and waited_s > (STORE_TIMEOUT_S if connection.slow else MAX_QUEUE_S):
-            connection.lose("it answers too slowly")
-        answered = self._use(lambda backend: self._round_trip(backend, self._asks_of(jobs, backend), restated))
+        answered = None
+        try:
+            restated, self._to_restate = self._to_restate, []
+            self._note_unsynced([*restated, *(copy_of(line) for job in jobs for line in job.lines)])
+            connection, waited_s = self._connection, time.monotonic() - jobs[0].queued_at if jobs else 0
+            # A burst in a busy process queues too. Calling that an outage would lift the limits just when they matter.
+            if not connection.down and waited_s > (STORE_TIMEOUT_S if connection.slow else MAX_QUEUE_S):
+                connection.lose("it answers too slowly")
+            answered = self._use(lambda backend: self._round_trip(backend, self._asks_of(jobs, backend), restated))
+        finally:
+            self._advance(iter(jobs), bool(answered))
+
+    def _advance(self, jobs: Iterator[_Job], answered: bool) -> None:
+        """Finish each, or queue it for its next round trip."""
         unfinished = []
-        for job in jobs:
-            with USING_STORE:
+        try:
+            for job in jobs:
                 job.asks = None
-                if answered and job.steps:
-                    job.asks = next(job.steps, None)
-                else:
-                    self._decide_here(job)
-            if job.asks:
-                unfinished.append(job)
-            else:
-                with USING_STORE:
-                    job.done()
-        self._jobs.extendleft(reversed(unfinished))
+                try:
+                    with USING_STORE:
+                        if answered and job.steps:
+                            job.asks = next(job.steps, None)
+                        else:
+                            self._decide_here(job)
+                finally:
+                    if job.asks:
+                        unfinished.append(job)
+                    else:
+                        with USING_STORE:
+                            job.done()
+        except (Exception, KeyboardInterrupt, SystemExit):
+            self._advance(jobs, answered)
+            raise
+        finally:
+            self._jobs.extendleft(reversed(unfinished))
 
     def _asks_of(self, jobs: Sequence[_Job], backend: Backend) -> list[Ask]:
         for job in jobs:
