@@ -43,7 +43,7 @@ def test_a_configuration_example_is_valid(settings, tmp_path):
 
 
 def test_the_reference_has_every_name_and_no_other():
-    emitted = {value for key, value in vars(names).items() if key.isupper() and key != "SCOPE"}
+    emitted = {value for key, value in vars(names).items() if key.isupper() and not key.startswith("SCOPE")}
     families = "|".join({name.partition(".")[0] for name in emitted})
     assert set(re.findall(rf"`((?:{families})\.[a-z_.]+)`", read(ROOT / "docs/reference.md"))) == emitted
 

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from report_spans import call, line, mixed_spans, ours, receipt, run, write
 
 from spanledger._report.reader import Reader
-from spanledger._report.traces import assemble
 from spanledger._report.tree_rows import Tree
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=80)
@@ -73,8 +72,11 @@ def test_any_parentage_keeps_the_total_and_the_row_limit(path, random, size, lim
     ]
     for span in spans:
         span["parentSpanId"] = random.choice([*spans, {"spanId": "f" * 16}])["spanId"]
-    reader = Reader()
-    reader.read(write(path, spans))
-    rows = Tree(assemble(reader.traces), limit).rows
+    tree = Tree(limit)
+    with Reader() as reader:
+        reader.read(write(path, spans))
+        for root in reader.trees():
+            tree.add(root)
+    rows = tree.rows()
     assert len(rows) <= limit
     assert sum(row.spend.cost_usd for row in rows if not row.guide) == (size + 1) // 2

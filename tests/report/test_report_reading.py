@@ -7,8 +7,8 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.sdk.trace import TracerProvider
 from report_spans import call, line, mixed_spans, receipt, run, run_json, turn, write
 
-from spanledger._cli import report
-from spanledger._report import reader
+from spanledger._cli import trace_input
+from spanledger._report import files
 
 
 def test_order_batching_files_and_duplicates_change_nothing(tmp_path, capsys):
@@ -70,7 +70,7 @@ def console_output():
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (gzip.compress(line(call()).encode()), "gzip"),
+        (gzip.compress(b"trace_id,name\n1,chat\n"), "CSV"),
         (b"\x00\x00\x00\x09\x28\xb5\x2f\xfd\x04\x00", "zstd"),
         (protobuf(), "protobuf"),
         (len(protobuf()).to_bytes(4) + protobuf(), "protobuf"),
@@ -107,7 +107,7 @@ def test_a_file_that_cannot_be_opened_is_named(tmp_path, capsys):
 def test_a_line_past_the_limit_is_refused(tmp_path, capsys):
     with (tmp_path / "t").open("wb") as file:
         file.write(line(call()).encode())
-        file.truncate(reader.MAX_LINE * 2)
+        file.truncate(files.MAX_LINE * 2)
     assert run(tmp_path / "t") == 2
     assert "line 2, is longer than the limit of 64 MiB" in capsys.readouterr().err
 
@@ -117,7 +117,7 @@ def test_progress_shows_for_large_input_on_a_terminal_only(tmp_path, capsys, mon
     monkeypatch.setattr("rich.console.Console.is_terminal", terminal)
     monkeypatch.setenv("TERM", "xterm")
     if large:
-        monkeypatch.setattr(report, "LARGE_INPUT", 100)
+        monkeypatch.setattr(trace_input, "LARGE_INPUT", 100)
     assert run(write(tmp_path / "t", mixed_spans())) == 0
     assert ("Reading" in capsys.readouterr().err) == (terminal and large)
 

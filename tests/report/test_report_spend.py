@@ -21,6 +21,8 @@ def test_totals_keep_each_kind_of_call_apart(report):
         "cost_usd": 0.5278,
         "input_tokens": 1200 + 300 + 50 + 200_000 + 9000,
         "output_tokens": 40 + 20 + 5 + 2000,
+        "cache_read_tokens": 0,
+        "cache_write_tokens": 0,
         "estimated_input_tokens": 400,
         "estimated_output_tokens": 30,
         "model_calls": 5,
@@ -61,7 +63,7 @@ def test_an_attribute_is_sought_on_the_call_then_above_then_on_the_resource(tmp_
     (tmp_path / "t").write_text(line(*spans, resource={"team": "resource"}))
     assert costs(run_json(capsys, tmp_path / "t", "--by", "team")) == [("own", 4), ("7", 2), ("resource", 1)]
     assert run(tmp_path / "t", "--by", "taem") == 0
-    assert "The attribute 'taem' is on no call" in capsys.readouterr().out
+    assert "has the attribute 'taem'. The nearest keys are: team" in capsys.readouterr().err
 
 
 def test_nested_turns_and_their_totals_count_once(report):

@@ -46,7 +46,7 @@ class RedisCluster(ExitStack):
         counters = [
             (s, key) for s in self.shards for key in s.client.keys(pattern) if not key.endswith(("held", "limits"))
         ]
-        return sum(int(shard.client.hget(key, dimension)) for shard, key in counters)
+        return sum(int(shard.client.hget(key, dimension) or 0) for shard, key in counters)
 
     def _node(self):
         bus_port = free_port()

@@ -99,6 +99,7 @@ def _options(settings: Settings, config: str | None) -> Iterator[str]:
     yield f"on_unpriced: {settings.on_unpriced}"
     yield f"stream_usage: {str(settings.stream_usage).lower()}"
     yield f"normal_finish_reasons: {', '.join(settings.normal_finish_reasons) or 'the known ones'}"
+    yield f"span_attributes: {', '.join(settings.span_attributes) or 'none'}"
     captured = settings.content != "no_content"
     yield f"prompts and replies: {f'exported ({settings.content})' if captured else 'not exported'}"
 

@@ -12,6 +12,7 @@ _COMMANDS = {
     "check": "check the settings, and show what is in force",
     "budgets": "see what each tenant has used, and raise or reset one",
     "report": "print the receipt, or grouped spend, from trace files",
+    "reconcile": "hold trace files against a provider's usage or cost export",
 }
 
 

@@ -1,59 +1,93 @@
 """`spanledger report`: the receipt, or grouped spend, from trace files."""
 
 import argparse
-import json
-import os
-from contextlib import ExitStack
+import sys
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
-from .._report.json_report import document
+from .._core.prices import Prices
+from .._report import csv_report, json_report, period
+from .._report.bad_input import BadInput
+from .._report.grouping import TIMES, Grouping, unknown_key
+from .._report.html.page import HtmlReport
 from .._report.layout import Page
-from .._report.reader import BadInput, Reader
-from .._report.receipt import TREE_ROWS, show_groups, show_receipt
+from .._report.reader import Detail, Reader
+from .._report.receipt import BY_MODEL, TREE_ROWS, losses, show_groups, show_receipt
 from .._report.span import Span
 from .._report.summary import Summary
-from .._report.traces import assemble
+from .._report.tree_rows import Tree
+from . import trace_input
 
-LARGE_INPUT = 8 * 2**20
-_GROUP_ROWS = 20
-_TURN_ROWS = 5
+_GROUP_ROWS, _DAY_ROWS, _TURN_ROWS, _HTML_TURN_ROWS = 20, 62, 5, 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("files", metavar="FILE", nargs="+", type=Path, help="OTLP JSON lines")
+    keys = "model, provider, turn, outcome, tool, day, month, call or any attribute; several as tenant.id,day"
+    parser.add_argument("--by", metavar="KEYS", help=f"group spend by {keys}")
     parser.add_argument("--trace", metavar="ID", help="only this trace; a unique prefix of its id will do")
-    parser.add_argument("--by", metavar="KEY", help="group spend by model, turn, outcome or any attribute's name")
+    trace_input.add_arguments(parser)
     usual = f"{TREE_ROWS} in the tree, {_GROUP_ROWS} groups, {_TURN_ROWS} turns"
     parser.add_argument("--rows", metavar="N", type=_positive, help=f"rows in each table (default: {usual})")
-    parser.add_argument("--json", action="store_true", help="print one JSON object, for scripts")
+    output = parser.add_mutually_exclusive_group()
+    output.add_argument("--json", action="store_true", help="print one JSON object, for scripts")
+    output.add_argument("--csv", action="store_true", help="print every group as CSV, for a spreadsheet")
+    parser.add_argument("--html", metavar="FILE", type=Path, help="also write a page that needs no network")
 
 
 def main(args: argparse.Namespace) -> int:
-    errors = Console(stderr=True)
-    reader = Reader(attribute=args.by)
-    try:
-        roots = _load(reader, args.files, errors)
-        if args.trace is not None:
-            trace_id = _find_trace(reader, args.trace)
-            roots = [root for root in roots if root.trace_id == trace_id]
-    except BadInput as error:
-        Page(errors).say_unbroken(f"spanledger: {error}", "red")
-        return 2
-    summary = Summary(roots, reader.skipped_lines)
+    return trace_input.reporting_errors(partial(_report, args))
+
+
+def _report(args: argparse.Namespace, errors: Console) -> int:
+    grouping = BY_MODEL if args.by is None else Grouping.parse(args.by)
+    within = period.between(args.since, args.until)
+    each_call = args.csv and "call" in grouping.names
+    rows = args.rows or (_DAY_ROWS if grouping.names[0] in TIMES else _GROUP_ROWS)
+    shown = None if args.json or (args.csv and not each_call) else rows
     turns = args.rows or _TURN_ROWS
+    summary = Summary(BY_MODEL if each_call else grouping, groups=shown, turns=turns, all_trouble=args.json)
+    tree = None if args.json or args.csv or args.by or args.html else Tree(args.rows or TREE_ROWS)
+    page = (
+        HtmlReport(grouping, args.rows or _HTML_TURN_ROWS, Prices(trace_input.own_prices(args))) if args.html else None
+    )
+    whole: list[Span] | None = [] if args.json and args.trace is not None else None
+    _check_output(args.html)
+
+    detail: Detail = "tools" if each_call or "tool" in grouping.names else "turns"
+    with trace_input.reading(
+        args, errors, "all" if tree or page or args.trace else detail, grouping.attributes
+    ) as reader:
+        takers = [each.add for each in (summary, tree, page) if each] + ([] if whole is None else [whole.append])
+        roots = _shown_to(takers, _chosen(reader, within, args.trace))
+        if each_call:
+            csv_report.write_calls(sys.stdout.buffer, grouping, roots)
+        for _ in roots:
+            pass
+    summary.skipped_lines, warnings = reader.files.skipped_lines, reader.files.warnings
+    warnings += [unknown_key(name, reader.names_seen) for name in reader.unseen_attributes if reader.spans]
+    warnings += summary.repriced.warnings()
+    if reader.last and not summary.calls and within != period.ALL_TIME:
+        warnings.append(f"no call is in that period. The files are of {period.Period(reader.first, reader.last)} UTC.")
+
+    if page:
+        _save(args.html, page.render(reader.files))
     if args.json:
-        report = document(reader, summary, args.by or "model", turns=turns, with_spans=args.trace is not None)
-        Console().out(json.dumps(report), highlight=False)
-    elif args.by:
-        show_groups(Page(Console()), summary, args.by, rows=args.rows or _GROUP_ROWS, turns=turns)
+        json_report.write(sys.stdout, reader, summary, whole)
+    elif args.csv:
+        if not each_call:
+            csv_report.write_groups(sys.stdout.buffer, summary.groups)
+        warnings += losses(summary)
+    elif tree:
+        show_receipt(Page(Console()), summary, tree)
     else:
-        listed = turns if len(summary.turns) > 1 else 0
-        show_receipt(Page(Console()), summary, rows=args.rows or TREE_ROWS, turns=listed)
-    Page(errors).complain(reader.warnings, "yellow")
+        show_groups(Page(Console()), summary, rows)
+    sys.stdout.flush()
+    Page(errors).complain(warnings, "yellow")
+    Page(errors).complain([f"wrote {args.html}"] if page else [])
     return 0
 
 
@@ -63,22 +97,36 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _load(reader: Reader, paths: list[Path], console: Console) -> list[Span]:
-    size = sum(os.path.getsize(path) for path in paths if os.path.isfile(path))
-    with ExitStack() as stack:
-        if size >= LARGE_INPUT and console.is_terminal:
-            columns = "{task.description}", BarColumn(), DownloadColumn(), TimeRemainingColumn()
-            progress = stack.enter_context(Progress(*columns, console=console, transient=True))
-            reader.advance = partial(progress.advance, progress.add_task("Reading", total=size))
-        for path in paths:
-            reader.read(path)
-        return assemble(reader.traces)
+def _shown_to(takers: list[Callable[[Span], None]], roots: Iterator[Span]) -> Iterator[Span]:
+    for root in roots:
+        for take in takers:
+            take(root)
+        yield root
 
 
-def _find_trace(reader: Reader, prefix: str) -> str:
-    found = sorted(trace_id for trace_id in reader.traces if trace_id.startswith(prefix.lower().removeprefix("0x")))
-    if not found:
-        raise BadInput(f"no trace id starts with '{prefix}' among the {len(reader.traces):,} in the files.")
+def _chosen(reader: Reader, within: period.Period, prefix: str | None) -> Iterator[Span]:
+    if prefix is None:
+        return reader.trees(within)
+    wanted = prefix.strip().lower().removeprefix("0x")
+    matching = (trace_id for trace_id in reader.trace_ids() if trace_id.startswith(wanted))
+    if not (found := list(islice(matching, 2))):
+        raise BadInput(f"no trace id starts with '{prefix}' in the files.")
     if len(found) > 1:
-        raise BadInput(f"{len(found):,} trace ids start with '{prefix}', such as {found[0]} and {found[1]}.")
-    return found[0]
+        count = len(found) + sum(1 for _ in matching)
+        raise BadInput(f"{count:,} trace ids start with '{prefix}', such as {found[0]} and {found[1]}.")
+    return (root for root in reader.trees(within) if root.trace_id == found[0])
+
+
+def _check_output(path: Path | None) -> None:
+    """Before the reading, which can take long. `--html *.jsonl` must not cost a trace file."""
+    if path and path.is_file() and path.stat().st_size and path.suffix.lower() not in (".html", ".htm"):
+        raise BadInput(f"--html would overwrite {path}, which is not a page. Give it a name such as spend.html.")
+    if path and not path.absolute().parent.is_dir():
+        raise BadInput(f"--html: the folder {path.parent} does not exist.")
+
+
+def _save(path: Path, text: str) -> None:
+    try:
+        path.write_text(text, "utf-8")
+    except OSError as error:
+        raise BadInput(f"--html: cannot write {path}: {error.strerror}.") from None

@@ -136,7 +136,7 @@ def _only_together_over(summary: "Summary", budget: Budget) -> bool:
         name: getattr(spent, name) for name in ("cost_usd", "input_tokens", "output_tokens", "model_calls")
     }
     over = any((most := getattr(budget, name)) is not None and (amount or 0) > most for name, amount in used.items())
-    return over and not any(span.budget and span.budget.state == "exhausted" for span in summary.budgets)
+    return over and not any(state == "exhausted" for state, _, _ in summary.budget_counts)
 
 
 def _say(*lines: str) -> None:

@@ -27,13 +27,14 @@ VARIABLES = {
     "SPANLEDGER_ON_OUTAGE": "on_outage",
     "SPANLEDGER_ON_UNPRICED": "on_unpriced",
     "SPANLEDGER_NORMAL_FINISH_REASONS": "normal_finish_reasons",
+    "SPANLEDGER_SPAN_ATTRIBUTES": "span_attributes",
     "SPANLEDGER_ROUTES": "routes",
     "SPANLEDGER_UPDATE_PRICES": "update_prices",
     CONTENT: "content",
 }
 FILE_VERSION = 1
 MAX_FILE_BYTES = 1 << 20
-_OPTIONS = ("require_usage", "stream_usage", "normal_finish_reasons", "update_prices", "on_unpriced")
+_OPTIONS = ("require_usage", "stream_usage", "normal_finish_reasons", "update_prices", "on_unpriced", "span_attributes")
 _FILE_KEYS = ("version", "on_exhausted", "budget", *_OPTIONS, "prices", "tools", "routes", "store")
 _CONTENT_MODES = ("no_content", "span_only", "event_only", "span_and_event")
 
@@ -51,6 +52,7 @@ class Settings:
     on_unpriced: str = "warn"
     content: str = "no_content"
     normal_finish_reasons: tuple[str, ...] = ()
+    span_attributes: tuple[str, ...] = ()  # keys that go on the spans that bill, with no budget on them
     update_prices: bool = False
     tool_costs: Mapping[str, Decimal] = field(default_factory=dict)  # by the tool's name
     routes: tuple[tuple[str, str], ...] = ()  # each a pattern of host and path, and its format. The first match wins.
@@ -152,6 +154,8 @@ class _Reader:
                     self._set_content(value)
                 case "normal_finish_reasons":
                     self._set(normal_finish_reasons=values.word_list(value))
+                case "span_attributes":
+                    self._set(span_attributes=values.attribute_names(value))
                 case _:
                     self._set(**{name: parsing.flag(value, name)})
 

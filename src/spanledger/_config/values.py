@@ -11,6 +11,7 @@ from typing import Any
 from .._budgets.shared import SQLITE
 from .._budgets.shared.redis_url import RedisUrl
 from .._core.budget import DIMENSIONS, Budget
+from .._core.facts import RESERVED_PREFIXES
 from .._core.prices import DISCOUNT, RATE_NAMES
 from .._core.providers import GATEWAY_FORMATS
 from .._support import parsing
@@ -61,10 +62,23 @@ def limits(text: str, options: Collection[str] = ("warn_at", "keep_back")) -> di
 
 def word_list(value: object) -> tuple[str, ...]:
     """Read a list of words, or `eos,done`, in lower case."""
+    return tuple(word.lower() for word in _words(value, '["eos", "done"]'))
+
+
+def attribute_names(value: object) -> tuple[str, ...]:
+    """Their case is kept, as it matters to a look-up."""
+    given = _words(value, '["tenant.id", "feature"]')
+    for name in given:
+        if name.rpartition(":")[2].startswith(RESERVED_PREFIXES):
+            raise ValueError(f"{parsing.quote(name)} would pass for a fact about the call. Use a name of the app's own")
+    return given
+
+
+def _words(value: object, example: str) -> tuple[str, ...]:
     given = re.split(r"[,;\s]+", value) if isinstance(value, str) else value
     if not isinstance(given, list | tuple) or not all(isinstance(word, str) for word in given):
-        raise ValueError(f'expected a list of words such as ["eos", "done"], not {parsing.quote(value)}')
-    return tuple(filter(None, (word.strip().strip("[]\"'").lower() for word in given)))
+        raise ValueError(f"expected a list of words such as {example}, not {parsing.quote(value)}")
+    return tuple(filter(None, (word.strip().strip("[]\"'") for word in given)))
 
 
 def rates(value: object) -> dict[str, Decimal]:

@@ -14,6 +14,7 @@ ESTIMATED_OPERATIONS = TEXT_OPERATIONS | {EMBEDDINGS}
 """Without usage these are estimated from their text. Any other operation is then unmetered."""
 
 NO_ID = "(no id)"  # begins a `ToolRequest.alias` that is only a position
+RESERVED_PREFIXES = ("gen_ai.", "spanledger.", "error.")  # An app's attribute would pass for a fact about a call.
 CONVERSATION = "gen_ai.conversation.id"  # both an attribute and a key that budgets are counted per
 
 
@@ -75,7 +76,7 @@ class ToolRequest:
 
     id: str | None
     name: str
-    arguments: object = ""
+    arguments: object = ""  # `None` if we have not seen them
     alias: str | None = None  # what its answer is known by, if that does not repeat the id
 
 

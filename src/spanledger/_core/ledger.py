@@ -40,6 +40,7 @@ class Entry(NamedTuple):
     http_status: int | None = None
     finish_reason: str | None = None
     outcome: str = "completed"
+    tool: str | None = None  # the nearest that it was made in
 
 
 class Totals:

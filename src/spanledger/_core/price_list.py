@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from decimal import Decimal
+from functools import lru_cache
 from importlib import metadata
 from typing import Any, NamedTuple
 
@@ -23,7 +24,8 @@ _PROTOCOLS = ("openai", "anthropic")  # Many servers speak these, so the client'
 _CLOSED_MAKERS = ("openai", "anthropic", "google", "x-ai", "meta", "cursor", "typesafe", "voyageai")
 _OPEN_WEIGHTS = re.compile(r"gpt-oss|gemma|llama|deepseek|qwen|glm|kimi|distill|gguf")
 _BEDROCK_ID = re.compile(r"arn:aws[\w-]*:bedrock:|(global|us|us-gov|eu|apac|jp|au|ca)\.\w+\.|(anthropic|amazon)\.")
-_STANDARD = (None, "default", "auto", "standard", "on_demand")
+STANDARD = (None, "default", "auto", "standard", "on_demand")  # tiers and speeds that have the ordinary rates
+ANY_REGION = (None, "global", "not_available")
 
 _REGIONAL = Decimal("1.1")
 # The models that came before their provider began to charge more for a regional endpoint.
@@ -65,6 +67,21 @@ def find(
         return None
 
 
+@lru_cache(maxsize=1024)
+def seller_by_path(url: str) -> str | None:
+    """The list's name for whoever sends the bill, if the host alone does not say that, as at Hugging Face's router."""
+    host_alone = "/".join(url.split("/")[:3]) + "/"
+    try:
+        from genai_prices.data_snapshot import get_snapshot
+
+        sellers = (provider for provider in get_snapshot().providers if re.match(provider.api_pattern, url))
+        return next((seller.id for seller in sellers if not re.match(seller.api_pattern, host_alone)), None)
+    except Exception as error:  # `find` says what is wrong with the list.
+        if is_interrupt(error):
+            raise
+        return None
+
+
 def describe() -> str:
     """The installed list, or why it cannot be used."""
     try:
@@ -93,7 +110,7 @@ def _find(
         names = [requested.lower(), *names]
     for provider, model, certain in _candidates(endpoint, names, snapshot):
         context = {"service_tier": served.tier, "speed": served.speed}
-        context = {key: value for key, value in context.items() if value not in _STANDARD}
+        context = {key: value for key, value in context.items() if value not in STANDARD}
         if context.get("service_tier") == "batch":
             context["processing"] = context.pop("service_tier")
         variants = [variant.when.items() for variant in model.price_variants or ()]
@@ -131,7 +148,7 @@ def _premium(endpoint: Endpoint, model: str, requested: str, region: str | None)
     if endpoint.provider == BEDROCK:
         hidden = "application-inference-profile" in requested or "us-gov" in f"{requested} {host}"
         return None if hidden else Decimal(1)
-    if region not in (None, "global", "not_available"):
+    if region not in ANY_REGION:
         return _REGIONAL if region == "us" else None
     if host.endswith(".api.openai.com"):
         if host.startswith("gov."):

@@ -164,9 +164,12 @@ class Prices:
             model = self._served.get(deployment)  # A deployment's name says nothing until its first reply.
         elif usage.model is None and (len(self._served) < _MAX_NAMES or deployment in self._served):
             self._served[deployment] = self._served[None, requested] = model  # A framework asks with no host.
-        # List prices change by date and, at some providers, by time of day.
-        card = self._card(at, model or requested, requested, served, int(time.time()) // 60)
+        card = self._card(at, model or requested, requested, served, self._minute())
         return UNPRICED if card is None else card.price(usage)
+
+    def _minute(self) -> int:
+        """List prices change by date and, at some providers, by time of day."""
+        return int(time.time()) // 60
 
     def _find_card(
         self, endpoint: Endpoint, model: str | None, requested: str | None, served: Served, minute: int

@@ -87,7 +87,24 @@ class Report:
     @property
     def events(self) -> tuple[Event, ...]:
         """Each model call and charge, in the order of the call tree."""
-        return tuple(map(_event, sorted(self._entries, key=lambda entry: [*map(int, entry.path.split("."))])))
+        return tuple(map(_event, self._in_order()))
+
+    def _in_order(self) -> list[Entry]:
+        return sorted(self._entries, key=lambda entry: [*map(int, entry.path.split("."))])
+
+    def __str__(self) -> str:
+        """Its receipt."""
+        from .._report import turn_receipt  # Only here, so that an app loads it only if it prints one.
+
+        return turn_receipt.as_text(self, self._in_order())
+
+    def _repr_html_(self) -> str:
+        from .._report import turn_receipt
+
+        return turn_receipt.as_html(self, self._in_order())
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
 
     def present(self, text: str) -> str:
         """`text` itself if the turn completed. Otherwise our notice, then `text` as a progress summary."""

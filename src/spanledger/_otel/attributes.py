@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from .._core.facts import EMBEDDINGS, PICO, Reply, Request, Usage
+from .._core import pricing_facts
+from .._core.facts import EMBEDDINGS, PICO, RESERVED_PREFIXES, Endpoint, Reply, Request, Usage
 from .._core.ledger import Entry, Ledger, Totals
 from .._core.outcome import Ending, amount, explain, used_of
 from .._core.report import BudgetUse
@@ -14,7 +15,6 @@ from . import names
 Attributes = dict[str, Any]
 
 _EXPORTABLE = (str, bool, int, float, list, tuple)
-_NOT_FOR_CALLS = ("gen_ai.", "spanledger.", "error.")  # On a model call, these would pass for facts about it.
 
 
 def present(attributes: Attributes) -> Attributes:
@@ -41,7 +41,7 @@ def of_request(request: Request) -> Attributes:
     return attributes
 
 
-def of_call(entry: Entry, reply: Reply) -> Attributes:
+def of_call(entry: Entry, reply: Reply, endpoint: Endpoint) -> Attributes:
     attributes: Attributes = {names.USAGE_SOURCE: entry.source}
     if reply.model:
         attributes[names.RESPONSE_MODEL] = reply.model
@@ -59,6 +59,13 @@ def of_call(entry: Entry, reply: Reply) -> Attributes:
         attributes[names.USAGE_UNCERTAIN] = True
     if reply.retrievable:
         attributes[names.USAGE_RETRIEVABLE] = True
+    if pricing := pricing_facts.encode(entry, reply, endpoint):
+        attributes[names.USAGE_PRICING] = pricing
+    return attributes | of_usage(entry)
+
+
+def of_usage(entry: Entry) -> Attributes:
+    attributes: Attributes = {}
     if len(entry.charges) == 1:
         _, usage, cost, exact = entry.charges[0]
     else:  # It billed nothing, or several parts.
@@ -113,6 +120,8 @@ def by_model(models: Mapping[str, Totals]) -> str:
         model: present({
             "input_tokens": totals.input,
             "output_tokens": totals.output,
+            "cache_read_tokens": totals.cache_read or None,
+            "cache_write_tokens": totals.cache_write or None,
             "estimated_tokens": totals.estimated_tokens,
             "model_calls": totals.model_calls,
             "cost_usd": None if totals.cost is None else totals.cost / PICO,
@@ -146,8 +155,12 @@ def of_keys(keys: Iterable[tuple[str, str | None]]) -> Attributes:
         if key is not None and per != "trace":
             attributes.setdefault(names.BUDGET_KEY, key)
             if per != "conversation":
-                attributes[per.removeprefix("baggage:").removeprefix("attribute:")] = key
+                attributes[own_name(per)] = key
     return attributes
+
+
+def own_name(key: str) -> str:
+    return key.removeprefix("baggage:").removeprefix("attribute:")
 
 
 def exportable(given: Mapping[str, object]) -> Attributes:
@@ -156,7 +169,7 @@ def exportable(given: Mapping[str, object]) -> Attributes:
 
 def as_labels(given: Mapping[str, object]) -> Attributes:
     """Those of the app's attributes that also go on the spans below."""
-    return {name: value for name, value in exportable(given).items() if not str(name).startswith(_NOT_FOR_CALLS)}
+    return {name: value for name, value in exportable(given).items() if not str(name).startswith(RESERVED_PREFIXES)}
 
 
 def description(ending: Ending, totals: Totals | None) -> str:

@@ -38,6 +38,7 @@ class Metrics:
         self._duration = meter.create_histogram(
             names.DURATION_METRIC, "s", "Duration of model calls", explicit_bucket_boundaries_advisory=_SECOND_BUCKETS
         )
+        self._cached = meter.create_counter(names.CACHED_TOKENS_METRIC, "{token}", "Input tokens read from a cache")
         self._cost = meter.create_counter(names.COST_METRIC, "{USD}", "Cost of model calls, estimates included")
         self._inexact = meter.create_counter(
             names.INEXACT_CALLS_METRIC, "{call}", "Estimated, unpriced or unmetered calls"
@@ -65,6 +66,8 @@ class Metrics:
                     self._tokens.record(usage.input, of_input)
                     if entry.operation != EMBEDDINGS:
                         self._tokens.record(usage.output, of_output)
+                    if usage.cache_read:
+                        self._cached.add(usage.cache_read, labels)
                 if (cost is None or not exact) and entry.source != "unmetered":
                     self._inexact.add(1, {**labels, names.INEXACT: "unpriced"})
                 if cost is not None:

@@ -3,6 +3,7 @@
 from .._core.facts import CONVERSATION as CONVERSATION
 
 SCOPE = "spanledger"
+SCOPE_VERSION = "2"  # of what our spans say. The first release gave none, and its calls lack `USAGE_PRICING`.
 
 # The GenAI conventions. The semconv package's constants are private and lag what is emitted.
 OPERATION = "gen_ai.operation.name"
@@ -53,6 +54,7 @@ FAILURE_FACTS = "spanledger.failure.facts"
 USAGE_SOURCE = "spanledger.usage.source"
 USAGE_BY_MODEL = "spanledger.usage.by_model"
 USAGE_UNITS = "spanledger.usage.units"
+USAGE_PRICING = "spanledger.usage.pricing"
 USAGE_UNCERTAIN = "spanledger.usage.uncertain"
 USAGE_RETRIEVABLE = "spanledger.usage.retrievable"
 ESTIMATED_INPUT_TOKENS = "spanledger.usage.estimated_input_tokens"
@@ -60,6 +62,7 @@ ESTIMATED_OUTPUT_TOKENS = "spanledger.usage.estimated_output_tokens"
 COST = "spanledger.cost_usd"
 UNPRICED = "spanledger.unpriced"
 CHARGE_NAME = "spanledger.charge.name"
+TOOL_REPEATS = "spanledger.tool.repeats"
 ATTEMPTS = "spanledger.attempts"
 REQUEST_ID = "spanledger.request_id"
 
@@ -93,6 +96,7 @@ TABLE = "spanledger.table"
 
 TOKEN_USAGE_METRIC = "gen_ai.client.token.usage"
 DURATION_METRIC = "gen_ai.client.operation.duration"
+CACHED_TOKENS_METRIC = "spanledger.cached_tokens"
 COST_METRIC = "spanledger.cost"
 TURNS_METRIC = "spanledger.turns"
 BUDGET_EVENTS_METRIC = "spanledger.budget.events"

@@ -38,7 +38,7 @@ class Spans:
         with _STARTING:
             if (provider := self._given or trace.get_tracer_provider()) is not self._bound:
                 self.on_provider(provider)
-                self._tracer, self._bound = provider.get_tracer(names.SCOPE), provider
+                self._tracer, self._bound = provider.get_tracer(names.SCOPE, names.SCOPE_VERSION), provider
             return self._tracer.start_span(name, context, kind, attrs, start_time=at)
         return NonRecordingSpan(trace.get_current_span(context).get_span_context())
 

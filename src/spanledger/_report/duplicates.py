@@ -1,77 +1,79 @@
 """Finds the spans that are a second record of some call: another instrumentor's, or another process's."""
 
-from bisect import bisect_right
-from collections.abc import Iterable, Sequence
-from functools import cached_property
-from itertools import accumulate
-from operator import attrgetter
+import pickle
+from collections.abc import Iterable
 
 from .._otel.third_party_spans import OurCall, same_call
+from . import scratch
 from .span import Span
-from .spend import add_up
+
+# Calls are indexed by the power of two above their length, which bounds how early one that overlaps can have begun.
+_OVERLAPPING = """
+    SELECT seen FROM scales CROSS JOIN calls USING (scale)
+    WHERE service = :service AND start BETWEEN :start - (1 << scale) AND :end AND end >= :start AND seen IS NOT NULL
+"""
 
 
 class OurCalls:
-    """Our model-call spans, indexed by response id and by time."""
+    """Our model-call spans, indexed on disk by response id and by time."""
 
     def __init__(self, spans: Iterable[Span]) -> None:
-        self._spans = list(spans)
+        self._disk = scratch.database("CREATE TABLE calls (response, service, scale, start, end, seen)")
+        self._disk.executemany("INSERT INTO calls VALUES (?, ?, ?, ?, ?, ?)", map(_row, spans))
+        self._disk.executescript("""
+            CREATE INDEX by_response ON calls (response);
+            CREATE INDEX by_time ON calls (scale, service, start);
+            CREATE TABLE scales AS SELECT DISTINCT scale FROM calls;
+        """)
 
     def repeated_by(self, span: Span) -> bool:
         assert span.third_party is not None
-        if span.response_id in self._response_ids:
+        by_id = "SELECT 1 FROM calls WHERE response = ?"
+        if span.response_id and self._disk.execute(by_id, [span.response_id]).fetchone():
             return True
-        calls, latest_ends = self._by_service.get(span.service, ((), ()))
-        for index in reversed(range(bisect_right(calls, span.end, key=attrgetter("start")))):
-            if latest_ends[index] < span.start:
-                break
-            call = calls[index]
-            if call.end >= span.start and (ours := _as_seen(call)) and same_call(span.third_party, ours):
-                return True
-        return False
+        when = {"service": span.service, "start": span.start, "end": span.end}
+        return any(
+            same_call(span.third_party, pickle.loads(seen)) for (seen,) in self._disk.execute(_OVERLAPPING, when)
+        )
 
-    @cached_property
-    def _response_ids(self) -> set[str]:
-        return {span.response_id for span in self._spans if span.response_id}
-
-    @cached_property
-    def _by_service(self) -> dict[str | None, tuple[list[Span], list[int]]]:
-        """Each service's calls by their start, and for each the latest end of any up to it."""
-        services: dict[str | None, list[Span]] = {}
-        for span in sorted(self._spans, key=attrgetter("start")):
-            services.setdefault(span.service, []).append(span)
-        return {name: (calls, [*accumulate((call.end for call in calls), max)]) for name, calls in services.items()}
+    def close(self) -> None:
+        self._disk.close()
 
 
-def repeated_polls(calls: Sequence[Span]) -> set[Span]:
-    """Of our records of one background response or batch, all but the first that has its usage."""
-    ids = {call.response_id for call in calls if call.retrievable} - {None}
-    records: dict[str | None, list[Span]] = {}
-    for call in calls if ids else ():
-        if call.response_id in ids and (call.retrievable or _doubt(call)):  # An earlier release marks no estimate.
-            records.setdefault(call.response_id, []).append(call)
-    return {call for same in records.values() for call in sorted(same, key=lambda c: (_doubt(c), c.end))[1:]}
+def _row(call: Span) -> tuple[object, ...]:
+    scale, seen = min((call.end - call.start).bit_length(), 62), _as_seen(call)
+    return call.response_id, call.service, scale, call.start, call.end, seen and pickle.dumps(seen)
 
 
-def drop_repeated_polls(order: list[Span], repeated: set[Span]) -> None:
-    """The turns above such a record have counted it, and must not seem to have lost a span."""
-    for call in filter(repeated.__contains__, order) if repeated else ():
-        call.charges, above = (), call.parent
-        while above:
-            above.stated_calls, above = above.stated_calls - 1, above.parent
+class Polls:
+    """Our records of background responses and batches. Of those with one id, the first that has its usage stands."""
+
+    def __init__(self) -> None:
+        self._retrievable: set[str] = set()
+        self._best: dict[str, tuple[int, int, str, str]] = {}
+
+    def note(self, call: Span) -> None:
+        if call.response_id and call.kind == "model_call" and (rank := _rank(call)):
+            self._best[call.response_id] = min(rank, self._best.get(call.response_id, rank))
+            if call.retrievable:
+                self._retrievable.add(call.response_id)
+
+    def drop_repeated(self, order: list[Span]) -> None:
+        for call in order if self._retrievable else ():
+            polled = call.response_id in self._retrievable and call.kind == "model_call"
+            if polled and _rank(call) not in (None, self._best[call.response_id or ""]):
+                call.leave_out()
 
 
-def _doubt(call: Span) -> int:
-    spend = add_up(spend for _, spend in call.charges)
-    if spend.estimated_calls or spend.unmetered_calls:
-        return 1
-    return 0 if spend.size[1] else 2
+def _rank(call: Span) -> tuple[int, int, str, str] | None:
+    """`None` for a call that cannot be such a record. The first release did not mark an estimate as retrievable."""
+    spend = call.own_spend
+    doubt = 1 if spend.estimated_calls or spend.unmetered_calls else 0 if spend.tokens else 2
+    return (doubt, call.end, call.trace_id, call.span_id) if call.retrievable or doubt else None
 
 
 def drop_repeated_charges(order: list[Span], ours: OurCalls) -> None:
     """`order` is one tree, each span before those below it. Of nested records, the innermost with usage stands."""
-    if not any(span.third_party for span in order):
-        return
     under_ours: set[Span | None] = set()
     under_theirs: set[Span | None] = set()
     for span in order:
@@ -91,7 +93,7 @@ def drop_repeated_charges(order: list[Span], ours: OurCalls) -> None:
 
 def _as_seen(call: Span) -> OurCall | None:
     """`None` for a call that was refused, or failed unbilled."""
-    spend, models = add_up(spend for _, spend in call.charges), (call.requested, *(model for model, _ in call.charges))
+    spend, models = call.own_spend, (call.requested, *(model for model, _ in call.charges))
     if spend.estimated_calls or spend.cache_hits:
         return OurCall(models, call.response_id)
-    return OurCall(models, call.response_id, spend.input_tokens, spend.output_tokens) if spend.size[1] else None
+    return OurCall(models, call.response_id, spend.input_tokens, spend.output_tokens) if spend.tokens else None

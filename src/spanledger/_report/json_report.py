@@ -1,53 +1,64 @@
 """The report for scripts. Adding a key keeps the version; changing or removing one raises it."""
 
-from collections import Counter
+import json
+from collections.abc import Sequence
+from typing import TextIO
 
+from .grouping import Group
+from .linking import walk
 from .reader import Reader
 from .span import Span
-from .spend import Spend
-from .summary import Summary
-from .traces import walk
+from .spend import FIGURES, Spend
+from .summary import Summary, TurnFigures
 
 VERSION = 1
 
 
-def document(reader: Reader, summary: Summary, by: str, *, turns: int, with_spans: bool) -> dict[str, object]:
-    result: dict[str, object] = {
+def write(out: TextIO, reader: Reader, summary: Summary, roots: Sequence[Span] | None) -> None:
+    """`roots` are those of the trees to give in full."""
+    grouping = summary.groups.grouping
+    events = sorted(summary.budget_events or (), key=lambda item: item[:3])
+    document: dict[str, object] = {
         "version": VERSION,
         "total": _spend(summary.total) | {"exact": summary.total.exact and summary.whole},
-        "by": by,
-        "groups": [{"key": key, **_spend(spend)} for key, spend in summary.groups(by)],
-        "turns": dict(sorted(Counter(turn.outcome for turn in summary.turns).items())),
-        "most_costly_turns": [_turn(turn) for turn in summary.turns[:turns]],
-        "unfinished_turns": [_turn(turn) for turn in summary.unfinished],
-        "budget_events": [_ids(span) | span.budget._asdict() for span in summary.budgets if span.budget],
+        "by": str(grouping),
+        "groups": [_group(grouping.names, group) for group in summary.groups.in_order()],
+        "turns": dict(sorted(summary.outcomes.items())),
+        "most_costly_turns": summary.turns.items,
+        "unfinished_turns": summary.unfinished.items,
+        "budget_events": [_ids(trace_id, span_id) | event._asdict() for _, trace_id, span_id, event in events],
         "input": {
             "spans": reader.spans,
             "duplicate_spans": reader.duplicates,
             "missing_spans": summary.missing_spans,
-            "skipped_lines": reader.skipped_lines,
-            "warnings": reader.warnings,
+            "skipped_lines": reader.files.skipped_lines,
+            "warnings": reader.files.warnings,
         },
     }
-    if with_spans:
-        result["spans"] = [_span(span) for span in walk(summary.roots)]
-    return result
+    if roots is not None:
+        document["spans"] = [_span(span) for span in walk(roots)]
+    print(json.dumps(document, default=_turn), file=out)  # A turn becomes a dictionary only while it is written.
+
+
+def _group(names: Sequence[str], group: Group) -> dict[str, object]:
+    key = group.key[0] if len(names) == 1 else group.key
+    return {"key": key, "keys": dict(zip(names, group.key, strict=True)), **_spend(group.spend)}
 
 
 def _spend(spend: Spend) -> dict[str, object]:
-    counts = {key: value for key, value in spend._asdict().items() if key not in ("cost", "priced_calls")}
-    return {"cost_usd": spend.cost_usd, **counts, "exact": spend.exact}
+    return {name: getattr(spend, name) for name in FIGURES}
 
 
-def _ids(span: Span) -> dict[str, object]:
-    return {"trace_id": span.trace_id, "span_id": f"{span.span_id:016x}"}
+def _ids(trace_id: str, span_id: str) -> dict[str, object]:
+    return {"trace_id": trace_id, "span_id": span_id}
 
 
-def _turn(span: Span) -> dict[str, object]:
-    facts = {"name": span.turn_name or span.name, "outcome": span.outcome, "reason": span.reason}
-    return {**_ids(span), **facts, **_spend(span.total), "exact": span.total.exact and not span.absent_calls}
+def _turn(turn: TurnFigures) -> dict[str, object]:
+    facts = {"name": turn.name, "outcome": turn.outcome, "reason": turn.reason}
+    exact = turn.total.exact and turn.whole
+    return {**_ids(turn.trace_id, turn.span_id), **facts, **_spend(turn.total), "exact": exact}
 
 
 def _span(span: Span) -> dict[str, object]:
-    parent = span.parent and f"{span.parent.span_id:016x}"
-    return {**_turn(span), "name": span.name, "kind": span.kind, "parent_span_id": parent}
+    parent = span.parent and span.parent.span_id
+    return {**_turn(TurnFigures.of(span)), "name": span.name, "kind": span.kind, "parent_span_id": parent}

@@ -9,6 +9,7 @@ from rich.text import Text
 
 from .._core.facts import PICO
 from .spend import NOTHING, Spend
+from .wording import printable
 
 _ASCII_GUIDES = str.maketrans("├└│─", "|`|-")
 _STYLES = {"completed": "green", "failed": "bold red", "incomplete": "bold red", "exhausted": "bold red"}
@@ -16,6 +17,9 @@ _LONGEST_TEXT = 400
 _LONGEST_MESSAGE = 4000
 _NARROWEST_LABEL = 24
 _WIDEST_KEY, _BAR = 36, 20
+
+GridRow = tuple[Sequence[str], bool, Sequence[str]]
+"""Its cells, whether it differs, and lines to go below it."""
 
 
 @dataclass
@@ -107,6 +111,25 @@ class Page:
             for row in table.rows:
                 self._row(row, label_width, columns(_figures(row.spend, decimals)))
 
+    def grid(self, title: str, heads: Sequence[str], rows: Sequence[GridRow], *, labels: int) -> None:
+        """The first `labels` columns are text, and the others figures. No cell is cut."""
+        table = [[self._escape(cell) for cell in cells] for cells in (heads, *(cells for cells, _, _ in rows))]
+        widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
+
+        def line(cells: Sequence[str]) -> str:
+            sized = enumerate(zip(cells, widths, strict=True))
+            return "  ".join(
+                set_cell_size(cell, width) if n < labels else cell.rjust(width) for n, (cell, width) in sized
+            )
+
+        self._print(Text())
+        self.say(title, "bold")
+        self._print(Text(line(table[0]), "dim"))
+        for cells, (_, differs, notes) in zip(table[1:], rows, strict=True):
+            self._print(Text.assemble(line(cells), ("  differs" * differs, "bold red")))
+            for note in notes:
+                self.say_unbroken(f"  {note}", "yellow")
+
     def gauges(self, title: str, rows: Sequence[Gauge], *, apart: bool) -> None:
         """A label is never cut, as it is what a reader types next."""
         if apart:
@@ -154,8 +177,7 @@ class Page:
 
     def _escape(self, text: str, longest: int = _LONGEST_TEXT) -> str:
         text = text if len(text) <= longest else text[:longest] + "..."
-        text = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-        return text.encode(self._console.encoding, "backslashreplace").decode(self._console.encoding)
+        return printable(text).encode(self._console.encoding, "backslashreplace").decode(self._console.encoding)
 
     def _fit(self, text: str, width: int) -> str:
         return set_cell_size(text, width) if cell_len(text) <= width else set_cell_size(text, max(width - 3, 0)) + "..."

@@ -1,181 +1,148 @@
-"""Reads files of OTLP JSON lines into spans, and says what is wrong with any other file."""
+"""From trace files to trees of spans, one trace at a time."""
 
 import json
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from io import BufferedReader
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
-from sys import intern
-from typing import Any
+from typing import Any, Literal, Self
 
-from .span import Span
+from msgspec import Raw
 
-MAX_LINE = 64 * 2**20
+from .._otel import names
+from . import otlp
+from .duplicates import OurCalls, Polls
+from .files import Files
+from .linking import linked
+from .period import ALL_TIME, Period
+from .reprice import Repricer
+from .span import Span, Values
+from .trace_store import TraceStore
+from .traces import assemble
 
-_OPENING = b'{"resourceSpans"'
-_BEFORE_OPENING = re.compile(b"(?=%s)" % re.escape(_OPENING))
-_SIGNALS = ("resourceSpans", "resourceMetrics", "resourceLogs", "resourceProfiles")
-_TRACE_ID = re.compile(r"[0-9a-fA-F]{32}")
-_SPAN_ID = re.compile(r"[0-9a-fA-F]{16}")
-_WANTED = "Write OTLP JSON lines with `spanledger run --out FILE` or the Collector's file exporter."
-_OTHER_FORMATS = (
-    (rb"\A\x1f\x8b", "is compressed with gzip. Unpack it first, or read it as <(gzip -dc FILE)."),
-    (rb"\A(.{4})?\x28\xb5\x2f\xfd", "is compressed with zstd. Unpack it, or unset the file exporter's `compression`."),
-    (rb"\APK\x03\x04", "is a zip archive. Unpack it first."),
-    (rb"\A(\x00.{3})?\n.*[\x00-\x08\x0e-\x1a]", "looks like protobuf. Set `format: json` on the file exporter."),
-    (rb"[\x00-\x08]", f"is not UTF-8 text. {_WANTED}"),
-    (rb'"traceID"', f"is Jaeger's own JSON. {_WANTED}"),
-    (rb'"context":\s*\{\s*"trace_id"', f"is the output of the SDK's console exporter. {_WANTED}"),
-    (rb'\A[^{]{0,3}\[\s*\{\s*"resourceSpans"', "is a JSON array. Put each item on a line: jq -c '.[]' FILE"),
-    (rb'\{\s*\n\s*"resourceSpans"', "is indented JSON. Put each object on one line: jq -c . FILE"),
-    (rb'"resource_spans"', "has snake_case keys, where OTLP JSON has `resourceSpans`."),
-    (rb"\A[^\n{\[]+[,;\t][^\n{]+\n[^\n{]+[,;\t]", f"looks like CSV. {_WANTED}"),
-)
+_TRACE_ID, _SPAN_ID = "[0-9a-fA-F]{32}", "[0-9a-fA-F]{16}"
+_ARE_IDS = re.compile(f"{_TRACE_ID} {_SPAN_ID} (?:{_SPAN_ID})?").fullmatch
+_ERROR = (2, "STATUS_CODE_ERROR")
+_MAX_NAMES, _MAX_RESOURCES = 10_000, 256
 
-
-class BadInput(Exception):
-    """A file or an option that cannot be used. The message names the cause, and may hold untrusted text."""
+Detail = Literal["all", "tools", "turns"]
+"""What the trees have beside calls and budget spans: every span, tools and turns, or turns. Less is faster."""
+_ONLY_LINKS = {
+    "all": (),
+    "tools": ("tool_round", "step", "attempt"),
+    "turns": ("tool_call", "tool_round", "step", "attempt"),
+}
 
 
-@dataclass
 class Reader:
-    """Collects the spans of any number of files, each span once."""
+    """Collects the spans of any number of files, and then gives each once. Use it in a `with` block."""
 
-    attribute: str | None = None  # the one to keep for grouping
-    advance: Callable[[int], None] = lambda size: None
-    traces: dict[str, dict[int, Span]] = field(default_factory=dict)
-    spans: int = 0
-    duplicates: int = 0
-    skipped_lines: int = 0
-    warnings: list[str] = field(default_factory=list)
+    def __init__(
+        self, attributes: Sequence[str] = (), repricer: Repricer | None = None, detail: Detail = "all"
+    ) -> None:
+        """`attributes` are those whose values are kept, to group by."""
+        self._only_links = _ONLY_LINKS[detail]
+        self.files = Files()
+        self.spans = self.duplicates = 0  # known once `trees` has ended, as are the next two
+        self.first, self.last = otlp.LAST_TIME, 0  # the earliest start and the latest end, of any span
+        self.names_seen: set[str] = set()  # of attributes, until each of `attributes` has been seen
+        self._attributes, self._unseen, self._repricer = attributes, set(attributes), repricer
+        self._store, self._polls = TraceStore(), Polls()
+        self._ours: OurCalls | None = None
+        self._has_third_party = False
+        self._resource = lru_cache(_MAX_RESOURCES)(self._read_resource)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._store.close()
+        if self._ours:
+            self._ours.close()
+
+    @property
+    def unseen_attributes(self) -> list[str]:
+        return [name for name in self._attributes if name in self._unseen]
 
     def read(self, path: Path) -> None:
-        try:
-            with path.open("rb") as file:
-                for number, request in self._requests(file, path):
-                    try:
-                        self._add(request)
-                    except (AttributeError, TypeError, ValueError, OverflowError, RecursionError) as error:
-                        cause = error if isinstance(error, _BadId) else "a field has the wrong type"
-                        raise BadInput(f"{path}, line {number}, is not valid OTLP JSON: {cause}.") from None
-        except OSError as error:
-            raise BadInput(f"cannot read {path}: {error.strerror}.") from None
+        self.files.read(path, self._add)
 
-    def _requests(self, file: BufferedReader, path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-        head = file.peek()[:4096]
-        recognised, damaged, first_damaged, number = False, 0, 0, 0
-        torn_start = 0  # A file that `tail -c` or a log's rotation has cut begins in the middle of a line.
-        while line := file.readline(MAX_LINE + 1):
-            number += 1
-            if len(line) > MAX_LINE:
-                advice = "Export smaller batches, one to a line."
-                raise BadInput(f"{path}, line {number}, is longer than the limit of {MAX_LINE >> 20} MiB. {advice}")
-            self.advance(len(line))
-            if line.isspace():
-                continue
-            requests = [_parse(line)]
-            if requests[0] is None:
-                # After a writer is killed, the next one appends to its torn line.
-                requests = [_parse(part) for part in _BEFORE_OPENING.split(line) if part]
-            if not recognised and requests[0] is None and not _begins_as_otlp(line):
-                if torn_start or _other_format(head):
-                    raise BadInput(f"{path} {_diagnose(head, torn_start or number)}")
-                torn_start = number
-            recognised = recognised or number != torn_start or any(requests)
-            yield from ((number, request) for request in requests if request)
-            if None in requests:
-                self.skipped_lines += 1
-                if line.endswith(b"\n"):
-                    damaged, first_damaged = damaged + 1, first_damaged or number
-                else:
-                    self.warnings.append(f"{path}: the last line ({number}) is torn, and was skipped.")
-        if torn_start and not recognised:
-            raise BadInput(f"{path} {_diagnose(head, torn_start)}")
-        if damaged:
-            lines = f"line {first_damaged} is" if damaged == 1 else f"{damaged:,} lines, from line {first_damaged}, are"
-            self.warnings.append(f"{path}: {lines} torn or not OTLP JSON, and skipped.")
+    def trace_ids(self) -> Iterator[str]:
+        return (trace_id for trace_id, _ in self._store)
 
-    def _add(self, request: dict[str, Any]) -> None:
-        for batch in request.get("resourceSpans") or ():
-            resource = _attributes(batch.get("resource") or {})
-            service, resource_value = intern(str(resource.get("service.name"))), self._group_value(resource)
-            for scope in batch.get("scopeSpans") or ():
-                for raw in scope.get("spans") or ():
-                    if span := self._add_span(raw):
-                        span.resource_value, span.service = resource_value, service
+    def trees(self, period: Period = ALL_TIME) -> Iterator[Span]:
+        """The roots of each trace, in the order of the traces' ids. Call it once, after the last file.
 
-    def _add_span(self, raw: dict[str, Any]) -> Span | None:
-        trace_id = intern(_hex(raw, "traceId", _TRACE_ID).lower())
-        span_id = int(_hex(raw, "spanId", _SPAN_ID), 16)
-        trace = self.traces.setdefault(trace_id, {})
-        if span_id in trace:
-            self.duplicates += 1
+        With less than all detail, a tree is whole only until the next trace is asked for.
+        """
+        if self._has_third_party:
+            self._ours = OurCalls(span for _, trace in self._store for span in trace.spans if span.kind == "model_call")
+        for trace_id, trace in self._store:
+            spans = {span.span_id: span for span in reversed(trace.spans)}
+            links = {link[0]: link for link in trace.links if link[0] not in spans}
+            self.spans += len(spans) + len(links)
+            self.duplicates += len(trace.spans) + len(trace.links) - len(spans) - len(links)
+            for order in linked(trace_id, spans, links):
+                if root := assemble(order, self._ours, self._polls, period):
+                    yield root
+            for span in spans.values() if self._only_links else ():
+                span.parent = span.turn = None  # With no cycle left, the garbage collector need not run.
+
+    def _add(self, request: otlp.Request) -> None:
+        for batch in request.resource_spans or ():
+            for scoped in batch.scope_spans or ():
+                for raw in scoped.spans or ():
+                    self._add_span(raw, scoped.scope, batch.resource)
+
+    def _add_span(self, raw: otlp.RawSpan, scope: otlp.Scope | None, resource: Raw) -> None:
+        if not _ARE_IDS(ids := f"{raw.trace_id} {raw.span_id} {raw.parent_span_id or ''}".lower()):
+            raise otlp.WrongType(_bad_id(raw))
+        trace_id, span_id, parent_id = ids.split(" ")
+        start, end = raw.start_time_unix_nano or 0, raw.end_time_unix_nano or 0
+        if 0 < start < self.first:
+            self.first = start
+        if end > self.last:
+            self.last = end
+        trace, attributes = self._store.place_for(trace_id), otlp.as_dict(raw.attributes)
+        nested, values = bool(attributes.get(names.DEPTH)), self._values(attributes) if self._attributes else None
+        if values or attributes.get(names.KIND) not in self._only_links:
+            span = Span(trace_id, span_id, parent_id, raw.name or "(no name)", start, end, nested, values)
+            span.service, span.resource_values = self._resource(bytes(resource))
+            span.describe(attributes, error=raw.status is not None and raw.status.code in _ERROR)
+            if span.kind or span.charges or values or not self._only_links:
+                self._note(span, attributes, scope)
+                trace.spans.append(span)
+                return
+        trace.links.append((span_id, parent_id, start, nested))
+
+    def _note(self, span: Span, attributes: Mapping[str, Any], scope: otlp.Scope | None) -> None:
+        if self._repricer:
+            first_release = scope is not None and scope.name == names.SCOPE and not scope.version
+            self._repricer.reprice(span, attributes, first_release=first_release)
+        if span.third_party:
+            self._has_third_party = True
+        elif span.response_id:
+            self._polls.note(span)
+
+    def _read_resource(self, raw: bytes) -> tuple[str, Values]:
+        attributes = otlp.resource_attributes(raw)
+        return str(attributes.get("service.name")), self._values(attributes)
+
+    def _values(self, attributes: Mapping[str, Any]) -> Values:
+        if self._unseen:
+            self._unseen.difference_update(attributes)
+            if len(self.names_seen) < _MAX_NAMES:
+                self.names_seen.update(attributes)
+        if attributes.keys().isdisjoint(self._attributes):
             return None
-        self.spans += 1
-        parent_id = int(_hex(raw, "parentSpanId", _SPAN_ID), 16) if raw.get("parentSpanId") else 0
-        name, start = intern(raw.get("name") or "(no name)"), int(raw.get("startTimeUnixNano") or 0)
-        attributes = _attributes(raw)
-        span = trace[span_id] = Span(trace_id, span_id, parent_id, name, start, value=self._group_value(attributes))
-        span.describe(attributes, error=(raw.get("status") or {}).get("code") in (2, "STATUS_CODE_ERROR"))
-        if span.charges:
-            span.end = int(raw.get("endTimeUnixNano") or 0)
-        return span
-
-    def _group_value(self, attributes: dict[str, object]) -> str | None:
-        value = attributes.get(self.attribute) if self.attribute else None
-        return None if value is None else intern(value if isinstance(value, str) else json.dumps(value))
+        found = map(attributes.get, self._attributes)
+        return tuple(value if value is None or isinstance(value, str) else json.dumps(value) for value in found)
 
 
-class _BadId(ValueError):
-    """A trace or span id that is not in OTLP's hex."""
-
-
-def _hex(raw: dict[str, Any], key: str, pattern: re.Pattern[str]) -> str:
-    value = raw.get(key)
-    if isinstance(value, str) and pattern.fullmatch(value):
-        return value
-    base64 = isinstance(value, str) and value.endswith("=")
-    raise _BadId(f"{key} is base64, not hex" if base64 else f"{key} is missing, or not a hex id of the right length")
-
-
-def _parse(line: bytes) -> dict[str, Any] | None:
-    try:
-        request = json.loads(line.decode("utf-8-sig"))
-    except (ValueError, RecursionError):
-        return None
-    # An export with nothing in it is written as {}.
-    return request if isinstance(request, dict) and (not request or any(key in request for key in _SIGNALS)) else None
-
-
-def _begins_as_otlp(line: bytes) -> bool:
-    return _OPENING.startswith(line) or re.match(rb'\{"resource[SMLP]', line) is not None
-
-
-def _other_format(head: bytes) -> str | None:
-    return next((message for pattern, message in _OTHER_FORMATS if re.search(pattern, head, re.DOTALL)), None)
-
-
-def _diagnose(head: bytes, number: int) -> str:
-    unknown = f"is not OTLP JSON lines: line {number} is not a UTF-8 JSON object with `resourceSpans`. {_WANTED}"
-    return _other_format(head) or unknown
-
-
-def _attributes(owner: dict[str, Any]) -> dict[str, object]:
-    return {item.get("key"): _value(item.get("value") or {}) for item in owner.get("attributes") or ()}
-
-
-def _value(value: dict[str, Any]) -> object:
-    for kind, content in value.items():
-        if content is None:
-            break
-        if kind == "intValue":
-            return int(content)
-        if kind == "doubleValue":
-            return float(content)
-        if kind == "arrayValue":
-            return [_value(item) for item in content.get("values") or ()]
-        if kind == "kvlistValue":
-            return _attributes({"attributes": content.get("values")})
-        return content
-    return None
+def _bad_id(raw: otlp.RawSpan) -> str:
+    ids = (("traceId", raw.trace_id, _TRACE_ID), ("spanId", raw.span_id, _SPAN_ID))
+    wrong = ((key, value or "") for key, value, pattern in ids if not re.fullmatch(pattern, value or ""))
+    key, value = next(wrong, ("parentSpanId", raw.parent_span_id or ""))
+    return (
+        f"{key} is base64, not hex" if value.endswith("=") else f"{key} is missing, or not a hex id of the right length"
+    )

@@ -1,16 +1,21 @@
 """The little that a report keeps of each span. Prompts and other attributes are dropped as they are read."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from sys import intern
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from .._otel import names, third_party_spans
 from .._otel.third_party_spans import ThirdPartyCall
-from .spend import NOTHING, Charges, Spend, amount, app_charges, own_charges, third_party_charges
+from .spend import NOTHING, Charges, Spend, add_up, amount, app_charges, own_charges, third_party_charges
 
 MISSING = "missing"  # The kind and the outcome of a stand-in for a parent that is not in the files.
 _MAX_DIGITS = 10
+
+Link = tuple[str, str, int, bool]
+"""A span that is needed only to find the parents of others: its id, its parent's, its start, and `Span.nested`."""
+Values = tuple[str | None, ...] | None
+"""Those of the attributes to group by, or `None` for none of them."""
 
 
 class BudgetEvent(NamedTuple):
@@ -21,39 +26,59 @@ class BudgetEvent(NamedTuple):
     dimension: str | None
     action: str | None
     key: str | None
-    used: float | None
-    max: float | None
+    used: int | float | None
+    max: int | float | None
 
 
-@dataclass(slots=True, eq=False)
-class Span:
-    """A span from a trace file, and later its place and totals in the tree."""
+class Repriced(NamedTuple):
+    """What `--reprice` did with a call."""
+
+    recorded: int  # its cost before
+    kept: bool = False  # for want of a price
+    assumed: bool = False  # to be an ordinary call, as its span is too old to say
+
+
+class Span(Struct, eq=False, array_like=True, omit_defaults=True):
+    """A span from a trace file, and later its place and totals in the tree.
+
+    On disk it ends at its last field that is set, so the rare fields come last.
+    """
 
     trace_id: str
-    span_id: int
-    parent_id: int  # 0 for none
+    span_id: str
+    parent_id: str  # empty for none
     name: str
     start: int
     end: int = 0
-    number: int = 0  # its place among its siblings, on a tool call
+    nested: bool = False  # It says that one of our spans is above it.
+    values: Values = None  # Once assembled: the nearest at or above it.
     kind: str | None = None  # None on a span that is not ours
     outcome: str | None = None
+    service: str | None = None
+    resource_values: Values = None
     reason: str | None = None
+
+    tool: str | None = None  # Once assembled: the nearest at or above it.
+    number: int = 0  # a tool call's place among its siblings
+    repeats: int = 0  # identical tool calls before it in its turn
+
+    charges: Charges = ()
+    response_id: str | None = None
+    requested: str | None = None  # the model that one of our calls asked for
+    provider: str | None = None
+    host: str | None = None
+    operation: str | None = None
+    has_units: bool = False  # It was billed for more than text tokens.
+    retrievable: bool = False  # Another process may have recorded the same response.
+    repriced: Repriced | None = None
+    third_party: ThirdPartyCall | None = None
+
     turn_name: str | None = None
-    nested: bool = False  # It says that one of our spans is above it.
     stated_calls: int = 0  # A turn's own count, used only to notice that calls are missing.
     stated_models: str | None = None  # A turn's own figures by model, used only to price other instrumentors' calls.
     over_budget: bool = False
     faulted: bool = False  # A fault of spanledger's own may have left something out of the turn.
-    response_id: str | None = None
-    retrievable: bool = False  # Another process may have recorded the same response.
-    requested: str | None = None  # the model that one of our calls asked for
-    third_party: ThirdPartyCall | None = None
-    service: str | None = None
-    charges: Charges = ()
     budget: BudgetEvent | None = None
-    value: str | None = None  # Of the attribute to group by. Once assembled: the nearest at or above it.
-    resource_value: str | None = None
 
     # Set when the trace is assembled.
     parent: "Span | None" = None
@@ -71,48 +96,65 @@ class Span:
     def absent_calls(self) -> int:
         return max(self.stated_calls - self.total.model_calls, 0)
 
+    @property
+    def own_spend(self) -> Spend:
+        return self.charges[0][1] if len(self.charges) == 1 else add_up(spend for _, spend in self.charges)
+
+    def leave_out(self) -> None:
+        """Drops a call's spend. The turns above have counted it, and must not seem to have lost a span."""
+        counted, self.charges, above = self.own_spend.model_calls, (), self.parent
+        while above:
+            above.stated_calls, above = above.stated_calls - counted, above.parent
+
     def describe(self, attributes: Mapping[str, object], *, error: bool) -> None:
         """Takes what reports need from the span's attributes and status."""
-
-        def word(name: str) -> str | None:
-            value = attributes.get(name)
-            return intern(value) if isinstance(value, str) and value else None
-
-        self.kind = word(names.KIND)
-        self.outcome = word(names.OUTCOME) or ("failed" if error and self.kind != "budget" else None)
-        self.nested = bool(attributes.get(names.DEPTH))
+        get = attributes.get
+        self.kind = _word(get(names.KIND))
+        self.outcome = _word(get(names.OUTCOME)) or ("failed" if error and self.kind != "budget" else None)
         if self.unfinished:
-            status = amount(attributes.get(names.HTTP_STATUS))
-            self.reason = word(names.FAILURE_REASON) or word(names.ERROR_TYPE) or (f"HTTP {status}" if status else None)
+            status = amount(get(names.HTTP_STATUS))
+            self.reason = (
+                _word(get(names.FAILURE_REASON))
+                or _word(get(names.ERROR_TYPE))
+                or (f"HTTP {status}" if status else None)
+            )
         match self.kind:
             case "model_call":
-                self.charges, self.requested = own_charges(attributes), word(names.REQUEST_MODEL)
-                self.retrievable = attributes.get(names.USAGE_RETRIEVABLE) is True
+                self.charges, self.requested = own_charges(attributes), _word(get(names.REQUEST_MODEL))
+                self.retrievable = get(names.USAGE_RETRIEVABLE) is True
+                self.provider, self.operation = _word(get(names.PROVIDER)), _word(get(names.OPERATION))
+                self.has_units = names.USAGE_UNITS in attributes
             case "charge":
                 self.charges = app_charges(attributes)
             case None:
-                self.third_party = third_party_spans.read(attributes, failed=error)
-                self.charges = third_party_charges(self.third_party) if self.third_party else ()
+                if call := third_party_spans.read(attributes, failed=error):
+                    self.third_party, self.charges, self.provider = call, third_party_charges(call), call.provider
             case "tool_call":
-                number = (word(names.PATH) or "").rpartition(".")[2]
+                self.tool = _word(get(names.TOOL_NAME)) or self.name.removeprefix("execute_tool ")
+                self.repeats = int(amount(get(names.TOOL_REPEATS)) or 0)
+                number = str(get(names.PATH)).rpartition(".")[2]
                 self.number = int(number) if number.isdecimal() and len(number) < _MAX_DIGITS else 0
             case "turn":
-                self.turn_name = word(names.AGENT_NAME) or word(names.WORKFLOW_NAME) or self.name
+                self.turn_name = _word(get(names.AGENT_NAME)) or _word(get(names.WORKFLOW_NAME)) or self.name
                 self.outcome = self.outcome or "unknown"
-                self.stated_calls = int(amount(attributes.get(names.TOTAL_MODEL_CALLS)) or 0)
-                self.over_budget = attributes.get(names.BUDGET_EXHAUSTED) is True
-                self.faulted = attributes.get(names.TOTAL_FAULTED) is True
-                if not self.nested and isinstance(models := attributes.get(names.TOTAL_BY_MODEL), str):
+                self.stated_calls = int(amount(get(names.TOTAL_MODEL_CALLS)) or 0)
+                self.over_budget = get(names.BUDGET_EXHAUSTED) is True
+                self.faulted = get(names.TOTAL_FAULTED) is True
+                if not self.nested and isinstance(models := get(names.TOTAL_BY_MODEL), str):
                     self.stated_models = models
             case "budget":
                 self.budget = BudgetEvent(
-                    word(names.BUDGET_STATE),
-                    word(names.BUDGET_NAME),
-                    word(names.BUDGET_DIMENSION),
-                    word(names.BUDGET_ACTION),
-                    word(names.BUDGET_KEY),
-                    amount(attributes.get(names.BUDGET_USED)),
-                    amount(attributes.get(names.BUDGET_MAX)),
+                    _word(get(names.BUDGET_STATE)),
+                    _word(get(names.BUDGET_NAME)),
+                    _word(get(names.BUDGET_DIMENSION)),
+                    _word(get(names.BUDGET_ACTION)),
+                    _word(get(names.BUDGET_KEY)),
+                    amount(get(names.BUDGET_USED)),
+                    amount(get(names.BUDGET_MAX)),
                 )
         if self.charges:
-            self.response_id = word(names.RESPONSE_ID)
+            self.response_id, self.host = _word(get(names.RESPONSE_ID)), _word(get(names.SERVER_ADDRESS))
+
+
+def _word(value: object) -> str | None:
+    return value if value and type(value) is str else None

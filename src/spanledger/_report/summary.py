@@ -1,75 +1,145 @@
-"""The figures of a report, apart from how they are shown: totals, groups, and the turns worth a look."""
+"""The figures of a report, apart from how they are shown. It keeps no more of the spans than it will show."""
 
-from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
-from .span import MISSING, Span
-from .spend import Spend, add_up
-from .traces import walk
+from . import wording
+from .grouping import Grouping, Groups
+from .linking import walk
+from .span import MISSING, BudgetEvent, Span
+from .spend import Spend, Sum
+
+T = TypeVar("T")
 
 
-@dataclass
+@dataclass(slots=True)
+class TurnFigures:
+    """What a list of turns shows of one, without the tree below it."""
+
+    trace_id: str
+    span_id: str
+    start: int
+    name: str
+    outcome: str | None
+    reason: str | None
+    cause: str
+    total: Spend
+    whole: bool
+
+    @classmethod
+    def of(cls, span: Span) -> "TurnFigures":
+        where = span.trace_id, span.span_id, span.start
+        ending = span.outcome, span.reason, wording.cause(span)
+        return cls(*where, span.turn_name or span.name, *ending, span.total, not span.absent_calls)
+
+
+def most_costly_first(item: Span | TurnFigures) -> tuple[int, int, int, str]:
+    """A sort key. Tokens order what has no price."""
+    return -item.total.cost, -item.total.tokens, item.start, item.span_id
+
+
+class Top(Generic[T]):
+    """The first `limit` of any number of items, or with `None` all of them."""
+
+    def __init__(self, limit: int | None, key: Callable[[T], Any]) -> None:
+        self._limit, self._key, self.count = limit, key, 0
+        self._items: list[T] = []
+
+    def add(self, item: T) -> None:
+        self._items.append(item)
+        self.count += 1
+        if self._limit is not None and len(self._items) > 2 * self._limit + 100:
+            self._items = self.items
+
+    @property
+    def items(self) -> list[T]:
+        return sorted(self._items, key=self._key)[: self._limit]
+
+
 class Summary:
-    """The calls, turns and budget spans of some traces, and their total."""
+    """Totals, groups and the turns worth a look, of trees that come in the order of their traces' ids."""
 
-    roots: list[Span]
-    skipped_lines: int = 0
-    calls: list[Span] = field(init=False, default_factory=list)
-    turns: list[Span] = field(init=False, default_factory=list)  # the outermost, whose spend does not overlap
-    unfinished: list[Span] = field(init=False, default_factory=list)
-    budgets: list[Span] = field(init=False, default_factory=list)
-    missing_spans: int = field(init=False, default=0)
-    total: Spend = field(init=False)
+    def __init__(self, grouping: Grouping, *, groups: int | None, turns: int, all_trouble: bool = False) -> None:
+        """`groups` and `turns` will be shown. `all_trouble` keeps every unfinished turn and budget span."""
+        self.groups = Groups(grouping, groups)
+        self.calls = self.spans = self.missing_spans = self.faulted_turns = self.over_budget_turns = 0
+        self.skipped_lines = 0
+        self.outcomes: Counter[str] = Counter()  # of the outermost turns, whose spend does not overlap
+        self.turns: Top[TurnFigures] = Top(turns, most_costly_first)
+        self.unfinished: Top[TurnFigures] = Top(None if all_trouble else turns, most_costly_first)
+        self.budget_counts: Counter[tuple[str, str, str]] = Counter()  # by state, name and dimension
+        self.budget_events: list[tuple[int, str, str, BudgetEvent]] | None = [] if all_trouble else None
+        self.id_digits = 8  # enough to tell the traces apart
+        self.repriced = RepricedCalls()
+        self._total, self._trace_id = Sum(), ""
 
-    def __post_init__(self) -> None:
-        self.total = add_up(root.total for root in self.roots)
-        for span in walk(self.roots):
-            if span.charges:
-                self.calls.append(span)
-            elif span.budget:
-                self.budgets.append(span)
-            elif span.kind == MISSING:
-                self.missing_spans += 1
-            elif span.kind == "turn" and span.turn:
-                if span.turn is span:
-                    self.turns.append(span)
-                    self.missing_spans += span.absent_calls
-                # An inner turn is news only when the outermost one does not show the trouble.
-                if span.unfinished and (span.turn is span or not span.turn.unfinished):
-                    self.unfinished.append(span)
-        self.turns = by_cost(self.turns)
-        self.unfinished = by_cost(self.unfinished)
+    @property
+    def total(self) -> Spend:
+        return self._total.value
 
     @property
     def whole(self) -> bool:
         """False when the files show signs of lost spans."""
         return not (self.skipped_lines or self.missing_spans or self.faulted_turns)
 
-    @property
-    def faulted_turns(self) -> int:
-        return sum(turn.faulted for turn in self.turns)
+    def add(self, root: Span) -> None:
+        self._total.add(root.total)
+        self.spans += root.size
+        while root.trace_id != self._trace_id and self._trace_id.startswith(root.trace_id[: self.id_digits]):
+            self.id_digits += 4
+        self._trace_id = root.trace_id
+        for span in walk([root]):
+            if span.charges:
+                self.calls += 1
+                self.groups.add(span)
+                if span.repriced:
+                    self.repriced.add(span)
+            elif span.kind == "turn":
+                self._add_turn(span)
+            elif event := span.budget:
+                self.budget_counts[event.state or "event", event.name or "budget", event.dimension or "?"] += 1
+                if self.budget_events is not None:
+                    self.budget_events.append((span.start, span.trace_id, span.span_id, event))
+            elif span.kind == MISSING:
+                self.missing_spans += 1
 
-    def groups(self, by: str) -> list[tuple[str | None, Spend]]:
-        """Spend by `model`, `turn`, `outcome` or the attribute that the reader kept, most costly first."""
-        parts: defaultdict[str | None, list[Spend]] = defaultdict(list)
-        for call in self.calls:
-            for model, spend in call.charges:
-                parts[model if by == "model" else _key(call, by)].append(spend)
-        if by in ("turn", "outcome"):
-            for turn in self.turns:  # also those that ended before their first call
-                parts.setdefault(_key(turn, by), [])
-        groups = [(key, add_up(parts[key])) for key in sorted(parts, key=lambda key: key or "")]
-        return sorted(groups, key=lambda group: group[1].size, reverse=True)
+    def _add_turn(self, turn: Span) -> None:
+        assert turn.turn
+        figures = TurnFigures.of(turn)
+        if turn.turn is turn:
+            self.turns.add(figures)
+            self.groups.add_turn(turn)
+            self.outcomes[turn.outcome or "unknown"] += 1
+            self.missing_spans += turn.absent_calls
+            self.faulted_turns += turn.faulted
+            self.over_budget_turns += turn.over_budget
+        # An inner turn is news only when the outermost one does not show the trouble.
+        if turn.unfinished and (turn.turn is turn or not turn.turn.unfinished):
+            self.unfinished.add(figures)
 
 
-def by_cost(spans: Iterable[Span]) -> list[Span]:
-    return sorted(spans, key=lambda span: span.total.size, reverse=True)
+class RepricedCalls:
+    """What `--reprice` has done."""
 
+    changed = kept = assumed = 0  # calls
+    change = 0  # picodollars
 
-def _key(span: Span, by: str) -> str | None:
-    if by in ("turn", "outcome"):
-        if span.turn is None:
-            return None
-        return span.turn.turn_name if by == "turn" else span.turn.outcome
-    return span.resource_value if span.value is None else span.value
+    def add(self, call: Span) -> None:
+        assert call.repriced
+        change = call.own_spend.cost - call.repriced.recorded
+        self.change += change
+        self.changed += abs(change) > 1
+        self.kept += call.repriced.kept
+        self.assumed += call.repriced.assumed
+
+    def warnings(self) -> Iterable[str]:
+        if self.kept:
+            calls = wording.count(self.kept, "call")
+            yield f"--reprice could not price {calls}, so the recorded cost stays. Give the prices with --config."
+        if self.assumed:
+            yield (
+                f"--reprice took {wording.count(self.assumed, 'call')} from the first release as ordinary ones. Such "
+                "spans do not record a stated cost, a region, fees, or tiers other than OpenAI's."
+            )

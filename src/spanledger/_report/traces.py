@@ -1,92 +1,44 @@
-"""Joins spans into trees, decides which are charged, and sums their spend upwards. Nothing here recurses."""
+"""Decides which spans of a tree are charged, and sums their spend upwards."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from operator import attrgetter
-
-from .duplicates import OurCalls, drop_repeated_charges, drop_repeated_polls, repeated_polls
+from .duplicates import OurCalls, Polls, drop_repeated_charges
+from .period import ALL_TIME, Period
 from .span import MISSING, Span
 from .spend import add_up, share_of_stated
 
-_ABSENT = "(span not in the file)"
-in_time = attrgetter("start", "span_id")
 
+def assemble(order: list[Span], ours: OurCalls | None, polls: Polls, period: Period) -> Span | None:
+    """The root of a tree, without the branches that hold neither our spans nor spend, or that are out of `period`.
 
-def assemble(traces: Mapping[str, dict[int, Span]]) -> list[Span]:
-    """Returns the roots in order of time, without the branches that hold neither our spans nor spend."""
-    calls = [span for spans in traces.values() for span in spans.values() if span.kind == "model_call"]
-    ours, repeated, roots = OurCalls(calls), repeated_polls(calls), []
-    for spans in traces.values():
-        for root in _link(spans):
-            order = list(walk([root]))
-            drop_repeated_charges(order, ours)
-            drop_repeated_polls(order, repeated)
-            _inherit(order)
-            _price_third_party_calls(order)
-            _sum_upwards(order)
-            if _matters(root):
-                roots.append(root)
-    return sorted(roots, key=in_time)
-
-
-def walk(roots: Iterable[Span]) -> Iterator[Span]:
-    """Each span before those below it."""
-    stack = list(roots)[::-1]
-    while stack:
-        span = stack.pop()
-        yield span
-        stack.extend(reversed(span.children))
-
-
-def _link(spans: dict[int, Span]) -> list[Span]:
-    for span in list(spans.values()):
-        # A remote parent is normal. One of our own spans that is missing means that work never ended, or was lost.
-        if span.nested and span.parent_id and span.parent_id not in spans:
-            missing = Span(span.trace_id, span.parent_id, 0, _ABSENT, span.start, kind=MISSING, outcome=MISSING)
-            spans[span.parent_id] = missing
-    ordered = sorted(spans.values(), key=in_time)
-    for span in ordered:
-        span.parent = spans.get(span.parent_id) if span.parent_id else None
-    _cut_cycles(ordered)
-    children: dict[Span | None, list[Span]] = {}
-    for span in ordered:
-        children.setdefault(span.parent, []).append(span)
-    for span in ordered:
-        span.children = children.get(span, ())
-        if span.kind == "tool_round":  # Tools that run side by side begin in any order.
-            span.children = _in_order_asked(span.children)
-    return children.get(None, [])
-
-
-def _in_order_asked(children: Sequence[Span]) -> list[Span]:
-    """The tools change places among themselves, and anything else stays where it is."""
-    tools = iter(sorted((span for span in children if span.number), key=attrgetter("number")))
-    return [next(tools) if span.number else span for span in children]
-
-
-def _cut_cycles(spans: list[Span]) -> None:
-    reached_by: dict[Span, int] = {}
-    for climb, start in enumerate(spans):
-        span: Span | None = start
-        while span and span not in reached_by:
-            reached_by[span] = climb
-            span = span.parent
-        if span and reached_by[span] == climb:  # This climb met its own trail.
-            span.parent = None
+    `order` has each span before those below it. `ours` is `None` if no other instrumentor has recorded a call.
+    """
+    if has_third_party := ours and any(span.third_party for span in order):
+        drop_repeated_charges(order, ours)
+    polls.drop_repeated(order)
+    _inherit(order)
+    if has_third_party:
+        _price_third_party_calls(order)
+    for span in order if period != ALL_TIME else ():
+        if span.charges and not period.has(span.start):
+            span.leave_out()
+    _sum_upwards(order, period)
+    return order[0] if _matters(order[0], period) else None
 
 
 def _inherit(order: list[Span]) -> None:
     for span in order:
         if parent := span.parent:
-            span.turn = parent.turn
-            span.value = parent.value if span.value is None else span.value
+            span.turn, span.tool = parent.turn, span.tool or parent.tool
+            if span.values and parent.values:
+                pairs = zip(span.values, parent.values, strict=True)
+                span.values = tuple(above if own is None else own for own, above in pairs)
+            elif parent.values:
+                span.values = parent.values
         if span.kind == "turn" and not span.turn:
             span.turn = span
 
 
 def _price_third_party_calls(order: list[Span]) -> None:
     """Their spans had ended when the ledger priced them, so the cost stands only in their turn's totals."""
-    if not any(span.charges and not span.kind for span in order):
-        return
     calls: dict[Span, list[Span]] = {}
     for span in order:
         if span.charges and span.turn:
@@ -99,28 +51,34 @@ def _price_third_party_calls(order: list[Span]) -> None:
             span.charges = (charge,)
 
 
-def _sum_upwards(order: list[Span]) -> None:
+def _sum_upwards(order: list[Span], period: Period) -> None:
     for span in reversed(order):
-        spends = [spend for _, spend in span.charges]
-        span.alarm = _alarm(span)
+        if span.charges:
+            span.total = span.own_spend
+        if span.outcome != "completed" or (span.charges and not span.total.exact):
+            span.alarm = _alarm(span)
         if span.children:
-            span.children = [child for child in span.children if _matters(child)]
+            kept, spends = [], [span.total]
             for child in span.children:
-                spends.append(child.total)
-                span.size += child.size
-                span.alarm = max(span.alarm, child.alarm)
-        span.total = add_up(spends)
+                if _matters(child, period):
+                    kept.append(child)
+                    spends.append(child.total)
+                    span.size += child.size
+                    if child.alarm > span.alarm:
+                        span.alarm = child.alarm
+            span.children, span.total = kept, add_up(spends)
 
 
-def _matters(span: Span) -> bool:
-    return bool(span.kind or span.charges or span.children)
+def _matters(span: Span, period: Period) -> bool:
+    return bool(span.charges or span.children or (span.kind and period.start <= span.start < period.end))
 
 
 def _alarm(span: Span) -> int:
-    if span.unfinished and span.kind in ("turn", MISSING):
+    """Before its total includes what is below it."""
+    if (unfinished := span.unfinished) and span.kind in ("turn", MISSING):
         return 5
     if span.budget:
         return 4 if span.budget.state == "exhausted" else 2
-    if span.unfinished:
+    if unfinished:
         return 1 if span.kind == "attempt" else 3
-    return int(not all(spend.exact for _, spend in span.charges))
+    return 1 if span.charges and not span.total.exact else 0

@@ -1,7 +1,6 @@
 """The words that go beside the figures."""
 
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 from .span import BudgetEvent, Span
 from .spend import Spend
@@ -15,9 +14,13 @@ def listed(*parts: str | None) -> str:
     return ", ".join(part for part in parts if part)
 
 
-def outcomes(spans: Iterable[Span]) -> str:
+def printable(text: str) -> str:
+    """With control characters spelt out, so that they cannot move a cursor or reorder a line."""
+    return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def outcomes(counts: Mapping[str, int]) -> str:
     """Such as "2 completed, 1 failed"."""
-    counts = Counter(span.outcome for span in spans if span.outcome)
     return listed(*(f"{number:,} {outcome}" for outcome, number in sorted(counts.items())))
 
 
@@ -32,6 +35,14 @@ def calls(spend: Spend, noun: str = "call") -> str:
     counts["charge"] = spend.app_charges
     refused = f"{spend.refused_calls:,} refused" if spend.refused_calls else None
     return listed(*(count(number, name) for name, number in counts.items() if number), refused)
+
+
+def cached(spend: Spend) -> str | None:
+    return (
+        f"{spend.cache_read_tokens / spend.input_tokens:.0%} cached"
+        if 0 < spend.cache_read_tokens <= spend.input_tokens
+        else None
+    )
 
 
 def doubts(spend: Spend) -> str:

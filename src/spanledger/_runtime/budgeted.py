@@ -17,6 +17,7 @@ from .._core.outcome import Ending
 from .._core.report import Report, report
 from .._support import LOCK, Completion, contained, run_contained, warn_once
 from .._support.event_loops import current_task
+from . import state
 from .budget_uses import alert, budget_uses
 from .operation import Operation
 from .turn import Turn, turns_around
@@ -41,6 +42,10 @@ class BudgetedOperation(Operation):
         while operation and operation.tool_name is None:
             operation = operation.parent
         return operation.tool_name if operation else None
+
+    def publish(self, entry: Entry) -> None:
+        for hook in state.entry_hooks:
+            hook(self, entry)
 
     def reserve(self, *, enforce: bool = True) -> Sequence[Completion[Verdict]]:
         """Without `enforce` it is counted, and nobody has to wait."""

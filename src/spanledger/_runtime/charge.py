@@ -21,10 +21,13 @@ class _AppCharge(BudgetedOperation):
     def __init__(self, name: str, cost: int | None, position: Position) -> None:
         super().__init__(f"charge {name}", position, {names.OPERATION: CHARGE, names.CHARGE_NAME: name})
         self._cost, charges = cost, [Charge(f"{CHARGE} {name}", Usage(), cost)]
-        self._entry = Entry("provider", charges, counted=False, path=self.path, depth=self.depth, operation=CHARGE)
+        self._entry = Entry(
+            "provider", charges, counted=False, path=self.path, depth=self.depth, operation=CHARGE, tool=self.in_tool
+        )
 
     def _conclude(self, ending: Ending) -> Attributes:
         self.update_ancestors(lambda totals: totals.add(self._entry))
+        self.publish(self._entry)
         self.runtime.metrics.call(self._entry, None, None, None)
         return {names.UNPRICED: True} if self._cost is None else {names.COST: self._cost / PICO}
 

@@ -1,6 +1,7 @@
 """Finds a budget's key, such as the tenant, on the nearest turn or span that has it."""
 
 from collections.abc import Iterable, Mapping
+from enum import Enum
 from functools import partial
 
 from opentelemetry import baggage, trace
@@ -8,7 +9,7 @@ from opentelemetry.context import Context
 from opentelemetry.trace import Span
 
 from .._budgets.resolve import Keys
-from .._otel import names
+from .._otel import attributes, names
 from .._otel.dropped_spans import DroppedSpan
 from .node import Node
 
@@ -16,6 +17,13 @@ from .node import Node
 def keys_at(nodes: Iterable[Node], context: Context, span: Span) -> Keys:
     """`nodes` are nearest first, and `span` is in the work's trace."""
     return Keys(partial(_nearest, nodes), baggage.get_all(context), span.get_span_context().trace_id)
+
+
+def values_of(wanted: Iterable[str], keys: Keys) -> attributes.Attributes:
+    """Each under its own name, without `baggage:`. An enum stands for its value, as it does in a budget."""
+    found = ((name, keys.value_of(name)) for name in wanted)
+    plain = {attributes.own_name(name): value.value if isinstance(value, Enum) else value for name, value in found}
+    return attributes.exportable(attributes.present(plain))
 
 
 def own_key(given: Mapping[str, object] | None, context: Context, name: str) -> object:

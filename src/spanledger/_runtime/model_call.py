@@ -227,6 +227,7 @@ class ModelCall(BudgetedOperation):
             progress.status,
             reply.finish_reasons[0] if reply.finish_reasons else None,
             outcome,
+            self.in_tool,
         )
 
     def _conclude(self, ending: Ending) -> Attributes:
@@ -240,11 +241,12 @@ class ModelCall(BudgetedOperation):
                 self.in_flight = False
                 state.recent_calls.append((now := time.time_ns(), self.request.model, entry))
             if made:
+                self.publish(entry)
                 error_type = ending.error_type if ending.outcome == "failed" else None
                 self.runtime.metrics.call(entry, self.request.model, max(0, now - self.started) / 1e9, error_type)
         elif self.in_flight:  # An interrupt came while the totals were being updated.
             note_fault(self.ancestors, decides=False)
-        attrs = attributes.of_call(entry, self.reply)
+        attrs = attributes.of_call(entry, self.reply, self.request.endpoint)
         if entry.source == "unmetered" and self.request.route:
             attrs[names.ROUTE] = self.request.route
             _warn_of_unmetered(f"{self.request.endpoint.host or ''}{self.request.route}")

@@ -23,7 +23,7 @@ from .._otel.attributes import Attributes
 from .._otel.internals import with_span
 from .._support import LOCK, contained, deferred, swallow
 from . import exception_info, state
-from .keys import keys_at, own_key
+from .keys import keys_at, own_key, values_of
 from .node import Node, note_fault
 from .state import open_operations
 from .web_request import REQUEST_KEY, WebRequest
@@ -158,6 +158,8 @@ class Operation(Node):
         if budgets or self.runtime.budgets or (parent and parent.budgets):
             with contained("find the budgets"):
                 self._find_budgets(budgets)
+        if self.is_labelled and self.runtime.settings.span_attributes and not span:
+            self.span.set_attributes(self.named_attributes())
         with LOCK:
             open_operations[self], state.has_traced = None, True
             if parent:
@@ -181,6 +183,12 @@ class Operation(Node):
         if self._budget_owner and any(applied.lacks_key or applied.budget.when for applied in self.budgets):
             return resolve.inherit(self.budgets, self._budget_keys(), self._budget_owner, guessed=False)
         return self.budgets
+
+    def named_attributes(self) -> Attributes:
+        """The keys that the setting `span_attributes` names."""
+        with contained("find the span attributes"):
+            return values_of(self.runtime.settings.span_attributes, self._budget_keys())
+        return {}
 
     def _budget_keys(self) -> resolve.Keys:
         return keys_at((self, *self.ancestors), self.position.context, self.span)

@@ -39,6 +39,10 @@ has_traced = False  # A process that has begun no operation has nothing to send 
 provider_hooks: list[Callable[[TracerProvider], None]] = []
 # Each is told how an outermost turn ended, or a lone call that was incomplete, whatever the sampler decided.
 outcome_hooks: list[Callable[[Ending], None]] = []
+# Each is told of every model call and charge, with its `Operation`, whether or not it is in a turn.
+entry_hooks: list[Callable[[Any, Entry], None]] = []
+# The same for the name of every tool that runs.
+tool_hooks: list[Callable[[Any, str], None]] = []
 # Each gives further providers to flush.
 flush_hooks: list[Callable[[], Iterable[Any]]] = []
 

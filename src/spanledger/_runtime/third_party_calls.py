@@ -32,6 +32,7 @@ class _ChargedCall(BudgetedOperation):
         self._model = requested or entry.model
         self._entry, self.counts_as = entry, Amounts(model_calls=int(entry.counted))
         self.update_ancestors(lambda totals: totals.add(entry))
+        self.publish(entry)
         self.reserve(enforce=False)
         self._settle()
 
@@ -111,10 +112,12 @@ def _record(node: AppSpan, theirs: ThirdPartyCall, address: str | None) -> None:
         provider=provider,
         model=charges[0].model,
         response_id=reply.id,
+        tool=call.in_tool,
     )
     call.charge(entry, request.model)
     call.runtime.metrics.call(entry, request.model, None, None)
     request.endpoint = Endpoint(provider)
     paying = attributes.of_keys((each.budget.per, each.key) for each in call.budgets if each.candidates)
-    node.charged = {**call.labels, **paying} | attributes.of_request(request) | attributes.of_call(entry, reply)
+    node.charged = {**call.named_attributes(), **call.labels, **paying}
+    node.charged |= attributes.of_request(request) | attributes.of_call(entry, reply, endpoint)
     node.charged |= {names.KIND: call.kind, names.DEPTH: call.depth, names.PATH: call.path}

@@ -12,10 +12,11 @@ from .._core.outcome import COMPLETED, TOOL_ERROR, UNANSWERED, Ending
 from .._otel import content, names
 from .._otel.attributes import Attributes
 from .._support import LOCK, Completion, contained
+from . import state
 from .budgeted import BudgetedOperation
 from .charge import charge
 from .operation import Position
-from .turn import Receipts, turns_around
+from .turn import Receipts, turn_of, turns_around
 
 _SEVERITY = ("completed", "suspended", "cancelled", "failed", "incomplete")
 
@@ -134,6 +135,11 @@ class ToolCall(BudgetedOperation):
             with contained("capture content"):
                 self.span.set_attribute(attribute, content.text(value))
 
+    def asked_with(self, arguments: object) -> None:
+        """By the model. Only how often the turn has had the same call leaves the process."""
+        if (turn := turn_of(self)) and (before := turn.repeats.count(self.tool_name, arguments)):
+            self.span.set_attribute(names.TOOL_REPEATS, before)
+
     def returned_error(self, error: BaseException | None = None) -> None:
         self._error_value = super()._decide(error, self._error_value or TOOL_ERROR)
 
@@ -159,6 +165,8 @@ class ToolCall(BudgetedOperation):
     def _count(self) -> None:
         self._began, self.reservation = True, None  # The count is used, so there is nothing to settle.
         self.update_ancestors(_count_tool)
+        for hook in state.tool_hooks:
+            hook(self, self.tool_name)
 
     def _decide(self, error: BaseException | None, ending: Ending | None) -> Ending:
         result = super()._decide(error, ending or self._error_value)

@@ -11,6 +11,7 @@ from .._core.estimate import Estimator
 from .._core.failure import MAX_RECEIPTS, Effects, adding, stronger
 from .._core.ledger import Ledger
 from .._core.outcome import ABANDONED, COMPLETED, SUSPENDED, UNANSWERED, Ending
+from .._core.repeats import Repeats
 from .._core.report import BudgetUse, Report, report
 from .._core.variants import Variants
 from .._otel import attributes, names
@@ -92,7 +93,7 @@ class Turn(Operation):
         inferred: bool = False,
     ) -> None:
         self.policy, self.title = policy, name
-        self.estimator, self.receipts = Estimator(), Receipts()
+        self.estimator, self.receipts, self.repeats = Estimator(), Receipts(), Repeats()
         operation = "invoke_workflow" if policy.is_workflow else "invoke_agent"
         label = names.WORKFLOW_NAME if policy.is_workflow else names.AGENT_NAME
         start = {**(attrs or {}), names.OPERATION: operation, label: name}

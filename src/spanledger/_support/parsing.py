@@ -46,6 +46,14 @@ def number(value: object, what: str) -> Decimal:
     return Decimal(str(value))
 
 
+def share(value: str, what: str, most: float = _LARGEST) -> float:
+    """From `0.1` or `10%`."""
+    text = value.strip()
+    if (found := float(number(text.removesuffix("%"), what)) / (100 if text.endswith("%") else 1)) > most:
+        raise ValueError(f"{what} is a share of at most {most:g}. For {text}%, write {text}% or {found / 100:g}")
+    return found
+
+
 def flag(value: object, what: str) -> bool:
     word = str(value).strip().lower()
     if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
@@ -58,11 +66,16 @@ def matches(text: str, pattern: str) -> bool:
     return fnmatch.fnmatchcase(text.casefold(), pattern.casefold().replace("[", "[[]"))
 
 
+def is_duration(text: str) -> bool:
+    word = text.strip().lower()
+    return _DURATION.fullmatch(word) is not None and not word.endswith("ms")
+
+
 def moment(value: object, now: float, what: str) -> float:
     """Unix seconds, from those, a date or time, or a time from `now` such as `2h`. With no zone it is in UTC."""
     if isinstance(value, str):
         text = value.strip().lower()
-        if (found := _DURATION.fullmatch(text)) and not text.endswith("ms"):
+        if is_duration(text) and (found := _DURATION.fullmatch(text)):
             return now + float(found[1]) * _SECONDS[found[2][0]]
         try:
             value = datetime.fromisoformat(text.upper().removesuffix("UTC").strip())

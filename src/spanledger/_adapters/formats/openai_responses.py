@@ -118,7 +118,9 @@ class Responses(WireFormat):
                 self._reply.hint(AWAITS_APPROVAL)
             if call_id and kind.endswith("_call") and call_id not in answered:
                 name = text(item.get("name")) or kind.removesuffix("_call")
-                arguments = item.get("arguments") or item.get("input")
+                arguments = next(
+                    filter(None, map(item.get, ("arguments", "input", "action", "actions", "operation"))), None
+                )
                 # Where a server's call ids are mere counters, like Bedrock Mantle's, LiteLLM answers by the item's id.
                 self._reply.tool_requests.append(ToolRequest(call_id, name, arguments, alias=text(item.get("id"))))
 

@@ -40,7 +40,7 @@ class Agent(Turn):
             for pending in reversed(self._pending):
                 if pending.index_of(name, call_id) is not None:
                     return pending
-            self._pending.append(PendingRound.unseen(self, position, ToolRequest(call_id, name), siblings))
+            self._pending.append(PendingRound.unseen(self, position, ToolRequest(call_id, name, None), siblings))
             return self._pending[-1]
 
     def take_over(self, position: Position, requests: Sequence[ToolRequest]) -> None:

@@ -205,7 +205,7 @@ def _round_for(name: str, call_id: str | None, position: Position, siblings: Sib
             return pending
         if turn is None or caller.parent is not turn or not siblings:
             return None
-        pending = PendingRound.unseen(turn, position, ToolRequest(call_id, name), siblings)
+        pending = PendingRound.unseen(turn, position, ToolRequest(call_id, name, None), siblings)
         if evicted := _open(OpenLoop(turn, caller, pending), pending.ids):
             deferred.defer(partial(_close, evicted))
         return pending

@@ -89,7 +89,10 @@ class PendingRound:
                 self._seen.add(index)
                 call_id = self.requests[index].id
             round_ = self.round(at if self.turn.policy.has_steps and at.parent else None, observed=True, counts=runs)
-        return ToolCall(name, call_id, round_.inside(at.context), number=number, keys=keys)
+        tool = ToolCall(name, call_id, round_.inside(at.context), number=number, keys=keys)
+        if number and runs:
+            tool.asked_with(self.requests[number - 1].arguments)
+        return tool
 
     def answer(self, answers: Answers, position: Position | None = None) -> None:
         """Infer a span for each answered request that no tool of ours ran."""
@@ -120,5 +123,6 @@ class PendingRound:
         tool = ToolCall(request.name, request.id, round_.inside(), number=index + 1, at=round_.started, inferred=True)
         tool.capture(names.TOOL_ARGUMENTS, request.arguments)
         if ran:
+            tool.asked_with(request.arguments)
             tool.count_unseen()
         tool.end(ending=ending, at=until or round_.last_active)

@@ -1,0 +1,19 @@
+"""The entry point. pytest loads it in every run, so it imports the rest only when its option is given."""
+
+import pytest
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("spanledger", "model spend")
+    group.addoption("--spend-baseline", metavar="FILE", help="fail a test that spends more than FILE records for it")
+    group.addoption("--spend-update", action="store_true", help="write what the passing tests spend to that file")
+    group.addoption("--spend-tolerance", metavar="SHARE", help="by which a figure may pass its baseline (default: 0.1)")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if config.getoption("spend_baseline") is not None:
+        from .guard import SpendGuard
+
+        config.pluginmanager.register(SpendGuard(config), "spanledger-guard")
+    elif config.getoption("spend_update") or config.getoption("spend_tolerance") is not None:
+        raise pytest.UsageError("--spend-update and --spend-tolerance need --spend-baseline FILE")

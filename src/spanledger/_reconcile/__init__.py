@@ -1,0 +1,1 @@
+"""Holds traces against what a provider says that it billed."""

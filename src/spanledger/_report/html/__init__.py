@@ -1,0 +1,1 @@
+"""The page that `spanledger report --html` writes."""
