@@ -9,7 +9,7 @@ services:
     command: --config=collector.yaml ${COLLECTOR_ARGS:-}
     environment:
       LISTEN_HOST: 0.0.0.0 # Inside the container. `ports` decides who can reach it.
-    volumes: [".:/config:ro"]
+    volumes: [".:/config:ro", "${ARCHIVE_DIR:-archive}:/archive"] # for collector-archive.yaml
     ports: ["127.0.0.1:4317:4317", "127.0.0.1:4318:4318"]
     depends_on: [jaeger]
 
@@ -44,5 +44,6 @@ services:
     extra_hosts: ["host.docker.internal:host-gateway"]
 
 volumes:
+  archive:
   prometheus:
   alertmanager:

@@ -65,8 +65,11 @@ def refund(number: int) -> str:
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--real", action="store_true", help="use OpenAI instead of the scripted provider")
-    with scripted_unless(parser.parse_args().real, script):
+    provider = parser.add_mutually_exclusive_group()
+    provider.add_argument("--real", action="store_true", help="use OpenAI instead of the scripted provider")
+    provider.add_argument("--bill", metavar="FILE", help="save the scripted provider's bill, for spanledger reconcile")
+    args = parser.parse_args()
+    with scripted_unless(args.real, script, args.bill):
         for name, question in TURNS.items():
             agent = create_agent(ChatOpenAI(model="gpt-4o"), [find_order, search_help, refund], name=name)
             print(f"> {question}")

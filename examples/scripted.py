@@ -6,17 +6,23 @@ from contextlib import contextmanager
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
+from provider_exports import openai_usage_csv
 from scripted_provider import Reply, ScriptedProvider
 
 __all__ = ["Reply", "scripted_unless"]
 
 
 @contextmanager
-def scripted_unless(real, script):
-    """Sends this process's clients to a scripted provider, unless the user asked for a real one."""
+def scripted_unless(real, script, bill=None):
+    """Sends this process's clients to a scripted provider, unless the user asked for a real one.
+
+    `bill` is a file for what that provider has billed, in the form of OpenAI's usage export.
+    """
     if real:
         yield
         return
     with ScriptedProvider(script) as provider:
         os.environ.update(provider.environment)
         yield
+    if bill:
+        Path(bill).write_text(openai_usage_csv(provider.bill), "utf-8", newline="")

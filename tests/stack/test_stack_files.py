@@ -6,7 +6,7 @@ import pytest
 import yaml
 from stack_programs import ROOT, SHIPPED, compose_services, output_of
 
-OVERLAYS = ("collector-tail-sampling.yaml", "collector-budget-keys.yaml")
+OVERLAYS = ("collector-tail-sampling.yaml", "collector-budget-keys.yaml", "collector-archive.yaml")
 
 
 def shipped(name):
@@ -41,7 +41,7 @@ def test_compose_pins_every_image_and_the_collector_that_is_tested():
     assert output_of("otelcol", "--version").split()[-1] == tags["collector"]
 
 
-@pytest.mark.parametrize("overlays", [(), OVERLAYS[:1], OVERLAYS[1:], OVERLAYS, OVERLAYS[::-1]], ids="+".join)
+@pytest.mark.parametrize("overlays", [(), *zip(OVERLAYS), OVERLAYS, OVERLAYS[::-1]], ids="+".join)
 def test_the_collector_accepts_each_choice_of_files(overlays):
     command = compose_services(*overlays)["collector"]["command"]
     assert command == [f"--config={name}" for name in ("collector.yaml", *overlays)]

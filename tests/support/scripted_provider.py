@@ -7,6 +7,7 @@ key, and the tests hold traces against its bill.
 import json
 import re
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -44,6 +45,7 @@ class Reply:
     id: str | None = None
     model: str | None = None
     call_ids: list | None = None
+    billed_at: float | None = None
 
 
 @dataclass
@@ -153,6 +155,7 @@ class ScriptedProvider(ThreadingHTTPServer):
             written = 0 if "embeddings" in asked.path else len(reply.text.split()) + 15 * len(reply.tools)
             reply = replace(
                 reply,
+                billed_at=time.time(),
                 id=reply.id or f"reply-{serial}",
                 model=reply.model or SNAPSHOTS.get(model, model),
                 input=len(json.dumps(asked.messages)) // 4 + reply.cached if reply.input is None else reply.input,

@@ -1,4 +1,4 @@
-"""Runs compose.yaml's commands on loopback, with the shipped files. Only addresses and intervals are changed."""
+"""Runs compose.yaml's commands on loopback, with the shipped files. Only places, intervals and sizes are changed."""
 
 import json
 import os
@@ -165,6 +165,8 @@ class Stack:
         changes = {
             **INTERVALS,
             **{f"}}:{port}": f"}}:{self.ports[port]}" for port in (4317, 4318, 8889, 14317, 16685, 16686)},
+            ":-/archive}": f":-{self.folder}/archive}}",
+            "max_megabytes: 100": "max_megabytes: 1",
             "port: 8888": f"port: {self.ports[8888]}",
             "jaeger:14317": self.address(14317),
             "collector:8888": self.address(8888),

@@ -50,7 +50,9 @@ def taking_turns(stack, service, plan, **settings):
     """Runs stack_app.py, whose turns with `wait` go on when the block ends. Gives the provider."""
 
     def script(asked):
-        return Reply(input=1000, output=100, reports_usage=asked.question != "silent")
+        return Reply(
+            input=1000, output=100, cached=600 * (asked.question == "cached"), reports_usage=asked.question != "silent"
+        )
 
     with (
         ScriptedProvider(script) as provider,

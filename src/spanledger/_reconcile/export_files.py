@@ -117,20 +117,28 @@ def _read_csv(path: Path, text: str, net: bool) -> Export:
 
 def _table(path: Path, text: str) -> tuple[str, list[Row]]:
     """Whose it is, and the rows below its header. A title, empty rows and a row of totals are passed over."""
+    unended = None if text.endswith(("\n", "\r")) else len(text)
     for delimiter in ",;\t|":
-        lines = csv.reader(StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=delimiter != "\t")
+        lines = csv.reader(file := StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=delimiter != "\t")
         for header in islice(lines, _LINES_ABOVE_HEADER):
             names = [re.sub(r"[\s-]+", "_", name.strip().lower()) for name in header]
             for provider in (owner for owner, known in _COLUMNS.items() if len(known.intersection(names)) > 1):
-                rows = (_row(f"{path}, line {lines.line_num}", names, cells) for cells in lines if cells != header)
+                rows = (
+                    _row(f"{path}, line {lines.line_num}", names, cells, file.tell() == unended)
+                    for cells in lines
+                    if cells != header
+                )
                 return provider, [row for row in rows if row]
     raise BadInput(f"{path} has no header with the column start_time or usage_date_utc. {_WANTED}")
 
 
-def _row(place: str, names: list[str], cells: list[str]) -> Row | None:
+def _row(place: str, names: list[str], cells: list[str], is_last: bool) -> Row | None:
+    """`is_last` says that the file ends in this line, with no line end."""
     filled = [cell.strip() for cell in cells if cell.strip()]
     if not filled or _TOTAL.fullmatch(filled[0]):
         return None
     if any(cell.strip() for cell in cells[len(names) :]):
         raise BadInput(f"{place} has more cells than the header. A comma in a name or a number needs quotes.")
+    if is_last and len(cells) < len(names):
+        raise BadInput(f"{place} is cut short, as after a download that broke off.")
     return Row(place, dict(zip(names, [*cells, *[""] * len(names)], strict=False)))
