@@ -24,6 +24,7 @@ processors:
 exporters:
   file/archive:
     path: ${env:ARCHIVE_DIR:-/archive}/spans.jsonl
+    create_directory: true
     rotation:
       max_megabytes: 100
       max_days: 400

@@ -22,6 +22,8 @@ TURNS = {
     "audit": "Check orders 1, 2, 3 and 4, one at a time, and tell me which are late.",
 }
 
+TENANTS = {"answer": "acme", "refund": "globex", "audit": "acme"}
+
 SCRIPT = {
     TURNS["answer"]: [
         Reply(tools=[("find_order", {"number": 1042}), ("search_help", {"topic": "late parcels"})], input=412),
@@ -73,8 +75,9 @@ def main():
         for name, question in TURNS.items():
             agent = create_agent(ChatOpenAI(model="gpt-4o"), [find_order, search_help, refund], name=name)
             print(f"> {question}")
+            config = {"metadata": {"tenant.id": TENANTS[name]}}
             try:
-                print(agent.invoke({"messages": [("user", question)]})["messages"][-1].text)
+                print(agent.invoke({"messages": [("user", question)]}, config)["messages"][-1].text)
             except ConnectionError as error:
                 print(f"Sorry, {error}.")
 

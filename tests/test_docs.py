@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -40,6 +41,24 @@ def test_a_configuration_example_is_valid(settings, tmp_path):
     loaded, problems = load({}, config=tmp_path / "spanledger.toml")
     assert problems == []
     assert loaded != Settings()
+
+
+def test_the_commands_for_reports_run_on_the_demos_traces(tmp_path):
+    pytest.importorskip("langchain_openai")
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    pages = "".join(read(ROOT / "docs" / name) for name in ("month-end.md", "report.md", "reconcile.md"))
+    (tmp_path / "prices.toml").write_text(re.search(r"^```toml\n(.*?)^```", pages, re.M | re.S)[1])
+    commands = [block for block in re.findall(r"^```sh\n(.*?)^```", pages, re.M | re.S) if "docker" not in block]
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    ran = subprocess.run(
+        ["sh", "-ec", "".join(commands)], cwd=tmp_path, env=environment, capture_output=True, text=True
+    )
+    assert (ran.returncode, ran.stderr) == (0, "spanledger: wrote spend.html\n" * pages.count("--html spend.html"))
+    assert "the traces agree with the bill in 2 rows" in ran.stdout
+    assert "Repricing changed 10 calls. As recorded, the total was $0.0131." in ran.stdout
+    assert re.search(r"^globex,[\d-]{10},gpt-4o-2024-08-06,0.0025125,853,38,0,", read(tmp_path / "spend.csv"), re.M)
+    assert len(read(tmp_path / "calls.csv").splitlines()) == 11
+    assert "acme" in read(tmp_path / "spend.html")
 
 
 def test_the_reference_has_every_name_and_no_other():

@@ -13,7 +13,7 @@ def total(traces, metric, **labels):
 @pytest.mark.parametrize("sampler", [None, ALWAYS_OFF], ids=["sampled", "sampled out"])
 def test_the_metrics_equal_the_bill(sampler, api, provider, traces):
     traces.instrument(sampler=sampler, budgets=[spanledger.Budget(name="cap", model_calls=1, per="tenant.id")])
-    provider.play(Reply(input=1000, output=100), Reply(input=3000, output=300, truncated=True))
+    provider.play(Reply(input=1000, output=100), Reply(input=3000, output=300, cached=800, truncated=True))
     for _ in range(2):
         with spanledger.turn(attributes={"tenant.id": "acme"}):
             api.create()
@@ -21,7 +21,8 @@ def test_the_metrics_equal_the_bill(sampler, api, provider, traces):
     assert total(traces, "gen_ai.client.token.usage", type="input", model="gpt-4o-2024-08-06") == 4000
     assert total(traces, "gen_ai.client.token.usage", type="output") == 400
     assert total(traces, "gen_ai.client.operation.duration", provider="openai") > 0
-    assert total(traces, "spanledger.cost") == pytest.approx(0.014)
+    assert total(traces, "spanledger.cost") == pytest.approx(0.013)
+    assert total(traces, "spanledger.cached_tokens", model="gpt-4o") == 800
     assert total(traces, "spanledger.turns", outcome="completed") == 1
     assert total(traces, "spanledger.turns", outcome="incomplete", reason="output_truncated") == 1
     for state in ("warning", "exhausted"):

@@ -96,6 +96,13 @@ def test_pages_join_in_any_arrangement_and_a_missing_one_is_refused(run):
     assert "every page is needed" in run([claude()], pages[0]).text
 
 
+def test_a_folder_of_pages_is_read_whole(run, tmp_path):
+    (folder := tmp_path / "pages").mkdir()
+    for day in (1, 2):
+        (folder / f"{day}.CSV").write_text(usage(day))
+    assert len(run([made(0), made(1), made(2)], usage(0), options=["--export", str(folder)]).rows) == 3
+
+
 def test_other_sellers_own_servers_and_embeddings_are_not_held_against_completions(run):
     others = [
         made(provider="azure.ai.openai"),
@@ -169,6 +176,8 @@ def test_a_file_that_a_spreadsheet_has_saved_reads_the_same(run, saved):
         ([CONSOLE.replace("2026-11-13", "01/02/2026")], "line 2: usage_date_utc '01/02/2026' may have the day or the"),
         ([CONSOLE.replace("1234.50", '"1,234"')], "could be thousands or decimals"),
         ([CONSOLE.replace("1234.50", "1,234.50")], "line 2 has more cells than the header"),
+        ([CONSOLE.replace("1234.50", "")], "line 2: cost_usd is empty"),
+        ([OPENAI.replace("output_tokens", "note")], "has no column 'output_tokens'"),
         ([CONSOLE.replace("1234.50", "NaN")], "cost_usd 'NaN' is not a number"),
         ([OPENAI.replace(str(NOV_13), "1.79E+09")], "has been rounded, as a spreadsheet does"),
         ([OPENAI[:-10]], "line 2 is cut short"),

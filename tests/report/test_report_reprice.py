@@ -85,6 +85,11 @@ def test_a_cost_from_a_price_that_is_not_given_again_stays_with_a_warning(path, 
     assert "could not price 1 call, so the recorded cost stays" in found["input"]["warnings"][0]
 
 
+def test_it_says_that_it_does_not_download_the_list(tmp_path, capsys):
+    found = repriced(capsys, write(tmp_path / "t", [call(source="cache")]), "update_prices = true")
+    assert "--reprice downloads no prices, and uses genai-prices" in found["input"]["warnings"][0]
+
+
 def test_facts_that_a_length_limit_has_cut_leave_the_cost_as_it_was(tmp_path, capsys):
     found = repriced(capsys, write(tmp_path / "t", [call(None, {"spanledger.usage.pricing": '{"tier":"ba'})]))
     assert found["total"]["cost_usd"] == 0.01

@@ -29,7 +29,7 @@ _MODELS_NAMED = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    what = "OpenAI's or Anthropic's usage or cost: saved API pages or a CSV file. Repeat it for more"
+    what = "OpenAI's or Anthropic's usage or cost: saved API pages, a CSV file or a folder. Repeat it for more"
     parser.add_argument("--export", metavar="FILE", type=Path, action="append", required=True, help=what)
     trace_input.add_arguments(parser)
     parser.add_argument("--tolerance", metavar="SHARE", default="0.01", help="of each billed figure (default: 0.01)")
@@ -46,7 +46,7 @@ def _reconcile(args: argparse.Namespace, errors: Console) -> int:
         tolerance = parsing.share(args.tolerance, "--tolerance", most=1)
     except ValueError as error:
         raise BadInput(f"{error}.") from None
-    within, prices = period.between(args.since, args.until), Prices(trace_input.own_prices(args))
+    within, prices = period.between(args.since, args.until), Prices(trace_input.settings_of(args).prices)
     billed = statements([export for path in args.export for export in export_files.read(path, net=args.net)])
     for statement in billed:
         statement.refuse_cuts(within)

@@ -52,7 +52,9 @@ def _report(args: argparse.Namespace, errors: Console) -> int:
     summary = Summary(BY_MODEL if each_call else grouping, groups=shown, turns=turns, all_trouble=args.json)
     tree = None if args.json or args.csv or args.by or args.html else Tree(args.rows or TREE_ROWS)
     page = (
-        HtmlReport(grouping, args.rows or _HTML_TURN_ROWS, Prices(trace_input.own_prices(args))) if args.html else None
+        HtmlReport(grouping, args.rows or _HTML_TURN_ROWS, Prices(trace_input.settings_of(args).prices))
+        if args.html
+        else None
     )
     whole: list[Span] | None = [] if args.json and args.trace is not None else None
     _check_output(args.html)

@@ -3,15 +3,15 @@
 import argparse
 import gc
 import sqlite3
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from decimal import Decimal
 from functools import partial
 from pathlib import Path
 
 from rich.console import Console
 
-from .._config.settings import CONFIG, load
+from .._config.settings import CONFIG, Settings, load
+from .._core import price_list
 from .._report.bad_input import BadInput
 from .._report.layout import Page
 from .._report.reader import Detail, Reader
@@ -46,11 +46,11 @@ def reporting_errors(command: Callable[[Console], int]) -> int:
     return BAD_INPUT
 
 
-def own_prices(args: argparse.Namespace) -> Mapping[str, Mapping[str, Decimal]]:
+def settings_of(args: argparse.Namespace) -> Settings:
     settings, problems = load(config=args.config)
     if problems:
         raise BadInput(" ".join(f"{problem.rstrip('.')}." for problem in problems))
-    return settings.prices
+    return settings
 
 
 @contextmanager
@@ -60,7 +60,11 @@ def reading(
     """A reader that has read the files."""
     if args.config is not None and not args.reprice:
         raise BadInput("--config gives the prices for --reprice. Add that, or leave it out for the recorded costs.")
-    with Reader(attributes, Repricer(own_prices(args)) if args.reprice else None, detail) as reader:
+    settings = settings_of(args) if args.reprice else None
+    with Reader(attributes, Repricer(settings.prices) if settings else None, detail) as reader:
+        if settings and settings.update_prices:
+            advice = "Upgrade that package for the newest."
+            reader.files.warnings.append(f"--reprice downloads no prices, and uses {price_list.describe()}. {advice}")
         paths = reader.files.find(args.files)
         size = sum(path.stat().st_size for path in paths if path.is_file())
         with ExitStack() as stack:

@@ -32,7 +32,8 @@ def read_bucket(export: Export, bucket: Row, results: Sequence[Row], *, net: boo
             cost = row.dollars(_cost_column(row, "amount", "list_amount", net), in_cents=True)
             export.lines.append(Line(period, row.text("model"), row.labels(_LABELS), cost=cost))
         else:
-            row.need("uncached_input_tokens", "cache_read_input_tokens", "output_tokens")
+            row.need_values("uncached_input_tokens", "output_tokens")
+            row.need("cache_read_input_tokens")
             written = row.count("ephemeral_5m_input_tokens") + row.count("ephemeral_1h_input_tokens")
             cached = row.count("cache_read_input_tokens")
             counts = row.count("uncached_input_tokens") + cached + written, cached, row.count("output_tokens")
@@ -49,7 +50,8 @@ def read_csv(export: Export, rows: Sequence[Row], *, net: bool) -> None:
     for start, row in zip(starts, rows, strict=True):
         export.periods.append(period := Period(start, start + width))
         if of_usage:
-            row.need("model_version", *inputs, "usage_output_tokens")
+            row.need("model_version", *inputs)
+            row.need_values(inputs[0], "usage_output_tokens")
             counts = sum(map(row.count, inputs)), row.count(inputs[1]), row.count("usage_output_tokens")
             export.lines.append(Line(period, row.text("model_version"), row.labels(_LABELS), *counts))
         else:
@@ -61,5 +63,5 @@ def read_csv(export: Export, rows: Sequence[Row], *, net: bool) -> None:
 def _cost_column(row: Row, charged: str, listed: str, net: bool) -> str:
     if row.text(listed) and not net:
         return listed
-    row.need(charged)
+    row.need_values(charged)
     return charged

@@ -49,6 +49,13 @@ class Row:
                 hint = f" Is {guess!r} meant?" if guess else f" It has: {', '.join([*self.cells][:40])}."
                 raise BadInput(f"{self.place.rpartition(', ')[0]} has no column {name!r}.{hint}")
 
+    def need_values(self, *names: str) -> None:
+        """For figures that must not pass for zero when they are missing."""
+        self.need(*names)
+        for name in names:
+            if self.cells[name] is None or not str(self.cells[name]).strip():
+                raise BadInput(f"{self.place}: {name} is empty.")
+
     def count(self, name: str) -> int:
         """An empty cell is 0. No count has three decimals, so such a mark is between thousands."""
         text = self._bare(name)

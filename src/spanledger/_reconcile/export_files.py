@@ -28,6 +28,9 @@ _SPACE = re.compile(r"\s*")
 
 
 def read(path: Path, *, net: bool) -> list[Export]:
+    """A folder stands for the JSON and CSV files in it."""
+    if path.is_dir() and (files := [file for file in path.glob("[!.]*") if file.suffix.lower() in (".json", ".csv")]):
+        return [export for file in sorted(files) for export in read(file, net=net)]
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)

@@ -23,6 +23,8 @@ class Statement:
         self._check_pages(exports)
         self.lines = self._distinct_lines(exports)
         self.models = {model_key(line.model) for line in self.lines if line.model}
+        if self.lines and not self.models:
+            self.notes.append(f"{self.title} names no model, so all are compared together. Group the export by model.")
         self.rounding = max((line.rounding for line in self.lines), default=0)  # which can hide a whole small row
         self._buckets = sorted({period for export in exports for period in export.periods})
         self.periods = self._covered(exports)
