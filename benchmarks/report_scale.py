@@ -28,7 +28,9 @@ def grow(path, sample, copies):
 
 def measure(path, calls, options):
     """CPU seconds and peak MiB."""
-    with subprocess.Popen([SPANLEDGER, "report", path, *options], stdout=subprocess.PIPE, encoding="utf-8") as process:
+    with subprocess.Popen(
+        [SPANLEDGER, "report", path, *options], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, encoding="utf-8"
+    ) as process:
         receipt = process.stdout.read()
         _, _, usage = os.wait4(process.pid, 0)
     if f"for {calls:,} model calls" not in receipt:

@@ -175,7 +175,7 @@ def test_without_its_option_it_imports_and_patches_nothing(project):
             loaded = {name for name in sys.modules if name.startswith(("spanledger", "opentelemetry", "msgspec"))}
             assert loaded == {"spanledger", "spanledger._pytest", "spanledger._pytest.plugin"}
     """)
-    ended = project.pytest("--disable-plugin-autoload", "-p", "spanledger")
+    ended = project.pytest("-p", "spanledger", PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
     assert ended.code == 0, ended.out
 
 

@@ -13,7 +13,7 @@ import pytest
 from report_fleet import fleet
 from report_spans import call, line, mixed_spans, ours, receipt, run, run_json, span, third_party, turn, write
 
-from spanledger._report import trace_store
+from spanledger._report import scratch, trace_store
 
 
 def at(text):
@@ -228,6 +228,15 @@ def test_a_grouped_report_needs_no_round_or_tool_to_get_the_same_figures(tmp_pat
     lean = run_json(capsys, path, "--by", "tenant.id,turn")
     assert run_json(capsys, path, "--by", "tenant.id,turn", "--html", tmp_path / "all.html") == lean
     assert lean["input"]["missing_spans"] > 0
+
+
+def test_a_full_disk_is_named_and_costs_a_run_only_its_receipt(tmp_path, capsys, monkeypatch):
+    database = scratch.database
+    monkeypatch.setattr(scratch, "database", lambda schema: database(f"{schema}; PRAGMA max_page_count = 2"))
+    monkeypatch.setattr(trace_store, "MAX_IN_MEMORY", 10)
+    assert run(path := write(tmp_path / "t", fleet(50))) == 2
+    assert "cannot use the temporary directory: database or disk is full" in capsys.readouterr().err
+    assert receipt(path).startswith("spanledger: no receipt")
 
 
 def test_the_receipt_of_many_turns_accounts_for_those_that_it_let_go(tmp_path):

@@ -61,7 +61,7 @@ def _report(args: argparse.Namespace, errors: Console) -> int:
 
     detail: Detail = "tools" if each_call or "tool" in grouping.names else "turns"
     with trace_input.reading(
-        args, errors, "all" if tree or page or args.trace else detail, grouping.attributes
+        args, errors, "all" if tree or page or whole is not None else detail, grouping.attributes
     ) as reader:
         takers = [each.add for each in (summary, tree, page) if each] + ([] if whole is None else [whole.append])
         roots = _shown_to(takers, _chosen(reader, within, args.trace))

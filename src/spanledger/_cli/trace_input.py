@@ -2,7 +2,6 @@
 
 import argparse
 import gc
-import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -39,8 +38,6 @@ def reporting_errors(command: Callable[[Console], int]) -> int:
         return command(errors)
     except BadInput as error:
         Page(errors).complain([str(error)], "red")
-    except sqlite3.OperationalError as error:
-        Page(errors).complain([f"cannot use the temporary directory: {error}. TMPDIR names another."], "red")
     finally:
         gc.set_threshold(*usual)
     return BAD_INPUT

@@ -1,5 +1,7 @@
 """The hooks of a run with `--spend-baseline`. Under xdist the workers judge, and the controller writes."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Generator
 from contextlib import nullcontext

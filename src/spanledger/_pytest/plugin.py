@@ -1,5 +1,7 @@
 """The entry point. pytest loads it in every run, so it imports the rest only when its option is given."""
 
+from __future__ import annotations  # An old pytest lacks these types, and must still start.
+
 import pytest
 
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 from msgspec import Raw
 
 from .._otel import names
-from . import otlp
+from . import otlp, scratch
 from .duplicates import OurCalls, Polls
 from .files import Files
 from .linking import linked
@@ -55,10 +55,11 @@ class Reader:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self._store.close()
         if self._ours:
             self._ours.close()
+        scratch.explain(error)
 
     @property
     def unseen_attributes(self) -> list[str]:

@@ -53,6 +53,8 @@ class Scale:
         return self.size(spend) / (self.size(self.total) or 1)
 
     def percent(self, spend: Spend) -> str:
+        if self.by_cost and spend.cost_usd is None:
+            return "?"
         return "<1%" if 0 < self.share(spend) < 0.005 else f"{self.share(spend):.0%}"
 
     def money(self, spend: Spend) -> str:
