@@ -112,6 +112,28 @@ def test_spend_with_no_baseline_or_no_price_fails(project):
     assert "2 failed" in failed
 
 
+def test_a_test_that_was_expected_to_fail_fails_the_run_for_its_spend(project):
+    project.update()
+    project.write("import pytest\n@pytest.mark.xfail(strict=False)\ndef test_steady(): ask(), ask()")
+    assert project.check().code == 1
+
+
+@pytest.mark.skipif(pytest.version_tuple < (9,), reason="subtests came with pytest 9")
+def test_subtests_are_judged_as_one_test(project):
+    project.write("""
+        import os
+
+        def test_parts(subtests):
+            for part in range(3):
+                with subtests.test():
+                    assert str(part) != os.environ.get("BROKEN")
+                    for _ in range(int(os.environ.get("CALLS", 1))):
+                        ask()
+    """)
+    assert calls(project.update()) == calls(project.update(BROKEN="1")) == {"test_parts": 3}
+    assert "1 failed" in project.check(CALLS="4").out
+
+
 def test_each_test_gets_its_own_calls_from_tasks_threads_and_fixtures(project, provider):
     provider.script = agent_script()
     project.write("""

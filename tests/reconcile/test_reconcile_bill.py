@@ -66,7 +66,8 @@ def test_a_planted_gap_is_found_in_its_own_row(spans, provider, export, way):
 def test_both_providers_usage_and_cost_go_in_one_run_and_a_repeated_file_counts_once(spans, provider):
     files = [export(provider.bill) for export in (*USAGE[1:3], *COST[1:3])]
     found = reconcile(spans, *files, *files)
-    assert (found.code, len(found.rows), found.document["notes"]) == (0, 6, [])
+    assert (found.code, len(found.rows)) == (0, 6)
+    assert ["which count once" in note for note in found.document["notes"]] == [True] * 4
 
 
 def test_the_tolerance_is_a_share_of_each_figure(spans, provider):

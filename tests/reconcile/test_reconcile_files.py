@@ -53,7 +53,7 @@ def run(tmp_path):
 def test_only_the_days_that_both_cover_are_compared(run):
     found = run([made(1), made(2), made(3)], usage(0, 1, 2))
     assert (found.code, [row["day"] for row in found.rows]) == (0, ["2026-11-14", "2026-11-15"])
-    assert "Not compared: the rest of OpenAI's usage" in found.text
+    assert "Not compared: OpenAI's usage of 2026-11-13, which is outside" in found.text
     assert "Not compared: 1 call at times that OpenAI's usage lacks" in found.text
 
 
@@ -68,6 +68,29 @@ def test_a_gap_on_a_day_that_the_traces_cover_in_part_says_how_to_leave_it_out(r
     assert "--since and --until leave those days out" in run(spans, export).text
     assert run(spans, export, options=["--since", "2026-11-14"]).code == 0
     assert "--since falls inside 2026-11-13" in run(spans, export, options=["--since", "2026-11-13T06:00"]).text
+
+
+def test_a_period_that_is_named_is_compared_in_full(run):
+    found = run([made(0), made(1)], usage(0, 1, 2), options=["--since", "2026-11-13", "--until", "2026-11-16"])
+    assert [row["agrees"] for row in found.rows] == [True, True, False]
+
+
+def test_an_idle_page_goes_only_with_pages_that_it_can_continue(run):
+    def page(*days, results=(), has_more=False):
+        return json.dumps({"data": [when(day) | {"results": results} for day in days], "has_more": has_more})
+
+    first = page(0, results=[{"model": "gpt-4o", "input_tokens": 100, "output_tokens": 10}], has_more=True)
+    spans = [made(0), made(1)]
+    assert [row["agrees"] for row in run(spans, first, page(1)).rows] == [True, False]
+    of_another_query = run(spans, first, page(0, 1))
+    assert (of_another_query.code, "says has_more" in of_another_query.text) == (0, True)
+    assert "does not say what it counts" in run(spans, page(0, 1)).text
+
+
+def test_an_earlier_fetch_is_not_taken_for_another_page(run):
+    noon = analytics(({}, "0.5"), data_refreshed_at=iso(NOV_13 + DAY // 2))
+    later = analytics(({}, "1"), has_more=True, data_refreshed_at=iso(NOV_13 + DAY))
+    assert "give only the later" in run([claude()], noon, later).text
 
 
 def test_no_common_period_is_bad_input_and_not_agreement(run):

@@ -50,7 +50,7 @@ def _reconcile(args: argparse.Namespace, errors: Console) -> int:
     billed = statements([export for path in args.export for export in export_files.read(path, net=args.net)])
     for statement in billed:
         statement.refuse_cuts(within)
-    comparisons, others = [Comparison(statement, within) for statement in billed], Counter[str]()
+    comparisons, others = [Comparison(statement) for statement in billed], Counter[str]()
     summary = Summary(BY_MODEL, groups=None, turns=0)
     with trace_input.reading(args, errors, "turns") as reader:
         for root in reader.trees(within):
@@ -61,7 +61,9 @@ def _reconcile(args: argparse.Namespace, errors: Console) -> int:
                     others[call.charges[0][0] or "(unknown model)"] += 1
     if not reader.last:
         raise BadInput("the trace files have no spans.")
-    summary.skipped_lines, traced = reader.files.skipped_lines, Period(reader.first, reader.last + 1)
+    summary.skipped_lines = reader.files.skipped_lines
+    # Within a period that the user has named, days without traces are a gap, as when the Collector was down.
+    traced = Period(within.start if args.since else reader.first, within.end if args.until else reader.last + 1)
 
     results = [_result(comparison, traced, tolerance) for comparison in comparisons]
     if not any(result.rows for result in results):
@@ -93,8 +95,11 @@ def _notes(
 ) -> Iterator[str]:
     for comparison, (statement, common, rows) in zip(comparisons, results, strict=True):
         yield from statement.notes
-        if not all(line.period.overlaps(common) for line in statement.lines):
-            yield f"Not compared: the rest of {statement.title}, which is of {_span(statement)}."
+        before = [line.period for line in statement.lines if line.period.end <= common.start]
+        after = [line.period for line in statement.lines if line.period.start >= common.end]
+        for periods in filter(None, (before, after)):
+            left_out = Period(min(periods).start, max(periods).end)
+            yield f"Not compared: {statement.title} of {left_out}, which is outside the time of the traces."
         if comparison.uncovered:
             yield f"Not compared: {wording.count(comparison.uncovered, 'call')} at times that {statement.title} lacks."
         short = [row.day for row in rows if not row.agrees and any(figure.gap > 0 for figure in row.figures.values())]

@@ -39,6 +39,7 @@ class SpendGuard:
             raise pytest.UsageError(*problems)
         self._baseline = self._load()
         self._tally: Tally | None = None
+        self._in_body = self._subtest_failed = False  # A report that is made within a test is a subtest's.
         self._collected: set[str] = set()
         self._gone: set[str] = set()  # tests in the baseline that their files no longer have
         self._spent: dict[str, Spent] = {}
@@ -92,12 +93,23 @@ class SpendGuard:
             return (yield)
 
     @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self) -> Generator[None, None, None]:
+        self._in_body, self._subtest_failed = True, False
+        try:
+            yield
+        finally:
+            self._in_body = False
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if report.when == "call" and report.passed and self._tally:
+        if self._in_body:
+            self._subtest_failed |= report.failed
+        elif report.when == "call" and report.passed and self._tally and not self._subtest_failed:
             name, spent = self._name(item), self._tally.spent()
             if problem := None if self._updates else self._problem(name, spent):
                 report.outcome, report.longrepr = "failed", problem
+                vars(report).pop("wasxfail", None)  # With it, pytest would show the failure and exit with 0.
             vars(report)["spanledger"] = name, spent  # xdist sends a report's attributes to the controller.
         return report
 

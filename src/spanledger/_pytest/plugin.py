@@ -14,6 +14,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     if config.getoption("spend_baseline") is not None:
+        import pluggy
+
+        if not hasattr(pluggy, "Result"):
+            raise pytest.UsageError("--spend-baseline needs pluggy 1.3 or later, as pytest 8 has. Upgrade it")
         from .guard import SpendGuard
 
         config.pluginmanager.register(SpendGuard(config), "spanledger-guard")

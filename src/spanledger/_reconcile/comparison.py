@@ -63,8 +63,8 @@ class _Sides:
 class Comparison:
     """Collects the calls that belong in one statement."""
 
-    def __init__(self, statement: Statement, within: Period) -> None:
-        self.statement, self._within = statement, within
+    def __init__(self, statement: Statement) -> None:
+        self.statement = statement
         self.uncovered = 0  # calls of this provider, at a time that the export does not have
         self._sides: defaultdict[tuple[Period, str], _Sides] = defaultdict(_Sides)
         self._by_model = bool(statement.models) or not statement.lines
@@ -108,8 +108,8 @@ class Comparison:
         return self._sides[self.statement.day_of(at), key]
 
     def common_period(self, traced: Period) -> Period | None:
-        """Whole periods of the export. `traced` is from the files' first span to their last."""
-        start, end = max(traced.start, self._within.start), min(traced.end, self._within.end)
+        """Whole periods of the export. `traced` is the time for which the traces should have every call."""
+        start, end = traced
         shared = [period for period in self.statement.periods if start < end and period.overlaps(Period(start, end))]
         if not shared:
             return None
@@ -172,7 +172,7 @@ class Comparison:
             "output_tokens",
             figure(sum(line.output for line in lines), lambda s: s.output_tokens + s.estimated_output_tokens),
         )
-        if any(line.cached is not None for line in lines):
+        if not lines or any(line.cached is not None for line in lines):
             cached = figure(sum(line.cached or 0 for line in lines), lambda s: s.cache_read_tokens)
             # An estimate does not say how much of its input was cached.
             doubt = max(min(cached.gap, estimated.estimated_input_tokens + uncertain.input_tokens), 0)

@@ -76,12 +76,17 @@ class Statement:
                 alike[line.period, line.labels].append(line)
             for key, lines in alike.items():
                 earlier, same = known.setdefault(key, (export, lines))
-                if same != lines and not export.pages_by_time and earlier.has_more | export.has_more:
-                    same += lines  # They can differ in a group that we do not know.
-                elif same != lines:
+                if same is lines:
+                    continue
+                advice = "For files of different projects or keys, group the exports by those too."
+                if same == lines:
+                    self.notes.append(f"{export.path} repeats rows of {earlier.path}, which count once. {advice}")
+                elif _same_query(earlier, export):
+                    same += lines  # They differ in a group that we do not know.
+                else:
                     raise BadInput(
                         f"{earlier.path} and {export.path} give different figures for the same row of "
-                        f"{lines[0].period}. Give only the later export."
+                        f"{lines[0].period}. Of two exports of the same, give only the later. {advice}"
                     )
         return [line for _, lines in known.values() for line in lines]
 
@@ -99,16 +104,29 @@ class Statement:
 
 
 def statements(exports: Sequence[Export]) -> list[Statement]:
-    """A page with only idle periods does not say what it counts, so it goes with the others of its API."""
     groups: defaultdict[tuple[str, Measure], list[Export]] = defaultdict(list)
     for export in exports:
-        akin = {
-            other.measure for other in exports if (other.provider, other.source) == (export.provider, export.source)
-        }
-        measures: list[Measure] = [export.measure] if export.measure else [*filter(None, akin)] or ["tokens"]
-        for measure in measures:
-            groups[export.provider, measure].append(export)
-    return [Statement(provider, measure, groups[provider, measure]) for provider, measure in sorted(groups)]
+        if export.measure:
+            groups[export.provider, export.measure].append(export)
+    if not groups:
+        raise BadInput(f"{exports[0].path} has no usage or cost in it, and so does not say what it counts.")
+    idle = [export for export in exports if not export.measure]
+    return [
+        Statement(*key, [*pages, *(page for page in idle if _continues(page, pages))])
+        for key, pages in sorted(groups.items())
+    ]
+
+
+def _continues(idle: Export, pages: Sequence[Export]) -> bool:
+    """A page with no rows does not say what it counts. It can only be one of these if it is of another time."""
+    if not any((page.provider, page.source) == (idle.provider, idle.source) for page in pages):
+        return False
+    return set(idle.periods).isdisjoint(period for page in pages for period in page.periods)
+
+
+def _same_query(one: Export, other: Export) -> bool:
+    """Whether they may be two pages of it, each with some of one period's rows."""
+    return not one.pages_by_time and (one.has_more or other.has_more) and one.refreshed_at == other.refreshed_at
 
 
 def _containing(periods: Sequence[Period], at: int) -> Period | None:
