@@ -105,7 +105,7 @@ def _notes(
         short = [row.day for row in rows if not row.agrees and any(figure.gap > 0 for figure in row.figures.values())]
         if any(day.start < traced.start or traced.end < day.end for day in short):
             yield (
-                f"The traces are of {traced}. Calls earlier on the first day or later on the last would show as a "
+                f"The traces cover {traced}. Calls earlier on the first day or later on the last would show as a "
                 "gap; --since and --until leave those days out."
             )
     if others:

@@ -2,7 +2,6 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
@@ -59,6 +58,51 @@ class _Sides:
     has_fees: bool = False
     moved: int = 0  # traced cost that the export shows in another row
 
+    def cost(self, tolerance: float, least_rounding: int) -> Figure:
+        traced, estimated = self.traced.value, self.estimated.value.cost
+        billed, rounding = sum(line.cost for line in self.lines), sum(line.rounding for line in self.lines)
+        doubt = _Doubt(estimated, estimated + self.uncertain.value.cost, _unread(traced) or traced.unpriced_calls > 0)
+        return doubt.figure(billed, traced.cost - self.moved, tolerance * abs(billed) + max(rounding, least_rounding))
+
+    def tokens(self, tolerance: float) -> dict[str, Figure]:
+        traced, estimated, uncertain = self.traced.value, self.estimated.value, self.uncertain.value
+
+        def figure(billed: int, ours: int, less: int, more: int) -> Figure:
+            return _Doubt(less, more, _unread(traced)).figure(billed, ours, tolerance * billed)
+
+        given, written = sum(line.input for line in self.lines), sum(line.output for line in self.lines)
+        more_input, more_output = estimated.all_input + uncertain.all_input, estimated.all_output + uncertain.all_output
+        figures = {
+            "input_tokens": figure(given, traced.all_input, estimated.all_input, more_input),
+            "output_tokens": figure(written, traced.all_output, estimated.all_output, more_output),
+        }
+        if not self.lines or any(line.cached is not None for line in self.lines):
+            # An estimate does not say how much of its input was cached.
+            cached = sum(line.cached or 0 for line in self.lines)
+            figures["cache_read_tokens"] = figure(cached, traced.cache_read_tokens, 0, more_input)
+        return figures
+
+
+class _Doubt(NamedTuple):
+    """How far our flags let the bill be from the traces.
+
+    An estimate can be off by its own size, and an uncertain call billed twice. What is unknown has no bound, so it
+    explains a gap and does not excuse it.
+    """
+
+    less: int
+    more: int
+    unknown: bool
+
+    def figure(self, billed: int, traced: int, allowance: float) -> Figure:
+        gap = billed - traced
+        excused = max(min(gap, self.more), -self.less)
+        return Figure(billed, traced, gap if self.unknown and gap > 0 else excused, abs(gap - excused) <= allowance)
+
+
+def _unread(spend: Spend) -> bool:
+    return bool(spend.unmetered_calls or spend.unknown_usage_calls)
+
 
 class Comparison:
     """Collects the calls that belong in one statement."""
@@ -113,10 +157,8 @@ class Comparison:
         shared = [period for period in self.statement.periods if start < end and period.overlaps(Period(start, end))]
         if not shared:
             return None
-        first, last = (
-            self.statement.bucket_at(max(start, shared[0].start)),
-            self.statement.bucket_at(min(end, shared[-1].end) - 1),
-        )
+        first = self.statement.bucket_at(max(start, shared[0].start))
+        last = self.statement.bucket_at(min(end, shared[-1].end) - 1)
         return Period(max(first.start, shared[0].start), min(last.end, shared[-1].end))
 
     def rows(self, common: Period, tolerance: float) -> list[Row]:
@@ -126,7 +168,7 @@ class Comparison:
                 self._at(line.period.start, line.model).lines.append(line)
         self._move_fees()
         return [
-            Row(day, _name(key, sides), dict(self._figures(sides, tolerance)), sides.traced.value)
+            Row(day, _name(key, sides), self._figures(sides, tolerance), sides.traced.value)
             for (day, key), sides in sorted(self._sides.items(), key=lambda item: item[0])
         ]
 
@@ -138,46 +180,10 @@ class Comparison:
                 sides.moved = max(min(excess, sum(line.cost for line in fees.lines) + fees.moved), 0)
                 fees.moved -= sides.moved
 
-    def _figures(self, sides: _Sides, tolerance: float) -> Iterator[tuple[str, Figure]]:
-        lines, (traced, estimated, uncertain) = (
-            sides.lines,
-            (s.value for s in (sides.traced, sides.estimated, sides.uncertain)),
-        )
-        unread = bool(traced.unmetered_calls or traced.unknown_usage_calls)
-
-        def figure(billed: int, of: Callable[[Spend], int], rounding: int = 0, unknown: bool = unread) -> Figure:
-            """An estimate can be off by its own size, and an uncertain call billed twice. Other flags set no bound."""
-            ours = of(traced) - sides.moved
-            bounded = max(min(billed - ours, of(estimated) + of(uncertain)), -of(estimated))
-            agrees = abs(billed - ours - bounded) <= tolerance * abs(billed) + rounding
-            return Figure(billed, ours, billed - ours if unknown and billed > ours else bounded, agrees)
-
+    def _figures(self, sides: _Sides, tolerance: float) -> dict[str, Figure]:
         if self.statement.measure == "cost":
-            billed, rounding = sum(line.cost for line in lines), sum(line.rounding for line in lines)
-            yield (
-                "cost_usd",
-                figure(
-                    billed,
-                    lambda s: s.cost,
-                    max(rounding, self.statement.rounding, _LEAST_COST),
-                    unread or traced.unpriced_calls > 0,
-                ),
-            )
-            return
-        yield (
-            "input_tokens",
-            figure(sum(line.input for line in lines), lambda s: s.input_tokens + s.estimated_input_tokens),
-        )
-        yield (
-            "output_tokens",
-            figure(sum(line.output for line in lines), lambda s: s.output_tokens + s.estimated_output_tokens),
-        )
-        if not lines or any(line.cached is not None for line in lines):
-            cached = figure(sum(line.cached or 0 for line in lines), lambda s: s.cache_read_tokens)
-            # An estimate does not say how much of its input was cached.
-            doubt = max(min(cached.gap, estimated.estimated_input_tokens + uncertain.input_tokens), 0)
-            agrees = cached.agrees or abs(cached.gap - doubt) <= tolerance * cached.billed
-            yield "cache_read_tokens", cached._replace(explained=max(cached.explained, doubt), agrees=agrees)
+            return {"cost_usd": sides.cost(tolerance, max(self.statement.rounding, _LEAST_COST))}
+        return sides.tokens(tolerance)
 
 
 def _name(key: str, sides: _Sides) -> str:

@@ -95,7 +95,10 @@ class Findings:
         tally.tokens, tally.cached = tally.tokens + spend.input_tokens, tally.cached + spend.cache_read_tokens
 
     def _add_growth(self, name: str, calls: Sequence[tuple[Span, Sequence[Span]]]) -> None:
-        """A call is taken to continue the one before it if it has the same model and no shorter a prompt."""
+        """A call is taken to continue the one before it if it has the same model and no shorter a prompt.
+
+        Its prompt then begins with that call's, which a cache could have held.
+        """
         opening = calls[0][0].own_spend.input_tokens if calls else 0
         for (before, tools), (call, _) in pairwise(calls):
             earlier, usage = before.own_spend.input_tokens, usage_of(call.own_spend)
@@ -105,15 +108,14 @@ class Findings:
             tally = self._growth[name]
             tally.count, tally.tokens = tally.count + 1, tally.tokens + usage.input - earlier
             saving = self._saving(call, usage, replace(usage, input=opening))
-            tally.cost += (
-                call.own_spend.cost * (usage.input - opening) // call.own_spend.tokens if saving is None else saving
-            )
+            if saving is None:  # Without rates, every token weighs the same.
+                saving = call.own_spend.cost * (usage.input - opening) // call.own_spend.tokens
+            tally.cost += saving
             for tool in tools:
                 tally.causes[tool.tool or ""] += (usage.input - earlier) // len(tools)
-            if MIN_CACHED_PROMPT <= earlier > usage.cache_read and call.start - before.start <= CACHE_LIFETIME:
-                self._caching[_cache_key(call)].cost += (
-                    self._saving(call, usage, replace(usage, cache_read=earlier)) or 0
-                )
+            cacheable = earlier >= MIN_CACHED_PROMPT and call.start - before.start <= CACHE_LIFETIME
+            if cacheable and (missed := self._saving(call, usage, replace(usage, cache_read=earlier))):
+                self._caching[_cache_key(call)].cost += missed
 
     def _saving(self, call: Span, usage: Usage, better: Usage) -> int | None:
         """The share that the list's rates give, of the cost that the call has. `None` if it has no such rates."""

@@ -82,8 +82,4 @@ def endpoint_of(call: Span) -> Endpoint:
 
 
 def usage_of(spend: Spend, model: str | None = None) -> Usage:
-    given, written = (
-        spend.input_tokens + spend.estimated_input_tokens,
-        spend.output_tokens + spend.estimated_output_tokens,
-    )
-    return Usage(given, written, spend.cache_read_tokens, spend.cache_write_tokens, model=model)
+    return Usage(spend.all_input, spend.all_output, spend.cache_read_tokens, spend.cache_write_tokens, model=model)

@@ -45,6 +45,14 @@ class Spend(NamedTuple):
         return not (self.unpriced_calls or self.estimated_calls or self.uncertain_calls or unknown)
 
     @property
+    def all_input(self) -> int:
+        return self.input_tokens + self.estimated_input_tokens
+
+    @property
+    def all_output(self) -> int:
+        return self.output_tokens + self.estimated_output_tokens
+
+    @property
     def tokens(self) -> int:
         return self.input_tokens + self.output_tokens + self.estimated_input_tokens + self.estimated_output_tokens
 

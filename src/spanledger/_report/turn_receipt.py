@@ -61,11 +61,8 @@ def _spans(report: Report, entries: Sequence[Entry]) -> Iterator[Span]:
         return Span("", span_id, parent_id, name, next(times), kind=kind)
 
     turn = span(_TURN, "", report.name, "turn")
-    turn.turn_name, turn.outcome, turn.reason = (
-        report.name,
-        report.outcome or "running",
-        report.reason or report.error_type,
-    )
+    turn.turn_name, turn.outcome = report.name, report.outcome or "running"
+    turn.reason = report.reason or report.error_type
     turn.over_budget = any(use.exhausted for use in report.budgets)
     yield turn
     tools: dict[tuple[str, str], str] = {}
@@ -100,7 +97,7 @@ def _unlisted(by_model: Mapping[str, UsageTotals], listed: Sequence[Charge]) -> 
         whole = known._replace(
             cost=round((usage.cost_usd or 0) * PICO),
             estimated_input_tokens=usage.estimated_tokens - known.estimated_output_tokens,
-            priced_calls=max(known.priced_calls, usage.cost_usd is not None),
+            priced_calls=known.priced_calls + (usage.cost_usd is not None),
             **{name: getattr(usage, name) for name in Spend._fields if hasattr(usage, name)},
         )
         yield model, Spend(*(max(total - part, 0) for total, part in zip(whole, known, strict=True)))
