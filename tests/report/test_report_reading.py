@@ -31,6 +31,12 @@ def test_other_signals_and_other_legal_spellings_are_read(tmp_path, capsys):
     assert found["input"]["warnings"] == []
 
 
+def test_a_resource_with_a_name_that_was_not_utf_8_is_read(tmp_path, capsys):
+    (tmp_path / "t").write_text(line(call(), resource={"service.name": "caf\udce9"}))
+    (group,) = run_json(capsys, tmp_path / "t", "--by", "service.name")["groups"]
+    assert (group["key"], group["cost_usd"]) == ("caf\\udce9", 0.01)
+
+
 @pytest.mark.parametrize("kept", [1, 5, 16, 200])
 @pytest.mark.parametrize("whole_lines", [0, 2])
 def test_a_torn_last_line_is_reported_and_the_rest_is_read(tmp_path, capsys, kept, whole_lines):

@@ -83,6 +83,7 @@ class WrongType(ValueError):
 
 _decode = msgspec.json.Decoder(Request, strict=False).decode
 _decode_resource = msgspec.json.Decoder(Resource | None, strict=False).decode
+_UNREADABLE = (ValueError, RecursionError, msgspec.DecodeError)  # In msgspec 0.19 the last is no ValueError.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -91,26 +92,26 @@ def decode(line: bytes) -> Request | None:
     try:
         if (request := _decode(line)).resource_spans is not None:
             return request
-    except (ValueError, RecursionError):
+    except _UNREADABLE:
         pass
     # Python's own parser also takes what Python writes: a bare NaN, and half of a surrogate pair.
     try:
         plain = json.loads(line.decode("utf-8-sig"), parse_constant=str)
-    except (ValueError, RecursionError):
+    except _UNREADABLE:
         return None
     if not isinstance(plain, dict) or (plain and plain.keys().isdisjoint(_SIGNALS)):  # An empty export is {}.
         return None
     try:
         text = json.dumps({"resourceSpans": plain.get("resourceSpans")}, ensure_ascii=False)
         return _decode(_SURROGATE.sub(lambda half: "\\" + ascii(half[0])[1:-1], text))
-    except (ValueError, RecursionError) as error:
+    except _UNREADABLE as error:
         raise _wrong_type(error) from None
 
 
 def resource_attributes(raw: bytes) -> dict[str, Any]:
     try:
         resource = _decode_resource(raw)
-    except (ValueError, RecursionError) as error:
+    except _UNREADABLE as error:
         raise _wrong_type(error) from None
     return as_dict(resource.attributes if resource else None)
 
