@@ -1,6 +1,7 @@
 """`--reprice`, on what the product itself has written."""
 
 import json
+import os
 
 import canned
 import pytest
@@ -69,6 +70,16 @@ def test_a_model_that_was_unpriced_is_put_right_in_its_turn_too(path, capsys):
     ] * 2
     assert run(path, "--reprice", "--config", path.with_name("prices.toml")) == 0
     assert "Repricing changed 1 call. As recorded, the total was $0.0000." in capsys.readouterr().out
+
+
+def test_prices_that_come_through_a_pipe_are_read_once(path, capsys):
+    canned.send(chat())
+    reader, writer = os.pipe()
+    with open(reader), open(writer, "w") as pipe:
+        pipe.write('[prices."*"]\ndiscount = 0.5')
+        pipe.close()
+        found = run_json(capsys, path, "--reprice", "--config", f"/dev/fd/{reader}", "--html", path.with_name("p.html"))
+    assert found["total"]["cost_usd"] == 0.00175
 
 
 def test_a_stated_cost_and_a_charge_stay(path, capsys):

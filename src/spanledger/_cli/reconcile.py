@@ -46,13 +46,13 @@ def _reconcile(args: argparse.Namespace, errors: Console) -> int:
         tolerance = parsing.share(args.tolerance, "--tolerance", most=1)
     except ValueError as error:
         raise BadInput(f"{error}.") from None
-    within, prices = period.between(args.since, args.until), Prices(trace_input.settings_of(args).prices)
+    within, settings = period.between(args.since, args.until), trace_input.settings_of(args)
     billed = statements([export for path in args.export for export in export_files.read(path, net=args.net)])
     for statement in billed:
         statement.refuse_cuts(within)
     comparisons, others = [Comparison(statement) for statement in billed], Counter[str]()
     summary = Summary(BY_MODEL, groups=None, turns=0)
-    with trace_input.reading(args, errors, "turns") as reader:
+    with trace_input.reading(args, settings, errors, "turns") as reader:
         for root in reader.trees(within):
             summary.add(root)
             for call in (span for span in walk([root]) if span.charges):
@@ -72,7 +72,7 @@ def _reconcile(args: argparse.Namespace, errors: Console) -> int:
     if args.json:
         output.write_json(sys.stdout, results, tolerance, notes)
     else:
-        output.show(Page(Console()), results, tolerance, notes, prices)
+        output.show(Page(Console()), results, tolerance, notes, Prices(settings.prices))
     Page(errors).complain([*reader.files.warnings, *summary.repriced.warnings()], "yellow")
     return 0 if output.agree(results) else DIFFERENT
 
@@ -109,7 +109,6 @@ def _notes(
                 "gap; --since and --until leave those days out."
             )
     if others:
-        models = ", ".join(model for model, _ in others.most_common(_MODELS_NAMED)) + ", ..." * (
-            len(others) > _MODELS_NAMED
-        )
+        named = [model for model, _ in others.most_common(_MODELS_NAMED)]
+        models = wording.listed(*named, "..." if len(others) > len(named) else None)
         yield f"Not compared: {wording.count(others.total(), 'call')} that these exports do not count ({models})."

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from rich.console import Console
 
+from .._config.settings import Settings
 from .._core.prices import Prices
 from .._report import csv_report, json_report, period
 from .._report.bad_input import BadInput
@@ -47,22 +48,18 @@ def _report(args: argparse.Namespace, errors: Console) -> int:
     within = period.between(args.since, args.until)
     each_call = args.csv and "call" in grouping.names
     rows = args.rows or (_DAY_ROWS if grouping.names[0] in TIMES else _GROUP_ROWS)
-    shown = None if args.json or (args.csv and not each_call) else rows
-    turns = args.rows or _TURN_ROWS
+    shown, turns = None if args.json else rows, args.rows or _TURN_ROWS
     summary = Summary(BY_MODEL if each_call else grouping, groups=shown, turns=turns, all_trouble=args.json)
     tree = None if args.json or args.csv or args.by or args.html else Tree(args.rows or TREE_ROWS)
-    page = (
-        HtmlReport(grouping, args.rows or _HTML_TURN_ROWS, Prices(trace_input.settings_of(args).prices))
-        if args.html
-        else None
-    )
+    settings = trace_input.settings_of(args) if args.html or args.reprice else Settings()
+    page = HtmlReport(grouping, args.rows or _HTML_TURN_ROWS, Prices(settings.prices)) if args.html else None
     whole: list[Span] | None = [] if args.json and args.trace is not None else None
     _check_output(args.html)
 
     detail: Detail = "tools" if each_call or "tool" in grouping.names else "turns"
-    with trace_input.reading(
-        args, errors, "all" if tree or page or whole is not None else detail, grouping.attributes
-    ) as reader:
+    if tree or page or whole is not None:
+        detail = "all"
+    with trace_input.reading(args, settings, errors, detail, grouping.attributes) as reader:
         takers = [each.add for each in (summary, tree, page) if each] + ([] if whole is None else [whole.append])
         roots = _shown_to(takers, _chosen(reader, within, args.trace))
         if each_call:

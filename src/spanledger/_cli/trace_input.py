@@ -52,14 +52,13 @@ def settings_of(args: argparse.Namespace) -> Settings:
 
 @contextmanager
 def reading(
-    args: argparse.Namespace, console: Console, detail: Detail, attributes: Sequence[str] = ()
+    args: argparse.Namespace, settings: Settings, console: Console, detail: Detail, attributes: Sequence[str] = ()
 ) -> Iterator[Reader]:
     """A reader that has read the files."""
     if args.config is not None and not args.reprice:
         raise BadInput("--config gives the prices for --reprice. Add that, or leave it out for the recorded costs.")
-    settings = settings_of(args) if args.reprice else None
-    with Reader(attributes, Repricer(settings.prices) if settings else None, detail) as reader:
-        if settings and settings.update_prices:
+    with Reader(attributes, Repricer(settings.prices) if args.reprice else None, detail) as reader:
+        if args.reprice and settings.update_prices:
             advice = "Upgrade that package for the newest."
             reader.files.warnings.append(f"--reprice downloads no prices, and uses {price_list.describe()}. {advice}")
         paths = reader.files.find(args.files)

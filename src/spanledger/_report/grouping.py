@@ -7,7 +7,7 @@ from typing import NamedTuple
 from . import period
 from .bad_input import BadInput
 from .span import Span
-from .spend import NOTHING, Spend, Sum
+from .spend import Spend, Sum, add_up
 
 MAX_KEYS = 16
 TIMES, OF_TURNS = ("day", "month"), ("turn", "outcome")
@@ -130,8 +130,6 @@ class Groups:
 
     def first(self, limit: int) -> tuple[list[Group], int, Spend]:
         """That many of `in_order`, how many others there are, and their spend."""
-        groups, rest = self.in_order(), Sum()
-        for spend in (self._dropped.value, *(group.spend for group in groups[limit:])):
-            rest.add(spend)
-        others = len(groups[limit:]) + self._dropped_count
-        return groups[:limit], others, rest.value if others else NOTHING
+        groups = self.in_order()
+        rest = [group.spend for group in groups[limit:]]
+        return groups[:limit], len(rest) + self._dropped_count, add_up([self._dropped.value, *rest])

@@ -43,7 +43,7 @@ class Reader:
         """`attributes` are those whose values are kept, to group by."""
         self._only_links = _ONLY_LINKS[detail]
         self.files = Files()
-        self.spans = self.duplicates = 0  # known once `trees` has ended, as are the next two
+        self.spans = self.duplicates = 0  # known once `trees` has ended
         self.first, self.last = otlp.LAST_TIME, 0  # the earliest start and the latest end, of any span
         self.names_seen: set[str] = set()  # of attributes, until each of `attributes` has been seen
         self._attributes, self._unseen, self._repricer = attributes, set(attributes), repricer

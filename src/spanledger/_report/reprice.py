@@ -15,7 +15,7 @@ from .._otel import attributes as to_attributes
 from .._otel import names
 from .period import MINUTE
 from .span import Repriced, Span
-from .spend import Spend, add_up, amount, own_charges
+from .spend import Spend, amount, own_charges
 
 _STEP = 15  # minutes, as no rate changes at a finer time than that
 
@@ -38,7 +38,7 @@ class Repricer(Prices):
             return
         if span.kind != "model_call" or attributes.get(names.USAGE_SOURCE) not in ("provider", "estimated"):
             return
-        recorded = add_up(spend for _, spend in span.charges)
+        recorded = span.own_spend
         try:
             if recorded.unknown_usage_calls or (charges := self._charges(span, attributes)) is None:
                 return
@@ -54,7 +54,7 @@ class Repricer(Prices):
         span.repriced = Repriced(recorded.cost, assumed=first_release)
 
     def _charges(self, span: Span, attributes: Mapping[str, Any]) -> list[Charge] | None:
-        usage = usage_of(add_up(spend for _, spend in span.charges))
+        usage = usage_of(span.own_spend)
         usage.reasoning = min(int(amount(attributes.get(names.REASONING_TOKENS)) or 0), usage.output)
         usage.units = json.loads(attributes.get(names.USAGE_UNITS) or "{}")
         model, endpoint = attributes.get(names.RESPONSE_MODEL), endpoint_of(span)

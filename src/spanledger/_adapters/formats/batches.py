@@ -3,6 +3,7 @@
 from dataclasses import fields
 
 from ..._core.facts import BATCH, Endpoint, Prompt, Reply, Request, Usage
+from ..._core.price_list import ANY_REGION
 from .anthropic_messages import Messages
 from .base import WireFormat
 from .json_values import Json, as_dict, as_dicts, text
@@ -82,7 +83,7 @@ class AnthropicBatchResults(WireFormat):
         reader.read_body(as_dict(result.get("message")))
         one = reader.reply()
         self._unread |= not one.final_usage
-        self._regions.add(None if one.region in ("global", "not_available") else one.region)
+        self._regions.add(None if one.region in ANY_REGION else one.region)
         if len(self._regions) > 1:  # One premium is applied to the whole call, so a mix must be flagged.
             self._regions = {"several"}
         for usage in one.usage:
