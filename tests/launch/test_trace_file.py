@@ -29,7 +29,7 @@ VALUES = {
 
 def tracer(*paths, **options):
     provider = TracerProvider(resource=Resource({"service.name": "shop"}, "https://r"), **options)
-    provider.add_span_processor(FileProcessor([SharedFile(path).append for path in paths]))
+    provider.add_span_processor(FileProcessor([SharedFile(path) for path in paths]))
     return provider.get_tracer("app", "1.2", "https://s", {"scope": 1})
 
 

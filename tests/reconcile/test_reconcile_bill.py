@@ -24,7 +24,7 @@ each_format = pytest.mark.parametrize("export", USAGE + COST, ids=lambda export:
 def spans(tmp_path, traces, provider):
     if (until_midnight := -time.time() % exports.DAY) < 20:  # which a call must not straddle
         time.sleep(until_midnight)
-    traces.tracer_provider.add_span_processor(FileProcessor([SharedFile(tmp_path / "t").append]))
+    traces.tracer_provider.add_span_processor(FileProcessor([SharedFile(tmp_path / "t")]))
     provider.script = lambda asked: Reply(input=90_000, output=4000, cached=30_000)
     for api in (Chat(), Messages()):
         api.create()

@@ -17,7 +17,7 @@ SHARED = ("input_tokens", "output_tokens", "model_calls", "estimated_calls", "un
 
 @pytest.fixture
 def path(tmp_path, traces):
-    traces.tracer_provider.add_span_processor(FileProcessor([SharedFile(tmp_path / "t").append]))
+    traces.tracer_provider.add_span_processor(FileProcessor([SharedFile(tmp_path / "t")]))
     return tmp_path / "t"
 
 

@@ -37,7 +37,7 @@ CALLS = {
 
 @pytest.fixture
 def path(tmp_path, traces):
-    traces.tracer_provider.add_span_processor(FileProcessor([SharedFile(tmp_path / "t").append]))
+    traces.tracer_provider.add_span_processor(FileProcessor([SharedFile(tmp_path / "t")]))
     return tmp_path / "t"
 
 

@@ -3,7 +3,6 @@
 import argparse
 import os
 import shlex
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,7 +10,8 @@ from typing import TYPE_CHECKING
 from .._config.settings import CONFIG, load
 from .._core.budget import Budget
 from .._launch import otlp_env, totals
-from .._launch.channel import Channel, Marker
+from .._launch.channel import MAX_SPOOL_BYTES, Channel, Marker
+from .._launch.run_directory import run_directory
 from . import supervisor
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ def main(args: argparse.Namespace) -> int:
         _say(*problems)
         return BAD_SETTING
 
-    with tempfile.TemporaryDirectory(prefix="spanledger-", ignore_cleanup_errors=True) as directory:
+    with run_directory() as directory:
         channel = Channel.create(directory, str(args.out.absolute()) if args.out else None, receipt=not args.quiet)
         total = totals.RunTotal.create(args.total, channel.directory) if args.total else None
         try:
@@ -123,6 +123,11 @@ def _print_receipt(channel: Channel, per_turn: Budget | None) -> None:
     summary = print_receipt(channel.spool, terminal)
     if summary and per_turn and _only_together_over(summary, per_turn):
         _say("--budget limits each turn, and together they spent more. To cap the whole command, use --total.")
+    if channel.spool_is_full:
+        _say(
+            f"this receipt is too low: it covers only the first {MAX_SPOOL_BYTES >> 20} MiB of spans. Budgets counted "
+            "every call. For all of a long run, use --out FILE and `spanledger report FILE`."
+        )
     if channel.has(Marker.SAMPLED):
         _say("a sampler dropped spans, so this receipt may be too low. Budgets counted every call.")
     if otlp_env.sdk_disabled(os.environ):

@@ -4,7 +4,6 @@ import json
 import os
 import secrets
 import tempfile
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -12,7 +11,9 @@ from typing import Self
 
 from .shared_file import SharedFile, is_root
 
+MAX_SPOOL_BYTES = 128 << 20
 _VARIABLE = "_SPANLEDGER_RUN"
+_MARKERS = "_SPANLEDGER_MARKERS"  # for the start-up code, which cannot afford to load a JSON parser
 
 
 class Marker(StrEnum):
@@ -51,11 +52,16 @@ class Channel:
         return cls(**json.loads(text)) if (text := os.environ.get(_VARIABLE)) else None
 
     def environment(self) -> dict[str, str]:
-        return {_VARIABLE: json.dumps(asdict(self))}
+        return {_VARIABLE: json.dumps(asdict(self)), _MARKERS: str(self.markers)}
 
     @property
     def spool(self) -> Path:
+        """The spans for the receipt."""
         return Path(self.directory, "spans.jsonl")
+
+    @property
+    def spool_is_full(self) -> bool:
+        return self.spool.stat().st_size >= MAX_SPOOL_BYTES
 
     @property
     def markers(self) -> Path:
@@ -66,11 +72,11 @@ class Channel:
         """The spans of processes that may not write to `out`. They are added to it when the command ends."""
         return Path(self.directory, "out.jsonl")
 
-    def open_trace_files(self) -> list[Callable[[bytes], None]]:
-        files = [SharedFile(self.spool)] if self.receipt else []
+    def open_trace_files(self) -> list[SharedFile]:
+        files = [SharedFile(self.spool, limit=MAX_SPOOL_BYTES)] if self.receipt else []
         if self.out:
             files.append(SharedFile(self.out, instead=SharedFile(self.late_out)))
-        return [file.append for file in files]
+        return files
 
     def complete_out(self) -> None:
         if self.out and self.late_out.stat().st_size:

@@ -11,7 +11,7 @@ import uuid
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from opentelemetry.sdk.resources import PROCESS_PID, SERVICE_INSTANCE_ID, OTELResourceDetector, Resource
+from opentelemetry.sdk.resources import SERVICE_INSTANCE_ID, SERVICE_NAME, Resource
 from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
@@ -33,10 +33,10 @@ _skipping_fork_hooks = contextvars.ContextVar("spanledger.skipping_fork_hooks", 
 class Providers:
     """This process's providers. A forked child makes new ones, as its parent's hold sums and locks."""
 
-    def __init__(self, files: SpanProcessor, destinations: dict[str, Destination], detected: Resource) -> None:
-        """`detected` is given, as detection uses a thread pool, which stops working once the main thread has ended."""
-        self._files, self._destinations, self._detected = files, destinations, detected
-        self._resource = detected.merge(_this_process(detected))
+    def __init__(self, files: SpanProcessor, destinations: dict[str, Destination], configured: Resource) -> None:
+        """`configured` is what the environment said of the resource when the process began."""
+        self._files, self._destinations, self._configured = files, destinations, configured
+        self._resource: Resource | None = None
         self._tracers: TracerProvider | None = None
         self._meters: MeterProvider | None = None
         self._exiting = threading.Event()
@@ -45,7 +45,7 @@ class Providers:
         self._successor: Providers | None = None
 
     def afresh(self) -> Providers:
-        self._successor = Providers(self._files, self._destinations, self._detected)
+        self._successor = Providers(self._files, self._destinations, self._configured)
         return self._successor
 
     @property
@@ -90,7 +90,7 @@ class Providers:
         return self._successor._current_outlets()
 
     def _make_tracers(self) -> TracerProvider:
-        provider = _unforked(TracerProvider, resource=self._resource, shutdown_on_exit=False)
+        provider = _unforked(TracerProvider, resource=self._this_process(), shutdown_on_exit=False)
         if "traces" in self._destinations:
             with contained("set up the export of spans"):
                 batches = _unforked(BatchSpanProcessor, self._exporter("traces", "trace_exporter", "OTLPSpanExporter"))
@@ -105,9 +105,21 @@ class Providers:
 
         exporter = self._exporter("metrics", "metric_exporter", "OTLPMetricExporter")
         reader = _unforked(PeriodicExportingMetricReader, exporter)
-        provider = _unforked(MeterProvider, [reader], self._resource, shutdown_on_exit=False)
+        provider = _unforked(MeterProvider, [reader], self._this_process(), shutdown_on_exit=False)
         self._at_exit(reader.force_flush)
         return provider
+
+    def _this_process(self) -> Resource:
+        """With an id of its own, so that workers' metrics do not overwrite each other."""
+        if self._resource is None:
+            try:
+                detected = Resource.create()
+            except RuntimeError:  # It uses a thread pool, which stops working once the main thread has ended.
+                detected = Resource({SERVICE_NAME: "unknown_service"})
+            given = self._configured.attributes.get(SERVICE_INSTANCE_ID)
+            instance = f"{given!s}-{os.getpid()}" if given else str(uuid.uuid4())
+            self._resource = detected.merge(self._configured).merge(Resource({SERVICE_INSTANCE_ID: instance}))
+        return self._resource
 
     def _exporter(self, signal: str, module: str, name: str) -> Any:
         """It reads headers, certificates, compression and its timeout from the standard variables by itself."""
@@ -151,11 +163,3 @@ def _register_at_fork(wrapped: Any, _: object, args: Arguments, kwargs: Keywords
 
 _AT_FORK = Target("os", "register_at_fork", "a forked child restarts its parent's exporters")
 PATCHES = {_AT_FORK: _register_at_fork} if hasattr(os, "fork") else {}
-
-
-def _this_process(detected: Resource) -> Resource:
-    """An id of its own, so that workers' metrics do not overwrite each other."""
-    given, pid = OTELResourceDetector().detect().attributes.get(SERVICE_INSTANCE_ID), os.getpid()
-    instance = f"{given!s}-{pid}" if given else str(uuid.uuid4())
-    own_pid = {PROCESS_PID: pid} if PROCESS_PID in detected.attributes else {}
-    return Resource({SERVICE_INSTANCE_ID: instance, **own_pid})

@@ -1,5 +1,6 @@
 """A file that several processes append to, also after they have given up root."""
 
+import math
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -11,9 +12,11 @@ class SharedFile:
     Only a process that begins as root keeps one, for the time when it may no longer open the file.
     """
 
-    def __init__(self, path: str | Path, instead: "SharedFile | None" = None) -> None:
-        """`instead` takes what this process may not write at all."""
-        self._path, self._instead = path, instead
+    full = False
+
+    def __init__(self, path: str | Path, instead: "SharedFile | None" = None, limit: float = math.inf) -> None:
+        """`instead` takes what this process may not write at all. A file of `limit` bytes takes no more."""
+        self._path, self._instead, self._limit = path, instead, limit
         self._kept: tuple[int, os.stat_result] | None = None
         if is_root():
             with suppress(OSError):
@@ -24,10 +27,12 @@ class SharedFile:
         """In one unbuffered write, so that lines from several processes do not mix."""
         try:
             with open(self._path, "ab", buffering=0) as file:
-                written = file.write(data)
+                self.full = file.tell() >= self._limit
+                written = len(data) if self.full else file.write(data)
         except (PermissionError, FileNotFoundError):
             if (descriptor := self._descriptor()) is not None:
-                written = os.write(descriptor, data)
+                self.full = os.fstat(descriptor).st_size >= self._limit
+                written = len(data) if self.full else os.write(descriptor, data)
             elif self._instead:
                 return self._instead.append(data)
             else:

@@ -3,9 +3,10 @@
 The app still sees the default disposition, so a handler of its own takes over, and does not chain to ours.
 """
 
-import functools
+import importlib
 import os
 import signal
+import sys
 import threading
 import time
 import traceback
@@ -15,13 +16,15 @@ from typing import Any
 from .._patching import Arguments, Keywords, Patches
 from .._runtime import lifecycle
 from .._runtime.operation import Operation
-from .._support import Target, contained
+from .._support import Target, contained, warn_once
 from . import wakeup
 
 _JOIN_S = 0.25
 _RETRY_S = 0.001
 
-_set_handler, _get_handler = signal.signal, signal.getsignal
+# `signal`'s functions call this module's. They are replaced there, as the app may have imported them before we load.
+_builtin: Any = importlib.import_module("_signal")
+_set_handler, _get_handler, _DEFAULT = _builtin.signal, _builtin.getsignal, _builtin.SIG_DFL
 _forking = threading.local()
 
 
@@ -51,7 +54,7 @@ class _Handler:
             if not self._ended(frame) and time.monotonic() < self._deadline:
                 return  # The main thread runs on for a moment, to let go of what it holds.
             lifecycle.flush_at_exit()
-        _set_handler(number, signal.SIG_DFL)
+        _set_handler(number, _DEFAULT)
         signal.raise_signal(number)
 
     def _ended(self, frame: FrameType | None) -> bool:
@@ -76,43 +79,51 @@ def _resend() -> None:
 def install() -> None:
     if not hasattr(os, "register_at_fork"):  # Windows ends a process without running a handler.
         return
+    if threading.current_thread() is not threading.main_thread():  # a thread that an embedding program made
+        return
     if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
         _set_handler(signal.SIGTERM, _Handler())
-    # Plain functions, since wrapt's do not pickle and `Pool(initializer=signal.signal)` is a common idiom.
-    vars(signal).update(signal=_signal, getsignal=_getsignal, set_wakeup_fd=wakeup.set_wakeup_fd)
+    _builtin.signal, _builtin.getsignal = _signal, _getsignal
+    if isinstance(signal.getsignal(signal.SIGTERM), _Handler):
+        warn_once("signal", "this Python's `signal` does not call `_signal`, so the app can see our SIGTERM handler.")
+    vars(signal).update(set_wakeup_fd=wakeup.set_wakeup_fd)
     lifecycle.on_fork(before=_block, after_in_parent=_unblock, after_in_child=_in_child)
     # The one method that every worker passes through, whatever its class and however it was started.
     worker = Target("multiprocessing.process", "BaseProcess._bootstrap", "a pool may wait for ever for a worker")
     Patches({worker: _begin_worker}).apply()
+    if (processes := sys.modules.get("multiprocessing.process")) and processes.parent_process():
+        _watch_worker()  # It has passed that method already.
 
 
 def _begin_worker(wrapped: Any, process: object, args: Arguments, kwargs: Keywords) -> Any:
+    _watch_worker()
+    return wrapped(*args, **kwargs)
+
+
+def _watch_worker() -> None:
     """A pool sends SIGTERM once, just as its workers contend for a lock, and then waits for them forever."""
     with contained("watch for SIGTERM"):
         wakeup.watch(signal.SIGTERM, _resend)
         wakeup.listen(_ours() is not None)
-    return wrapped(*args, **kwargs)
 
 
 def _ours() -> _Handler | None:
     return handler if isinstance(handler := _get_handler(signal.SIGTERM), _Handler) else None
 
 
-@functools.wraps(_set_handler)
 def _signal(signalnum: int, handler: Any) -> Any:
-    default = signalnum == signal.SIGTERM and handler == signal.SIG_DFL
+    default = signalnum == signal.SIGTERM and handler == _DEFAULT
     before = _set_handler(signalnum, _Handler() if default else handler)
     wakeup.listen(_ours() is not None)
     return _as_the_app_sees_it(before)
 
 
-@functools.wraps(_get_handler)
 def _getsignal(signalnum: int) -> Any:
     return _as_the_app_sees_it(_get_handler(signalnum))
 
 
 def _as_the_app_sees_it(handler: object) -> object:
-    return signal.SIG_DFL if isinstance(handler, _Handler) else handler
+    return _DEFAULT if isinstance(handler, _Handler) else handler
 
 
 def _block() -> None:

@@ -7,11 +7,12 @@ one gets the answer that it would get without us.
 import atexit
 import os
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from opentelemetry import metrics, trace
-from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.resources import OTELResourceDetector
 from opentelemetry.trace import Tracer, TracerProvider
 
 from .. import _instrument
@@ -32,9 +33,13 @@ _GET_TRACER = Target("opentelemetry.trace", "ProxyTracerProvider.get_tracer", "a
 _START_SPAN = Target("opentelemetry.sdk.trace", "Tracer.start_span", "the receipt cannot tell that spans were dropped")
 
 
-def start() -> None:
+def start() -> Callable[[], None] | None:
+    """Returns what is to be called at exit, after the app's handlers and the SDK's."""
     if channel := Channel.received():
-        _Run(channel).start()
+        run = _Run(channel)
+        run.start()
+        return run.exit
+    return None
 
 
 class _Run:
@@ -48,22 +53,21 @@ class _Run:
         self._marker_file = SharedFile(channel.markers)
         self._unset_meters = metrics.get_meter_provider()
         self._our_metrics: Metrics | None = None
-        self.providers = Providers(self._files, otlp_env.read(os.environ)[0], Resource.create())
+        self.providers = Providers(self._files, otlp_env.read(os.environ)[0], OTELResourceDetector().detect())
 
     def start(self) -> None:
         sampling = {_START_SPAN: self._start_span} if self._channel.receipt else {}
         Patches({_GET_TRACER: self._get_tracer, **sampling, **providers.PATCHES, **threads.PATCHES}).apply()
         sigterm.install()
         state.flush_hooks.append(lambda: self.providers.in_use())
-        atexit.register(self._exit)  # before the app's handlers and the SDK's, so that it runs after them
         lifecycle.on_fork(after_in_child=self._in_child)
         state.outcome_hooks.append(self._judge)
         totals.put_in_force()
         _instrument.enable()
+        atexit.unregister(lifecycle.end_everything)  # The app's earlier handlers may yet end a turn.
         self._record(trace.get_tracer_provider())
         # Only now, so that a process which calls no model loads no exporter.
         state.provider_hooks += self._record, self.route_metrics
-        self._mark(Marker.STARTED)
 
     def _get_tracer(self, wrapped: Any, provider: Any, args: Arguments, kwargs: Keywords) -> Tracer:
         with contained("tell a library's tracer from the app's"):
@@ -124,6 +128,6 @@ class _Run:
         if runtime := state.existing():
             runtime.spans.rebind()
 
-    def _exit(self) -> None:
+    def exit(self) -> None:
         lifecycle.end_everything()
         self.providers.send_the_rest()

@@ -6,34 +6,37 @@ OpenTelemetry's own file exporter is in beta and pins one SDK release, so it can
 import base64
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opentelemetry.sdk.trace import Event, ReadableSpan, SpanProcessor
 from opentelemetry.trace import Link, SpanContext
 
 from .._support import contained
+from .shared_file import SharedFile
 
 _KNOWS_IF_REMOTE, _IS_REMOTE = 0x100, 0x200
 _WRITING = contained("write the trace file")
 
 
 class FileProcessor(SpanProcessor):
-    """Hands each sampled span, as it ends, to functions that append a line to a file. So a crash loses no ended span.
+    """Appends each sampled span to files as it ends, so that a crash loses no ended span.
+
     It holds no lock for a fork or a signal to catch, and no provider's shutdown stops it.
     """
 
-    def __init__(self, appenders: Sequence[Callable[[bytes], None]]) -> None:
-        self._appenders = appenders
+    def __init__(self, files: Sequence[SharedFile]) -> None:
+        self._files = files
 
     def on_end(self, span: ReadableSpan) -> None:
-        if not (self._appenders and span.context and span.context.trace_flags.sampled):
+        files = [file for file in self._files if not file.full]
+        if not (files and span.context and span.context.trace_flags.sampled):
             return
         with _WRITING:
             line = json.dumps({"resourceSpans": [_resource_spans(span)]}, separators=(",", ":")).encode() + b"\n"
-            for append in self._appenders:
+            for file in files:
                 with _WRITING:
-                    append(line)
+                    file.append(line)
 
 
 def _resource_spans(span: ReadableSpan) -> dict[str, Any]:

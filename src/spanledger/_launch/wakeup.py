@@ -10,6 +10,7 @@ import os
 import signal
 from _thread import start_new_thread  # now, before gevent can swap it for one that makes a greenlet
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 _NONE = -1
@@ -34,10 +35,14 @@ def watch(number: int, react: Callable[[], None]) -> None:
 
 
 def listen(wanted: bool) -> None:
-    global _listening
+    global _listening, _apps
     _listening = wanted
     if _ours != _NONE and _apps == _NONE:
-        _set_descriptor(_ours if wanted else _NONE, warn_on_full_buffer=False)
+        before = _set_descriptor(_ours if wanted else _NONE, warn_on_full_buffer=False)
+        if before not in (_NONE, _ours):  # An event loop that was loaded before us has set it.
+            with suppress(OSError):  # It has closed it since.
+                _set_descriptor(before, warn_on_full_buffer=False)
+                _apps = before
 
 
 def after_fork() -> None:

@@ -1,21 +1,11 @@
 """Python imports this at start-up, because `spanledger run` puts its directory on PYTHONPATH.
 
-Any Python that the app starts finds it, so it keeps to what old releases understand, and it must not stop one.
+Any Python that the app starts finds it, so this directory keeps to what old releases understand, and must not stop one.
 """
 
 import importlib
 import os
 import sys
-
-
-def _start_tracing() -> None:
-    try:
-        from spanledger._launch.start import start
-
-        start()
-    except Exception as error:
-        cause = "spanledger is not installed there" if getattr(error, "name", "") == "spanledger" else repr(error)
-        sys.stderr.write("spanledger: " + sys.executable + " runs untraced and with no budget: " + cause + ".\n")
 
 
 def _run_the_one_that_this_hides() -> None:
@@ -32,7 +22,8 @@ def _run_the_one_that_this_hides() -> None:
 
 
 if __name__ == "sitecustomize":
+    _autostart = importlib.import_module("_spanledger_autostart")
     try:
         _run_the_one_that_this_hides()  # first, as it may be what puts spanledger on the path
     finally:
-        _start_tracing()
+        _autostart.install()
