@@ -36,6 +36,7 @@ _MEANINGS = {
     SUSPENDED: AWAITS_APPROVAL,
 }
 _ENDINGS = {word: ending for ending, words in _MEANINGS.items() for word in words.split()}
+_NORMAL = frozenset(_MEANINGS[COMPLETED].split())
 _REPEATED = re.compile(r"(.{3,}?)\1+")  # LangChain joins the reasons of a stream's chunks, as in `STOPSTOP`.
 _MAX_LENGTH = 200
 
@@ -44,6 +45,8 @@ def ending_of(reply: Reply, also_normal: Container[str] = ()) -> Ending:
     """`also_normal` holds further finish reasons, in lower case, that count as a normal end."""
     if reply.error:
         return failed(reply.error, "provider")
+    if reply.complete and not reply.hints and _NORMAL.issuperset(reply.finish_reasons):
+        return COMPLETED
     hinted = [_meaning(hint, also_normal) for hint in reply.hints]
     unknown = COMPLETED if COMPLETED in hinted else STOPPED_EARLY
     known = [_meaning(reason, also_normal) for reason in reply.finish_reasons]

@@ -1,12 +1,12 @@
 """Notices a model that asks for the same tool call again."""
 
-import json
+import msgspec
 
 from .._support import LOCK, drop
 
 MAX_DISTINCT = 1024
 
-_canonical = json.JSONEncoder(sort_keys=True).encode
+_canonical = msgspec.json.Encoder(order="sorted").encode
 
 
 class Repeats:
@@ -19,9 +19,10 @@ class Repeats:
         """Notes a run, and returns how many identical ones came before it. `None` stands for unknown arguments."""
         if arguments is None:
             return 0
+        text: bytes | str
         try:
-            text = _canonical(json.loads(arguments or "{}") if isinstance(arguments, str) else arguments)
-        except (TypeError, ValueError, RecursionError):
+            text = _canonical(msgspec.json.decode(arguments or "{}") if isinstance(arguments, str) else arguments)
+        except (msgspec.MsgspecError, TypeError, ValueError, RecursionError):
             if not isinstance(arguments, str):
                 return 0
             text = arguments  # A custom tool takes free text.

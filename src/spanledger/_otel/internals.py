@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import time
 from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
@@ -81,8 +82,14 @@ class FallbackTracer(trace.ProxyTracer):
 
 
 def forget_sums(provider: Any, scope: str) -> None:
-    """The SDK, as of 1.46, lets a forked child export its parent's sums again, and has no public way to clear them."""
+    """The SDK, as of 1.46, lets a forked child export its parent's sums again, and has no public way to clear them.
+
+    It dates an observable's sum from the instrument's creation. Workers are told apart by that date, so it is renewed.
+    """
     try:
+        for instrument in provider._measurement_consumer._async_instruments:
+            if instrument.instrumentation_scope.name == scope:
+                instrument._creation_time_unix_nano = time.time_ns()
         for storage in provider._measurement_consumer._reader_storages.values():
             sums = storage._instrument_view_instrument_matches
             for instrument in [key for key in sums if key.instrumentation_scope.name == scope]:

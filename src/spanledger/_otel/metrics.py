@@ -14,12 +14,15 @@ from .._core.report import BudgetUse
 from .._support import LOCK, faults
 from . import names
 from .internals import forget_sums
+from .sums import Series, Sums
 
 MAX_LABEL_VALUES = 200
 _MAX_LABEL_LENGTH = 200
 _TOKEN_BUCKETS = [4**power for power in range(14)]
 _SECOND_BUCKETS = [0.01 * 2**power for power in range(14)]
 _RECORDING = faults.contained("record a metric")
+
+_COST, _CACHED = Sums(PICO), Sums()
 
 _Labels = dict[str, str]
 
@@ -38,8 +41,9 @@ class Metrics:
         self._duration = meter.create_histogram(
             names.DURATION_METRIC, "s", "Duration of model calls", explicit_bucket_boundaries_advisory=_SECOND_BUCKETS
         )
-        self._cached = meter.create_counter(names.CACHED_TOKENS_METRIC, "{token}", "Input tokens read from a cache")
-        self._cost = meter.create_counter(names.COST_METRIC, "{USD}", "Cost of model calls, estimates included")
+        cached, cost = [_CACHED.callback(lambda: self.provider)], [_COST.callback(lambda: self.provider)]
+        meter.create_observable_counter(names.CACHED_TOKENS_METRIC, cached, "{token}", "Input tokens read from a cache")
+        meter.create_observable_counter(names.COST_METRIC, cost, "{USD}", "Cost of model calls, estimates included")
         self._inexact = meter.create_counter(
             names.INEXACT_CALLS_METRIC, "{call}", "Estimated, unpriced or unmetered calls"
         )
@@ -59,7 +63,7 @@ class Metrics:
         with _RECORDING, LOCK:
             labels = None
             for model, usage, cost, exact in entry.charges:
-                labels, of_input, of_output = self._labels(entry.operation, entry.provider, requested, model)
+                labels, of_input, of_output, series = self._labels(entry.operation, entry.provider, requested, model)
                 if entry.source in ("estimated", "unmetered"):
                     self._inexact.add(1, {**labels, names.INEXACT: entry.source})
                 elif seconds is not None:
@@ -67,11 +71,11 @@ class Metrics:
                     if entry.operation != EMBEDDINGS:
                         self._tokens.record(usage.output, of_output)
                     if usage.cache_read:
-                        self._cached.add(usage.cache_read, labels)
+                        _CACHED.add(self.provider, series, usage.cache_read)
                 if (cost is None or not exact) and entry.source != "unmetered":
                     self._inexact.add(1, {**labels, names.INEXACT: "unpriced"})
                 if cost is not None:
-                    self._cost.add(cost / PICO, labels)
+                    _COST.add(self.provider, series, cost)
             if seconds is not None:
                 labels = labels or self._labels(entry.operation, entry.provider, requested, None)[0]
                 if error_type:
@@ -98,17 +102,20 @@ class Metrics:
             self._unkeyed.add(1, labels)
 
     def after_fork(self) -> None:
+        _COST.clear()
+        _CACHED.clear()
         forget_sums(self.provider, names.SCOPE)
 
     def _find_labels(
         self, operation: str, provider: str | None, requested: str | None, model: str | None
-    ) -> tuple[_Labels, _Labels, _Labels]:
-        """Those of a call, of its input and of its output."""
+    ) -> tuple[_Labels, _Labels, _Labels, Series]:
+        """Those of a call, of its input and of its output, and the first again as a key."""
         labels = {names.OPERATION: operation}
         self._label(labels, names.PROVIDER, provider)
         self._label(labels, names.REQUEST_MODEL, requested)
         self._label(labels, names.RESPONSE_MODEL, model)
-        return labels, {**labels, names.TOKEN_TYPE: "input"}, {**labels, names.TOKEN_TYPE: "output"}
+        of_input, of_output = {**labels, names.TOKEN_TYPE: "input"}, {**labels, names.TOKEN_TYPE: "output"}
+        return labels, of_input, of_output, tuple(labels.items())
 
     def _label(self, labels: _Labels, name: str, value: str | None) -> None:
         if value is None:

@@ -54,7 +54,7 @@ class Tally:
         """A stream that is still open counts as far as it has come, so that the garbage collector has no say."""
         deferred.drain()
         with LOCK:
-            running = [work for work in state.open_operations if isinstance(work, ModelCall) and work.in_flight]
+            running = [work for work in [*state.open_operations] if isinstance(work, ModelCall) and work.in_flight]
         total, models, tools = Totals(), defaultdict[str, Totals](Totals), defaultdict[str, Totals](Totals)
         for entry in [*self._entries, *(call.entry_so_far() for call in running if self._counts(call))]:
             entry = entry._replace(counted=entry.operation != CHARGE)  # Here an embedding is a call too.

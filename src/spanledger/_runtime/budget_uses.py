@@ -25,7 +25,7 @@ def budget_uses(operation: Operation) -> list[BudgetUse]:
 
 def alert(operation: Operation, budget_state: State, use: BudgetUse) -> None:
     """A budget span under the operation's turn, and a count in the metrics."""
-    conversation = operation.keys.get(names.CONVERSATION)
+    conversation = operation.conversation
     extra = {} if conversation is None else {names.CONVERSATION: str(conversation)}
     operation.runtime.spans.alert(operation.turn_or_root.span, budget_state, use, extra)
     operation.runtime.metrics.alert(budget_state, use)

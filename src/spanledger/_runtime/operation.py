@@ -64,7 +64,6 @@ class Operation(Node):
         "budgets",
         "depth",
         "ending",
-        "keys",
         "last_active",
         "name",
         "on_end_callbacks",
@@ -87,6 +86,7 @@ class Operation(Node):
     depth: int
     path: str
     tool_name: str | None = None  # of a tool call
+    conversation: object = None  # its own, or that of the work above
     web_request: WebRequest | None = None
     labels: Mapping[str, Any] = {}  # the app's attributes of the turns and the request above, for spans that bill
     inferred = False
@@ -133,15 +133,12 @@ class Operation(Node):
             self.runtime, self.turn = parent.runtime, parent.turn
             self.depth, self.path = parent.depth + 1, f"{parent.path}.{number or parent.next_number()}"
             self.side |= parent.children_are_side_calls
-            if parent.keys and not guessed:
-                keys = {**parent.keys, **keys} if keys else parent.keys
         if self.kind == "turn":
             self.turn = self
         if parent is None or self.turn is self:
             self.totals, self.serial = Ledger(), next(_serials)
         else:
             self.totals = Totals()
-        self.keys: Mapping[str, Any] = keys or {}
         self.on_end_callbacks = {}
         self.running: dict[Operation, None] = {}  # its open children
         self.ending: Ending | None = None
@@ -152,18 +149,18 @@ class Operation(Node):
         attrs[names.KIND], attrs[names.DEPTH], attrs[names.PATH] = self.kind, self.depth, self.path
         if inferred:
             self.inferred = attrs[names.INFERRED] = True
-        if keys and (conversation := keys.get(names.CONVERSATION)) is not None:
-            attrs[names.CONVERSATION] = str(conversation)
+        conversation = keys.get(names.CONVERSATION) if keys else None
+        if conversation is not None or (above and (conversation := above.conversation) is not None):
+            self.conversation, attrs[names.CONVERSATION] = conversation, str(conversation)
         self.span = span or self.runtime.spans.start(name, context, attrs, at, self.span_kind)
         if budgets or self.runtime.budgets or (parent and parent.budgets):
             with contained("find the budgets"):
                 self._find_budgets(budgets)
         if self.is_labelled and self.runtime.settings.span_attributes and not span:
             self.span.set_attributes(self.named_attributes())
-        with LOCK:
-            open_operations[self], state.has_traced = None, True
-            if parent:
-                parent.running[self] = None
+        open_operations[self], state.has_traced = None, True
+        if parent:
+            parent.running[self] = None
         if self.runs_app_code and self.span.is_recording():
             self._span_id = state.register_span(self)
 
@@ -301,7 +298,7 @@ class Operation(Node):
         spans.end(self.span, attrs, problem, at)
         self._exported = True
         if self._span_id:
-            state.release_span(self._span_id)
+            state.open_spans.pop(self._span_id, None)
         try:
             self._ended(result)
         except Exception as fault:

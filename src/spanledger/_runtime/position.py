@@ -1,5 +1,7 @@
 """Finds where new work stands, among our operations and the app's spans between them."""
 
+from collections.abc import Mapping
+
 from opentelemetry import trace
 from opentelemetry.context import Context, create_key, get_current
 from opentelemetry.trace import Span
@@ -27,15 +29,21 @@ class AppSpan(Node):
     began_in_a_call = False  # of ours, whatever parent it was given
     scrubbed = False  # it is exported by `spanledger run`, which leaves out usage that was not charged
     charged: Attributes | None = None  # if it is a model call that was charged: what a span of ours would say of it
+    _written: Mapping[str, object] = {}
 
     def __init__(self, span: Span, position: Position) -> None:
         self.span, self.position, self.ancestors = span, position, position.ancestors
         self.totals, self.on_end_callbacks = Totals(), {}
 
     def changed(self) -> None:
+        """At once, as most SDK releases let no processor write to a span that is ending."""
         if self.totals.has_calls and self.span.is_recording():
             with _TOTALLING:
-                self.span.set_attributes({**attributes.of_totals(self.totals), names.BUDGET_EXHAUSTED: self.exhausted})
+                now = attributes.of_totals(self.totals)
+                now[names.BUDGET_EXHAUSTED] = self.exhausted
+                if changes := {name: value for name, value in now.items() if self._written.get(name) != value}:
+                    self.span.set_attributes(changes)
+                    self._written = now
 
     def key(self, name: str) -> object:
         return key_on(self.span, name)

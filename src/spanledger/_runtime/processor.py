@@ -21,23 +21,28 @@ class BudgetSpanProcessor(EndingSpanProcessor):
     """
 
     __module__ = "spanledger"
+    _our_scope: object = object()  # that of our latest span, which is known quicker than by its name
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
-        if not _ours(span):
+        if span.instrumentation_scope is not self._our_scope and not self._is_ours(span):
             with _PROCESSING:
                 node = AppSpan(span, current_position(parent_context))
                 node.began_in_a_call = isinstance(get_value(OPERATION_KEY), ModelCall)
                 state.register_span(node)
 
     def _before_end(self, span: Span) -> None:
-        if not _ours(span) and (node := state.open_spans.get(span.context.span_id)) and node.totals.in_flight:
+        if span.instrumentation_scope is self._our_scope:
+            return
+        if isinstance(node := state.open_spans.get(span.context.span_id), AppSpan) and node.totals.in_flight:
             deferred.moved_on()
 
     def on_end(self, span: ReadableSpan) -> None:
-        if _ours(span):
+        if span.instrumentation_scope is self._our_scope or self._is_ours(span):
             return
         with _PROCESSING:
-            if span.context is None or not isinstance(node := state.release_span(span.context.span_id), AppSpan):
+            if span.context is None or not isinstance(
+                node := state.open_spans.pop(span.context.span_id, None), AppSpan
+            ):
                 return
             with LOCK:
                 node.open = False
@@ -46,7 +51,8 @@ class BudgetSpanProcessor(EndingSpanProcessor):
                 callback(COMPLETED)
             third_party_calls.charge(node, span)
 
-
-def _ours(span: ReadableSpan) -> bool:
-    scope = span.instrumentation_scope
-    return scope is not None and scope.name == names.SCOPE
+    def _is_ours(self, span: ReadableSpan) -> bool:
+        if (scope := span.instrumentation_scope) is None or scope.name != names.SCOPE:
+            return False
+        self._our_scope = scope
+        return True

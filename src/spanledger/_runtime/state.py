@@ -1,6 +1,6 @@
 """What belongs to the whole process: the settings and services in force, the shared tables, and the hooks."""
 
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -29,8 +29,8 @@ MAX_OPEN_SPANS = 65536
 
 open_operations: dict[Any, None] = {}
 """Each open `Operation`, oldest first. Whoever removes one ends it, so it ends once."""
-open_spans: dict[int, Node] = {}
-"""By span id, for work that is given only a span as its parent."""
+open_spans: OrderedDict[int, Node] = OrderedDict()
+"""By span id, for work that is given only a span as its parent. Each use is one step, so it needs no lock."""
 recent_calls: deque[tuple[int, str | None, Entry]] = deque(maxlen=512)
 """When each call ended, the model that it asked for, and its entry, to know another instrumentor's record of it."""
 has_traced = False  # A process that has begun no operation has nothing to send when it exits.
@@ -61,17 +61,11 @@ totals: list[Total] = []  # one for each run that this process is in
 def register_span(node: Node) -> int:
     """Returns the span's id."""
     if span_id := node.span.get_span_context().span_id:
-        with LOCK:
-            open_spans.setdefault(span_id, node)
-            if len(open_spans) > MAX_OPEN_SPANS:
-                drop("open_spans")
-                del open_spans[next(iter(open_spans))]
+        open_spans.setdefault(span_id, node)
+        if len(open_spans) > MAX_OPEN_SPANS:
+            drop("open_spans")
+            open_spans.popitem(last=False)
     return span_id
-
-
-def release_span(span_id: int) -> Node | None:
-    with LOCK:
-        return open_spans.pop(span_id, None)
 
 
 class Runtime:

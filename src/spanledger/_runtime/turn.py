@@ -107,7 +107,7 @@ class Turn(Operation):
 
     def join_conversation(self, conversation: str) -> None:
         """For an id that is known only once the turn has begun, though before any work in it."""
-        self.keys = {**self.keys, names.CONVERSATION: conversation}
+        self.conversation = conversation
         self.own_keys = {**(self.own_keys or {}), names.CONVERSATION: conversation}
         self.span.set_attribute(names.CONVERSATION, conversation)
         if self.budgets:

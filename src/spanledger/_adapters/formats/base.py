@@ -39,7 +39,7 @@ def is_forced(choice: object) -> bool:
 class ChunkKind:
     """What an item is to its stream. Not an `Enum`, whose members are slow to look up for every chunk on 3.11."""
 
-    BODY = 0
+    BODY = 0  # the only kind that is false
     FINISH = 1  # the answer is over, but its usage may follow
     TRAILER = 2
     USAGE = 3  # nothing but usage

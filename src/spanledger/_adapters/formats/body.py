@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Sequence
 
 from ..._core.facts import Reply
 from ..._support import contained
@@ -45,11 +45,30 @@ class Body:
 
     def add(self, chunk: bytes) -> None:
         self._chunks.append(chunk)
-        self._reply = None
         self._room -= len(chunk)
         if self._room < 0:
-            with _COMPACTING:
-                self._take_in()
+            self._room = self._make_room()
+
+    def tee(self, chunks: Iterable[bytes], arriving: Callable[[], object]) -> Iterator[bytes]:
+        """Adds each chunk as it passes, with no call for it. `arriving` is called for the first, and now and then."""
+        kept, room = self._chunks, 0
+        for chunk in chunks:
+            kept.append(chunk)
+            room -= len(chunk)
+            if room < 0:
+                arriving()
+                room = self._make_room()
+            yield chunk
+
+    async def tee_async(self, chunks: AsyncIterable[bytes], arriving: Callable[[], object]) -> AsyncIterator[bytes]:
+        kept, room = self._chunks, 0
+        async for chunk in chunks:
+            kept.append(chunk)
+            room -= len(chunk)
+            if room < 0:
+                arriving()
+                room = self._make_room()
+            yield chunk
 
     def add_event(self, event: Json) -> None:
         """For a stream that we are given already parsed."""
@@ -61,7 +80,7 @@ class Body:
         self._whole, self._reply = True, None
 
     def reply(self) -> Reply:
-        if self._reply is None:
+        if self._reply is None or self._chunks:
             self._take_in()
             if self._too_large:
                 raise TooLarge(f"one event of the stream has over {MAX_KEPT >> 20} MiB that is not media")
@@ -120,9 +139,14 @@ class Body:
                 reader.read_event(payload)
         return reader
 
+    def _make_room(self) -> int:
+        with _COMPACTING:
+            self._take_in()
+        return COMPACT_BYTES
+
     def _take_in(self) -> None:
         """Decode what has arrived, a piece at a time, so that a large body never stands in memory."""
-        chunks, self._chunks, self._room = self._chunks, [], COMPACT_BYTES
+        chunks, self._chunks[:], self._reply = self._chunks[:], (), None
         data = b"".join(chunks)
         for part in self._decode(data) if self._decode and data else (data,):
             for at in range(0, 0 if self._too_large else len(part), COMPACT_BYTES):

@@ -4,16 +4,22 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import msgspec
+
 Json = Mapping[str, Any]
 
 _MAX_COUNT = 10**12
 _EMPTY: Json = {}
+_decode = msgspec.json.Decoder().decode
 
 
 def parse(data: bytes | bytearray | str) -> Any:
     """`None` for a body that was cut short or is not JSON, which is the client's to complain of."""
     try:
-        return json.loads(data)
+        try:
+            return _decode(data)
+        except (msgspec.DecodeError, ValueError):
+            return json.loads(data)  # As the clients do. It is slower, but takes NaN and half of a surrogate pair.
     except (ValueError, RecursionError):
         return None
 

@@ -10,6 +10,7 @@ from .json_values import Json, as_dict, as_dicts, count, field, items, overwrite
 from .openai_usage import PREVIEW_SEARCHES, read_usage
 
 _SEARCH_MODEL = re.compile(r"gpt-.*-search-(preview|api)")  # It searches once in each call, for a fee.
+_NATIVE_REASON_KEYS = {"native_finish_reason", "provider_specific_fields"}  # a gateway's, for the model's own reason
 
 
 def _positive(value: object) -> int | None:
@@ -98,14 +99,14 @@ class Chat(WireFormat):
         if "usage" in choice:
             overwrite(self._usage, as_dict(choice["usage"]))
         message = as_dict(choice.get("message") or choice.get("delta"))
-        if text(message.get("refusal")):
+        if (refusal := message.get("refusal")) and isinstance(refusal, str):
             self._reply.hint(REFUSAL)
         if "provider_metadata" in message:
             self._read_cost(message)
-        if self._finishes[index]:  # A gateway may give the model's own reason too.
+        if self._finishes[index] and not _NATIVE_REASON_KEYS.isdisjoint(choice):
             self._reply.hint(choice.get("native_finish_reason"))
             self._reply.hint(as_dict(choice.get("provider_specific_fields")).get("native_finish_reason"))
-        if isinstance(words := message.get("content") or message.get("refusal") or choice.get("text"), str):
+        if isinstance(words := message.get("content") or refusal or choice.get("text"), str):
             self._reply.text.append(words)
         if isinstance(thought := message.get("reasoning_content") or message.get("reasoning"), str):
             self._reply.thinking.append(thought)

@@ -16,7 +16,7 @@ from .stream_state import Incoming, StreamState, follow
 already_metered: ContextVar[bool] = ContextVar("spanledger.already_metered", default=False)
 """True below a client or a transport that has taken charge of the request, so that those under it stay out."""
 
-_REQUEST_IDS = ("x-request-id", "request-id", "x-amzn-requestid", "apim-request-id")
+REQUEST_IDS = ("x-request-id", "request-id", "x-amzn-requestid", "apim-request-id")
 
 
 def metered(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -100,7 +100,7 @@ class Exchange(HttpCall):
         self._leaving()
 
     def saw(self, status: int, headers: Any) -> None:
-        self._answered(status, headers, next(filter(None, map(headers.get, _REQUEST_IDS)), None))
+        self._answered(status, headers, next(filter(None, map(headers.get, REQUEST_IDS)), None))
 
     def returned(self, response: Any) -> None:
         incoming = self.incoming(response)

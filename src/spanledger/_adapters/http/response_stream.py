@@ -14,18 +14,19 @@ from ..._runtime.recorder import CallHandle
 from ..formats.base import HEADERS, WireFormat
 from ..formats.body import Body
 from ..formats.framing import SSE
+from .calls import REQUEST_IDS
 from .stream_state import Finish, Incoming, StreamState, follow
 
 streams: WeakKeyDictionary[Any, StreamState] = WeakKeyDictionary()
 """By HTTP response. A state never refers to its response, so dropping that is noticed."""
 
-_HEADERS = {name.encode(): name for name in HEADERS}
+_HEADERS = {name.encode(): name for name in (*HEADERS, *REQUEST_IDS)}
 _DECODE_BYTES = 1 << 14
 _EVENT_END = re.compile(rb"(?<=\n\n)|(?<=\r\n\r\n)")
 
 
-def whole_body(wire_format: type[WireFormat], response: Any) -> Body:
-    body = Body(wire_format, _headers_of(response))
+def whole_body(wire_format: type[WireFormat], response: Any, headers: dict[str, str]) -> Body:
+    body = Body(wire_format, None if headers.keys().isdisjoint(HEADERS) else headers)
     body.add(response.content)
     body.ended()
     return body
@@ -33,7 +34,8 @@ def whole_body(wire_format: type[WireFormat], response: Any) -> Body:
 
 def incoming_of(response: Any) -> Incoming:
     content = response.content if response.is_closed else None
-    return Incoming(response.status_code, response.headers, content, partial(_tap, response))
+    headers = headers_of(response) if response.status_code < 300 else response.headers
+    return Incoming(response.status_code, headers, content, partial(_tap, response))
 
 
 def follow_parsed(call: CallHandle, wire_format: type[WireFormat], response: Any, finish: Finish) -> StreamState:
@@ -74,6 +76,15 @@ class ResponseStream(wrapt.ObjectProxy):  # type: ignore[type-arg]
         self._self_state, self._self_encoded = state, encoded
 
     def __iter__(self) -> Iterator[bytes]:
+        """Under a parsed stream the bytes are only kept, as its items tell how it ends."""
+        state = self._self_state
+        return state.body.tee(self.__wrapped__, state.first_bytes) if state.parsed else self._self_relay()
+
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        state = self._self_state
+        return state.body.tee_async(self.__wrapped__, state.first_bytes) if state.parsed else self._self_relay_async()
+
+    def _self_relay(self) -> Iterator[bytes]:
         state, hide, add = self._self_state, self._self_filter(), None
         try:
             for chunk in self.__wrapped__:
@@ -86,7 +97,7 @@ class ResponseStream(wrapt.ObjectProxy):  # type: ignore[type-arg]
         if hide:
             yield hide.rest
 
-    async def __aiter__(self) -> AsyncIterator[bytes]:
+    async def _self_relay_async(self) -> AsyncIterator[bytes]:
         state, hide, add = self._self_state, self._self_filter(), None
         try:
             async for chunk in self.__wrapped__:
@@ -101,7 +112,7 @@ class ResponseStream(wrapt.ObjectProxy):  # type: ignore[type-arg]
 
     def _self_filter(self) -> _UsageFilter | None:
         state = self._self_state
-        return _UsageFilter() if state.hides_usage and not state.parsed and not self._self_encoded else None
+        return _UsageFilter() if state.hides_usage and not self._self_encoded else None
 
     def close(self) -> None:
         try:
@@ -120,8 +131,8 @@ class ResponseStream(wrapt.ObjectProxy):  # type: ignore[type-arg]
             self._self_state.closed()
 
 
-def _headers_of(response: Any) -> dict[str, str]:
-    """The few that a reply is read from. One pass over them is quicker than a look-up for each."""
+def headers_of(response: Any) -> dict[str, str]:
+    """The few that a successful response is read from. One pass over them is quicker than a look-up for each."""
     return {name: value.decode("latin-1") for key, value in response.headers.raw if (name := _HEADERS.get(key.lower()))}
 
 

@@ -19,6 +19,8 @@ def keys_of(*configs: object) -> dict[str, Any]:
         if not isinstance(config, dict):
             continue
         metadata, configurable = config.get("metadata"), config.get("configurable")
+        if not (metadata or configurable):
+            continue
         metadata = metadata if isinstance(metadata, (dict, Mapping)) else {}
         configurable = configurable if isinstance(configurable, dict) else {}
         # Some releases copy these into the metadata of a run's children, and some do not.

@@ -105,16 +105,19 @@ def _handled(tool: ToolHandle, _: Any, args: Arguments, kwargs: Keywords) -> Non
     tool.returned_error(argument(args, kwargs, 0, "e"))
 
 
-def _formatting(tool: ToolHandle, _: Any, args: Arguments, kwargs: Keywords) -> None:
-    if not isinstance(result := argument(args, kwargs, 0, "content"), str):
-        tool.returned(result)
+def _format_output(wrapped: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:
+    if not isinstance(result := args[0] if args else kwargs.get("content"), str):
+        with READING:
+            if tool := ToolHandle.current():
+                tool.returned(result)
+    return wrapped(*args, **kwargs)
 
 
 PATCHES: Table = {
     Target("langchain_core.tools.base", "BaseTool.run BaseTool.arun", "some tools get no span"): calls(_run),
     internals.PARSE_INPUT: _parse_input,
     internals.HANDLE_ERROR: before(ToolHandle.current, _handled),
-    internals.FORMAT_OUTPUT: before(ToolHandle.current, _formatting),
+    internals.FORMAT_OUTPUT: _format_output,
     **dict.fromkeys((internals.NODE_REQUEST, internals.OLD_NODE_REQUEST), calls(_node_request)),
     internals.EXECUTOR_REQUEST: calls(_executor_request),
 }

@@ -25,11 +25,11 @@ class _Chunks:
         self._held: list[Any] = []
 
     def relay(self, items: Iterator[Any]) -> Iterator[Any]:
-        stream, kind_of, held, plain = self._stream, self._kind_of, self._held, ChunkKind.BODY
+        stream, kind_of, held = self._stream, self._kind_of, self._held
         stream.parsed = True
         try:
             for item in items:
-                if kind_of(item) == plain and not held:
+                if not (kind_of(item) or held):
                     yield item
                 else:
                     yield from self._pass(item)
@@ -43,11 +43,11 @@ class _Chunks:
         self._call.raise_after_call(None)
 
     async def relay_async(self, items: AsyncIterator[Any]) -> AsyncIterator[Any]:
-        stream, kind_of, held, plain = self._stream, self._kind_of, self._held, ChunkKind.BODY
+        stream, kind_of, held = self._stream, self._kind_of, self._held
         stream.parsed = True
         try:
             async for item in items:
-                if kind_of(item) == plain and not held:
+                if not (kind_of(item) or held):
                     yield item
                 else:
                     for passed in self._pass(item):

@@ -9,7 +9,7 @@ from ..._core.outcome import Ending
 from ..._support import contained
 from ..formats.json_values import Json
 from ..http.calls import HttpCall
-from ..http.response_stream import follow_parsed, whole_body
+from ..http.response_stream import follow_parsed, headers_of, whole_body
 from ..http.routes import Route
 from .sdks import Sdk
 
@@ -79,14 +79,14 @@ class SdkRequest(HttpCall):
 
     def receive(self, response: Any, stream: bool) -> None:
         """A successful response, before the client parses it: parsing can fail after the bill is run up."""
-        self.billed = True
-        self.saw(response)
+        self.billed, headers = True, headers_of(response)
+        self.attempt_answered(response.status_code, headers.get(self.sdk.request_id_header), None, None)
         if self._resent and len(refuses_usage_option) < MAX_SERVERS:
             refuses_usage_option.add((self.request.endpoint.url, self.request.model))
         if self.request.operation == OTHER:
-            self._responded_unread(response.headers)
+            self._responded_unread(headers)
         elif response.is_closed and not stream:
-            self._responded_with(whole_body(self.wire_format, response))
+            self._responded_with(whole_body(self.wire_format, response, headers))
         else:
             state = self._stream = follow_parsed(self, self.wire_format, response, self._stream_ended)
             state.usage_follows, state.hides_usage = self._usage_follows, self._original_options is not None

@@ -2,7 +2,6 @@
 
 from typing import Any, Self
 
-from ..._core.facts import CONVERSATION
 from ..._core.outcome import SUSPENDED, Ending
 from ..loops import inference
 from ..loops.caller import caller_at
@@ -87,4 +86,4 @@ class RunHandle(Handle[Run | Member]):
 
 def _conversation(parent: Operation | None, own: object) -> str | None:
     """The one around a run stands, as frameworks make up an id for each run that was given none."""
-    return None if own is None or (parent and CONVERSATION in parent.keys) else str(own)
+    return None if own is None or (parent and parent.conversation is not None) else str(own)
