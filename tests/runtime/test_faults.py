@@ -13,7 +13,7 @@ from spanledger._runtime import state
 
 STEPS = {
     "read a request": "spanledger._adapters.formats.base.text",
-    "read usage": "spanledger._adapters.formats.body.Body._take_in",
+    "read usage": "spanledger._adapters.formats.body.Body._find_framing",
     "price": "spanledger._core.prices.Prices.price",
     "estimate": "spanledger._core.prompts.measure",
     "find budgets": "spanledger._budgets.resolve.add",

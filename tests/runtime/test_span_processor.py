@@ -152,3 +152,16 @@ def test_a_span_beside_our_call_is_a_second_record_only_if_it_says_the_same(fact
         api.create()
         beside.end()
     assert turn.report.usage.model_calls == calls
+
+
+def test_only_the_totals_that_change_are_written_again(api, provider, traces, monkeypatch):
+    provider.play(Reply(input=10, output=1), Reply(input=20, output=2))
+    with traces.tracer.start_as_current_span("job") as job:
+        api.create()
+        written, write = set(), job.set_attributes
+        monkeypatch.setattr(job, "set_attributes", lambda changes: (written.update(changes), write(changes)))
+        api.create()
+    assert "spanledger.total.tool_calls" not in written
+    assert "spanledger.total.input_tokens" in written
+    job = traces.named("job")
+    assert (job.tokens, job["total.tool_calls"], job["total.exact"]) == ((30, 3), 0, True)

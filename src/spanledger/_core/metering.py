@@ -8,7 +8,6 @@ from .budget import NANO, Amounts, Need
 from .estimate import Estimator
 from .facts import EMBEDDINGS, PICO, Reply, Request, Usage
 from .ledger import Charge, Entry
-from .price_list import Served
 from .prices import UNPRICED, Prices
 
 _PRICING, _ESTIMATING = contained("price a call"), contained("estimate usage")
@@ -41,7 +40,8 @@ class Meter:
         if self._sizes is not None and self._estimator is not None:
             with _ESTIMATING:
                 self._estimator.learn(self._request, self._sizes, reply.usage[-1])
-        return _as_stated([self._charge(usage, reply) for usage in reply.usage], reply)
+        charges = [self._charge(usage, reply) for usage in reply.usage]
+        return charges if reply.stated_cost is None else _as_stated(charges, reply.stated_cost)
 
     def estimated(self, reply: Reply) -> list[Charge]:
         """Keeps whatever a stream reported before it stopped."""
@@ -52,7 +52,7 @@ class Meter:
             seen = min(seen, self._request.max_output * self._request.choices)
         usage = replace(known, input=known.input or self._input_tokens(), output=max(known.output, seen))
         charges = [self._charge(usage, reply)]
-        return _as_stated(charges, reply) if reply.complete else charges
+        return _as_stated(charges, reply.stated_cost) if reply.complete and reply.stated_cost is not None else charges
 
     def unmetered(self, reply: Reply) -> list[Charge]:
         """Neither its tokens nor its cost are known, unless a gateway has stated that."""
@@ -77,17 +77,15 @@ class Meter:
         request, model, price = self._request, usage.model or reply.model, UNPRICED
         with _PRICING:
             requested = request.model if model == reply.model else None
-            served = Served(reply.tier, reply.speed, reply.region)
+            served = reply.tier, reply.speed, reply.region
             price = self._prices.price(usage, request.endpoint, model, requested, served)
         return Charge(model or request.model or "unknown", usage, *price)
 
 
-def _as_stated(charges: list[Charge], reply: Reply) -> list[Charge]:
+def _as_stated(charges: list[Charge], cost: int) -> list[Charge]:
     """A cost that is stated for the whole call stands with the model that replied."""
-    if reply.stated_cost is None:
-        return charges
     *others, last = (charge._replace(cost=0, exact=True) for charge in charges)
-    return [*others, last._replace(cost=reply.stated_cost)]
+    return [*others, last._replace(cost=cost)]
 
 
 def spent(entry: Entry) -> Amounts:

@@ -52,9 +52,10 @@ _TEXT_RATES = {*RATE_NAMES[:2], "cache_read_mtok", "cache_write_mtok", "cache_wr
 _UNITS_IN_A_RATE = {"mtok": 10**6, "kcount": 1000, "kpages": 1000, "hours": 3600}  # by the end of its name
 _MAX_NAMES = 1024
 _SNAPSHOT = re.compile(r"-(\d{4}-\d\d-\d\d|\d{8})$")
-_AS_USUAL = Served()
 DISCOUNT = "discount"
 
+_Served = tuple[str | None, str | None, str | None]  # the fields of `Served`, as a plain tuple is quicker to make
+_AS_USUAL = Served()
 _Rates = dict[str, list[tuple[int, Fraction]]]  # by name, as `price_list.Steps`
 
 
@@ -155,7 +156,7 @@ class Prices:
         self._card.cache_clear()
 
     def price(
-        self, usage: Usage, at: Endpoint, model: str | None, requested: str | None = None, served: Served = _AS_USUAL
+        self, usage: Usage, at: Endpoint, model: str | None, requested: str | None = None, served: _Served = _AS_USUAL
     ) -> Price:
         if usage.stated_cost is not None:
             return Price(usage.stated_cost)
@@ -172,7 +173,7 @@ class Prices:
         return int(time.time()) // 60
 
     def _find_card(
-        self, endpoint: Endpoint, model: str | None, requested: str | None, served: Served, minute: int
+        self, endpoint: Endpoint, model: str | None, requested: str | None, served: _Served, minute: int
     ) -> _Card | None:
         if model is None:
             return None
@@ -183,5 +184,5 @@ class Prices:
         entry = next(chain(filter(self._own.__contains__, keys), by_pattern), None)
         own = dict(self._own[entry]) if entry is not None else {}
         discount = own.pop(DISCOUNT, Decimal(0))
-        listing = price_list.find(endpoint, names, requested, served, minute * 60, self._fresh_list)
+        listing = price_list.find(endpoint, names, requested, Served(*served), minute * 60, self._fresh_list)
         return _Card(listing, own or None, discount) if own or listing else None

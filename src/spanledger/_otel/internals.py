@@ -48,9 +48,11 @@ def with_span(context: Context, span: trace.Span, key: str, value: object) -> Co
     return trace.set_span_in_context(span, Context({**context, key: value}))
 
 
-def enabled() -> bool:
-    """False inside `suppress_instrumentation()`."""
-    return bool(_SUPPRESSING and _SUPPRESSING.isdisjoint(get_current())) or is_instrumentation_enabled()
+def enabled(current: Context | None = None) -> bool:
+    """False inside `suppress_instrumentation()`. A caller that has the current context gives it."""
+    if _SUPPRESSING and _SUPPRESSING.isdisjoint(get_current() if current is None else current):
+        return True
+    return is_instrumentation_enabled()
 
 
 class EndingSpanProcessor(SpanProcessor):

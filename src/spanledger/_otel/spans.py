@@ -65,7 +65,10 @@ class Spans:
 
 def end(span: Span, attrs: Attributes, problem: str | None, at: int | None = None) -> None:
     with _ENDING:
-        span.set_attributes(attrs)
+        if len(attrs) == 1:  # The SDK takes long to check a mapping.
+            span.set_attribute(*next(iter(attrs.items())))
+        elif attrs:
+            span.set_attributes(attrs)
         if problem:
             span.set_status(StatusCode.ERROR, problem)
         span.end(at)

@@ -25,10 +25,12 @@ Wrapper = Callable[[Any, Any, Arguments, Keywords], Any]
 _READING, _ENDING = contained("read a result", decides=True), contained("end a span", decides=True)
 
 
-def begin_handle(begin: Begin, instance: object, args: Arguments, kwargs: Keywords) -> Handle[Any] | None:
+def begin_handle(
+    begin: Begin, instance: object, args: Arguments, kwargs: Keywords, current: Context | None = None
+) -> Handle[Any] | None:
     since = time.time_ns()
     try:
-        return begin(instance, args, kwargs) if enabled() else None
+        return begin(instance, args, kwargs) if enabled(current) else None
     except BaseException as error:
         discard_begun(since)
         if not swallow("begin a span", error, decides=True):
@@ -63,7 +65,7 @@ def _leave(context: Context | None, outer: Context) -> None:
 def function(begin: Begin) -> Wrapper:
     def wrapper(wrapped: Any, instance: Any, args: Arguments, kwargs: Keywords) -> Any:
         outer = get_current()
-        if (handle := begin_handle(begin, instance, args, kwargs)) is None:
+        if (handle := begin_handle(begin, instance, args, kwargs, outer)) is None:
             return wrapped(*args, **kwargs)
         context = handle.context
         try:
@@ -93,7 +95,7 @@ def function(begin: Begin) -> Wrapper:
 def coroutine(begin: Begin) -> Wrapper:
     async def wrapper(wrapped: Any, instance: Any, args: Arguments, kwargs: Keywords) -> Any:
         outer = get_current()
-        if (handle := begin_handle(begin, instance, args, kwargs)) is None:
+        if (handle := begin_handle(begin, instance, args, kwargs, outer)) is None:
             return await wrapped(*args, **kwargs)
         context = handle.context
         try:

@@ -110,3 +110,12 @@ def test_events_are_read_however_the_bytes_are_cut(line_end):
     for byte in text.replace("\n", line_end).encode():
         body.add(bytes([byte]))
     assert [(usage.input, usage.output) for usage in body.reply().usage] == [(90, 9)]
+
+
+@pytest.mark.parametrize("odd", [float("nan"), float("-inf"), "\ud83d", 10**30], ids=ascii)
+def test_json_that_only_pythons_parser_takes_is_read_as_the_client_reads_it(odd, api, provider, traces):
+    choice = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": "Yes"}}
+    body = json.dumps({"model": "gpt-4o", "choices": [choice], "odd": odd, "usage": USAGE})
+    provider.play(Reply(body=body.encode(), headers={"content-type": "application/json"}))
+    assert api.create().usage.prompt_tokens == 100
+    assert traces.one("model_call").tokens == (100, 20)

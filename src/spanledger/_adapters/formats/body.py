@@ -39,6 +39,17 @@ class Body:
         self._decoded = b""
         self._room = COMPACT_BYTES
 
+    @classmethod
+    def of(cls, wire_format: type[WireFormat], headers: Json | None, content: bytes) -> "Body":
+        """One that has come whole, and that the client has decoded."""
+        body = cls(wire_format, headers)
+        body._whole = True
+        if len(content) < COMPACT_BYTES:
+            body._decoded = content
+        else:
+            body.add(content)
+        return body
+
     def is_compressed(self, decode: Decode) -> None:
         """Before the first bytes."""
         self._decode = decode
@@ -81,7 +92,8 @@ class Body:
 
     def reply(self) -> Reply:
         if self._reply is None or self._chunks:
-            self._take_in()
+            if self._chunks:
+                self._take_in()
             if self._too_large:
                 raise TooLarge(f"one event of the stream has over {MAX_KEPT >> 20} MiB that is not media")
             framing = self._framing or self._find_framing()
@@ -122,13 +134,18 @@ class Body:
 
     def _usage_events(self) -> list[bytes]:
         """The first and last events, and those between that hold more than text."""
-        *head, rest = SSE.split(self._decoded, _HEAD)
-        middle, *tail = rest.rsplit(b"\n\n", _TAIL)
-        if len(tail) < _TAIL:
-            return [*head, middle, *tail]
-        markers = [marker for marker in self.wire_format.markers if marker in middle]
-        events = SSE.split(middle) if markers else []
-        return [*head, *(event for event in events if any(marker in event for marker in markers)), *tail]
+        data = SSE.with_plain_line_ends(self._decoded)
+        start, end = 0, len(data)
+        for _ in range(_HEAD):
+            start = data.find(b"\n\n", start + 1)
+        for _ in range(_TAIL):
+            end = data.rfind(b"\n\n", 0, max(end, 0))
+        if not 0 < start < end:
+            return [*SSE.split(data)]
+        markers = [marker for marker in self.wire_format.markers if data.find(marker, start, end) >= 0]
+        middle = SSE.split(data[start:end]) if markers else []
+        marked = [event for event in middle if any(marker in event for marker in markers)]
+        return [*SSE.split(data[:start]), *marked, *SSE.split(data[end + 2 :])]
 
     def _read_events(self, framing: Framing, events: Sequence[bytes], reader: WireFormat | None = None) -> WireFormat:
         reader = reader or (copy.deepcopy(self._compacted) if self._compacted else self.wire_format())

@@ -21,10 +21,12 @@ class Framing:
         end = max(at + len(gap) if (at := data.rfind(gap)) >= 0 else 0 for gap in (b"\n\n", b"\r\n\r\n", b"\r\r"))
         return data[:end], data[end:]
 
-    def split(self, data: bytes, most: int = -1) -> Sequence[bytes]:
-        if b"\r" in data:
-            data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-        return data.split(b"\n\n", most)
+    def split(self, data: bytes) -> Sequence[bytes]:
+        return self.with_plain_line_ends(data).split(b"\n\n")
+
+    @staticmethod
+    def with_plain_line_ends(data: bytes) -> bytes:
+        return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
 
     def read(self, event: bytes) -> Json:
         """Empty for one that holds no JSON object."""
@@ -39,7 +41,7 @@ class _JsonLines(Framing):
         whole, _, rest = data.rpartition(b"\n")
         return whole, rest
 
-    def split(self, data: bytes, most: int = -1) -> Sequence[bytes]:
+    def split(self, data: bytes) -> Sequence[bytes]:
         return data.split(b"\n")
 
     def read(self, event: bytes) -> Json:
@@ -53,7 +55,7 @@ class _AwsEvents(Framing):
         end = sum(map(len, self._frames(data)))
         return data[:end], data[end:]
 
-    def split(self, data: bytes, most: int = -1) -> Sequence[bytes]:
+    def split(self, data: bytes) -> Sequence[bytes]:
         return list(self._frames(data))
 
     def read(self, event: bytes) -> Json:

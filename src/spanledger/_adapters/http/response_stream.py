@@ -26,10 +26,7 @@ _EVENT_END = re.compile(rb"(?<=\n\n)|(?<=\r\n\r\n)")
 
 
 def whole_body(wire_format: type[WireFormat], response: Any, headers: dict[str, str]) -> Body:
-    body = Body(wire_format, None if headers.keys().isdisjoint(HEADERS) else headers)
-    body.add(response.content)
-    body.ended()
-    return body
+    return Body.of(wire_format, None if headers.keys().isdisjoint(HEADERS) else headers, response.content)
 
 
 def incoming_of(response: Any) -> Incoming:

@@ -60,7 +60,8 @@ class ModelHandle(CallHandle):
     def yielded(self, chunk: Any) -> bool:
         if not self.joined:
             messages.read_message(self._seen(), chunk)
-            self._units.update(messages.units_in(chunk))
+            if units := messages.units_in(chunk):
+                self._units.update(units)
             # Some providers send usage after this chunk, so the call stays open for an app that reads on.
             self._seen().complete |= getattr(chunk, "chunk_position", None) == "last"
         if not self.joined or self.by_transport:

@@ -24,7 +24,8 @@ def keys_of(*configs: object) -> dict[str, Any]:
         metadata = metadata if isinstance(metadata, (dict, Mapping)) else {}
         configurable = configurable if isinstance(configurable, dict) else {}
         # Some releases copy these into the metadata of a run's children, and some do not.
-        keys |= {name: value for name, value in configurable.items() if type(value) in _PLAIN}
+        if configurable:
+            keys |= {name: value for name, value in configurable.items() if type(value) in _PLAIN}
         keys.update(metadata)
         for name in _CONVERSATION_KEYS:
             # Metadata that was copied from an outer graph can still name that graph's thread.

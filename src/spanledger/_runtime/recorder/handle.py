@@ -93,4 +93,5 @@ class BudgetedHandle(Handle[Budgeted]):
 
 def current_operation() -> object:
     """The one that the caller is directly in. Suppressed work is in none."""
-    return operation if (operation := get_current().get(OPERATION_KEY)) and enabled() else None
+    context = get_current()
+    return operation if (operation := context.get(OPERATION_KEY)) and enabled(context) else None
