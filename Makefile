@@ -20,12 +20,13 @@ lint: .venv/test.installed .venv/lint.installed
 
 bench: .venv/test.installed .venv/integrations.installed
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/other_traffic.py
 	$(BIN)/python benchmarks/large_body.py
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/store.py
 
-# Builds the Collector and Jaeger the first time, which needs Go: see docs/jaeger.md.
+# Builds the Collector and Jaeger the first time, which needs Go: see docs/architecture.md.
 test-stack: .venv/test.installed
 	sh tests/stack/install.sh
 	$(BIN)/pytest tests/stack $(ARGS)
