@@ -30,7 +30,7 @@ jobs:
       - uses: actions/cache@v4
         with:
           path: ~/.cache/spanledger
-          key: stack-${{ hashFiles('tests/stack/install.sh', 'tests/stack/*.yaml') }}
+          key: stack-${{ hashFiles('tests/stack/install.sh', 'tests/stack/*.yaml', 'collector-config/compose.yaml') }}
       - run: .ci/run
         env:
           NEWEST_PYTHON: ${{ steps.newest.outputs.python-path }}
