@@ -2,6 +2,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from cli_apps import of_kind, spans_in
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
@@ -22,3 +24,17 @@ def test_the_nightly_job_looks_unfinished_to_people_and_to_cron():
     assert ran.returncode == 3
     assert ran.stdout.startswith("This task is not verified complete")
     assert "used 3 of 3" in ran.stdout
+
+
+def test_two_services_share_budgets_through_a_store_but_not_a_turns_totals(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPANLEDGER_STORE_URL", f"sqlite:///{tmp_path}/budgets.db")
+    ran = run("two_services.py", "--out", tmp_path / "spans.jsonl")
+    assert ran.stdout == "The agent's turn: incomplete, 3 calls, $0.0105\nThe tenant today: $0.0109\n"
+    assert ran.stderr.startswith("spanledger: $0.0109 for 5 model calls, 1 refused\n1 turn: 1 incomplete\n")
+    turns = of_kind(spans_in(tmp_path / "spans.jsonl"), "turn")
+    assert [turn["total.model_calls"] for turn in turns] == [1, 1, 0, 3]
+    assert f"```text\n{ran.stdout}```" in (EXAMPLES.parent / "docs/services.md").read_text("utf-8")
+
+
+def test_two_services_with_no_store_each_spend_the_whole_budget():
+    assert run("two_services.py").stderr.startswith("spanledger: $0.0186 for 10 model calls, 1 refused\n")

@@ -75,5 +75,5 @@ def test_a_notebook_shows_the_receipt_with_users_text_as_text(api, traces):
 
 
 def test_an_app_that_prints_no_report_loads_none_of_that():
-    program = "import spanledger, sys; spanledger.instrument(); print({'msgspec', 'rich'} & set(sys.modules))"
+    program = "import spanledger, sys; spanledger.instrument(); print({'spanledger._report', 'rich'} & {*sys.modules})"
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "set()\n"
