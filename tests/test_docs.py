@@ -12,7 +12,7 @@ from spanledger._config.settings import Settings, load
 from spanledger._otel import names
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def blocks(language):
@@ -46,7 +46,7 @@ def test_a_configuration_example_is_valid(settings, tmp_path):
 def test_the_commands_for_reports_run_on_the_demos_traces(tmp_path):
     pytest.importorskip("langchain_openai")
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    pages = "".join(read(ROOT / "docs" / name) for name in ("month-end.md", "report.md", "reconcile.md"))
+    pages = "".join(read(ROOT / "docs" / name) for name in ("month-end.md", "reference/report.md", "reference/reconcile.md"))
     (tmp_path / "prices.toml").write_text(re.search(r"^```toml\n(.*?)^```", pages, re.M | re.S)[1])
     commands = [block for block in re.findall(r"^```sh\n(.*?)^```", pages, re.M | re.S) if "docker" not in block]
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
@@ -64,11 +64,11 @@ def test_the_commands_for_reports_run_on_the_demos_traces(tmp_path):
 def test_the_reference_has_every_name_and_no_other():
     emitted = {value for key, value in vars(names).items() if key.isupper() and not key.startswith("SCOPE")}
     families = "|".join({name.partition(".")[0] for name in emitted})
-    assert set(re.findall(rf"`((?:{families})\.[a-z_.]+)`", read(ROOT / "docs/reference.md"))) == emitted
+    assert set(re.findall(rf"`((?:{families})\.[a-z_.]+)`", read(ROOT / "docs/reference/telemetry.md"))) == emitted
 
 
 def test_the_api_page_has_every_public_name():
-    page = read(ROOT / "docs/python-api.md")
+    page = read(ROOT / "docs/reference/python-api.md")
     assert [name for name in spanledger.__all__ if not re.search(rf"[`.]{name}\b", page)] == []
 
 

@@ -144,7 +144,7 @@ def test_tls_is_used_and_its_certificate_checked(client, traces, tmp_path, swall
 
 
 def test_the_acl_in_the_manual_is_enough(fragile_redis, client, traces, swallowed_faults):
-    manual = (Path(__file__).parents[2] / "docs/stores.md").read_text("utf-8")
+    manual = (Path(__file__).parents[2] / "docs/reference/stores.md").read_text("utf-8")
     rule = manual[manual.index("ACL SETUSER") :].partition("\n\n")[0].split()
     fragile_redis.client.execute_command(*rule)
     url = f"redis://spanledger:PASSWORD@127.0.0.1:{fragile_redis.port}/2"

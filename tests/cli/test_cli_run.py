@@ -27,7 +27,7 @@ def test_the_demo_gets_the_receipt_that_the_manual_shows(tmp_path):
     assert "invoke_agent refund 853 38 $0.0025 failed: ConnectionError" in ended.rows
     assert "└─ budget exhausted: 5 of 4 model calls (default, alert)" in ended.rows
     assert "gpt-4o-mini-2024-07-18 1,840 11 $0.0003 1 call" in ended.rows
-    shown = (ROOT / "docs" / "cli.md").read_text(encoding="utf-8").partition("```text\n")[2].partition("```")[0]
+    shown = (ROOT / "docs/trace-an-app.md").read_text(encoding="utf-8").partition("```text\n")[2].partition("```")[0]
     assert {" ".join(line.split()) for line in shown.splitlines()} - set(ended.rows) == {"..."}
     assert "parcel" not in (tmp_path / "t").read_text()
 

@@ -27,7 +27,7 @@ def test_a_turn_that_completed_over_its_budget_says_so(show):
 
 
 def test_the_manual_shows_a_real_receipt(show):
-    manual = (Path(__file__).parents[2] / "docs" / "report.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs/reference/report.md").read_text(encoding="utf-8")
     assert f"```text\n{show(mixed_spans())}```" in manual
 
 

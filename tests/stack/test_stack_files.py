@@ -22,7 +22,8 @@ def test_every_alert_is_seen_to_fire_and_to_stay_quiet_and_is_documented():
     cases = [case for test in shipped("rules.test.yaml")["tests"] for case in test.get("alert_rule_test", ())]
     assert {case["alertname"] for case in cases if "exp_alerts" in case} == alerts
     assert {case["alertname"] for case in cases if "exp_alerts" not in case} == alerts
-    assert set(re.findall(r"^\| `(Spanledger\w+)`", (ROOT / "docs/alerts.md").read_text(), re.MULTILINE)) == alerts
+    page = (ROOT / "docs/reference/stack.md").read_text()
+    assert set(re.findall(r"^\| `(Spanledger\w+)`", page, re.MULTILINE)) == alerts
 
 
 def test_compose_publishes_the_documented_ports_on_loopback_alone():

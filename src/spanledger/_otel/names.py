@@ -1,4 +1,4 @@
-"""Every attribute and metric name. A test holds docs/reference.md against this module."""
+"""Every attribute and metric name. A test holds docs/reference/telemetry.md against this module."""
 
 from .._core.facts import CONVERSATION as CONVERSATION
 
