@@ -111,6 +111,37 @@ def test_gunicorns_gevent_worker_goes_on_serving(preload, shared, tmp_path, prov
     assert redis_server.used("model_calls") == 6
 
 
+@pytest.mark.parametrize("start", ["fork", "spawn", "gunicorn"])
+@pytest.mark.parametrize("store", ["", "sqlite:///budgets.db"], ids=["no store", "sqlite"])
+def test_a_worker_warns_once_of_a_budget_that_it_does_not_share(start, store, tmp_path, provider):
+    budgets = (f'[[budget]]\nper = "{per}"\ncost_usd = 9\naction = "stop"\n' for per in ("all", "trace"))
+    (tmp_path / "c.toml").write_text("".join(budgets))
+    source = f"""
+        import multiprocessing, os, signal
+
+        def work():
+            ask()
+            ask()
+
+        def web():
+            work()
+            os.kill(os.getppid(), signal.SIGTERM)
+            return lambda environ, start: []
+
+        if __name__ == "__main__":
+            ask()
+            multiprocessing.get_context("{start}").Process(target=work).start()
+    """
+    command = app(tmp_path, CLIENT, source)
+    if start == "gunicorn":
+        pytest.importorskip("gunicorn")
+        command = SCRIPTS / "gunicorn", "-b", "127.0.0.1:0", "app:web()"
+    env = {"SPANLEDGER_STORE_URL": store, "HOME": str(tmp_path)}
+    ended = run("--config", "c.toml", *command, env=env, cwd=tmp_path)
+    assert len(provider.bill) == (2 if start == "gunicorn" else 3)
+    assert ended.err.count("has no store") == (0 if store else 1), ended.err
+
+
 def test_trios_other_tasks_run_while_a_call_waits_for_redis(fragile_redis, provider, traces, monkeypatch):
     trio = pytest.importorskip("trio")
     monkeypatch.setattr("spanledger._budgets.shared.redis_servers.TIMEOUT_S", DEADLINE_S)

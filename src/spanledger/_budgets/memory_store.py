@@ -1,11 +1,13 @@
 """Budget counters in this process."""
 
+import os
+import sys
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from .._core.budget import NOTHING, Budget, Need
-from .._support import LOCK, Completion, drop
+from .._support import LOCK, Completion, drop, warn_once
 from . import rules
 from .counters import Counters
 from .records import Change, CounterId, Record, span_of
@@ -13,6 +15,10 @@ from .rules import BudgetCounter, Override, ReservationLine
 from .store import Done
 
 MAX_CLAIMS = 50_000
+_NOT_SHARED = (
+    "budget %r has no store, so each worker process counts for itself and can spend all of it. To share its totals, "
+    "set SPANLEDGER_STORE_URL, such as to sqlite:///budgets.db."
+)
 
 
 class MemoryStore:
@@ -23,6 +29,7 @@ class MemoryStore:
         self._counters = Counters(self._new_counter, are_copies=False)
         self._overrides: dict[CounterId, tuple[Override, ...]] = {}  # by account
         self._sweep_at = 16
+        self._forked = False
         self._claims: OrderedDict[str, dict[str, str]] = OrderedDict()
 
     def counter(self, budget: Budget, key: str | None) -> BudgetCounter:
@@ -33,6 +40,10 @@ class MemoryStore:
             rules.reserve(lines, need)
             rules.review(lines)
         done()
+        if self._forked or _is_worker():
+            for line in lines:
+                if line.budget.per != "trace":  # Most traces stay in one process.
+                    warn_once(("no store", line.budget.name), _NOT_SHARED, line.budget.name)
 
     def publish(self, lines: Sequence[ReservationLine], done: Done) -> None:
         with LOCK:
@@ -88,6 +99,7 @@ class MemoryStore:
         pass
 
     def after_fork(self) -> None:
+        self._forked = True
         for _, counter in self._counters.items():
             counter.reserved = NOTHING
 
@@ -102,3 +114,9 @@ class MemoryStore:
             counter = self._counters.find(id_, now) or BudgetCounter()
             overrides = rules.in_force(self._overrides.get(id_.account, ()), now)
             return Record(id_, counter.used, overrides, counter.changes, counter.refused, counter.budget)
+
+
+def _is_worker() -> bool:
+    """Of `multiprocessing`, as uvicorn's are, or of gunicorn. Either may have loaded us only after it began."""
+    parent_process = getattr(sys.modules.get("multiprocessing"), "parent_process", None)
+    return bool(parent_process and parent_process()) or os.environ.get("SERVER_SOFTWARE", "").startswith("gunicorn/")
