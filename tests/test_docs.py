@@ -5,7 +5,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from scripted_provider import agent_script
+from cli_apps import CLIENT, SCRIPTS
+from cli_collector import collector
+from scripted_provider import Reply, agent_script
 
 import spanledger
 from spanledger._config.settings import Settings, load
@@ -43,16 +45,55 @@ def test_a_configuration_example_is_valid(settings, tmp_path):
     assert loaded != Settings()
 
 
+def shell(script, directory):
+    environment = os.environ | {"PATH": f"{SCRIPTS}{os.pathsep}{os.environ['PATH']}"}
+    return subprocess.run(["sh", "-ec", script], cwd=directory, env=environment, capture_output=True, text=True)
+
+
+def commands(page):
+    """The lines of its shell examples, but for those that install or need Docker."""
+    lines = "".join(re.findall(r"^```sh\n(.*?)^```", read(ROOT / page), re.M | re.S)).splitlines()
+    return [line for line in lines if not re.search(r"^(pip|make) |docker ", line)]
+
+
+@pytest.mark.parametrize(
+    ("page", "receipts"),
+    [("README.md", 5), ("docs/trace-an-app.md", 2), ("docs/jaeger.md", 1), ("docs/services.md", 1)],
+)
+def test_a_pages_commands_trace_an_app(page, receipts, provider, tmp_path):
+    pytest.importorskip("langchain_openai")
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    (tmp_path / "app.py").write_text(f"{CLIENT}\nask()")
+    script = "\n".join(line for line in commands(page) if not line.startswith(("pytest", "spanledger reconcile")))
+    with collector() as received:
+        ran = shell(script.replace("http://localhost:4318", *received.environment.values()), tmp_path)
+    assert ran.returncode == 0, ran.stderr
+    assert len(re.findall(r"^spanledger: \$[\d.]+ for \d+ model call", ran.stderr, re.M)) == receipts
+    assert bool(received.span_names) == ("4318" in script)
+
+
+def test_the_commands_that_cap_a_script_stop_it_where_the_guide_says(provider, tmp_path):
+    (tmp_path / "nightly_job.py").write_text(f"{CLIENT}\nask(tools=TOOLS)")
+    endless = "import contextlib, spanledger\nwith contextlib.suppress(Exception), spanledger.turn('eval'):"
+    (tmp_path / "eval.py").write_text(f"{CLIENT}\n{endless}\n  for _ in range(50): ask(max_tokens=20_000)")
+    provider.script = lambda asked: Reply(tools=asked.tools, input=0, output=20_000)  # $0.20
+    ended = []
+    for command in commands("docs/cap-a-script.md"):
+        provider.bill.clear()
+        ended.append((shell(command, tmp_path).returncode, len(provider.bill)))
+    # The 25th call would reserve $0.20 and its prompt, of the $0.20 that is left.
+    assert ended == [(3, 24), (0, 20), (3, 1), (3, 24)]
+
+
 def test_the_commands_for_reports_run_on_the_demos_traces(tmp_path):
     pytest.importorskip("langchain_openai")
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    pages = "".join(read(ROOT / "docs" / name) for name in ("month-end.md", "reference/report.md", "reference/reconcile.md"))
-    (tmp_path / "prices.toml").write_text(re.search(r"^```toml\n(.*?)^```", pages, re.M | re.S)[1])
-    commands = [block for block in re.findall(r"^```sh\n(.*?)^```", pages, re.M | re.S) if "docker" not in block]
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    ran = subprocess.run(
-        ["sh", "-ec", "".join(commands)], cwd=tmp_path, env=environment, capture_output=True, text=True
+    pages = "".join(
+        read(ROOT / "docs" / name) for name in ("month-end.md", "reference/report.md", "reference/reconcile.md")
     )
+    (tmp_path / "prices.toml").write_text(re.search(r"^```toml\n(.*?)^```", pages, re.M | re.S)[1])
+    scripts = [block for block in re.findall(r"^```sh\n(.*?)^```", pages, re.M | re.S) if "docker" not in block]
+    ran = shell("".join(scripts), tmp_path)
     assert (ran.returncode, ran.stderr) == (0, "spanledger: wrote spend.html\n" * pages.count("--html spend.html"))
     assert "the traces agree with the bill in 2 rows" in ran.stdout
     assert "Repricing changed 10 calls. As recorded, the total was $0.0131." in ran.stdout
