@@ -81,11 +81,6 @@ class Body:
                 room = self._make_room()
             yield chunk
 
-    def add_event(self, event: Json) -> None:
-        """For a stream that we are given already parsed."""
-        self._compacted, self._framing, self._reply = self._compacted or self.wire_format(), SSE, None
-        self._compacted.read_event(event)
-
     def ended(self) -> None:
         """All of it has come."""
         self._whole, self._reply = True, None
