@@ -160,6 +160,13 @@ def test_what_happens_without_a_key(client, traces, limit, caplog, policy, count
     assert ["shares one total" in warning for warning in warnings(caplog)] == [True] * bool(shared)
 
 
+def test_the_warning_for_a_key_of_the_baggage_says_to_set_it_there(client, traces, caplog):
+    traces.instrument(budgets=[Budget(per="baggage:tenant.id", model_calls=2)])
+    with spanledger.turn(attributes={"tenant.id": "acme"}):
+        ask(client)
+    assert ["Set the key in the current baggage" in warning for warning in warnings(caplog)] == [True]
+
+
 def test_a_refusal_for_a_missing_key_says_so_and_exhausts_nothing(client, traces):
     traces.instrument(budgets=[daily(model_calls=2, on_missing_key="refuse")])
     with pytest.raises(BudgetExhausted, match=r"per tenant\.id, which this call lacks") as refused, spanledger.turn():

@@ -5,7 +5,7 @@ from importlib import metadata
 
 from .._config.settings import is_disabled
 
-_COUNTED, _FLAGGED, _TURNS = "counted", "flagged as unmetered", "each run is a turn"
+_COUNTED, _FLAGGED = "counted", "flagged as unmetered"
 _UNSEEN = "cannot be seen, but through LangChain or another instrumentor"
 
 _ALWAYS_LISTED = ("openai", "anthropic", "langchain-core", "langchain", "langgraph")

@@ -95,9 +95,10 @@ class BudgetedOperation(Operation):
         self.runtime.metrics.missing_key(budget.name)
         message = (
             "budget %r is counted per %s, and some work has no such key. All such work shares one total. Set the key "
-            "on a span, a turn or the middleware, or choose on_missing_key = 'refuse' or 'skip'."
+            "%s, or choose on_missing_key = 'refuse' or 'skip'."
         )
-        warn_once(("missing key", budget.name), message, budget.name, budget.per)
+        where = "in the current baggage" if budget.per.startswith("baggage:") else "on a span, a turn or the middleware"
+        warn_once(("missing key", budget.name), message, budget.name, budget.per, where)
 
     def _spent(self, reserved: Amounts) -> Amounts:
         """A tool that began has used its count and dropped its reservation, so one that still has it never ran."""
