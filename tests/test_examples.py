@@ -37,4 +37,6 @@ def test_two_services_share_budgets_through_a_store_but_not_a_turns_totals(tmp_p
 
 
 def test_two_services_with_no_store_each_spend_the_whole_budget():
-    assert run("two_services.py").stderr.startswith("spanledger: $0.0186 for 10 model calls, 1 refused\n")
+    warning, receipt, *_ = run("two_services.py").stderr.splitlines()
+    assert "budget 'daily' has no store" in warning
+    assert receipt == "spanledger: $0.0186 for 10 model calls, 1 refused"

@@ -79,6 +79,21 @@ def test_a_call_is_traced_and_budgeted_whatever_came_before_the_import(tmp_path,
     assert [call["outcome"] for call in calls] == ["completed", "incomplete"]
 
 
+def test_it_starts_whole_when_the_app_is_first_to_import_something_that_we_need(tmp_path):
+    pytest.importorskip("redis")
+    env = {"SPANLEDGER_STORE_URL": f"unix://{tmp_path}/redis.sock"}
+    source = """
+        import sys
+        before = {*sys.modules, *sys.stdlib_module_names}
+        import opentelemetry
+        print(*{name.partition(".")[0] for name in sys.modules} - before)
+    """
+    needed = run("--quiet", *app(tmp_path, source), env=env).out.split()
+    assert {"redis", "wrapt"} < set(needed)
+    for name in filter(str.isidentifier, needed):
+        assert run("--quiet", *app(tmp_path, f"import {name}, spanledger"), env=env) == (0, "", ""), name
+
+
 def test_threads_that_all_import_the_client_at_once_are_all_traced(tmp_path, provider):
     source = """
         from concurrent.futures import ThreadPoolExecutor

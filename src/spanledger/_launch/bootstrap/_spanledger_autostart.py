@@ -27,6 +27,8 @@ PACKAGES = frozenset([
     "opentelemetry", "spanledger", "_pytest",
     # Those that replace the threads and locks of which we need the real ones.
     "eventlet", "gevent",
+    # One that we import as we start. It imports OpenTelemetry half-way through, when we could not use it yet.
+    "redis",
 ])
 # fmt: on
 _GIVING_UP_ROOT = ("setuid", "seteuid", "setreuid", "setresuid", "chroot")
