@@ -111,7 +111,8 @@ def test_a_limit_holds_through_a_failover_by_sentinel(provider, client, traces, 
         until(lambda: fleet.replica.used("model_calls") == 2)
         fleet.primary.stop()
         assert served(client, 2) == 2  # by the last known figures
-        until(lambda: fleet.replica.client.info("replication")["role"] == "master")
+        # Not asked of the replica, whose clients are cut off when it is promoted.
+        until(lambda: fleet.sentinel.client.info("sentinel")["master0"]["address"].endswith(f":{fleet.replica.port}"))
         caught_up()
         assert fleet.replica.used("model_calls") == 4
         spanledger.uninstrument()  # From here on this is another worker.
