@@ -36,7 +36,7 @@ _SETTINGS = ("SPANLEDGER_", "_SPANLEDGER_", "OTEL_")
 
 
 def install() -> None:
-    if _find("spanledger", None) is None:
+    if "spanledger" not in sys.modules and _find("spanledger", None) is None:
         _say_untraced("spanledger is not installed there")
         return
     _mark_started()
