@@ -75,8 +75,8 @@ spanledger.instrument(meter_provider=MeterProvider([reader := InMemoryMetricRead
 
 def spend(dollars):
     spanledger.charge(dollars)
-    (scope,) = reader.get_metrics_data().resource_metrics[0].scope_metrics
-    ((point,),) = [metric.data.data_points for metric in scope.metrics if metric.name == "spanledger.cost"]
+    scopes = reader.get_metrics_data().resource_metrics[0].scope_metrics  # The SDK may add one of its own.
+    ((point,),) = [m.data.data_points for scope in scopes for m in scope.metrics if m.name == "spanledger.cost"]
     print([point.value, point.start_time_unix_nano], flush=True)
 
 spend(1)
