@@ -16,15 +16,13 @@ from ._adapters.transports import aiohttp, botocore, httpx, outgoing, requests, 
 from ._config.settings import is_disabled, load
 from ._core.budget import SCOPES_WITHOUT_KEY, Budget
 from ._patching import Patches
-from ._process import context, propagation, sdk, sigterm
+from ._process import context, propagation, sdk, sigterm, threads
 from ._process.sdk import KEY_PATCHES, SDK_PATCHES
 from ._runtime import lifecycle, state
 from ._runtime.loops import inference
 from ._support import contained, deferred, interrupts
 
 _PROVIDER_HOOKS = (sdk.end_turns_before_its_exit, sigterm.install_in_a_worker)
-
-_traced_libraries: set[str] = set()
 
 
 def _start() -> None:
@@ -33,6 +31,7 @@ def _start() -> None:
             context.keep_our_entries()
         SDK_PATCHES.apply()
         propagation.PATCHES.apply()
+        threads.PATCHES.apply()
         sdk.keep_exporters_off_the_apps_random_numbers()
         deferred.watch_collector()
         interrupts.pass_through(True)
@@ -50,6 +49,7 @@ def _stop() -> None:
     SDK_PATCHES.remove()
     KEY_PATCHES.remove()
     propagation.PATCHES.remove()
+    threads.PATCHES.remove()
     deferred.unwatch_collector()
     interrupts.pass_through(False)
     atexit.unregister(lifecycle.end_everything)
@@ -75,7 +75,7 @@ class _Instrumentor(BaseInstrumentor):
         if any(provider is not None for provider in providers):
             state.configure(state.current().settings, *providers)
         _start()
-        _traced_libraries.add(self.library)
+        state.traced_libraries.add(self.library)
         outgoing.untraced.discard(self.sender or "")
         for patches in self.patches:
             patches.apply()
@@ -83,9 +83,9 @@ class _Instrumentor(BaseInstrumentor):
     def _uninstrument(self, **kwargs: Any) -> None:
         for patches in self.patches:
             patches.remove()
-        _traced_libraries.discard(self.library)
+        state.traced_libraries.discard(self.library)
         outgoing.untraced.update(filter(None, [self.sender]))
-        if not _traced_libraries:
+        if not state.traced_libraries:
             _stop()
 
 
@@ -177,15 +177,18 @@ def instrument(
     normal_finish_reasons: Sequence[str] | None = None,
     span_attributes: Sequence[str] | None = None,
     store_url: str | None = None,
-    on_outage: Literal["local", "refuse"] | None = None,
-    on_unpriced: Literal["warn", "refuse"] | None = None,
+    on_outage: Literal["ration", "refuse", "local"] | None = None,
+    on_unpriced: Literal["refuse", "warn"] | None = None,
+    max_wait: float | None = None,
 ) -> None:
     """Trace the model calls of every supported library, whether the app has imported it yet or not.
 
-    Arguments come before the environment, and that before the `config` file. Calling it again replaces the settings
-    for turns that begin afterwards. A malformed setting raises `ValueError`, and nothing is changed.
+    Arguments come before the environment, and that before the `config` file. A later call changes only what it
+    names, for turns that begin afterwards. A malformed setting raises `ValueError`, and nothing is changed.
     """
+    runtime = state.existing()
     settings, problems = load(
+        earlier=runtime.settings if runtime else None,
         config=config,
         budgets=budgets,
         prices=prices,
@@ -199,6 +202,7 @@ def instrument(
         store_url=store_url,
         on_outage=on_outage,
         on_unpriced=on_unpriced,
+        max_wait=max_wait,
     )
     if problems:
         raise ValueError("\n".join(problems))
@@ -211,7 +215,7 @@ def enable() -> None:
     for kind in INSTRUMENTORS:
         if not kind().is_instrumented_by_opentelemetry and not is_disabled(kind.library):
             kind().instrument()
-    if _traced_libraries:
+    if state.traced_libraries:
         _start()
 
 

@@ -58,7 +58,7 @@ def test_local_goes_on_from_the_last_figures_and_adds_its_spend_back_once(
     provider, client, traces, fragile_redis, caplog, outage
 ):
     provider.script = lambda asked: Reply(input=100, output=10)
-    traces.instrument(budgets=[FIVE], store_url=fragile_redis.url)
+    traces.instrument(budgets=[FIVE], store_url=fragile_redis.url, on_outage="local")
     assert [goes_through(client) for _ in range(2)] == [True, True]
     restore = outage(fragile_redis)
     assert [goes_through(client) for _ in range(5)] == [True, True, True, False, False]

@@ -43,7 +43,7 @@ def test_it_shows_what_is_in_force_as_plain_text_without_passwords(tmp_path, mon
         "stops, warns at 80%, keeps back 10%; work with no key shares one total",
         "default: model_calls=20 per turn; alerts, warns at 80%",
         r"mine\x1b[2j: input_mtok=2.5, output_mtok=10",
-        "redis://***@127.0.0.1:1/0 (on_outage=local)",
+        "redis://***@127.0.0.1:1/0 (on_outage=ration)",
         f"openai: {version('openai')}, counted",
         "search: 0.005",
         "llm.test/ask: openai_chat",

@@ -206,7 +206,8 @@ def test_a_mistake_in_the_environment_is_named_and_left_out(read, variable, valu
     settings, (problem,) = read(None, {variable: value})
     assert variable in problem
     assert advice in problem
-    assert settings == Settings()
+    only_bears_on_tracing = variable in ("SPANLEDGER_STREAM_USAGE", CONTENT)
+    assert settings == Settings(budget_problems=() if only_bears_on_tracing else (problem,))
 
 
 @pytest.mark.parametrize(

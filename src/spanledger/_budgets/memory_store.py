@@ -32,6 +32,9 @@ class MemoryStore:
         self._forked = False
         self._claims: OrderedDict[str, dict[str, str]] = OrderedDict()
 
+    def keeper_of(self, budget: Budget) -> "MemoryStore":
+        return self
+
     def counter(self, budget: Budget, key: str | None) -> BudgetCounter:
         return self._counters.get(budget, key, self.clock())
 

@@ -10,6 +10,8 @@ from .._core.errors import Cause
 
 State = Literal["warning", "exhausted"]
 
+_NO_CAUSES: frozenset[str] = frozenset()
+
 
 class Override(NamedTuple):
     """A limit that an operator has set for one key, in place of the budget's."""
@@ -45,7 +47,7 @@ class BudgetCounter:
     """What one budget has used and reserved, for one key in one window."""
 
     __slots__ = (
-        "alerted", "budget", "changes", "expires", "key", "known", "overrides", "refused", "reserved",
+        "alerted", "announced", "budget", "changes", "expires", "key", "known", "overrides", "refused", "reserved",
         "reserved_elsewhere", "used",
     )  # fmt: skip
 
@@ -56,6 +58,7 @@ class BudgetCounter:
         self.overrides: tuple[Override, ...] = ()
         self.changes = 0  # by operators
         self.alerted: set[str] = set()  # each is STATE:REVISION
+        self.announced = _NO_CAUSES  # of the refusals that have had their span, other than `spent`
         self.refused: str | None = None  # DIMENSION:REVISION of the latest refusal for want of room
         self.budget: Budget | None = None  # the variant that applied last
 

@@ -17,6 +17,9 @@ class SplitStore:
         self._name, self._own, self._rest = name, own, rest
         self.clock: Callable[[], float] = lambda: rest.clock()
 
+    def keeper_of(self, budget: Budget) -> Store:
+        return self._for(budget.name).keeper_of(budget)
+
     def counter(self, budget: Budget, key: str | None) -> BudgetCounter:
         return self._for(budget.name).counter(budget, key)
 

@@ -21,6 +21,9 @@ class Store(Protocol):
 
     clock: Callable[[], float]
 
+    def keeper_of(self, budget: Budget) -> "Store":
+        """Return the store that holds this budget's counters: this one, or one of those that it is made of."""
+
     def counter(self, budget: Budget, key: str | None) -> BudgetCounter:
         """The one that is in force now, with its last known figures."""
 

@@ -35,6 +35,7 @@ def main(args: argparse.Namespace) -> int:
         "Budgets": [_budget(budget) for budget in settings.budgets] or ["none"],
         "Own prices, in dollars for a million tokens": list(_prices(settings)) or ["none"],
         "Tools, in dollars for a run": [f"{name}: {_plain(cost)}" for name, cost in settings.tool_costs.items()],
+        "Routes, in dollars for a request": [f"{name}: {_plain(cost)}" for name, cost in settings.route_costs.items()],
         "Price list": [price_list.describe() + ", updated every hour" * settings.update_prices],
         "Gateways' routes": [f"{pattern}: {wire_format}" for pattern, wire_format in settings.routes],
         "Store": [_store(settings)],
@@ -98,6 +99,7 @@ def _options(settings: Settings, config: str | None) -> Iterator[str]:
     yield f"file: {config or os.environ.get(CONFIG, '').strip() or 'none'}"
     yield f"require_usage: {str(settings.require_usage).lower()}"
     yield f"on_unpriced: {settings.on_unpriced}"
+    yield f"max_wait: {_plain(settings.max_wait)} s"
     yield f"stream_usage: {str(settings.stream_usage).lower()}"
     yield f"normal_finish_reasons: {', '.join(settings.normal_finish_reasons) or 'the known ones'}"
     yield f"span_attributes: {', '.join(settings.span_attributes) or 'none'}"

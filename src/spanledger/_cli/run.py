@@ -19,7 +19,13 @@ if TYPE_CHECKING:
 
 BAD_SETTING, UNFINISHED, NOT_EXECUTABLE, NOT_FOUND = 2, 3, 126, 127
 
-_OPTIONS = {"budget": "SPANLEDGER_BUDGET", "on_exhausted": "SPANLEDGER_ON_EXHAUSTED", "config": CONFIG}
+_PRICES = "SPANLEDGER_PRICES"
+_OPTIONS = {
+    "budget": "SPANLEDGER_BUDGET",
+    "on_exhausted": "SPANLEDGER_ON_EXHAUSTED",
+    "price": _PRICES,
+    "config": CONFIG,
+}
 _STORE = "SPANLEDGER_STORE_URL"
 _UNTRACED = "nothing was traced: the command started no Python that has spanledger and heeds PYTHONPATH."
 _BOOTSTRAP = Path(__file__).parents[1] / "_launch" / "bootstrap"
@@ -34,6 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--on-exhausted", metavar="ACTION", help="at the limits of --budget: alert (the default) or stop"
     )
+    price = "dollars for a million tokens in and out, such as my-model=2.5/10, or 0 if it is free; can be repeated"
+    parser.add_argument("--price", metavar="MODEL=IN/OUT", action="append", help=price)
     parser.add_argument("--config", metavar="FILE", help="a TOML file of settings")
     parser.add_argument("--quiet", action="store_true", help="print no receipt")
     strict = f"exit with {UNFINISHED} if a turn was incomplete or failed, although the app exited with 0"
@@ -95,6 +103,8 @@ def main(args: argparse.Namespace) -> int:
 def _environment(args: argparse.Namespace) -> tuple[dict[str, str], tuple[Budget, ...], list[str]]:
     """The app's environment, the budgets that it sets, and what is wrong with the settings in it."""
     given = {option: value for option in _OPTIONS if (value := getattr(args, option)) is not None}
+    if args.price:  # They add to the variable's, as prices merge by model.
+        given["price"] = ",".join(filter(None, [os.environ.get(_PRICES), *args.price]))
     environ = {**os.environ, **{_OPTIONS[option]: value for option, value in given.items()}}
     settings, problems = load(environ)
     problems += otlp_env.read(environ)[1]

@@ -26,6 +26,8 @@ VARIABLES = {
     "SPANLEDGER_STORE_URL": "store_url",
     "SPANLEDGER_ON_OUTAGE": "on_outage",
     "SPANLEDGER_ON_UNPRICED": "on_unpriced",
+    "SPANLEDGER_MAX_WAIT": "max_wait",
+    "SPANLEDGER_PRICES": "prices",
     "SPANLEDGER_NORMAL_FINISH_REASONS": "normal_finish_reasons",
     "SPANLEDGER_SPAN_ATTRIBUTES": "span_attributes",
     "SPANLEDGER_ROUTES": "routes",
@@ -34,8 +36,9 @@ VARIABLES = {
 }
 FILE_VERSION = 1
 MAX_FILE_BYTES = 1 << 20
-_OPTIONS = ("require_usage", "stream_usage", "normal_finish_reasons", "update_prices", "on_unpriced", "span_attributes")
-_FILE_KEYS = ("version", "on_exhausted", "budget", *_OPTIONS, "prices", "tools", "routes", "store")
+_TRACING_OPTIONS = ("require_usage", "stream_usage", "normal_finish_reasons", "update_prices", "span_attributes")
+_BUDGET_OPTIONS = ("on_exhausted", "budget", "on_unpriced", "max_wait", "prices", "tools", "routes", "store")
+_FILE_KEYS = ("version", *_BUDGET_OPTIONS, *_TRACING_OPTIONS)
 _CONTENT_MODES = ("no_content", "span_only", "event_only", "span_and_event")
 
 
@@ -48,8 +51,10 @@ class Settings:
     require_usage: bool = False
     stream_usage: bool = True
     store_url: str | None = field(default=None, repr=False)
-    on_outage: str = "local"
-    on_unpriced: str = "warn"
+    on_outage: str = "ration"
+    on_unpriced: str = "refuse"
+    max_wait: float = 60  # in seconds
+    route_costs: Mapping[str, Decimal] = field(default_factory=dict)  # of one unmetered request, by its route
     content: str = "no_content"
     normal_finish_reasons: tuple[str, ...] = ()
     span_attributes: tuple[str, ...] = ()  # keys that go on the spans that bill, with no budget on them
@@ -57,23 +62,48 @@ class Settings:
     tool_costs: Mapping[str, Decimal] = field(default_factory=dict)  # by the tool's name
     routes: tuple[tuple[str, str], ...] = ()  # each a pattern of host and path, and its format. The first match wins.
     warnings: tuple[str, ...] = ()  # of settings that are not malformed, but do not do what they seem to
+    budget_problems: tuple[str, ...] = ()  # of malformed settings without which a limit might not hold
+
+    # Where they came from, which a later `instrument()` builds on.
+    file: str | None = field(default=None, compare=False)  # the absolute path of the latest settings file
+    default_action: Any = field(default="alert", compare=False)  # of the budget `default`, which may be given later
+    variables: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
+    arguments: frozenset[str] = field(default=frozenset(), compare=False)  # their names
 
 
-def load(environ: Mapping[str, str] = os.environ, **arguments: Any) -> tuple[Settings, list[str]]:
-    """The settings, less each one that is malformed, and a message for each of those."""
-    reader = _Reader()
+def load(
+    environ: Mapping[str, str] = os.environ, *, earlier: Settings | None = None, **arguments: Any
+) -> tuple[Settings, list[str]]:
+    """Return the settings, less each one that is malformed, and a message for each of those.
+
+    All of the `earlier` settings stay, except those that an argument names or that a variable has changed since.
+    """
+    if earlier is None or earlier.budget_problems:
+        earlier = Settings()
+    reader = _Reader(earlier)
     given = {name: value for name, value in arguments.items() if value is not None}
     config = given.pop("config", None)
-    if path := config or environ.get(CONFIG, "").strip():
+    variables = _variables_in(environ)
+    changed = {variable: value for variable, value in variables.items() if earlier.variables.get(variable) != value}
+    path = config or changed.get(CONFIG)
+    if path:
         reader.read_file(Path(path), "config" if config else CONFIG)
-    reader.read_environment(environ)
+        changed = variables  # They come before the file.
+    for variable, name in VARIABLES.items():
+        if variable in changed and name not in earlier.arguments:
+            reader.read(variable, name, changed[variable])
+    reader.look_for_slips(environ)
     for name, value in given.items():
         reader.read(f"instrument({name}=...)", name, value)
-    url = reader.settings.store_url
-    if url and not url.startswith(SQLITE) and importlib.util.find_spec("redis") is None:
-        reader.problems.append("the store url needs the redis package: install spanledger with its 'redis' extra")
-        reader.settings = replace(reader.settings, store_url=None)
-    return reader.settings, reader.problems
+    reader.require_redis()
+    settings = replace(reader.settings, variables=variables, arguments=earlier.arguments.union(given))
+    return settings, reader.problems
+
+
+def _variables_in(environ: Mapping[str, str]) -> dict[str, str]:
+    """Return those of our variables that are set, without spaces and quotes around their values."""
+    found = {variable: environ.get(variable, "").strip().strip("\"'").strip() for variable in (CONFIG, *VARIABLES)}
+    return {variable: value for variable, value in found.items() if value}
 
 
 def is_disabled(library: str) -> bool:
@@ -85,18 +115,22 @@ def is_disabled(library: str) -> bool:
 class _Reader:
     """The settings read so far, and what was wrong with the others."""
 
-    def __init__(self) -> None:
-        self.settings = Settings()
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
         self.problems: list[str] = []
-        self._default_action: Any = "alert"
         self._folder = Path()  # from which a relative path is taken
 
     @contextmanager
-    def _at(self, place: str) -> Iterator[None]:
+    def _at(self, place: str, *, bears_on_budgets: bool = True) -> Iterator[None]:
         try:
             yield
         except ValueError as error:
-            self.problems.append(f"{place}: {error}")
+            self._complain(f"{place}: {error}", bears_on_budgets=bears_on_budgets)
+
+    def _complain(self, problem: str, *, bears_on_budgets: bool = True) -> None:
+        self.problems.append(problem)
+        if bears_on_budgets:
+            self._set(budget_problems=(*self.settings.budget_problems, problem))
 
     def read_file(self, path: Path, setting: str) -> None:
         document: dict[str, Any] = {}
@@ -108,26 +142,33 @@ class _Reader:
             with self._at(name):
                 values.put(sections, parsing.one_of(key, _FILE_KEYS, "key"), value)
         if sections.pop("version", FILE_VERSION) not in (FILE_VERSION, str(FILE_VERSION)):
-            self.problems.append(f"{name}: this release reads only version = {FILE_VERSION}")
+            self._complain(f"{name}: this release reads only version = {FILE_VERSION}")
             return
+        self._set(file=os.path.abspath(os.path.expanduser(path)))
         self._folder = Path(os.path.expanduser(path)).parent
         for key in filter(sections.__contains__, _FILE_KEYS):
             self.read(f"{name}: {key}", key, sections[key])
         self._folder = Path()
 
-    def read_environment(self, environ: Mapping[str, str]) -> None:
-        for variable, name in VARIABLES.items():
-            if value := environ.get(variable, "").strip().strip("\"'").strip():
-                self.read(variable, name, value)
+    def look_for_slips(self, environ: Mapping[str, str]) -> None:
+        """Complain of each variable whose name is nearly one of ours."""
         known = (*VARIABLES, CONFIG)
+        tails = {variable.removeprefix("SPANLEDGER_"): variable for variable in known}
         for variable in environ:
             if variable.upper().startswith("SPANLEDGER_") and variable not in known:
-                tails = {name.removeprefix("SPANLEDGER_"): name for name in known}
-                if guess := parsing.nearest(variable.upper().removeprefix("SPANLEDGER_"), tails, 0.8):
-                    self.problems.append(f"unknown setting {parsing.quote(variable)}. Did you mean {tails[guess]}?")
+                guess = parsing.nearest(variable.upper().removeprefix("SPANLEDGER_"), tails, 0.8)
+                if guess:
+                    problem = f"unknown setting {parsing.quote(variable)}. Did you mean {tails[guess]}?"
+                    self._complain(problem, bears_on_budgets=guess.lower() not in _TRACING_OPTIONS)
+
+    def require_redis(self) -> None:
+        url = self.settings.store_url
+        if url and not url.startswith(SQLITE) and importlib.util.find_spec("redis") is None:
+            self._complain("the store url needs the redis package: install spanledger with its 'redis' extra")
+            self._set(store_url=None)
 
     def read(self, place: str, name: str, value: Any) -> None:
-        with self._at(place):
+        with self._at(place, bears_on_budgets=name not in (*_TRACING_OPTIONS, "content")):
             match name:
                 case "budget" if isinstance(value, str):
                     self._add_budgets(place, [values.limits(value)])
@@ -135,21 +176,25 @@ class _Reader:
                     self._add_budgets(place, value if isinstance(value, list | tuple) else [value])
                 case "on_exhausted":
                     self._set_default_action(parsing.one_of(value, ACTIONS, "action"))
+                case "prices" if isinstance(value, str):
+                    self._add_prices(place, values.price_list(value))
                 case "prices":
                     self._add_prices(place, values.table(value))
                 case "tools":
                     self._add_tools(place, values.table(value))
                 case "routes":
-                    self._set(routes=(*values.routes(value), *self.settings.routes))
+                    self._set(routes=tuple(dict.fromkeys((*values.routes(value), *self.settings.routes))))
                 case "store":
                     for key, item in values.table(value, ("url", "on_outage")).items():
                         self.read(f"{place}.{key}", "store_url" if key == "url" else key, item)
                 case "store_url":
                     self._set(store_url=values.store_url(value, self._folder))
                 case "on_unpriced":
-                    self._set(on_unpriced=parsing.one_of(value, ("warn", "refuse"), "on_unpriced"))
+                    self._set(on_unpriced=parsing.one_of(value, ("refuse", "warn"), "on_unpriced"))
                 case "on_outage":
-                    self._set(on_outage=parsing.one_of(value, ("local", "refuse"), "on_outage"))
+                    self._set(on_outage=parsing.one_of(value, ("ration", "refuse", "local"), "on_outage"))
+                case "max_wait":
+                    self._set(max_wait=values.seconds(value, "max_wait"))
                 case "content":
                     self._set_content(value)
                 case "normal_finish_reasons":
@@ -196,8 +241,9 @@ class _Reader:
                 self._warn(variants.numbered(usual, name))
             is_default = name == "default" and not budget.when
             if is_default and has_action:
-                self._default_action = budget.action  # New limits from the environment must not turn a stop off.
-            named.append(replace(budget, name=name, action=self._default_action if is_default else budget.action))
+                self._set(default_action=budget.action)  # New limits from the environment must not turn a stop off.
+            action = self.settings.default_action if is_default else budget.action
+            named.append(replace(budget, name=name, action=action))
         merged = {group[0].name: group for group in variants.grouped(self.settings.budgets)}
         for group in variants.grouped(named):
             merged[group[0].name] = group
@@ -205,14 +251,18 @@ class _Reader:
         self._set(budgets=tuple(budget for group in merged.values() for budget in group))
 
     def _set_default_action(self, action: Any) -> None:
-        self._default_action = action
+        self._set(default_action=action)
         budgets = self.settings.budgets
         self._set(budgets=tuple(replace(b, action=action) if b.name == "default" else b for b in budgets))
 
     def _add_prices(self, place: str, models: Mapping[str, object]) -> None:
         for model, rates in models.items():
             with self._at(f"{place}.{parsing.quote(model)}"):
-                self._set(prices={**self.settings.prices, model.strip().lower(): values.rates(rates)})
+                name = model.strip().lower()
+                if values.is_route_price(name, rates):
+                    self._set(route_costs={**self.settings.route_costs, name: values.cost_of_one(rates, "request")})
+                else:
+                    self._set(prices={**self.settings.prices, name: values.rates(rates)})
 
     def _add_tools(self, place: str, tools: Mapping[str, object]) -> None:
         for name, tool in tools.items():

@@ -47,7 +47,7 @@ def limits(text: str, options: Collection[str] = ("warn_at", "keep_back")) -> di
     if len(text) > _MAX_LIMITS_TEXT:
         raise ValueError(f"longer than {_MAX_LIMITS_TEXT} characters")
     result: dict[str, Any] = {}
-    for item in filter(None, re.split(r"[,;\s]+", re.sub(r"\s*=\s*", "=", text))):
+    for item in _items(text):
         name, equals, value = item.partition("=")
         if not equals:
             raise ValueError(
@@ -102,15 +102,58 @@ def rates(value: object) -> dict[str, Decimal]:
 def tool_cost(value: object) -> Decimal:
     if isinstance(value, Mapping) and any(isinstance(item, Mapping) for item in value.values()):
         raise ValueError('a tool name with a dot needs quotes, as in [tools."web.search"]')
-    if "cost_usd" not in (given := table(value, ("cost_usd",))):
-        raise ValueError("cost_usd is missing. Give it in dollars for one run")
+    return cost_of_one(value, "run")
+
+
+def cost_of_one(value: object, unit: str) -> Decimal:
+    """Read a table that holds only `cost_usd`, the price of one `unit`."""
+    given = table(value, ("cost_usd",))
+    if "cost_usd" not in given:
+        raise ValueError(f"cost_usd is missing. Give it in dollars for one {unit}")
     return parsing.number(given["cost_usd"], "cost_usd")
+
+
+def is_route_price(name: str, price: object) -> bool:
+    """Return whether a price is that of a route. A model on the user's own server can be named by a path too."""
+    return name.startswith("/") and isinstance(price, Mapping) and "cost_usd" in price
+
+
+def price_list(text: str) -> dict[str, dict[str, str]]:
+    """Read `my-model=2.5/10,llama3.2=0,/videos=0.50` into the table that a settings file would hold."""
+    prices = {}
+    for item in _items(text):
+        name, _, price = item.rpartition("=")
+        input_rate, slash, output_rate = price.partition("/")
+        if name and slash:
+            prices[name] = {"input_mtok": input_rate, "output_mtok": output_rate}
+        elif name and parsing.number(price, "a price") == 0 and not name.startswith("/"):
+            prices[name] = {"input_mtok": price, "output_mtok": price}
+        elif name.startswith("/"):
+            prices[name] = {"cost_usd": price}
+        else:
+            raise ValueError(
+                f"{parsing.quote(item)} is not MODEL=INPUT/OUTPUT. Give dollars for a million tokens in and out, "
+                "like my-model=2.5/10, or my-model=0 if it is free"
+            )
+    return prices
+
+
+def seconds(value: object, what: str) -> float:
+    """Read `30` or `30s`."""
+    if isinstance(value, str):
+        value = value.strip().lower().removesuffix("s")
+    return float(parsing.number(value, what))
+
+
+def _items(text: str) -> list[str]:
+    """Split a list of `NAME=VALUE` at its commas, semicolons or spaces."""
+    return [item for item in re.split(r"[,;\s]+", re.sub(r"\s*=\s*", "=", text)) if item]
 
 
 def routes(value: object) -> list[tuple[str, str]]:
     """Read a table, or `llm.example.com/ask=openai_chat,...`. Each pattern comes back as `host/path`, in lower case."""
     if isinstance(value, str):
-        items = filter(None, re.split(r"[,;\s]+", re.sub(r"\s*=\s*", "=", value)))
+        items = _items(value)
         pairs: list[tuple[str, object]] = [(item.partition("=")[0], item.partition("=")[2]) for item in items]
     else:
         pairs = list(table(value).items())

@@ -52,9 +52,12 @@ class Totals:
     cost: int | None = None
     has_calls = False  # of any sort, cache hits and embeddings too
     faulted = False  # a fault of ours may have left something out
+    untraced = False  # no client was traced, so only another instrumentor could have shown a call
 
     @property
     def exact(self) -> bool:
+        if self.untraced and not self.model_calls:
+            return False
         return not any((self.estimated_calls, self.unpriced_calls, self.uncertain_calls, self.in_flight, self.faulted))
 
     def begin_call(self, counted: bool) -> None:

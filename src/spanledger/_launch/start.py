@@ -22,7 +22,7 @@ from .._otel import names
 from .._otel.internals import GET_PROXY_TRACER, FallbackTracer
 from .._otel.metrics import Metrics
 from .._otel.span_copies import SpanSink
-from .._patching import Arguments, Keywords, Patches, threads
+from .._patching import Arguments, Keywords, Patches
 from .._process import sigterm
 from .._runtime import lifecycle, state
 from .._support import Target, contained
@@ -62,7 +62,7 @@ class _Run:
         if (self._channel.receipt or self._channel.out) and not otlp_env.sdk_disabled(os.environ):
             state.span_sink = SpanSink(self._write, partial(self._mark, Marker.SAMPLED), self._resource)
         sampling = {_START_SPAN: self._start_span} if self._channel.receipt else {}
-        Patches({GET_PROXY_TRACER: self._get_tracer, **sampling, **providers.PATCHES, **threads.PATCHES}).apply()
+        Patches({GET_PROXY_TRACER: self._get_tracer, **sampling, **providers.PATCHES}).apply()
         sigterm.install()
         state.flush_hooks.append(lambda: self.providers.in_use())
         lifecycle.on_fork(after_in_child=self._in_child)

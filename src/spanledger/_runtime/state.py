@@ -29,6 +29,9 @@ from .node import Node
 
 MAX_OPEN_SPANS = 65536
 
+MALFORMED = Budget(name="malformed-settings", model_calls=0, action="stop")
+"""Stands in for budgets that could not be read, and refuses every model call."""
+
 open_operations: dict[Any, None] = {}
 """Each open `Operation`, oldest first. Whoever removes one ends it, so it ends once."""
 open_spans: OrderedDict[int, Node] = OrderedDict()
@@ -36,6 +39,7 @@ open_spans: OrderedDict[int, Node] = OrderedDict()
 recent_calls: deque[tuple[int, str | None, Entry]] = deque(maxlen=512)
 """When each call ended, the model that it asked for, and its entry, to know another instrumentor's record of it."""
 has_traced = False  # A process that has begun no operation has nothing to send when it exits.
+traced_libraries: set[str] = set()  # those whose instrumentors are on
 span_sink: SpanSink | None = None
 """Under `spanledger run`, the files to which the spans of the app's own tracer provider are copied."""
 
@@ -76,8 +80,18 @@ class Runtime:
     """The settings, and the services built from them. `instrument()` replaces it as a whole."""
 
     def __init__(
-        self, settings: Settings, tracers: TracerProvider | None, meters: MeterProvider | None, store: Store | None
+        self,
+        settings: Settings,
+        tracers: TracerProvider | None = None,
+        meters: MeterProvider | None = None,
+        earlier: "Runtime | None" = None,
     ) -> None:
+        """What the `earlier` runtime has learnt and spent is kept, and so are its providers unless others are given."""
+        if earlier:
+            tracers = earlier._tracers if tracers is None else tracers
+            meters = earlier._meters if meters is None else meters
+        self._tracers: TracerProvider | None = tracers
+        self._meters: MeterProvider | None = meters
         self.settings = settings
         for warning in settings.warnings:
             warn_once(warning, "%s", warning)
@@ -86,11 +100,18 @@ class Runtime:
         self.tools_cost = bool(settings.tool_costs)  # also once the app has called `charge`
         self.spans = Spans(tracers, _on_provider)
         self.metrics = Metrics(meters)
-        self.reply_lengths, self.price_trials = ReplyLengths(), PriceTrials()
+        self.reply_lengths: ReplyLengths = earlier.reply_lengths if earlier else ReplyLengths()
+        self.price_trials = PriceTrials()
         self.budgets = variants.grouped(settings.budgets)
+        if settings.budget_problems:
+            self.budgets.insert(0, (MALFORMED,))
         self.named_keys = _keys_named_in(settings)
         self.found_budgets: dict[str, variants.Variants] = {}  # by `account()`, which may have searched the store
-        self.store = self.own_store = store or open_store(settings.store_url, settings.on_outage)
+        if earlier and _store_of(earlier.settings) == _store_of(settings):
+            self.own_store: Store = earlier.own_store
+        else:
+            self.own_store = open_store(*_store_of(settings))
+        self.store = self.own_store
         self.refusal_hooks: dict[str, Callable[[], None]] = {}  # by the budget's name
         for total in totals:
             name = variants.free_name("total", [group[0].name for group in self.budgets])
@@ -107,12 +128,14 @@ _current: Runtime | None = None
 
 
 def current() -> Runtime:
-    """Without `instrument()` the settings are the environment's, and a malformed one is logged and left out."""
+    """Return the runtime. Without `instrument()` its settings are the environment's, and a malformed one is logged."""
     global _current
     if runtime := _current:
         return runtime
     settings, problems = load()
-    runtime = Runtime(replace(settings, warnings=(*problems, *settings.warnings)), None, None, None)
+    if settings.budget_problems:
+        problems.append("every model call is refused until these settings are mended, as a limit might not hold.")
+    runtime = Runtime(replace(settings, warnings=(*problems, *settings.warnings)))
     with LOCK:
         runtime = _current = _current or runtime
     return runtime
@@ -123,11 +146,9 @@ def existing() -> Runtime | None:
 
 
 def configure(settings: Settings, tracer_provider: TracerProvider | None, meter_provider: MeterProvider | None) -> None:
-    """What has been spent is kept, unless the store itself changes."""
+    """Put new settings in force, for work that begins from now on."""
     global _current
-    was = _current
-    same = was and (was.settings.store_url, was.settings.on_outage) == (settings.store_url, settings.on_outage)
-    _current = Runtime(settings, tracer_provider, meter_provider, was.own_store if was and same else None)
+    _current = Runtime(settings, tracer_provider, meter_provider, earlier=_current)
 
 
 def reset() -> None:
@@ -150,6 +171,10 @@ def _keys_named_in(settings: Settings) -> set[str]:
     return {own_name(key) for key in keys - {*SCOPES_WITHOUT_KEY, "conversation"}}
 
 
+def _store_of(settings: Settings) -> tuple[str | None, str]:
+    return settings.store_url, settings.on_outage
+
+
 def open_store(url: str | None, on_outage: str) -> Store:
     """Its modules are imported only here, so that a process loads no more than it uses."""
     if url is None:
@@ -164,4 +189,4 @@ def open_store(url: str | None, on_outage: str) -> Store:
         from .._budgets.shared import redis_backend
 
         driver = redis_backend.driver(url)
-    return SharedStore(driver, refuse_in_outage=on_outage == "refuse")
+    return SharedStore(driver, on_outage=on_outage)

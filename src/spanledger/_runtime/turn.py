@@ -100,6 +100,8 @@ class Turn(Operation):
         start = {**(attrs or {}), names.OPERATION: operation, label: name}
         span_name = f"{operation} {name}"
         super().__init__(span_name, position, start, keys=keys, labels=labels, budgets=budgets, inferred=inferred)
+        if not state.traced_libraries:
+            self.totals.untraced = True
 
     def mark(self, ending: Ending) -> None:
         with LOCK:

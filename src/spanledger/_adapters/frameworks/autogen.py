@@ -7,15 +7,16 @@ from ..._core.outcome import SUSPENDED, cancelled
 from ..._patching import Arguments, Keywords, Table
 from ..._patching.observers import argument
 from ..._patching.wrappers import async_generator, coroutine
+from ..._runtime.recorder import RunHandle
 from .internals import AUTOGEN, AUTOGEN_CORE, MAX_TOOL_ITERATIONS
-from .runs import NO_TOOLS, FrameworkRun, tool_call
+from .runs import NO_TOOLS, tool_call
 
 # A team says why it stopped only in words. Those of conditions that are met at once are joined.
 _GOAL = re.compile(r"' (mentioned|answered|was executed)|message received|condition met")
 _LIMIT = re.compile(r"Maximum number of \w+ (\d+) reached|Token usage limit|Timeout of|Max rounds reached")
 
 
-class _AgentRun(FrameworkRun):
+class _AgentRun(RunHandle):
     """One agent's answer to a task or to a team's messages."""
 
     def returned(self, result: Any) -> None:
@@ -39,7 +40,7 @@ class _AgentRun(FrameworkRun):
             self.hit_limit(rounds, rounds)
 
 
-class _TeamRun(FrameworkRun):
+class _TeamRun(RunHandle):
     """A group chat, up to its termination condition."""
 
     def yielded(self, item: Any) -> bool:

@@ -11,10 +11,10 @@ from ..._runtime.recorder import RunHandle, StepHandle
 from ..._support.event_loops import current_task
 from ..formats.json_values import as_dict
 from .internals import CREWAI, role_of
-from .runs import NO_LIMIT, NO_TOOLS, FrameworkRun, tool_call, wrap_overrides
+from .runs import NO_LIMIT, NO_TOOLS, tool_call, wrap_overrides
 
 
-class _Run(FrameworkRun):
+class _Run(RunHandle):
     """A kickoff, or an agent's work on one task with its retries."""
 
     def __init__(self, runner: Any, name: object, **options: Any) -> None:

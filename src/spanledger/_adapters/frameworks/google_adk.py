@@ -6,14 +6,14 @@ from typing import Any
 from ..._core.outcome import SUSPENDED, Ending, cancelled, failed
 from ..._patching import Arguments, Keywords, Table
 from ..._patching.wrappers import async_generator, coroutine
-from ..._runtime.recorder import ToolHandle
+from ..._runtime.recorder import RunHandle, ToolHandle
 from .internals import GOOGLE_ADK
-from .runs import NO_TOOLS, FrameworkRun, tool_call, wrap_overrides
+from .runs import NO_TOOLS, tool_call, wrap_overrides
 
 _TOOLS = GOOGLE_ADK.target("google.adk.tools.base_tool", "BaseTool.run_async", NO_TOOLS)
 
 
-class _Run(FrameworkRun):
+class _Run(RunHandle):
     """An invocation, or one agent's part in it. It has no result, so its events tell how it ended."""
 
     _answered = _erred = _escalated = False

@@ -8,12 +8,13 @@ from ..._patching import Arguments, Keywords, Table
 from ..._patching.context_managers import async_context_manager
 from ..._patching.observers import argument
 from ..._patching.wrappers import coroutine
+from ..._runtime.recorder import RunHandle
 from ..._support import contained
 from .internals import PYDANTIC_AI
-from .runs import NO_TOOLS, FrameworkRun, tool_call
+from .runs import NO_TOOLS, tool_call
 
 
-class _Run(FrameworkRun):
+class _Run(RunHandle):
     """The `async with` block of `Agent.iter`."""
 
     _run: Any = None

@@ -2,11 +2,10 @@
 
 import asyncio
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from ..._core.outcome import Ending
-from ..._patching import Arguments, Keywords, Patches, Wrapper, threads
+from ..._patching import Patches, Wrapper
 from ..._patching.observers import READING
 from ..._patching.wrappers import fail, finish
 from ..._runtime.recorder import RunHandle, ToolHandle
@@ -30,15 +29,7 @@ class Package(NamedTuple):
         return Target(module, names, lost, package=self.name)
 
 
-class FrameworkRun(RunHandle):
-    """A run whose work stays in it, also where that is handed to a thread pool."""
-
-    def __init__(self, runner: Any, name: object, **options: Any) -> None:
-        lazy_patches.wrap(ThreadPoolExecutor, "submit", _submit)
-        super().__init__(runner, name, **options)
-
-
-class BackgroundRun(FrameworkRun):
+class BackgroundRun(RunHandle):
     """A run whose entry point starts a task and returns. It ends with the task."""
 
     _waits = False
@@ -83,8 +74,3 @@ def wrap_overrides(method: Target, wrapper: Wrapper) -> None:
         kinds += type.__subclasses__(kind)
         if name in vars(kind):
             lazy_patches.wrap(kind, name, wrapper)
-
-
-def _submit(wrapped: Any, pool: object, args: Arguments, kwargs: Keywords) -> Any:
-    """AutoGen and smolagents run tools in pools that do not carry the context."""
-    return threads.submit(wrapped, pool, args, kwargs) if RunHandle.is_inside() else wrapped(*args, **kwargs)

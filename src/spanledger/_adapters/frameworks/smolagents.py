@@ -6,11 +6,12 @@ from ..._core.outcome import Ending, cancelled
 from ..._patching import Arguments, Keywords, Table
 from ..._patching.observers import argument
 from ..._patching.wrappers import function, generator
+from ..._runtime.recorder import RunHandle
 from .internals import SMOLAGENTS
-from .runs import NO_TOOLS, FrameworkRun, tool_call
+from .runs import NO_TOOLS, tool_call
 
 
-class _Run(FrameworkRun):
+class _Run(RunHandle):
     """A run of an agent that calls tools, or of one that writes code."""
 
     def __init__(self, agent: Any, args: Arguments, kwargs: Keywords) -> None:

@@ -7,10 +7,10 @@ from ..._core.outcome import SUSPENDED, cancelled, failed, incomplete
 from ..._patching import Arguments, Keywords, Table
 from ..._patching.observers import READING, argument
 from ..._patching.wrappers import async_generator, coroutine
-from ..._runtime.recorder import ToolHandle
+from ..._runtime.recorder import RunHandle, ToolHandle
 from ..formats.json_values import as_dict
 from .internals import STRANDS
-from .runs import NO_LIMIT, NO_TOOLS, FrameworkRun, tool_call, wrap_overrides
+from .runs import NO_LIMIT, NO_TOOLS, tool_call, wrap_overrides
 
 _TOOLS = STRANDS.target("strands.types.tools", "AgentTool.stream", NO_TOOLS)
 # By an agent's stop reason, or a team's status.
@@ -24,7 +24,7 @@ _ENDINGS = {
 }
 
 
-class _Run(FrameworkRun):
+class _Run(RunHandle):
     """An invocation. Every way to make one reads `stream_async`, whose last event has the result."""
 
     def yielded(self, event: object) -> bool:

@@ -14,13 +14,14 @@ from .backend import GRACE_S, Answer, Exchange, Finding, Statement
 class SharedCounter(BudgetCounter):
     """A copy of a counter in the store, to which this process is one writer among others."""
 
-    __slots__ = ("acknowledged", "acknowledged_at", "id", "spent_elsewhere", "writer")
+    __slots__ = ("acknowledged", "acknowledged_at", "id", "outage_start", "spent_elsewhere", "writer")
 
     def __init__(self, id_: CounterId) -> None:
         super().__init__(id_.key)
         self.id, self.writer, self.known = id_, uuid.uuid4().hex, False
         self.spent_elsewhere = self.acknowledged = NOTHING
         self.acknowledged_at = 0
+        self.outage_start: Amounts | None = None  # what was used and reserved when the store went out
 
     @property
     def spent(self) -> Amounts:
@@ -47,6 +48,9 @@ def absorb(exchange: Exchange, answer: Answer) -> None:
             counter.alerted.clear()
         counter.spent_elsewhere, counter.reserved_elsewhere, counter.changes, counter.overrides = figures
         counter.acknowledged, counter.acknowledged_at, counter.known = statement.spent, answer.at_ms, True
+        if counter.outage_start is not None:
+            counter.outage_start = None
+            counter.announced -= {"outage"}
     for finding in answer.findings:
         _note(exchange.asks[finding.ask].lines[finding.line], finding)
     for lines, need, tentative in exchange.asks:

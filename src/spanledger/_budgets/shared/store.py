@@ -8,16 +8,16 @@ from contextlib import closing
 from functools import partial
 from typing import TypeVar, cast
 
-from ..._core.budget import NOTHING, Budget, Need
+from ..._core.budget import Budget, Need
 from ..._support import LOCK, Completion, drop
 from ..._support.worker import BackgroundWorker
 from .. import rules
 from ..counters import Counters
 from ..memory_store import MemoryStore
 from ..records import Change, CounterId, Record
-from ..rules import BudgetCounter, Denial, ReservationLine
+from ..rules import BudgetCounter, ReservationLine
 from ..store import STORE_TIMEOUT_S, USING_STORE, Done
-from . import steps
+from . import outages, steps
 from .backend import GRACE_S, Ask, Backend, Exchange, Statement
 from .connection import Connection, Driver
 from .copies import SharedCounter, absorb, copy_of
@@ -47,13 +47,15 @@ class SharedStore:
     One thread talks to the store. Whatever is asked while it waits for an answer goes into its next round trip.
     """
 
-    def __init__(self, driver: Driver, *, refuse_in_outage: bool, lease_s: float = LEASE_S) -> None:
-        self._driver, self._refuse_in_outage, self._lease_s = driver, refuse_in_outage, lease_s
+    def __init__(self, driver: Driver, *, on_outage: str, lease_s: float = LEASE_S) -> None:
+        self._driver = driver
+        self._on_outage = on_outage
+        self._lease_s = lease_s
         self.clock: Callable[[], float] = time.time
         self._start()
 
     def _start(self) -> None:
-        meanwhile = "stop budgets refuse calls" if self._refuse_in_outage else "budgets go on in this process"
+        meanwhile = outages.MEANWHILE[self._on_outage]
         # The threads hold the store weakly, so that they end once `instrument()` has replaced it.
         self._connection = Connection(self._driver, meanwhile, _weakly(self._recover))
         self._worker = BackgroundWorker(_weakly(self._catch_up), self._lease_s / 3)
@@ -66,6 +68,9 @@ class SharedStore:
         self._to_restate: list[SharedCounter] = []
         self._sequence = 0
         self._next_serve: Completion[None] | None = None
+
+    def keeper_of(self, budget: Budget) -> "SharedStore":
+        return self
 
     def counter(self, budget: Budget, key: str | None) -> BudgetCounter:
         return self._counters.get(budget, key, self.clock())
@@ -248,13 +253,7 @@ class SharedStore:
             if job.steps:
                 job.steps.close()
             if job.need and all(line.taken is None for line in job.lines):  # Else every shard has agreed already.
-                if self._refuse_in_outage:
-                    line = next(line for line in job.lines if line.enforced)
-                    line.denial = Denial(line.limits[0], "outage")
-                    return
-                for line in job.lines:
-                    line.counter.reserved_elsewhere = NOTHING  # No word of their release could arrive.
-                rules.reserve(job.lines, job.need)
+                outages.reserve(job.lines, job.need, self._on_outage)
             rules.review(job.lines)
 
     def _restate(self, lines: Sequence[ReservationLine]) -> None:

@@ -11,8 +11,8 @@ from typing import Any
 from opentelemetry import context as otel_context
 from opentelemetry.context import Context
 
+from .._patching import Arguments, Keywords, Patches
 from .._support import Target
-from .wrappers import Arguments, Keywords
 
 _POOL_METHODS = ("apply_async", "map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered")
 
@@ -47,7 +47,7 @@ def _outside_any_turn(wrapped: Any, pool: object, args: Arguments, kwargs: Keywo
     return _within(Context(), wrapped)(*args, **kwargs)
 
 
-def submit(wrapped: Any, pool: object, args: Arguments, kwargs: Keywords) -> Any:
+def _submit(wrapped: Any, pool: object, args: Arguments, kwargs: Keywords) -> Any:
     if not (context := otel_context.get_current()):
         return wrapped(*args, **kwargs)
     # Python 3.14's pool of interpreters is a subclass, but has to pickle its work.
@@ -66,10 +66,10 @@ def _hand_to_pool(wrapped: Any, pool: object, args: Arguments, kwargs: Keywords)
 
 
 _LOST = "work on another thread or process has the wrong turn"
-PATCHES = {
+PATCHES = Patches({
     Target("threading", "Thread.start", _LOST): _start,
-    Target("concurrent.futures.thread", "ThreadPoolExecutor.submit", _LOST): submit,
+    Target("concurrent.futures.thread", "ThreadPoolExecutor.submit", _LOST): _submit,
     Target("concurrent.futures.process", "ProcessPoolExecutor.submit", _LOST): _outside_any_turn,
     Target("multiprocessing.pool", "Pool.__init__", _LOST): _outside_any_turn,
     **{Target("multiprocessing.pool", f"Pool.{method}", _LOST): _hand_to_pool for method in _POOL_METHODS},
-}
+})  # fmt: skip
