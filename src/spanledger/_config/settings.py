@@ -136,6 +136,7 @@ class _Reader:
         document: dict[str, Any] = {}
         with self._at(f"{setting}: {parsing.quote(path.name)}"):
             document = _parse(path)
+            self._set(file=os.path.abspath(path.expanduser()))
         name = parsing.quote(path.name).strip("'")
         sections: dict[str, Any] = {}
         for key, value in document.items():
@@ -144,8 +145,7 @@ class _Reader:
         if sections.pop("version", FILE_VERSION) not in (FILE_VERSION, str(FILE_VERSION)):
             self._complain(f"{name}: this release reads only version = {FILE_VERSION}")
             return
-        self._set(file=os.path.abspath(os.path.expanduser(path)))
-        self._folder = Path(os.path.expanduser(path)).parent
+        self._folder = Path(self.settings.file or "").parent
         for key in filter(sections.__contains__, _FILE_KEYS):
             self.read(f"{name}: {key}", key, sections[key])
         self._folder = Path()
