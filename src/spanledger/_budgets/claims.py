@@ -25,11 +25,16 @@ def claim(store: Store, id_: str, part: str, amounts: Amounts = NOTHING) -> Clai
     """If the store gives no answer, the charge is due: too much is safer than too little."""
     with USING_STORE:
         mine = json.dumps([uuid.uuid4().hex, *amounts.metered()])
-        known = store.claim(id_, part, mine, ON_A_LOOP_S if current_task() else STORE_TIMEOUT_S)
+        known = store.claim(id_, part, mine, patience_s())
         if part != USAGE:
             return Claim(known[part] == mine and USAGE not in known)
         return Claim(known[part] == mine, Amounts(*json.loads(known[ESTIMATE])[1:]) if ESTIMATE in known else NOTHING)
     return Claim(True)
+
+
+def patience_s() -> float:
+    """Return how long the caller may be held up for an answer that it cannot do without."""
+    return ON_A_LOOP_S if current_task() else STORE_TIMEOUT_S
 
 
 def charged(store: Store, ids: Sequence[str]) -> Sequence[str]:

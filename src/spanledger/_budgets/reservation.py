@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 
-from .._core.budget import NOTHING, TOOLS, Amounts, Limit, Need
+from .._core.budget import NOTHING, POSITIONS, TOOLS, Amounts, Limit, Need
 from .._core.errors import Cause
 from .._core.variants import is_selective
 from .._support import LOCK, Completion
-from . import rules
+from . import rules, waiting
 from .resolve import AppliedBudget
-from .rules import ReservationLine
+from .rules import Denial, ReservationLine
 from .store import USE_STORE, USING_STORE, Done, Store
 from .verdict import Refusal, Verdict
 
@@ -21,6 +21,12 @@ class Reservation:
 
     refusal: Refusal | None = None
     awaits_store = False  # whether the work may begin only when the pending verdict has come
+    refused_by: AppliedBudget | None = None
+    blocked: Sequence[ReservationLine] = ()  # those on which only other calls are in its way, if it may wait for them
+    is_queued = False  # whether it is blocked by earlier calls that wait, and so has not been judged
+    basis = ""  # what its need was judged by, in the words of a refusal
+    _may_wait = False
+    _is_held = False
     _spent: Amounts | None = None
 
     def __init__(self, budgets: Sequence[AppliedBudget], store: Store, need: Need) -> None:
@@ -28,6 +34,10 @@ class Reservation:
         self._lines: dict[ReservationLine, AppliedBudget] = {}
         self._local: list[ReservationLine] = []  # of budgets per turn, which answer at once
         self._shared: list[ReservationLine] = []
+
+    @property
+    def lines(self) -> list[ReservationLine]:
+        return list(self._lines)
 
     @property
     def stops_others(self) -> bool:
@@ -39,8 +49,21 @@ class Reservation:
         """Those that count it in the total which is shared by all work that lacks their key."""
         return [applied for applied in self._lines.values() if applied.lacks_key]
 
-    def reserve(self, *, enforce: bool, wrapping_up: bool, tools_cost: bool = False) -> Verdict:
-        """With `tools_cost`, a tool is put to the limits on cost too."""
+    def reserve(
+        self,
+        *,
+        enforce: bool,
+        wrapping_up: bool = False,
+        tools_cost: bool = False,
+        may_wait: bool = False,
+        ticket: int | None = None,
+    ) -> Verdict:
+        """Ask every budget for room. With `tools_cost`, a tool is put to the limits on cost too.
+
+        With `may_wait`, work that only other calls keep back is `blocked` and not refused. With a `ticket`, so is work
+        behind earlier tickets that are waiting.
+        """
+        self._may_wait = may_wait
         lifted: list[int] = []
         asked_again: dict[object, Refusal] = {}
         if enforce and not wrapping_up and (refusal := self._earlier_refusal(lifted, asked_again)):
@@ -56,6 +79,8 @@ class Reservation:
                     return self.refuse(applied, "missing_key")._replace(lifted=lifted)
                 with USING_STORE:
                     self._add_line(applied, enforce, wrapping_up, earlier)
+        if ticket is not None and waiting.queues and self._is_behind_others(ticket):
+            return Verdict(lifted=lifted)
         self.awaits_store = any(line.enforced for line in self._shared)
         with LOCK:
             granted = rules.reserve(self._local if self.awaits_store else [*self._lines], self.need)
@@ -64,12 +89,40 @@ class Reservation:
             return Verdict(lifted=lifted, pending=pending) if pending else self._verdict((), lifted)
         return self._verdict(self._refusals(), lifted, self._publish() if granted and self._shared else None)
 
-    def refuse(self, applied: AppliedBudget, cause: Cause) -> Verdict:
+    def refuse(self, applied: AppliedBudget, cause: Cause, detail: str = "") -> Verdict:
         """For a reason that no counter shows. It is not remembered, as the next call may not have it."""
-        self.refusal = self._refusal(applied, rules.limits_for(applied.budget)[0], cause, 0, None)
-        if applied.owner.inferred and not self.refusal.selective:
+        refusal = self._refusal(applied, rules.limits_for(applied.budget)[0], cause, 0, None)
+        self.refusal = refusal._replace(detail=detail)
+        self.refused_by = applied
+        if applied.owner.inferred and not refusal.selective:
             applied.owner.refusals.setdefault(applied.identity, self.refusal)  # so that it is lifted
         return Verdict([self.refusal])
+
+    def give_up(self, reason: str) -> Verdict:
+        """Refuse work that was `blocked`, as it cannot wait any longer."""
+        self._may_wait = False
+        return Verdict(self._refusals(reason))
+
+    def held_by(self, holder: waiting.Holder) -> None:
+        """Let the calls that this reservation may keep waiting see who holds it."""
+        reserved = self.need.expected.metered()
+        if reserved == NOTHING:
+            return
+        with LOCK:
+            self._is_held = True
+            for line in self._lines:
+                if line.taken is not None and line.budget.action == "stop":
+                    waiting.hold(line, waiting.Holding(holder, reserved, self._store))
+
+    def estimate_to_charge(self) -> Amounts:
+        """Return what to charge for work whose usage is unknown. A guess at its output does not pass any limit."""
+        amounts = list(self.need.expected)
+        for line in self._lines:
+            for limit in line.limits if line.enforced else ():
+                at = POSITIONS[limit.dimension]
+                left = limit.max - line.counter.used[at]
+                amounts[at] = max(self.need.least[at], min(amounts[at], left))
+        return Amounts(*amounts)
 
     def settle(self, spent: Amounts) -> Verdict:
         self._spent = spent
@@ -90,8 +143,25 @@ class Reservation:
             elif owner.inferred and refusal.revision:
                 asked_again[applied.identity] = refusal
             else:
+                self.refused_by = applied
                 return refusal
         return None
+
+    def _is_behind_others(self, ticket: int) -> bool:
+        """Block the work if earlier calls wait for room that it would draw on, unless it is refused in any case."""
+        with LOCK:
+            denials = [rules.judge(line, self.need) for line in self._lines if line.enforced]
+        if any(denial and denial.cause != "reserved" for denial in denials):
+            return False
+        for line in self._lines:
+            queue = waiting.queue_ahead(line.counter, ticket) if line.enforced else None
+            for limit in line.limits if queue else ():
+                if queue and limit.dimension == queue.dimension and self.need.least.of(limit.dimension):
+                    line.denial = Denial(limit, "reserved")
+                    self.blocked = [line]
+                    self.is_queued = True
+                    return True
+        return False
 
     def _add_line(self, applied: AppliedBudget, enforce: bool, wrapping_up: bool, earlier: Refusal | None) -> None:
         counter, enforced = (
@@ -132,23 +202,35 @@ class Reservation:
             return False
         with LOCK:
             unpublished = any(line.taken is not None for line in self._shared)
-            rules.settle(self._lines, self._spent)
-            return unpublished
+            for line, applied in self._lines.items():
+                if self._is_held:
+                    waiting.release(line)
+                rules.settle([line], self._spent if applied.prepaid is NOTHING else applied.still_due(self._spent))
+        if waiting.queues:
+            for line in self._lines:
+                waiting.wake_first(line.counter)
+        return unpublished
 
-    def _refusals(self) -> list[Refusal]:
-        """Each is also left with its budget's owner, where it refuses later work."""
+    def _refusals(self, reason: str = "") -> list[Refusal]:
+        """Return the refusals, and leave each with its budget's owner, where it refuses later work."""
+        denied = [(line, line.denial) for line in self._lines if line.denial]
+        if not denied:
+            return []
+        final = [(line, denial) for line, denial in denied if denial.cause != "reserved"]
+        if self._may_wait and not final:
+            self.blocked = [line for line, _ in denied]
+            return []
         refusals = []
-        for line, applied in self._lines.items():
-            if line.denial is None:
-                continue
-            if applied.own_counter and line.denial.cause == "reserved":
-                line.denial = line.denial._replace(cause="spent")  # The reservations are the turn's own.
-            limit, cause = line.denial
+        for line, (limit, cause) in final or denied:
+            applied = self._lines[line]
             used = line.counter.used.of(limit.dimension)
             refusal = self._refusal(applied, limit, "spent" if cause == "earlier" else cause, used, line)
+            refusal = refusal._replace(detail=self.basis if cause == "spent" else reason)
             first = applied.owner.refusals.setdefault(applied.identity, refusal)
             refusals.append(first if cause == "earlier" else refusal)
-            self.refusal = self.refusal or refusals[-1]
+            if self.refusal is None:
+                self.refusal = refusals[-1]
+                self.refused_by = applied
         return refusals
 
     def _refusal(

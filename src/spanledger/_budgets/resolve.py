@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from .._core import variants as naming
-from .._core.budget import Budget, Limit, shown
+from .._core.budget import NOTHING, Amounts, Budget, Limit, shown
 from .._core.facts import CONVERSATION
 from .._core.report import BudgetUse
 from .._core.variants import Variants
 from .._support import warn_once
-from .rules import BudgetCounter, ReservationLine, limits_for
+from .rules import BudgetCounter, ReservationLine, limits_for, not_negative
 from .store import USING_STORE, Store
 from .verdict import Refusal
 
@@ -54,6 +54,8 @@ class AppliedBudget:
     owner: Owner
     own_counter: BudgetCounter | None = None  # for a budget per turn; the store has the others
     enforced: bool = True
+    prepaid: Amounts = NOTHING  # an estimate of this work that the budget has already been charged
+    refunds: bool = False  # whether that was in this window, so that what it was too high is given back
 
     @property
     def identity(self) -> tuple[object, ...]:
@@ -70,6 +72,11 @@ class AppliedBudget:
     def limits_any(self, *dimensions: str) -> bool:
         """Of any variant, as an operator may give this key the limits of another."""
         return any(limit.dimension in dimensions for budget in self.variants for limit in limits_for(budget))
+
+    def still_due(self, spent: Amounts) -> Amounts:
+        """Return what is to be added to the counter for work that has spent this much."""
+        due = spent.minus(self.prepaid)
+        return due if self.refunds else not_negative(due)
 
     def counter(self, store: Store) -> BudgetCounter:
         return self.own_counter or store.counter(self.budget, self.key)

@@ -1,5 +1,6 @@
 """What the budgets answer when they are asked for room, or told what was spent."""
 
+import shlex
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
@@ -16,8 +17,10 @@ _WHY = {
     "reserved": "has the rest reserved for calls in flight",
     "outage": "cannot reach its store",
     "missing_key": "is counted per {per}, which this call lacks",
-    "unpriced": "limits cost, and this model has no price. Give it one under [prices]",
+    "unpriced": "limits cost, and cannot count this call",
+    "bad_settings": "stands in for settings that could not be read",
 }
+_CAUSES_WITH_FIGURES = ("spent", "reserved", "outage")
 
 
 class Refusal(NamedTuple):
@@ -31,19 +34,67 @@ class Refusal(NamedTuple):
     expected: int  # what the first refused call was expected to use of the limit
     revision: str | None  # of the limits, if an operator can change them
     selective: bool  # whether other models or tools may still be used
+    detail: str = ""  # what was in the way, and what would clear it. For `spent`, what `expected` was judged by.
 
-    def error(self) -> BudgetExhausted:
-        use, cause = self.use, self.cause
-        message = f"refused: budget {use.name!r} {_WHY[cause].format(per=use.per)}"
-        if cause not in ("missing_key", "unpriced"):
-            message += f" ({use.dimension}: used {used_of(use.used or 0, use.max, use.dimension)})"
-        if cause == "spent" and use.left and self.expected and use.dimension in METERED:
-            # Without this, a refusal with nothing used yet looks like a mistake.
-            need = amount(shown(use.dimension, self.expected), use.dimension)
-            message += f". A call needed {need}, by its prompt and its output cap"
-        resets_at = datetime.fromtimestamp(self.until, UTC) if cause == "spent" and self.until else None
-        whose = {"budget": use.name, "per": use.per, "key": use.key, "dimension": use.dimension}
-        return BudgetExhausted(message, **whose, used=use.used, max=use.max, cause=cause, resets_at=resets_at)
+    def error(self, *, of_total: bool = False) -> BudgetExhausted:
+        """Return the exception for the app. `of_total` says that the budget is that of `spanledger run --total`."""
+        use = self.use
+        why = f"refused: budget {use.name!r} {_WHY[self.cause].format(per=use.per)}"
+        if self.cause in _CAUSES_WITH_FIGURES:
+            why += f" ({use.dimension}: used {used_of(use.used or 0, use.max, use.dimension)})"
+        sentences = why, self._explanation(), self._remedy(of_total)
+        return BudgetExhausted(
+            ". ".join(filter(None, sentences)),
+            budget=use.name,
+            per=use.per,
+            key=use.key,
+            dimension=use.dimension,
+            used=use.used,
+            max=use.max,
+            cause=self.cause,
+            resets_at=datetime.fromtimestamp(self.until, UTC) if self.cause == "spent" and self.until else None,
+        )
+
+    def _explanation(self) -> str:
+        use = self.use
+        if self.cause != "spent":
+            return self.detail
+        if not (use.left and self.expected and use.dimension in METERED):
+            return ""
+        # Without this, a refusal with nothing used yet looks like a mistake.
+        needed = f"A call needed {amount(shown(use.dimension, self.expected), use.dimension)}"
+        return f"{needed}, by {self.detail}" if self.detail else needed
+
+    def _remedy(self, of_total: bool) -> str:
+        match self.cause:
+            case "spent" | "reserved":
+                return self._how_to_raise(of_total)
+            case "outage" if of_total:
+                return "Check that the folder in TMPDIR can be written, as --total is counted there"
+            case "outage":
+                return "Bring the store back, or set SPANLEDGER_ON_OUTAGE=local to let each process spend the rest"
+            case "missing_key":
+                return (
+                    "Give the call's turn or request that key, or set the budget's on_missing_key to 'share' or 'skip'"
+                )
+            case _:
+                return ""
+
+    def _how_to_raise(self, of_total: bool) -> str:
+        use = self.use
+        more = f"{use.dimension}=AMOUNT"
+        if of_total:
+            return f"To raise the limit, run with --total {more}"
+        if use.per == "turn" and use.name == "default":
+            return f"To raise the limit, set {more} in --budget, SPANLEDGER_BUDGET or wherever this budget is defined"
+        if use.per == "turn":
+            return f"To raise the limit, set {more} where this budget is defined"
+        words = [use.name] if use.per == "all" else [use.name, use.key or ""]
+        words = [word if word.isprintable() else "KEY" for word in words]
+        if any(word.startswith("-") for word in words):
+            words.insert(0, "--")
+        command = f"spanledger budgets set {shlex.join(words)} {more}"
+        return f"To raise the limit, set {more} where this budget is defined, or change it in its store: {command}"
 
 
 class Verdict(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from .report import Report
 
-Cause = Literal["spent", "reserved", "outage", "missing_key", "unpriced"]
+Cause = Literal["spent", "reserved", "outage", "missing_key", "unpriced", "bad_settings"]
 
 
 class SpanledgerError(RuntimeError):

@@ -23,6 +23,7 @@ class _Seen(NamedTuple):
     prompt: Measure
     input: int
     output: int
+    cached: int  # of the input: what was read from the cache or written to it
     searched: bool  # the provider ran tools of its own, whose results it counted as input
     grown_size: float  # how the prompt has grown from call to call, by size and by the provider's count
     grown_tokens: float
@@ -38,7 +39,6 @@ class Estimator:
 
     def __init__(self) -> None:
         self._seen: dict[tuple[str | None, bool], _Seen] = {}
-        self._longest: dict[str | None, int] = {}
 
     def input_tokens(self, request: Request, prompt: Measure) -> int:
         seen, size = self._seen.get(_thread_of(request)), prompt.size
@@ -56,10 +56,14 @@ class Estimator:
             return max(1, round(size * seen.input / seen.prompt.size))
         return max(1, round(seen.input + (size - seen.prompt.size) * rate))
 
-    def output_tokens(self, request: Request) -> int:
-        if request.max_output is not None:
-            return request.max_output * request.choices
-        return self._longest.get(request.model) or max(self._longest.values(), default=0)
+    def cached_tokens(self, request: Request, prompt: Measure) -> int:
+        """Return how much of the prompt the last reply showed to be in the cache, unless this is another prompt."""
+        seen = self._seen.get(_thread_of(request))
+        if seen is None or not seen.cached:
+            return 0
+        longest = seen.prompt.long_texts[:1]
+        is_another = bool(longest) and longest[0] not in prompt.long_texts and not request.continues
+        return 0 if is_another else seen.cached
 
     def learn(self, request: Request, prompt: Measure, usage: Usage) -> None:
         thread = _thread_of(request)
@@ -73,8 +77,8 @@ class Estimator:
             only_text = prompt.media == seen.prompt.media and not (searched or request.continues)
             if size > 0 and tokens > 0 and only_text and _plausible(size, tokens):
                 grown = (grown[0] + size, grown[1] + tokens)
-        self._seen[thread] = _Seen(prompt, usage.input, usage.output, searched, *grown)
-        self._longest[request.model] = max(usage.output, self._longest.get(request.model, 0))
+        cached = usage.cache_read + usage.cache_write
+        self._seen[thread] = _Seen(prompt, usage.input, usage.output, cached, searched, *grown)
 
 
 def _plausible(size: float, tokens: int) -> bool:

@@ -70,6 +70,13 @@ class Usage:
             self.output_audio = min(self.output_audio, self.output - self.reasoning)
 
 
+class Plan(NamedTuple):
+    """What a request that is not one prompt, such as a batch or speech, is expected to use of one model."""
+
+    usage: Usage
+    open_replies: int = 0  # how many replies have no small cap on their output, and so are not in `usage`
+
+
 @dataclass(slots=True)
 class ToolRequest:
     """A tool call that a reply asks for."""
@@ -125,6 +132,8 @@ class Request:
     seed: int | None = None
     output_type: str | None = None  # `text`, `json`, `image` or `speech`, if it asks for one
     search_unit: str | None = None  # the unit of a search tool that it offers, if the list lacks that tool's fee
+    plans: Callable[[], Sequence[Plan]] | None = None  # It is asked only when they are needed.
+    timeout: object = None  # the client's, as that takes it
 
 
 @dataclass(slots=True)

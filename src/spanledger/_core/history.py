@@ -1,12 +1,12 @@
 """What the process has learnt from earlier calls: how long replies are, and which names have a price."""
 
 import time
-import weakref
 from collections import OrderedDict
 from collections.abc import Hashable
-from typing import Protocol
+from typing import NamedTuple
 
 from .._support import LOCK, drop
+from .budget import Amounts
 
 MAX_AVERAGES, MAX_MODELS = 10_000, 1024
 LATELY_S = 3600
@@ -14,14 +14,14 @@ _WEIGHT = 0.25  # of the newest reply in an average
 
 
 class ReplyLengths:
-    """Moving averages of the output of calls that have no cap, for each model and for each payer of it."""
+    """Moving averages of the output of calls that have no small cap, for each model and for each payer of it."""
 
     def __init__(self) -> None:
         self._averages: OrderedDict[Hashable, tuple[float, float]] = OrderedDict()  # each with when it last moved
 
-    def usual(self, model: str | None, payer: Hashable) -> int:
-        """For a payer that is new, everyone's. 0 if there has been no such call lately."""
-        return round(self._lately((model, payer)) or self._lately(model))
+    def usual(self, model: str | None, payer: Hashable) -> int | None:
+        """Return this payer's average, or everyone's if it is new. `None` if there has been no such call lately."""
+        return round(self._lately((model, payer)) or self._lately(model)) or None
 
     def learn(self, model: str | None, payer: Hashable, output: int) -> None:
         with LOCK:
@@ -37,28 +37,36 @@ class ReplyLengths:
         return average if time.monotonic() - at < LATELY_S else 0
 
 
-class _Call(Protocol):
-    open: bool
+class PriceFinding(NamedTuple):
+    """What a call to a model that the price list lacks was billed. Its reply named a known model, or stated a cost."""
+
+    cost: int  # in nanodollars
+    tokens: int  # 0 if the cost could not be told
+
+    @property
+    def is_priced(self) -> bool:
+        return self.tokens > 0
+
+    def priced(self, amounts: Amounts) -> Amounts:
+        """Return the amounts with a cost, at this call's average for a token."""
+        return amounts._replace(cost_usd=max(1, amounts.tokens * self.cost // self.tokens))
+
+
+UNCOUNTABLE = PriceFinding(0, 0)
 
 
 class PriceTrials:
-    """Names that the price list lacks. Each gets one call, as its reply may name a known model or state its cost."""
+    """The latest finding for each name that the price list lacks. The store has the first, so forgetting is safe."""
 
     def __init__(self) -> None:
-        self._priced: dict[Hashable, bool] = {}
-        self._on_trial: weakref.WeakValueDictionary[Hashable, _Call] = weakref.WeakValueDictionary()
+        self._findings: OrderedDict[str, PriceFinding] = OrderedDict()
 
-    def allows(self, name: Hashable, call: _Call) -> bool:
+    def find(self, name: str) -> PriceFinding | None:
+        return self._findings.get(name)
+
+    def learn(self, name: str, finding: PriceFinding) -> None:
         with LOCK:
-            if name in self._priced:
-                return self._priced[name]
-            if len(self._priced) >= MAX_MODELS:
+            self._findings[name] = finding if finding.is_priced else UNCOUNTABLE
+            if len(self._findings) > MAX_MODELS:
                 drop("price_trials")
-                return False
-            if (running := self._on_trial.get(name)) and running.open and running is not call:
-                return False
-            self._on_trial[name] = call
-            return True
-
-    def learn(self, name: Hashable, *, priced: bool) -> None:
-        self._priced[name] = priced
+                self._findings.popitem(last=False)

@@ -1,23 +1,59 @@
 """What a model call is expected to cost before it is sent, and what it did cost."""
 
 import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from decimal import Decimal
 
-from .._support import contained, warn_once
+from .._support import contained, parsing, warn_once
 from . import estimate, prompts
 from .budget import NANO, Amounts, Need
 from .estimate import Estimator
-from .facts import EMBEDDINGS, PICO, Reply, Request, Usage
+from .facts import BATCH, EMBEDDINGS, ESTIMATED_OPERATIONS, OTHER, PICO, Plan, Reply, Request, Usage
 from .ledger import Charge, Entry
-from .prices import UNPRICED, Prices
+from .prices import UNPRICED, Price, Prices
 from .providers import VERTEX
+
+LARGE_CAP = 4096
+"""A cap on the output that is above this says little of the reply. It is also what to expect with no history."""
 
 _PRICING, _ESTIMATING = contained("price a call"), contained("estimate usage")
 _AUDIO_TOKENS_IN_A_SECOND = 10
 
+UsualOutput = Callable[[str | None], int | None]
+"""Gives what a model has lately written in a reply with no small cap, or `None` if there has been none."""
+
+
+def sure_output(request: Request) -> int:
+    """Return the output that is reserved in full: that of a small cap, for every choice. 0 for any other request."""
+    cap = request.max_output
+    return cap * request.choices if cap is not None and cap <= LARGE_CAP else 0
+
+
+def has_open_reply(request: Request) -> bool:
+    """Return whether the length of the reply can only be guessed."""
+    return request.operation not in (EMBEDDINGS, BATCH, OTHER) and not sure_output(request)
+
+
+def route_cost(request: Request, costs: Mapping[str, Decimal]) -> int | None:
+    """Return the user's price for one request to this route. A name matches the route's end, and the longest wins."""
+    route = request.route
+    if route is None or request.operation in ESTIMATED_OPERATIONS:
+        return None
+    name = max((name for name in costs if parsing.matches(route, f"*{name}")), key=len, default=None)
+    return None if name is None else in_picodollars(costs[name])
+
+
+def in_picodollars(dollars: Decimal) -> int:
+    numerator, denominator = dollars.as_integer_ratio()  # The app's decimal context must not round it.
+    return numerator * PICO // denominator
+
 
 class Meter:
     """Turns one request, and later its reply, into amounts and charges."""
+
+    route_cost: int | None = None  # stands in for a cost that nothing else gives
+    _plans: Sequence[Plan] | None = None
 
     def __init__(self, request: Request, prices: Prices, estimator: Estimator | None) -> None:
         self._request, self._prices, self._estimator = request, prices, estimator
@@ -29,15 +65,27 @@ class Meter:
         meter._sizes = self._sizes if measured else None
         return meter
 
-    def need(self, calls: int, usual_output: int = 0) -> Need:
-        """`usual_output` is for a call with no cap. Nothing that will be billed is expected to be 0."""
+    def need(self, calls: int, usual_output: UsualOutput) -> tuple[Need, bool]:
+        """Return the room that the call needs, and whether it has a price. Nothing billed is expected to be 0."""
+        request = self._request
+        if request.operation in (BATCH, OTHER):
+            return self._need_of_plans(calls, usual_output)
         given = self._input_tokens()
-        output = 0 if self._request.operation == EMBEDDINGS else max(1, self._memory.output_tokens(self._request))
-        least = self._amounts(given, output, calls)
-        return Need(self._amounts(given, usual_output, calls) if usual_output > output else least, least)
+        cached = self._memory.cached_tokens(request, self._sizes) if self._sizes else 0
+        is_open = has_open_reply(request)
+        least = self._expect(Usage(given, sure_output(request) or int(is_open), cached))
+        expected = least
+        if is_open:
+            guess = min(usual_output(request.model) or LARGE_CAP, request.max_output or math.inf)
+            expected = self._expect(Usage(given, int(guess) * request.choices, cached))
+        return Need(_amounts([expected], calls), _amounts([least], calls)), least.cost is not None
 
-    def has_price(self) -> bool:
-        return self._charge(Usage(1, 1), Reply(tier=self._request.tier)).cost is not None
+    def unpriced_model(self) -> str | None:
+        """Return the model for which a price would let the call be counted. `None` if only its route's would."""
+        request = self._request
+        if request.operation in (BATCH, OTHER):
+            return next((plan.usage.model for plan in self._planned() if self._expect(plan.usage).cost is None), None)
+        return request.model if request.operation in ESTIMATED_OPERATIONS else None
 
     def reported(self, reply: Reply) -> list[Charge]:
         if self._sizes is not None and self._estimator is not None:
@@ -73,8 +121,12 @@ class Meter:
         return [charge]
 
     def unmetered(self, reply: Reply) -> list[Charge]:
-        """Neither its tokens nor its cost are known, unless a gateway has stated that."""
-        return [Charge(reply.model or self._request.model or "unknown", Usage(), reply.stated_cost, exact=False)]
+        """Its tokens are not known. Its cost is what a gateway has stated, or else what its request shows."""
+        cost = reply.stated_cost
+        if cost is None and self._request.operation != BATCH:  # A batch's own usage is still to come.
+            costs = [self._expect(plan.usage).cost for plan in self._planned()]
+            cost = costs[0] if costs else self.route_cost
+        return [Charge(reply.model or self._request.model or "unknown", Usage(), cost, exact=False)]
 
     @property
     def _memory(self) -> Estimator:
@@ -89,9 +141,31 @@ class Meter:
             usage.add_unit("searches_without_sources", usage.web_searches)
         return usage
 
-    def _amounts(self, given: int, output: int, calls: int) -> Amounts:
-        _, _, cost, exact = self._charge(Usage(given, output), Reply(tier=self._request.tier))
-        return Amounts(max(-(-(cost or 0) * NANO // PICO), int(not exact)), given + output, given, output, calls)
+    def _planned(self) -> Sequence[Plan]:
+        if self._plans is None:
+            self._plans = ()
+            with _ESTIMATING:
+                self._plans = self._request.plans() if self._request.plans else ()
+        return self._plans
+
+    def _need_of_plans(self, calls: int, usual_output: UsualOutput) -> tuple[Need, bool]:
+        least = []
+        expected = []
+        for usage, open_replies in self._planned():
+            guess = usual_output(usage.model) or LARGE_CAP
+            least.append(self._expect(replace(usage, output=usage.output + open_replies)))
+            expected.append(self._expect(replace(usage, output=usage.output + open_replies * guess)))
+        if not least:
+            least = expected = [Charge("", Usage(), self.route_cost, exact=self.route_cost is not None)]
+        is_priced = all(charge.cost is not None for charge in least)
+        need = Need(_amounts(expected, calls), _amounts(least, calls))
+        if self._request.operation == OTHER:  # No tokens will be counted for it, but a limit that is spent refuses it.
+            amounts = Amounts(need.least.cost_usd, tokens=1, input_tokens=1, model_calls=calls)
+            need = Need(amounts, amounts)
+        return need, is_priced
+
+    def _expect(self, usage: Usage) -> Charge:
+        return self._charge(usage, Reply(tier=self._request.tier))
 
     def _input_tokens(self) -> int:
         with _ESTIMATING:
@@ -106,7 +180,20 @@ class Meter:
             requested = request.model if model == reply.model else None
             served = reply.tier, reply.speed, reply.region
             price = self._prices.price(usage, request.endpoint, model, requested, served)
+        if price.cost is None and self.route_cost is not None:
+            price = Price(self.route_cost, exact=False)
         return Charge(model or request.model or "unknown", usage, *price)
+
+
+def _amounts(charges: Sequence[Charge], calls: int) -> Amounts:
+    """Return what to reserve for these charges. A cost is rounded up, and one that is not fully known is never 0."""
+    cost = given = written = 0
+    for _, usage, picodollars, exact in charges:
+        cost += max(-(-(picodollars or 0) * NANO // PICO), int(not exact))
+        given += usage.input
+        written += usage.output
+    given = max(1, given)
+    return Amounts(cost, given + written, given, written, calls)
 
 
 def _as_stated(charges: list[Charge], cost: int) -> list[Charge]:

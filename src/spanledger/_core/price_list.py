@@ -100,6 +100,11 @@ def describe() -> str:
             raise LookupError("gpt-4o")
     except Exception as error:
         return _unreadable(error)
+    return version()
+
+
+@lru_cache(maxsize=1)
+def version() -> str:
     return f"genai-prices {metadata.version('genai-prices')}"
 
 

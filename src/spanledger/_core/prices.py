@@ -44,12 +44,14 @@ _UNITS = {
     "code_executions": _Unit("code_executions_kcount"),
     "input_audio_seconds": _Unit("audio_hours"),
     "input_document_pages": _Unit("input_document_kpages"),
+    "input_characters": _Unit("input_mchars", needs_rate=False),
     "requests": _Unit("requests_kcount", needs_rate=False),
 }
 RATE_NAMES = ("input_mtok", "output_mtok", *(unit.rate for unit in _UNITS.values()))
 # An own price sets these, if only by falling back. The rest of the list's rates stay unless it names them.
 _TEXT_RATES = {*RATE_NAMES[:2], "cache_read_mtok", "cache_write_mtok", "cache_write_1h_mtok", "output_reasoning_mtok"}
-_UNITS_IN_A_RATE = {"mtok": 10**6, "kcount": 1000, "kpages": 1000, "hours": 3600}  # by the end of its name
+# By the end of its name.
+_UNITS_IN_A_RATE = {"mtok": 10**6, "mchars": 10**6, "kcount": 1000, "kpages": 1000, "hours": 3600}
 _SPEECH = frozenset(("output_audio_tokens", "generated_media"))
 _MAX_NAMES = 1024
 _SNAPSHOT = re.compile(r"-(\d{4}-\d\d-\d\d|\d{8})$")

@@ -10,6 +10,7 @@ from .facts import Prompt
 MESSAGE_TOKENS = 4
 MEDIA_TOKENS = 800
 _MAX_DEPTH = 32
+_LONG_TEXT = 1000  # characters
 _WORDS = (string.ascii_letters + " ").encode()
 _ASCII = bytes(range(128))
 # Blocks that are media even where they only refer to it, by a URL or a file's id.
@@ -37,6 +38,7 @@ class Measure(NamedTuple):
     media: int  # how many images, files and the like are in that
     messages: int
     digest: int  # of those messages
+    long_texts: Sequence[int] = ()  # a digest of how each begins, the longest first
 
 
 def text_size(text: str) -> float:
@@ -57,7 +59,9 @@ def measure(prompt: Prompt) -> Measure:
     parts = [*said, *_parts(prompt.system)]
     framing = MESSAGE_TOKENS * sum(not isinstance(message, int | str | list) for message in messages)
     total = framing + sum(map(_size_of, parts)) + _schema_size(prompt.tools)
-    return Measure(total, sum(type(part) is _Media for part in parts), len(messages), _hash(said))
+    long_texts = sorted((part for part in parts if type(part) is str and len(part) > _LONG_TEXT), key=len, reverse=True)
+    openings = [hash(text[:_LONG_TEXT]) for text in long_texts]
+    return Measure(total, sum(type(part) is _Media for part in parts), len(messages), _hash(said), openings)
 
 
 def messages_of(prompt: Prompt) -> Sequence[object]:

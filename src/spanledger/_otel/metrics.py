@@ -50,6 +50,7 @@ class Metrics:
         )
         self._turns = meter.create_counter(names.TURNS_METRIC, "{turn}", "Turns that ended")
         self._alerts = meter.create_counter(names.BUDGET_EVENTS_METRIC, "{event}", "Budget warnings and exhaustions")
+        self._refusals = meter.create_counter(names.REFUSALS_METRIC, "{call}", "Calls and tools that were refused")
         self._unkeyed = meter.create_counter(names.MISSING_KEYS_METRIC, "{call}", "Work that lacked a budget's key")
         faulted, dropped = [_counts(faults.faults, names.STEP)], [_counts(faults.dropped, names.TABLE)]
         meter.create_observable_counter(names.FAULTS_METRIC, faulted, "{fault}", "Faults in spanledger itself")
@@ -95,6 +96,12 @@ class Metrics:
             self._label(labels, names.BUDGET_NAME, use.name)
             self._label(labels, names.BUDGET_MAX, f"{use.max:.15g}")
             self._alerts.add(1, labels, NO_SPAN)
+
+    def refusal(self, budget: str, cause: str) -> None:
+        with _RECORDING, LOCK:
+            labels = {names.BUDGET_CAUSE: cause}
+            self._label(labels, names.BUDGET_NAME, budget)
+            self._refusals.add(1, labels, NO_SPAN)
 
     def missing_key(self, budget: str | None) -> None:
         with _RECORDING, LOCK:

@@ -74,6 +74,25 @@ class Spans:
     def alert(
         self, parent: Span, state: State, use: BudgetUse, extra: Attributes, above: SpanWriter | None = None
     ) -> None:
+        """Record the span of a budget that is nearly used up, or exhausted."""
+        problem = None
+        if state == "exhausted":
+            sequel = "further work is refused" if use.action == "stop" else "this only alerts, so the work goes on"
+            problem = (
+                f"budget '{use.name}' is exhausted: used {used_of(use.used or 0, use.max, use.dimension)}; {sequel}"
+            )
+            if use.action == "stop" and use.name != "iteration_limit":
+                extra = {**extra, names.BUDGET_CAUSE: "spent"}
+        self._budget_span(parent, state, use, extra, above, problem)
+
+    def refusal(self, parent: Span, cause: str, use: BudgetUse, extra: Attributes, above: SpanWriter | None) -> None:
+        """Record the span of a budget that refuses work, though it is not exhausted."""
+        problem = f"budget '{use.name}' has refused work: {cause}"
+        self._budget_span(parent, "refused", use, {**extra, names.BUDGET_CAUSE: cause}, above, problem)
+
+    def _budget_span(
+        self, parent: Span, state: str, use: BudgetUse, extra: Attributes, above: SpanWriter | None, problem: str | None
+    ) -> None:
         """Record one budget span. Its parent is passed as sampled, so that a parent-based sampler keeps it."""
         ids = parent.get_span_context()
         if not ids.trace_flags.sampled:
@@ -92,9 +111,7 @@ class Spans:
         }
         context = trace.set_span_in_context(parent, Context())
         writer = self.start(f"budget {state}", context, attributes.present(attrs), above=above)
-        sequel = "further work is refused" if use.action == "stop" else "this only alerts, so the work goes on"
-        problem = f"budget '{use.name}' is exhausted: used {used_of(use.used or 0, use.max, use.dimension)}; {sequel}"
-        writer.end({}, problem if state == "exhausted" else None)
+        writer.end({}, problem)
 
     def _bind(self, provider: TracerProvider) -> None:
         self._sink = self._on_provider(provider)

@@ -103,6 +103,8 @@ def own_charges(attributes: Mapping[str, object]) -> Charges:
         return ((model, Spend(cache_hits=1)),)
     if source == "none" and get(names.FAILURE_REASON) == "budget_exhausted":
         return ((model, Spend(refused_calls=1)),)
+    if source == "none" and get(names.ATTEMPTS) == 0:  # It was cancelled while it waited for room.
+        return ((model, Spend()),)
     calls = (0, 1) if get(names.OPERATION) == "embeddings" else (1, 0)
     if source == "unmetered":
         spend = _billed(0, 0, get(names.COST), 0, 0, *calls)._replace(unpriced_calls=0, unmetered_calls=1)

@@ -18,7 +18,7 @@ from .._core.report import Report, report
 from .._support import LOCK, Completion, contained, run_contained, warn_once
 from .._support.event_loops import current_task
 from . import state
-from .budget_uses import alert, budget_uses
+from .budget_uses import alert, announce, budget_uses
 from .operation import Operation
 from .turn import Turn, turns_around
 
@@ -47,32 +47,57 @@ class BudgetedOperation(Operation):
         for hook in state.entry_hooks:
             hook(self, entry)
 
+    def selected_budgets(self) -> Sequence[AppliedBudget]:
+        """Return the budgets that it has yet to ask."""
+        return resolve.select(self.budgets, *self._subject()) if self.budgets and not self.reservation else ()
+
     def reserve(self, *, enforce: bool = True) -> Sequence[Completion[Verdict]]:
-        """Without `enforce` it is counted, and nobody has to wait."""
-        if self.budgets and not self.reservation and (budgets := resolve.select(self.budgets, *self._subject())):
-            reservation = self.reservation = Reservation(budgets, self.runtime.store, self._need(budgets))
-            if enforce and (objector := self._lacks_price(budgets)):
-                verdict = reservation.refuse(objector, "unpriced")
-            else:
-                wrapping_up = bool(self.position.context.get(WRAPPING_UP))
-                costs = self.runtime.tools_cost
-                verdict = reservation.reserve(enforce=enforce, wrapping_up=wrapping_up, tools_cost=costs)
-            self._pending = self._apply(verdict)
-            if not reservation.awaits_store:
-                self._apply_pending()
+        """Ask the budgets once. Without `enforce` it is counted, and nobody has to wait."""
+        budgets = self.selected_budgets()
+        if budgets:
+            self.ask(Reservation(budgets, self.runtime.store, self._need(budgets)), enforce=enforce)
+        pending = self._pending
+        return [pending] if pending else ()
+
+    def ask(
+        self, reservation: Reservation, *, enforce: bool = True, may_wait: bool = False, ticket: int | None = None
+    ) -> Completion[Verdict] | None:
+        """Make this its reservation, and ask for its room. Returns the store's answer if that is to be waited for."""
+        is_first = self.reservation is None
+        self.reservation = reservation
+        verdict = reservation.reserve(
+            enforce=enforce,
+            wrapping_up=bool(self.position.context.get(WRAPPING_UP)),
+            tools_cost=self.runtime.tools_cost,
+            may_wait=may_wait,
+            ticket=ticket,
+        )
+        self._pending = self.apply(verdict)
+        if not reservation.awaits_store:
+            self.apply_pending()
+        if is_first:
             for applied in reservation.unkeyed:
                 self._note_missing_key(applied.budget)
-        return [pending] if (pending := self._pending) else ()
+        return self._pending
+
+    def announce_refusal(self) -> Completion[None] | None:
+        """Leave a budget span for its refusal, if that is due. Returns what to wait for until the span is there."""
+        reservation = self.reservation
+        if reservation and reservation.refusal and reservation.refused_by:
+            return announce(self, reservation.refused_by, reservation.refusal)
+        return None
 
     def admit(self) -> SpanledgerError | None:
         """The refusal to raise, if there is one."""
-        self._apply_pending()
-        if self.reservation is None or self.reservation.refusal is None:
+        self.apply_pending()
+        refusal = self.reservation.refusal if self.reservation else None
+        if refusal is None:
             return None
-        error = self.reservation.refusal.error()
+        self.runtime.metrics.refusal(refusal.use.name, refusal.cause)
+        error = refusal.error(of_total=refusal.use.name in self.runtime.refusal_hooks)
         error.report = self._report(classify.of_refusal(error))
         if self.web_request:
-            self.web_request.refused(self.reservation.refusal.error())  # A copy, which will hold no traceback.
+            self.web_request.refused(refusal.error())  # A copy, which will hold no traceback.
         return error
 
     def _note_admitted(self, asked_at: int) -> None:
@@ -86,10 +111,6 @@ class BudgetedOperation(Operation):
 
     def _need(self, budgets: Sequence[AppliedBudget]) -> Need:
         return Need(self.counts_as, self.counts_as)
-
-    def _lacks_price(self, budgets: Sequence[AppliedBudget]) -> AppliedBudget | None:
-        """The budget that refuses it for that."""
-        return None
 
     def _note_missing_key(self, budget: Budget) -> None:
         self.runtime.metrics.missing_key(budget.name)
@@ -118,12 +139,12 @@ class BudgetedOperation(Operation):
                 spent = self._spent(spent)
             with _SETTLING:
                 verdict = self.reservation.settle(spent)
-                self._apply_pending()  # It was cancelled while it waited for the store.
-                if (pending := self._apply(verdict)) and self.reservation.stops_others and current_task() is None:
+                self.apply_pending()  # It was cancelled while it waited for the store.
+                if (pending := self.apply(verdict)) and self.reservation.stops_others and current_task() is None:
                     pending.wait(STORE_TIMEOUT_S)  # Not for ever: a signal handler may be here with the lock held.
                 self._apply_when_done(pending)
 
-    def _apply(self, verdict: Verdict | None) -> Completion[Verdict] | None:
+    def apply(self, verdict: Verdict | None) -> Completion[Verdict] | None:
         """The one place where budgets change turns and spans. Returns the part that is still to come."""
         if verdict is None:  # after a fault in the store
             return None
@@ -143,9 +164,11 @@ class BudgetedOperation(Operation):
         for budget_state, use in verdict.alerts:
             alert(self, budget_state, use)
         pending = verdict.pending
-        return self._apply(pending.result) if pending and pending.done else pending
+        return self.apply(pending.result) if pending and pending.done else pending
 
-    def _apply_pending(self) -> None:
+    def apply_pending(self) -> None:
+        if self._pending is None:
+            return
         with LOCK:  # The tools of a round all wait for the round's.
             pending, self._pending = self._pending, None
         self._apply_when_done(pending)
@@ -153,7 +176,7 @@ class BudgetedOperation(Operation):
     def _apply_when_done(self, pending: Completion[Verdict] | None) -> None:
         """On the store's thread only where no caller waits for the answer."""
         if pending and pending.done:
-            self._apply_when_done(self._apply(pending.result))
+            self._apply_when_done(self.apply(pending.result))
         elif pending:
             pending.on_done(lambda: run_contained("check a budget", lambda: self._apply_when_done(pending)))
 

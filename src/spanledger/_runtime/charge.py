@@ -37,8 +37,7 @@ class _AppCharge(BudgetedOperation):
 
 def charge(name: str, dollars: Decimal | None, position: Position) -> None:
     """`None` is a cost of which the amount is unknown."""
-    numerator, denominator = (dollars or Decimal(0)).as_integer_ratio()  # The app's decimal context must not round it.
-    operation = _AppCharge(name, None if dollars is None else numerator * PICO // denominator, position)
+    operation = _AppCharge(name, None if dollars is None else metering.in_picodollars(dollars), position)
     operation.runtime.tools_cost = True
     try:
         operation.reserve(enforce=False)

@@ -6,8 +6,10 @@ from dataclasses import replace
 
 from opentelemetry.trace import SpanKind
 
-from .._budgets import claims
+from .._budgets import batches, claims
+from .._budgets.reservation import Reservation
 from .._budgets.resolve import AppliedBudget
+from .._budgets.rules import not_negative
 from .._core import classify, finish_reasons, metering
 from .._core.budget import NOTHING, Amounts, Need
 from .._core.errors import SpanledgerError, UsageMissing
@@ -25,10 +27,11 @@ from .budgeted import BudgetedOperation
 from .forecast import Forecast
 from .node import note_fault
 from .operation import Position
-from .progress import CACHED, STREAMING, WAITING, Progress
+from .progress import CACHED, SENT, STREAMING, WAITING, Progress
 from .turn import Turn, turns_around
 
 _READING, _CAPTURING = contained("read usage"), contained("capture content")
+_LEARNING = contained("settle a budget")
 _NO_PROMPT = Prompt()
 
 
@@ -49,11 +52,15 @@ class ModelCall(BudgetedOperation):
     after_end: "Callable[[ModelCall], None] | None" = None
     reply = Reply()  # until the call ends
     raises_after_call = False
+    waited_s = 0.0  # for room on its budgets
+    has_lost_a_try = False  # whether its reservation went to a try that may have been billed, so the next needs one
     _counts = True  # as one of `model_calls`
     _content: Attributes | None = None
     _refined: Request | None = None
     _entry: Entry | None = None
     _forecast: Forecast | None = None
+    _drawn: Amounts | None = None  # the estimate that its budgets were charged, if it is a batch
+    _is_in_budgets = False  # whether they already have it among their `model_calls`
     _split_at: int | None = None
     _reported = False
 
@@ -66,6 +73,7 @@ class ModelCall(BudgetedOperation):
         self._meter = metering.Meter(request, self.runtime.prices, estimator)
         if request.operation not in TEXT_OPERATIONS:
             self.side, self._counts = True, request.operation != EMBEDDINGS
+            self._meter.route_cost = metering.route_cost(request, self.runtime.settings.route_costs)
         if self.runtime.captures:
             with _CAPTURING:
                 self._content = content.of_prompt(request.prompt)
@@ -82,14 +90,45 @@ class ModelCall(BudgetedOperation):
         """The library under a framework makes another request: a retry, or after a reply the next part of its work."""
         ending, self.client_ending = self.client_ending, None
         if self.progress.read is None:
-            self.progress.attempt_failed(self, None, ending)
+            self.attempt_failed(None, ending)
         else:
             self.split_off(following).end(ending=None if ending is COMPLETED else ending)
+
+    def attempt_failed(self, error: BaseException | None, ending: Ending | None = None) -> None:
+        """Record a try that another will follow. If it may have been billed, its estimate draws on the budgets."""
+        lost = self.progress.attempt_failed(self, error, ending)
+        reservation = self.reservation
+        if lost and reservation and any(reservation.need.expected.metered()):
+            self._draw(reservation.estimate_to_charge() if _timed_out(lost) else reservation.need.least)
+            self.has_lost_a_try = True
+
+    def runs_in_background(self, response_id: str) -> None:
+        """Record that the provider has queued the work. A batch's estimate draws on the budgets from now on."""
+        self.progress.in_background = True
+        reservation = self.reservation
+        if self.request.operation == BATCH and reservation and any(reservation.need.expected.metered()):
+            self._drawn = reservation.estimate_to_charge()
+            batches.record_draws(response_id, reservation, self._drawn, self.runtime.store)
+            self._draw(self._drawn)
+
+    def forecast_for(self, budgets: Sequence[AppliedBudget]) -> Forecast:
+        """Return what its need of these budgets is worked out by. A retry keeps that of the first try."""
+        self.has_lost_a_try = False
+        if self._forecast is None:
+            self._forecast = Forecast(self.request, self._meter, self.runtime, budgets)
+        return self._forecast
+
+    @property
+    def calls_to_count(self) -> int:
+        return int(self._counts and not self._is_in_budgets)
 
     def split_off(self, following: Request) -> "ModelCall":
         """Hand what has been sent so far to a call below this one, which then stands for `following`."""
         earlier = ModelCall(replace(self._refined or self.request), self.inside(), self._split_at or self.started)
         earlier.progress, earlier.reservation, earlier._forecast = self.progress, self.reservation, self._forecast
+        earlier._is_in_budgets = self._is_in_budgets
+        self._forecast = None
+        self._is_in_budgets = False
         earlier.first_chunk_at, earlier._meter = self.first_chunk_at, self._meter.for_request(earlier.request)
         with LOCK:
             if self.in_flight:
@@ -161,11 +200,38 @@ class ModelCall(BudgetedOperation):
     def _need(self, budgets: Sequence[AppliedBudget]) -> Need:
         if self.claim:
             return Need(NOTHING, NOTHING)
-        self._forecast = Forecast(self.request, self._meter, self.runtime, budgets)
-        return self._forecast.need(int(self._counts))
+        return self.forecast_for(budgets).need(self.calls_to_count)
 
-    def _lacks_price(self, budgets: Sequence[AppliedBudget]) -> AppliedBudget | None:
-        return self._forecast.objector_to_price(self) if self._forecast else None
+    def _draw(self, estimate: Amounts) -> None:
+        """Settle the reservation with an estimate, before the call has ended."""
+        assert self.reservation is not None
+        self._apply_when_done(self.apply(self.reservation.settle(estimate)))
+        self.reservation = None
+        self._is_in_budgets = True
+
+    def _settle(self) -> None:
+        entry = self._entry
+        if self._forecast:  # First, so that the calls which this wakes are judged by what it has shown.
+            with _LEARNING:
+                self._forecast.learn(entry)
+        if entry and self.request.operation == BATCH and (self.claim or self._drawn):
+            with _LEARNING:
+                self._reopen_draws(entry)
+        super()._settle()
+
+    def _reopen_draws(self, entry: Entry) -> None:
+        """Ask a batch's budgets again, so that settling puts its usage in the place of the estimate that they hold."""
+        if entry.response_id is None or not (entry.source == "provider" or self.reply.error):
+            return
+        is_claimed = self.claim or entry.source == "provider"
+        if not (is_claimed or claims.claim(self.runtime.store, entry.response_id, claims.USAGE).due):
+            return  # It failed, and another poll has given its estimate back.
+        self.reservation = None
+        budgets = batches.as_drawn(entry.response_id, self.selected_budgets(), self.runtime.store)
+        if self._drawn:
+            own = {"prepaid": self._drawn.metered(), "refunds": True}
+            budgets = [replace(each, **own) if each.own_counter else each for each in budgets]  # type: ignore[arg-type]
+        self.ask(Reservation(budgets, self.runtime.store, Need(NOTHING, NOTHING)), enforce=False)
 
     def _decide(self, error: BaseException | None, ending: Ending | None) -> Ending:
         reply = self.reply = self._read()
@@ -261,7 +327,10 @@ class ModelCall(BudgetedOperation):
         attrs = attributes.of_call(entry, self.reply, self.request.endpoint)
         if entry.source == "unmetered" and self.request.route:
             attrs[names.ROUTE] = self.request.route
-            _warn_of_unmetered(f"{self.request.endpoint.host or ''}{self.request.route}")
+            if entry.charges[0].cost is None:
+                _warn_of_unmetered(f"{self.request.endpoint.host or ''}{self.request.route}")
+        if self.waited_s:
+            attrs[names.BUDGET_WAIT] = self.waited_s
         if self._refined:
             attrs.update(attributes.of_request(self._refined).items() - self._at_start.items())
         attrs[names.ATTEMPTS] = self.progress.attempts or int(made)
@@ -276,11 +345,11 @@ class ModelCall(BudgetedOperation):
         if self._entry is None:  # A fault has kept us from reading the bill, so the estimate stands.
             return NOTHING if self.progress.state is WAITING else reserved
         spent = self._spent_by(self._entry)
-        if self._forecast:
-            self._forecast.learn(self._entry)
+        if self.progress.state is SENT and self.reservation and self._decided and _timed_out(self._decided):
+            spent = Amounts(*map(max, spent, self.reservation.estimate_to_charge()))  # The provider may write on.
         if self.claim:  # Its sender has counted the call, and may have given an estimate.
-            return Amounts(*(max(0, amount) for amount in spent.minus(self.claim.paid))).metered()
-        return spent
+            return not_negative(spent.minus(self.claim.paid)).metered()
+        return spent.metered() if self._is_in_budgets else spent
 
     def _record(self, totals: Totals) -> None:
         assert self._entry is not None
@@ -308,10 +377,15 @@ class ModelCall(BudgetedOperation):
             for hook in state.outcome_hooks:
                 hook(ending)
         # A context or a stream can keep the call for long, but must not keep the caller's prompt.
-        self.request.prompt, self.progress.read = _NO_PROMPT, None
+        self.request.prompt = _NO_PROMPT
+        self.request.plans = self.progress.read = self.progress.reader = None
         if self._split_at and self._refined:
             self._refined.prompt = _NO_PROMPT
         self._refined = self._content = None
+
+
+def _timed_out(ending: Ending) -> bool:
+    return ending.failure is not None and ending.failure.category == "timeout"
 
 
 def _warn_of_unmetered(route: str) -> None:

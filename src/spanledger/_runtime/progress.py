@@ -1,5 +1,6 @@
 """How far a model call has got with its provider. Whether it may have been billed follows from this alone."""
 
+import math
 import time
 from dataclasses import replace
 from enum import Enum
@@ -11,6 +12,7 @@ from .._core.facts import Reply, ReplySource
 from .._core.failure import MAX_ATTEMPTS, MAX_RECEIPTS, MAX_WAIT_S, Failure, Retry, adding, is_receipt
 from .._core.outcome import Ending
 from .._otel import attributes, names
+from .._support.reading import ReadWatch
 from .operation import Operation
 
 # Errors of httpx, requests, aiohttp and botocore that come before anything has left.
@@ -56,6 +58,18 @@ class Progress:
     _request_ids: tuple[str, ...] = ()
     _started = 0
 
+    # As the calls that wait for its reservation see it.
+    ticket = 0
+    runner: object = None
+    is_stated_as_stalled = False
+    reader: ReadWatch | None = None
+    in_background = False
+
+    def stalled_for(self, now: float) -> float:
+        if self.in_background:
+            return math.inf
+        return self.reader.unread_for(now) if self.reader else 0
+
     def admitted(self) -> None:
         if self.state is WAITING:
             self.state = ADMITTED
@@ -84,18 +98,22 @@ class Progress:
         if self.state is SENT and not _NEVER_SENT.isdisjoint(kinds):
             self.state = UNBILLED
 
-    def attempt_failed(self, call: Operation, error: BaseException | None, ending: Ending | None = None) -> None:
-        """`ending` stands in for an error that is no longer at hand."""
+    def attempt_failed(
+        self, call: Operation, error: BaseException | None, ending: Ending | None = None
+    ) -> Ending | None:
+        """Return how the try ended if it may have been billed. `ending` stands in for an error that is not at hand."""
         if error is not None and (self.status is None or self.status < 300):
             self.raised(error)
             ending = classify.of_error(error, "connection")
         elif ending is None:
             ending = outcome.failed(str(self.status), "provider")
-        if self.state is SENT:
+        may_be_billed = self.state is SENT
+        if may_be_billed:
             self.state, self.uncertain = UNBILLED, True
         attrs = attributes.present({names.HTTP_STATUS: self.status, names.REQUEST_ID: self.request_id})
         own = (self.request_id,) if self.request_id else ()
         _Attempt("attempt", call.inside(), attrs, at=self._started).end(ending=self.explain(ending, error, own))
+        return ending if may_be_billed else None
 
     def responded(self, read: ReplySource, streaming: bool) -> None:
         self.read = read

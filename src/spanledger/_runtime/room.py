@@ -46,7 +46,7 @@ class Room:
             if isinstance(answer.result, Record):
                 self._judge(each, answer.result, for_any_model=each in general)
             else:
-                self.is_tight |= self._runtime.settings.on_outage == "refuse"
+                self.is_tight |= self._runtime.settings.on_outage != "local"
 
     async def refusal(self) -> BudgetExhausted | None:
         """If no room is left. The budgets are asked as for a call, so that they alert as they would for one."""
@@ -54,11 +54,15 @@ class Room:
             return None
         reservation = Reservation(self._full, self._runtime.store, Need(self._wanted, self._wanted))
         try:
-            await self._follow(reservation.reserve(enforce=True, wrapping_up=False))
+            await self._follow(reservation.reserve(enforce=True, may_wait=True))
         finally:
             settled = reservation.settle(NOTHING)
         await self._follow(settled)
-        return reservation.refusal.error() if reservation.refusal else None
+        refusal = reservation.refusal
+        if refusal is None:
+            return None
+        self._runtime.metrics.refusal(refusal.use.name, refusal.cause)
+        return refusal.error()
 
     def _judge(self, applied: AppliedBudget, record: Record, *, for_any_model: bool) -> None:
         limits = limits_for(applied.budget, record.overrides)

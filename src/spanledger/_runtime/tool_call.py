@@ -159,6 +159,9 @@ class ToolCall(BudgetedOperation):
         own, of_round = super().reserve(enforce=enforce), self._round and self._round._pending
         return [*own, of_round] if of_round else own
 
+    def announce_refusal(self) -> Completion[None] | None:
+        return (self._round and self._round.announce_refusal()) or super().announce_refusal()
+
     def admit(self) -> SpanledgerError | None:
         round_ = self._round
         if refusal := (round_ and round_.reservation and round_.admit()) or (self.reservation and super().admit()):

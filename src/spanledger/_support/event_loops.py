@@ -1,12 +1,21 @@
-"""The two things that we need of asyncio and trio: which task is running, and a wait that lets the others run."""
+"""What we need of asyncio and trio: which task is running, and a wait that lets the others run."""
 
 import asyncio
+import math
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from .worker import Completion
+
+
+class Pause(NamedTuple):
+    """A wait that some work asks of its caller, who knows whether to block or to await."""
+
+    until: Completion[Any]
+    at_most_s: float | None = None
 
 
 def current_task() -> object | None:
@@ -15,20 +24,46 @@ def current_task() -> object | None:
     return _trio_task()
 
 
-async def wait(job: Completion[Any]) -> None:
+def current_runner() -> int:
+    """Return a number for the running task, or else for this thread or greenlet."""
+    task = current_task()
+    return id(task) if task else threading.get_ident()
+
+
+def is_loop_running() -> bool:
+    return asyncio._get_running_loop() is not None or _trio_task() is not None
+
+
+async def wait(job: Completion[Any], timeout: float | None = None) -> None:
+    """Wait until the job is done or `timeout` seconds have passed."""
     if job.done:
         return
-    event: Any
     if _trio_task():
-        trio = sys.modules["trio"]
-        event, call_soon = trio.Event(), trio.lowlevel.current_trio_token().run_sync_soon
+        await _wait_in_trio(job, timeout)
     elif loop := asyncio._get_running_loop():
-        event, call_soon = asyncio.Event(), loop.call_soon_threadsafe
+        await _wait_in_asyncio(job, timeout, loop)
     else:
-        job.wait()
-        return
+        job.wait(timeout)
+
+
+async def _wait_in_trio(job: Completion[Any], timeout: float | None) -> None:
+    trio = sys.modules["trio"]
+    event = trio.Event()
+    call_soon = trio.lowlevel.current_trio_token().run_sync_soon
     job.on_done(lambda: _wake(call_soon, event))
-    await event.wait()
+    with trio.move_on_after(math.inf if timeout is None else timeout):
+        await event.wait()
+
+
+async def _wait_in_asyncio(job: Completion[Any], timeout: float | None, loop: asyncio.AbstractEventLoop) -> None:
+    event = asyncio.Event()
+    job.on_done(lambda: _wake(loop.call_soon_threadsafe, event))
+    timer = None if timeout is None else loop.call_later(timeout, event.set)
+    try:
+        await event.wait()
+    finally:
+        if timer:
+            timer.cancel()
 
 
 def _trio_task() -> object | None:

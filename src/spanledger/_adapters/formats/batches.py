@@ -1,9 +1,11 @@
 """OpenAI's and Anthropic's batches. Sending one gives no usage: that is in a later poll, or in its results."""
 
 from dataclasses import fields
+from functools import partial
 
 from ..._core.facts import BATCH, Endpoint, Prompt, Reply, Request, Usage
 from ..._core.price_list import ANY_REGION
+from . import batch_plans
 from .anthropic_messages import Messages
 from .base import WireFormat
 from .json_values import Json, as_dict, as_dicts, text
@@ -21,6 +23,11 @@ class OpenAIBatch(WireFormat):
 
     operation = BATCH
     has_background = True
+
+    @classmethod
+    def request(cls, body: Json, endpoint: Endpoint, stream: bool) -> Request:
+        plans = partial(batch_plans.of_file, body.get("input_file_id"))
+        return Request(BATCH, endpoint, None, Prompt(), tier="batch", plans=plans)
 
     def read_body(self, body: Json) -> None:
         reply, status = self._reply, text(body.get("status")) or ""
@@ -56,7 +63,9 @@ class AnthropicBatch(WireFormat):
         requests = [as_dict(request.get("params")) for request in as_dicts(body.get("requests"))]
         models = {text(request.get("model")) for request in requests}
         prompt = Prompt([request.get("messages") for request in requests], [each.get("system") for each in requests])
-        return Request(BATCH, endpoint, models.pop() if len(models) == 1 else None, prompt, tier="batch")
+        batch = Request(BATCH, endpoint, models.pop() if len(models) == 1 else None, prompt, tier="batch")
+        batch.plans = lambda: batch_plans.of_requests(Messages.request(each, endpoint, False) for each in requests)
+        return batch
 
     def read_body(self, body: Json) -> None:
         self._read_identity(body)

@@ -84,11 +84,14 @@ class ResponseStream(wrapt.ObjectProxy):  # type: ignore[type-arg]
 
     def _self_relay(self) -> Iterator[bytes]:
         state, hide, add = self._self_state, self._self_filter(), None
+        state.in_read = True
         try:
             with relaying(self.__wrapped__) as source:
                 for chunk in source:
                     (add := add or state.first_bytes())(chunk)
+                    state.in_read = False
                     yield hide(chunk) if hide else chunk
+                    state.in_read = state.was_read = True
         except BaseException as error:
             state.bytes_ended(error)
             raise
@@ -98,11 +101,14 @@ class ResponseStream(wrapt.ObjectProxy):  # type: ignore[type-arg]
 
     async def _self_relay_async(self) -> AsyncIterator[bytes]:
         state, hide, add = self._self_state, self._self_filter(), None
+        state.in_read = True
         try:
             async with relaying_async(self.__wrapped__) as source:
                 async for chunk in source:
                     (add := add or state.first_bytes())(chunk)
+                    state.in_read = False
                     yield hide(chunk) if hide else chunk
+                    state.in_read = state.was_read = True
         except BaseException as error:
             state.bytes_ended(error)
             raise

@@ -21,7 +21,7 @@ from ..formats.ollama import OllamaChat, OllamaEmbed, OllamaGenerate
 from ..formats.openai_chat import Chat, Completions, Embeddings
 from ..formats.openai_media import Images, Transcriptions
 from ..formats.openai_responses import Responses
-from ..formats.unmetered import Unmetered
+from ..formats.unmetered import Speech, Unmetered, VectorStoreSearch
 from .free_routes import is_free
 
 
@@ -61,7 +61,9 @@ ROWS = (
     Row("api/chat", OllamaChat, "model messages", name="ollama"),
     Row("api/generate", OllamaGenerate, "model prompt"),
     Row("ocr", Ocr, "model document"),
-    Row("(?:audio/(?:speech|translations)|fine_tuning/jobs)", Unmetered, "model", True, "unmetered"),
+    Row("audio/speech", Speech, "model", True),
+    Row("vector_stores/[^/]+/search", VectorStoreSearch, "query"),
+    Row("(?:audio/translations|fine_tuning/jobs)", Unmetered, "model", True, "unmetered"),
     Row("videos", Unmetered, "model prompt"),
     Row("rerank", Unmetered, "model query documents"),
     Row(_GEMINI + "(?:predictLongRunning|batchGenerateContent|asyncBatchEmbedContent)", Unmetered, "", True),

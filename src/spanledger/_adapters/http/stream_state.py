@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from ..._core.outcome import ABANDONED, Ending
 from ..._runtime.recorder import CallHandle
 from ..._support import contained, deferred
+from ..._support.reading import ReadWatch
 from ..formats.base import HEADERS, WireFormat
 from ..formats.body import Body
 
@@ -20,7 +21,7 @@ Finish = Callable[[Body, BaseException | None, Ending | None], None]
 _ENDING, _READING = contained("end a stream", decides=True), contained("read usage")
 
 
-class StreamState:
+class StreamState(ReadWatch):
     """How far the app has read a response whose body was still to come. `finish` is called when it stops."""
 
     ended = False
@@ -40,6 +41,9 @@ class StreamState:
         items = self.items and self.items()
         return getattr(items, "gi_running", False) or getattr(items, "ag_running", False)
 
+    def is_in_read(self) -> bool:
+        return self.in_read or self.reading
+
     def first_bytes(self) -> Callable[[bytes], object]:
         """Returns what each chunk is to be given to."""
         if self.call:
@@ -47,6 +51,7 @@ class StreamState:
         return self._add_and_watch if self.bytes_only else self.body.add
 
     def add(self, chunk: bytes) -> None:
+        self.was_read = True
         if chunk and not self.ended:
             self.first_bytes()(chunk)
 
@@ -134,6 +139,8 @@ def follow(call: CallHandle | None, wire_format: type[WireFormat], incoming: Inc
     state = StreamState(call, body, finish, unread=incoming.content is None)
     if incoming.content is None:
         deferred.start()
+        if call:
+            call.is_read_by(state)
         incoming.tap(state)
     else:
         body.add(incoming.content)

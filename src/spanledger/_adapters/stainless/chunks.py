@@ -31,6 +31,7 @@ class _Chunks:
         with relaying(items) as source:
             try:
                 for item in source:
+                    stream.was_read = True
                     if not (kind_of(item) or held):
                         yield item
                     else:
@@ -50,6 +51,7 @@ class _Chunks:
         async with relaying_async(items) as source:
             try:
                 async for item in source:
+                    stream.was_read = True
                     if not (kind_of(item) or held):
                         yield item
                     else:

@@ -1,8 +1,9 @@
 """The wrappers on a Stainless client's base classes."""
 
+import io
 import sys
 from functools import partial
-from typing import Any
+from typing import IO, Any, cast
 from urllib.parse import urlsplit
 
 from opentelemetry import propagate
@@ -10,6 +11,8 @@ from opentelemetry import propagate
 from ..._patching import Arguments, Keywords, Table, calls
 from ..._runtime.recorder import enabled, gateways
 from ..._support import contained
+from ..formats import batch_plans
+from ..formats.json_values import as_dict, parse, text
 from ..formats.unmetered import Unmetered
 from ..http import routes
 from ..http.calls import metered, metered_async
@@ -18,7 +21,7 @@ from ..http.response_stream import incoming_of, streams
 from . import internals
 from .chunks import wrap_chunks
 from .middleware import MiddlewareRequest
-from .request import SdkRequest, current
+from .request import SdkRequest, body_of, current
 from .sdks import Sdk
 
 _OBSERVING, _ATTEMPTING = contained("observe a response", decides=True), contained("record an attempt")
@@ -31,7 +34,7 @@ def table(sdk: Sdk) -> Table:
         targets.request: (client.request, client.request_async),
         targets.build_request: _build_request,
         targets.should_retry: _should_retry,
-        targets.sleep_for_retry: _sleep_for_retry,
+        targets.sleep_for_retry: (_sleep_for_retry, _sleep_for_retry_async),
         targets.process_response: client.process_response,
         targets.stream: _init_stream,
         **({internals.ATTEMPT: (client.attempt, client.attempt_async)} if sdk.has_middleware else {}),
@@ -93,7 +96,7 @@ class _ClientPatches:
     def _route(self, client: Any, options: Any) -> routes.Route | None:
         """Of a request that can be billed."""
         route = routes.of_sdk(options.method, options.url)
-        if route and route.wire_format is Unmetered and gateways():
+        if route and issubclass(route.wire_format, Unmetered) and gateways():
             base = urlsplit(self._sdk.endpoint(client).url or "")
             path = f"{base.path.rstrip('/')}/{options.url.partition('?')[0].lstrip('/')}"
             return routes.of_sdk_gateway(route, base.hostname or "", path)
@@ -130,6 +133,8 @@ class _ClientPatches:
                 request.saw(response)
         elif request and not request.billed:
             request.receive(response, stream)
+        elif options.files and body_of(options).get("purpose") == "batch":
+            _note_batch_file(options, response)
         elif enabled() and (route := routes.of_sdk(options.method, options.url)) and route.poll_id:
             Poll(route, self._sdk.endpoint(client)).receive(incoming_of(response))
         elif enabled() and (route := self._route(client, options)):
@@ -139,6 +144,17 @@ class _ClientPatches:
             extra.attempt_started()
             extra.receive(response, stream)
             extra.end()
+
+
+def _note_batch_file(options: Any, response: Any) -> None:
+    """Look at the requests in a file that was uploaded for a batch. The client has read any path into bytes by now."""
+    content = dict(options.files).get("file")
+    if isinstance(content, tuple):  # its name comes first
+        content = content[1]
+    can_be_read_again = isinstance(content, bytes) or (isinstance(content, io.IOBase) and content.seekable())
+    file_id = text(as_dict(parse(response.content)).get("id")) if response.is_closed else None
+    if file_id and can_be_read_again:
+        batch_plans.note_upload(file_id, cast(bytes | IO[bytes], content))
 
 
 def _must_resend(error: Exception) -> bool:
@@ -183,12 +199,29 @@ def _should_retry(wrapped: Any, client: Any, args: Arguments, kwargs: Keywords) 
     return wrapped(*args, **kwargs)
 
 
-def _sleep_for_retry(wrapped: Any, client: Any, args: Arguments, kwargs: Keywords) -> Any:
-    if request := current.get():
+def _retrying() -> SdkRequest | None:
+    """Record the try that has failed. Returns its request if the budgets have to admit the next try."""
+    request = current.get()
+    if request:
         with _ATTEMPTING:
-            # For a try that had no status, the client calls this from the `except` block that holds the cause.
+            # For a try that had no status, the client sleeps in the `except` block that holds the cause.
             request.retrying(sys.exception())
+            return request if request.waiting else None
+    return None
+
+
+def _sleep_for_retry(wrapped: Any, client: Any, args: Arguments, kwargs: Keywords) -> Any:
+    request = _retrying()
+    if request:
+        request.admit()
     return wrapped(*args, **kwargs)
+
+
+async def _sleep_for_retry_async(wrapped: Any, client: Any, args: Arguments, kwargs: Keywords) -> Any:
+    request = _retrying()
+    if request:
+        await request.admit_async()
+    return await wrapped(*args, **kwargs)
 
 
 def _init_stream(wrapped: Any, stream: Any, args: Arguments, kwargs: Keywords) -> None:

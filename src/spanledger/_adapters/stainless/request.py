@@ -36,6 +36,7 @@ class SdkRequest(HttpCall):
         self.sdk, self.wire_format = sdk, route.wire_format
         request = route.wire_format.request(body_of(options), sdk.endpoint(client), stream)
         request.route = route.template
+        request.timeout = options.timeout or client.timeout
         super().__init__(request, framework=False)
 
     def ask_for_usage(self, options: Any) -> None:

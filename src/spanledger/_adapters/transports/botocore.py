@@ -106,6 +106,7 @@ def _begin(client: Any, args: Arguments, kwargs: Keywords) -> _ApiCall | None:
     if (request := request_to(route, endpoint, {**body, "model": params.get("modelId"), "stream": None})) is None:
         return None
     request.endpoint = endpoint
+    request.timeout = client.meta.config.read_timeout
     client.meta.events.register("before-send", _before_send, unique_id="spanledger-before-send")
     client.meta.events.register("response-received", _received, unique_id="spanledger-response-received")
     _current.set(call := _ApiCall(wire_format, request))

@@ -38,13 +38,12 @@ class _FileTap:
     def __init__(self, file: Any, state: StreamState) -> None:
         self._state = state
         self._is_encoded = getattr(file, "headers", {}).get("content-encoding", "identity") != "identity"
-        self._is_reading = False
 
     def __del__(self) -> None:
         self._state.closed()
 
     def read(self, file: Any, read: Any, args: Arguments, kwargs: Keywords) -> Any:
-        if self._is_reading:  # One of the file's methods reads through another.
+        if self._state.in_read:  # One of the file's methods reads through another.
             return read(file, *args, **kwargs)
         self._choose_decoding(file, args, kwargs)
         data = self._step(lambda: read(file, *args, **kwargs))
@@ -76,18 +75,18 @@ class _FileTap:
         try:
             close(file, *args, **kwargs)
         finally:
-            if not self._is_reading:  # urllib3 closes the file before it raises a read's error.
+            if not self._state.in_read:  # urllib3 closes the file before it raises a read's error.
                 self._state.closed()
 
     def _step(self, read: Callable[[], Any]) -> Any:
         try:
-            self._is_reading = True
+            self._state.in_read = True
             return read()
         except BaseException as error:
             self._state.bytes_ended(error)
             raise
         finally:
-            self._is_reading = False
+            self._state.in_read = False
 
     def _choose_decoding(self, file: Any, args: Arguments, kwargs: Keywords) -> None:
         """The first read says whether urllib3 is to decompress."""

@@ -31,6 +31,9 @@ class _Httpx(Transport):
         except RuntimeError:  # `RequestNotRead`
             return None
 
+    def timeout(self, client: Any, args: Arguments, kwargs: Keywords) -> object:
+        return (args[0] if args else kwargs["request"]).extensions.get("timeout")
+
     def incoming(self, client: Any, response: Any, kwargs: Keywords) -> Incoming:
         return incoming_of(response)
 

@@ -52,6 +52,10 @@ class Transport:
     def incoming(self, client: Any, response: Any, kwargs: Keywords) -> Incoming:
         raise NotImplementedError
 
+    def timeout(self, client: Any, args: Arguments, kwargs: Keywords) -> object:
+        """Return the request's timeout, as the library takes it."""
+        return kwargs.get("timeout") or getattr(client, "timeout", None)
+
     def failed(self, call: Exchange, error: BaseException) -> None:
         """Tell the call what the error shows of how far the request got."""
 
@@ -85,6 +89,7 @@ class Transport:
         named = {**(body or {}), "model": model} if model else body or {}
         if not route.fits(None if body is None else named) or not (request := request_to(route, endpoint, named)):
             return None
+        request.timeout = self.timeout(client, args, kwargs)
         asked = bool(as_dict(named.get("stream_options")).get("include_usage"))
         return _Sending(route, request, asked, incoming, self.failed)
 
@@ -127,7 +132,7 @@ def request_to(route: Route, endpoint: Endpoint, body: Json) -> Request | None:
     request = route.wire_format.request(body, endpoint, route.stream or body.get("stream") in (True, "true"))
     if request.operation == OTHER and CallHandle.is_counted_above():
         return None
-    if route.wire_format is Unmetered and provider_at(endpoint.host) is None:
+    if issubclass(route.wire_format, Unmetered) and provider_at(endpoint.host) is None:
         request.endpoint = endpoint._replace(provider=endpoint.host or "unknown")
     request.route = route.template
     return request

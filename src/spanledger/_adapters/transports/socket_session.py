@@ -11,6 +11,7 @@ from ..._core.facts import Endpoint, Request
 from ..._core.outcome import ABANDONED, Ending, failed
 from ..._runtime.recorder import LOOP, CallHandle, TurnHandle
 from ..._support import drop
+from ..._support.reading import ReadWatch
 from ..formats.json_values import Json, as_dict, parse, text
 from ..formats.openai_realtime import Realtime
 from ..formats.openai_responses import Responses
@@ -66,6 +67,7 @@ class Session:
 
     def __init__(self, wire_format: type[Responses], endpoint: Endpoint, model: str | None) -> None:
         self._format, self._endpoint, self._model = wire_format, endpoint, model
+        self.reader = ReadWatch()
         self._calls: list[SocketCall] = []  # oldest first
         self._items: list[Json] = []  # added to a realtime conversation since its last response
         self._audio = InputAudio(endpoint, self._in_a_turn)
@@ -120,7 +122,9 @@ class Session:
             drop("socket_responses")
             self._calls[0].finish(ending=ABANDONED)
         with self._in_a_turn():
-            return SocketCall(request, self._format(), event, self._calls)
+            call = SocketCall(request, self._format(), event, self._calls)
+        call.is_read_by(self.reader)
+        return call
 
     @contextmanager
     def _in_a_turn(self) -> Iterator[None]:

@@ -69,6 +69,7 @@ class AiohttpTap(Tap):
     async def _self_read(self, reading: Awaitable[Any]) -> Any:
         """A read that is cancelled loses nothing, and the app may read on."""
         try:
+            self._self_state.in_read = True
             data = await reading
         except StopAsyncIteration:
             self._self_state.bytes_ended(None)
@@ -76,6 +77,8 @@ class AiohttpTap(Tap):
         except Exception as error:
             self._self_state.bytes_ended(error)
             raise
+        finally:
+            self._self_state.in_read = False
         return self._self_saw(data)
 
     def _self_saw(self, data: Any) -> Any:

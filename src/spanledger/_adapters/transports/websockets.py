@@ -77,20 +77,26 @@ def _failed(session: Session, error: Exception) -> None:
 
 def _receive(wrapped: Any, session: Session, args: Arguments, kwargs: Keywords) -> Any:
     try:
+        session.reader.in_read = session.reader.was_read = True
         message = wrapped(*args, **kwargs)
     except Exception as error:
         _failed(session, error)
         raise
+    finally:
+        session.reader.in_read = False
     _saw(session, message)
     return message
 
 
 async def _receive_async(wrapped: Any, session: Session, args: Arguments, kwargs: Keywords) -> Any:
     try:
+        session.reader.in_read = session.reader.was_read = True
         message = await wrapped(*args, **kwargs)
     except Exception as error:
         _failed(session, error)
         raise
+    finally:
+        session.reader.in_read = False
     _saw(session, message)
     return message
 

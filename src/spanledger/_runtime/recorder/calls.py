@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterable
 
 from opentelemetry import trace
 from opentelemetry.context import Context, create_key, get_value
 
-from ..._budgets import claims
+from ..._budgets import batches, claims
 from ..._core import classify
 from ..._core.budget import TOOLS
 from ..._core.facts import BATCH, TEXT_OPERATIONS, Prompt, Reply, ReplySource, Request, ToolRequest
 from ..._core.outcome import COMPLETED, Ending
 from ..._support import LOCK, deferred, run_contained
+from ..._support.event_loops import Pause
+from ..._support.reading import ReadWatch
 from .. import background_calls, state
+from ..admission import Admission
 from ..budget_uses import budget_uses
 from ..loops import inference
 from ..loops.agent import Agent
@@ -79,8 +83,12 @@ class CallHandle(BudgetedHandle[ModelCall]):
             sender.progress.responded(lambda: reply, streaming=False)
             sender.end()
             return
-        part = claims.USAGE if reply.final_usage else claims.FLAG
-        if (reply.usage or not reply.error) and (claim := claims.claim(state.current().store, reply.id, part)).due:
+        store = state.current().store
+        # A batch that failed has no usage, and the estimate that it drew is to be given back.
+        is_free = bool(reply.error and not reply.usage)
+        to_refund = is_free and request.operation == BATCH and batches.has_draws(reply.id, store)
+        part = claims.USAGE if reply.final_usage or to_refund else claims.FLAG
+        if (to_refund or not is_free) and (claim := claims.claim(store, reply.id, part)).due:
             handle = CallHandle(request, framework=False)
             handle._operation.claim = claim
             handle.went_unasked()
@@ -100,8 +108,8 @@ class CallHandle(BudgetedHandle[ModelCall]):
 
     @property
     def waiting(self) -> bool:
-        """Whether the budgets have yet to admit it."""
-        return self._operation.progress.state is WAITING
+        """Whether the budgets have yet to admit it, or its next try."""
+        return self._operation.progress.state is WAITING or self._operation.has_lost_a_try
 
     @property
     def cached(self) -> bool:
@@ -147,6 +155,8 @@ class CallHandle(BudgetedHandle[ModelCall]):
         """An HTTP request is leaving. `prompt` replaces one that could not be read before."""
         if prompt and self._operation.open:
             self.request.prompt = prompt
+        if self._operation.has_lost_a_try:  # Its library gives us no place to refuse a retry.
+            self.went_unasked()
         self._operation.progress.attempt_started()
 
     def attempt_answered(self, status: int, request_id: str | None, wait_s: float | None, retry: bool | None) -> None:
@@ -155,11 +165,23 @@ class CallHandle(BudgetedHandle[ModelCall]):
 
     def attempt_failed(self, error: BaseException | None) -> None:
         """Another will follow."""
-        self._operation.progress.attempt_failed(self._operation, error)
+        self._operation.attempt_failed(error)
 
     def responded(self, read: ReplySource, *, streaming: bool = False) -> None:
         """The provider has taken the request. `read` gives as much of the reply as has come."""
         self._operation.progress.responded(read, streaming)
+
+    def is_read_by(self, reader: ReadWatch) -> None:
+        """The call ends only when the app reads it to its end, and `reader` tells whether the app is doing that."""
+        self._operation.progress.reader = reader
+
+    def paused_at_yield(self, paused: bool) -> None:
+        call = self._operation
+        if self.owner:
+            call.paused_at_yield = paused
+        reader = call.progress.reader = call.progress.reader or ReadWatch()
+        reader.in_read = not paused
+        reader.was_read = True
 
     def first_chunk(self) -> None:
         if self.request.stream and not self._operation.first_chunk_at:
@@ -175,11 +197,16 @@ class CallHandle(BudgetedHandle[ModelCall]):
 
     def runs_in_background(self, response_id: str) -> None:
         """In place of `end`. A later poll finds it by `in_background`."""
+        self._operation.runs_in_background(response_id)
         background_calls.keep(response_id, self._operation)
 
     def split_off(self, following: Request) -> CallHandle:
         """Another billed request follows. Returns a call for what has been sent so far, which the caller must end."""
         return CallHandle._of(self._operation.split_off(following), owner=True)
+
+    def _ask_budgets(self, is_async: bool) -> Iterable[Pause]:
+        budgets = self._operation.selected_budgets()
+        return Admission(self._operation, budgets, is_async=is_async).pauses() if budgets else ()
 
     def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
         call = self._operation

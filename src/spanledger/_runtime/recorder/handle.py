@@ -1,13 +1,14 @@
 """What the handles of all operations have in common."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any, Generic, Self, TypeVar
 
 from opentelemetry.context import Context, get_current
 
 from ..._core.outcome import Ending
 from ..._otel.internals import enabled
-from ..._support import Completion, contained, event_loops
+from ..._support import contained, event_loops
+from ..._support.event_loops import Pause
 from ..budgeted import BudgetedOperation
 from ..operation import OPERATION_KEY, Operation
 from .refusals import refuse
@@ -69,19 +70,27 @@ class BudgetedHandle(Handle[Budgeted]):
     """The handle of an operation that a budget may refuse."""
 
     def admit(self) -> None:
-        for pending in self._reserve() if self._operation.budgets else ():
-            pending.wait()
+        if self._operation.budgets:
+            for until, at_most_s in self._pauses(is_async=False):
+                until.wait(at_most_s)
         self._check()
 
     async def admit_async(self) -> None:
-        for pending in self._reserve() if self._operation.budgets else ():
-            await event_loops.wait(pending)
+        if self._operation.budgets:
+            for until, at_most_s in self._pauses(is_async=True):
+                await event_loops.wait(until, at_most_s)
         self._check()
 
-    def _reserve(self) -> Sequence[Completion[Any]]:
+    def _pauses(self, *, is_async: bool) -> Iterator[Pause]:
+        """Put the operation to its budgets, and yield each wait that this takes."""
         with _ADMITTING:
-            return self._operation.reserve()
-        return ()
+            yield from self._ask_budgets(is_async)
+            announced = self._operation.announce_refusal()
+            if announced:
+                yield Pause(announced)
+
+    def _ask_budgets(self, is_async: bool) -> Iterable[Pause]:
+        return map(Pause, self._operation.reserve())
 
     def _check(self) -> None:
         refusal = None

@@ -1,0 +1,214 @@
+"""Decides whether a model call is admitted, waits or is refused, and takes it through that decision.
+
+A call that is blocked only by other calls' reservations waits for them to end, and holds nothing meanwhile.
+"""
+
+import itertools
+import math
+import random
+import time
+from collections.abc import Generator, Iterator, Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+from .._budgets import markers
+from .._budgets.reservation import Reservation
+from .._budgets.resolve import AppliedBudget
+from .._budgets.waiting import Waiter
+from .._core.budget import NOTHING, Need
+from .._core.errors import Cause
+from .._support import Completion
+from .._support.event_loops import Pause, current_runner, is_loop_running
+from .._support.timeouts import seconds_in
+from . import stalls, state
+from .model_call import ModelCall
+
+FIRST_POLL_S = 0.02
+LONGEST_POLL_S = 0.25
+MAX_PAUSE_S = 3600  # A lock takes no timeout beyond some size, and `max_wait` may be of any.
+
+_tickets = itertools.count(1)
+_jitter = random.SystemRandom()  # It leaves the app's random numbers alone, and differs in forked workers.
+
+
+class Action(Enum):
+    """What becomes of a call after the budgets have answered it."""
+
+    ADMIT = auto()
+    WAIT = auto()
+    SKIP_THE_QUEUE = auto()  # It cannot wait for its turn, so it is judged at once.
+    REFUSE = auto()
+
+
+class Obstacle(NamedTuple):
+    """What keeps a call back, where that is only other calls."""
+
+    is_queue: bool  # Earlier calls are waiting, so it has not been judged yet.
+    is_stalled: bool  # The reservations in its way will not end while it waits.
+    blocks_a_loop: bool  # It is a sync call on a running event loop.
+    patience_s: float  # how long it may still wait for the queue to move
+    timeout_s: float  # how long its client would still wait
+
+
+def decide(refused: bool, obstacle: Obstacle | None) -> tuple[Action, str]:
+    """Return what is to become of a call, and for one that cannot wait, the reason that its refusal gives."""
+    if refused:
+        return Action.REFUSE, ""
+    if obstacle is None:
+        return Action.ADMIT, ""
+    if obstacle.blocks_a_loop:
+        reason = "A sync call cannot wait on a running event loop: make it with an async client, or in a thread"
+    elif obstacle.is_stalled:
+        reason = "Waiting would not help: read or close the open streams, and poll background responses to their end"
+    elif obstacle.patience_s <= 0:
+        reason = "They did not end in time: to wait longer, raise max_wait (SPANLEDGER_MAX_WAIT)"
+    elif obstacle.timeout_s <= 0:
+        reason = "They did not end in time: to wait longer, raise the client's timeout"
+    else:
+        return Action.WAIT, ""
+    return Action.SKIP_THE_QUEUE if obstacle.is_queue else Action.REFUSE, reason
+
+
+class Admission:
+    """One model call on its way through its budgets. `pauses` does the work, and its caller does the waiting."""
+
+    _waiter: Waiter | None = None
+    _waiting_since = 0.0
+    _has_waited = False
+    _poll_s = FIRST_POLL_S
+    _keeps_to_the_queue = True
+
+    def __init__(self, call: ModelCall, budgets: Sequence[AppliedBudget], *, is_async: bool) -> None:
+        self._call = call
+        self._budgets = budgets
+        self._forecast = call.forecast_for(budgets)
+        self._is_async = is_async
+        self._ticket = next(_tickets)
+
+    def pauses(self) -> Iterator[Pause]:
+        """Yield each wait. Afterwards the call has a reservation, which is either granted or refused."""
+        action = None
+        try:
+            while action is not Action.ADMIT and action is not Action.REFUSE:
+                asked = yield from self._ask()
+                obstacle = self._obstacle(asked) if asked.blocked else None
+                action, reason = decide(asked.refusal is not None, obstacle)
+                if action is Action.ADMIT:
+                    self._hold(asked)
+                    continue
+                self._forecast.end_trial()
+                self._keeps_to_the_queue = action is Action.WAIT
+                if obstacle and action is Action.WAIT:
+                    yield self._pause(obstacle)
+                elif obstacle and action is Action.REFUSE:
+                    self._give_up(asked, reason)
+        finally:
+            if self._waiter:
+                self._waiter.leave(served=action is Action.ADMIT)
+            if self._has_waited:
+                self._call.waited_s += time.monotonic() - self._waiting_since
+
+    def _ask(self) -> Generator[Pause, None, Reservation]:
+        """Ask for room once, and return the reservation that was granted, refused or blocked."""
+        call = self._call
+        forecast = self._forecast
+        if call.runtime.settings.budget_problems:
+            return self._refuse_for_bad_settings()
+        need = forecast.need(call.calls_to_count)
+        if forecast.limit_on_cost and forecast.needs_trial() and not forecast.trial:
+            in_the_way = yield from self._ask_for_trial(forecast.limit_on_cost)
+            if in_the_way:
+                return in_the_way
+            need = forecast.need(call.calls_to_count)
+        if forecast.limit_on_cost and not forecast.trial:
+            return self._refuse(forecast.limit_on_cost, "unpriced", forecast.how_to_price())
+        reservation = Reservation(self._budgets, call.runtime.store, need)
+        reservation.basis = forecast.basis
+        answer = call.ask(reservation, may_wait=True, ticket=self._place_in_queue())
+        if answer:
+            yield Pause(answer)
+            call.apply_pending()
+        return reservation
+
+    def _ask_for_trial(self, limit: AppliedBudget) -> Generator[Pause, None, Reservation | None]:
+        """Ask to be the one call that shows its model's price. Returns the reservation that stops it, if one does."""
+        forecast = self._forecast
+        trial = forecast.trial = markers.price_trial(forecast.trial_name(), limit.budget, self._call.runtime.store)
+        answer = trial.reserve(enforce=True, may_wait=True, ticket=self._place_in_queue()).pending
+        if answer:
+            yield Pause(answer)
+        if trial.refusal is None and not trial.blocked:
+            return None
+        forecast.trial = None
+        if trial.refusal is None:
+            return trial
+        if trial.refusal.cause == "outage":
+            return self._refuse(limit, "outage")
+        forecast.learn_price(markers.finding_of(trial))
+        return None
+
+    def _hold(self, reservation: Reservation) -> None:
+        progress = self._call.progress
+        progress.ticket = self._ticket
+        if self._call.request.stream:
+            progress.runner = current_runner()
+        reservation.held_by(progress)
+        if self._forecast.trial:
+            self._forecast.trial.held_by(progress)
+
+    def _give_up(self, blocked: Reservation, reason: str) -> None:
+        limit = self._forecast.limit_on_cost
+        if blocked is self._call.reservation or limit is None:
+            self._call.apply(blocked.give_up(reason))
+        else:
+            on_trial = "Another call is in flight to show what this model costs, and this one cannot wait for it"
+            self._refuse(limit, "unpriced", f"{on_trial}. {self._forecast.how_to_price()}")
+
+    def _refuse_for_bad_settings(self) -> Reservation:
+        stand_in = next(applied for applied in self._budgets if applied.budget is state.MALFORMED)
+        problems = "; ".join(self._call.runtime.settings.budget_problems)
+        return self._refuse(stand_in, "bad_settings", f"Mend them, and start the app again: {problems}")
+
+    def _refuse(self, applied: AppliedBudget, cause: Cause, detail: str = "") -> Reservation:
+        call = self._call
+        reservation = call.reservation = Reservation(self._budgets, call.runtime.store, Need(NOTHING, NOTHING))
+        call.apply(reservation.refuse(applied, cause, detail))
+        return reservation
+
+    def _place_in_queue(self) -> int | None:
+        return self._ticket if self._keeps_to_the_queue else None
+
+    def _obstacle(self, asked: Reservation) -> Obstacle:
+        """Put the call in the queue of the first counter that blocks it, and say how things stand there."""
+        call = self._call
+        now = time.monotonic()
+        line = asked.blocked[0]
+        assert line.denial is not None
+        if self._waiter is None:
+            # Work that a call in flight is waiting for must not queue behind those that wait for that call.
+            self._ticket = min([self._ticket, *(holder.ticket for holder in stalls.waiting_for(call, line.counter))])
+            self._waiter = Waiter(self._ticket)
+            self._waiting_since = now
+        self._waiter.woken = Completion()
+        queue = self._waiter.join(line.counter, line.denial.limit.dimension)
+        queue.note_spend(now)
+        moved_at = max(queue.moved_at, self._waiting_since)
+        timeout_s = seconds_in(call.request.timeout) or math.inf
+        return Obstacle(
+            is_queue=asked.is_queued,
+            is_stalled=not asked.is_queued and stalls.blocks_for_good(call, asked),
+            blocks_a_loop=not self._is_async and is_loop_running(),
+            patience_s=moved_at + call.runtime.settings.max_wait - now if call.open else 0,
+            timeout_s=self._waiting_since + timeout_s - now,
+        )
+
+    def _pause(self, obstacle: Obstacle) -> Pause:
+        """The first in a queue also polls, as nothing wakes it when another process's call ends."""
+        waiter = self._waiter
+        assert waiter is not None
+        self._has_waited = True
+        seconds = min(obstacle.patience_s, obstacle.timeout_s, MAX_PAUSE_S)
+        if waiter.is_first:
+            seconds = min(seconds, self._poll_s * _jitter.uniform(0.5, 1.5))
+            self._poll_s = min(2 * self._poll_s, LONGEST_POLL_S)
+        return Pause(waiter.woken, seconds)
