@@ -48,13 +48,15 @@ class BudgetCounter:
 
     __slots__ = (
         "alerted", "announced", "budget", "changes", "expires", "key", "known", "overrides", "refused", "reserved",
-        "reserved_elsewhere", "used",
+        "reserved_elsewhere", "stalled", "stalled_elsewhere", "used",
     )  # fmt: skip
 
     def __init__(self, key: str | None = None) -> None:
         self.key, self.expires = key, 0.0
         self.known = True  # false for a shared one, until its store has answered
         self.used = self.reserved = self.reserved_elsewhere = NOTHING  # elsewhere: by other processes
+        # The parts of those reservations that will not end soon, such as a stream's that nobody is reading.
+        self.stalled = self.stalled_elsewhere = NOTHING
         self.overrides: tuple[Override, ...] = ()
         self.changes = 0  # by operators
         self.alerted: set[str] = set()  # each is STATE:REVISION

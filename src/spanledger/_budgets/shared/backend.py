@@ -9,6 +9,9 @@ from ..rules import Override, ReservationLine
 
 GRACE_S = 3600  # a counter outlives its window, for calls in flight and clocks that differ
 CLAIM_S = 90 * 86400  # longer than providers keep a response or a batch's results
+# The stalled part of a writer's reservations is a lease of its own, under the writer's name with this ending.
+# Workers of earlier releases add it up like any other.
+STALLED = ":stalled"
 
 
 class Statement(NamedTuple):
@@ -18,6 +21,7 @@ class Statement(NamedTuple):
     writer: str
     spent: Amounts
     reserved: Amounts
+    stalled: Amounts  # the part of `reserved` that will not end soon
     acknowledged: Amounts  # how much of `spent` the store had at its last answer
     acknowledged_at: int  # by the store's clock, in milliseconds
     ttl_s: int
@@ -44,6 +48,7 @@ class Figures(NamedTuple):
 
     spent_elsewhere: Amounts
     reserved_elsewhere: Amounts
+    stalled_elsewhere: Amounts
     changes: int
     overrides: tuple[Override, ...]
 

@@ -29,9 +29,12 @@ class SharedCounter(BudgetCounter):
         return self.used.minus(self.spent_elsewhere) if any(self.spent_elsewhere) else self.used
 
     def statement(self, now: float) -> Statement:
+        stalled = self.stalled
+        if any(stalled):  # A reservation can be settled before its stall is taken back.
+            stalled = rules.not_negative(Amounts(*map(min, stalled, self.reserved)))
         ttl_s = max(1, round(self.expires - now) + GRACE_S)
         known = self.acknowledged, self.acknowledged_at
-        return Statement(self.id, self.writer, self.spent, self.reserved, *known, ttl_s, [*self.alerted])
+        return Statement(self.id, self.writer, self.spent, self.reserved, stalled, *known, ttl_s, [*self.alerted])
 
 
 def copy_of(line: ReservationLine) -> SharedCounter:
@@ -46,7 +49,11 @@ def absorb(exchange: Exchange, answer: Answer) -> None:
             counter.used = counter.spent.plus(figures.spent_elsewhere)
         if figures.changes != counter.changes:
             counter.alerted.clear()
-        counter.spent_elsewhere, counter.reserved_elsewhere, counter.changes, counter.overrides = figures
+        counter.spent_elsewhere = figures.spent_elsewhere
+        counter.reserved_elsewhere = figures.reserved_elsewhere
+        counter.stalled_elsewhere = figures.stalled_elsewhere
+        counter.changes = figures.changes
+        counter.overrides = figures.overrides
         counter.acknowledged, counter.acknowledged_at, counter.known = statement.spent, answer.at_ms, True
         if counter.outage_start is not None:
             counter.outage_start = None

@@ -148,10 +148,11 @@ def _answer(reply: list[Any]) -> Answer:
         Figures(
             _amounts(spent) if spent else NOTHING,
             _amounts(reserved) if reserved else NOTHING,
+            _amounts(stalled) if stalled else NOTHING,
             changes,
             tuple(map(Override._make, overrides)) if overrides else (),
         )
-        for spent, reserved, changes, overrides in counters
+        for spent, reserved, stalled, changes, overrides in counters
     ]
     return Answer(at_ms, figures, [*map(Finding._make, findings)])
 

@@ -10,6 +10,7 @@ local KEYS = ARGV[2] and { unpack(ARGV, 2) } or KEYS
 local sequence, worker_now, lease_ms, forget_ms, budgets, statements, asks = unpack(cjson.decode(ARGV[1]))
 local NAMES = { 'cost_usd', 'tokens', 'input_tokens', 'output_tokens', 'model_calls', 'tool_calls', 'tool_rounds' }
 local COST, TOKENS, METERED, MODEL_CALLS, DIMENSIONS = 1, 2, 4, 5, 7
+local STALLED = ':stalled'
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 local format = string.format
@@ -24,21 +25,36 @@ local function numbers_in(text)
   return numbers
 end
 
-local function reserved_elsewhere(counter)
-  local others, reservations = zeros(), redis.call('HGETALL', counter.reservations)
-  for r = 1, #reservations, 2 do
-    if reservations[r] == counter.writer then
-      counter.was_holding = true
+local function add_lease(sum, lease)
+  for d = 2, #lease do sum[d - 1] = sum[d - 1] + lease[d] end
+end
+
+-- Sums what other writers have reserved, and the part of it that is stalled.
+local function read_leases(counter)
+  local leases = redis.call('HGETALL', counter.reservations)
+  for r = 1, #leases, 2 do
+    local holder = leases[r]
+    if holder == counter.writer or holder == counter.writer .. STALLED then
+      counter.held[holder] = true
     else
-      local lease = numbers_in(reservations[r + 1])
+      local lease = numbers_in(leases[r + 1])
       if lease[1] <= now then
-        redis.call('HDEL', counter.reservations, reservations[r])
+        redis.call('HDEL', counter.reservations, holder)
       else
-        for d = 2, #lease do others[d - 1] = others[d - 1] + lease[d] end
+        add_lease(counter.elsewhere, lease)
+        if string.sub(holder, -#STALLED) == STALLED then add_lease(counter.stalled_elsewhere, lease) end
       end
     end
   end
-  return others
+end
+
+local function save_lease(counter, holder, amounts)
+  if math.max(unpack(amounts)) > 0 then
+    redis.call('HSET', counter.reservations, holder, format('%d %s', now + lease_ms, words(amounts)))
+    redis.call('PEXPIRE', counter.reservations, lease_ms)
+  elseif counter.held[holder] then
+    redis.call('HDEL', counter.reservations, holder)
+  end
 end
 
 -- By dimension, each as its limit and its end. Nil if there is none.
@@ -58,7 +74,7 @@ local totals = {} -- by key, because two writers of one process can name the sam
 
 -- Nil if its writer gave up waiting for this request, and has sent a later one.
 local function load(number, statement)
-  local writer, spent, reserved, acknowledged, acknowledged_at, ttl_s, alerted = unpack(statement)
+  local writer, spent, reserved, stalled, acknowledged, acknowledged_at, ttl_s, alerted = unpack(statement)
   local key = KEYS[3 * number - 2]
   local stored = redis.call('HMGET', key, 'writer:' .. writer, 'forgotten', 'changes', 'terms', unpack(NAMES))
   local forgotten = tonumber(stored[2]) or 0
@@ -79,8 +95,9 @@ local function load(number, statement)
     key = key, reservations = KEYS[3 * number - 1], overrides = overrides_in(KEYS[3 * number]), writer = writer,
     spent = spent, reserved = reserved, used = used, ttl_s = ttl_s, forgotten = forgotten,
     changes = tonumber(stored[3]) or 0, alerted = {}, stored = before, stored_terms = stored[4],
+    stalled = stalled, held = {}, elsewhere = zeros(), stalled_elsewhere = zeros(),
   }
-  counter.elsewhere = reserved_elsewhere(counter)
+  read_leases(counter)
   for _, mark in ipairs(alerted) do counter.alerted[mark] = 'sent' end
   return counter
 end
@@ -197,12 +214,10 @@ local function save(counter)
   for mark, by in pairs(counter.alerted) do put(field_of(counter, mark), by) end
   redis.call('HSET', counter.key, unpack(fields))
   redis.call('EXPIRE', counter.key, counter.ttl_s)
-  if math.max(unpack(counter.reserved)) > 0 then
-    redis.call('HSET', counter.reservations, counter.writer, format('%d %s', now + lease_ms, words(counter.reserved)))
-    redis.call('PEXPIRE', counter.reservations, lease_ms)
-  elseif counter.was_holding then
-    redis.call('HDEL', counter.reservations, counter.writer)
-  end
+  local moving = zeros()
+  for d = 1, DIMENSIONS do moving[d] = counter.reserved[d] - counter.stalled[d] end
+  save_lease(counter, counter.writer, moving)
+  save_lease(counter, counter.writer .. STALLED, counter.stalled)
   forget_quiet_writers(counter)
 end
 
@@ -219,7 +234,7 @@ local function figures_of(counter)
     local ends = override[2] and format('%.3f', override[2]) or 'null'
     overrides[#overrides + 1] = format('["%s",%d,%s]', name, override[1], ends)
   end
-  return '[' .. json_of(others) .. ',' .. json_of(counter.elsewhere)
+  return '[' .. json_of(others) .. ',' .. json_of(counter.elsewhere) .. ',' .. json_of(counter.stalled_elsewhere)
     .. format(',%d,[', counter.changes) .. table.concat(overrides, ',') .. ']]'
 end
 

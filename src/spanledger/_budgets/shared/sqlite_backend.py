@@ -5,7 +5,7 @@ import sqlite3
 import time
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 from ..._core.budget import NOTHING, Amounts
@@ -13,7 +13,7 @@ from .. import rules
 from ..records import Change, CounterId, Record, budget_from, span_of, terms_of
 from ..rules import BudgetCounter, Override, ReservationLine
 from . import forks
-from .backend import CLAIM_S, GRACE_S, Answer, Ask, Exchange, Figures, Finding, Statement
+from .backend import CLAIM_S, GRACE_S, STALLED, Answer, Ask, Exchange, Figures, Finding, Statement
 from .connection import Driver
 
 APPLICATION_ID, VERSION = int.from_bytes(b"SpLg"), 1
@@ -181,9 +181,12 @@ def _exchange(db: sqlite3.Connection, exchange: Exchange, now: float, lease_s: f
     for counter, statement in exchange.statements.items():
         row, spent = rows[counter], statement.spent.plus(taken[counter].counts())
         reserved = statement.reserved.plus(taken[counter].metered())
-        figures.append(Figures(row.used.minus(spent), row.reserved_elsewhere, row.changes, row.overrides))
-        if any(reserved):
-            row.reservations[statement.writer] = [time.time() + lease_s, *reserved]
+        elsewhere = row.used.minus(spent), row.reserved_elsewhere, row.stalled_elsewhere
+        figures.append(Figures(*elsewhere, row.changes, row.overrides))
+        leases = {statement.writer: reserved.minus(statement.stalled), statement.writer + STALLED: statement.stalled}
+        for holder, amounts in leases.items():
+            if any(amounts):
+                row.reservations[holder] = [time.time() + lease_s, *amounts]
         _save(db, statement.id, row, now + statement.ttl_s)
     return Answer(round(now * 1000), figures, findings)
 
@@ -191,9 +194,14 @@ def _exchange(db: sqlite3.Connection, exchange: Exchange, now: float, lease_s: f
 def _take_in(row: _Row, statement: Statement) -> None:
     row.used = rules.not_negative(row.used.plus(statement.spent).minus(statement.acknowledged))
     row.alerted.update(statement.alerted)
-    leases = row.reservations.items()
-    row.reservations = {writer: held for writer, held in leases if writer != statement.writer and held[0] > time.time()}
-    row.reserved_elsewhere = reduce(Amounts.plus, (Amounts(*held[1:]) for held in row.reservations.values()), NOTHING)
+    row.reserved_elsewhere = row.stalled_elsewhere = NOTHING
+    for holder, (ends, *amounts) in list(row.reservations.items()):
+        if holder.removesuffix(STALLED) == statement.writer or ends <= time.time():
+            del row.reservations[holder]
+            continue
+        row.reserved_elsewhere = row.reserved_elsewhere.plus(Amounts(*amounts))
+        if holder.endswith(STALLED):
+            row.stalled_elsewhere = row.stalled_elsewhere.plus(Amounts(*amounts))
     row.reserved = row.reserved.plus(statement.reserved)
 
 
