@@ -16,7 +16,7 @@ from ._adapters.transports import aiohttp, botocore, httpx, outgoing, requests, 
 from ._config.settings import is_disabled, load
 from ._core.budget import SCOPES_WITHOUT_KEY, Budget
 from ._patching import Patches
-from ._process import context, propagation, sdk, sigterm, threads
+from ._process import context, default_executor, propagation, sdk, sigterm, threads
 from ._process.sdk import KEY_PATCHES, SDK_PATCHES
 from ._runtime import lifecycle, state
 from ._runtime.loops import inference
@@ -32,6 +32,7 @@ def _start() -> None:
         SDK_PATCHES.apply()
         propagation.PATCHES.apply()
         threads.PATCHES.apply()
+        default_executor.PATCHES.apply()
         sdk.keep_exporters_off_the_apps_random_numbers()
         deferred.watch_collector()
         interrupts.pass_through(True)
@@ -50,6 +51,7 @@ def _stop() -> None:
     KEY_PATCHES.remove()
     propagation.PATCHES.remove()
     threads.PATCHES.remove()
+    default_executor.PATCHES.remove()
     deferred.unwatch_collector()
     interrupts.pass_through(False)
     atexit.unregister(lifecycle.end_everything)

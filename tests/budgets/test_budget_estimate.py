@@ -19,8 +19,9 @@ def reserved(traces, monkeypatch):
     seen, need_of = [], Meter.need
 
     def noting(*arguments):
-        seen.append((need := need_of(*arguments)).least[2:4])
-        return need
+        need, is_priced = need_of(*arguments)
+        seen.append((need.expected.input_tokens, need.expected.output_tokens))
+        return need, is_priced
 
     monkeypatch.setattr(Meter, "need", noting)
     with spanledger.turn(budget=Budget(tokens=10**9, action="stop")):
@@ -40,11 +41,19 @@ def test_a_loop_learns_the_providers_overhead_and_tokenizer(provider, client, re
     assert max(errors[2:]) < 0.05
 
 
-def test_without_a_cap_the_longest_output_so_far_is_reserved(provider, client, reserved):
-    provider.play(*(Reply(output=written) for written in (50, 400, 20)))
-    for cap in (None, None, None, None, 7):
+def test_a_reply_with_no_small_cap_is_expected_to_be_as_long_as_such_replies_lately_were(provider, client, reserved):
+    provider.play(*(Reply(output=written) for written in (40, 7, 440, 140, 140)))
+    for cap in (None, 4096, None, 4097, None):
         ask(client, max_tokens=cap)
-    assert [written for _, written in reserved] == [1, 50, 400, 400, 7]
+    assert [written for _, written in reserved] == [4096, 4096, 40, 140, 140]
+
+
+def test_the_guess_at_a_reply_is_for_each_choice_and_never_above_its_cap(provider, client, reserved):
+    provider.play(Reply(output=18_000), Reply(output=9000))
+    ask(client, n=2)
+    ask(client)
+    ask(client, max_tokens=5000, n=3)
+    assert [written for _, written in reserved] == [8192, 9000, 15_000]
 
 
 def test_a_side_call_does_not_disturb_the_loop_and_a_fallback_goes_on_from_it(provider, client, reserved):

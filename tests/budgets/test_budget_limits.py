@@ -2,13 +2,12 @@
 
 import asyncio
 import pickle
-import threading
 
 import anthropic
 import openai
 import pytest
 from budget_apps import HELLO, QUESTION, agent, alerts, ask, goes_through, in_flight, in_threads, tool_loop, warnings
-from budget_redis import DEADLINE_S, until
+from budget_redis import until
 from opentelemetry.sdk.trace.sampling import ALWAYS_OFF, ParentBased
 from scripted_provider import Reply, agent_script
 
@@ -182,15 +181,12 @@ def test_threads_never_pass_a_count_limit(provider, client, traces, limit, per):
 
 @pytest.mark.parametrize("per", ["turn", "all"])
 def test_tasks_in_flight_reserve_their_output_caps(provider, traces, limit, per):
-    release = threading.Event()
-    provider.script = lambda asked: Reply(output=100, wait=lambda: release.wait(DEADLINE_S))
+    provider.script = lambda asked: Reply(output=100, wait=lambda: until(lambda: len(provider.bill) >= 4))
     limit(Budget(output_tokens=450, action="stop", per=per))
 
     async def main():
         async with openai.AsyncOpenAI() as client, spanledger.turn():
-            calls = [asyncio.create_task(ask(client, max_tokens=100)) for _ in range(12)]
-            await asyncio.to_thread(until, lambda: sum(call.done() for call in calls) + len(provider.bill) == 12)
-            release.set()
+            calls = [ask(client, max_tokens=100) for _ in range(12)]
             return await asyncio.gather(*calls, return_exceptions=True)
 
     assert sum(not isinstance(result, BudgetExhausted) for result in asyncio.run(main())) == 4
@@ -198,6 +194,7 @@ def test_tasks_in_flight_reserve_their_output_caps(provider, traces, limit, per)
 
 
 def test_a_call_already_reserved_goes_ahead_after_a_refusal(provider, client, traces):
+    traces.instrument(max_wait=0)
     with (
         spanledger.turn(budget=Budget(output_tokens=150, action="stop")) as turn,
         in_flight(provider, lambda: ask(client, max_tokens=100), input=7, output=40),
@@ -205,7 +202,7 @@ def test_a_call_already_reserved_goes_ahead_after_a_refusal(provider, client, tr
     ):
         ask(client, max_tokens=100)
     assert (turn.report.usage.output_tokens, turn.report.reason) == (40, "budget_exhausted")
-    assert alerts(traces) == ["exhausted"]
+    assert alerts(traces) == ["refused"]
 
 
 def test_parallel_nested_agents_draw_on_one_budget(provider, traces):
@@ -274,7 +271,8 @@ def test_sampling_changes_nothing_and_budget_spans_are_still_exported(provider, 
     assert [span.name for span in traces.spans] == ["budget warning", "budget exhausted"]
 
 
-def test_an_unpriced_model_warns_once_and_names_the_setting(provider, client, traces, caplog):
+def test_an_unpriced_model_that_is_let_through_warns_once_and_names_the_setting(provider, client, traces, caplog):
+    traces.instrument(on_unpriced="warn")
     with spanledger.turn(budget=Budget(cost_usd=1, action="stop")):
         for _ in range(3):
             ask(client, model="in-house")

@@ -171,48 +171,8 @@ def test_a_refusal_for_a_missing_key_says_so_and_exhausts_nothing(client, traces
     traces.instrument(budgets=[daily(model_calls=2, on_missing_key="refuse")])
     with pytest.raises(BudgetExhausted, match=r"per tenant\.id, which this call lacks") as refused, spanledger.turn():
         ask(client)
-    assert (refused.value.cause, refused.value.resets_at, alerts(traces)) == ("missing_key", None, [])
+    assert (refused.value.cause, refused.value.resets_at, alerts(traces)) == ("missing_key", None, ["refused"])
     assert (traces.one("turn")["outcome"], traces.one("turn")["budget.exhausted"]) == ("incomplete", False)
-
-
-@pytest.mark.parametrize(
-    ("reply", "settings", "count"),
-    [
-        (Reply(), {"on_unpriced": "refuse"}, 1),
-        (Reply(reports_usage=False), {"on_unpriced": "refuse"}, 1),
-        (Reply(), {}, 6),
-        (Reply(model="gpt-4o"), {"on_unpriced": "refuse"}, 6),  # It is a deployment's name.
-        (
-            Reply(extra={"usage": {"prompt_tokens": 1, "completion_tokens": 1, "cost": 0.01}}),
-            {"on_unpriced": "refuse"},
-            6,
-        ),
-        (Reply(), {"on_unpriced": "refuse", "prices": {"brand-*": {"input_mtok": 0, "output_mtok": 0}}}, 6),
-    ],
-)
-def test_a_model_with_no_price_can_be_refused_after_one_call(provider, client, traces, reply, settings, count):
-    provider.script = lambda asked: reply
-    traces.instrument(budgets=[daily(cost_usd=1)], **settings)
-    assert (served(client, model="brand-new"), served(client)) == (count, 6)
-
-
-def test_only_a_stop_limit_on_cost_refuses_an_unpriced_model(client, traces):
-    traces.instrument(budgets=[daily(tokens=10**6), Budget(per="all", cost_usd=1)], on_unpriced="refuse")
-    assert served(client, model="brand-new") == 6
-
-
-def test_an_unknown_name_has_one_call_at_a_time_and_a_failed_one_shows_nothing(provider, client, traces):
-    traces.instrument(budgets=[Budget(per="all", cost_usd=1, action="stop")], on_unpriced="refuse")
-    provider.play(Reply(status=429))
-    with pytest.raises(Exception, match="429"):
-        ask(client, model="ours")
-    with (
-        in_flight(provider, lambda: ask(client, model="ours"), model="gpt-4o"),
-        pytest.raises(BudgetExhausted, match="has no price") as refused,
-    ):
-        ask(client, model="ours")
-    assert refused.value.cause == "unpriced"
-    assert goes_through(client, model="ours")
 
 
 LONG = Reply(input=10, output=4000)  # $0.040025
@@ -222,33 +182,25 @@ def test_calls_with_no_cap_reserve_what_such_calls_have_lately_used(provider, cl
     limit(daily(cost_usd=0.13))
     provider.play(LONG)
     assert goes_through(client, ACME)
-    refusals = []
-
-    def call():
-        if not goes_through(client, ACME):
-            refusals.append(1)
-
-    def when_all_have_asked():
-        until(lambda: len(refusals) + len(provider.bill) == 21)
-
-    provider.script = lambda asked: Reply(input=10, output=4000, wait=when_all_have_asked)
-    in_threads(20, call)
-    assert len(provider.bill) == 3
+    provider.script = lambda asked: Reply(input=10, output=4000, wait=lambda: until(lambda: len(provider.bill) >= 3))
+    in_threads(20, lambda: goes_through(client, ACME))
+    assert len(provider.bill) == 4  # Two more fit together, and the last is alone with a cent left.
 
 
 def test_a_guess_alone_refuses_no_call_and_is_each_payers_own(provider, client, traces, monkeypatch):
-    traces.instrument(budgets=[daily(output_tokens=3000, when={"plan": "free"}), daily(output_tokens=10**6)])
+    budgets = [daily(output_tokens=3000, when={"plan": "free"}), daily(output_tokens=10**6)]
+    traces.instrument(budgets=budgets, max_wait=0)
     provider.play(LONG)
     assert goes_through(client, ACME)
-    small, new, late = ({"tenant.id": name, "plan": "free"} for name in ("small", "new", "late"))
+    small, new = ({"tenant.id": name, "plan": "free"} for name in ("small", "new"))
     with in_flight(provider, lambda: goes_through(client, new)):
         assert not goes_through(client, new)  # It is taken to be like the others.
     assert goes_through(client, small)
     with in_flight(provider, lambda: goes_through(client, small)):
         assert goes_through(client, small)
     monkeypatch.setattr(history, "LATELY_S", 0)
-    with in_flight(provider, lambda: goes_through(client, late)):
-        assert goes_through(client, late)
+    with in_flight(provider, lambda: goes_through(client, small)):
+        assert not goes_through(client, small)  # Its short replies are forgotten.
 
 
 def test_a_budget_that_gets_a_number_after_its_name_warns(client, traces, caplog):

@@ -50,7 +50,7 @@ def test_the_poller_charges_the_fleet_and_the_sender_lets_go(redis_server, elsew
     )
     assert (traces.one("model_call")["usage.source"], traces.one("model_call")["outcome"]) == ("none", "completed")
     with pytest.raises(BudgetExhausted):
-        client.responses.create(model="gpt-4o", input="Hello", max_output_tokens=10_000)
+        client.responses.create(model="gpt-4o", input="Hello " * 20_000)
 
 
 async def test_the_estimate_of_a_sender_that_has_gone_is_replaced(redis_server, elsewhere, client, provider, traces):

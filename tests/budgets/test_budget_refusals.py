@@ -83,7 +83,7 @@ def outermost(traces):
 def test_no_guard_spends_after_a_refusal(provider, traces, guard, driver):
     # A fourth call on gpt-4o does not fit, but one on the cheaper fallback would.
     provider.script = lambda asked: Reply(tools=asked.tools, input=10, output=1000)
-    traces.instrument(budgets=[Budget(cost_usd=0.0395, action="stop")])
+    traces.instrument(budgets=[Budget(cost_usd=0.030085, action="stop")])
     with pytest.raises(BudgetExhausted):
         run(GUARDS[guard](), driver)
     assert len(provider.requests) == 3

@@ -169,7 +169,7 @@ def test_a_refusal_by_one_budget_releases_the_others(provider, client, limit):
 
 
 def test_a_refusal_for_other_turns_reservations_does_not_exhaust_the_budget(provider, client, traces, limit):
-    limit(Budget(output_tokens=150, action="stop", per="all"))
+    limit(Budget(output_tokens=150, action="stop", per="all"), max_wait=0)
     with (
         in_flight(provider, lambda: ask(client, max_tokens=100), output=10),
         pytest.raises(BudgetExhausted, match="reserved for calls in flight"),
@@ -178,7 +178,7 @@ def test_a_refusal_for_other_turns_reservations_does_not_exhaust_the_budget(prov
         ask(client, max_tokens=100)
     assert (traces.one("turn")["outcome"], traces.one("turn")["budget.exhausted"]) == ("incomplete", False)
     assert goes_through(client, max_tokens=100)
-    assert alerts(traces) == []
+    assert alerts(traces) == ["refused"]
 
 
 def test_a_call_in_flight_has_spent_its_count(provider, client, traces, limit):

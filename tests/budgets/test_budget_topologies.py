@@ -105,7 +105,7 @@ def test_any_of_the_nodes_in_a_url_will_do(client, traces, cluster):
 
 def test_a_limit_holds_through_a_failover_by_sentinel(provider, client, traces, swallowed_faults, caplog):
     with Sentinels() as fleet:
-        traces.instrument(budgets=[EACH], store_url=fleet.url)
+        traces.instrument(budgets=[EACH], store_url=fleet.url, on_outage="local")
         spanledger.account("each", "acme").set_limits(model_calls=6)
         assert served(client, 2) == 2
         until(lambda: fleet.replica.used("model_calls") == 2)

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 from .._core.budget import Amounts
 from .._support import LOCK, Completion
+from .._support.pool_jobs import PoolJob
 from .rules import BudgetCounter, ReservationLine, not_negative
 from .store import Store
 
@@ -17,6 +18,7 @@ class Holder(Protocol):
     ticket: int  # its place in the order of arrival
     runner: object  # the thread or task that is to read its stream, if it has one
     is_stated_as_stalled: bool  # whether its reservations are in their counters' `stalled`
+    pool_job: PoolJob | None  # one that it may be waiting for
 
     def stalled_for(self, now: float) -> float:
         """Return for how many seconds it has not come nearer to its end because of the app."""

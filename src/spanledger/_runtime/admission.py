@@ -208,7 +208,8 @@ class Admission:
         assert waiter is not None
         self._has_waited = True
         seconds = min(obstacle.patience_s, obstacle.timeout_s, MAX_PAUSE_S)
-        if waiter.is_first:
+        if waiter.queue and waiter.is_first:
+            stalls.hurry_pool_jobs(waiter.queue.counter)
             seconds = min(seconds, self._poll_s * _jitter.uniform(0.5, 1.5))
             self._poll_s = min(2 * self._poll_s, LONGEST_POLL_S)
         return Pause(waiter.woken, seconds)

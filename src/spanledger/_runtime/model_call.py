@@ -378,7 +378,8 @@ class ModelCall(BudgetedOperation):
                 hook(ending)
         # A context or a stream can keep the call for long, but must not keep the caller's prompt.
         self.request.prompt = _NO_PROMPT
-        self.request.plans = self.progress.read = self.progress.reader = None
+        self.request.plans = None
+        self.progress.forget_reply()
         if self._split_at and self._refined:
             self._refined.prompt = _NO_PROMPT
         self._refined = self._content = None

@@ -12,6 +12,7 @@ from .._core.facts import Reply, ReplySource
 from .._core.failure import MAX_ATTEMPTS, MAX_RECEIPTS, MAX_WAIT_S, Failure, Retry, adding, is_receipt
 from .._core.outcome import Ending
 from .._otel import attributes, names
+from .._support.pool_jobs import PoolJob
 from .._support.reading import ReadWatch
 from .operation import Operation
 
@@ -64,6 +65,7 @@ class Progress:
     is_stated_as_stalled = False
     reader: ReadWatch | None = None
     in_background = False
+    pool_job: PoolJob | None = None  # the latest that it has given to asyncio's default executor
 
     def stalled_for(self, now: float) -> float:
         if self.in_background:
@@ -119,6 +121,9 @@ class Progress:
         self.read = read
         if self.state is not CACHED:
             self.state = STREAMING if streaming else RESPONDED
+
+    def forget_reply(self) -> None:
+        self.read = self.reader = self.pool_job = None
 
     def charged_elsewhere(self) -> None:
         self.state = UNBILLED

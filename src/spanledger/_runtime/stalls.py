@@ -13,6 +13,7 @@ from .model_call import ModelCall
 
 UNREAD_S = 2.0  # how long an app may pause between two chunks of a stream that it is reading
 OWN_UNREAD_S = 0.1  # the same where the stream's own thread or task is the one that would wait
+QUEUED_S = 0.5
 
 
 def waiting_for(call: ModelCall, counter: BudgetCounter) -> list[Holder]:
@@ -34,6 +35,13 @@ def blocks_for_good(call: ModelCall, asked: Reservation) -> bool:
             if stalled[at] and asked.need.least[at] and needed > ceiling:
                 return True
     return False
+
+
+def hurry_pool_jobs(counter: BudgetCounter) -> None:
+    """Start the jobs that calls in flight have long had queued, as waiting calls may be taking all of their pool."""
+    for holder, _, _ in waiting.holdings_on(counter):
+        if holder.pool_job:
+            holder.pool_job.hurry_after(QUEUED_S)
 
 
 def tell_other_processes() -> None:

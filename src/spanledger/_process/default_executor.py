@@ -1,0 +1,32 @@
+"""Keeps calls that wait in asyncio's default executor from holding up the async calls that they wait for.
+
+Sync calls under `asyncio.to_thread` can fill that executor while they wait for room. An async call that holds the room
+needs one of its threads too, to look up a host name. So such a job is one that `stalls` can start elsewhere.
+"""
+
+import asyncio
+from functools import partial
+from typing import Any
+
+from opentelemetry.context import get_value
+
+from .._patching import Arguments, Keywords, Patches
+from .._runtime.model_call import ModelCall
+from .._runtime.operation import OPERATION_KEY
+from .._support import Target
+from .._support.pool_jobs import PoolJob
+
+
+def _run_in_executor(wrapped: Any, loop: asyncio.AbstractEventLoop, args: Arguments, kwargs: Keywords) -> Any:
+    call = get_value(OPERATION_KEY)
+    uses_the_default = len(args) > 1 and args[0] is None
+    if not (uses_the_default and isinstance(call, ModelCall) and call.progress.ticket and call.open):
+        return wrapped(*args, **kwargs)
+    job = PoolJob(partial(args[1], *args[2:]))
+    wrapped(None, job.run)
+    call.progress.pool_job = job
+    return asyncio.wrap_future(job.future, loop=loop)
+
+
+_LOST = "sync calls that wait for room can hold up async calls until `max_wait`"
+PATCHES = Patches({Target("asyncio.base_events", "BaseEventLoop.run_in_executor", _LOST): _run_in_executor})
