@@ -20,6 +20,7 @@ lint: .venv/test.installed .venv/lint.installed
 
 bench: .venv/test.installed .venv/integrations.installed
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/caps.py
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/other_traffic.py
 	$(BIN)/python benchmarks/large_body.py

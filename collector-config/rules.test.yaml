@@ -54,6 +54,35 @@ tests:
       - { eval_time: 30m, alertname: SpanledgerBudgetWarning, exp_alerts: *warning }
       - { eval_time: 35m, alertname: SpanledgerBudgetWarning }
 
+  - name: refusals for another cause than a spent budget fire once, from the counter or else from the span
+    interval: 1m
+    input_series:
+      - series: spanledger_budget_refusals_total{service_name="a", spanledger_budget_name="b", spanledger_budget_cause="spent"}
+        values: 1+1x40
+      - series: spanledger_budget_refusals_total{service_name="a", spanledger_budget_name="b", spanledger_budget_cause="outage"}
+        values: _x10 3x30
+      - series: spanledger_budget_spans_total{service_name="a", spanledger_budget_name="b", spanledger_budget_state="refused"}
+        values: _x10 1x19 2x10
+    alert_rule_test:
+      - { eval_time: 9m, alertname: SpanledgerBudgetRefusing }
+      - eval_time: 10m
+        alertname: SpanledgerBudgetRefusing
+        exp_alerts:
+          - exp_labels: { severity: critical, service_name: a, spanledger_budget_name: b, spanledger_budget_cause: outage }
+            exp_annotations:
+              summary: "a: budget b refuses calls, though it is not exhausted (cause: outage)"
+              jaeger: &refused http://localhost:16686/search?service=a&tags=%7B%22spanledger.budget.state%22%3A%22refused%22%2C%22spanledger.budget.name%22%3A%22b%22%7D
+              runbook_url: http://localhost:9090/user/runbook.md
+      - { eval_time: 20m, alertname: SpanledgerBudgetRefusing }
+      - eval_time: 30m
+        alertname: SpanledgerBudgetRefusing
+        exp_alerts:
+          - exp_labels: { severity: critical, service_name: a, spanledger_budget_name: b }
+            exp_annotations:
+              summary: "a: budget b refuses calls, though it is not exhausted"
+              jaeger: *refused
+              runbook_url: http://localhost:9090/user/runbook.md
+
   - name: workers add up, and a breach that both sources report counts once
     interval: 1m
     input_series:
@@ -171,7 +200,7 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, service_name: a, spanledger_inexact: unpriced, gen_ai_request_model: m }
             exp_annotations:
-              summary: "a: model m has no price, so cost totals and cost limits leave it out"
+              summary: "a: model m has no price, so cost totals leave it out"
               jaeger: http://localhost:16686/search?service=a&tags=%7B%22spanledger.unpriced%22%3A%22true%22%2C%22gen_ai.request.model%22%3A%22m%22%7D
       - eval_time: 10m
         alertname: SpanledgerUsageEstimated
@@ -193,6 +222,6 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, service_name: a, spanledger_inexact: unmetered }
             exp_annotations:
-              summary: "a: calls that can be billed had no usage that we can read, so totals and cost limits leave them out"
+              summary: "a: calls that can be billed had no usage that we can read, so totals are not exact"
               jaeger: http://localhost:16686/search?service=a&tags=%7B%22spanledger.usage.source%22%3A%22unmetered%22%7D
       - { eval_time: 25m, alertname: SpanledgerUsageUnmetered }

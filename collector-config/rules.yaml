@@ -54,6 +54,31 @@ groups:
           jaeger: *budget_search
           runbook_url: *runbook
 
+      - record: service_cause:spanledger_budget_refusals:new5m
+        expr: |
+          sum by (service_name, spanledger_budget_name, spanledger_budget_cause) (
+            last_over_time(spanledger_budget_refusals_total[5m]) - last_over_time(spanledger_budget_refusals_total[1h] offset 5m)
+            or last_over_time(spanledger_budget_refusals_total[5m])
+          )
+
+      # A spent budget has its own alert. This one lasts while the refusals do, and the span serves an app with no metrics.
+      - alert: SpanledgerBudgetRefusing
+        expr: |
+          service_cause:spanledger_budget_refusals:new5m{spanledger_budget_cause!="spent"} > 0
+          or on (service_name, spanledger_budget_name)
+          sum by (service_name, spanledger_budget_name) (service:spanledger_budget_spans:new5m{spanledger_budget_state="refused"}) > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: >-
+            {{ $labels.service_name }}: budget {{ $labels.spanledger_budget_name }} refuses calls,
+            though it is not exhausted{{ with $labels.spanledger_budget_cause }} (cause: {{ . }}){{ end }}
+          jaeger: >-
+            http://localhost:16686/search?service={{ urlquery $labels.service_name }}&tags={{
+            printf `{"spanledger.budget.state":"refused","spanledger.budget.name":%q}`
+            $labels.spanledger_budget_name | urlquery }}
+          runbook_url: *runbook
+
       # Silent unless the Collector runs with collector-budget-keys.yaml.
       - alert: SpanledgerBudgetKeyExhausted
         expr: |
@@ -150,7 +175,7 @@ groups:
         annotations:
           summary: >-
             {{ $labels.service_name }}: model {{ $labels.gen_ai_request_model }} has no price,
-            so cost totals and cost limits leave it out
+            so cost totals leave it out
           jaeger: >-
             http://localhost:16686/search?service={{ urlquery $labels.service_name }}&tags={{
             printf `{"spanledger.unpriced":"true","gen_ai.request.model":%q}` $labels.gen_ai_request_model | urlquery }}
@@ -175,7 +200,7 @@ groups:
         annotations:
           summary: >-
             {{ $labels.service_name }}: calls that can be billed had no usage that we can read,
-            so totals and cost limits leave them out
+            so totals are not exact
           jaeger: >-
             http://localhost:16686/search?service={{ urlquery $labels.service_name }}&tags={{
             urlquery `{"spanledger.usage.source":"unmetered"}` }}

@@ -65,6 +65,7 @@ _TYPES: Mapping[str, Any] = {
     names.BUDGET_DIMENSION: str,
     names.BUDGET_ACTION: str,
     names.BUDGET_KEY: str,
+    names.BUDGET_CAUSE: str,
     names.BUDGET_USED: _Limit,
     names.BUDGET_MAX: _Limit,
 }

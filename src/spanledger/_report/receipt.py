@@ -108,7 +108,7 @@ def _turn_lists(summary: Summary) -> list[Table]:
 
 
 def budget_notes(summary: Summary) -> Iterator[str]:
-    ranked = sorted(summary.budget_counts.items(), key=lambda item: (item[0][0] != "exhausted", -item[1], item[0]))
+    ranked = sorted(summary.budget_counts.items(), key=lambda item: (item[0][0] == "warning", -item[1], item[0]))
     for (state, name, dimension), times in ranked[:BUDGET_LINES]:
         yield f"Budget {state}: {name} ({dimension}), {wording.count(times, 'time')}"
     if rest := ranked[BUDGET_LINES:]:

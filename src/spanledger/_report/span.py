@@ -28,6 +28,7 @@ class BudgetEvent(NamedTuple):
     key: str | None
     used: int | float | None
     max: int | float | None
+    cause: str | None = None  # for which it refuses work
 
 
 class Repriced(NamedTuple):
@@ -157,6 +158,7 @@ class Span(Struct, eq=False, array_like=True, omit_defaults=True):
                     _word(get(names.BUDGET_KEY)),
                     amount(get(names.BUDGET_USED)),
                     amount(get(names.BUDGET_MAX)),
+                    _word(get(names.BUDGET_CAUSE)),
                 )
         if self.charges:
             self.response_id, self.host = _word(get(names.RESPONSE_ID)), _word(get(names.SERVER_ADDRESS))

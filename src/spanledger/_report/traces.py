@@ -78,7 +78,7 @@ def _alarm(span: Span) -> int:
     if (unfinished := span.unfinished) and span.kind in ("turn", MISSING):
         return 5
     if span.budget:
-        return 4 if span.budget.state == "exhausted" else 2
+        return 4 if span.budget.state in ("exhausted", "refused") else 2
     if unfinished:
         return 1 if span.kind == "attempt" else 3
     return 1 if span.charges and not span.total.exact else 0

@@ -83,5 +83,7 @@ def budget(event: BudgetEvent) -> str:
         return "$" + digits + "0" * (2 - len(digits.partition(".")[2]))
 
     name = (event.name or "budget")[:80] + (f" [{event.key[:80]}]" if event.key else "")
+    if event.state == "refused":
+        return f"{(event.cause or '?')[:80]} ({listed(name, event.action)})"
     unit = "" if event.dimension in ("cost_usd", None) else f" {event.dimension}".replace("_", " ")
     return f"{figure(event.used)} of {figure(event.max)}{unit} ({listed(name, event.action)})"
