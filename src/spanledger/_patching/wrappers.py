@@ -8,6 +8,7 @@ import time
 from asyncio import CancelledError
 from collections.abc import AsyncGenerator, Callable, Generator
 from contextlib import nullcontext
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
 from opentelemetry.context import Context, attach, detach, get_current
@@ -22,7 +23,10 @@ Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 Begin = Callable[[Any, Arguments, Keywords], Handle[Any] | None]
 Wrapper = Callable[[Any, Any, Arguments, Keywords], Any]
+HandOver = Callable[[Handle[Any], Any], Any]
+"""Takes an open handle and the coroutine or generator that a function returned, and gives what is to end the handle."""
 
+_NOT_YET_RUN = (CoroutineType, GeneratorType, AsyncGeneratorType)
 _READING, _ENDING = contained("read a result", decides=True), contained("end a span", decides=True)
 
 
@@ -64,7 +68,7 @@ def _leave(context: Context | None, outer: Context) -> None:
         attach(outer)
 
 
-def function(begin: Begin) -> Wrapper:
+def function(begin: Begin, hand_over: HandOver | None = None) -> Wrapper:
     def wrapper(wrapped: Any, instance: Any, args: Arguments, kwargs: Keywords) -> Any:
         outer = get_current()
         if (handle := begin_handle(begin, instance, args, kwargs, outer)) is None:
@@ -76,6 +80,8 @@ def function(begin: Begin) -> Wrapper:
                 if handle.owner or handle.admits:
                     handle.admit()
                 result = wrapped(*args, **kwargs)
+                if hand_over is not None and type(result) in _NOT_YET_RUN:
+                    return hand_over(handle, result)
                 with _READING:
                     handle.returned(result)
             finally:
