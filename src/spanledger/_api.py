@@ -21,11 +21,11 @@ from ._core.variants import Variants
 from ._otel import names
 from ._otel.attributes import as_labels, exportable
 from ._patching.decorators import decorate
+from ._process import blocks
 from ._runtime import exception_info, lifecycle
 from ._runtime import turn as turns
 from ._runtime.budgeted import WRAPPING_UP
 from ._runtime.charge import charge as record_charge
-from ._runtime.operation import OPERATION_KEY
 from ._runtime.position import current_position
 from ._runtime.recorder import Handle, ToolHandle
 from ._runtime.tool_call import ToolCall
@@ -71,11 +71,11 @@ class Turn:
     def wrap_up(self) -> Iterator[None]:
         """Let calls spend what the budgets' `keep_back` held back, even after a refusal. The limits still hold."""
         inside = self._turn.context(otel_context.get_current())
-        token = otel_context.attach(otel_context.set_value(WRAPPING_UP, True, inside))
+        block = blocks.enter(otel_context.set_value(WRAPPING_UP, True, inside))
         try:
             yield
         finally:
-            otel_context.detach(token)
+            block.leave()
 
 
 class _TurnBlock:
@@ -83,7 +83,7 @@ class _TurnBlock:
 
     def __init__(self, name: str, budgets: Sequence[Variants], attributes: Mapping[str, Any]) -> None:
         self._name, self._budgets, self._attributes = name, budgets, attributes
-        self._entered: tuple[turns.Turn, Any] | None = None
+        self._entered: tuple[turns.Turn, blocks.Block] | None = None
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
         return decorate(function, lambda *_: Handle(self._begin()))
@@ -93,16 +93,15 @@ class _TurnBlock:
             raise RuntimeError("this turn() is already running. Call turn() again for each `with`")
         require_room()
         running = self._begin()
-        self._entered = running, otel_context.attach(running.context())
+        self._entered = running, blocks.enter(running.context())
         return _public(running)
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         assert self._entered is not None
-        (running, token), self._entered = self._entered, None
-        # An abandoned generator is closed from another context, where there is nothing of ours to detach.
+        running, block = self._entered
+        self._entered = None
         try:
-            if not isinstance(error, GeneratorExit) or otel_context.get_value(OPERATION_KEY) is running:
-                otel_context.detach(token)
+            block.leave()
         finally:
             running.end(error)
 

@@ -6,9 +6,11 @@ from collections.abc import Awaitable, Callable, Mapping, MutableMapping
 from typing import Any
 
 from opentelemetry import context as otel_context
+from opentelemetry.context import Context
 
 from ._core import classify
 from ._core.errors import BudgetExhausted
+from ._runtime.operation import OPERATION_KEY
 from ._runtime.room import Room
 from ._runtime.web_request import REQUEST_KEY, WebRequest
 from ._support import contained
@@ -42,7 +44,20 @@ class BudgetMiddleware:
         self.app, self._attributes = app, attributes
 
     async def __call__(self, scope: _Message, receive: _Receive, send: _Send) -> None:
-        keys = await self._keys(scope) if scope["type"] in ("http", "websocket") else None
+        if scope["type"] not in ("http", "websocket"):
+            return await self.app(scope, receive, send)
+        earlier = otel_context.get_value(REQUEST_KEY)
+        if not isinstance(earlier, WebRequest) or earlier.open:
+            return await self._serve(scope, receive, send)
+        # A server that we do not know has let this request inherit the context of one before it.
+        token = otel_context.attach(_without_owner(otel_context.get_current()))
+        try:
+            return await self._serve(scope, receive, send)
+        finally:
+            otel_context.detach(token)
+
+    async def _serve(self, scope: _Message, receive: _Receive, send: _Send) -> None:
+        keys = await self._keys(scope)
         if keys is None:
             return await self.app(scope, receive, send)
         request = WebRequest(keys)
@@ -59,6 +74,7 @@ class BudgetMiddleware:
             else:
                 await response.release()
         finally:
+            request.end()
             otel_context.detach(token)
 
     async def _keys(self, scope: _Message) -> _Attributes:
@@ -147,6 +163,10 @@ class _Response:
             headers.append((b"retry-after", b"%d" % wait_s))
         await self._send({"type": "http.response.start", "status": 429, "headers": headers})
         await self._send({"type": "http.response.body", "body": body})
+
+
+def _without_owner(context: Context) -> Context:
+    return Context({key: value for key, value in context.items() if key not in (REQUEST_KEY, OPERATION_KEY)})
 
 
 def _refusal_in(error: BaseException) -> BudgetExhausted | None:

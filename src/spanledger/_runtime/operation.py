@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
@@ -24,6 +24,7 @@ from .._otel.internals import with_span
 from .._otel.span_writer import SpanWriter
 from .._support import LOCK, contained, deferred, swallow
 from . import exception_info, state
+from .jobs import JOB_KEY, Job, current_runner
 from .keys import keys_at, own_key, values_of
 from .node import Node, note_fault
 from .state import open_operations
@@ -73,6 +74,7 @@ class Operation(Node):
         "parent",
         "path",
         "position",
+        "runner",
         "running",
         "runtime",
         "side",
@@ -85,6 +87,7 @@ class Operation(Node):
     )  # fmt: skip
     runtime: state.Runtime
     turn: Operation | None  # the nearest `Turn`, itself included
+    runner: Hashable  # the thread or task that began it, if it runs the app's code
     depth: int
     path: str
     tool_name: str | None = None  # of a tool call
@@ -128,6 +131,8 @@ class Operation(Node):
             if self.is_labelled:
                 attrs = {**labels, **attrs}
         self.own_keys = keys
+        if JOB_KEY in context and isinstance(job := context[JOB_KEY], Job):
+            job.note_work(has_owner=parent is not None or bool(keys))
         if parent is None:
             self.runtime, self.turn = state.current(), None
             self.depth, self.path = 0, "1"
@@ -147,6 +152,8 @@ class Operation(Node):
         self.budgets: Sequence[resolve.AppliedBudget] = ()
         self.started = self.last_active = at = at or time.time_ns()
         self.thread = threading.get_ident()
+        if self.runs_app_code:
+            self.runner = current_runner()
 
         attrs[names.KIND], attrs[names.DEPTH], attrs[names.PATH] = self.kind, self.depth, self.path
         if inferred:

@@ -1,6 +1,6 @@
 """Finds where new work stands, among our operations and the app's spans between them."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 
 from opentelemetry import trace
 from opentelemetry.context import Context, create_key, get_current
@@ -13,6 +13,7 @@ from .._otel.internals import SPAN_KEY
 from .._otel.third_party_spans import CALLS
 from .._support import contained
 from . import state
+from .jobs import JOB_KEY, Job, current_runner
 from .keys import key_on
 from .node import Node
 from .operation import OPERATION_KEY, Operation, Position
@@ -29,11 +30,15 @@ class AppSpan(Node):
     began_in_a_call = False  # of ours, whatever parent it was given
     scrubbed = False  # it is exported by `spanledger run`, which leaves out usage that was not charged
     charged: Attributes | None = None  # if it is a model call that was charged: what a span of ours would say of it
+    runner: Hashable = None  # the thread or task that began it, if it may hold a budget's key
     _written: Mapping[str, object] = {}
 
     def __init__(self, span: Span, position: Position) -> None:
         self.span, self.position, self.ancestors = span, position, position.ancestors
         self.totals, self.on_end_callbacks = Totals(), {}
+        runtime = state.existing()
+        if runtime is not None and runtime.named_keys:
+            self.runner = current_runner()
 
     def changed(self) -> None:
         """At once, as most SDK releases let no processor write to a span that is ending."""
@@ -60,6 +65,9 @@ def current_position(context: Context | None = None) -> Position:
         return Position(context, parent, (parent, *parent.ancestors), False, context.get(SIDE_KEY) is parent)
     if not context:
         return Position(context)
+    if parent is None and isinstance(job := context.get(JOB_KEY), Job):
+        context = job.adjust(context)
+        parent = context.get(OPERATION_KEY)  # type: ignore[assignment]
     span = trace.get_current_span(context)
     node = state.open_spans.get(span.get_span_context().span_id)
     if node is None and span.is_recording() and hasattr(span, "attributes"):  # Only the SDK tells us of its end.

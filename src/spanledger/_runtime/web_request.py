@@ -1,11 +1,13 @@
 """What the middleware and the model calls of one web request tell each other."""
 
+import time
 from collections.abc import Mapping
 
 from opentelemetry.context import create_key
 
 from .._core.errors import BudgetExhausted
 from .._otel.attributes import as_labels
+from .jobs import current_runner
 
 REQUEST_KEY = create_key("spanledger.web_request")
 
@@ -13,12 +15,18 @@ REQUEST_KEY = create_key("spanledger.web_request")
 class WebRequest:
     """The keys of a request, and what its budgets have said so far."""
 
+    open = True  # the app has not yet returned from it
     admitted = False  # a model call has been let through
     refusal: BudgetExhausted | None = None  # the latest, unless a model call was let through after it
 
     def __init__(self, keys: Mapping[str, object]) -> None:
         self.keys = {name: value for name, value in keys.items() if value is not None}
         self.labels = as_labels(self.keys)
+        self.runner = current_runner()
+        self.started = time.time_ns()
+
+    def end(self) -> None:
+        self.open = False
 
     def call_admitted(self) -> None:
         self.admitted, self.refusal = True, None

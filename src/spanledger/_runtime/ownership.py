@@ -1,0 +1,71 @@
+"""Says whose work a context is for, so that we carry it to other threads only where that bears on a bill."""
+
+from collections.abc import Hashable
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+
+from . import state
+from .keys import key_on, keys_at
+from .node import Node
+from .operation import OPERATION_KEY, Operation
+from .position import AppSpan, current_position
+from .web_request import REQUEST_KEY, WebRequest
+
+Work = Operation | WebRequest | AppSpan
+
+
+def has_owner(context: Context) -> bool:
+    """Whether work in this context is in an operation of ours or a middleware's request, or has a budget's key."""
+    if OPERATION_KEY in context or REQUEST_KEY in context:
+        return True
+    runtime = state.existing()
+    if not context or runtime is None:
+        return False
+    position = current_position(context)
+    if position.parent is not None:
+        return True
+    span = trace.get_current_span(context)
+    keys = keys_at((_Around(span), *position.ancestors), context, span)
+    for budget in runtime.settings.budgets:
+        if budget.per == "trace" and keys.trace_id:
+            return True
+        if any(keys.value_of(name) is not None for name in (budget.per, *(budget.when or ()))):
+            return True
+    return False
+
+
+def work_of(context: Context) -> Work | None:
+    """Return the nearest turn or lone operation, or else the web request, or else the outermost span of the app's."""
+    position = current_position(context)
+    if position.parent is not None:
+        return position.parent.turn_or_root
+    request = position.context.get(REQUEST_KEY)
+    if isinstance(request, WebRequest):
+        return request
+    outermost = position.ancestors[-1] if position.ancestors else None
+    return outermost if isinstance(outermost, AppSpan) else None
+
+
+def is_within(context: Context, work: Work | None) -> bool:
+    """Whether this context is in `work`, at any depth."""
+    return work is not None and (context.get(REQUEST_KEY) is work or work in current_position(context).ancestors)
+
+
+def is_own_work(context: Context, runner: Hashable) -> bool:
+    """Whether this thread or task has itself begun what is open in its context, and so has not merely inherited it."""
+    position = current_position(context)
+    request = context.get(REQUEST_KEY)
+    if isinstance(request, WebRequest) and request.open and request.runner == runner:
+        return True
+    return any(node.open and getattr(node, "runner", None) == runner for node in position.ancestors)
+
+
+class _Around(Node):
+    """The current span as a source of keys. It is no node of the tree if the sampler has dropped it."""
+
+    def __init__(self, span: trace.Span) -> None:
+        self.span = span
+
+    def key(self, name: str) -> object:
+        return key_on(self.span, name)
