@@ -179,11 +179,41 @@ def test_a_fixture_lends_its_turn_to_the_test(lent_turn):
     assert where() == "fixture"
 
 
-def test_a_dependency_lends_its_turn_to_the_handler(traces):
-    async def tenant():
+def sync_dependency():
+    with turn_of("a"):
+        yield
+
+
+async def async_dependency():
+    with turn_of("a"):
+        yield
+
+
+@pytest.mark.parametrize("dependency", [sync_dependency, async_dependency])
+def test_a_dependency_lends_its_turn_to_the_handler(dependency, api, traces):
+    web = FastAPI(dependencies=[Depends(dependency)])
+    web.get("/")(lambda: api.create().model)
+    TestClient(web).get("/")
+    assert (charged(traces), traces.one("turn")["total.exact"]) == ({"a": 1}, True)
+
+
+def test_a_turn_whose_block_ran_in_another_context_is_not_exact(traces):
+    manager = helper("a")
+    turn = contextvars.Context().run(manager.__enter__)
+    manager.__exit__(None, None, None)
+    assert (turn.report.completed, turn.report.usage.exact) == (True, False)
+
+
+def test_a_generator_gives_each_consumer_its_own_turn_back(traces):
+    def chunks():
         with turn_of("a"):
+            with traces.tracer.start_as_current_span("write"):
+                yield
             yield
 
-    web = FastAPI(dependencies=[Depends(tenant)])
-    web.get("/")(where)
-    assert TestClient(web).get("/").json() == "a"
+    items = chunks()
+    for reader in ("first", "second"):
+        with turn_of(reader):
+            next(items)
+            assert where() == reader
+    items.close()

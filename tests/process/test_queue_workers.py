@@ -387,3 +387,21 @@ def test_a_queue_gives_the_same_objects_and_errors_and_keeps_nothing_alive(trace
     del item, refused
     gc.collect()
     assert [reference() for reference in references] == [None, None]
+
+
+async def test_the_messages_of_a_librarys_queue_are_no_jobs(traces):
+    messages = {}
+    made_by_a_server = compile("import asyncio; body = asyncio.Queue()", "/site-packages/server.py", "exec")
+    exec(made_by_a_server, messages)
+
+    async def read(receive):
+        while await receive():
+            pass
+        return where()
+
+    with turn_of("a"):
+        reading = asyncio.create_task(read(messages["body"].get))
+        await asyncio.sleep(0)
+    for message in (b"chunk", b""):
+        messages["body"].put_nowait(message)
+    assert await reading == "a"

@@ -9,6 +9,7 @@ put it right from the call stack whenever it is read.
 import inspect
 import sys
 from collections.abc import Hashable
+from contextvars import ContextVar
 from types import FrameType
 from typing import Any
 
@@ -17,7 +18,7 @@ from opentelemetry.context import Context
 
 from .._patching import Arguments, Keywords, Patches
 from .._patching.imports import when_imported
-from .._runtime.jobs import current_runner
+from .._runtime.jobs import current_runner, withdraw_exactness
 from .._runtime.operation import OPERATION_KEY
 from .._support import LOCK, Target, contained
 from .context import stand_before
@@ -27,6 +28,7 @@ _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 _ENTERING = frozenset(("__enter__", "__aenter__", "enter_context", "enter_async_context"))
 _FIXTURE_RUNNERS = ("_pytest.fixtures", "pytest_asyncio.", "anyio.")
 
+_entered: ContextVar[None] = ContextVar("spanledger.entered")  # Its tokens tell one copy of the context from another.
 _open: dict[FrameType, tuple["_GeneratorBlock", ...]] = {}
 """The open blocks of each generator, outermost first. Each removes itself when it is left."""
 
@@ -36,13 +38,25 @@ class Block:
 
     def __init__(self, context: Context) -> None:
         self._operation = context.get(OPERATION_KEY)
+        self._outer = otel_context.get_current()
+        self._entry = _entered.set(None)
         self._token = otel_context.attach(context)
 
     def leave(self) -> None:
-        # An abandoned context manager is closed from another context, where there is nothing of ours to detach.
         is_abandoned = isinstance(sys.exception(), GeneratorExit)
-        if not is_abandoned or otel_context.get_value(OPERATION_KEY) is self._operation:
+        try:
+            _entered.reset(self._entry)
+        except ValueError:
+            self._leave_elsewhere(is_abandoned)
+        else:
             otel_context.detach(self._token)
+
+    def _leave_elsewhere(self, is_abandoned: bool) -> None:
+        """A context manager can be left in another copy of the context, where its token does not work."""
+        if otel_context.get_value(OPERATION_KEY) is self._operation:
+            otel_context.attach(self._outer)
+        elif not is_abandoned:  # The block's code has not run in our context either.
+            withdraw_exactness(self._operation)
 
 
 def enter(context: Context) -> Block:
@@ -146,7 +160,6 @@ class _FollowingGenerators:
 
     def __init__(self, implementation: Any) -> None:
         self._implementation = implementation
-        self.detach = implementation.detach
 
     def attach(self, context: Context) -> object:
         """What is attached on purpose stays: it is the block's if it is attached in the block, and not otherwise."""
@@ -154,6 +167,10 @@ class _FollowingGenerators:
         if _visit_in(context) is not visit:
             context = _with_visit(context, visit)
         return self._implementation.attach(context)
+
+    def detach(self, token: object) -> None:
+        self.get_current()  # The generator may have been left or resumed since the context was last read.
+        self._implementation.detach(token)
 
     def get_current(self) -> Context:
         context: Context = self._implementation.get_current()

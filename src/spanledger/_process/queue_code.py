@@ -6,8 +6,11 @@ import itertools
 import os
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from types import CodeType, FunctionType, MethodType
 from typing import Any, Literal, NamedTuple
+
+from .._support.libraries import _is_installed
 
 _STANDARD_LIBRARY = os.path.join(os.path.dirname(dis.__file__), "")
 _TAKING = frozenset(("get", "get_nowait", "popleft"))
@@ -42,9 +45,11 @@ def _uses(code: CodeType) -> _Uses:
     return _Uses(frozenset(takes_from), frozenset(puts_to))
 
 
+@functools.lru_cache(maxsize=512)
 def is_library(file: str) -> bool:
-    """Whether this source file is Python's own, or is installed in the environment."""
-    return file.startswith(_STANDARD_LIBRARY) or "site-packages" in file or "dist-packages" in file
+    """Whether this source file is Python's own, or is in an installed package."""
+    packages = (folder.name for folder in Path(file).parents if folder.name)
+    return file.startswith(_STANDARD_LIBRARY) or any(_is_installed(file, package) for package in packages)
 
 
 @functools.lru_cache(maxsize=512)

@@ -11,9 +11,10 @@ import sys
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Container, Hashable
+from collections.abc import Callable, Hashable
+from functools import partial
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from opentelemetry.context import Context, get_current
 
@@ -25,19 +26,26 @@ from .._support.event_loops import current_task
 from .._support.identity import IdentityMap
 from .._support.lock import RLock
 from . import workers
+from .queue_code import is_library
 from .workers import Origin, Sent, Taker
-
-_Codes = tuple[CodeType, CodeType]
 
 _RECORD = "_spanledger"
 _QUEUE_MODULES = ("queue", "asyncio.queues", "anyio.streams.memory", "anyio.abc._streams", "trio._channel", "trio._abc")
-_GO_BETWEENS = frozenset((*_QUEUE_MODULES, __name__, "wrapt.wrappers"))
+_GO_BETWEENS = frozenset((*_QUEUE_MODULES, __name__, "anyio._core._streams", "trio._util", "typing", "wrapt.wrappers"))
 _QUEUES = (queue.Queue, asyncio.Queue)  # taken now, as gevent may replace them
 _STACKS = (queue.LifoQueue, asyncio.LifoQueue)
 _MAX_LENT = 256
 _MAX_STALE = 1024
 _NOTHING = object()
 _FOLLOWING = contained("follow a job through a queue")
+
+
+class _Asker(NamedTuple):
+    """The task and the code that have asked for an item."""
+
+    task: Any
+    code: CodeType
+    callers_code: CodeType
 
 
 class _Log:
@@ -118,10 +126,16 @@ def _is_a_pool(line: Any) -> bool:
     return isinstance(line, _STACKS) and line.maxsize > 0
 
 
+def _is_idle(line: Any) -> bool:
+    """Whether this queue has no log, and the caller no context. It is the quick way out for an app's other traffic."""
+    return getattr(getattr(line, _RECORD, None), "log", True) is None and not get_current()
+
+
 def _made(wrapped: Any, line: Any, args: Arguments, kwargs: Keywords) -> None:
     wrapped(*args, **kwargs)
     with _FOLLOWING:
-        _record_of(line, Origin(current_runner(), has_owner(get_current())))
+        maker = _callers_frame().f_code
+        _record_of(line, Origin(current_runner(), has_owner(get_current()), is_library(maker.co_filename)))
 
 
 def _note_sent(line: Any, args: Arguments, kwargs: Keywords) -> tuple[_Log, Sent] | None:
@@ -129,74 +143,86 @@ def _note_sent(line: Any, args: Arguments, kwargs: Keywords) -> tuple[_Log, Sent
     with _FOLLOWING:
         context = get_current()
         log = _record_of(line).log_for(line, context)
-        if log is not None and not _is_inner_call():
+        if log is not None:
             note_handed_on(context)
             item = args[0] if args else kwargs.get("item", kwargs.get("value"))
-            return log, log.add(item, context if has_owner(context) else None, getattr(line, "qsize", None))
+            sender = context if has_owner(context) else None
+            return log, log.add(item, sender, getattr(line, "qsize", None))
     return None
 
 
 def _put(wrapped: Any, line: Any, args: Arguments, kwargs: Keywords) -> Any:
+    if _is_idle(line) or _is_inner_call("send"):
+        return wrapped(*args, **kwargs)
     noted = _note_sent(line, args, kwargs)
     try:
         return wrapped(*args, **kwargs)
     except Exception:
-        if noted:
-            noted[0].withdraw(noted[1])
+        _withdraw(noted)
         raise
 
 
-async def _send(wrapped: Any, line: Any, args: Arguments, kwargs: Keywords) -> Any:
+async def _put_async(wrapped: Any, line: Any, args: Arguments, kwargs: Keywords) -> Any:
     noted = _note_sent(line, args, kwargs)
     try:
         return await wrapped(*args, **kwargs)
     except BaseException:
-        if noted:
-            noted[0].withdraw(noted[1])
+        _withdraw(noted)
         raise
 
 
+def _withdraw(noted: tuple[_Log, Sent] | None) -> None:
+    if noted is not None:
+        log, sent = noted
+        log.withdraw(sent)
+
+
 def _get(wrapped: Any, line: Any, args: Arguments, kwargs: Keywords) -> Any:
-    record = _before_taking(line)
+    if _is_idle(line):
+        record = getattr(line, _RECORD)  # It may get a log while the caller waits.
+    elif _is_inner_call("get", "receive"):
+        record = None
+    else:
+        record = _record_to_take_from(line)
     item = _NOTHING
     try:
         item = wrapped(*args, **kwargs)
         return item
     finally:
-        if record is not None and record.log is not None and not _is_inner_call():
+        if record is not None and record.log is not None:
             with _FOLLOWING:
                 way = args, tuple(kwargs.values())
-                _note_taken(record, Taker(current_runner(), _is_main(current_task()), *_asking_code(), way), item)
+                _note_taken(record, item, current_runner(), way, None)
 
 
 def _get_async(wrapped: Any, line: Any, args: Arguments, kwargs: Keywords) -> Any:
     """The taker is the task that makes the coroutine, as `wait_for` and `wait` can run it in another."""
-    record = _before_taking(line)
-    if record is None:
+    if _is_idle(line) and not line.empty():
         return wrapped(*args, **kwargs)
-    return _receive(wrapped, args, kwargs, record, current_task(), _asking_code())
+    record = _record_to_take_from(line)
+    task = current_task()
+    if record is None or task is None:
+        return wrapped(*args, **kwargs)
+    return _receive(partial(wrapped, *args, **kwargs), record, _Asker(task, *_asking_code()))
 
 
-async def _receive(wrapped: Any, args: Arguments, kwargs: Keywords, record: _Record, task: Any, code: _Codes) -> Any:
+async def _receive(get: Callable[[], Any], record: _Record, asker: _Asker) -> Any:
     item = _NOTHING
     try:
-        item = await wrapped(*args, **kwargs)
+        item = await get()
         return item
-    except GeneratorExit:
-        task = None  # It is being collected, in whatever context that strikes.
-        raise
     finally:
-        if record.log is not None and task is not None:
+        # A coroutine that is being collected is closed in whatever context that strikes.
+        if record.log is not None and not isinstance(sys.exception(), GeneratorExit):
             with _FOLLOWING:
-                is_direct = task is current_task()
-                taker = Taker(runner_of(task), _is_main(task), *code, is_direct)
-                if is_direct:
-                    _note_taken(record, taker, item)
-                elif (variables := _variables_of(task)) is not None:
-                    variables.run(_note_taken, record, taker, item)
+                runner = runner_of(asker.task)
+                if asker.task is current_task():
+                    _note_taken(record, item, runner, "awaited", asker)
+                else:
+                    _variables_of(asker.task).run(_note_taken, record, item, runner, "in another task", asker)
 
 
-def _before_taking(line: Any) -> _Record | None:
+def _record_to_take_from(line: Any) -> _Record | None:
     with _FOLLOWING:
         record = _record_of(line)
         if record.log is None:
@@ -205,31 +231,39 @@ def _before_taking(line: Any) -> _Record | None:
     return None
 
 
-def _note_taken(record: _Record, taker: Taker, item: object) -> None:
+def _note_taken(record: _Record, item: object, runner: Hashable, way: object, asker: _Asker | None) -> None:
+    """`item` is `_NOTHING` if none came. Without `asker`, the function that has asked is still on the call stack."""
     assert record.log is not None
+    sent = None if item is _NOTHING else record.log.take(item, runner)
+    if not workers.may_move(record.origin, runner, sent):
+        return
+    asker = asker or _Asker(current_task(), *_asking_code())
+    taker = Taker(runner, _is_main(asker.task), asker.code, asker.callers_code, way)
     if item is _NOTHING:
         workers.note_empty(record.origin, taker)
     else:
-        workers.note_taken(record.origin, taker, record.log.take(item, taker.runner))
+        workers.note_taken(record.origin, taker, sent)
 
 
-def _callers_frame(go_betweens: Container[str]) -> FrameType:
+def _callers_frame() -> FrameType:
     frame = sys._getframe(1)
-    while frame.f_back is not None and frame.f_globals.get("__name__") in go_betweens:
+    while frame.f_back is not None and frame.f_globals.get("__name__") in _GO_BETWEENS:
         frame = frame.f_back
     return frame
 
 
-def _asking_code() -> _Codes:
+def _asking_code() -> tuple[CodeType, CodeType]:
     """Return the code of the function that asks for an item, and that of its caller."""
-    frame = _callers_frame(_GO_BETWEENS)
+    frame = _callers_frame()
     return frame.f_code, (frame.f_back or frame).f_code
 
 
-def _is_inner_call() -> bool:
-    """Whether the queue's own async method, which we have wrapped too, has called this one."""
-    frame = _callers_frame((__name__, "wrapt.wrappers"))
-    return frame.f_code.co_name in ("get", "send", "receive") and frame.f_globals.get("__name__") in _QUEUE_MODULES
+def _is_inner_call(*outer_names: str) -> bool:
+    """Whether the queue's own async method, which we have wrapped too, has called the caller's method."""
+    frame = sys._getframe(2)
+    if frame.f_code.co_name == "__call__" and frame.f_back is not None:  # wrapt, where it has no C extension
+        frame = frame.f_back
+    return frame.f_code.co_name in outer_names and frame.f_globals.get("__name__") in _QUEUE_MODULES
 
 
 def _is_main(task: Any) -> bool:
@@ -238,22 +272,22 @@ def _is_main(task: Any) -> bool:
         return False
     if task is None:
         return True
-    if not isinstance(task, asyncio.Future):
+    if not asyncio.isfuture(task):
         return task.parent_nursery is not None and task.parent_nursery.parent_task.parent_nursery is None  # trio's
     # A loop stops when that task is done, and has no public way to name it.
     callbacks = getattr(task, "_callbacks", None) or ()
     return any("run_until_complete" in getattr(callback, "__qualname__", "") for callback, _ in callbacks)
 
 
-def _variables_of(task: Any) -> contextvars.Context | None:
-    """Return the context variables of a task that is waiting. Before Python 3.12, only the collector can show them."""
-    if not isinstance(task, asyncio.Future) or task.done() or task.get_loop() is not asyncio.get_running_loop():
-        return None
-    if hasattr(task, "get_context"):
-        return task.get_context()  # type: ignore[no-any-return]
-    if hasattr(task, "_context"):  # It is written in Python, as under nest_asyncio.
-        return task._context  # type: ignore[no-any-return]
-    return next((each for each in gc.get_referents(task) if isinstance(each, contextvars.Context)), None)
+def _variables_of(task: Any) -> contextvars.Context:
+    """Return the context variables of a task that is waiting, or spare ones if it is not this loop's to change."""
+    if not asyncio.isfuture(task) or task.get_loop() is not asyncio._get_running_loop():
+        return contextvars.Context()
+    if sys.version_info >= (3, 12):
+        return task.get_context()  # type: ignore[attr-defined, no-any-return, unused-ignore]
+    # Only the collector can show them, unless the task is written in Python, as under nest_asyncio.
+    found = (each for each in gc.get_referents(task) if isinstance(each, contextvars.Context))
+    return next(found, getattr(task, "_context", contextvars.Context()))
 
 
 _LOST = "a queue's worker can charge one caller's job to another"
@@ -266,10 +300,10 @@ TABLE: Table = {
     Target("asyncio", "Queue.put_nowait", _LOST): _put,
     Target("asyncio", "Queue.get_nowait Queue.get", _LOST): (_get, _get_async),
     Target(_ANYIO, "MemoryObjectReceiveStream.__init__", _LOST): _made,
-    Target(_ANYIO, "MemoryObjectSendStream.send_nowait MemoryObjectSendStream.send", _LOST): (_put, _send),
+    Target(_ANYIO, "MemoryObjectSendStream.send_nowait MemoryObjectSendStream.send", _LOST): (_put, _put_async),
     Target(_ANYIO, "MemoryObjectReceiveStream.receive_nowait", _LOST): _get,
     Target(_ANYIO, "MemoryObjectReceiveStream.receive", _LOST): _get_async,
     Target(_TRIO, "MemoryReceiveChannel.__init__", _LOST): _made,
-    Target(_TRIO, "MemorySendChannel.send_nowait MemorySendChannel.send", _LOST): (_put, _send),
+    Target(_TRIO, "MemorySendChannel.send_nowait MemorySendChannel.send", _LOST): (_put, _put_async),
     Target(_TRIO, "MemoryReceiveChannel.receive_nowait MemoryReceiveChannel.receive", _LOST): (_get, _get_async),
 }

@@ -24,6 +24,7 @@ from .context import outside_any_turn, within
 from .queue_code import is_library, opaque_queue_of
 
 _POOL_METHODS = ("apply_async", "map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered")
+_OUR_THREADS = ("spanledger", "spanledger-flush")  # A generator's turn would reach them through the call stack.
 _CARRYING = contained("carry a turn to another thread")
 # `spanledger run` has the app's own spans in its receipt. Elsewhere they keep the parents that they have without us.
 _CARRIES_EVERY_CONTEXT = "_SPANLEDGER_RUN" in os.environ
@@ -54,7 +55,7 @@ def _context_to_start_in(function: Any, args: Sequence[Any], kwargs: Mapping[str
 
 def _start(wrapped: Any, thread: threading.Thread, args: Arguments, kwargs: Keywords) -> Any:
     attributes = vars(thread)
-    if thread.ident is not None or attributes.get("_name") in ("spanledger", "spanledger-flush"):
+    if thread.ident is not None or attributes.get("_name") in _OUR_THREADS:
         return outside_any_turn(wrapped, thread, args, kwargs)
     function = attributes.get("_target") or thread.run
     context = _context_to_start_in(function, attributes.get("_args", ()), attributes.get("_kwargs", {}))

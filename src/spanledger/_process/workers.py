@@ -13,6 +13,7 @@ from opentelemetry import context as otel_context
 from opentelemetry.context import Context
 
 from .._runtime.jobs import JOB_KEY, Job
+from .._runtime.operation import OPERATION_KEY, Operation
 from .._runtime.ownership import Work, has_owner, is_own_work, is_within, work_of
 from .queue_code import borrows, has_a_loop, is_library
 
@@ -24,6 +25,7 @@ class Origin(NamedTuple):
 
     runner: Hashable = None
     has_owner: bool = False
+    is_librarys: bool = False
 
 
 class Sent(NamedTuple):
@@ -56,6 +58,21 @@ class _TakenJob(Job):
         self.way = taker.way
         self.home = home  # the worker's context for a job that is nobody's
         self.batch = batch  # whose jobs it has taken since it last did any work
+
+
+def may_move(origin: Origin, runner: Hashable, sent: Sent | None) -> bool:
+    """Whether taking this item could change the taker's context. It is a quick test, for the chunks of streams."""
+    context = otel_context.get_current()
+    if JOB_KEY in context:
+        return True
+    if sent is None:
+        return False
+    operation = context.get(OPERATION_KEY)
+    if not isinstance(operation, Operation):
+        return sent.context is not None or (bool(context) and not origin.is_librarys)
+    if operation.open and (origin.runner == runner or getattr(operation, "runner", None) == runner):
+        return False
+    return sent.context is not None or not origin.is_librarys
 
 
 def note_taken(origin: Origin, taker: Taker, sent: Sent | None) -> None:
@@ -119,7 +136,7 @@ def _is_a_job(origin: Origin, taker: Taker, sent: Sent, context: Context) -> boo
         return False
     is_own_queue = origin.runner == taker.runner
     if not has_owner(context):
-        return sent.context is not None and not is_own_queue and _looks_like_a_worker(taker)
+        return sent.context is not None and not is_own_queue and _looks_like_a_worker(origin, taker)
     starter = work_of(context)
     is_open = starter is not None and starter.open
     was_there_before = sent.at < getattr(starter, "started", 0)
@@ -127,21 +144,24 @@ def _is_a_job(origin: Origin, taker: Taker, sent: Sent, context: Context) -> boo
         # These are the starter's own: a signal, input that lay ready for it, and a feed into a queue that it made.
         if sent.item is None or was_there_before or (is_open and origin.has_owner):
             return False
-        return _looks_like_a_worker(taker)
+        return _looks_like_a_worker(origin, taker)
     if is_within(sent.context, starter):
         if is_open and origin.has_owner and work_of(sent.context) is not starter:  # It is a nested turn's result.
             return False
-        return not is_own_queue and _looks_like_a_worker(taker)
+        return not is_own_queue and _looks_like_a_worker(origin, taker)
     if is_own_queue and is_open:  # It has subscribed to what others publish.
         return False
     return not (was_there_before and borrows(taker.code))
 
 
-def _looks_like_a_worker(taker: Taker) -> bool:
+def _looks_like_a_worker(origin: Origin, taker: Taker) -> bool:
     """A worker is a loop of the app's own, in a thread or task that was started for it.
 
-    The main program collects results, a generator relays a stream, and a library passes its own messages.
+    The main program collects results, a generator relays a stream, and a library passes its own messages, as
+    Hypercorn does a request's body.
     """
     if taker.is_main or taker.code.co_flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR):
         return False
-    return not is_library(taker.code.co_filename) and (has_a_loop(taker.code) or has_a_loop(taker.callers_code))
+    if origin.is_librarys or is_library(taker.code.co_filename):
+        return False
+    return has_a_loop(taker.code) or has_a_loop(taker.callers_code)
