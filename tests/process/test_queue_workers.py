@@ -309,6 +309,27 @@ async def test_a_worker_task_charges_each_job_to_its_sender(take, starter, api, 
     assert charged(traces) == {"a": 1, "b": 1, "c": 1, None: 1}
 
 
+@pytest.mark.parametrize(
+    "take", [asyncio.to_thread, lambda get: asyncio.get_running_loop().run_in_executor(None, get)], ids=["to", "in"]
+)
+async def test_a_task_that_takes_its_jobs_through_a_thread_charges_each_to_its_sender(take, traces):
+    jobs = queue.Queue()
+    seen = []
+
+    async def work():
+        while await take(jobs.get) != STOP:
+            seen.append(where())
+
+    for tenant in "abc":
+        with turn_of(tenant):
+            if tenant == "a":
+                worker = asyncio.create_task(work())
+            jobs.put("job")
+    jobs.put(STOP)
+    await worker
+    assert seen == ["a", "b", "c"]
+
+
 @pytest.mark.parametrize(("backend", "channel"), [("asyncio", "anyio"), ("trio", "anyio"), ("trio", "trio")])
 @pytest.mark.parametrize("size", [0, math.inf])
 def test_a_worker_on_a_channel_charges_each_job_to_its_sender(backend, channel, size, traces):

@@ -9,9 +9,8 @@ import gc
 import queue
 import sys
 import threading
-import time
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from functools import partial
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -24,20 +23,23 @@ from .._runtime.ownership import has_owner
 from .._support import Target, contained
 from .._support.event_loops import current_task
 from .._support.identity import IdentityMap
-from .._support.lock import RLock
 from . import workers
 from .queue_code import is_library
+from .queue_log import QueueLog
 from .workers import Origin, Sent, Taker
 
 _RECORD = "_spanledger"
 _QUEUE_MODULES = ("queue", "asyncio.queues", "anyio.streams.memory", "anyio.abc._streams", "trio._channel", "trio._abc")
-_GO_BETWEENS = frozenset((*_QUEUE_MODULES, __name__, "anyio._core._streams", "trio._util", "typing", "wrapt.wrappers"))
+_GO_BETWEENS = frozenset((
+    *_QUEUE_MODULES, __name__, f"{__package__}.threads", "wrapt.wrappers",
+    "anyio._core._streams", "asyncio.base_events", "asyncio.threads", "trio._util", "typing",
+))  # fmt: skip
 _QUEUES = (queue.Queue, asyncio.Queue)  # taken now, as gevent may replace them
 _STACKS = (queue.LifoQueue, asyncio.LifoQueue)
-_MAX_LENT = 256
-_MAX_STALE = 1024
 _NOTHING = object()
 _FOLLOWING = contained("follow a job through a queue")
+
+_this_thread = threading.local()
 
 
 class _Asker(NamedTuple):
@@ -48,48 +50,10 @@ class _Asker(NamedTuple):
     callers_code: CodeType
 
 
-class _Log:
-    """Who has sent the items that are in one queue."""
-
-    def __init__(self) -> None:
-        self._lock = RLock()  # not the shared one, whose holder may be waiting to log through a queue
-        self._sent: OrderedDict[int, list[Sent]] = OrderedDict()  # by id; one object can be in a queue several times
-        self._lent: OrderedDict[int, Hashable] = OrderedDict()  # who took each of the latest items
-
-    def add(self, item: object, sender: Context | None, size: Callable[[], int] | None) -> Sent:
-        # The app may have emptied the queue behind the back of its methods.
-        has_stale = len(self._sent) > _MAX_STALE and size is not None and len(self._sent) > size() + _MAX_STALE
-        with self._lock:
-            if has_stale and self._sent:
-                self._sent.popitem(last=False)
-            taker = self._lent.pop(id(item), None)
-            sent = Sent(item, sender, time.time_ns(), taker is not None and taker == current_runner())
-            self._sent.setdefault(id(item), []).append(sent)
-        return sent
-
-    def withdraw(self, sent: Sent) -> None:
-        with self._lock:
-            others = [each for each in self._sent.pop(id(sent.item), ()) if each is not sent]
-            if others:
-                self._sent[id(sent.item)] = others
-
-    def take(self, item: object, runner: Hashable) -> Sent | None:
-        with self._lock:
-            self._lent[id(item)] = runner
-            if len(self._lent) > _MAX_LENT:
-                self._lent.popitem(last=False)
-            waiting = self._sent.get(id(item))
-            if waiting is None:
-                return None
-            if len(waiting) == 1:
-                del self._sent[id(item)]
-            return waiting.pop(0)
-
-
 class _Record:
     """What we keep for one queue: where it was made, and its log once it has one."""
 
-    log: _Log | None = None
+    log: QueueLog | None = None
 
     def __init__(self, origin: Origin) -> None:
         self.origin = origin
@@ -97,10 +61,10 @@ class _Record:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return bool, ()  # A copy of the queue has no record.
 
-    def log_for(self, line: Any, context: Context) -> _Log | None:
+    def log_for(self, line: Any, context: Context) -> QueueLog | None:
         """Return the log, which begins when the queue is first used in a context that has an owner."""
         if self.log is None and context and not _is_a_pool(line) and has_owner(context):
-            vars(self).setdefault("log", _Log())
+            vars(self).setdefault("log", QueueLog())
         return self.log
 
 
@@ -138,7 +102,7 @@ def _made(wrapped: Any, line: Any, args: Arguments, kwargs: Keywords) -> None:
         _record_of(line, Origin(current_runner(), has_owner(get_current()), is_library(maker.co_filename)))
 
 
-def _note_sent(line: Any, args: Arguments, kwargs: Keywords) -> tuple[_Log, Sent] | None:
+def _note_sent(line: Any, args: Arguments, kwargs: Keywords) -> tuple[QueueLog, Sent] | None:
     """This comes before the item is put, as a worker may take it at once."""
     with _FOLLOWING:
         context = get_current()
@@ -171,7 +135,7 @@ async def _put_async(wrapped: Any, line: Any, args: Arguments, kwargs: Keywords)
         raise
 
 
-def _withdraw(noted: tuple[_Log, Sent] | None) -> None:
+def _withdraw(noted: tuple[QueueLog, Sent] | None) -> None:
     if noted is not None:
         log, sent = noted
         log.withdraw(sent)
@@ -192,7 +156,33 @@ def _get(wrapped: Any, line: Any, args: Arguments, kwargs: Keywords) -> Any:
         if record is not None and record.log is not None:
             with _FOLLOWING:
                 way = args, tuple(kwargs.values())
-                _note_taken(record, item, current_runner(), way, None)
+                asker = getattr(_this_thread, "gets_for", None)
+                if asker is None:
+                    _note_taken(record, item, current_runner(), way, None)
+                else:  # The loop runs this before it hands the item to the task.
+                    with suppress(RuntimeError):  # It has been closed.
+                        asker.task.get_loop().call_soon_threadsafe(_note_taken_for, asker, record, item, way)
+
+
+def for_the_asking_task(job: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a pool's job. If it is a queue's `get`, as in `to_thread(jobs.get)`, the caller's task is the taker."""
+    function: Any = job
+    while isinstance(function, partial):
+        is_in_a_context = isinstance(getattr(function.func, "__self__", None), contextvars.Context)
+        function = function.args[0] if is_in_a_context and function.args else function.func
+    line = getattr(function, "__self__", None)
+    if not isinstance(line, _QUEUES) or function.__name__ != "get" or not asyncio.isfuture(current_task()):
+        return job
+    asker = _Asker(current_task(), *_asking_code())
+
+    def get(*args: Any, **kwargs: Any) -> Any:
+        try:
+            _this_thread.gets_for = asker
+            return job(*args, **kwargs)
+        finally:
+            _this_thread.gets_for = None
+
+    return get
 
 
 def _get_async(wrapped: Any, line: Any, args: Arguments, kwargs: Keywords) -> Any:
@@ -200,10 +190,9 @@ def _get_async(wrapped: Any, line: Any, args: Arguments, kwargs: Keywords) -> An
     if _is_idle(line) and not line.empty():
         return wrapped(*args, **kwargs)
     record = _record_to_take_from(line)
-    task = current_task()
-    if record is None or task is None:
+    if record is None:
         return wrapped(*args, **kwargs)
-    return _receive(partial(wrapped, *args, **kwargs), record, _Asker(task, *_asking_code()))
+    return _receive(partial(wrapped, *args, **kwargs), record, _Asker(current_task(), *_asking_code()))
 
 
 async def _receive(get: Callable[[], Any], record: _Record, asker: _Asker) -> Any:
@@ -215,11 +204,16 @@ async def _receive(get: Callable[[], Any], record: _Record, asker: _Asker) -> An
         # A coroutine that is being collected is closed in whatever context that strikes.
         if record.log is not None and not isinstance(sys.exception(), GeneratorExit):
             with _FOLLOWING:
-                runner = runner_of(asker.task)
-                if asker.task is current_task():
-                    _note_taken(record, item, runner, "awaited", asker)
+                if asker.task is None or asker.task is current_task():
+                    _note_taken(record, item, current_runner(), "awaited", asker)
                 else:
-                    _variables_of(asker.task).run(_note_taken, record, item, runner, "in another task", asker)
+                    _note_taken_for(asker, record, item, "in another task")
+
+
+def _note_taken_for(asker: _Asker, record: _Record, item: object, way: object) -> None:
+    """Change the context of a task that is waiting for an item which another task or a thread has taken for it."""
+    with _FOLLOWING:
+        _variables_of(asker.task).run(_note_taken, record, item, runner_of(asker.task), way, asker)
 
 
 def _record_to_take_from(line: Any) -> _Record | None:

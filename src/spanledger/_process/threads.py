@@ -86,7 +86,10 @@ def _submit(wrapped: Any, pool: object, args: Arguments, kwargs: Keywords) -> An
     if type(pool).__module__ == "concurrent.futures.interpreter":
         return _to_another_process(wrapped, pool, args, kwargs)
     if args:
-        args = (_as_a_job(args[0]), *args[1:])
+        job = args[0]
+        with _CARRYING:
+            job = queues.for_the_asking_task(job)
+        args = (_as_a_job(job), *args[1:])
     return outside_any_turn(wrapped, pool, args, kwargs)
 
 
