@@ -18,9 +18,10 @@ from opentelemetry.context import Context
 
 from .._patching import Arguments, Keywords, Patches
 from .._patching.imports import when_imported
-from .._runtime.jobs import current_runner, withdraw_exactness
+from .._runtime.jobs import withdraw_exactness
 from .._runtime.operation import OPERATION_KEY
 from .._support import LOCK, Target, contained
+from .._support.event_loops import current_runner
 from .context import stand_before
 
 _VISIT_KEY = otel_context.create_key("spanledger.visit")

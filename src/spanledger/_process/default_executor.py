@@ -8,13 +8,14 @@ import asyncio
 from functools import partial
 from typing import Any
 
-from opentelemetry.context import get_value
+from opentelemetry.context import get_current, get_value
 
 from .._patching import Arguments, Keywords, Patches
 from .._runtime.model_call import ModelCall
 from .._runtime.operation import OPERATION_KEY
 from .._support import Target
 from .._support.pool_jobs import PoolJob
+from .context import within
 
 
 def _run_in_executor(wrapped: Any, loop: asyncio.AbstractEventLoop, args: Arguments, kwargs: Keywords) -> Any:
@@ -22,7 +23,7 @@ def _run_in_executor(wrapped: Any, loop: asyncio.AbstractEventLoop, args: Argume
     uses_the_default = len(args) > 1 and args[0] is None
     if not (uses_the_default and isinstance(call, ModelCall) and call.progress.ticket and call.open):
         return wrapped(*args, **kwargs)
-    job = PoolJob(partial(args[1], *args[2:]))
+    job = PoolJob(within(get_current(), partial(args[1], *args[2:])))
     wrapped(None, job.run)
     call.progress.pool_job = job
     return asyncio.wrap_future(job.future, loop=loop)

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import CodeType, FunctionType, MethodType
 from typing import Any, Literal, NamedTuple
 
-from .._support.libraries import _is_installed
+from .._support.libraries import is_installed
 
 _STANDARD_LIBRARY = os.path.join(os.path.dirname(dis.__file__), "")
 _TAKING = frozenset(("get", "get_nowait", "popleft"))
@@ -49,7 +49,7 @@ def _uses(code: CodeType) -> _Uses:
 def is_library(file: str) -> bool:
     """Whether this source file is Python's own, or is in an installed package."""
     packages = (folder.name for folder in Path(file).parents if folder.name)
-    return file.startswith(_STANDARD_LIBRARY) or any(_is_installed(file, package) for package in packages)
+    return file.startswith(_STANDARD_LIBRARY) or any(is_installed(file, package) for package in packages)
 
 
 @functools.lru_cache(maxsize=512)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 
 from opentelemetry.context import Context
 
-from .._runtime.jobs import current_runner
+from .._support.event_loops import current_runner
 from .._support.lock import RLock
 from .workers import Sent
 

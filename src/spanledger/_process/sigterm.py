@@ -29,7 +29,7 @@ _TO_FINISH = (Operation.end.__code__, sdk.shut_down.__code__)
 _builtin: Any = importlib.import_module("_signal")
 _set_handler, _get_handler, _DEFAULT = _builtin.signal, _builtin.getsignal, _builtin.SIG_DFL
 _forking = threading.local()
-_is_installed = False
+is_installed = False
 
 
 class _Handler:
@@ -91,12 +91,12 @@ def install_in_a_worker(_: object = None) -> None:
 
 
 def install() -> None:
-    global _is_installed
-    if _is_installed or not hasattr(os, "register_at_fork"):  # Windows ends a process without running a handler.
+    global is_installed
+    if is_installed or not hasattr(os, "register_at_fork"):  # Windows ends a process without running a handler.
         return
     if threading.current_thread() is not threading.main_thread():  # a thread that an embedding program made
         return
-    _is_installed = True
+    is_installed = True
     if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
         _set_handler(signal.SIGTERM, _Handler())
     _builtin.signal, _builtin.getsignal = _signal, _getsignal

@@ -1,38 +1,20 @@
-"""Who is running, and what a worker's context says about the job that it is on."""
+"""What a worker's context says about the job that it is on."""
 
-import threading
-import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from typing import Any, Protocol
 
 from opentelemetry.context import Context, create_key
 
-from .._support.event_loops import current_task
 from . import state
 from .node import Node, note_fault
 
 JOB_KEY = create_key("spanledger.job")
-
-_this_thread = threading.local()
 
 
 class Work(Protocol):
     """What calls are made for: a turn or another operation, a web request, or a span of the app's."""
 
     open: bool
-
-
-def current_runner() -> Hashable:
-    """Return a value that stands for this task, or else this thread. No later task or thread gets an equal one."""
-    task = current_task()
-    if task is not None:
-        return runner_of(task)
-    # The system reuses its ids, and greenlets share a thread's locals if gevent patches after we were imported.
-    return threading.get_ident(), vars(_this_thread).setdefault("token", object())
-
-
-def runner_of(task: object) -> Hashable:
-    return weakref.ref(task)
 
 
 def note_handed_on(context: Context) -> None:

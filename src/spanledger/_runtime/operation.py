@@ -23,8 +23,9 @@ from .._otel.attributes import Attributes
 from .._otel.internals import with_span
 from .._otel.span_writer import SpanWriter
 from .._support import LOCK, contained, deferred, swallow
+from .._support.event_loops import current_runner
 from . import exception_info, state
-from .jobs import JOB_KEY, Job, current_runner
+from .jobs import JOB_KEY, Job
 from .keys import keys_at, own_key, values_of
 from .node import Node, note_fault
 from .state import open_operations

@@ -12,8 +12,9 @@ from .._otel.attributes import Attributes
 from .._otel.internals import SPAN_KEY
 from .._otel.third_party_spans import CALLS
 from .._support import contained
+from .._support.event_loops import current_runner
 from . import state
-from .jobs import JOB_KEY, Job, current_runner
+from .jobs import JOB_KEY, Job
 from .keys import key_on
 from .node import Node
 from .operation import OPERATION_KEY, Operation, Position

@@ -7,7 +7,7 @@ from opentelemetry.context import create_key
 
 from .._core.errors import BudgetExhausted
 from .._otel.attributes import as_labels
-from .jobs import current_runner
+from .._support.event_loops import current_runner
 
 REQUEST_KEY = create_key("spanledger.web_request")
 

@@ -4,11 +4,14 @@ import asyncio
 import math
 import sys
 import threading
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from .worker import Completion
+
+_this_thread = threading.local()
 
 
 class Pause(NamedTuple):
@@ -24,10 +27,17 @@ def current_task() -> object | None:
     return _trio_task()
 
 
-def current_runner() -> int:
-    """Return a number for the running task, or else for this thread or greenlet."""
+def current_runner() -> Hashable:
+    """Return a value that stands for this task, or else this thread. No later task or thread gets an equal one."""
     task = current_task()
-    return id(task) if task else threading.get_ident()
+    if task is not None:
+        return runner_of(task)
+    # The system reuses its ids, and greenlets share a thread's locals if gevent patches after we were imported.
+    return threading.get_ident(), vars(_this_thread).setdefault("token", object())
+
+
+def runner_of(task: object) -> Hashable:
+    return weakref.ref(task)
 
 
 def is_loop_running() -> bool:

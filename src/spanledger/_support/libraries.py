@@ -25,7 +25,7 @@ def calling_library() -> str | None:
     package = module.partition(".")[0]
     if module == "__main__" or package in _run_packages():
         return None
-    return module if _is_installed(frame.f_code.co_filename, package) else None
+    return module if is_installed(frame.f_code.co_filename, package) else None
 
 
 @cache
@@ -36,7 +36,7 @@ def _run_packages() -> set[str]:
 
 
 @lru_cache(maxsize=256)
-def _is_installed(file: str, package: str) -> bool:
+def is_installed(file: str, package: str) -> bool:
     """In an environment, or by `pip install --target`, which leaves its metadata beside it."""
     folders = Path(file).parents
     if any(folder.name in _INSTALL_FOLDERS for folder in folders):
