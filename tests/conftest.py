@@ -3,6 +3,7 @@ import gc
 import inspect
 import logging
 import os
+import uuid
 
 import pytest
 from calling import Chat
@@ -15,15 +16,25 @@ from spanledger._runtime import lifecycle, state
 from spanledger._support import faults
 
 SETTINGS = ("SPANLEDGER_", "OTEL_", "OPENAI_", "ANTHROPIC_", "AZURE_", "AWS_", "GOOGLE_", "LANGSMITH_", "LANGCHAIN_")
-SETTINGS += ("GEMINI_", "GROQ_", "HF_", "LITELLM_", "MISTRAL_", "OLLAMA_")
+SETTINGS += ("GEMINI_", "GROQ_", "HF_", "LITELLM_", "MISTRAL_", "OLLAMA_", "_SPANLEDGER_")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def state_folders(tmp_path_factory):
+    """No app keeps its budgets in the real state folder, also if a fixture of a wider scope starts it."""
+    folder = tmp_path_factory.mktemp("state")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(folder))
+        yield folder
 
 
 @pytest.fixture(autouse=True)
-def clean_environment(monkeypatch):
-    """No test takes a setting, a key or an address from whoever runs it."""
+def clean_environment(monkeypatch, state_folders):
+    """No test takes a setting, a key or an address from whoever runs it, or a total from another test."""
     for name in os.environ:
         if name.startswith(SETTINGS):
             monkeypatch.delenv(name)
+    monkeypatch.setenv("XDG_STATE_HOME", str(state_folders / uuid.uuid4().hex))
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     for name in ("LITELLM_LOCAL_MODEL_COST_MAP", "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS", "HF_HUB_DISABLE_TELEMETRY"):
