@@ -16,7 +16,7 @@ from ._adapters.transports import aiohttp, botocore, httpx, outgoing, requests, 
 from ._config.settings import is_disabled, load
 from ._core.budget import SCOPES_WITHOUT_KEY, Budget
 from ._patching import Patches
-from ._process import context, propagation, sdk, sigterm, threads
+from ._process import children, context, propagation, sdk, sigterm, threads
 from ._process.sdk import KEY_PATCHES, SDK_PATCHES
 from ._runtime import lifecycle, state
 from ._runtime.loops import inference
@@ -37,6 +37,7 @@ def _start() -> None:
         interrupts.pass_through(True)
         atexit.register(lifecycle.end_everything)
         state.provider_hooks.extend(_PROVIDER_HOOKS)
+    children.hand_on(state.current().settings)
     sdk.find_provider(state.current())
     if any(budget.when or budget.per not in SCOPES_WITHOUT_KEY for budget in state.current().settings.budgets):
         KEY_PATCHES.apply()
@@ -50,6 +51,7 @@ def _stop() -> None:
     KEY_PATCHES.remove()
     propagation.PATCHES.remove()
     threads.PATCHES.remove()
+    children.take_back()
     deferred.unwatch_collector()
     interrupts.pass_through(False)
     atexit.unregister(lifecycle.end_everything)
@@ -69,6 +71,13 @@ class _Instrumentor(BaseInstrumentor):
 
     def instrumentation_dependencies(self) -> Collection[str]:
         return ()  # The library is patched if and when the app imports it.
+
+    def instrument(self, **kwargs: Any) -> None:
+        """Take the providers also if tracing is on already, as it is from the start in a child of a traced process."""
+        if self.is_instrumented_by_opentelemetry:
+            self._instrument(**kwargs)
+        else:
+            super().instrument(**kwargs)
 
     def _instrument(self, **kwargs: Any) -> None:
         providers = kwargs.get("tracer_provider"), kwargs.get("meter_provider")
@@ -177,6 +186,7 @@ def instrument(
     normal_finish_reasons: Sequence[str] | None = None,
     span_attributes: Sequence[str] | None = None,
     store_url: str | None = None,
+    store_namespace: str | None = None,
     on_outage: Literal["ration", "refuse", "local"] | None = None,
     on_unpriced: Literal["refuse", "warn"] | None = None,
     max_wait: float | None = None,
@@ -200,6 +210,7 @@ def instrument(
         normal_finish_reasons=normal_finish_reasons,
         span_attributes=span_attributes,
         store_url=store_url,
+        store_namespace=store_namespace,
         on_outage=on_outage,
         on_unpriced=on_unpriced,
         max_wait=max_wait,

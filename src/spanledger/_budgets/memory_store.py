@@ -1,35 +1,29 @@
 """Budget counters in this process."""
 
-import os
-import sys
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from .._core.budget import NOTHING, Budget, Need
-from .._support import LOCK, Completion, drop, warn_once
+from .._support import LOCK, Completion, drop
 from . import rules
 from .counters import Counters
 from .records import Change, CounterId, Record, span_of
 from .rules import BudgetCounter, Override, ReservationLine
-from .store import Done
+from .store import INTERNAL, Done
 
 MAX_CLAIMS = 50_000
-_NOT_SHARED = (
-    "budget %r has no store, so each worker process counts for itself and can spend all of it. To share its totals, "
-    "set SPANLEDGER_STORE_URL, such as to sqlite:///budgets.db."
-)
 
 
 class MemoryStore:
-    """The default `Store`."""
+    """The `Store` for one process."""
 
-    def __init__(self) -> None:
+    def __init__(self, make_counter: Callable[[CounterId], BudgetCounter] = lambda id_: BudgetCounter(id_.key)) -> None:
+        self._make_counter = make_counter
         self.clock: Callable[[], float] = time.time
         self._counters = Counters(self._new_counter, are_copies=False)
         self._overrides: dict[CounterId, tuple[Override, ...]] = {}  # by account
         self._sweep_at = 16
-        self._forked = False
         self._claims: OrderedDict[str, dict[str, str]] = OrderedDict()
 
     def keeper_of(self, budget: Budget) -> "MemoryStore":
@@ -43,10 +37,6 @@ class MemoryStore:
             rules.reserve(lines, need)
             rules.review(lines)
         done()
-        if self._forked or _is_worker():
-            for line in lines:
-                if line.budget.per != "trace":  # Most traces stay in one process.
-                    warn_once(("no store", line.budget.name), _NOT_SHARED, line.budget.name)
 
     def publish(self, lines: Sequence[ReservationLine], done: Done) -> None:
         with LOCK:
@@ -83,7 +73,7 @@ class MemoryStore:
             accounts = {id_.account: None for id_, counter in self._counters.items() if counter.expires > now}
             accounts |= {id_: None for id_, overrides in self._overrides.items() if rules.in_force(overrides, now)}
         ids = (id_._replace(start=span_of(id_.per, id_.window, now)[0]) for id_ in accounts)
-        return [self._record(id_) for id_ in ids if name in (None, id_.name)]
+        return [self._record(id_) for id_ in ids if name in (None, id_.name) and not id_.name.startswith(INTERNAL)]
 
     def claim(self, id_: str, part: str, value: str, timeout_s: float = 0) -> Mapping[str, str]:
         with LOCK:
@@ -102,12 +92,17 @@ class MemoryStore:
         pass
 
     def after_fork(self) -> None:
-        self._forked = True
         for _, counter in self._counters.items():
             counter.reserved = NOTHING
 
+    def contents(self) -> tuple[dict[CounterId, BudgetCounter], dict[CounterId, tuple[Override, ...]]]:
+        """Return the counters that are in force, and each account's overrides. Call it under the lock."""
+        now = self.clock()
+        counters = {id_: counter for id_, counter in self._counters.items() if counter.expires > now}
+        return counters, dict(self._overrides)
+
     def _new_counter(self, id_: CounterId) -> BudgetCounter:
-        counter = BudgetCounter(id_.key)
+        counter = self._make_counter(id_)
         counter.overrides = self._overrides.get(id_.account, ())
         return counter
 
@@ -117,9 +112,3 @@ class MemoryStore:
             counter = self._counters.find(id_, now) or BudgetCounter()
             overrides = rules.in_force(self._overrides.get(id_.account, ()), now)
             return Record(id_, counter.used, overrides, counter.changes, counter.refused, counter.budget)
-
-
-def _is_worker() -> bool:
-    """Of `multiprocessing`, as uvicorn's are, or of gunicorn. Either may have loaded us only after it began."""
-    parent_process = getattr(sys.modules.get("multiprocessing"), "parent_process", None)
-    return bool(parent_process and parent_process()) or os.environ.get("SERVER_SOFTWARE", "").startswith("gunicorn/")

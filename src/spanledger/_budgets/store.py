@@ -12,6 +12,7 @@ USE_STORE = "use the budget store"
 USING_STORE = contained(USE_STORE)
 STORE_TIMEOUT_S = 5.0  # how long a caller may have to wait for a store that answers, but slowly
 ON_A_LOOP_S = 0.25  # how long an event loop may be held up, for an answer that is needed at once and seldom
+INTERNAL = "spanledger."  # begins the names of our own counters, which no `scan` shows
 
 Done = Callable[[], None]
 
@@ -56,3 +57,17 @@ class Store(Protocol):
 
     def after_fork(self) -> None:
         """Called in the child, which has none of its parent's calls in flight."""
+
+
+def claim_in_each(stores: Iterable[Store], id_: str, part: str, value: str, timeout_s: float) -> Mapping[str, str]:
+    """Claim in one store after another until one has an earlier claim, as any may be the one that a poller shares."""
+    known: dict[str, str] = {}
+    for store in stores:
+        known |= store.claim(id_, part, value, timeout_s)
+        if known[part] != value:
+            break
+    return known
+
+
+def claimed_in_any(stores: Iterable[Store], ids: Sequence[str], part: str) -> Sequence[str]:
+    return [*{id_ for store in stores for id_ in store.claimed(ids, part)}]

@@ -6,18 +6,18 @@ import time
 
 from .._budgets import accounts, resolve
 from .._budgets.records import Change, CounterId, Record
-from .._budgets.shared import SQLITE
+from .._budgets.shared import MEMORY, SQLITE
 from .._config import values
-from .._config.settings import CONFIG, load
+from .._config.family import Family
+from .._config.settings import CONFIG, SERVICE_NAME, STORE_URL, Settings, load
 from .._core.variants import Variants, grouped
 from .._report.layout import Page, Terminal
-from .._runtime.state import open_store
+from .._runtime.stores import open_store
 from .._support import Completion, parsing
 from .._support.faults import log
 from . import budget_list
 
 UNAVAILABLE, BAD_INPUT = 1, 2
-_STORE = "SPANLEDGER_STORE_URL"
 _VERBS = {
     "list": "show what each key has used, nearest its limit first",
     "set": "give one key limits of its own",
@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             verb.add_argument("limits", metavar="LIMITS", nargs="*", help="such as cost_usd=100")
             verb.add_argument("--until", metavar="TIME", help="when they end: 2h, 3d or 2031-01-31T18:00 (UTC)")
         verb.add_argument("--config", metavar="FILE", help=f"the app's file of settings (default: {CONFIG})")
-        verb.add_argument("--store", metavar="URL", help=f"the app's store (default: {_STORE}, or the file's)")
+        verb.add_argument("--store", metavar="URL", help=f"the app's store (default: {STORE_URL}, or the file's)")
 
 
 def main(args: argparse.Namespace) -> int:
@@ -68,16 +68,41 @@ class _Command:
         self._args, self._page, self._errors = args, Page(Terminal()), errors
         if args.store is not None and not args.store.strip():
             raise ValueError("--store is empty. Give it a value, or leave it out")
-        settings, problems = load({**os.environ, _STORE: args.store} if args.store else os.environ, config=args.config)
+        environ = {**os.environ, STORE_URL: args.store} if args.store else os.environ
+        settings, problems = load(environ, config=args.config)
+        if args.store:
+            problems = [text.replace(STORE_URL, "--store") for text in problems]
         if problems:
-            raise ValueError("\n".join(text.replace(_STORE, "--store") if args.store else text for text in problems))
-        if (url := settings.store_url) is None:
-            raise ValueError(
-                f"no store is set, so each process counts for itself. Name the app's with --store, {_STORE} or --config"
-            )
+            raise ValueError("\n".join(problems))
+        self._budgets = grouped(settings.budgets)
+        self._is_default = settings.store_url is None
+        url = settings.store_url or self._default_url(settings)
+        if url == MEMORY:
+            raise ValueError("the store is `memory`, so each process keeps its own totals, and no command reaches them")
         if url.startswith(SQLITE) and not os.path.exists(path := url.removeprefix(SQLITE)):
             raise ValueError(f"there is no file {path!r}. The app makes it with its first call")
-        self._budgets, self._store = grouped(settings.budgets), open_store(url, "refuse")
+        self._store = open_store(url, "refuse", settings.store_namespace)
+
+    def _default_url(self, settings: Settings) -> str:
+        file = Family.find().default_file(settings)
+        if not file.exists():
+            raise ValueError(
+                f"no store is set, and there is no default file for the {file.app}: {file.path}\n"
+                "An app makes it with its first call under a budget that has a window. Run this command as the app's "
+                f"user, with its {SERVICE_NAME}, or else its --config, or else in its working folder. "
+                "Or name its store with --store"
+            )
+        self._errors.complain([f"the store is {file.path}, which serves this machine only."], "dim")
+        return f"{SQLITE}{file.path}"
+
+    def _find(self, name: str) -> Variants:
+        variants = accounts.find(name, self._budgets, self._store)
+        if self._is_default and not variants[0].window:
+            raise ValueError(
+                f"budget {name!r} has no window, so it ends with the app's processes and no command reaches it. "
+                "Give it a window, or name a store"
+            )
+        return variants
 
     def show(self) -> None:
         name = self._args.name and self._args.name.strip()
@@ -85,7 +110,7 @@ class _Command:
             raise ValueError("--top must be a number of rows, or 0 for all")
         records = list(self._store.scan(name))
         if name and not records:
-            accounts.find(name, self._budgets, self._store)
+            self._find(name)
         listing = budget_list.Listing(records, self._budgets)
         listing.print_json() if self._args.json else listing.show(self._page, self._args.top)
         if listing.unknown:
@@ -94,7 +119,7 @@ class _Command:
 
     def change(self) -> None:
         args = self._args
-        variants = accounts.find(args.name.strip(), self._budgets, self._store)
+        variants = self._find(args.name.strip())
         words = [word for word in (args.key, *getattr(args, "limits", ())) if word is not None]
         key = _take_key(variants, words, has_limits=args.verb == "set")
         change = Change(args.verb)

@@ -6,6 +6,8 @@ import time
 from collections.abc import Iterator
 from decimal import Decimal
 
+from .._budgets.shared import MEMORY
+from .._config.family import Family
 from .._config.settings import CONFIG, Settings, is_disabled, load
 from .._config.values import hide_password
 from .._core import price_list
@@ -38,7 +40,7 @@ def main(args: argparse.Namespace) -> int:
         "Routes, in dollars for a request": [f"{name}: {_plain(cost)}" for name, cost in settings.route_costs.items()],
         "Price list": [price_list.describe() + ", updated every hour" * settings.update_prices],
         "Gateways' routes": [f"{pattern}: {wire_format}" for pattern, wire_format in settings.routes],
-        "Store": [_store(settings)],
+        "Store": list(_store(settings)),
         "Options": list(_options(settings, args.config)),
         "Clients": [*coverage.of_installed_libraries(), *_losses()],
         "Export under `spanledger run`": list(_export(found)),
@@ -89,10 +91,19 @@ def _cache_warnings(settings: Settings) -> Iterator[str]:
                 )
 
 
-def _store(settings: Settings) -> str:
+def _store(settings: Settings) -> Iterator[str]:
+    if settings.store_url == MEMORY:
+        yield "in each process, so processes do not share budgets"
+        return
     if settings.store_url is None:
-        return "in each process, so processes do not share budgets"
-    return f"{hide_password(settings.store_url)} (on_outage={settings.on_outage})"
+        file = Family.find().default_file(settings)
+        yield f"budgets with a window: {file.path} (on_outage={settings.on_outage})"
+        yield f"That is the default file for the {file.app}. It serves one machine: for several, name a Redis."
+        yield "budgets with no window: shared by a process and those that it starts, until they end"
+    else:
+        yield f"{hide_password(settings.store_url)} (on_outage={settings.on_outage})"
+    if settings.store_namespace:
+        yield f"namespace: {settings.store_namespace}"
 
 
 def _options(settings: Settings, config: str | None) -> Iterator[str]:

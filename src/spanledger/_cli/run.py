@@ -3,11 +3,12 @@
 import argparse
 import os
 import shlex
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .._config.settings import CONFIG, load
+from .._config.family import Family
+from .._config.settings import CONFIG, Settings, for_inheriting, load
 from .._core.budget import Budget
 from .._launch import notices, otlp_env, totals
 from .._launch.channel import MAX_SPOOL_BYTES, Channel, Marker
@@ -26,8 +27,7 @@ _OPTIONS = {
     "price": _PRICES,
     "config": CONFIG,
 }
-_STORE = "SPANLEDGER_STORE_URL"
-_UNTRACED = "nothing was traced: the command started no Python that has spanledger and heeds PYTHONPATH."
+_UNTRACED = "nothing was traced: the command started no Python that has spanledger."
 _BOOTSTRAP = Path(__file__).parents[1] / "_launch" / "bootstrap"
 
 
@@ -51,7 +51,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
-    environ, budgets, problems = _environment(args)
+    environ, settings, problems = _environment(args)
+    budgets = settings.budgets
     if not command:
         problems.append("no command was given. Write it like: spanledger run python app.py")
     if args.total is not None:
@@ -68,14 +69,26 @@ def main(args: argparse.Namespace) -> int:
         _say(*problems)
         return BAD_SETTING
 
-    with run_directory() as directory:
+    with run_directory() as directory, ExitStack() as folders:
         channel = Channel.create(directory, str(args.out.absolute()) if args.out else None, receipt=not args.quiet)
-        total = totals.RunTotal.create(args.total, channel.directory) if args.total else None
+        family = Family.find()
+        folders.callback(family.folder.leave)
+        total = totals.RunTotal.create(args.total) if args.total else None
         environ |= channel.environment(name_untraced=bool(channel.receipt or total or budgets))
+        environ |= family.environment()
         if total:
+            folders.callback(total.folder.leave)
             environ |= total.environment()
+        if total or any(budget.per != "turn" and not budget.window for budget in budgets):
+            supervisor.adopt_orphans()
+
+        def on_start(pid: int) -> None:
+            if family.is_alone:
+                with suppress(OSError):
+                    channel.note_only_process(pid)
+
         try:
-            code = supervisor.run(command, environ, meanwhile=notices.relayed(channel, _say))
+            code = supervisor.run(command, environ, on_start=on_start, meanwhile=notices.relayed(channel, _say))
         except supervisor.CannotStart as error:
             program = shlex.quote(command[0])
             advice = f" Try: spanledger run python {program}" if command[0].endswith(".py") else ""
@@ -100,8 +113,8 @@ def main(args: argparse.Namespace) -> int:
     return UNFINISHED if unfinished or (capped and code == 0) else supervisor.exit_like(code)
 
 
-def _environment(args: argparse.Namespace) -> tuple[dict[str, str], tuple[Budget, ...], list[str]]:
-    """The app's environment, the budgets that it sets, and what is wrong with the settings in it."""
+def _environment(args: argparse.Namespace) -> tuple[dict[str, str], Settings, list[str]]:
+    """The app's environment, the settings in it, and what is wrong with them."""
     given = {option: value for option in _OPTIONS if (value := getattr(args, option)) is not None}
     if args.price:  # They add to the variable's, as prices merge by model.
         given["price"] = ",".join(filter(None, [os.environ.get(_PRICES), *args.price]))
@@ -113,12 +126,9 @@ def _environment(args: argparse.Namespace) -> tuple[dict[str, str], tuple[Budget
         problems = [flag + text.removeprefix(variable) if text.startswith(variable) else text for text in problems]
         if not value.strip():  # An unset shell variable must not silently lift a budget.
             problems.append(f"{flag} is empty. Give it a value, or leave it out")
-    if config := environ.get(CONFIG, "").strip():
-        environ[CONFIG] = os.path.abspath(os.path.expanduser(config))  # The app's children may run elsewhere.
-    if settings.store_url and environ.get(_STORE, "").strip():
-        environ[_STORE] = settings.store_url  # in which a file's path is absolute too
+    environ |= for_inheriting(settings)
     environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(_BOOTSTRAP), environ.get("PYTHONPATH"))))
-    return environ, settings.budgets, problems
+    return environ, settings, problems
 
 
 def _print_receipt(channel: Channel, per_turn: Budget | None) -> None:

@@ -4,11 +4,14 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any
 
+from .._support import processes
+
+_PR_SET_CHILD_SUBREAPER = 36
 _RELAYED = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGWINCH")
 
 
@@ -19,8 +22,26 @@ class CannotStart(Exception):
         self.cause = cause
 
 
-def run(command: Sequence[str], environ: Mapping[str, str], *, meanwhile: AbstractContextManager[None]) -> int:
-    """Return the app's exit code, or minus the signal that killed it. `meanwhile` is entered while the app runs."""
+def adopt_orphans() -> None:
+    """Become the parent of each process that the app leaves behind, so that they are known when the app has ended."""
+    if sys.platform == "linux":
+        with suppress(ImportError, AttributeError, OSError):
+            import ctypes
+
+            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+
+
+def run(
+    command: Sequence[str],
+    environ: Mapping[str, str],
+    *,
+    on_start: Callable[[int], None],
+    meanwhile: AbstractContextManager[None],
+) -> int:
+    """Return the app's exit code, or minus the signal that killed it.
+
+    `on_start` is given the app's process id, and `meanwhile` is entered while the app runs.
+    """
     if sys.platform == "win32":  # Its console sends Ctrl-C to every process, and it has no other signals to relay.
         signal.signal(signal.SIGINT, _do_nothing)
         app = _start(command, environ)
@@ -33,8 +54,12 @@ def run(command: Sequence[str], environ: Mapping[str, str], *, meanwhile: Abstra
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     app = _start(command, environ, preexec_fn=partial(signal.pthread_sigmask, signal.SIG_SETMASK, mask))
     with _Sentinel(app.pid) as sentinel, meanwhile:
+        on_start(app.pid)
         while app.poll() is None:
             number = signal.sigwait(awaited)
+            for orphan in set(processes.children()) - {app.pid, sentinel.pid}:
+                with suppress(ChildProcessError):
+                    os.waitpid(orphan, os.WNOHANG)
             with suppress(ProcessLookupError):
                 if number in relayed and not (sentinel.also_got(number) and os.getpgid(app.pid) == os.getpgrp()):
                     app.send_signal(number)

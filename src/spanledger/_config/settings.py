@@ -4,26 +4,30 @@ import importlib.util
 import os
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from .._budgets.shared import SQLITE
+from .._budgets.shared import MEMORY, SQLITE, WITHHELD
 from .._core import variants
 from .._core.budget import ACTIONS, Budget
-from .._support import parsing
-from . import values
+from .._support import parsing, warn_once
+from . import handing_on, values
 
 CONTENT = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 CONFIG = "SPANLEDGER_CONFIG"
+STORE_URL = "SPANLEDGER_STORE_URL"
+SERVICE_NAME = "OTEL_SERVICE_NAME"
+DISABLED = "OTEL_PYTHON_DISABLED_INSTRUMENTATIONS"
 VARIABLES = {
     "SPANLEDGER_BUDGET": "budget",
     "SPANLEDGER_ON_EXHAUSTED": "on_exhausted",
     "SPANLEDGER_REQUIRE_USAGE": "require_usage",
     "SPANLEDGER_STREAM_USAGE": "stream_usage",
-    "SPANLEDGER_STORE_URL": "store_url",
+    STORE_URL: "store_url",
+    "SPANLEDGER_STORE_NAMESPACE": "store_namespace",
     "SPANLEDGER_ON_OUTAGE": "on_outage",
     "SPANLEDGER_ON_UNPRICED": "on_unpriced",
     "SPANLEDGER_MAX_WAIT": "max_wait",
@@ -39,6 +43,7 @@ MAX_FILE_BYTES = 1 << 20
 _TRACING_OPTIONS = ("require_usage", "stream_usage", "normal_finish_reasons", "update_prices", "span_attributes")
 _BUDGET_OPTIONS = ("on_exhausted", "budget", "on_unpriced", "max_wait", "prices", "tools", "routes", "store")
 _FILE_KEYS = ("version", *_BUDGET_OPTIONS, *_TRACING_OPTIONS)
+_STORE_KEYS = {"url": "store_url", "namespace": "store_namespace", "on_outage": "on_outage"}
 _CONTENT_MODES = ("no_content", "span_only", "event_only", "span_and_event")
 
 
@@ -51,6 +56,7 @@ class Settings:
     require_usage: bool = False
     stream_usage: bool = True
     store_url: str | None = field(default=None, repr=False)
+    store_namespace: str | None = None
     on_outage: str = "ration"
     on_unpriced: str = "refuse"
     max_wait: float = 60  # in seconds
@@ -67,8 +73,10 @@ class Settings:
     # Where they came from, which a later `instrument()` builds on.
     file: str | None = field(default=None, compare=False)  # the absolute path of the latest settings file
     default_action: Any = field(default="alert", compare=False)  # of the budget `default`, which may be given later
-    variables: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
+    variables: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)  # with absolute paths
     arguments: frozenset[str] = field(default=frozenset(), compare=False)  # their names
+    calls: tuple[str, ...] = field(default=(), repr=False, compare=False)  # the arguments, as children get them
+    app: str | None = field(default=None, compare=False)  # whose default file to use, if not the working folder's
 
 
 def load(
@@ -77,14 +85,29 @@ def load(
     """Return the settings, less each one that is malformed, and a message for each of those.
 
     All of the `earlier` settings stay, except those that an argument names or that a variable has changed since.
+    A child process begins with the arguments that its parent was given.
     """
-    if earlier is None or earlier.budget_problems:
-        earlier = Settings()
-    reader = _Reader(earlier)
     given = {name: value for name, value in arguments.items() if value is not None}
-    config = given.pop("config", None)
+    calls = [*handing_on.received(environ), given] if earlier is None else [given]
+    settings = Settings() if earlier is None or earlier.budget_problems else earlier
+    problems: list[str] = []
+    for call in calls:
+        settings, found = _load_call(environ, settings, call)
+        problems += [problem for problem in found if problem not in problems]
+    return settings, problems
+
+
+def _load_call(
+    environ: Mapping[str, str], earlier: Settings, arguments: Mapping[str, Any]
+) -> tuple[Settings, list[str]]:
+    reader = _Reader(earlier)
     variables = _variables_in(environ)
-    changed = {variable: value for variable, value in variables.items() if earlier.variables.get(variable) != value}
+    given = dict(arguments)
+    config = given.pop("config", None)
+    if given.get("store_url") == WITHHELD and STORE_URL in variables:
+        del given["store_url"]
+    absolute = _with_absolute_paths(variables)
+    changed = {name: value for name, value in variables.items() if earlier.variables.get(name) != absolute[name]}
     path = config or changed.get(CONFIG)
     if path:
         reader.read_file(Path(path), "config" if config else CONFIG)
@@ -96,8 +119,53 @@ def load(
     for name, value in given.items():
         reader.read(f"instrument({name}=...)", name, value)
     reader.require_redis()
-    settings = replace(reader.settings, variables=variables, arguments=earlier.arguments.union(given))
+    settings = replace(reader.settings, variables=absolute, arguments=earlier.arguments.union(given))
+    if not any(budget.window for budget in earlier.budgets):  # Else its totals would be left behind.
+        settings = replace(settings, app=_app(environ, settings))
+    if "store_url" in given and settings.store_url:
+        given["store_url"] = handing_on.without_password(settings.store_url)
+    if config:
+        given["config"] = settings.file
+    if not reader.problems:
+        settings = replace(settings, calls=handing_on.with_call(earlier.calls, given))
     return settings, reader.problems
+
+
+def _app(environ: Mapping[str, str], settings: Settings) -> str | None:
+    service = environ.get(SERVICE_NAME, "").strip()
+    if service:
+        return f"service {service}"
+    return f"file {settings.file}" if settings.file else None
+
+
+def _with_absolute_paths(variables: Mapping[str, str]) -> dict[str, str]:
+    absolute = dict(variables)
+    with suppress(OSError, ValueError):  # It is named when the variable is read.
+        if CONFIG in variables:
+            absolute[CONFIG] = os.path.abspath(os.path.expanduser(variables[CONFIG]))
+        if STORE_URL in variables:
+            absolute[STORE_URL] = values.store_url(variables[STORE_URL], Path())
+    return absolute
+
+
+def for_inheriting(settings: Settings) -> dict[str, str]:
+    """Return the variables to set, so that a child which inherits them has these settings in any working folder."""
+    variables = {name: settings.variables[name] for name in (CONFIG, STORE_URL) if name in settings.variables}
+    calls = handing_on.as_variable(settings.calls)
+    if len(calls) > handing_on.MAX_CALLS_BYTES:
+        warn_once("calls", "the arguments of instrument() are too long to hand to child processes. Put them in a file.")
+    elif any(call != "{}" for call in settings.calls):
+        variables[handing_on.CALLS] = calls
+    return variables
+
+
+def for_spelled_out(environ: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that a child needs to be traced and capped, if it inherits none."""
+    settings = (CONFIG, SERVICE_NAME, DISABLED, *VARIABLES)
+    variables = {name: value for name, value in environ.items() if name in settings or name.startswith("_SPANLEDGER_")}
+    if STORE_URL in variables:
+        variables[STORE_URL] = handing_on.without_password(variables[STORE_URL])
+    return variables
 
 
 def _variables_in(environ: Mapping[str, str]) -> dict[str, str]:
@@ -108,7 +176,7 @@ def _variables_in(environ: Mapping[str, str]) -> dict[str, str]:
 
 def is_disabled(library: str) -> bool:
     """Whether OpenTelemetry's standard variable turns our instrumentor of `library` off."""
-    disabled = os.environ.get("OTEL_PYTHON_DISABLED_INSTRUMENTATIONS", "").lower().replace(" ", "").split(",")
+    disabled = os.environ.get(DISABLED, "").lower().replace(" ", "").split(",")
     return f"spanledger_{library}" in disabled
 
 
@@ -163,7 +231,8 @@ class _Reader:
 
     def require_redis(self) -> None:
         url = self.settings.store_url
-        if url and not url.startswith(SQLITE) and importlib.util.find_spec("redis") is None:
+        is_redis = url is not None and not url.startswith((SQLITE, MEMORY, WITHHELD))
+        if is_redis and importlib.util.find_spec("redis") is None:
             self._complain("the store url needs the redis package: install spanledger with its 'redis' extra")
             self._set(store_url=None)
 
@@ -185,8 +254,10 @@ class _Reader:
                 case "routes":
                     self._set(routes=tuple(dict.fromkeys((*values.routes(value), *self.settings.routes))))
                 case "store":
-                    for key, item in values.table(value, ("url", "on_outage")).items():
-                        self.read(f"{place}.{key}", "store_url" if key == "url" else key, item)
+                    for key, item in values.table(value, _STORE_KEYS).items():
+                        self.read(f"{place}.{key}", _STORE_KEYS[key], item)
+                case "store_namespace":
+                    self._set(store_namespace=values.namespace(value))
                 case "store_url":
                     self._set(store_url=values.store_url(value, self._folder))
                 case "on_unpriced":
@@ -201,7 +272,7 @@ class _Reader:
                     self._set(normal_finish_reasons=values.word_list(value))
                 case "span_attributes":
                     self._set(span_attributes=values.attribute_names(value))
-                case _:
+                case _ if name in _TRACING_OPTIONS:  # A later release can hand on others.
                     self._set(**{name: parsing.flag(value, name)})
 
     def _set(self, **changes: Any) -> None:

@@ -8,7 +8,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from .._budgets.shared import SQLITE
+from .._budgets.shared import MEMORY, SQLITE, WITHHELD
 from .._budgets.shared.redis_url import RedisUrl
 from .._core.budget import DIMENSIONS, Budget
 from .._core.facts import RESERVED_PREFIXES
@@ -19,6 +19,7 @@ from .._support import parsing
 _BUDGET_KEYS = tuple(field.name for field in fields(Budget))
 _MAX_LIMITS_TEXT = 1000
 _MAX_ROUTES = 100
+_MAX_NAMESPACE = 100
 
 
 def put(into: dict[str, Any], key: str, value: object) -> None:
@@ -174,6 +175,8 @@ def store_url(value: object, folder: Path) -> str:
     """A relative path is taken from `folder`. The error leaves a Redis URL out, as it may hold a password."""
     scheme, separator, rest = str(value).strip().partition("://")
     url = scheme.lower() + separator + rest
+    if url in (MEMORY, WITHHELD):
+        return url
     if scheme.lower().startswith("sqlite"):
         return SQLITE + _database(url, folder)
     try:
@@ -181,9 +184,19 @@ def store_url(value: object, folder: Path) -> str:
     except ValueError:
         raise ValueError(
             "not a Redis URL or a SQLite one. Write it like redis://localhost:6379/0, "
-            "redis+sentinel://host-a:26379,host-b:26379/NAME or sqlite:///budgets.db, and percent-encode a password"
+            "redis+sentinel://host-a:26379,host-b:26379/NAME or sqlite:///budgets.db, and percent-encode a password. "
+            "To keep budgets in the process, write memory"
         ) from None
     return url
+
+
+def namespace(value: object) -> str:
+    name = value.strip() if isinstance(value, str) else ""
+    if not (0 < len(name) <= _MAX_NAMESPACE and name.isprintable()):
+        raise ValueError(
+            f"expected a name of 1 to {_MAX_NAMESPACE} characters, like staging, not {parsing.quote(value)}"
+        )
+    return name
 
 
 def _database(url: str, folder: Path) -> str:

@@ -10,7 +10,8 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Self, TextIO
 
-from .shared_file import SharedFile, is_root
+from .._support.processes import is_root
+from .shared_file import SharedFile
 
 MAX_SPOOL_BYTES = 128 << 20
 _VARIABLE = "_SPANLEDGER_RUN"
@@ -94,8 +95,16 @@ class Channel:
         """The spans of processes that may not write to `out`. They are added to it when the command ends."""
         return Path(self.directory, "out.jsonl")
 
+    def note_only_process(self, pid: int) -> None:
+        """Say that nothing but the command's own process, and what it starts, shares the app's budgets."""
+        Path(self.directory, f"only-{pid}").touch()
+
+    @property
+    def is_only_process(self) -> bool:
+        return os.path.exists(os.path.join(self.directory, f"only-{os.getpid()}"))
+
     def open_trace_files(self) -> list[SharedFile]:
-        files = [SharedFile(self.spool, limit=MAX_SPOOL_BYTES)] if self.receipt else []
+        files = [SharedFile(self.spool, limit=MAX_SPOOL_BYTES, is_temporary=True)] if self.receipt else []
         if self.out:
             files.append(SharedFile(self.out, instead=SharedFile(self.late_out)))
         return files

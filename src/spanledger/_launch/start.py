@@ -1,4 +1,4 @@
-"""Turns tracing on inside each of the app's Python processes, for `spanledger run`.
+"""Turns tracing on inside each of the app's Python processes, for `spanledger run` and in the app's children.
 
 No global provider is ever set here. So the app can set its own at any time, and a library that asks whether there is
 one gets the answer that it would get without us.
@@ -23,9 +23,9 @@ from .._otel.internals import GET_PROXY_TRACER, FallbackTracer
 from .._otel.metrics import Metrics
 from .._otel.span_copies import SpanSink
 from .._patching import Arguments, Keywords, Patches
-from .._process import sigterm
+from .._process import distro, sigterm
 from .._runtime import lifecycle, state
-from .._support import Target, contained
+from .._support import Target, contained, processes
 from .._support.libraries import calling_library
 from . import notices, otlp_env, providers, scrubbing, totals
 from .channel import Channel, Marker
@@ -39,9 +39,13 @@ _START_SPAN = Target("opentelemetry.sdk.trace", "Tracer.start_span", "the receip
 def start() -> Callable[[], None] | None:
     """Returns what is to be called at exit, after the app's handlers and the SDK's."""
     if channel := Channel.received():
+        state.family().is_alone = channel.is_only_process and not processes.may_have_had_children()
         run = _Run(channel)
         run.start()
         return run.exit
+    if distro.SETS_UP_SDK in os.environ:
+        distro.set_up_sdk()
+    _instrument.enable()
     return None
 
 
@@ -70,6 +74,7 @@ class _Run:
         totals.put_in_force()
         _instrument.enable()
         atexit.unregister(lifecycle.end_everything)  # The app's earlier handlers may yet end a turn.
+        atexit.unregister(state.leave_folders)
         state.provider_hooks.append(self.route_metrics)
 
     def _get_tracer(self, wrapped: Any, provider: Any, args: Arguments, kwargs: Keywords) -> Tracer:
@@ -131,4 +136,5 @@ class _Run:
 
     def exit(self) -> None:
         lifecycle.end_everything()
+        state.leave_folders()
         self.providers.send_the_rest()

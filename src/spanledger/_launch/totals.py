@@ -1,4 +1,4 @@
-"""`spanledger run --total`: one budget for all of a command's processes, in a SQLite file that lasts for the run."""
+"""`spanledger run --total`: one budget for all of a command's processes, in a SQLite file that lasts as they do."""
 
 import json
 import os
@@ -6,34 +6,29 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from .._budgets.shared import SQLITE
+from .._budgets.routing_store import TOTAL, RunBudget
+from .._budgets.shared.folders import SharedFolder
 from .._config import values
-from .._core.budget import Budget
 from .._runtime import state
-from .shared_file import is_root
+from .._runtime.stores import open_store_at
 
 _VARIABLE = "_SPANLEDGER_TOTALS"
 
 
-def budget_of(limits: str) -> Budget:
-    return Budget(**values.limits(limits), per="all", action="stop")
+def budget_of(limits: str, run: str = "") -> RunBudget:
+    return RunBudget(**values.limits(limits), name=TOTAL, per="all", action="stop", run=run)
 
 
 class RunTotal(NamedTuple):
     """One run's limits, and the folder in which its processes count."""
 
     limits: str
-    folder: str
+    folder: SharedFolder
 
     @classmethod
-    def create(cls, limits: str, parent: str) -> Self:
-        """In the directory of a `Channel`, whose secret name is what keeps other users out of a run by root."""
-        total = cls(limits, os.path.join(parent, "total"))
-        os.mkdir(total.folder, 0o700)
-        total._database.touch()
-        if is_root():  # SQLite makes files beside its own, with the same mode.
-            os.chmod(total.folder, 0o777)
-            total._database.chmod(0o666)
+    def create(cls, limits: str) -> Self:
+        total = cls(limits, SharedFolder.new())
+        total.folder.prepare()
         return total
 
     def environment(self) -> dict[str, str]:
@@ -45,20 +40,19 @@ class RunTotal(NamedTuple):
         return self._marker.exists()
 
     def put_in_force(self) -> None:
-        store = state.open_store(f"{SQLITE}{self._database}", "refuse")
-        state.totals.append(state.Total(budget_of(self.limits), store, self._note_refusal))
+        with suppress(OSError):  # The first call meets the same error, as an outage.
+            self.folder.prepare()
+        budget = budget_of(self.limits, self.folder.outer)
+        store = open_store_at(self.folder, "refuse")
+        state.totals.append(state.Total(budget, store, self.folder, self._note_refusal))
 
     def _note_refusal(self) -> None:
-        with suppress(OSError):  # Another user's process has made it, or this one has outlived the command.
+        with suppress(OSError):  # Another user's process has made it.
             self._marker.touch()
 
     @property
-    def _database(self) -> Path:
-        return Path(self.folder, "total.db")
-
-    @property
     def _marker(self) -> Path:
-        return Path(self.folder, "refused")
+        return self.folder.path / "refused"
 
 
 def put_in_force() -> None:
@@ -68,4 +62,4 @@ def put_in_force() -> None:
 
 
 def _received() -> list[RunTotal]:
-    return [RunTotal(*total) for total in json.loads(os.environ.get(_VARIABLE) or "[]")]
+    return [RunTotal(limits, SharedFolder(*folder)) for limits, folder in json.loads(os.environ.get(_VARIABLE) or "[]")]

@@ -25,14 +25,21 @@ _DEFAULTS = {
     "OTEL_EXPORTER_OTLP_PROTOCOL": "grpc",
 }
 
+SETS_UP_SDK = "_SPANLEDGER_SETS_UP_SDK"
+"""Tells a child whose PYTHONPATH was replaced that the app was started by `opentelemetry-instrument`."""
+
 _lock = threading.RLock()
 _has_tried = False
 
 
 def stand_in() -> None:
     """The entry point that `opentelemetry-instrument` calls before it loads any instrumentor."""
-    if entry_points(group="opentelemetry_configurator"):
-        return
+    os.environ[SETS_UP_SDK] = "1"
+    if not entry_points(group="opentelemetry_configurator"):
+        set_up_sdk()
+
+
+def set_up_sdk() -> None:
     if "gevent.monkey" in sys.modules:
         # The SDK's fork hooks let greenlets run on in a subprocess. A set-up amid the app's first calls invites that.
         _configure_once()

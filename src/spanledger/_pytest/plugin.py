@@ -2,7 +2,11 @@
 
 from __future__ import annotations  # An old pytest lacks these types, and must still start.
 
+import sys
+
 import pytest
+
+from .._config import defaults
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -10,6 +14,17 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--spend-baseline", metavar="FILE", help="fail a test that spends more than FILE records for it")
     group.addoption("--spend-update", action="store_true", help="write what the passing tests spend to that file")
     group.addoption("--spend-tolerance", metavar="SHARE", help="by which a figure may pass its baseline (default: 0.1)")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """Keep the tests' spend out of the app's default file, and the app's out of the tests."""
+    was_isolated = defaults.is_isolated
+    early_config.add_cleanup(lambda: setattr(defaults, "is_isolated", was_isolated))
+    defaults.is_isolated = True
+    state = sys.modules.get("spanledger._runtime.state")
+    if state and state.existing():  # Tracing began before pytest did.
+        state.configure(state.existing().settings, None, None)
 
 
 def pytest_configure(config: pytest.Config) -> None:

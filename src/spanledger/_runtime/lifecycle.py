@@ -1,5 +1,6 @@
 """The end of the process, forks, and all else that the runtime hooks into the process."""
 
+import atexit
 import os
 import time
 from collections.abc import Callable
@@ -55,6 +56,7 @@ def flush_at_exit() -> None:
     with contained("flush at exit"):
         if not flush(FLUSH_WAIT_S):
             warn_of_loss()
+        state.leave_folders()
 
 
 def warn_of_loss() -> None:
@@ -70,6 +72,8 @@ def before_hard_exit() -> None:
         while not left.done and time.monotonic() < deadline:
             with suppress(BaseException):  # Celery sends SIGTERM to a worker that has said that it is leaving.
                 left.wait(deadline - time.monotonic())
+    else:
+        run_contained("flush at exit", state.leave_folders)
 
 
 def on_fork(**handlers: Callable[[], object]) -> None:
@@ -103,6 +107,7 @@ def _in_child() -> None:
 # The lock is held across a fork, so that a child never inherits it from a thread that the child does not have.
 on_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
 on_fork(before=forks.close_all, after_in_parent=forks.GATE.release, after_in_child=forks.GATE.release)
-on_fork(after_in_child=_in_child)
+on_fork(before=state.share_budgets, after_in_child=_in_child)
+atexit.register(state.leave_folders)  # now, so that it runs after `end_everything`
 faults.fault_hooks.append(lambda decides: note_fault(current_position().ancestors, decides))
 deferred.periodic_jobs += inference.close_idle, background_calls.end_unpolled

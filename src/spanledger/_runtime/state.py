@@ -1,5 +1,6 @@
 """What belongs to the whole process: the settings and services in force, the shared tables, and the hooks."""
 
+import os
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -8,10 +9,10 @@ from typing import Any, NamedTuple
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import ProxyTracerProvider, TracerProvider
 
-from .._budgets.memory_store import MemoryStore
-from .._budgets.shared import SQLITE
-from .._budgets.split_store import SplitStore
+from .._budgets.routing_store import TOTAL, RunBudget
+from .._budgets.shared.folders import SharedFolder
 from .._budgets.store import Store
+from .._config.family import Family
 from .._config.settings import Settings, load
 from .._core import price_updates, variants
 from .._core.budget import SCOPES_WITHOUT_KEY, Budget
@@ -24,8 +25,9 @@ from .._otel.content import ON_SPANS
 from .._otel.metrics import Metrics
 from .._otel.span_copies import SpanSink
 from .._otel.spans import Spans
-from .._support import LOCK, drop, warn_once
+from .._support import LOCK, contained, drop, warn_once
 from .node import Node
+from .stores import AppStores
 
 MAX_OPEN_SPANS = 65536
 
@@ -58,8 +60,9 @@ flush_hooks: list[Callable[[], Iterable[Any]]] = []
 class Total(NamedTuple):
     """The budget of a `spanledger run --total`. It holds whatever settings the app chooses."""
 
-    budget: Budget
+    budget: RunBudget
     store: Store
+    folder: SharedFolder
     on_refusal: Callable[[], None]
 
 
@@ -97,7 +100,9 @@ class Runtime:
             warn_once(warning, "%s", warning)
         self.captures, self.captures_on_spans = settings.content != "no_content", settings.content in ON_SPANS
         self.prices = Prices(settings.prices)
-        self.tools_cost = bool(settings.tool_costs)  # also once the app has called `charge`
+        self.tools_cost: bool = bool(settings.tool_costs)  # also once the app has called `charge`
+        if earlier and earlier.tools_cost:
+            self.tools_cost = True
         self.spans = Spans(tracers, _on_provider)
         self.metrics = Metrics(meters)
         self.reply_lengths: ReplyLengths = earlier.reply_lengths if earlier else ReplyLengths()
@@ -107,16 +112,19 @@ class Runtime:
             self.budgets.insert(0, (MALFORMED,))
         self.named_keys = _keys_named_in(settings)
         self.found_budgets: dict[str, variants.Variants] = {}  # by `account()`, which may have searched the store
-        if earlier and _store_of(earlier.settings) == _store_of(settings):
-            self.own_store: Store = earlier.own_store
+        if earlier and earlier.app_stores.can_serve(settings):
+            self.app_stores: AppStores = earlier.app_stores
         else:
-            self.own_store = open_store(*_store_of(settings))
-        self.store = self.own_store
-        self.refusal_hooks: dict[str, Callable[[], None]] = {}  # by the budget's name
+            self.app_stores = AppStores(settings, family)
+        self.refusal_hooks: dict[str, Callable[[], None]] = {}  # by the name of a `RunBudget`
+        stores_of_totals = {}
         for total in totals:
-            name = variants.free_name("total", [group[0].name for group in self.budgets])
-            self.budgets.append((replace(total.budget, name=name),))
-            self.store, self.refusal_hooks[name] = SplitStore(name, total.store, self.store), total.on_refusal
+            name = variants.free_name(TOTAL, [group[0].name for group in self.budgets])
+            budget = replace(total.budget, name=name)
+            self.budgets.append((budget,))
+            self.refusal_hooks[name] = total.on_refusal
+            stores_of_totals[budget] = total.store
+        self.store = self.app_stores.store_for(settings, stores_of_totals)
         self.update_prices()
 
     def update_prices(self) -> None:
@@ -125,6 +133,7 @@ class Runtime:
 
 
 _current: Runtime | None = None
+_family: Family | None = None
 
 
 def current() -> Runtime:
@@ -152,8 +161,36 @@ def configure(settings: Settings, tracer_provider: TracerProvider | None, meter_
 
 
 def reset() -> None:
-    global _current
+    """Forget the settings, and what was spent of budgets that end with this process."""
+    global _current, _family
     _current = None
+    if _family and _family.founder == os.getpid():
+        _family.folder.leave()
+        _family = None
+
+
+def family() -> Family:
+    global _family
+    with LOCK:
+        _family = _family or Family.find()
+        return _family
+
+
+def share_budgets() -> None:
+    """Share the budgets that have no window, as this process is about to start another."""
+    with contained("share budgets with a child process"):
+        if _family:
+            _family.is_alone = False
+        if _current:
+            _current.app_stores.share()
+
+
+def leave_folders() -> None:
+    """Leave the folders in which this process has counted with others. The last process to leave removes them."""
+    if _family:
+        _family.folder.leave()
+    for total in totals:
+        total.folder.leave()
 
 
 def _on_provider(provider: TracerProvider) -> SpanSink | None:
@@ -169,24 +206,3 @@ def _keys_named_in(settings: Settings) -> set[str]:
     for budget in settings.budgets:
         keys.update(budget.when or (), [budget.per])
     return {own_name(key) for key in keys - {*SCOPES_WITHOUT_KEY, "conversation"}}
-
-
-def _store_of(settings: Settings) -> tuple[str | None, str]:
-    return settings.store_url, settings.on_outage
-
-
-def open_store(url: str | None, on_outage: str) -> Store:
-    """Its modules are imported only here, so that a process loads no more than it uses."""
-    if url is None:
-        return MemoryStore()
-    from .._budgets.shared.store import SharedStore
-
-    if url.startswith(SQLITE):
-        from .._budgets.shared import sqlite_backend
-
-        driver = sqlite_backend.driver(url.removeprefix(SQLITE))
-    else:
-        from .._budgets.shared import redis_backend
-
-        driver = redis_backend.driver(url)
-    return SharedStore(driver, on_outage=on_outage)

@@ -14,9 +14,9 @@ from ..._support.worker import BackgroundWorker
 from .. import rules
 from ..counters import Counters
 from ..memory_store import MemoryStore
-from ..records import Change, CounterId, Record
-from ..rules import BudgetCounter, ReservationLine
-from ..store import STORE_TIMEOUT_S, USING_STORE, Done
+from ..records import Change, CounterId, Record, span_of
+from ..rules import BudgetCounter, Override, ReservationLine
+from ..store import INTERNAL, STORE_TIMEOUT_S, USING_STORE, Done
 from . import outages, steps
 from .backend import GRACE_S, Ask, Backend, Exchange, Statement
 from .connection import Connection, Driver
@@ -55,19 +55,48 @@ class SharedStore:
         self._start()
 
     def _start(self) -> None:
-        meanwhile = outages.MEANWHILE[self._on_outage]
         # The threads hold the store weakly, so that they end once `instrument()` has replaced it.
-        self._connection = Connection(self._driver, meanwhile, _weakly(self._recover))
+        self._connection = self._new_connection()
         self._worker = BackgroundWorker(_weakly(self._catch_up), self._lease_s / 3)
-        for stop in (self._connection.close, self._worker.stop):
-            weakref.finalize(self, stop).atexit = False
-        self._counters, self._own_claims = Counters(SharedCounter, are_copies=True), MemoryStore()
+        weakref.finalize(self, self._worker.stop).atexit = False
+        adopted: dict[CounterId, BudgetCounter] = {}  # each until it is next used
+        self._adopted = adopted
+        self._counters = Counters(lambda id_: adopted.pop(id_, None) or SharedCounter(id_), are_copies=True)
+        self._own_claims = MemoryStore()
         self._jobs: deque[_Job] = deque()
         self._reads: deque[_Read] = deque()
         self._unsynced: dict[SharedCounter, None] = {}  # what the store has not heard of, or holds on a lease
         self._to_restate: list[SharedCounter] = []
         self._sequence = 0
         self._next_serve: Completion[None] | None = None
+
+    def _new_connection(self) -> Connection:
+        connection = Connection(self._driver, outages.MEANWHILE[self._on_outage], _weakly(self._recover))
+        weakref.finalize(self, connection.close).atexit = False
+        return connection
+
+    def set_on_outage(self, on_outage: str) -> None:
+        """Follow another rule in outages. The last known figures stay, and so does what the store has yet to hear."""
+        if on_outage != self._on_outage:
+            self._on_outage = on_outage
+            self._connection.close()
+            self._connection = self._new_connection()
+
+    def start(self) -> None:
+        """Start the store's thread, which must not be done under the lock."""
+        self._worker.start()
+
+    def adopt(
+        self, counters: Mapping[CounterId, BudgetCounter], overrides: Mapping[CounterId, tuple[Override, ...]]
+    ) -> None:
+        """Take over the `SharedCounter`s that have counted in memory so far, with their accounts' overrides."""
+        self._adopted.update(counters)
+        for account, limits in overrides.items():
+            start, _ = span_of(account.per, account.window, self.clock())
+            self.change(account._replace(start=start), Change("set", limits))
+        for counter in counters.values():
+            if counter.budget:  # Else no call has drawn on it yet.
+                self.publish([ReservationLine(counter.budget, counter, enforced=False)], lambda: None)
 
     def keeper_of(self, budget: Budget) -> "SharedStore":
         return self
@@ -106,7 +135,8 @@ class SharedStore:
         """Over a connection of its own, so that no call waits behind it."""
         try:
             with closing(self._driver.connect()) as backend:
-                yield from backend.scan(name, self.clock())
+                records = backend.scan(name, self.clock())
+                yield from (record for record in records if not record.id.name.startswith(INTERNAL))
         except Exception as error:
             raise self._connection.error(self._driver.explain(error)) from None
 

@@ -4,6 +4,7 @@ That is just before it imports one of `PACKAGES`, or does something after which 
 
 - It starts a thread. Only the main thread can set a SIGTERM handler, and other threads would race with the patching.
 - It gives up root, after which it may no longer read the settings or open the trace file.
+- It starts a process with an environment that lacks our variables, which may have to be given them.
 """
 
 import _signal  # type: ignore[import-not-found]
@@ -25,6 +26,7 @@ PACKAGES = frozenset([
     "openai", "anthropic", "groq", "litellm", "langchain", "langchain_classic", "langchain_core", "langgraph",
     "agents", "autogen_agentchat", "autogen_core", "crewai", "google.adk", "llama_index", "pydantic_ai", "smolagents",
     "strands", "workflows", "aiobotocore", "aiohttp", "botocore", "httpx", "httpx2", "requests", "websockets",
+    "mcp",
     # Those with which the app makes spans. pytest loads spanledger through an import hook that goes ahead of ours.
     "opentelemetry", "spanledger", "_pytest",
     # Those that replace the threads and locks of which we need the real ones.
@@ -34,6 +36,7 @@ PACKAGES = frozenset([
 ])
 # fmt: on
 _GIVING_UP_ROOT = ("setuid", "seteuid", "setreuid", "setresuid", "chroot")
+_FAMILY = "_SPANLEDGER_FAMILY"
 _SETTINGS = ("SPANLEDGER_", "_SPANLEDGER_", "OTEL_")
 # OpenTelemetry reads these once, as it loads. That may be at our start, and it must then see what the app has set.
 _THE_APPS_SETTINGS = (
@@ -77,10 +80,12 @@ class _Autostart:
         for name in _GIVING_UP_ROOT if hasattr(os, "geteuid") and os.geteuid() == 0 else ():
             if hasattr(os, name):
                 self._start_before(os, name)
+        if "subprocess" in sys.modules:
+            self._watch_environments(sys.modules["subprocess"])
 
     def find_spec(self, name: str, path: "Any", target: "Any" = None) -> "ModuleSpec | None":
         """Python holds its global import lock here, so the work is left to the loader."""
-        if not self._waiting or name not in PACKAGES or name in self._finding:
+        if not self._waiting or (name not in PACKAGES and name != "subprocess") or name in self._finding:
             return None
         try:
             self._finding.add(name)
@@ -107,6 +112,27 @@ class _Autostart:
             _note_untraced(repr(error))
         finally:
             _use(settings, path)
+
+    def imported(self, name: str, module: "Any") -> None:
+        if name == "subprocess":
+            self._watch_environments(module)
+        self.run_hooks(name, module)
+
+    def _watch_environments(self, subprocess: "Any") -> None:
+        from functools import wraps
+
+        original = subprocess.Popen.__init__
+
+        @wraps(original)
+        def __init__(*args: "Any", **kwargs: "Any") -> "Any":
+            env: Any = kwargs.get("env")
+            if self._waiting and _FAMILY not in (map(str, env) if hasattr(env, "keys") else os.environ):
+                self.start()
+                return vars(popen)["__init__"].__get__(args[0])(*args[1:], **kwargs)  # as tracing has wrapped it
+            return original(*args, **kwargs)
+
+        popen = subprocess.Popen
+        popen.__init__ = __init__
 
     def _start_before(self, owner: object, name: str) -> None:
         from functools import wraps  # `threading` has loaded it, except on the newest Pythons.
@@ -141,7 +167,8 @@ class _StartingLoader:
 
     def create_module(self, spec: "Any") -> "Any":
         imported_before = self._name in sys.modules
-        self._autostart.start()
+        if self._name in PACKAGES:
+            self._autostart.start()
         if not imported_before and self._name in sys.modules:
             self._imported = sys.modules[self._name]
             self._loader = self._imported.__spec__.loader
@@ -158,7 +185,7 @@ class _StartingLoader:
             module.__spec__.loader = self._loader
         if self._loader is not None and module is not self._imported:
             self._loader.exec_module(module)
-            self._autostart.run_hooks(self._name, module)
+            self._autostart.imported(self._name, module)
 
 
 def _find(name: str, path: "Any") -> "ModuleSpec | None":
