@@ -4,8 +4,8 @@
     curl -i http://127.0.0.1:8000/ask -H 'x-api-key: acme-key' --json '{"question": "Where is order 1042?"}'
 
 `/stream` takes the same and streams its answer. Near its limit a tenant is served by a cheaper model. At the limit it
-gets 429 until midnight UTC, and the others are still served. With SPANLEDGER_STORE_URL=sqlite:///budgets.db, or a
-Redis, the totals outlast the process, and `spanledger budgets` can show and change them.
+gets 429 until midnight UTC, and the others are still served. The totals outlast the process: run `spanledger budgets`
+in the same folder to show and change them.
 
 A scripted provider on loopback plays the model. With `--real` the service uses OpenAI and your OPENAI_API_KEY.
 """

@@ -1,9 +1,9 @@
 """An agent and a search service, in two processes, that draw on the same budgets for each trace and each tenant.
 
-    SPANLEDGER_STORE_URL=sqlite:///budgets.db spanledger run python examples/two_services.py
+    spanledger run python examples/two_services.py
 
 The agent never stops asking. The trace's budget ends that after five calls, of which the agent's own turn sees three.
-Without the store each process counts for itself, and they make ten.
+One process starts the other, so they share budgets. Services that are started apart need the same SPANLEDGER_STORE_URL.
 
 A scripted provider on loopback plays the model. With `--real` both use OpenAI and your OPENAI_API_KEY.
 """

@@ -153,7 +153,8 @@ def test_counters_that_hold_no_limits_need_the_settings(redis_server, budgets, t
 
 
 def test_a_store_that_is_unset_missing_or_out_is_named(budgets, tmp_path, swallowed_faults):
-    assert "no store is set" in budgets("list")[2]
+    assert "no store is set, and there is no default file for the folder" in budgets("list")[2]
+    assert "no command reaches them" in budgets("list --store memory")[2]
     assert "there is no file" in budgets(f"list --store sqlite:///{tmp_path}/typo.db")[2]
     assert list(tmp_path.iterdir()) == []
     code, _, errors = budgets(f"list --store redis://:hunter2@127.0.0.1:{free_port()}")

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 from budget_apps import alerts, ask, goes_through, in_flight, warnings
 from budget_redis import DEADLINE_S, until
+from budget_stores import line, reserve, worker
 from scripted_provider import Reply
 
 import spanledger
@@ -14,6 +15,7 @@ from spanledger import Budget, BudgetExhausted
 from spanledger._budgets.shared import connection
 from spanledger._budgets.shared import store as shared_store
 from spanledger._budgets.shared.redis_servers import RedisServers
+from spanledger._core.budget import Amounts
 from spanledger._runtime import state
 
 FIVE = Budget(model_calls=5, tokens=10_000, action="stop", per="all")
@@ -91,14 +93,68 @@ def test_refuse_refuses_until_redis_is_back_and_exhausts_nothing(
     assert "stop budgets refuse calls" in warning
 
 
+@pytest.mark.parametrize(
+    ("limits", "before", "served"),
+    [
+        ({"model_calls": 100}, 2, 5),
+        ({"model_calls": 100}, 0, 5),
+        ({"cost_usd": 0.07}, 2, 3),
+        ({"model_calls": 10}, 2, 1),
+        ({"model_calls": 100}, 98, 2),
+        ({"model_calls": 3}, 3, 0),
+    ],
+    ids=["a twentieth", "of a key that is new", "of the cost", "at least one call", "what was left", "nothing left"],
+)
+def test_by_default_an_outage_is_rationed_and_its_spend_is_added_afterwards(
+    provider, client, traces, fragile_redis, caplog, limits, before, served
+):
+    provider.script = lambda asked: Reply(input=10, output=100)  # $0.001025
+    budget = Budget(**limits, action="stop", per="all", name="all")
+    traces.instrument(budgets=[budget], store_url=fragile_redis.url)
+    elsewhere = worker(fragile_redis.url)
+    if before:
+        assert reserve(elsewhere, [line(elsewhere, budget)], Amounts(model_calls=before - 1))
+        assert goes_through(client, max_tokens=100)
+    restore = stopped(fragile_redis)
+    assert [goes_through(client, max_tokens=100) for _ in range(7)] == [True] * served + [False] * (7 - served)
+    restore()
+    caught_up()
+    assert fragile_redis.used("model_calls") == before + served
+    assert "may spend a twentieth" in warnings(caplog)[0]
+
+
+def test_each_outage_has_a_ration_of_its_own(client, traces, fragile_redis):
+    traces.instrument(budgets=[replace(FIVE, model_calls=40)], store_url=fragile_redis.url)
+    for _ in range(2):
+        restore = stopped(fragile_redis)
+        assert sum(goes_through(client, max_tokens=10) for _ in range(4)) == 2
+        with pytest.raises(BudgetExhausted) as refused:
+            ask(client, max_tokens=10)
+        assert refused.value.cause == "outage"
+        restore()
+        caught_up()
+
+
+def test_a_second_instrument_that_names_only_on_outage_keeps_the_spend_of_an_outage(client, traces, fragile_redis):
+    traces.instrument(budgets=[FIVE], store_url=fragile_redis.url)
+    ask(client)
+    restore = stopped(fragile_redis)
+    assert sum(goes_through(client) for _ in range(5)) == 1
+    spanledger.instrument(on_outage="local")
+    assert sum(goes_through(client) for _ in range(5)) == 3
+    restore()
+    caught_up()
+    assert fragile_redis.used("model_calls") == 5
+
+
 def test_the_last_figures_include_other_workers_spend_but_not_their_reservations(
     provider, client, traces, fragile_redis
 ):
     budgets = [Budget(model_calls=3, output_tokens=150, action="stop", per="all")]
-    traces.instrument(budgets=budgets, store_url=fragile_redis.url)
+    traces.instrument(budgets=budgets, store_url=fragile_redis.url, on_outage="local")
     with in_flight(provider, lambda: ask(client, max_tokens=100)):
         spanledger.uninstrument()  # From here on this is another worker.
-        traces.instrument(budgets=budgets, store_url=fragile_redis.url)
+        traces.instrument(budgets=budgets, store_url=fragile_redis.url, on_outage="local", max_wait=0)
         assert [goes_through(client, max_tokens=cap) for cap in (100, 10)] == [False, True]
     restore = stopped(fragile_redis)
     assert [goes_through(client, max_tokens=100) for _ in range(2)] == [True, False]
@@ -146,7 +202,7 @@ def test_a_restart_from_an_older_snapshot_is_given_the_rest_again(client, traces
 
 
 def test_only_the_first_call_waits_on_a_frozen_redis(client, traces, fragile_redis, monkeypatch):
-    traces.instrument(budgets=[replace(FIVE, model_calls=6)], store_url=fragile_redis.url)
+    traces.instrument(budgets=[replace(FIVE, model_calls=6)], store_url=fragile_redis.url, on_outage="local")
     ask(client)
     asked, ask_redis = [], RedisServers.run
     monkeypatch.setattr(RedisServers, "run", lambda *request: asked.append(1) or ask_redis(*request))

@@ -6,7 +6,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pytest
-from cli_apps import CLIENT, SCRIPTS, SPANLEDGER, app, finish, named, of_kind, run, spans_in, started
+from cli_apps import CALLS, CLIENT, SCRIPTS, SPANLEDGER, app, finish, named, of_kind, run, spans_in, started
 from scripted_provider import Reply
 
 from spanledger._cli.main import main
@@ -133,16 +133,25 @@ def test_a_malformed_setting_stops_it_before_the_app_starts(tmp_path, monkeypatc
     assert os.listdir() == []
 
 
-def test_under_opentelemetry_instrument_the_same_message_is_logged_and_the_app_runs(
+def test_under_opentelemetry_instrument_the_same_message_is_logged_and_calls_are_refused(
     tmp_path, provider, monkeypatch, capsys
 ):
     monkeypatch.setenv("SPANLEDGER_BUDGET", "cost=1")
     assert main(["run", "true"]) == 2
     env = {"OTEL_TRACES_EXPORTER": "console", "OTEL_METRICS_EXPORTER": "none", "OTEL_LOGS_EXPORTER": "none"}
-    with started(SCRIPTS / "opentelemetry-instrument", *app(tmp_path, CLIENT, "ask()"), env=env) as process:
+    with started(SCRIPTS / "opentelemetry-instrument", *app(tmp_path, CALLS, "calls(1)"), env=env) as process:
         ended = finish(process)
-    assert (ended.code, ended.err) == (0, capsys.readouterr().err)
-    assert json.loads(ended.out)["name"] == "chat gpt-4o"
+    assert (ended.code, provider.requests) == (0, [])
+    assert ended.err.startswith(capsys.readouterr().err + "spanledger: every model call is refused until")
+    assert '"name": "chat gpt-4o"' in ended.out
+
+
+def test_price_gives_a_model_its_rates_and_adds_to_the_variable(tmp_path, provider):
+    provider.script = lambda asked: Reply(input=1000, output=100)
+    source = "for model in 'ours', 'free', 'theirs': client.chat.completions.create(model=model, messages=[])"
+    options = "--total", "cost_usd=1", "--price", "ours=2.5/10", "--price", "free=0", "--out", tmp_path / "t"
+    assert run(*options, *app(tmp_path, CLIENT, source), env={"SPANLEDGER_PRICES": "theirs=1/0"}).code == 0
+    assert [call["cost_usd"] for call in of_kind(spans_in(tmp_path / "t"), "model_call")] == [0.0035, 0, 0.001]
 
 
 def test_a_command_that_cannot_be_run_gets_a_shells_exit_code(tmp_path):

@@ -1,8 +1,12 @@
 """`spanledger run --total`."""
 
 import os
+import signal
+import sys
 
+import cli_apps
 import pytest
+from budget_redis import until
 from cli_apps import CLIENT, SPANLEDGER, app, run
 from scripted_provider import Reply
 
@@ -59,6 +63,80 @@ def test_it_holds_beside_the_apps_own_settings_and_store(provider, tmp_path):
     command = app(tmp_path, CLIENT, CALLS, source)
     assert run("--total", "model_calls=3", *command, cwd=tmp_path).out.split() == ["each", "each", "total", "2", "1"]
     assert (run("--total", "model_calls=3", *command, cwd=tmp_path).code, len(provider.bill)) == (0, 4)
+
+
+def test_a_turns_budget_that_is_named_total_stays_in_the_apps_store(provider, tmp_path):
+    source = """
+        with spanledger.turn(budget=spanledger.Budget(name="total", per="team", model_calls=2, action="stop")):
+            calls(3)
+    """
+    for _ in range(2):
+        command = app(tmp_path, cli_apps.CALLS, source)
+        run("--total", "model_calls=9", *command, env={"SPANLEDGER_STORE_URL": f"sqlite:///{tmp_path}/own.db"})
+    assert len(provider.bill) == 2
+
+
+def test_it_is_one_total_also_where_a_process_has_a_budget_of_its_name(provider, tmp_path):
+    source = """
+        calls(2)
+        spanledger.instrument(budgets=[spanledger.Budget(name="total", per="all", model_calls=9, action="stop")])
+        calls(2)
+        print(*(spanledger.account(name).status()[0].used for name in ("total", "total-2")))
+    """
+    assert run("--total", "model_calls=3", *app(tmp_path, cli_apps.CALLS, source)).out == "1 3\n"
+
+
+DETACHED = """
+import os, time
+while not os.path.exists("go"):
+    time.sleep(0.02)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells of the processes that are left behind")
+@pytest.mark.parametrize("starter", ["python", "shell"])
+def test_a_worker_that_outlives_the_command_keeps_the_total_and_then_removes_it(provider, tmp_path, starter):
+    (tmp_path / "temp").mkdir()
+    env = {"TMPDIR": str(tmp_path / "temp")}
+    worker = app(tmp_path, DETACHED, cli_apps.CALLS, "print(calls(9))", name="worker.py")
+    first = app(tmp_path, cli_apps.CALLS, "calls(2)", name="first.py")
+    command = "sh", "-c", f"{' '.join(first)}; {' '.join(worker)} >said 2>&1 &"
+    if starter == "python":
+        start = f"import subprocess; said = open('said', 'w'); subprocess.Popen({worker}, stdout=said, stderr=said)"
+        command = app(tmp_path, cli_apps.CALLS, "calls(2)", start)
+    try:
+        assert run("--total", "model_calls=5", *command, cwd=tmp_path, env=env).code == 0
+        assert run("--quiet", "--total", "model_calls=5", "true", env=env).code == 0  # which clears what is abandoned
+    finally:
+        (tmp_path / "go").touch()
+    until(lambda: not any((tmp_path / "temp").iterdir()))
+    until(lambda: (tmp_path / "said").read_text())
+    assert ((tmp_path / "said").read_text(), len(provider.bill)) == ("3\n", 5)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs signals")
+def test_the_total_of_a_run_that_was_killed_is_removed_by_the_next(tmp_path):
+    env = {"TMPDIR": str(tmp_path)}
+    with cli_apps.started(SPANLEDGER, "run", "--total", "tokens=5", "sh", "-c", "echo; cat", env=env) as killed:
+        killed.stdout.readline()
+        os.killpg(killed.pid, signal.SIGKILL)
+    assert list(tmp_path.glob("spanledger-shared-*"))
+    run("--quiet", "--total", "tokens=5", "true", env=env)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_it_refuses_at_once_while_its_file_is_out(provider, tmp_path):
+    source = """
+        import glob, sqlite3
+        from spanledger._budgets.shared import sqlite_backend
+        sqlite_backend.BUSY_S = 0.05
+        print(calls(1))
+        other = sqlite3.connect(*glob.glob(os.environ["TMPDIR"] + "/spanledger-shared-*/*/*.db"))
+        other.execute("BEGIN IMMEDIATE")
+        print(calls(3))
+    """
+    ended = run("--total", "model_calls=100", *app(tmp_path, cli_apps.CALLS, source), env={"TMPDIR": str(tmp_path)})
+    assert (ended.code, ended.out.split()) == (3, ["1", "0"])
 
 
 def test_a_run_inside_a_run_keeps_to_both(provider, tmp_path):

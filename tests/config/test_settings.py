@@ -5,13 +5,15 @@ from decimal import Decimal
 from pathlib import Path
 
 import pytest
-from budget_apps import goes_through, warnings
+from budget_apps import ask, goes_through, warnings
 
 import spanledger
 from spanledger import Budget
 from spanledger._budgets.rules import limits_for
-from spanledger._config.settings import CONTENT, VARIABLES, Settings, load
+from spanledger._config.settings import CONTENT, VARIABLES, Settings, for_inheriting, load
 from spanledger._config.values import hide_password
+from spanledger._instrument import OpenAIInstrumentor
+from spanledger._runtime import state
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "spanledger.toml"
 
@@ -250,6 +252,120 @@ def test_instrument_raises_every_problem_and_changes_nothing(api, traces, monkey
     with pytest.raises(ValueError, match=r"SPANLEDGER_BUDGET: tokens .*\ninstrument\(on_outage=\.\.\.\): unknown"):
         spanledger.instrument(on_outage="panic")
     assert not goes_through(api.client)
+
+
+@pytest.mark.parametrize(
+    "environ",
+    [
+        {"SPANLEDGER_BUDGET": "model_cals=2"},
+        {"SPANLEDGER_BUDGTE": "model_calls=2"},
+        {"SPANLEDGER_CONFIG": "absent.toml"},
+        {"SPANLEDGER_STORE_URL": "mysql://db"},
+        {"SPANLEDGER_PRICES": "ours=1"},
+    ],
+    ids=str,
+)
+def test_where_nothing_can_be_raised_a_mistake_that_bears_on_budgets_refuses_calls_until_it_is_mended(
+    api, provider, monkeypatch, caplog, environ
+):
+    with monkeypatch.context() as patch:
+        for name, value in environ.items():
+            patch.setenv(name, value)
+        OpenAIInstrumentor().instrument()
+        assert not goes_through(api.client)
+        with pytest.raises(spanledger.BudgetExhausted):
+            ask(api.client)
+    assert provider.requests == []
+    assert "every model call is refused" in warnings(caplog)[1]
+    spanledger.instrument()
+    assert goes_through(api.client)
+
+
+@pytest.mark.parametrize(
+    "named",
+    [{}, {"on_outage": "local"}, {"max_wait": 1}, {"budgets": []}, {"budgets": [Budget(name="other", tokens=9999)]}],
+    ids=str,
+)
+def test_a_second_instrument_keeps_the_budgets_spend_and_providers_that_it_does_not_name(api, traces, named):
+    traces.instrument(budgets=[Budget(per="all", model_calls=2, action="stop")])
+    assert goes_through(api.client)
+    spanledger.instrument(**named)
+    assert [goes_through(api.client) for _ in range(2)] == [True, False]
+    assert len(traces.of("model_call")) == 3
+
+
+def test_a_second_instrument_replaces_a_budget_that_it_names_and_keeps_its_spend(api, traces):
+    traces.instrument(budgets=[Budget(per="all", model_calls=1, action="stop")], max_wait=5)
+    assert goes_through(api.client)
+    spanledger.instrument(budgets=[Budget(per="all", model_calls=2, action="stop")])
+    assert [goes_through(api.client) for _ in range(2)] == [True, False]
+    assert state.current().settings.max_wait == 5
+
+
+def test_an_instrumentor_that_is_on_already_takes_the_provider_that_it_is_given(api, traces):
+    spanledger.uninstrument()
+    spanledger.instrument()
+    OpenAIInstrumentor().instrument(tracer_provider=traces.tracer_provider)
+    ask(api.client)
+    assert len(traces.of("model_call")) == 1
+
+
+def test_by_default_calls_wait_a_minute_outages_are_rationed_and_a_model_needs_a_price(valid):
+    settings = valid()
+    assert (settings.max_wait, settings.on_outage, settings.on_unpriced) == (60, "ration", "refuse")
+
+
+@pytest.mark.parametrize(("typed", "seconds"), [("0", 0), ("2.5", 2.5), (" 30S ", 30)])
+def test_max_wait_is_in_seconds(valid, typed, seconds):
+    assert valid(environ={"SPANLEDGER_MAX_WAIT": typed}).max_wait == seconds
+    assert valid("max_wait = 9", max_wait=seconds).max_wait == seconds
+
+
+def test_prices_in_a_variable_are_read_as_those_in_a_file(valid):
+    typed = valid(environ={"SPANLEDGER_PRICES": "Ours = 2.5/10, meta/llama3.2=0; /videos=0.50"})
+    filed = valid("""
+        prices.ours = { input_mtok = 2.5, output_mtok = 10 }
+        prices."meta/llama3.2" = { input_mtok = 0, output_mtok = 0 }
+        prices."/videos" = { cost_usd = 0.5 }
+    """)
+    assert typed == filed
+    assert (list(typed.prices), typed.route_costs) == (["ours", "meta/llama3.2"], {"/videos": Decimal("0.5")})
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "advice"),
+    [
+        ("SPANLEDGER_MAX_WAIT", "-1", "max_wait"),
+        ("SPANLEDGER_MAX_WAIT", "soon", "max_wait"),
+        ("SPANLEDGER_PRICES", "ours=2.5", "is not MODEL=INPUT/OUTPUT"),
+        ("SPANLEDGER_PRICES", "ours", "is not MODEL=INPUT/OUTPUT"),
+        ("SPANLEDGER_PRICES", "ours=2.5/", "output_mtok"),
+        ("SPANLEDGER_STORE_NAMESPACE", "a\x1fb", "like staging"),
+    ],
+)
+def test_a_malformed_wait_price_or_namespace_is_named(read, variable, value, advice):
+    _, (problem,) = read(environ={variable: value})
+    assert problem.startswith(variable)
+    assert advice in problem
+
+
+def test_a_child_reads_its_parents_arguments_as_the_parent_did(valid, tmp_path):
+    budgets = [Budget(name="daily", per="tenant.id", window="day", cost_usd=20, when={"plan": ["a", "b"]})]
+    first = valid("[[budget]]\nname = 'daily'\nper = 'all'\ntokens = 1", budgets=budgets, max_wait=0)
+    environ = for_inheriting(first)
+    parent, _ = load(environ, earlier=first, prices={"ours": {"input_mtok": Decimal("0.1"), "output_mtok": 2}})
+    assert valid(environ=for_inheriting(parent)) == parent
+    assert (parent.budgets, parent.max_wait, list(parent.prices)) == (tuple(budgets), 0, ["ours"])
+
+
+def test_a_parents_config_argument_replaces_its_own_variables_file_but_not_a_childs(valid, tmp_path):
+    for name in ("replaced", "given", "childs"):
+        (tmp_path / name).write_text(f"[[budget]]\nname = '{name}'\ntokens = 1")
+    environ = for_inheriting(valid(environ={"SPANLEDGER_CONFIG": f"{tmp_path}/replaced"}, config=tmp_path / "given"))
+    assert [budget.name for budget in valid(environ=environ).budgets] == ["given"]
+    child = valid(environ=environ | {"SPANLEDGER_CONFIG": f"{tmp_path}/childs"})
+    assert [budget.name for budget in child.budgets] == ["childs", "given"]
+    assert valid(environ=for_inheriting(child)) == child
 
 
 def test_without_instrument_a_mistake_is_logged_and_the_other_settings_hold(monkeypatch, caplog):

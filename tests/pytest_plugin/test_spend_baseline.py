@@ -5,7 +5,7 @@ import sys
 import textwrap
 
 import pytest
-from cli_apps import CLIENT, SPANLEDGER, finish, started
+from cli_apps import CALLS, CLIENT, SPANLEDGER, app, finish, started
 from scripted_provider import Reply, agent_script
 
 AGENT = """
@@ -195,10 +195,29 @@ def test_without_its_option_it_imports_and_patches_nothing(project):
 
         def test_untouched():
             loaded = {name for name in sys.modules if name.startswith(("spanledger", "opentelemetry", "msgspec"))}
-            assert loaded == {"spanledger", "spanledger._pytest", "spanledger._pytest.plugin"}
+            ours = "", "._pytest", "._pytest.plugin", "._config", "._config.defaults"
+            assert loaded == {f"spanledger{name}" for name in ours}
     """)
     ended = project.pytest("-p", "spanledger", PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
     assert ended.code == 0, ended.out
+
+
+@pytest.mark.parametrize("before", [(), (SPANLEDGER, "run", "--quiet")], ids=["alone", "under run"])
+def test_budgets_stay_in_the_tests_process_but_not_in_that_of_an_app_which_a_test_starts(project, provider, before):
+    daily = "spanledger.instrument(budgets=[spanledger.Budget(per='all', window='day', model_calls=1, action='stop')])"
+    app(project.folder, CALLS, daily, "calls(2)")
+    app(project.folder, CALLS, daily, name="conftest.py")
+    project.write("""
+        import subprocess, sys
+        from conftest import calls
+
+        def test_it():
+            assert calls(2) == 1
+            subprocess.run([sys.executable, "app.py"], check=True)
+    """)
+    for billed in (2, 3):
+        ended = project.pytest("-p", "spanledger", before=before, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+        assert (ended.code, len(provider.bill)) == (0, billed), ended.out
 
 
 def test_pytest_under_spanledger_run_gets_no_warning_of_it(project):

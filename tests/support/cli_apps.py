@@ -24,6 +24,25 @@ def ask(question="Hello", **options):
     return client.chat.completions.create(model="gpt-4o", messages=[{"role": "user", "content": question}], **options)
 """
 
+# A client that loads quickly, for tests that start many processes.
+CALLS = """
+import os, requests, spanledger
+
+def calls(count):
+    "Return how many were let through."
+    served = 0
+    for _ in range(count):
+        try:
+            body = {"model": "gpt-4o", "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 100}
+            requests.post(os.environ["OPENAI_BASE_URL"] + "/chat/completions", json=body).raise_for_status()
+            served += 1
+        except spanledger.BudgetExhausted:
+            pass
+    return served
+"""
+NO_EXPORT = {f"OTEL_{signal}_EXPORTER": "none" for signal in ("TRACES", "METRICS", "LOGS")}
+WAYS = ("run", "opentelemetry-instrument", "instrument")
+
 
 class Ended(NamedTuple):
     code: int
@@ -65,6 +84,25 @@ def finish(process, stdin=None):
 def run(*arguments, stdin=None, **options):
     with started(SPANLEDGER, "run", *arguments, **options) as process:
         return finish(process, stdin)
+
+
+def plainly(*command, **options):
+    """Run a command with no launcher."""
+    with started(*command, **options) as process:
+        return finish(process)
+
+
+def start_in(way, directory, budget, *parts, env=None):
+    """Run an app in one of the three `WAYS`, under a stop budget whose other fields are given."""
+    budget = {"action": "stop", **budget}
+    if way == "instrument":
+        first = f"if __name__ == '__main__':\n    spanledger.instrument(budgets=[spanledger.Budget(**{budget!r})])"
+        return plainly(*app(directory, CALLS, first, *parts), cwd=directory, env=env)
+    fields = "".join(f"{name} = {json.dumps(value)}\n" for name, value in budget.items())
+    (directory / "own.toml").write_text(f"[[budget]]\n{fields}")
+    launcher = (SPANLEDGER, "run", "--quiet") if way == "run" else (SCRIPTS / way,)
+    env = {"SPANLEDGER_CONFIG": "own.toml", **NO_EXPORT, **(env or {})}
+    return plainly(*launcher, *app(directory, CALLS, *parts), cwd=directory, env=env)
 
 
 def spans_in(path):

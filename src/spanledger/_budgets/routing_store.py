@@ -47,16 +47,18 @@ class RoutingStore:
         return self.keeper_of(budget).counter(budget, key)
 
     def reserve(self, lines: _Lines, need: Need, done: Done) -> None:
-        if len(lines) == 1:
-            self.keeper_of(lines[0].budget).reserve(lines, need, done)
+        keeper = self._only_keeper(lines)
+        if keeper:
+            keeper.reserve(lines, need, done)
             return
         # Budgets that only alert come last, so that they hear of no call that another refuses.
         parts = sorted(self._split(lines), key=lambda part: not _can_refuse(part[1]))
         _reserve(parts, 0, need, done)
 
     def publish(self, lines: _Lines, done: Done) -> None:
-        if len(lines) == 1:
-            self.keeper_of(lines[0].budget).publish(lines, done)
+        keeper = self._only_keeper(lines)
+        if keeper:
+            keeper.publish(lines, done)
             return
         _publish(self._split(lines), done)
 
@@ -95,6 +97,16 @@ class RoutingStore:
         if counter in self._by_id:
             return self._by_id[counter], counter._replace(name=TOTAL)
         return self._windowed if counter.window else self._windowless, counter
+
+    def _only_keeper(self, lines: _Lines) -> Store | None:
+        """Return the store that has all of these lines, as one has for most calls, or else None."""
+        keeper = None
+        for line in lines:
+            its_keeper = self.keeper_of(line.budget)
+            if keeper and its_keeper is not keeper:
+                return None
+            keeper = its_keeper
+        return keeper
 
     def _split(self, lines: _Lines) -> list[_Part]:
         """Totals come last, so a call that the app's budgets refuse never takes the last room from one they allow."""

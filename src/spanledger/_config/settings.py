@@ -44,6 +44,7 @@ _TRACING_OPTIONS = ("require_usage", "stream_usage", "normal_finish_reasons", "u
 _BUDGET_OPTIONS = ("on_exhausted", "budget", "on_unpriced", "max_wait", "prices", "tools", "routes", "store")
 _FILE_KEYS = ("version", *_BUDGET_OPTIONS, *_TRACING_OPTIONS)
 _STORE_KEYS = {"url": "store_url", "namespace": "store_namespace", "on_outage": "on_outage"}
+_IN_PLACE_OF = "in_place_of"
 _CONTENT_MODES = ("no_content", "span_only", "event_only", "span_and_event")
 
 
@@ -100,13 +101,17 @@ def load(
 def _load_call(
     environ: Mapping[str, str], earlier: Settings, arguments: Mapping[str, Any]
 ) -> tuple[Settings, list[str]]:
-    reader = _Reader(earlier)
+    problems: list[str] = []
     variables = _variables_in(environ)
     given = dict(arguments)
     config = given.pop("config", None)
+    absolute = _with_absolute_paths(variables)
+    # A parent's argument took the place of the file that its own variable named, and not of one that is the child's.
+    if given.pop(_IN_PLACE_OF, absolute.get(CONFIG)) != absolute.get(CONFIG) and not earlier.calls:
+        earlier, problems = _load_call(environ, earlier, {})
+    reader = _Reader(earlier, problems)
     if given.get("store_url") == WITHHELD and STORE_URL in variables:
         del given["store_url"]
-    absolute = _with_absolute_paths(variables)
     changed = {name: value for name, value in variables.items() if earlier.variables.get(name) != absolute[name]}
     path = config or changed.get(CONFIG)
     if path:
@@ -125,7 +130,7 @@ def _load_call(
     if "store_url" in given and settings.store_url:
         given["store_url"] = handing_on.without_password(settings.store_url)
     if config:
-        given["config"] = settings.file
+        given |= {"config": settings.file, _IN_PLACE_OF: absolute.get(CONFIG)}
     if not reader.problems:
         settings = replace(settings, calls=handing_on.with_call(earlier.calls, given))
     return settings, reader.problems
@@ -183,9 +188,9 @@ def is_disabled(library: str) -> bool:
 class _Reader:
     """The settings read so far, and what was wrong with the others."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, problems: list[str]) -> None:
         self.settings = settings
-        self.problems: list[str] = []
+        self.problems = problems
         self._folder = Path()  # from which a relative path is taken
 
     @contextmanager

@@ -5,6 +5,7 @@ one gets the answer that it would get without us.
 """
 
 import atexit
+import concurrent.futures.thread  # noqa: F401  The SDK loads it late, when the app may have given up root.
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -39,7 +40,9 @@ _START_SPAN = Target("opentelemetry.sdk.trace", "Tracer.start_span", "the receip
 def start() -> Callable[[], None] | None:
     """Returns what is to be called at exit, after the app's handlers and the SDK's."""
     if channel := Channel.received():
-        state.family().is_alone = channel.is_only_process and not processes.may_have_had_children()
+        family = state.family()
+        may_have_company = processes.may_have_had_children() or family.folder.exists()
+        family.is_alone = channel.is_only_process and not may_have_company
         run = _Run(channel)
         run.start()
         return run.exit

@@ -13,6 +13,7 @@ from .._budgets.store import Store
 from .._config import defaults
 from .._config.family import Family
 from .._config.settings import Settings
+from .._support.processes import is_root
 
 if TYPE_CHECKING:
     from .._budgets.shared.store import SharedStore
@@ -46,16 +47,17 @@ class AppStores:
     def store_for(self, settings: Settings, totals: Mapping[RunBudget, Store]) -> Store:
         """Follow these settings from now on, and return the one store through which all budgets are reached."""
         self._on_outage = settings.on_outage
-        for store in self._opened:
-            store.set_on_outage(settings.on_outage)
+        for opened in self._opened:
+            opened.set_on_outage(settings.on_outage)
         if self._named:
             return RoutingStore(self._named, self._named, totals) if totals else self._named
         self._file.rename(self._family.app(settings))
-        for budget in settings.budgets:
-            if budget.window:
-                self._windowed.expect_use()
-            elif budget.per != "turn":
-                self._windowless.expect_use()
+        kept = [budget for budget in settings.budgets if budget.per != "turn"]
+        for budget in kept:
+            keeper = self._windowed if budget.window else self._windowless
+            keeper.expect_use()
+        if kept and is_root():  # The user that the app may become need not be able to read these modules.
+            from .._budgets.shared import sqlite_backend, store  # noqa: F401
         return RoutingStore(self._windowed, self._windowless, totals)
 
     def share(self) -> None:

@@ -1,6 +1,8 @@
 """Traces a Python that a traced process has started, whatever its PYTHONPATH.
 
 It is installed beside `spanledger.pth`, which imports it only under our variable. An editable install copies both.
+
+PYTEST_DONT_REWRITE: or pytest would warn that a module of a package with a plugin was imported before it.
 """
 
 import os
