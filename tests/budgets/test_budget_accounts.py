@@ -223,7 +223,7 @@ def test_while_the_store_is_out_a_report_says_unknown_and_an_account_raises(trac
 
 
 def test_a_keys_own_limit_holds_through_an_outage(client, traces, fragile_redis):
-    traces.instrument(budgets=[daily(model_calls=1)], store_url=fragile_redis.url)
+    traces.instrument(budgets=[daily(model_calls=1)], store_url=fragile_redis.url, on_outage="local")
     spanledger.account("daily", "acme").set_limits(model_calls=3)
     assert goes_through(client, ACME)
     fragile_redis.stop()

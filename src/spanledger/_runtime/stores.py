@@ -120,7 +120,7 @@ def _driver_at(place: Place) -> Driver:
     def explain(error: Exception) -> str:
         return drivers[path].explain(error) if path in drivers else str(error)
 
-    return Driver("SQLite", connect, explain)
+    return _driver(SQLITE)._replace(connect=connect, explain=explain)
 
 
 def _lack_password() -> NoReturn:
