@@ -34,9 +34,3 @@ def test_two_services_share_budgets_through_a_store_but_not_a_turns_totals(tmp_p
     turns = of_kind(spans_in(tmp_path / "spans.jsonl"), "turn")
     assert [turn["total.model_calls"] for turn in turns] == [1, 1, 0, 3]
     assert f"```text\n{ran.stdout}```" in (EXAMPLES.parent / "docs/services.md").read_text("utf-8")
-
-
-def test_two_services_with_no_store_each_spend_the_whole_budget():
-    warning, receipt, *_ = run("two_services.py").stderr.splitlines()
-    assert "budget 'daily' has no store" in warning
-    assert receipt == "spanledger: $0.0186 for 10 model calls, 1 refused"

@@ -176,7 +176,7 @@ def test_a_cost_that_leaves_out_a_unit_counts_and_is_not_exact(report):
 def test_a_turn_in_which_we_had_a_fault_is_not_exact(report, tmp_path):
     root = turn(attributes={"spanledger.total.faulted": True})
     assert report([root, call(root)])["total"]["exact"] is False
-    assert "a fault of its own in 1 turn" in receipt(tmp_path / "t")
+    assert "some work in 1 turn could not be" in receipt(tmp_path / "t")
 
 
 def test_another_instrumentors_call_with_a_count_missing_is_not_read_as_zero(report):

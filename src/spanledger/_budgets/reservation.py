@@ -246,6 +246,7 @@ class Reservation:
             self.need.least.of(limit.dimension),
             line.revision if line and not applied.own_counter else None,
             cause == "unpriced" or is_selective(applied.budget),
+            applied.budget,
         )
 
     def _verdict(

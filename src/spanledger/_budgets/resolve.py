@@ -59,7 +59,8 @@ class AppliedBudget:
 
     @property
     def identity(self) -> tuple[object, ...]:
-        return self.own_counter, self.budget.name, self.budget.per, self.budget.window, self.key, str(self.budget.when)
+        budget = self.budget
+        return self.own_counter, type(budget), budget.name, budget.per, budget.window, self.key, str(budget.when)
 
     @property
     def lacks_key(self) -> bool:
@@ -138,7 +139,7 @@ def add(applied: list[AppliedBudget], budgets: Sequence[Variants], keys: Keys, o
             if any(each.variants == variants for each in applied):
                 continue
             # Other limits under a name that is already in force get a counter of their own, so that both hold.
-            alike = [a.budget.name for a in applied if (a.budget.per, a.budget.window) == (first.per, first.window)]
+            alike = [each.budget.name for each in applied if _scope_of(each.budget) == _scope_of(first)]
             if first.name in alike:
                 variants = naming.renamed(variants, name := naming.free_name(str(first.name), alike))
                 warn_once(("numbered", name), "%s", naming.numbered(str(first.name), name))
@@ -171,6 +172,11 @@ def key_from(value: object) -> str | None:
         return None
     key = data.decode()
     return key if len(key) <= MAX_KEY_LENGTH else f"{key[:100]}...{hashlib.sha256(data).hexdigest()}"
+
+
+def _scope_of(budget: Budget) -> tuple[object, ...]:
+    """Return what budgets of one name have in common if they share a counter. A run's total is a type of its own."""
+    return type(budget), budget.per, budget.window
 
 
 def _key(budget: Budget, keys: Keys) -> str | None:

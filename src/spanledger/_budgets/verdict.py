@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from .._core.budget import METERED, Limit, shown
+from .._core.budget import METERED, Budget, Limit, shown
 from .._core.errors import BudgetExhausted, Cause
 from .._core.outcome import amount, used_of
 from .._core.report import BudgetUse
 from .._support import Completion
+from .routing_store import RunBudget
 from .rules import State
 
 _WHY = {
@@ -34,15 +35,20 @@ class Refusal(NamedTuple):
     expected: int  # what the first refused call was expected to use of the limit
     revision: str | None  # of the limits, if an operator can change them
     selective: bool  # whether other models or tools may still be used
+    budget: Budget
     detail: str = ""  # what was in the way, and what would clear it. For `spent`, what `expected` was judged by.
 
-    def error(self, *, of_total: bool = False) -> BudgetExhausted:
-        """Return the exception for the app. `of_total` says that the budget is that of `spanledger run --total`."""
+    @property
+    def is_of_total(self) -> bool:
+        """Whether the budget is that of `spanledger run --total`."""
+        return isinstance(self.budget, RunBudget)
+
+    def error(self) -> BudgetExhausted:
         use = self.use
         why = f"refused: budget {use.name!r} {_WHY[self.cause].format(per=use.per)}"
         if self.cause in _CAUSES_WITH_FIGURES:
             why += f" ({use.dimension}: used {used_of(use.used or 0, use.max, use.dimension)})"
-        sentences = why, self._explanation(), self._remedy(of_total)
+        sentences = why, self._explanation(), self._remedy()
         return BudgetExhausted(
             ". ".join(filter(None, sentences)),
             budget=use.name,
@@ -65,11 +71,11 @@ class Refusal(NamedTuple):
         needed = f"A call needed {amount(shown(use.dimension, self.expected), use.dimension)}"
         return f"{needed}, by {self.detail}" if self.detail else needed
 
-    def _remedy(self, of_total: bool) -> str:
+    def _remedy(self) -> str:
         match self.cause:
             case "spent" | "reserved":
-                return self._how_to_raise(of_total)
-            case "outage" if of_total:
+                return self._how_to_raise()
+            case "outage" if self.is_of_total:
                 return "Check that the folder in TMPDIR can be written, as --total is counted there"
             case "outage":
                 return "Bring the store back, or set SPANLEDGER_ON_OUTAGE=local to let each process spend the rest"
@@ -80,14 +86,14 @@ class Refusal(NamedTuple):
             case _:
                 return ""
 
-    def _how_to_raise(self, of_total: bool) -> str:
+    def _how_to_raise(self) -> str:
         use = self.use
         more = f"{use.dimension}=AMOUNT"
-        if of_total:
+        if self.is_of_total:
             return f"To raise the limit, run with --total {more}"
         if use.per == "turn" and use.name == "default":
             return f"To raise the limit, set {more} in --budget, SPANLEDGER_BUDGET or wherever this budget is defined"
-        if use.per == "turn":
+        if not self.budget.window:  # It may end with the app's processes, where no command reaches it.
             return f"To raise the limit, set {more} where this budget is defined"
         words = [use.name] if use.per == "all" else [use.name, use.key or ""]
         words = [word if word.isprintable() else "KEY" for word in words]

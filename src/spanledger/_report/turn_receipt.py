@@ -49,7 +49,7 @@ def _show(report: Report, entries: Sequence[Entry], console: Console) -> None:
         page.say(f"spanledger: no finished model call in the turn {report.name} ({root.outcome})")
     notes = [*map(_budget, report.budgets), report.notice]
     if summary.total.exact and not report.usage.exact:
-        notes.append("The totals may be too low: a call was still in flight, or spanledger had a fault of its own.")
+        notes.append("The totals may be too low: a call was still in flight, or some work could not be followed.")
     page.notes([note for note in notes if note])
 
 

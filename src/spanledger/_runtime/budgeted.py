@@ -94,7 +94,7 @@ class BudgetedOperation(Operation):
         if refusal is None:
             return None
         self.runtime.metrics.refusal(refusal.use.name, refusal.cause)
-        error = refusal.error(of_total=refusal.use.name in self.runtime.refusal_hooks)
+        error = refusal.error()
         error.report = self._report(classify.of_refusal(error))
         if self.web_request:
             self.web_request.refused(refusal.error())  # A copy, which will hold no traceback.
@@ -157,8 +157,8 @@ class BudgetedOperation(Operation):
                 elif turn.depth >= refusal.depth:
                     turn.mark(classify.of_refusal(refusal.error()))
         for refusal in verdict.refusals:
-            if hook := self.runtime.refusal_hooks.get(refusal.use.name):
-                hook()
+            if refusal.is_of_total:
+                self.runtime.refusal_hooks[refusal.use.name]()
         if verdict.exhausted:
             self.mark_exhausted()
         for budget_state, use in verdict.alerts:

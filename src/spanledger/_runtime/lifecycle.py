@@ -1,17 +1,19 @@
 """The end of the process, forks, and all else that the runtime hooks into the process."""
 
+import atexit
 import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from .._budgets import waiting
 from .._budgets.shared import forks
 from .._core.outcome import SHUTDOWN
 from .._otel import internals
 from .._otel.content import IN_EVENTS
 from .._support import LOCK, Completion, contained, deferred, faults, run_contained, start_daemon, warn_once
-from . import background_calls, state
+from . import background_calls, stalls, state
 from .loops import inference
 from .node import note_fault
 from .position import current_position
@@ -55,6 +57,7 @@ def flush_at_exit() -> None:
     with contained("flush at exit"):
         if not flush(FLUSH_WAIT_S):
             warn_of_loss()
+        state.leave_folders()
 
 
 def warn_of_loss() -> None:
@@ -70,6 +73,8 @@ def before_hard_exit() -> None:
         while not left.done and time.monotonic() < deadline:
             with suppress(BaseException):  # Celery sends SIGTERM to a worker that has said that it is leaving.
                 left.wait(deadline - time.monotonic())
+    else:
+        run_contained("flush at exit", state.leave_folders)
 
 
 def on_fork(**handlers: Callable[[], object]) -> None:
@@ -94,7 +99,7 @@ def _in_child() -> None:
     state.has_traced = False
     if runtime := state.existing():
         tables = faults.faults, faults.dropped, state.open_operations, state.recent_calls
-        services: Any = inference, deferred, background_calls, runtime.store, runtime.metrics
+        services: Any = inference, deferred, background_calls, waiting, runtime.store, runtime.metrics
         resets = [table.clear for table in tables] + [service.after_fork for service in services]
         for reset in (*resets, runtime.spans.rebind, runtime.update_prices):
             run_contained("start afresh after a fork", reset)
@@ -103,6 +108,7 @@ def _in_child() -> None:
 # The lock is held across a fork, so that a child never inherits it from a thread that the child does not have.
 on_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
 on_fork(before=forks.close_all, after_in_parent=forks.GATE.release, after_in_child=forks.GATE.release)
-on_fork(after_in_child=_in_child)
+on_fork(before=state.share_budgets, after_in_child=_in_child)
+atexit.register(state.leave_folders)  # now, so that it runs after `end_everything`
 faults.fault_hooks.append(lambda decides: note_fault(current_position().ancestors, decides))
-deferred.periodic_jobs += inference.close_idle, background_calls.end_unpolled
+deferred.periodic_jobs += inference.close_idle, background_calls.end_unpolled, stalls.tell_other_processes
