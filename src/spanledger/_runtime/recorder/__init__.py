@@ -5,12 +5,14 @@ from ..loops.caller import task_ancestry
 from ..turn import AGENT, CHAIN, GRAPH, LOOP
 from .calls import CallHandle, gateways, is_our_tracer_provider
 from .handle import Handle
-from .refusals import RefusalInTransit, RefusalScope
+from .refusals import RefusalInTransit, RefusalScope, is_refusal
 from .runs import RunHandle
 from .tools import ToolHandle
 from .turns import StepHandle, TurnHandle
+from .withholding import Withholding
 
 __all__ = [
     "AGENT", "CHAIN", "GRAPH", "LOOP", "CallHandle", "Handle", "RefusalInTransit", "RefusalScope", "RunHandle",
-    "StepHandle", "ToolHandle", "TurnHandle", "enabled", "gateways", "is_our_tracer_provider", "task_ancestry",
+    "StepHandle", "ToolHandle", "TurnHandle", "Withholding", "enabled", "gateways", "is_our_tracer_provider",
+    "is_refusal", "task_ancestry",
 ]  # fmt: skip

@@ -4,7 +4,10 @@ from typing import NoReturn
 
 from opentelemetry.context import Context, create_key, get_current, get_value
 
+from ..._core import classify
 from ..._core.errors import SpanledgerError
+from ..._support import contained
+from .withholding import withhold
 
 _SCOPE = create_key("spanledger.refusal_scope")
 
@@ -34,7 +37,19 @@ class RefusalScope:
         self.open, self.context = False, Context()
 
 
+def is_refusal(error: BaseException) -> bool:
+    """Whether the error is a refusal, or was raised for one. A pause that follows a refusal is neither."""
+    refusal = classify.refusal_behind(error)
+    if refusal is None:
+        return False
+    if refusal not in classify.causes(error) and not refusal._reads_as_stopped():
+        return False  # The app is handling an earlier run's refusal, which is the context of any exception meanwhile.
+    return classify.of_error(error, "tool").outcome in ("failed", "incomplete")
+
+
 def refuse(refusal: SpanledgerError) -> NoReturn:
+    with contained("withhold a refusal's message"):
+        withhold(refusal)
     if RefusalScope.is_inside():
         raise RefusalInTransit(refusal) from refusal
     raise refusal

@@ -63,6 +63,12 @@ class RunHandle(Handle[Run | Member]):
     def is_member(self) -> bool:
         return isinstance(self._operation, Member)
 
+    @property
+    def is_refused(self) -> bool:
+        """Whether a budget has stopped its turn, so that its next model call will be refused."""
+        turn = turn_of(self._operation)
+        return turn is not None and turn.stop is not None and turn.stop.reason == "budget_exhausted"
+
     def join_conversation(self, conversation: object) -> None:
         """For an id that the framework makes as the run begins."""
         run = self._operation

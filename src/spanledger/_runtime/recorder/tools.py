@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from ..._core.errors import SpanledgerError
 from ..._core.outcome import Ending
 from ..._otel import names
 from ..loops import inference
@@ -11,6 +12,7 @@ from ..loops.pending_round import Siblings
 from ..position import current_position
 from ..tool_call import ToolCall
 from .handle import BudgetedHandle, current_operation
+from .withholding import withhold
 
 _FLAGS = ("error", "is_error", "isError")
 
@@ -88,6 +90,8 @@ class ToolHandle(BudgetedHandle[ToolCall]):
             agent.note_pause(error)
 
     def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
+        if isinstance(error, SpanledgerError):
+            withhold(error, self._operation)  # It may have come from another thread or process.
         if self.owner:
             self._operation.end(error, ending)
         elif isinstance(error, Exception):
