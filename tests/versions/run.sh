@@ -8,7 +8,7 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 $uv build --quiet --out-dir "$work"
 
-[ $# -gt 0 ] || set -- oldest newest openai-alone anthropic-alone langchain-alone beside-others beside-vendors
+[ $# -gt 0 ] || set -- oldest newest openai-alone anthropic-alone langchain-alone langchain-1.2 beside-others beside-vendors
 for name; do
     python=${OLDEST_PYTHON:-3.11} group=runner plugins=
     case $name in
@@ -16,6 +16,7 @@ for name; do
         newest) tests="--ignore=tests/stack --ignore=tests/frameworks" python=${NEWEST_PYTHON:-3.15} group=test ;;
         openai-alone | anthropic-alone) tests="--ignore=tests/adapters/langchain tests/adapters tests/runtime tests/patching" ;;
         langchain-alone) tests="tests/versions/test_langchain_alone.py" ;;
+        langchain-1.2) tests="tests/adapters/langchain/test_langchain_refusals.py" ;;
         beside-others) tests="tests/versions/test_beside_others.py" ;;
         # The vendors' own pytest plugins would load their SDKs before the tests have turned their telemetry off.
         beside-vendors) tests="tests/versions/test_beside_vendors.py" plugins="--disable-plugin-autoload -p xdist" ;;

@@ -5,6 +5,7 @@ from typing import Any
 
 from opentelemetry import context as otel_context
 
+from ..._core.outcome import Ending
 from ..._patching import Arguments, Keywords, Table, calls, streams
 from ..._patching.observers import argument, before
 from ..._runtime.recorder import AGENT, GRAPH, StepHandle, TurnHandle
@@ -12,6 +13,7 @@ from ..._support import Target
 from ..formats.json_values import as_dict, field, items, text
 from . import internals
 from .messages import answers_in, tool_requests
+from .refusals import POSTPONED, PostponedRefusal, raising
 from .run_config import keys_of
 
 HOOK_STATE = otel_context.create_key("spanledger.hook_state")
@@ -20,15 +22,36 @@ HOOK_STATE = otel_context.create_key("spanledger.hook_state")
 _PREBUILT = ("langchain.agents.factory", "langgraph.prebuilt.chat_agent_executor")
 
 
-class _AgentRun(TurnHandle):
+class _Run(TurnHandle):
+    """A run of a graph. If a refusal was postponed in its last step, it ends with that."""
+
+    def __init__(self, name: str, keys: dict[str, Any], *, prebuilt: bool) -> None:
+        super().__init__(name, AGENT if prebuilt else GRAPH, keys)
+        self._postponed = PostponedRefusal()
+        self.context = otel_context.set_value(POSTPONED, self._postponed, self.context)
+
+    def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
+        self._postponed.open = False
+        super().end(error or self._postponed.error, ending)
+
+    def raise_after_call(self, result: object) -> None:
+        error = self._postponed.take()
+        if error is not None:
+            raise error
+
+
+class _AgentRun(_Run):
     """A run of a prebuilt agent."""
 
+    def __init__(self, name: str, keys: dict[str, Any]) -> None:
+        super().__init__(name, keys, prebuilt=True)
 
-class _GraphRun(TurnHandle):
+
+class _GraphRun(_Run):
     """A run of a hand-built graph."""
 
     def __init__(self, name: str, keys: dict[str, Any]) -> None:
-        super().__init__(name, GRAPH, keys)
+        super().__init__(name, keys, prebuilt=False)
         self.numbers: dict[str, int] = {}  # of the nodes that are about to run side by side
 
 
@@ -46,7 +69,7 @@ def _run(graph: Any, args: Arguments, kwargs: Keywords) -> TurnHandle:
     if name == "LangGraph":  # It has none. An entrypoint's one node has the name of its function.
         name = "agent" if prebuilt else name if "__start__" in graph.nodes else next(iter(graph.nodes), name)
     keys = keys_of(graph.config, config)
-    return _AgentRun(name, AGENT, keys) if prebuilt else _GraphRun(name, keys)
+    return _AgentRun(name, keys) if prebuilt else _GraphRun(name, keys)
 
 
 def _number_nodes(run: _GraphRun, runner: Any, args: Arguments, kwargs: Keywords) -> None:
@@ -107,7 +130,7 @@ def _node(_: Any, args: Arguments, kwargs: Keywords) -> StepHandle | None:
 
 
 def _leave_loop(run: TurnHandle, loop: Any, args: Arguments, kwargs: Keywords) -> None:
-    if isinstance(run, _AgentRun | _GraphRun):
+    if isinstance(run, _Run):
         if args[1] is not None:
             run.interrupted(args[1])
         if loop.status == "out_of_steps":
@@ -121,7 +144,7 @@ def _out_of_steps(run: TurnHandle, config: Any) -> None:
 PATCHES: Table = {
     # Every way to run a graph passes through these two.
     Target("langgraph.pregel.main", "Pregel.stream Pregel.astream", "a graph's run is no turn"): streams(_run),
-    internals.TICK: before(_GraphRun.current, _number_nodes),
+    internals.TICK: raising(before(_GraphRun.current, _number_nodes)),
     internals.RUN_NODE: calls(_node),
     internals.LEAVE_LOOP: before(TurnHandle.current, _leave_loop),
 }

@@ -4,6 +4,7 @@ A function here that meets a missing name raises, and the fault guard around its
 """
 
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from ..._support import Target
@@ -18,6 +19,7 @@ UNCOUNTED = "only model calls through the OpenAI and Anthropic clients are count
 _NO_ROUND, _LOOKS_FINE = "tools may miss their round", "a tool's error may look like a result"
 _LIMIT, _RETRIED = "a run that is stopped by a limit may look completed", "middleware retries a refused call"
 _REJECTED = "a rejected tool call is not shown as one"
+HISTORY_LOST = "a refused summary may cost a conversation its history"
 
 
 def _twins(owner: str, name: str) -> str:
@@ -49,6 +51,9 @@ TICK = Target(_RUNNER, "PregelRunner.tick PregelRunner.atick", "parallel steps a
 RUN_NODE = Target(_RUNNER, "run_with_retry arun_with_retry", "a graph's nodes get no spans")
 # The one place that sees every pause, and the recursion limit.
 LEAVE_LOOP = Target("langgraph.pregel._loop", "SyncPregelLoop.__exit__ AsyncPregelLoop.__aexit__", _LIMIT)
+# This has the thread's checkpoint beside the run's input. To ask for the state first would read it twice in every run.
+TAKE_INPUT = Target(LEAVE_LOOP.module, "PregelLoop._first", "a refusal may leave a tool call without a result")
+ERROR_WRITE = "__error__"  # the name under which a checkpoint keeps a node's exception
 
 # A graph binds its middleware's hooks when it is built, but these are looked up each time that they are used.
 MODEL_LIMIT = Target(f"{_MIDDLEWARE}.model_call_limit", "_build_limit_exceeded_message", _LIMIT, "1")
@@ -59,6 +64,9 @@ TOOL_RETRY = MODEL_RETRY._replace(module=f"{_MIDDLEWARE}.tool_retry")
 OLD_TOOL_RETRY = Target(TOOL_RETRY.module, "ToolRetryMiddleware._should_retry_exception", _RETRIED, "1", "1.1")
 DECISION = Target(_APPROVAL, "HumanInTheLoopMiddleware._process_decision", _REJECTED, "1")
 DECISION_IN_CALL = Target(_APPROVAL, "HumanInTheLoopMiddleware._resolve_per_call", _REJECTED, "1.4.6")
+# These catch every exception of the summariser's model.
+SUMMARISE = Target(f"{_MIDDLEWARE}.summarization", "SummarizationMiddleware._create_summary", HISTORY_LOST, "1", "1.4")
+SUMMARISE_ASYNC = SUMMARISE._replace(names="SummarizationMiddleware._acreate_summary", since="1.2")
 
 _VERTEX = Target("langchain_google_genai", "_use_vertexai", "calls to Vertex are priced as the Gemini API's", "4")
 _MESSAGES_KEY = Target(_TOOL_NODE, "ToolNode._messages_key", _NO_ROUND)
@@ -87,6 +95,14 @@ def will_stream(model: Any, kwargs: dict[str, Any], *, is_chat: bool, is_async: 
 
 def agent_of(executor: Any) -> Any:
     return executor._action_agent
+
+
+def growing_lists(loop: Any) -> Iterator[tuple[str, list[Any]]]:
+    """Yield the key and value of each list in a graph's state that an update adds to, as it does to its messages."""
+    for key, channel in loop.channels.items():
+        has_reducer = type(channel).__name__ in ("BinaryOperatorAggregate", "DeltaChannel", "TranscriptChannel")
+        if has_reducer and channel.is_available() and isinstance(channel.get(), list):
+            yield key, channel.get()
 
 
 def state_of(node: Any, runtime: Any) -> tuple[Any, str]:

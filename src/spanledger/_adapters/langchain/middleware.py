@@ -32,9 +32,11 @@ def _limit_reached(dimension: str) -> Wrapper:
 
 
 def _should_retry(wrapped: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:
-    """A refusal would only be refused again, and then be turned into the agent's answer."""
-    causes = classify.causes(argument(args, kwargs, 0, "exc"))
-    return not any(isinstance(cause, SpanledgerError) for cause in causes) and wrapped(*args, **kwargs)
+    """Raise a refusal, which would only be refused again. Older releases make an answer of what they do not retry."""
+    error = argument(args, kwargs, 0, "exc")
+    if any(isinstance(cause, SpanledgerError) for cause in classify.causes(error)):
+        raise error
+    return wrapped(*args, **kwargs)
 
 
 def _decided(wrapped: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:

@@ -13,6 +13,7 @@ from ..._support import Target
 from ..formats.json_values import as_dict, field, items, text
 from . import internals
 from .messages import asked_with
+from .refusals import answering
 from .run_config import keys_of, own
 
 _PLUMBING = ("ExceptionTool", "InvalidTool")  # AgentExecutor's ways of telling the model of its own mistake
@@ -123,6 +124,6 @@ PATCHES: Table = {
     internals.PARSE_INPUT: _parse_input,
     internals.HANDLE_ERROR: before(ToolHandle.current, _handled),
     internals.FORMAT_OUTPUT: _format_output,
-    **dict.fromkeys((internals.NODE_REQUEST, internals.OLD_NODE_REQUEST), calls(_node_request)),
+    **dict.fromkeys((internals.NODE_REQUEST, internals.OLD_NODE_REQUEST), answering(calls(_node_request))),
     internals.EXECUTOR_REQUEST: calls(_executor_request),
 }
