@@ -7,18 +7,29 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 import requests
+from conversations import NAME, cap, check_prompts, last_prompt
 from scripted_provider import Reply
 
 import spanledger
 from spanledger import Budget
 from spanledger._cli.check import _losses
+from spanledger._core.errors import STOPPED
 from spanledger._runtime import state
 
 TASK, ANSWER = "a private task", "Here is the answer."
+# What is refused, with the limits that refuse it and the tool that is asked for beside `book`.
+REFUSED = {
+    "the next call": ({"model_calls": 1}, "search"),
+    "a call in a tool": ({"model_calls": 1}, "summarise"),
+    "an agent in a tool": ({"model_calls": 1}, "helper"),
+    "a tool": ({"tool_calls": 1}, "search"),
+    "a round": ({"tool_rounds": 0}, "search"),
+}
 SELF_TRACED = """
 import importlib, sys
 from opentelemetry import trace
@@ -91,10 +102,10 @@ def shape(traces):
 
 class Contract:
     entries = ()  # names of methods that take an agent, run it on TASK and return its answer
-    refusal = "BudgetExhausted"  # the class that a refused model call reaches the app as
-    tool_refusal = None  # the same for a refused tool, if that is another
+    refusal = "BudgetExhausted"  # the class that a refusal reaches the app as
     cut_off = "output_truncated"  # the outcome after such an answer, unless it raises an error of no particular kind
     scope = "spanledger"  # how the name of its own tracer begins, if it has one
+    keeps_failed_runs = True  # whether its history has what a run did before it raised
     delegated = "query"  # the argument of an agent that is a tool
 
     def agent(self, tools, name="clerk", limit=None):
@@ -102,6 +113,10 @@ class Contract:
 
     def as_tool(self, agent):
         """A tool named `helper` that runs it."""
+        raise NotImplementedError
+
+    def conversation(self, agent):
+        """Return an async function that sends the agent one message, and keeps the history as its apps do."""
         raise NotImplementedError
 
     def answer(self, **fields):
@@ -155,9 +170,66 @@ class Contract:
         provider.play(asking("search"), asking("summarise"), self.answer())
         with pytest.raises(Exception, match=r".") as raised:
             self.run(self.agent([search, summarise]))
-        assert type(raised.value).__name__ == (self.tool_refusal or self.refusal)
+        assert type(raised.value).__name__ == self.refusal
         assert "gpt-4o-mini" not in [asked.model for asked in provider.requests]
         assert (traces.named("execute_tool summarise")["failure.reason"], outcome(traces)) == ("budget_exhausted",) * 2
+
+    @pytest.mark.parametrize("refused", REFUSED)
+    async def test_a_conversation_goes_on_after_a_refusal(self, refused, provider, traces):
+        limits, second = REFUSED[refused]
+        ran = []
+
+        def book(query: str) -> str:
+            """Book.
+
+            Args:
+                query: what to book
+            """
+            ran.append(query)
+            time.sleep(0.05)  # So the other tool is refused while this one runs, where they run side by side.
+            return "a booking"
+
+        tools = [book, search, summarise, self.as_tool(self.agent([search], "helper"))]
+        say = self.conversation(self.agent(tools))
+        provider.script = lambda asked: self.answer()
+        await say("My name is Ada.")
+
+        traces.clear()
+        traces.instrument(budgets=[cap(**limits)])
+        arguments = {self.delegated if second == "helper" else "query": "b"}
+        provider.play(Reply(tools=[("book", {"query": "a"}), (second, arguments)]))
+        with pytest.raises(Exception, match=r".") as raised:
+            await say(TASK)
+        assert NAME in str(raised.value)
+        assert outcome(traces) == "budget_exhausted"
+
+        traces.clear()
+        traces.instrument(budgets=[cap(model_calls=50)])
+        await say("Go on.")
+        assert outcome(traces) == "completed"
+        check_prompts(provider)
+        assert "Ada" in last_prompt(provider)
+        if self.keeps_failed_runs:
+            assert TASK in last_prompt(provider)
+            assert last_prompt(provider).count("a booking") == len(ran)
+
+    def test_a_run_that_goes_on_without_one_model_is_told_nothing_of_the_budget(self, provider, traces):
+        def careful(query: str) -> str:
+            """Summarise, or say why not.
+
+            Args:
+                query: what to summarise
+            """
+            try:
+                return summarise(query)
+            except Exception as error:
+                return f"Not done: {error}"
+
+        traces.instrument(budgets=[cap(model_calls=0, when={"gen_ai.request.model": "gpt-4o-mini"})])
+        provider.play(asking("careful"), self.answer())
+        assert self.run(self.agent([careful])) == ANSWER
+        assert f"Not done: {STOPPED}" in last_prompt(provider)
+        check_prompts(provider)
 
     def test_each_run_has_a_budget_of_its_own(self, provider, traces):
         traces.instrument(budgets=[Budget(model_calls=2, action="stop")])

@@ -2,6 +2,7 @@
 """AutoGen."""
 
 import pytest
+from conversations import cap, check_prompts, last_prompt
 from framework_contract import TASK, Contract, asking, endless, last_of, outcome, search, shape
 from scripted_provider import Reply
 
@@ -28,6 +29,9 @@ class TestContract(Contract):
 
     def agent(self, tools, name="clerk", limit=None):
         return build(tools, name, max_tool_iterations=limit or 10)
+
+    def conversation(self, agent):
+        return lambda text: agent.run(task=text)
 
     def as_tool(self, agent):
         from autogen_agentchat.tools import AgentTool
@@ -125,3 +129,14 @@ async def test_on_a_runtime_that_was_started_earlier_each_members_part_is_a_turn
         "invoke_agent critic": 1,
     }
     traces.check_bill(provider)
+
+
+async def test_a_team_goes_on_after_a_refusal(provider, traces):
+    team = teams.RoundRobinGroupChat([build(max_tool_iterations=5), build(name="critic")], max_turns=2)
+    traces.instrument(budgets=[cap(tool_calls=1)])
+    provider.play(Reply(tools=["search", "search"]))
+    with pytest.raises(RuntimeError, match="BudgetExhausted"):
+        await team.run(task=TASK)
+    await team.run(task="Go on.")
+    check_prompts(provider)
+    assert TASK in last_prompt(provider)

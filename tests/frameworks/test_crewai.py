@@ -26,10 +26,21 @@ def crew(*agents, concurrent=False, **options):
 
 
 class TestContract(Contract):
+    keeps_failed_runs = False  # An agent starts each run afresh.
     entries = ("sync", "in_a_loop", "akickoff", "one_task")
 
     def agent(self, tools, name="clerk", limit=None):
         return build(tools, name, max_iter=limit or 10)
+
+    def conversation(self, agent):
+        history = []
+
+        async def say(text):
+            history.append({"role": "user", "content": text})
+            result = await agent.akickoff(history)
+            history.append({"role": "assistant", "content": result.raw})
+
+        return say
 
     def as_tool(self, agent):
         def helper(query: str) -> str:

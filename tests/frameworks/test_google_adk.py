@@ -5,6 +5,7 @@ import asyncio
 import os
 
 import pytest
+from conversations import cap, last_prompt
 from framework_contract import TASK, Contract, asking, last_of, outcome, search, shape
 from scripted_provider import Reply
 
@@ -45,6 +46,12 @@ class TestContract(Contract):
     def agent(self, tools, name="clerk", limit=None):
         self.limit = limit
         return build(tools, name)
+
+    def conversation(self, agent):
+        from google.adk.runners import InMemoryRunner
+
+        runner = InMemoryRunner(agent)
+        return lambda text: runner.run_debug(text, quiet=True)
 
     def as_tool(self, agent):
         return tools_module.AgentTool(agent)
@@ -130,3 +137,18 @@ async def test_a_long_running_tools_interim_answer_leaves_the_run_suspended(prov
     provider.play(asking("search"))
     await last_of(start(build([tools_module.LongRunningFunctionTool(search)])))
     assert (len(provider.bill), outcome(traces)) == (2, "suspended")
+
+
+async def test_an_async_tool_beside_a_refused_one_keeps_its_result(provider, traces):
+    async def book(query: str) -> str:
+        """Book."""
+        await asyncio.sleep(0.05)
+        return "a booking"
+
+    say = TestContract().conversation(build([book, search]))
+    traces.instrument(budgets=[cap(tool_calls=1)])
+    provider.play(Reply(tools=["book", "search"]))
+    with pytest.raises(spanledger.BudgetExhausted):
+        await say(TASK)
+    await say("Go on.")
+    assert "a booking" in last_prompt(provider)

@@ -4,8 +4,11 @@
 import os
 
 import pytest
+from conversations import cap, check_prompts, last_prompt
 from framework_contract import TASK, Contract, asking, endless, last_of, outcome, search, shape
 from scripted_provider import Reply
+
+from spanledger import BudgetExhausted
 
 workflow = pytest.importorskip("llama_index.core.agent.workflow")
 
@@ -26,6 +29,16 @@ class TestContract(Contract):
     def agent(self, tools, name="clerk", limit=None):
         self.limit = limit
         return build(tools, name)
+
+    def conversation(self, agent):
+        from llama_index.core.memory import Memory
+
+        memory = Memory.from_defaults(session_id="chat")
+
+        async def say(text):
+            await agent.run(text, memory=memory)
+
+        return say
 
     def as_tool(self, agent):
         async def helper(query: str) -> str:
@@ -113,3 +126,35 @@ async def test_the_apps_own_workflow_is_one_turn_over_its_agents(provider, trace
 
     await Desk().run()
     assert shape(traces) == ["invoke_workflow Desk", "  call", "  step clerk", "    call"]
+
+
+@pytest.mark.parametrize("as_team", [False, True])
+async def test_a_context_goes_on_after_a_refusal_with_its_history_in_order(as_team, provider, traces):
+    from llama_index.core.memory import Memory
+    from llama_index.core.workflow import Context
+
+    agent = workflow.AgentWorkflow([build()]) if as_team else build()
+    state = {"ctx": Context(agent), "memory": Memory.from_defaults()}
+    traces.instrument(budgets=[cap(model_calls=1)])
+    provider.play(asking("search"))
+    with pytest.raises(BudgetExhausted):
+        await agent.run(TASK, **state)
+    await agent.run("Go on.", **state)
+    check_prompts(provider)
+    assert [message["role"] for message in provider.requests[-1].messages] == ["user", "assistant", "tool", "user"]
+
+
+async def test_a_memory_keeps_the_messages_that_its_block_was_refused_for(provider, traces):
+    from llama_index.core.llms import ChatMessage
+    from llama_index.core.memory import FactExtractionMemoryBlock, Memory
+
+    blocks = [FactExtractionMemoryBlock(llm=llm())]
+    memory = Memory.from_defaults(token_limit=40, token_flush_size=5, memory_blocks=blocks)
+    said = [("user", "My name is Ada."), ("assistant", "Hello."), ("user", "word " * 30)]
+    messages = [ChatMessage(role=role, content=text) for role, text in said]
+    traces.instrument(budgets=[cap(model_calls=0)])
+    with pytest.raises(BudgetExhausted):
+        await memory.aput_messages(messages)
+    traces.instrument(budgets=[cap(model_calls=5)])
+    await memory.aput(ChatMessage(role="assistant", content="So many words."))
+    assert "Ada" in last_prompt(provider)

@@ -6,6 +6,7 @@ import contextlib
 import os
 
 import pytest
+from conversations import cap, check_prompts, last_prompt
 from framework_contract import TASK, Contract, asking, endless, last_of, outcome, run, search, shape
 from scripted_provider import Reply
 
@@ -39,13 +40,16 @@ each_way = pytest.mark.parametrize("way", [whole, streamed])
 
 
 class TestContract(Contract):
-    tool_refusal = "UserError"
     cut_off = "failed"
     entries, delegated = ("whole", "sync", "streamed"), "input"
 
     def agent(self, tools, name="clerk", limit=None):
         self.limit = limit or 10
         return build(tools, name)
+
+    def conversation(self, agent):
+        session = agents.SQLiteSession("chat")
+        return lambda text: whole(agent, text, session=session)
 
     def as_tool(self, agent):
         return agent.as_tool("helper", "Helps.")
@@ -178,3 +182,23 @@ def test_a_budget_stops_an_agent_whose_model_is_litellms(way, provider, traces):
         run(way, build().clone(model=LitellmModel("openai/gpt-4o", os.environ["OPENAI_BASE_URL"])))
     assert (len(provider.requests), outcome(traces)) == (2, "budget_exhausted")
     traces.check_bill(provider)
+
+
+@each_way
+async def test_a_session_keeps_the_step_in_which_a_tool_was_refused(way, provider, traces):
+    session = agents.SQLiteSession("chat")
+    traces.instrument(budgets=[cap(tool_calls=1)])
+    provider.play(Reply(tools=["search", "search"]))
+    with pytest.raises(spanledger.BudgetExhausted):
+        await way(build(), session=session)
+    await way(build(), "Go on.", session=session)
+    check_prompts(provider)
+    assert last_prompt(provider).count("a private result") == 1
+
+
+async def test_a_refused_tool_that_would_have_been_the_answer_still_raises(provider, traces):
+    traces.instrument(budgets=[cap(tool_calls=0)])
+    provider.play(asking("search"))
+    with pytest.raises(agents.UserError) as raised:
+        await whole(build(tool_use_behavior="stop_on_first_tool"))
+    assert spanledger.report_of(raised.value).outcome == "incomplete"

@@ -23,6 +23,18 @@ class TestContract(Contract):
         self.options = {"usage_limits": ai.UsageLimits(request_limit=limit or 50)}
         return ai.Agent(MODEL, name=name, tools=tools)
 
+    def conversation(self, agent):
+        history = []
+
+        async def say(text):
+            with ai.capture_run_messages() as messages:
+                try:
+                    await agent.run(text, message_history=history)
+                finally:
+                    history[:] = messages
+
+        return say
+
     def as_tool(self, agent):
         async def helper(query: str) -> str:
             return (await agent.run(query)).output

@@ -2,6 +2,7 @@
 """smolagents."""
 
 import pytest
+from conversations import NAME, cap, last_prompt
 from framework_contract import ANSWER, TASK, Contract, asking, outcome, search, shape, summarise
 from scripted_provider import Reply
 
@@ -24,6 +25,12 @@ class TestContract(Contract):
 
     def agent(self, tools, name="clerk", limit=None):
         return build(smol.ToolCallingAgent, tools, name, max_steps=limit or 10)
+
+    def conversation(self, agent):
+        async def say(text):
+            agent.run(text, reset=False)
+
+        return say
 
     def as_tool(self, agent):
         return agent
@@ -65,3 +72,13 @@ def test_an_interrupted_run_is_cancelled(provider, traces):
     with pytest.raises(smol.AgentError):
         agent.run(TASK)
     assert outcome(traces) == "cancelled"
+
+
+def test_a_code_agent_remembers_nothing_of_the_budget(provider, traces):
+    agent = build(smol.CodeAgent, [summarise])
+    traces.instrument(budgets=[cap(model_calls=1)])
+    provider.play(code("summarise('x')"), code("final_answer('done')"))
+    with pytest.raises(smol.AgentGenerationError):
+        agent.run(TASK)
+    assert agent.run("Go on.", reset=False) == "done"
+    assert NAME not in last_prompt(provider)

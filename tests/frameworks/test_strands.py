@@ -26,6 +26,9 @@ class TestContract(Contract):
         self.limits = {"turns": limit or 10}
         return build(tools, name)
 
+    def conversation(self, agent):
+        return agent.invoke_async
+
     def as_tool(self, agent):
         return agent.as_tool(name="helper", description="Helps.")
 

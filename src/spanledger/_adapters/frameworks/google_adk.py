@@ -8,6 +8,7 @@ from ..._patching import Arguments, Keywords, Table
 from ..._patching.wrappers import async_generator, coroutine
 from ..._runtime.recorder import RunHandle, ToolHandle
 from .internals import GOOGLE_ADK
+from .refusals import raising_last
 from .runs import NO_TOOLS, tool_call, wrap_overrides
 
 _TOOLS = GOOGLE_ADK.target("google.adk.tools.base_tool", "BaseTool.run_async", NO_TOOLS)
@@ -87,7 +88,7 @@ def _tool(tool: Any, args: Arguments, kwargs: Keywords) -> Any:
     return handle
 
 
-_RUN_TOOL = coroutine(_tool)
+_RUN_TOOL = raising_last(coroutine(_tool))
 PATCHES: Table = {
     _TOOLS: _RUN_TOOL,
     GOOGLE_ADK.target("google.adk.runners", "Runner.run_async"): async_generator(_invocation),

@@ -1,16 +1,20 @@
 """LlamaIndex's agents and workflows."""
 
 import re
+import sys
+from contextlib import suppress
 from typing import Any
 
 from ..._core import classify
+from ..._core.errors import SpanledgerError
 from ..._core.outcome import SUSPENDED, Ending
 from ..._patching import Arguments, Keywords, Table
 from ..._patching.observers import argument, before
 from ..._patching.wrappers import coroutine, function
-from ..._runtime.recorder import ToolHandle
-from .internals import BEST_GUESS, LLAMA_INDEX, RESULT_TASK, WORKFLOWS
-from .runs import NO_TOOLS, BackgroundRun, tool_call, wrap_overrides
+from ..._runtime.recorder import ToolHandle, is_refusal
+from ..._support import contained
+from .internals import BEST_GUESS, FLUSH_MEMORY, LLAMA_INDEX, RESULT_TASK, WORKFLOWS
+from .runs import FORGOTTEN, NO_TOOLS, BackgroundRun, tool_call, wrap_overrides
 
 _TOOLS = LLAMA_INDEX.target("llama_index.core.tools.types", "AsyncBaseTool.acall", NO_TOOLS)
 
@@ -73,10 +77,41 @@ def _best_guess(run: _Run, _: Any, args: Arguments, kwargs: Keywords) -> None:
     run.hit_limit(most, most)
 
 
+async def _take_step(wrapped: Any, agent: Any, args: Arguments, kwargs: Keywords) -> Any:
+    """An agent moves its tools' calls and results into its memory only when it has answered."""
+    try:
+        return await wrapped(*args, **kwargs)
+    except Exception as error:
+        if is_refusal(error):
+            with contained("save a refused run's work"), suppress(SpanledgerError):  # The memory may call a model too.
+                await agent.finalize(argument(args, kwargs, 0, "ctx"), None, argument(args, kwargs, 3, "memory"))
+        raise
+
+
+async def _flush(wrapped: Any, memory: Any, args: Arguments, kwargs: Keywords) -> Any:
+    """Put back the messages that a memory has archived, if one of its blocks is refused the call that takes them in."""
+    messages = None
+    with contained("keep a memory's messages"):
+        active = sys.modules[FLUSH_MEMORY.module].MessageStatus.ACTIVE
+        if memory.memory_blocks:
+            messages = await memory.aget_all(active)
+    try:
+        return await wrapped(*args, **kwargs)
+    except Exception as error:
+        if messages and is_refusal(error):
+            with contained("keep a memory's messages"):
+                await memory.sql_store.delete_messages(memory.session_id, active)
+                await memory.sql_store.add_messages(memory.session_id, messages, active)
+        raise
+
+
+_TAKE_STEP = "FunctionAgent.take_step CodeActAgent.take_step"
 _CALL_TOOL = coroutine(_tool)
 PATCHES: Table = {
     LLAMA_INDEX.target("llama_index.core.agent.workflow", "BaseWorkflowAgent.run AgentWorkflow.run"): function(_agent),
     WORKFLOWS.target("workflows.workflow", "Workflow.run"): function(_workflow),
     _TOOLS: _CALL_TOOL,
+    LLAMA_INDEX.target("llama_index.core.agent.workflow", _TAKE_STEP, FORGOTTEN): _take_step,
+    FLUSH_MEMORY: _flush,
     **dict.fromkeys(BEST_GUESS, before(_Run.current, _best_guess)),
 }

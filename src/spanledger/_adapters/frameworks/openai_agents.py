@@ -3,13 +3,15 @@
 import sys
 from typing import Any
 
+from ..._core.errors import STOPPED
 from ..._core.outcome import SUSPENDED, cancelled, failed
 from ..._patching import Arguments, Keywords, Table, calls
 from ..._patching.observers import argument, before
 from ..._patching.wrappers import coroutine, function
-from ..._runtime.recorder import ToolHandle
+from ..._runtime.recorder import ToolHandle, is_refusal
+from ..._support import contained
 from ..._support.targets import owner_of, warn_gone
-from .internals import INVOKE_TOOL, OPENAI_AGENTS
+from .internals import INVOKE_TOOL, OPENAI_AGENTS, tool_error_record
 from .runs import BackgroundRun, tool_call
 
 _RUN_TASK = OPENAI_AGENTS.target("agents.result", "RunResultStreaming.run_loop_task")
@@ -82,6 +84,25 @@ def _tool(_: Any, args: Arguments, kwargs: Keywords) -> Any:
     return tool_call(kwargs["function_tool"].name, kwargs["context"].tool_call_id, kwargs["arguments"], _Tool)
 
 
+_traced_tool = coroutine(_tool)
+
+
+async def _invoke_tool(wrapped: Any, instance: Any, args: Arguments, kwargs: Keywords) -> Any:
+    """The SDK saves nothing of a step in which a tool raises. So it is left to the next model call to raise."""
+    try:
+        return await _traced_tool(wrapped, instance, args, kwargs)
+    except Exception as error:
+        with contained("answer a refused tool call"):
+            run = _Run.current()
+            if run and run.is_refused and is_refusal(error) and _calls_model_again(kwargs["context"].agent):
+                return tool_error_record(STOPPED)
+        raise
+
+
+def _calls_model_again(agent: Any) -> bool:
+    return agent is not None and agent.tool_use_behavior == "run_llm_again"
+
+
 def _tool_failed(tool: ToolHandle, _: Any, args: Arguments, kwargs: Keywords) -> None:
     tool.returned_error(kwargs["error"])
 
@@ -90,7 +111,7 @@ _ERROR_AS_RESULT = "maybe_invoke_function_tool_failure_error_function"
 PATCHES: Table = {
     OPENAI_AGENTS.target("agents.run", "Runner.run_sync Runner.run"): calls(_Run),
     OPENAI_AGENTS.target("agents.run", "Runner.run_streamed"): function(_streamed),
-    INVOKE_TOOL: coroutine(_tool),
+    INVOKE_TOOL: _invoke_tool,
     OPENAI_AGENTS.target("agents.tool", _ERROR_AS_RESULT, "a tool's error may look like a result"): before(
         ToolHandle.current, _tool_failed
     ),

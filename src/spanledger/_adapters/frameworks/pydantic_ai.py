@@ -11,6 +11,7 @@ from ..._patching.wrappers import coroutine
 from ..._runtime.recorder import RunHandle
 from ..._support import contained
 from .internals import PYDANTIC_AI
+from .refusals import raising_last
 from .runs import NO_TOOLS, tool_call
 
 
@@ -66,7 +67,8 @@ def _tool(_: Any, args: Arguments, kwargs: Keywords) -> Any:
     return tool_call(call.tool_name, call.tool_call_id, call.args, is_apps_name=validated.tool is not None)
 
 
+_RUN_TOOL = raising_last(coroutine(_tool))
 PATCHES: Table = {
     PYDANTIC_AI.target("pydantic_ai.agent", "Agent.iter"): _iter,
-    PYDANTIC_AI.target("pydantic_ai.tool_manager", "ToolManager.execute_tool_call", NO_TOOLS): coroutine(_tool),
+    PYDANTIC_AI.target("pydantic_ai.tool_manager", "ToolManager.execute_tool_call", NO_TOOLS): _RUN_TOOL,
 }

@@ -15,6 +15,8 @@ from ..._support.targets import owner_of
 NO_TURN = "its runs are inferred from their requests, as hand-written loops are"
 NO_TOOLS = "its tools' spans are inferred, and budgets cannot refuse them"
 NO_LIMIT = "a run that is stopped by a limit may look completed"
+SHOWN = "a model may be shown a refusal's message"
+FORGOTTEN = "a refusal may drop finished work from the history"
 
 lazy_patches = Patches({})
 """For what is patched only once a run has begun."""

@@ -2,13 +2,14 @@
 
 from typing import Any
 
+from ..._core.errors import STOPPED
 from ..._core.outcome import Ending, cancelled
 from ..._patching import Arguments, Keywords, Table
 from ..._patching.observers import argument
 from ..._patching.wrappers import function, generator
-from ..._runtime.recorder import RunHandle
+from ..._runtime.recorder import RunHandle, is_refusal
 from .internals import SMOLAGENTS
-from .runs import NO_TOOLS, tool_call
+from .runs import FORGOTTEN, NO_TOOLS, tool_call
 
 
 class _Run(RunHandle):
@@ -49,7 +50,18 @@ def _tool(tool: Any, args: Arguments, kwargs: Keywords) -> Any:
     return tool_call(tool.name or type(tool).__name__, None, [*args, named] if args else named)
 
 
+def _execute(wrapped: Any, agent: Any, args: Arguments, kwargs: Keywords) -> Any:
+    """An agent goes on after a tool's exception, but forgets the results of the tools beside it."""
+    try:
+        return wrapped(*args, **kwargs)
+    except Exception as error:
+        if argument(args, kwargs, 0, "tool_name") != "final_answer" and is_refusal(error):
+            return STOPPED
+        raise
+
+
 PATCHES: Table = {
+    SMOLAGENTS.target("smolagents.agents", "ToolCallingAgent.execute_tool_call", FORGOTTEN): _execute,
     SMOLAGENTS.target("smolagents.agents", "MultiStepAgent.run"): _run,
     SMOLAGENTS.target("smolagents.agents", "MultiStepAgent.__call__", NO_TOOLS): function(_tool),
     SMOLAGENTS.target("smolagents.tools", "Tool.__call__", NO_TOOLS): function(_tool),
