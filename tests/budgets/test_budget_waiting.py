@@ -114,6 +114,12 @@ async def test_a_transports_own_timeout_ends_the_wait(sender, provider, client, 
         await call
 
 
+def test_a_langchain_models_timeout_ends_the_wait(provider, client, traces):
+    traces.instrument(budgets=[NARROW], max_wait=10**9)
+    with in_flight(provider, lambda: ask(client, max_tokens=100)), pytest.raises(BudgetExhausted, match="timeout"):
+        model(timeout=0.1).invoke("Hello")
+
+
 def test_a_queue_that_moves_outlasts_max_wait(provider, client, traces, monkeypatch):
     """Each reply takes 40 seconds by the clock that waiting goes by."""
     skipped = [0]

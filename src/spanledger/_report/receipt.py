@@ -144,4 +144,5 @@ def losses(summary: Summary) -> Iterator[str]:
         calls = wording.count(skipped.undated_calls, "call")
         yield f"The totals for this period may be wrong: no time is known for {calls}."
     if faulted := summary.faulted_turns:
-        yield f"The totals may be too low: some work in {wording.count(faulted, 'turn')} could not be followed or recorded."
+        turns = wording.count(faulted, "turn")
+        yield f"The totals may be too low: some work in {turns} could not be followed or recorded."

@@ -30,6 +30,7 @@ _PROVIDERS = {
     "mistral": "mistral_ai",
     "xai": "x_ai",
 }
+_TIMEOUTS = ("request_timeout", "default_request_timeout", "timeout")  # as the integrations name that field
 _STRUCTURED = "ls_structured_output_format"  # `with_structured_output` adds this keyword
 
 
@@ -82,9 +83,13 @@ def _request(about: Mapping[str, Any], prompt: object, kwargs: Keywords, keys: d
 
 
 def _locate(request: Request, model: Any, kwargs: Keywords) -> Request:
-    """Add what sets the price and is not in LangChain's account of a model: its server, profile and tier."""
+    """Add what sets the price and is not in LangChain's account of a model: its server, profile and tier.
+
+    Its timeout is added too, as that ends a wait for room.
+    """
     fields, provider = vars(model), request.endpoint.provider
     request.tier = text(kwargs.get("service_tier")) or text(fields.get("service_tier"))
+    request.timeout = kwargs.get("timeout") or next(filter(None, map(fields.get, _TIMEOUTS)), None)
     if provider == BEDROCK:
         request.model = text(fields.get("model_id")) or request.model
     elif provider == GEMINI and internals.uses_vertex(model):
