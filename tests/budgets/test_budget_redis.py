@@ -170,7 +170,7 @@ def test_keys_are_versioned_and_expire(provider, client, traces, redis_server, c
     with in_flight(provider, lambda: goes_through(client, {"tenant.id": "acme:eu"}), input=1000, output=100):
         hours = {key: redis_server.client.ttl(key) / 3600 for key in redis_server.client.keys("*")}
     assert {key: round(left) for key, left in hours.items()} == {
-        day: 14 + 1,
+        day: 24 + 1,
         everyone: 30 * 24 + 1,
         f"{day}:held": 0,
         f"{everyone}:held": 0,

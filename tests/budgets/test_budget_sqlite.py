@@ -1,17 +1,17 @@
 """What only the SQLite store does."""
 
 import sqlite3
+import time
 from contextlib import closing
-from dataclasses import replace
 
 import pytest
 from budget_apps import goes_through, warnings
+from budget_processes import Calls, WorkerProcess
 from budget_redis import until
-from budget_stores import line, reserve, worker
 
 import spanledger
 from spanledger import Budget
-from spanledger._budgets.shared import sqlite_backend
+from spanledger._budgets.shared import connection, sqlite_file, sqlite_layout
 from spanledger._runtime import state
 
 THREE = Budget(name="all", per="all", model_calls=3, action="stop")
@@ -35,8 +35,8 @@ def test_totals_and_limits_outlast_a_restart(client, traces, path):
 
 
 def test_a_locked_file_is_an_outage_whose_spend_is_added_once(client, traces, path, monkeypatch, swallowed_faults):
-    monkeypatch.setattr(sqlite_backend, "BUSY_S", 0.05)
-    traces.instrument(budgets=[THREE], store_url=f"sqlite:///{path}")
+    monkeypatch.setattr(sqlite_file, "BUSY_S", 0.05)
+    traces.instrument(budgets=[THREE], store_url=f"sqlite:///{path}", on_outage="local")
     assert goes_through(client)
     with closing(sqlite3.connect(path)) as other:
         other.execute("BEGIN IMMEDIATE")
@@ -52,7 +52,7 @@ def test_a_locked_file_is_an_outage_whose_spend_is_added_once(client, traces, pa
     [
         ("CREATE TABLE orders (id)", "another program's database"),
         ("CREATE TABLE orders (id); PRAGMA user_version = 1", "another program's database"),
-        (f"PRAGMA application_id = {sqlite_backend.APPLICATION_ID}; PRAGMA user_version = 2", "reads only 1"),
+        (f"PRAGMA application_id = {sqlite_layout.APPLICATION_ID}; PRAGMA user_version = 2", "reads only 1"),
         (None, "not a database"),
     ],
 )
@@ -72,10 +72,62 @@ def test_a_file_that_is_not_ours_is_named_and_left_as_it_is(
     swallowed_faults.clear()
 
 
-def test_past_windows_leave_the_file(path, clock):
-    store = worker(f"sqlite:///{path}", clock)
-    for _ in range(3):
-        reserve(store, [line(store, replace(THREE, window="day"))])
-        clock.now += 2 * 86400
-    with closing(sqlite3.connect(path)) as db:
-        assert db.execute("SELECT count(*) FROM counters").fetchone() == (1,)
+def test_a_file_that_others_keep_writing_to_is_no_outage(path, monkeypatch):
+    """Each time that the worker looks, it finds the file locked, its time up, and one more write."""
+    calls = Calls(path, 3)
+    calls.make(1)
+    monkeypatch.setattr(sqlite_file, "BUSY_S", 0)
+    writes = list(range(5))
+    is_over = sqlite_file._Wait.is_over
+
+    def write_and_look(wait):
+        time.sleep(0.02)  # A file's time moves in ticks.
+        other.execute("REPLACE INTO claims VALUES ('id', 'part', ?, NULL)", [writes.pop()])
+        other.commit()
+        if writes:
+            other.execute("BEGIN IMMEDIATE")
+        return is_over(wait)
+
+    monkeypatch.setattr(sqlite_file._Wait, "is_over", write_and_look)
+    with closing(sqlite3.connect(path, check_same_thread=False)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        assert calls.make(1) == 1
+    assert (writes, calls.used()) == ([], 2)
+
+
+def test_slow_answers_from_a_file_are_no_outage(path, monkeypatch):
+    monkeypatch.setattr(connection, "SLOW_S", 0)
+    monkeypatch.setattr("spanledger._budgets.shared.store.STORE_TIMEOUT_S", 0)
+    calls = Calls(path, 20)
+    assert (calls.make(21), calls.used()) == (20, 20)
+
+
+GREEN = """
+import sqlite3, time, threading
+
+def call_while_locked(calls, path):
+    other = sqlite3.connect(path)
+    other.execute("BEGIN IMMEDIATE")
+    made = []
+    caller = threading.Thread(target=lambda: made.append(calls.make(1)))
+    caller.start()
+    for _ in range(20):
+        time.sleep(0.005)
+    made_while_locked = list(made)
+    other.rollback()  # If the wait held up this greenlet, it would end as an outage first.
+    caller.join()
+    return made_while_locked, made
+"""
+
+
+@pytest.mark.parametrize(
+    ("library", "patch"), [("gevent.monkey", "patch_all()"), ("eventlet", "monkey_patch()")], ids=["gevent", "eventlet"]
+)
+def test_other_greenlets_run_while_a_call_waits_for_the_file(path, library, patch):
+    pytest.importorskip(library.partition(".")[0])
+    process = WorkerProcess(path, prelude=f"import {library}; {library}.{patch}\n{GREEN}")
+    try:
+        assert process.run("calls.make(1)") == 1
+        assert process.run(f"call_while_locked(calls, {str(path)!r}), faults") == [[[], [1]], {}]
+    finally:
+        process.kill()

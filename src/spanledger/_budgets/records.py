@@ -34,6 +34,11 @@ def span_of(per: str, window: str | None, now: float) -> tuple[int, float]:
     return window_of(window, now) if window else (0, now + (TRACE_IDLE_S if per == "trace" else IDLE_S))
 
 
+def lifetime_of(per: str, window: str | None, start: int) -> float:
+    """Return how long a counter is kept after its last use. That is a whole window, as the date may be wrong."""
+    return span_of(per, window, start)[1] - start
+
+
 class Record(NamedTuple):
     """A counter as its store has it. The fields are those of `BudgetCounter`."""
 

@@ -47,12 +47,14 @@ class BudgetCounter:
     """What one budget has used and reserved, for one key in one window."""
 
     __slots__ = (
-        "alerted", "announced", "budget", "changes", "expires", "key", "known", "overrides", "refused", "reserved",
-        "reserved_elsewhere", "stalled", "stalled_elsewhere", "used",
+        "alerted", "announced", "budget", "changes", "expires", "kept_until", "key", "known", "overrides", "refused",
+        "reserved", "reserved_elsewhere", "stalled", "stalled_elsewhere", "used",
     )  # fmt: skip
 
     def __init__(self, key: str | None = None) -> None:
-        self.key, self.expires = key, 0.0
+        self.key = key
+        self.expires = 0.0  # the date at which its window ends
+        self.kept_until = 0.0  # the uptime at which it may be forgotten, unless it is used again
         self.known = True  # false for a shared one, until its store has answered
         self.used = self.reserved = self.reserved_elsewhere = NOTHING  # elsewhere: by other processes
         # The parts of those reservations that will not end soon, such as a stream's that nobody is reading.

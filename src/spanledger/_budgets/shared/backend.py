@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from ..._core.budget import Amounts, Need
-from ..records import Change, CounterId, Record
+from ..records import Change, CounterId, Record, lifetime_of
 from ..rules import Override, ReservationLine
 
 GRACE_S = 3600  # a counter outlives its window, for calls in flight and clocks that differ
@@ -12,6 +12,11 @@ CLAIM_S = 90 * 86400  # longer than providers keep a response or a batch's resul
 # The stalled part of a writer's reservations is a lease of its own, under the writer's name with this ending.
 # Workers of earlier releases add it up like any other.
 STALLED = ":stalled"
+
+
+def ttl_of(counter: CounterId) -> int:
+    """Return for how many seconds a store keeps a counter after a write. No writer's clock has a part in it."""
+    return round(lifetime_of(counter.per, counter.window, counter.start)) + GRACE_S
 
 
 class Statement(NamedTuple):

@@ -25,6 +25,7 @@ class Driver(NamedTuple):
     name: str
     connect: Callable[[], Backend]
     explain: Callable[[Exception], str]  # in words that hold no password
+    is_remote: bool = True  # A file's slow answers only mean that the machine is busy, which is no outage.
 
 
 class Connection:
@@ -41,7 +42,7 @@ class Connection:
 
     @property
     def slow(self) -> bool:
-        return self._slow_answers >= _SLOW_IN_A_ROW
+        return self._driver.is_remote and self._slow_answers >= _SLOW_IN_A_ROW
 
     def error(self, cause: str | None = None) -> ConnectionError:
         return ConnectionError(f"the {self._driver.name} budget store is unavailable ({cause or self._cause})")

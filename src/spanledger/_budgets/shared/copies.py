@@ -8,19 +8,20 @@ from ..._core.budget import NOTHING, Amounts
 from .. import rules
 from ..records import CounterId
 from ..rules import BudgetCounter, Denial, ReservationLine
-from .backend import GRACE_S, Answer, Exchange, Finding, Statement
+from .backend import Answer, Exchange, Finding, Statement, ttl_of
 
 
 class SharedCounter(BudgetCounter):
     """A copy of a counter in the store, to which this process is one writer among others."""
 
-    __slots__ = ("acknowledged", "acknowledged_at", "id", "outage_start", "spent_elsewhere", "writer")
+    __slots__ = ("acknowledged", "acknowledged_at", "id", "outage_start", "spent_elsewhere", "ttl_s", "writer")
 
     def __init__(self, id_: CounterId) -> None:
         super().__init__(id_.key)
         self.id, self.writer, self.known = id_, uuid.uuid4().hex, False
         self.spent_elsewhere = self.acknowledged = NOTHING
         self.acknowledged_at = 0
+        self.ttl_s = ttl_of(id_)
         self.outage_start: Amounts | None = None  # what was used and reserved when the store went out
 
     @property
@@ -32,9 +33,8 @@ class SharedCounter(BudgetCounter):
         stalled = self.stalled
         if any(stalled):  # A reservation can be settled before its stall is taken back.
             stalled = rules.not_negative(Amounts(*map(min, stalled, self.reserved)))
-        ttl_s = max(1, round(self.expires - now) + GRACE_S)
         known = self.acknowledged, self.acknowledged_at
-        return Statement(self.id, self.writer, self.spent, self.reserved, stalled, *known, ttl_s, [*self.alerted])
+        return Statement(self.id, self.writer, self.spent, self.reserved, stalled, *known, self.ttl_s, [*self.alerted])
 
 
 def copy_of(line: ReservationLine) -> SharedCounter:

@@ -1,5 +1,6 @@
-"""Keeps SQLite's connections out of forked children, where its record of the parent's locks could corrupt the file."""
+"""Closes SQLite's connections at exit, and for a fork: in a child, the parent's locks could corrupt the file."""
 
+import atexit
 import weakref
 from typing import Protocol
 
@@ -21,3 +22,14 @@ def close_all() -> None:
     GATE.acquire()
     for file in list(open_files):
         file.close()
+
+
+# Registered on import, so that it runs after the exit handlers that still use a store.
+@atexit.register
+def _close_at_exit() -> None:
+    if GATE.acquire(timeout=1):
+        try:
+            for file in list(open_files):
+                file.close()
+        finally:
+            GATE.release()

@@ -25,7 +25,8 @@ function verbs.change()
     redis.call('HSET', key, name, override)
     last = math.max(last, tonumber(string.match(override, ' (.*)') or math.huge))
   end
-  if last < math.huge then redis.call('EXPIRE', key, math.max(1, math.ceil(last - request.now) + request.grace_s)) end
+  local now = math.min(request.now, tonumber(redis.call('TIME')[1])) -- A clock that is ahead must not cut them short.
+  if last < math.huge then redis.call('EXPIRE', key, math.max(1, math.ceil(last - now) + request.grace_s)) end
   return true
 end
 

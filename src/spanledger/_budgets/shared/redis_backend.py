@@ -9,7 +9,7 @@ from ..._core.budget import DIMENSIONS, NOTHING, POSITIONS, Amounts, Budget
 from ..records import Change, CounterId, Record, budget_from, span_of, terms_of
 from ..rules import Override, in_force, limits_for
 from . import redis_keys
-from .backend import CLAIM_S, GRACE_S, Answer, Exchange, Figures, Finding
+from .backend import CLAIM_S, GRACE_S, Answer, Exchange, Figures, Finding, ttl_of
 from .connection import Driver
 from .redis_carry_over import CarryOver
 from .redis_servers import RECORDS, RULES, Call, RedisServers
@@ -66,7 +66,7 @@ class RedisBackend:
             "dimensions": DIMENSIONS,
             "now": now,
             "grace_s": GRACE_S,
-            "ttl_s": round(span_of(counter.per, counter.window, now)[1] - now) + GRACE_S,
+            "ttl_s": ttl_of(counter),
         }
         self._servers.run([Call(RECORDS, (keys.counter, keys.overrides), request)])
 

@@ -1,211 +1,147 @@
 """Budget counters in a SQLite file, for the processes of one machine."""
 
-import json
 import sqlite3
-import time
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from ..._core.budget import NOTHING, Amounts
 from .. import rules
-from ..records import Change, CounterId, Record, budget_from, span_of, terms_of
-from ..rules import BudgetCounter, Override, ReservationLine
-from . import forks
-from .backend import CLAIM_S, GRACE_S, STALLED, Answer, Ask, Exchange, Figures, Finding, Statement
+from ..records import Change, CounterId, Record, budget_from, span_of
+from ..rules import Override, ReservationLine
+from .backend import CLAIM_S, STALLED, Answer, Ask, Exchange, Figures, Finding, ttl_of
 from .connection import Driver
+from .sqlite_file import SqliteFile, file_at
+from .sqlite_layout import ACCOUNT, COUNTER
+from .sqlite_rows import Row, amounts_from, overrides_of, values_of
+from .sqlite_sweep import Moment, Sweeper
 
-APPLICATION_ID, VERSION = int.from_bytes(b"SpLg"), 1
-BUSY_S = 4.0
-SWEEP_S = 3600
-
-_ACCOUNT = "name = ? AND per = ? AND period = ? AND key = ?"
-_COUNTER = f"{_ACCOUNT} AND start = ?"
-_COLUMNS = "name TEXT, per TEXT, period TEXT, key TEXT"
-_TABLES = {
-    "counters": f"{_COLUMNS}, start INTEGER, used TEXT, changes INTEGER, refused TEXT, terms TEXT, alerted TEXT, "
-    "reservations TEXT, expires REAL, PRIMARY KEY (name, per, period, key, start)",
-    "overrides": f"{_COLUMNS}, dimension TEXT, max TEXT, expires REAL, PRIMARY KEY (name, per, period, key, dimension)",
-    "claims": "id TEXT, part TEXT, value TEXT, expires REAL, PRIMARY KEY (id, part)",
-}
+_OPERATOR = "operator"  # the writer whose line keeps a counter that has been changed
+_TOTALS = "used, changes, refused, terms"
 
 
 def driver(path: str) -> Driver:
-    return Driver("SQLite", partial(SqliteBackend, path), lambda error: f"{path}: {error}")
-
-
-class _Row(BudgetCounter):
-    """A counter during a transaction."""
-
-    __slots__ = ("reservations", "terms")
-    terms: str | None
-
-    def __init__(self, stored: Sequence[Any] | None) -> None:
-        super().__init__()
-        used, self.changes, self.refused, self.terms, alerted, reservations = stored or (
-            "[]",
-            0,
-            None,
-            None,
-            "[]",
-            "{}",
-        )
-        self.used, self.alerted = Amounts(*json.loads(used)), set(json.loads(alerted))
-        # By writer: when its lease ends, then its amounts.
-        self.reservations: dict[str, list[Any]] = json.loads(reservations)
+    connect = partial(SqliteBackend, file_at(path))
+    return Driver("SQLite", connect, lambda error: f"{path}: {error}", is_remote=False)
 
 
 class SqliteBackend:
-    """The `Backend` for a file. No answer is ever lost, so it need not remember what each writer has stated."""
+    """The `Backend` for a file. A caller's `now` picks its window and its overrides, and never removes anything."""
 
-    def __init__(self, path: str) -> None:
-        self._path, self._sweep_at = path, 0.0
-        self._db: sqlite3.Connection | None = None
+    def __init__(self, file: SqliteFile) -> None:
+        self._file = file
+        self._sweeper = Sweeper()
 
     def shard_of(self, counter: CounterId) -> Hashable:
         return None
 
     def exchange(self, exchanges: Sequence[Exchange], sequence: int, now: float, lease_s: float) -> Sequence[Answer]:
-        with self._transaction("IMMEDIATE") as db:
-            if now >= self._sweep_at:
-                self._sweep_at = now + SWEEP_S
-                for table in _TABLES:
-                    db.execute(f"DELETE FROM {table} WHERE expires <= ?", [now])
-            return [_exchange(db, exchange, now, lease_s) for exchange in exchanges]
+        def answer(db: sqlite3.Connection) -> list[Answer]:
+            moment = self._sweeper.now(db)
+            return [_exchange(db, exchange, now, moment, lease_s) for exchange in exchanges]
+
+        return self._file.run(answer, writes=True)
 
     def read(self, counters: Sequence[CounterId], now: float) -> Sequence[Record]:
-        with self._transaction() as db:
-            rows = [(counter, _load(db, counter, now)) for counter in counters]
-        return [_record(id_, row.used, row.overrides, row.changes, row.refused, row.terms) for id_, row in rows]
+        def read_one(db: sqlite3.Connection, counter: CounterId) -> Record:
+            query = f"SELECT {_TOTALS} FROM counters WHERE ({COUNTER}) = (?, ?, ?, ?, ?)"
+            totals = db.execute(query, values_of(counter)).fetchone()
+            return _record(counter, totals, rules.in_force(overrides_of(db, counter), now))
+
+        return self._file.run(lambda db: [read_one(db, counter) for counter in counters], writes=False)
 
     def change(self, counter: CounterId, change: Change, now: float) -> None:
-        with self._transaction("IMMEDIATE") as db:
-            row, account = _load(db, counter, now), _values(counter)[:4]
-            row.changes, row.alerted = row.changes + 1, set()
+        def make(db: sqlite3.Connection) -> None:
+            row = Row(db, counter, self._sweeper.now(db), _OPERATOR)
+            row.changes += 1
+            row.alerted.clear()
             if change.verb == "reset":
-                row.used = NOTHING
-            _save(db, counter, row, span_of(counter.per, counter.window, now)[1] + GRACE_S)
-            db.execute(f"DELETE FROM overrides WHERE {_ACCOUNT}", account)
+                row.used = NOTHING  # The writers' lines stay, so that what they have stated is not added again.
+            row.note_line(_OPERATOR, NOTHING)
+            row.save(ttl_of(counter))
+            account = values_of(counter)[:4]
+            db.execute(f"DELETE FROM overrides WHERE ({ACCOUNT}) = (?, ?, ?, ?)", account)
             overrides = [(*account, name, str(most), until) for name, most, until in change.applied_to(row.overrides)]
             db.executemany("INSERT INTO overrides VALUES (?, ?, ?, ?, ?, ?, ?)", overrides)
 
+        self._file.run(make, writes=True)
+
     def scan(self, name: str | None, now: float) -> Iterable[Record]:
-        live = "WHERE (:name IS NULL OR name = :name) AND (expires IS NULL OR expires > :now)"
-        with self._transaction() as db:
-            given = {"name": name, "now": now}
-            columns = "name, per, period, key, start, used, changes, refused, terms"
-            counters = db.execute(f"SELECT {columns} FROM counters {live}", given).fetchall()
-            stored = db.execute(f"SELECT * FROM overrides {live}", given).fetchall()
+        def fetch(db: sqlite3.Connection) -> tuple[list[Any], list[Any]]:
+            self._sweeper.now(db)  # so that keys which have long been idle are not listed
+            of_budget = "WHERE ?1 IS NULL OR name = ?1"
+            counters = db.execute(f"SELECT {COUNTER}, {_TOTALS} FROM counters {of_budget}", [name]).fetchall()
+            return counters, db.execute(f"SELECT * FROM overrides {of_budget}", [name]).fetchall()
+
+        counters, stored = self._file.run(fetch, writes=True)
         overrides: dict[CounterId, tuple[Override, ...]] = {}
         for *account, dimension, most, until in stored:
-            id_ = _current(account, now)
-            overrides[id_] = (*overrides.get(id_, ()), Override(dimension, int(most), until))
-        for *account, start, used, changes, refused, terms in counters:
-            if (id_ := _current(account, now)).start == start:
-                yield _record(id_, Amounts(*json.loads(used)), overrides.pop(id_, ()), changes, refused, terms)
+            in_force = rules.in_force([Override(dimension, int(most), until)], now)
+            if in_force:
+                id_ = _current(account, now)
+                overrides[id_] = overrides.get(id_, ()) + in_force
+        for row in counters:
+            id_ = _current(row[:4], now)
+            if id_.start == row[4]:
+                yield _record(id_, row[5:], overrides.pop(id_, ()))
         yield from (Record(id_, overrides=found) for id_, found in overrides.items())
 
     def claim(self, id_: str, part: str, value: str) -> Mapping[str, str]:
-        with self._transaction("IMMEDIATE") as db:
-            claim = ascii(id_), part, value, time.time() + CLAIM_S
+        def make(db: sqlite3.Connection) -> dict[str, str]:
+            claim = ascii(id_), part, value, self._sweeper.now(db).date + CLAIM_S
             db.execute("INSERT OR IGNORE INTO claims VALUES (?, ?, ?, ?)", claim)
             return dict(db.execute("SELECT part, value FROM claims WHERE id = ?", claim[:1]))
 
+        return self._file.run(make, writes=True)
+
     def claimed(self, ids: Sequence[str], part: str) -> Sequence[str]:
-        with self._transaction() as db:
+        def find(db: sqlite3.Connection) -> list[str]:
             query = "SELECT 1 FROM claims WHERE id = ? AND part = ?"
             return [id_ for id_ in ids if db.execute(query, (ascii(id_), part)).fetchone()]
 
+        return self._file.run(find, writes=False)
+
     def probe(self) -> None:
-        with self._transaction("IMMEDIATE"):
-            pass
+        self._file.run(lambda db: None, writes=True)
 
     def close(self) -> None:
-        with forks.GATE:
-            if self._db:
-                self._db.close()
-            self._db = None
-
-    def __del__(self) -> None:
-        if self._db:  # Not under the gate, as the collector can strike while the process lock is held.
-            self._db.close()
-
-    @contextmanager
-    def _transaction(self, mode: str = "DEFERRED") -> Iterator[sqlite3.Connection]:
-        with forks.GATE, self._db or self._open() as db:
-            db.execute(f"BEGIN {mode}")
-            yield db
-
-    def _open(self) -> sqlite3.Connection:
-        # Not `connect`, which tracers wrap. The app's would export a span for each of our statements.
-        db = sqlite3.Connection(self._path, timeout=BUSY_S, isolation_level=None, check_same_thread=False)
-        self._db = db
-        forks.open_files.add(self)
-        query = "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
-        owner, version, tables = db.execute(query).fetchone()
-        if not (owner or tables):
-            _create(db)
-        elif owner != APPLICATION_ID:
-            raise sqlite3.DatabaseError("the file is another program's database. Give spanledger one of its own")
-        elif version != VERSION:
-            raise sqlite3.DatabaseError(f"the file has version {version}, and this release reads only {VERSION}")
-        db.execute("PRAGMA synchronous = NORMAL")  # A power cut can lose the last calls, but not harm the file.
-        return db
+        self._file.close()
 
 
-def _create(db: sqlite3.Connection) -> None:
-    deadline = time.monotonic() + BUSY_S
-    while True:  # Workers start together, and SQLite does not wait for its turn to change the journal mode.
-        try:
-            db.execute("PRAGMA journal_mode = WAL")
-            break
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                raise
-            time.sleep(0.01)
-    tables = "".join(f"CREATE TABLE IF NOT EXISTS {name} ({text}) WITHOUT ROWID;" for name, text in _TABLES.items())
-    marks = f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {VERSION};"
-    db.executescript(f"BEGIN IMMEDIATE; {tables} {marks} COMMIT")
-
-
-def _exchange(db: sqlite3.Connection, exchange: Exchange, now: float, lease_s: float) -> Answer:
-    """Runs `rules.py` on the stored rows."""
-    stored = {statement.id: _load(db, statement.id, now) for statement in exchange.statements.values()}
-    rows = {counter: stored[statement.id] for counter, statement in exchange.statements.items()}
+def _exchange(db: sqlite3.Connection, exchange: Exchange, now: float, moment: Moment, lease_s: float) -> Answer:
+    """Run `rules.py` on the stored rows."""
+    stored: dict[CounterId, Row] = {}
+    rows: dict[object, Row] = {}
     for counter, statement in exchange.statements.items():
-        _take_in(rows[counter], statement)
-    taken = dict.fromkeys(rows, NOTHING)
+        row = stored.get(statement.id)
+        if row is None:
+            row = stored[statement.id] = Row(db, statement.id, moment, statement.writer)
+            if row.overrides:
+                row.overrides = rules.in_force(row.overrides, now)
+        row.take_in(statement)
+        rows[counter] = row
+    taken: dict[object, Amounts] = {}
     findings = [found for number, ask in enumerate(exchange.asks) for found in _answer(number, ask, rows, taken)]
     figures = []
     for counter, statement in exchange.statements.items():
-        row, spent = rows[counter], statement.spent.plus(taken[counter].counts())
-        reserved = statement.reserved.plus(taken[counter].metered())
-        elsewhere = row.used.minus(spent), row.reserved_elsewhere, row.stalled_elsewhere
-        figures.append(Figures(*elsewhere, row.changes, row.overrides))
-        leases = {statement.writer: reserved.minus(statement.stalled), statement.writer + STALLED: statement.stalled}
-        for holder, amounts in leases.items():
-            if any(amounts):
-                row.reservations[holder] = [time.time() + lease_s, *amounts]
-        _save(db, statement.id, row, now + statement.ttl_s)
-    return Answer(round(now * 1000), figures, findings)
+        row = rows[counter]
+        spent = statement.spent
+        reserved = statement.reserved
+        if counter in taken:
+            spent = spent.plus(taken[counter].counts())
+            reserved = reserved.plus(taken[counter].metered())
+        if any(statement.stalled):
+            reserved = reserved.minus(statement.stalled)
+            row.lease(statement.writer + STALLED, statement.stalled, lease_s)
+        row.lease(statement.writer, reserved, lease_s)
+        row.note_line(statement.writer, spent)
+        row.save(statement.ttl_s)
+        others = row.used.minus(spent)
+        figures.append(Figures(others, row.reserved_elsewhere, row.stalled_elsewhere, row.changes, row.overrides))
+    return Answer(1000 * moment.age, figures, findings)
 
 
-def _take_in(row: _Row, statement: Statement) -> None:
-    row.used = rules.not_negative(row.used.plus(statement.spent).minus(statement.acknowledged))
-    row.alerted.update(statement.alerted)
-    row.reserved_elsewhere = row.stalled_elsewhere = NOTHING
-    for holder, (ends, *amounts) in list(row.reservations.items()):
-        if holder.removesuffix(STALLED) == statement.writer or ends <= time.time():
-            del row.reservations[holder]
-            continue
-        row.reserved_elsewhere = row.reserved_elsewhere.plus(Amounts(*amounts))
-        if holder.endswith(STALLED):
-            row.stalled_elsewhere = row.stalled_elsewhere.plus(Amounts(*amounts))
-    row.reserved = row.reserved.plus(statement.reserved)
-
-
-def _answer(number: int, ask: Ask, rows: Mapping[object, _Row], taken: dict[object, Amounts]) -> Iterator[Finding]:
+def _answer(number: int, ask: Ask, rows: Mapping[object, Row], taken: dict[object, Amounts]) -> Iterator[Finding]:
     lines = []
     for asked in ask.lines:
         line = ReservationLine(
@@ -215,7 +151,8 @@ def _answer(number: int, ask: Ask, rows: Mapping[object, _Row], taken: dict[obje
         lines.append(line)
     if ask.need and rules.reserve(lines, ask.need):
         for asked in ask.lines:
-            taken[asked.counter] = taken[asked.counter].plus(ask.need.expected)
+            before = taken.get(asked.counter)
+            taken[asked.counter] = before.plus(ask.need.expected) if before else ask.need.expected
     rules.review(lines)
     for place, line in enumerate(lines):
         if line.denial:
@@ -226,34 +163,14 @@ def _answer(number: int, ask: Ask, rows: Mapping[object, _Row], taken: dict[obje
                 yield Finding(number, place, state, None, 0)
 
 
-def _values(counter: CounterId) -> tuple[object, ...]:
-    return counter.name, counter.per, counter.window or "", counter.key or "", counter.start
-
-
 def _current(account: Sequence[str], now: float) -> CounterId:
     name, per, window, key = account
     return CounterId(name, per, window or None, span_of(per, window, now)[0], key or None)
 
 
-def _load(db: sqlite3.Connection, counter: CounterId, now: float) -> _Row:
-    values = _values(counter)
-    query = (
-        f"SELECT used, changes, refused, terms, alerted, reservations FROM counters WHERE {_COUNTER} AND expires > ?"
-    )
-    row = _Row(db.execute(query, (*values, now)).fetchone())
-    stored = db.execute(f"SELECT dimension, max, expires FROM overrides WHERE {_ACCOUNT}", values[:4])
-    row.overrides = rules.in_force((Override(dimension, int(most), until) for dimension, most, until in stored), now)
-    return row
-
-
-def _save(db: sqlite3.Connection, counter: CounterId, row: _Row, expires: float) -> None:
-    terms = terms_of(row.budget) if row.budget else row.terms
-    used, alerted, reservations = map(json.dumps, (row.used, [*row.alerted], row.reservations))
-    values = *_values(counter), used, row.changes, row.refused, terms, alerted, reservations, expires
-    db.execute("REPLACE INTO counters VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
-
-
-def _record(
-    id_: CounterId, used: Amounts, overrides: tuple[Override, ...], changes: int, refused: str | None, terms: str | None
-) -> Record:
-    return Record(id_, used, overrides, changes, refused, budget_from(id_.name, id_.per, id_.window, terms))
+def _record(id_: CounterId, totals: Sequence[Any] | None, overrides: tuple[Override, ...]) -> Record:
+    if totals is None:
+        return Record(id_, overrides=overrides)
+    used, changes, refused, terms = totals
+    budget = budget_from(id_.name, id_.per, id_.window, terms)
+    return Record(id_, amounts_from(used), overrides, changes, refused, budget)
