@@ -2,15 +2,18 @@
 
     PYTHONPATH=tests/support RELEASE/bin/python tests/compat/record.py tests/compat/v2
 
-It needs the OpenAI client, redis-py and redis-server. Samples that have been recorded are never changed.
+With `sqlite` after the folder, it adds only the SQLite file. It needs the OpenAI client, redis-py and redis-server.
+Samples that have been recorded are never changed.
 """
 
 import json
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import openai
 from budget_redis import RedisServer
@@ -113,7 +116,29 @@ def record(folder):
         subprocess.run(command, env=environ, check=True)
     report = subprocess.check_output([SPANLEDGER, "report", "--json", "--by", "tenant.id", trace])
     write_json(folder / "trace_report.json", json.loads(report))
+    record_sqlite(folder)
+
+
+def record_sqlite(folder):
+    """The file is copied with its -wal while the last call has its reservation, as a killed worker leaves it."""
+    with ScriptedProvider() as provider, TemporaryDirectory() as scratch:
+        url = f"sqlite:///{scratch}/budgets.db"
+        config = folder / "config.toml"
+
+        def copy():
+            limit = ["budgets", "set", "--store", url, "per tenant", "initech", "model_calls=20"]
+            subprocess.run([SPANLEDGER, *limit], check=True)
+            write_json(folder / "budgets.json", json.loads(subprocess.check_output(listing)))
+            for name in ("budgets.db", "budgets.db-wal"):
+                shutil.copy(Path(scratch, name), folder)
+
+        listing = [SPANLEDGER, "budgets", "list", "--json", "--store", url]
+        provider.play(*REPLIES, Reply(input=50, output=5, wait=copy))
+        environ = os.environ | provider.environment | {"SPANLEDGER_STORE_URL": url}
+        command = [SPANLEDGER, "run", "--config", config, sys.executable, __file__, scratch, "app"]
+        subprocess.run(command, env=environ, check=True)
 
 
 if __name__ == "__main__":
-    (app if sys.argv[2:] else record)(Path(sys.argv[1]))
+    jobs = {"all": record, "sqlite": record_sqlite, "app": app}
+    jobs[sys.argv[2] if sys.argv[2:] else "all"](Path(sys.argv[1]))

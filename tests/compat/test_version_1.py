@@ -1,19 +1,27 @@
-"""What users stored with the first release still opens whole. `record.py` made `v1` with commit 738ccc0."""
+"""What users stored with the first release still opens whole. `record.py` made `v1` with commit 738ccc0.
+
+The SQLite file and its listing are from 750f937, as the first release had neither.
+"""
 
 import json
 import pickle
+import shutil
+import sqlite3
 import time
+from contextlib import closing
 from datetime import UTC, datetime
 from decimal import Decimal
 from pathlib import Path
 
 import openai
 import pytest
-from budget_apps import alerts, goes_through
+from budget_apps import alerts, goes_through, in_flight
 from budget_redis import RedisServer
+from scripted_provider import Reply
 
 import spanledger
 from spanledger import Budget, BudgetExhausted, Failure
+from spanledger._budgets.shared import sqlite_sweep
 from spanledger._cli.main import main
 from spanledger._config.settings import load
 from spanledger._core.budget import DIMENSIONS
@@ -155,3 +163,50 @@ def test_a_released_worker_shares_the_limit_and_its_alert_and_sees_a_reset_but_n
         account.set_limits(model_calls=5)
         assert (old.call(), goes_through(client), goes_through(client)) == (False, True, False)
         assert alerts(traces).count("exhausted") == 2
+
+
+@pytest.fixture
+def stored_file(tmp_path, monkeypatch):
+    """The SQLite file as a killed worker of the release left it, on the day of that run."""
+    for name in ("budgets.db", "budgets.db-wal"):
+        shutil.copy(V1 / name, tmp_path)
+    monkeypatch.setattr(time, "time", datetime(2027, 1, 1, 12, tzinfo=UTC).timestamp)
+    monkeypatch.setattr(sqlite_sweep, "_READ", sqlite_sweep._READ.replace("'now'", "'2027-01-01 12:00'"))
+    return tmp_path / "budgets.db"
+
+
+def test_a_sqlite_file_gives_the_same_listing(stored_file, capsys):
+    released = sample("budgets.json")
+    for _ in range(2):  # with its -wal, and after that has been taken in
+        assert main(["budgets", "list", "--json", "--store", f"sqlite:///{stored_file}"]) == 0
+        assert cut_to(released, json.loads(capsys.readouterr().out)) == released
+
+
+def test_sqlite_counters_go_on_from_where_they_were(stored_file, provider, traces):
+    traces.instrument(config=V1 / "config.toml", store_url=f"sqlite:///{stored_file}")
+    with openai.OpenAI() as client:
+        allowed = [goes_through(client, {"tenant.id": "acme/eu 1"}) for _ in range(6)]
+    assert allowed == [True] * 4 + [False] * 2
+    assert alerts(traces) == ["exhausted"]  # The release had warned already.
+
+
+def test_a_released_worker_shares_the_sqlite_file_and_its_leases(stored_file, provider, traces):
+    """The release reads and writes whole rows of twelve columns, and a lease is its end and its amounts."""
+    traces.instrument(
+        budgets=[Budget(per="all", output_tokens=100, action="stop")], store_url=f"sqlite:///{stored_file}"
+    )
+    with openai.OpenAI() as client, closing(sqlite3.connect(stored_file, isolation_level=None)) as released:
+        with in_flight(provider, lambda: goes_through(client, max_tokens=60), output=10):
+            *_, leases, expires = released.execute("SELECT * FROM counters WHERE name = 'all'").fetchone()
+        ((ends, *amounts),) = json.loads(leases).values()
+        assert (0 < ends - time.time() < 120, amounts[3], expires > time.time()) == (True, 60, True)
+        assert released.execute("PRAGMA user_version").fetchone() == (1,)
+
+        row = [*released.execute("SELECT * FROM counters WHERE name = 'all'").fetchone()]
+        row[5] = json.dumps([0, 0, 0, 30, 2, 0, 0])
+        row[10] = json.dumps({"old": [time.time() + 30, 0, 0, 0, 50, 0, 0, 0]})
+        released.execute("REPLACE INTO counters VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
+        provider.play(Reply(output=5))
+        assert goes_through(client, max_tokens=20)
+    counter = state.current().store.counter(Budget(name="all", per="all", output_tokens=100), None)
+    assert (counter.used.output_tokens, counter.reserved_elsewhere.output_tokens) == (35, 50)
