@@ -66,7 +66,8 @@ class SqliteFile:
                 if is_busy(error):
                     wait.pause()
                 elif isinstance(error, Disturbed):
-                    warn_once(("disturbed", self._path), _DISTURBED, self._path)
+                    if self._was_ours:  # Else a worker of an earlier release may only be setting it up.
+                        self._warn()
                     time.sleep(SETTLE_S)
                     may_repair = True
                 else:
@@ -90,9 +91,14 @@ class SqliteFile:
                 if not may_repair:
                     raise
             repair(self._path)
-            return self._transact(work, writes)
+            result = self._transact(work, writes)
         finally:
             self._lock.release()
+        self._warn()
+        return result
+
+    def _warn(self) -> None:
+        warn_once(("disturbed", self._path), _DISTURBED, self._path)
 
     def _acquire(self, may_repair: bool) -> None:
         if self._open is None or time.monotonic() >= self._follow_lock_at:
