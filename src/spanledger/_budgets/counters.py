@@ -45,12 +45,17 @@ class Counters:
         self._new_counter = new_counter
         self._are_copies = are_copies
         self._sweep_at = 16
+        self._uptime = 0.0
+        self._uptime_date = -math.inf  # when the uptime was read
         self._windows: dict[_Identity, _Window] = {}
 
     def get(self, budget: Budget, key: str | None, now: float) -> BudgetCounter:
         identity = (str(budget.name), budget.per, budget.window)
         with LOCK:
-            seconds = uptime.seconds()
+            if not 0 <= now - self._uptime_date < 1:  # Reading the uptime is a system call.
+                self._uptime = uptime.seconds()
+                self._uptime_date = now
+            seconds = self._uptime
             window = self._windows.get(identity)
             if window is None or not window.covers(now):
                 window = self._change_window(identity, now, seconds)
