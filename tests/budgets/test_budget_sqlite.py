@@ -81,6 +81,8 @@ def test_a_file_that_others_keep_writing_to_is_no_outage(path, monkeypatch):
     is_over = sqlite_file._Wait.is_over
 
     def write_and_look(wait):
+        if wait._wal != f"{path}-wal":  # An earlier test's store may still be probing its own file.
+            return is_over(wait)
         time.sleep(0.02)  # A file's time moves in ticks.
         other.execute("REPLACE INTO claims VALUES ('id', 'part', ?, NULL)", [writes.pop()])
         other.commit()
