@@ -9,7 +9,7 @@ from budget_redis import DEADLINE_S
 from budget_stores import answered, line, reserve, settle, worker
 
 from spanledger import Budget
-from spanledger._budgets import uptime
+from spanledger._budgets import rules, uptime
 from spanledger._budgets.records import Change, CounterId
 from spanledger._budgets.rules import Override
 from spanledger._budgets.shared import sqlite_sweep
@@ -93,6 +93,17 @@ def test_a_limit_that_a_wrong_clock_ended_is_in_force_again(store_url, clock, bu
     assert calls(store, budget) == 0
     clock.now -= 2 * HOUR
     assert calls(store, budget) == 2
+
+
+def test_spend_that_the_store_has_yet_to_hear_of_outlasts_a_jump_of_the_clock(shared_url, clock):
+    store = worker(shared_url, clock)
+    lines = [line(store, MONTHLY)]
+    assert reserve(store, lines, Amounts(tokens=9, model_calls=1))
+    rules.settle(lines, Amounts(tokens=5, model_calls=3))
+    clock.now += 100 * DAY
+    store.flush()
+    clock.now -= 100 * DAY
+    assert calls(worker(shared_url, clock), MONTHLY) == 0
 
 
 def test_redis_keeps_a_month_whose_call_ends_after_the_clock_has_jumped(redis_server, clock):

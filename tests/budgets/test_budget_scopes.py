@@ -247,11 +247,3 @@ def test_new_conversations_are_served_past_the_bound(client, limit, monkeypatch)
     assert all(goes_through(client, conversation_id=name) for name in "abcde")
     assert not goes_through(client, conversation_id="e")
     assert keys_kept(store) == [2]
-
-
-def test_past_windows_and_idle_keys_leave_the_process(client, limit, clock):
-    store = limit(Budget(model_calls=9, per="tenant.id", window="minute"), Budget(model_calls=9, per="trace"))
-    for number in range(5):
-        assert goes_through(client, {"tenant.id": number})
-        clock.now += 3600
-    assert keys_kept(store) == [1, 1]

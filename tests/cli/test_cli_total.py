@@ -128,8 +128,8 @@ def test_the_total_of_a_run_that_was_killed_is_removed_by_the_next(tmp_path):
 def test_it_refuses_at_once_while_its_file_is_out(provider, tmp_path):
     source = """
         import glob, sqlite3
-        from spanledger._budgets.shared import sqlite_backend
-        sqlite_backend.BUSY_S = 0.05
+        from spanledger._budgets.shared import sqlite_file
+        sqlite_file.BUSY_S = 0.05
         print(calls(1))
         other = sqlite3.connect(*glob.glob(os.environ["TMPDIR"] + "/spanledger-shared-*/*/*.db"))
         other.execute("BEGIN IMMEDIATE")

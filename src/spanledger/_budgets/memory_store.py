@@ -54,7 +54,7 @@ class MemoryStore:
     def change(self, counter: CounterId, change: Change) -> Completion[Record | ConnectionError]:
         now = self.clock()
         with LOCK:
-            overrides = rules.in_force(change.applied_to(self._overrides.pop(counter.account, ())), now)
+            overrides = change.applied_to(self._overrides.pop(counter.account, ()))
             if len(self._overrides) >= self._sweep_at:
                 self._overrides = {id_: kept for id_, kept in self._overrides.items() if rules.in_force(kept, now)}
                 self._sweep_at = max(16, 2 * len(self._overrides))
@@ -93,7 +93,7 @@ class MemoryStore:
 
     def after_fork(self) -> None:
         for _, counter in self._counters.items():
-            counter.reserved = NOTHING
+            counter.reserved = counter.stalled = NOTHING
 
     def contents(self) -> tuple[dict[CounterId, BudgetCounter], dict[CounterId, tuple[Override, ...]]]:
         """Return the counters that are in force, and each account's overrides. Call it under the lock."""

@@ -29,7 +29,7 @@ class SharedCounter(BudgetCounter):
         """By this writer alone."""
         return self.used.minus(self.spent_elsewhere) if any(self.spent_elsewhere) else self.used
 
-    def statement(self, now: float) -> Statement:
+    def statement(self) -> Statement:
         stalled = self.stalled
         if any(stalled):  # A reservation can be settled before its stall is taken back.
             stalled = rules.not_negative(Amounts(*map(min, stalled, self.reserved)))

@@ -21,7 +21,7 @@ def reserve(lines: Sequence[ReservationLine], need: Need, on_outage: str) -> Non
     """Take room from every counter or from none, as `rules.reserve` does, but by the last known figures."""
     for line in lines:
         counter = copy_of(line)
-        counter.reserved_elsewhere = NOTHING  # No word of their release could arrive.
+        counter.reserved_elsewhere = counter.stalled_elsewhere = NOTHING  # No word of their release could arrive.
         if counter.outage_start is None:
             counter.outage_start = counter.used.plus(counter.reserved)
         line.denial = _judge(line, need, on_outage) if line.enforced else None

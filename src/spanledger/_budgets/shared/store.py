@@ -11,7 +11,7 @@ from typing import TypeVar, cast
 from ..._core.budget import Budget, Need
 from ..._support import LOCK, Completion, drop
 from ..._support.worker import BackgroundWorker
-from .. import rules
+from .. import rules, uptime
 from ..counters import Counters
 from ..memory_store import MemoryStore
 from ..records import Change, CounterId, Record, span_of
@@ -254,7 +254,7 @@ class SharedStore:
             shard = backend.shard_of(counter.id)
             statements, its_asks = shards.get(shard) or shards.setdefault(shard, ({}, []))
             if counter not in statements:
-                statements[counter] = counter.statement(now)
+                statements[counter] = counter.statement()
             return its_asks
 
         with LOCK:
@@ -308,8 +308,8 @@ class SharedStore:
 
     def _catch_up(self, *, last_chance: bool = False) -> None:
         """Renew the leases of calls in flight, and report what was spent in an outage."""
-        now = self.clock()
-        self._unsynced = {counter: None for counter in self._unsynced if counter.expires + GRACE_S > now}
+        seconds = uptime.seconds()
+        self._unsynced = {counter: None for counter in self._unsynced if counter.kept_until + GRACE_S > seconds}
         self._state([*self._unsynced], last_chance=last_chance)
 
 
