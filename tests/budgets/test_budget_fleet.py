@@ -85,7 +85,7 @@ def test_a_reservation_lasts_while_its_worker_lives_and_expires_once_it_is_kille
     release = threading.Event()
     provider.play(Reply(wait=lambda: release.wait(DEADLINE_S)))
     settings("output_tokens = 150")
-    traces.instrument()
+    traces.instrument(max_wait=0)
     worker = python(SUPPORT / "budget_worker.py", "1", "1.5")
     set_off([worker])
     until(lambda: any(stored().reserved_elsewhere))

@@ -226,7 +226,7 @@ def test_a_stream_can_fall_back_on_another_model(client, traces):
 
 
 def test_retry_after_is_short_for_calls_in_flight_and_absent_with_no_window(app, provider, traces):
-    traces.instrument(budgets=[Budget(per="tenant.id", output_tokens=150, action="stop")])
+    traces.instrument(budgets=[Budget(per="tenant.id", output_tokens=150, action="stop")], max_wait=0)
     with in_flight(provider, lambda: get(app, "/sync"), output=100):
         assert get(app, "/sync").headers["retry-after"] == "1"
     assert (reply := get(app, "/sync")).status == 429

@@ -88,7 +88,7 @@ def test_refuse_refuses_until_redis_is_back_and_exhausts_nothing(
     caught_up()
     assert goes_through(client)
     assert len(provider.bill) == fragile_redis.used("model_calls") == 2
-    assert (alerts(traces), fragile_redis.reservations()) == ([], [])
+    assert (alerts(traces), fragile_redis.reservations()) == (["refused"], [])
     (warning,) = warnings(caplog)
     assert "stop budgets refuse calls" in warning
 

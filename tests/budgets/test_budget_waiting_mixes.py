@@ -128,6 +128,8 @@ def test_a_mix_ends_keeps_to_its_bound_and_is_refused_nothing_that_fits(
     traces.instrument(budgets=[budget], store_url=store_url, max_wait=10**9)
 
     def reply(asked):
+        if not asked.question:  # The call was cancelled between its headers and its body.
+            return Reply()
         call = calls[int(asked.question)]
         return Reply(text="word", output=call.writes, wait=lambda: time.sleep(call.takes_s))
 
@@ -143,7 +145,7 @@ def test_a_mix_ends_keeps_to_its_bound_and_is_refused_nothing_that_fits(
     assert status.used == sum(span.get("usage.estimated_output_tokens") or span.tokens[1] for span in spans) > 0
 
     # Only a reply that was longer than its guess can pass the limit, and the least guess is one token.
-    sent = [calls[int(asked.question)] for asked in provider.requests]
+    sent = [calls[int(asked.question)] for asked in provider.requests if asked.question]
     assert status.used <= most + sum(call.writes - 1 for call in sent if call.least == 1)
 
     for call, refusal in zip(calls, refusals, strict=True):

@@ -98,7 +98,7 @@ def stored_counters(traces):
                 until = round((time.time() + 600) * 1000)
                 fields = {writer: f"{until} {line.partition(' ')[2]}" for writer, line in fields.items()}
             redis.client.hset(key, mapping=fields)
-        traces.instrument(config=V1 / "config.toml", store_url=redis.url)
+        traces.instrument(config=V1 / "config.toml", store_url=redis.url, max_wait=0)
         store = state.current().store
         store.clock = datetime(2026, 12, 27, tzinfo=UTC).timestamp
         yield redis.client

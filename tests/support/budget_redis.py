@@ -68,9 +68,10 @@ class RedisServer:
         self._process.send_signal(signal.SIGCONT)
 
     def used(self, dimension):
-        """The total of the only counter."""
-        counters = [key for key in self.client.keys("*") if not re.search(":held$|:charged:|:limits", key)]
-        assert len(counters) <= 1
+        """The total of the only budget's counter."""
+        other_keys = r":held$|:charged:|:limits|spanledger\.refusals"
+        counters = [key for key in self.client.keys("*") if not re.search(other_keys, key)]
+        assert len(counters) <= 1, counters
         return sum(int(self.client.hget(key, dimension) or 0) for key in counters)
 
     def reservations(self):

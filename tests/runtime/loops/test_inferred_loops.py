@@ -265,9 +265,9 @@ def test_a_refused_request_does_not_get_others_refused_that_end_alike(differs_in
         part = {"type": "image_url", "image_url": {"url": document}} if differs_in == "image" else None
         api.create([{"role": "system", "content": [part] if part else document}, *MESSAGES], TOOLS, max_tokens=cap)
 
-    traces.instrument(budgets=[spanledger.Budget(tokens=5000, action="stop")])
+    traces.instrument(budgets=[spanledger.Budget(tokens=3000, action="stop")])
     with pytest.raises(spanledger.BudgetExhausted):
-        extract("one", 9000)
+        extract("one", 4000)
     extract("two", 100)
     with pytest.raises(spanledger.BudgetExhausted):
         extract("one", 100)
