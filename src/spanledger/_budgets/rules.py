@@ -146,13 +146,18 @@ def review(lines: Sequence[ReservationLine]) -> None:
     for line in lines:
         counter = line.counter
         counter.budget = line.budget
+        passed = None
         for limit in line.limits:
-            if (used := counter.used.of(limit.dimension)) >= limit.warn:
+            used = counter.used.of(limit.dimension)
+            if used >= limit.warn:
                 line.alert_once("warning", limit, used)
+            if used > limit.max and passed is None:
+                passed = limit
         refusing = line.denial.limit if line.denial and line.denial.cause == "spent" else None
         if refusing:
             counter.refused = f"{refusing.dimension}:{line.revision}"
-        if exhausted := line.passed() or refusing:
+        exhausted = passed or refusing
+        if exhausted:
             line.alert_once("exhausted", exhausted, counter.used.of(exhausted.dimension))
 
 

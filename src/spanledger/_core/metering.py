@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from decimal import Decimal
+from functools import lru_cache
 
 from .._support import contained, parsing, warn_once
 from . import estimate, prompts
@@ -165,7 +166,7 @@ class Meter:
         return need, is_priced
 
     def _expect(self, usage: Usage) -> Charge:
-        return self._charge(usage, Reply(tier=self._request.tier))
+        return self._charge(usage, _expected_reply(self._request.tier))
 
     def _input_tokens(self) -> int:
         with _ESTIMATING:
@@ -183,6 +184,12 @@ class Meter:
         if price.cost is None and self.route_cost is not None:
             price = Price(self.route_cost, exact=False)
         return Charge(model or request.model or "unknown", usage, *price)
+
+
+@lru_cache(maxsize=16)
+def _expected_reply(tier: str | None) -> Reply:
+    """Return the reply by which a call is priced before it is sent. Calls share it, so it must not be changed."""
+    return Reply(tier=tier)
 
 
 def _amounts(charges: Sequence[Charge], calls: int) -> Amounts:

@@ -2,7 +2,7 @@
 
 import re
 import string
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from .facts import Prompt
@@ -23,6 +23,7 @@ _UNSEEN = {
 }  # fmt: skip
 # The fields of a client's or a framework's message objects that reach the model.
 _FIELDS = ("content", "text", "thinking", "tool_calls", "function", "name", "arguments", "input", "output")
+_BARE_MESSAGES = (int, str, list)  # An embedding's input, or a prompt's tokens, which have no role around them.
 
 
 class _Media(NamedTuple):
@@ -50,18 +51,25 @@ def text_size(text: str) -> float:
 
 
 def size(value: object) -> float:
-    return sum(map(_size_of, _parts(value)))
+    return _size_of(_parts(value))
 
 
 def measure(prompt: Prompt) -> Measure:
     messages = messages_of(prompt)
-    said = [*_parts(messages)]
-    parts = [*said, *_parts(prompt.system)]
-    framing = MESSAGE_TOKENS * sum(not isinstance(message, int | str | list) for message in messages)
-    total = framing + sum(map(_size_of, parts)) + _schema_size(prompt.tools)
-    long_texts = sorted((part for part in parts if type(part) is str and len(part) > _LONG_TEXT), key=len, reverse=True)
-    openings = [hash(text[:_LONG_TEXT]) for text in long_texts]
-    return Measure(total, sum(type(part) is _Media for part in parts), len(messages), _hash(said), openings)
+    said = _parts(messages)
+    parts = said + _parts(prompt.system)
+    framing = MESSAGE_TOKENS * len([message for message in messages if not isinstance(message, _BARE_MESSAGES)])
+    with_tools = list(parts)
+    _add_schema(with_tools, prompt.tools)
+    long_texts = [part for part in parts if type(part) is str and len(part) > _LONG_TEXT]
+    long_texts.sort(key=len, reverse=True)
+    return Measure(
+        size=framing + _size_of(with_tools),
+        media=list(map(type, parts)).count(_Media),
+        messages=len(messages),
+        digest=_hash(said),
+        long_texts=[hash(text[:_LONG_TEXT]) for text in long_texts],
+    )
 
 
 def messages_of(prompt: Prompt) -> Sequence[object]:
@@ -103,38 +111,56 @@ def _fields(value: object) -> Mapping[str, object]:
     return value if isinstance(value, dict) else getattr(value, "__dict__", {})
 
 
-def _parts(value: object, key: object = None, depth: int = 0) -> Iterator[object]:
-    """The texts, numbers and media that the model is given."""
+def _parts(value: object) -> list[object]:
+    """Return the texts, numbers and media that the model is given."""
+    parts: list[object] = []
+    _add_parts(parts, value, None, 0)
+    return parts
+
+
+def _add_parts(parts: list[object], value: object, key: object, depth: int) -> None:
     if isinstance(value, str):
-        yield value if key in _TEXT_KEYS or not _ENCODED.match(value) else _Media(value)
-    elif isinstance(value, int | float):
-        yield value
-    elif isinstance(value, bytes | bytearray | memoryview):
-        yield _Media(value)
-    elif value is None or depth > _MAX_DEPTH:
+        is_text = key in _TEXT_KEYS or not _ENCODED.match(value)
+        parts.append(value if is_text else _Media(value))
+    elif value is None:
         return
-    elif isinstance(value, list | tuple):
+    elif isinstance(value, (int, float)):
+        parts.append(value)
+    elif isinstance(value, (bytes, bytearray, memoryview)):
+        parts.append(_Media(value))
+    elif depth > _MAX_DEPTH:
+        return
+    elif isinstance(value, (list, tuple)):
         for item in value:
-            yield from _parts(item, key, depth + 1)
-    elif not isinstance(value, Mapping):
+            _add_parts(parts, item, key, depth + 1)
+    elif not isinstance(value, (dict, Mapping)):  # `dict` is named first, as it is much quicker to check.
         fields = getattr(value, "__dict__", {})
         for name in _FIELDS:
             if name in fields:
-                yield from _parts(fields[name], name, depth + 1)
+                _add_parts(parts, fields[name], name, depth + 1)
     elif isinstance(kind := value.get("type"), str) and kind in _MEDIA:
-        yield _Media(value)
+        parts.append(_Media(value))
     else:
         for name, item in value.items():
             if name not in _UNSEEN:
-                yield from _parts(item, name, depth + 1)
+                _add_parts(parts, item, name, depth + 1)
 
 
-def _size_of(part: object) -> float:
-    return text_size(part) if isinstance(part, str) else MEDIA_TOKENS if type(part) is _Media else 1
+def _size_of(parts: Sequence[object]) -> float:
+    texts = []
+    tokens = 0
+    for part in parts:
+        if isinstance(part, str):
+            texts.append(part)
+        elif type(part) is _Media:
+            tokens += MEDIA_TOKENS
+        else:
+            tokens += 1
+    return tokens + text_size("".join(texts))
 
 
-def _hash(parts: Iterable[object]) -> int:
-    return hash(tuple(_digest_of(part.block) if type(part) is _Media else part for part in parts))
+def _hash(parts: Sequence[object]) -> int:
+    return hash(tuple([_digest_of(part.block) if type(part) is _Media else part for part in parts]))
 
 
 def _digest_of(media: object, depth: int = 0) -> int:
@@ -143,12 +169,18 @@ def _digest_of(media: object, depth: int = 0) -> int:
     return hash(media) if isinstance(media, str | bytes) else 0
 
 
-def _schema_size(value: object, depth: int = 0) -> float:
-    """The model is given a tool's keys as well as its values."""
+def _add_schema(parts: list[object], value: object, depth: int = 0) -> None:
+    """Add the parts of tools' definitions. The model is given their keys as well as their values."""
     if depth > _MAX_DEPTH:
-        return 0
-    if isinstance(value, list | tuple):
-        return sum(_schema_size(item, depth + 1) for item in value)
-    if isinstance(value, Mapping):
-        return sum(1 + size(key) + _schema_size(item, depth + 1) for key, item in value.items())
-    return size(value)
+        return
+    if isinstance(value, str):
+        parts.append(value)
+    elif isinstance(value, (list, tuple)):
+        for item in value:
+            _add_schema(parts, item, depth + 1)
+    elif isinstance(value, (dict, Mapping)):
+        for key, item in value.items():
+            parts += (key, 1)  # A number counts as one token, which stands for the marks around the key.
+            _add_schema(parts, item, depth + 1)
+    else:
+        _add_parts(parts, value, None, 0)
