@@ -2,6 +2,7 @@
 
 import json
 import threading
+from contextlib import suppress
 
 import anthropic
 import canned
@@ -177,3 +178,24 @@ def test_a_cached_prompt_is_expected_at_the_caches_rate_and_another_prompt_is_no
         with pytest.raises(BudgetExhausted):
             ask_about("other " + MANUAL, "First?", "creation")
     assert [call["usage.source"] for call in traces.of("model_call")] == ["provider"] * 6 + ["none"]
+
+
+@pytest.mark.parametrize(
+    ("questions", "replies", "served"),
+    [
+        ("aaaa", [100, 100, 100, 100], 2),
+        ("aaaa", [150, 50, 50, 50], 3),
+        ("aabb", [100, 100, 10, 10], 4),
+        ("aa", [200, 10], 2),
+    ],
+    ids=["alike", "the shortest fits", "another prompt", "one reply"],
+)
+def test_a_prompt_that_is_sent_over_and_over_needs_room_for_its_shortest_reply(
+    provider, client, traces, questions, replies, served
+):
+    provider.play(*(Reply(output=tokens) for tokens in replies))
+    with suppress(BudgetExhausted), spanledger.turn(budget=Budget(output_tokens=250, action="stop")) as turn:
+        for question in questions:
+            ask(client, messages=[{"role": "user", "content": question}], max_tokens=None)
+    assert len(provider.bill) == served
+    assert turn.report.usage.output_tokens == sum(replies[:served]) <= 250

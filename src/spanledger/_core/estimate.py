@@ -7,6 +7,7 @@ from .facts import Reply, Request, Usage
 from .prompts import MESSAGE_TOKENS, Measure
 
 MAX_MODELS = 64
+_REPEATS = 2  # One reply does not show how short the next to the same prompt can be.
 _PRIOR_TOKENS = 16  # how much evidence it takes to move halfway from the rough size
 # No tokenizer and no preamble of the provider's makes more of a text than this many times its size, and this many more.
 _MOST_TIMES, _MOST_ADDED = 4, 1500
@@ -27,6 +28,8 @@ class _Seen(NamedTuple):
     searched: bool  # the provider ran tools of its own, whose results it counted as input
     grown_size: float  # how the prompt has grown from call to call, by size and by the provider's count
     grown_tokens: float
+    answers: int  # how many times in a row this very prompt has been answered
+    shortest_answer: int
 
     @property
     def enlarged(self) -> bool:
@@ -65,6 +68,13 @@ class Estimator:
         is_another = bool(longest) and longest[0] not in prompt.long_texts and not request.continues
         return 0 if is_another else seen.cached
 
+    def least_output(self, request: Request, prompt: Measure) -> int:
+        """Return the shortest reply to this very prompt, if the turn is sending it over and over. Otherwise 0."""
+        seen = self._seen.get(_thread_of(request))
+        if seen is None or seen.answers < _REPEATS or seen.prompt != prompt or request.continues:
+            return 0
+        return seen.shortest_answer
+
     def learn(self, request: Request, prompt: Measure, usage: Usage) -> None:
         thread = _thread_of(request)
         seen = self._seen.get(thread)
@@ -78,7 +88,12 @@ class Estimator:
             if size > 0 and tokens > 0 and only_text and _plausible(size, tokens):
                 grown = (grown[0] + size, grown[1] + tokens)
         cached = usage.cache_read + usage.cache_write
-        self._seen[thread] = _Seen(prompt, usage.input, usage.output, cached, searched, *grown)
+        answers = 1
+        shortest = usage.output // request.choices
+        if seen is not None and seen.prompt == prompt:
+            answers += seen.answers
+            shortest = min(shortest, seen.shortest_answer)
+        self._seen[thread] = _Seen(prompt, usage.input, usage.output, cached, searched, *grown, answers, shortest)
 
 
 def _plausible(size: float, tokens: int) -> bool:

@@ -54,6 +54,7 @@ class Meter:
     """Turns one request, and later its reply, into amounts and charges."""
 
     route_cost: int | None = None  # stands in for a cost that nothing else gives
+    is_repeated = False  # whether `need` went by the turn's earlier replies to the same prompt
     _plans: Sequence[Plan] | None = None
 
     def __init__(self, request: Request, prices: Prices, estimator: Estimator | None) -> None:
@@ -73,12 +74,15 @@ class Meter:
             return self._need_of_plans(calls, usual_output)
         given = self._input_tokens()
         cached = self._memory.cached_tokens(request, self._sizes) if self._sizes else 0
-        is_open = has_open_reply(request)
-        least = self._expect(Usage(given, sure_output(request) or int(is_open), cached))
-        expected = least
-        if is_open:
-            guess = min(usual_output(request.model) or LARGE_CAP, request.max_output or math.inf)
-            expected = self._expect(Usage(given, int(guess) * request.choices, cached))
+        if has_open_reply(request):
+            cap = request.max_output or math.inf
+            shortest = self._memory.least_output(request, self._sizes) if self._sizes else 0
+            self.is_repeated = shortest > 0
+            guess = max(usual_output(request.model) or LARGE_CAP, shortest)
+            least = self._expect(Usage(given, int(min(shortest, cap)) * request.choices or 1, cached))
+            expected = self._expect(Usage(given, int(min(guess, cap)) * request.choices, cached))
+        else:
+            least = expected = self._expect(Usage(given, sure_output(request), cached))
         return Need(_amounts([expected], calls), _amounts([least], calls)), least.cost is not None
 
     def unpriced_model(self) -> str | None:

@@ -56,6 +56,8 @@ class Forecast:
         """What the least that the call needs was judged by."""
         if self._request.operation not in ESTIMATED_OPERATIONS:
             return "its request"
+        if self._meter.is_repeated:
+            return "its prompt and the turn's earlier replies to it"
         return "its prompt and its output cap" if metering.sure_output(self._request) else "its prompt"
 
     def needs_trial(self) -> bool:
