@@ -21,7 +21,7 @@ import spanledger
 from spanledger import Budget, BudgetExhausted
 
 FAR_AWAY = [Budget(cost_usd=10**6, action="stop"), Budget(per="all", cost_usd=10**6, action="stop")]
-REPLY_S = 0.2
+FIRST_TOKEN_S, TOKENS_A_SECOND = 0.05, 2000
 INPUT_TOKENS = 20
 
 
@@ -58,6 +58,11 @@ def cost_of(written):
     return (INPUT_TOKENS * 2.5 + written * 10) / 10**6
 
 
+def seconds_for(written):
+    """A longer reply takes longer, as a real model's does. So the first to end are no fair sample."""
+    return FIRST_TOKEN_S + written / TOKENS_A_SECOND
+
+
 def send_burst(url, store_url, limit, lengths, together, results):
     """In a new process: send every call at once, and report the lengths of those that were refused."""
     budget = Budget(per="all", window="month", cost_usd=limit, action="stop")
@@ -80,10 +85,11 @@ def send_burst(url, store_url, limit, lengths, together, results):
 
 
 def run_burst(lengths, processes, limit):
-    """Return the bill, the lengths of the refused calls, and the seconds from the first request to the last."""
+    """Return the bill, the lengths of the refused calls, and the seconds from the first request to the last's end."""
 
     def script(asked):
-        return Reply(input=INPUT_TOKENS, output=int(asked.question), wait=lambda: time.sleep(REPLY_S))
+        length = int(asked.question)
+        return Reply(input=INPUT_TOKENS, output=length, wait=lambda: time.sleep(seconds_for(length)))
 
     spawning = multiprocessing.get_context("spawn")
     together, results = spawning.Barrier(processes), spawning.Queue()
@@ -97,7 +103,8 @@ def run_burst(lengths, processes, limit):
         for worker in workers:
             worker.join()
     bill = sum(cost_of(reply.output) for reply in provider.bill)
-    return bill, refused, provider.bill[-1].billed_at - provider.bill[0].billed_at + REPLY_S
+    first, last = provider.bill[0], provider.bill[-1]
+    return bill, refused, last.billed_at - first.billed_at + seconds_for(last.output)
 
 
 def show_bursts():

@@ -62,6 +62,25 @@ async def test_a_first_burst_with_no_caps_keeps_to_its_limit(provider, limit):
     assert [result.cause for result in results if isinstance(result, BudgetExhausted)] == ["spent"] * 27
 
 
+@pytest.mark.parametrize(("max_wait", "served"), [(DEADLINE_S, 1), (2, 3)], ids=["they wait", "none is refused for it"])
+def test_a_short_first_reply_does_not_let_a_burst_go_while_long_ones_are_in_flight(
+    provider, client, traces, max_wait, served
+):
+    traces.instrument(budgets=[Budget(output_tokens=9000, action="stop", per="all")], max_wait=max_wait)
+    release = threading.Event()
+    provider.script = lambda asked: Reply(output=10, wait=lambda: release.wait(DEADLINE_S))
+    with ThreadPoolExecutor(3) as pool, in_flight(provider, lambda: ask(client), output=4000):
+        with in_flight(provider, lambda: ask(client), output=10):
+            burst = [pool.submit(goes_through, client) for _ in range(3)]
+            until(lambda: waiters() == 3)
+        until(lambda: (len(provider.bill), waiters()) == (2 + served, 3 - served))
+        (holdings,) = waiting.holders.values()
+        reserved = [holding.reserved.output_tokens for holding in holdings.values()]
+        release.set()
+    assert reserved == [4096, 3072] + [10] * (served - 1)
+    assert all(call.result() for call in burst)
+
+
 def test_waiting_calls_go_in_order_of_arrival_and_their_spans_show_the_wait(provider, client, traces, limit):
     provider.script = lambda asked: Reply(output=1)
     limit(NARROW)

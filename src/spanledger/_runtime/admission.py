@@ -11,12 +11,13 @@ from collections.abc import Generator, Iterator, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from .._budgets import markers
+from .._budgets import markers, waiting
 from .._budgets.reservation import Reservation
 from .._budgets.resolve import AppliedBudget
 from .._budgets.waiting import Waiter
 from .._core.budget import NOTHING, Need
 from .._core.errors import Cause
+from .._core.metering import LARGE_CAP
 from .._support import Completion
 from .._support.event_loops import Pause, current_runner, is_loop_running
 from .._support.timeouts import seconds_in
@@ -26,6 +27,7 @@ from .model_call import ModelCall
 FIRST_POLL_S = 0.02
 LONGEST_POLL_S = 0.25
 MAX_PAUSE_S = 3600  # A lock takes no timeout beyond some size, and `max_wait` may be of any.
+GUESS_KEPT = 0.75  # of the longest guess in flight, by a call that has waited
 
 _tickets = itertools.count(1)
 _jitter = random.SystemRandom()  # It leaves the app's random numbers alone, and differs in forked workers.
@@ -43,7 +45,7 @@ class Action(Enum):
 class Obstacle(NamedTuple):
     """What keeps a call back, where that is only other calls."""
 
-    is_queue: bool  # Earlier calls are waiting, so it has not been judged yet.
+    is_queue: bool  # It is behind earlier calls, or held to their guess, so it has not been judged by itself yet.
     is_stalled: bool  # The reservations in its way will not end while it waits.
     blocks_a_loop: bool  # It is a sync call on a running event loop.
     patience_s: float  # how long it may still wait for the queue to move
@@ -114,6 +116,7 @@ class Admission:
         forecast = self._forecast
         if call.runtime.settings.budget_problems:
             return self._refuse_for_bad_settings()
+        forecast.least_guess = self._least_guess()
         need = forecast.need(call.calls_to_count)
         if forecast.limit_on_cost and forecast.needs_trial() and not forecast.trial:
             in_the_way = yield from self._ask_for_trial(forecast.limit_on_cost)
@@ -175,6 +178,17 @@ class Admission:
         call.apply(reservation.refuse(applied, cause, detail))
         return reservation
 
+    def _least_guess(self) -> int:
+        """Return the least output to expect of a call that has waited, going by the calls that are still in flight.
+
+        Short replies end first. Their average alone would let a whole burst go before one long reply had been seen.
+        """
+        queue = self._waiter.queue if self._waiter and self._keeps_to_the_queue else None
+        if queue is None:
+            return 0
+        longest = max((held.reserved.output_tokens for held in waiting.holdings_on(queue.counter)), default=0)
+        return int(min(longest, LARGE_CAP) * GUESS_KEPT)
+
     def _place_in_queue(self) -> int | None:
         return self._ticket if self._keeps_to_the_queue else None
 
@@ -195,7 +209,7 @@ class Admission:
         moved_at = max(queue.moved_at, self._waiting_since)
         timeout_s = seconds_in(call.request.timeout) or math.inf
         return Obstacle(
-            is_queue=asked.is_queued,
+            is_queue=asked.is_queued or self._forecast.least_guess > 0,
             is_stalled=not asked.is_queued and stalls.blocks_for_good(call, asked),
             blocks_a_loop=not self._is_async and is_loop_running(),
             patience_s=moved_at + call.runtime.settings.max_wait - now if call.open else 0,

@@ -23,6 +23,7 @@ class Forecast:
 
     limit_on_cost: AppliedBudget | None = None  # a stop limit that could not count the call, as `need` last found
     trial: Reservation | None = None  # held while this is the one call that may show its model's price
+    least_guess = 0  # the fewest tokens to expect of a reply with no small cap, however short the latest were
     _lacks_rates = False
 
     def __init__(self, request: Request, meter: Meter, runtime: Runtime, budgets: Sequence[AppliedBudget]) -> None:
@@ -113,7 +114,8 @@ class Forecast:
         return f"{self._request.operation} {self._host} {self._model}"
 
     def _usual_output(self, model: str | None) -> int | None:
-        return self._runtime.reply_lengths.usual(model, self._payer)
+        usual = self._runtime.reply_lengths.usual(model, self._payer)
+        return None if usual is None else max(usual, self.least_guess)
 
     def _first_limit_on_cost(self) -> AppliedBudget | None:
         """Return one that outlasts the turn if there is one, as its store is then to keep what a trial shows."""
