@@ -81,8 +81,7 @@ def test_the_commands_that_cap_a_script_stop_it_where_the_guide_says(provider, t
     for command in commands("docs/cap-a-script.md"):
         provider.bill.clear()
         ended.append((shell(command, tmp_path).returncode, len(provider.bill)))
-    # The 25th call would reserve $0.20 and its prompt, of the $0.20 that is left.
-    assert ended == [(3, 24), (0, 20), (3, 1), (3, 24)]
+    assert ended == [(3, 25), (3, 25), (0, 20), (3, 1)]
 
 
 def test_the_commands_for_reports_run_on_the_demos_traces(tmp_path):

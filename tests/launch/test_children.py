@@ -6,7 +6,9 @@ import shutil
 import subprocess
 import sys
 import urllib.request
+from pathlib import Path
 from socket import create_server
+from tempfile import TemporaryDirectory
 
 import pytest
 from budget_apps import ask, goes_through, in_flight
@@ -46,10 +48,11 @@ except Exception as error:
 
 
 @pytest.fixture(autouse=True)
-def temp(tmp_path, monkeypatch):
-    (tmp_path / "temp").mkdir()
-    monkeypatch.setenv("TMPDIR", str(tmp_path / "temp"))
-    return tmp_path / "temp"
+def temp(monkeypatch):
+    """It is not under `tmp_path`, which is too long for the name of a fork server's socket."""
+    with TemporaryDirectory() as folder:
+        monkeypatch.setenv("TMPDIR", folder)
+        yield Path(folder)
 
 
 @pytest.fixture

@@ -104,6 +104,8 @@ def test_a_collection_runs_no_python_of_ours_in_which_one_would_be_lost(traces):
     assert [name for name in entered if name.startswith("spanledger")] == []
 
 
+CONTEXT_MODULES = ("opentelemetry.context", "spanledger._process.blocks")
+"""A place in these belongs to their caller, which may be the SDK's exporter."""
 PLACE = []
 """Where the latest signal was sent."""
 
@@ -116,7 +118,7 @@ def interrupted_at(place, work):
 
     def profile(frame, event, _):
         modules = (caller.f_globals.get("__name__", "") for caller, _ in traceback.walk_stack(frame))
-        if not next(name for name in modules if not name.startswith("opentelemetry.context")).startswith("spanledger."):
+        if not next(name for name in modules if not name.startswith(CONTEXT_MODULES)).startswith("spanledger."):
             return
         # Python itself throws away what a finalizer raises.
         finalizing = any(caller.f_code.co_name == "__del__" for caller, _ in traceback.walk_stack(frame))
@@ -155,7 +157,11 @@ def test_wherever_one_lands_it_reaches_the_app_and_nothing_stays_reserved(kind, 
     def work():
         list(client.chat.completions.create(model="gpt-4o", messages=MESSAGES, max_tokens=500, stream=stream))
 
-    work()
+    def in_a_generator():
+        with spanledger.turn():
+            yield work()
+
+    list(in_a_generator())  # From now on the context is read and attached through our own code.
     handle(functools.partial(raise_with, kind))
     counter = state.current().store.counter(budget, None)
     for place in itertools.count():
