@@ -274,6 +274,7 @@ async def test_a_call_waits_for_a_stream_whose_reader_waits_for_the_model(
     sender, provider, client, traces, monkeypatch
 ):
     """The stream stays silent for as long as the waiting call takes to look at it five times."""
+    pytest.importorskip(sender.package)
     traces.instrument(budgets=[Budget(output_tokens=4100, action="stop", per="all")])
     looks = []
     blocks_for_good = stalls.blocks_for_good

@@ -110,6 +110,12 @@ PLACE = []
 """Where the latest signal was sent."""
 
 
+def is_ours(frame):
+    while frame.f_globals.get("__name__", "").startswith(CONTEXT_MODULES):
+        frame = frame.f_back
+    return frame.f_globals.get("__name__", "").startswith("spanledger.")
+
+
 def interrupted_at(place, work):
     """Signal at one of the places where Python handles signals: on entering a function, and after a built-in one.
     False if `work` has fewer places than that.
@@ -117,13 +123,11 @@ def interrupted_at(place, work):
     places, fired = itertools.count(), []
 
     def profile(frame, event, _):
-        modules = (caller.f_globals.get("__name__", "") for caller, _ in traceback.walk_stack(frame))
-        if not next(name for name in modules if not name.startswith(CONTEXT_MODULES)).startswith("spanledger."):
+        starts = event == "call" and not frame.f_code.co_flags & inspect.CO_GENERATOR
+        if not (starts or event == "c_return") or fired or not is_ours(frame) or next(places) < place:
             return
         # Python itself throws away what a finalizer raises.
-        finalizing = any(caller.f_code.co_name == "__del__" for caller, _ in traceback.walk_stack(frame))
-        starts = event == "call" and not frame.f_code.co_flags & inspect.CO_GENERATOR
-        if (starts or event == "c_return") and not finalizing and next(places) == place:
+        if all(caller.f_code.co_name != "__del__" for caller, _ in traceback.walk_stack(frame)):
             fired.append(True)
             PLACE[:] = event, frame.f_code.co_qualname, frame.f_lineno
             signal.raise_signal(signal.SIGUSR1)

@@ -5,6 +5,9 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+if sys.platform == "linux":
+    import resource  # It is loaded now, as an app that gives up root may be unable to read it later.
+
 # Places in /proc/PID/stat, counted from the field after the program's name.
 _STATE = 0
 _FLAGS = 6
@@ -56,8 +59,6 @@ def may_have_had_children() -> bool:
     """Return whether this process may have started another, also as the program that it was before an `exec`."""
     if sys.platform != "linux":
         return True
-    import resource
-
     return bool(children()) or resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss > 0
 
 
