@@ -245,7 +245,8 @@ def test_gunicorns_workers_share_it_though_their_master_never_loads_the_app(prov
 @pytest.mark.parametrize("first", [0, 1], ids=["the worker calls first", "root calls first"])
 def test_a_worker_that_gives_up_root_shares_it(first, provider, tmp_path):
     source = f"""
-        import encodings.idna, genai_prices.data, netrc
+        import encodings.idna, genai_prices.data, netrc, warnings
+        warnings.filterwarnings("ignore", "This process .* is multi-threaded")  # The store has a thread.
         calls({first})
         if os.fork() == 0:
             os.setuid(65534)
