@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 
 import pytest
 from budget_apps import ask, goes_through, in_flight
+from budget_redis import until
 from cli_apps import (
     CALLS,
     DEADLINE_S,
@@ -31,6 +32,7 @@ from cli_collector import collector
 
 import spanledger
 from spanledger import Budget
+from spanledger._budgets.shared import folders
 from spanledger._config import defaults
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs fork and a shell")
@@ -78,6 +80,8 @@ def test_a_pool_shares_its_parents_budget_which_ends_with_them(way, method, prov
                 print(first, sum(pool.map(calls, [1] * 9, 1)), calls(1))
     """
     ended = start_in(way, tmp_path, {"per": "all", "model_calls": 5}, source)
+    if method != "fork":  # These have helper processes that outlive the app, so the next app may have to tidy up.
+        until(lambda: folders._remove_abandoned(temp) or not any(temp.iterdir()))
     assert (ended, len(provider.bill), list(temp.iterdir())) == ((0, "2 3 0\n", ""), 5, [])
 
 
