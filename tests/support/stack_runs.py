@@ -22,7 +22,7 @@ def started(stack, service, *arguments, **settings):
     """The app is running inside the block, and has ended without complaint after it."""
     environment = {
         "PATH": os.environ["PATH"],
-        "XDG_STATE_HOME": str(stack.folder / "state"),  # Else a daily budget lasts into the next run of the tests.
+        "XDG_STATE_HOME": os.environ["XDG_STATE_HOME"],  # the temporary folder that conftest.py gives each test
         "OTEL_SERVICE_NAME": service,
         "OTEL_EXPORTER_OTLP_ENDPOINT": stack.url(4317),
         "OTEL_LOGS_EXPORTER": "none",
