@@ -10,7 +10,8 @@ from cli_collector import collector
 from scripted_provider import Reply, agent_script
 
 import spanledger
-from spanledger._config.settings import Settings, load
+from spanledger._config.loading import load
+from spanledger._config.settings import Settings
 from spanledger._otel import names
 
 ROOT = Path(__file__).parents[1]

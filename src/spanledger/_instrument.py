@@ -13,7 +13,8 @@ from ._adapters import frameworks, langchain, litellm
 from ._adapters.stainless import patches as stainless
 from ._adapters.stainless import sdks
 from ._adapters.transports import aiohttp, botocore, httpx, outgoing, requests, websockets
-from ._config.settings import is_disabled, load
+from ._config.loading import load
+from ._config.settings import is_disabled
 from ._core.budget import SCOPES_WITHOUT_KEY, Budget
 from ._patching import Patches
 from ._process import children, context, default_executor, propagation, sdk, sigterm, threads

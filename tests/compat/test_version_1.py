@@ -23,7 +23,7 @@ import spanledger
 from spanledger import Budget, BudgetExhausted, Failure
 from spanledger._budgets.shared import sqlite_sweep
 from spanledger._cli.main import main
-from spanledger._config.settings import load
+from spanledger._config.loading import load
 from spanledger._core.budget import DIMENSIONS
 from spanledger._runtime import state
 

@@ -10,7 +10,9 @@ from budget_apps import ask, goes_through, warnings
 import spanledger
 from spanledger import Budget
 from spanledger._budgets.rules import limits_for
-from spanledger._config.settings import CONTENT, VARIABLES, Settings, for_inheriting, load
+from spanledger._config.handing_on import for_inheriting
+from spanledger._config.loading import load
+from spanledger._config.settings import CONTENT, VARIABLES, Settings
 from spanledger._config.values import hide_password
 from spanledger._instrument import OpenAIInstrumentor
 from spanledger._runtime import state

@@ -8,7 +8,7 @@ from opentelemetry import baggage, context
 from scripted_provider import Reply
 
 import spanledger
-from spanledger._config.settings import load
+from spanledger._config.loading import load
 from spanledger._core import repeats
 
 ASKED = [

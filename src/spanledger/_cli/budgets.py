@@ -9,7 +9,8 @@ from .._budgets.records import Change, CounterId, Record
 from .._budgets.shared import MEMORY, SQLITE
 from .._config import values
 from .._config.family import Family
-from .._config.settings import CONFIG, SERVICE_NAME, STORE_URL, Settings, load
+from .._config.loading import load
+from .._config.settings import CONFIG, SERVICE_NAME, STORE_URL, Settings
 from .._core.variants import Variants, grouped
 from .._report.layout import Page, Terminal
 from .._runtime.stores import open_store

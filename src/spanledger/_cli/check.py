@@ -8,7 +8,8 @@ from decimal import Decimal
 
 from .._budgets.shared import MEMORY
 from .._config.family import Family
-from .._config.settings import CONFIG, Settings, is_disabled, load
+from .._config.loading import load
+from .._config.settings import CONFIG, Settings, is_disabled
 from .._config.values import hide_password
 from .._core import price_list
 from .._core.budget import DIMENSIONS, SCOPES_WITHOUT_KEY, Budget

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .._config.family import Family
-from .._config.settings import CONFIG, Settings, for_inheriting, load
+from .._config.handing_on import for_inheriting
+from .._config.loading import load
+from .._config.settings import CONFIG, Settings
 from .._core.budget import Budget
 from .._launch import notices, otlp_env, totals
 from .._launch.channel import MAX_SPOOL_BYTES, Channel, Marker

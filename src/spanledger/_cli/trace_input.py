@@ -10,7 +10,8 @@ from pathlib import Path
 
 from rich.console import Console
 
-from .._config.settings import CONFIG, Settings, load
+from .._config.loading import load
+from .._config.settings import CONFIG, Settings
 from .._core import price_list
 from .._report.bad_input import BadInput
 from .._report.file_search import FileSearch

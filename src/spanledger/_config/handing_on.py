@@ -8,12 +8,34 @@ from typing import Any
 
 from .._budgets.shared import WITHHELD
 from .._core.budget import Budget
+from .._support import warn_once
+from .settings import CONFIG, DISABLED, SERVICE_NAME, STORE_URL, VARIABLES, Settings
 from .values import hide_password
 
 CALLS = "_SPANLEDGER_CALLS"
 """The arguments of each `instrument()` so far, oldest first, which a child reads as if it had made those calls."""
 MAX_CALLS_BYTES = 30_000 if os.name == "nt" else 120_000  # A longer variable would keep any program from starting.
 _MAX_CALLS = 100
+
+
+def for_inheriting(settings: Settings) -> dict[str, str]:
+    """Return the variables to set, so that a child which inherits them has these settings in any working folder."""
+    variables = {name: settings.variables[name] for name in (CONFIG, STORE_URL) if name in settings.variables}
+    calls = as_variable(settings.calls)
+    if len(calls) > MAX_CALLS_BYTES:
+        warn_once("calls", "the arguments of instrument() are too long to hand to child processes. Put them in a file.")
+    elif any(call != "{}" for call in settings.calls):
+        variables[CALLS] = calls
+    return variables
+
+
+def for_spelled_out(environ: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that a child needs to be traced and capped, if it inherits none."""
+    settings = (CONFIG, SERVICE_NAME, DISABLED, *VARIABLES)
+    variables = {name: value for name, value in environ.items() if name in settings or name.startswith("_SPANLEDGER_")}
+    if STORE_URL in variables:
+        variables[STORE_URL] = without_password(variables[STORE_URL])
+    return variables
 
 
 def without_password(url: str) -> str:

@@ -11,7 +11,8 @@ from itertools import islice
 from typing import Any
 
 from .._config import defaults
-from .._config.settings import Settings, for_inheriting, for_spelled_out
+from .._config.handing_on import for_inheriting, for_spelled_out
+from .._config.settings import Settings
 from .._patching import Arguments, Keywords, Patches
 from .._patching.observers import argument
 from .._runtime import state

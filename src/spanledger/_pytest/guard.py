@@ -11,7 +11,7 @@ from typing import Any
 
 import pytest
 
-from .._config.settings import load
+from .._config.loading import load
 from .._instrument import enable
 from .._support import parsing
 from . import baseline

@@ -13,7 +13,8 @@ from .._budgets.routing_store import TOTAL, RunBudget
 from .._budgets.shared.folders import SharedFolder
 from .._budgets.store import Store
 from .._config.family import Family
-from .._config.settings import Settings, load
+from .._config.loading import load
+from .._config.settings import Settings
 from .._core import price_updates, variants
 from .._core.budget import SCOPES_WITHOUT_KEY, Budget
 from .._core.history import PriceTrials, ReplyLengths
