@@ -22,12 +22,12 @@ from ._otel import names
 from ._otel.attributes import as_labels, exportable
 from ._patching.decorators import decorate
 from ._process import blocks
+from ._recorder import Handle, ToolHandle
 from ._runtime import exception_info, lifecycle
 from ._runtime import turn as turns
 from ._runtime.budgeted import WRAPPING_UP
 from ._runtime.charge import charge as record_charge
 from ._runtime.position import current_position
-from ._runtime.recorder import Handle, ToolHandle
 from ._runtime.tool_call import ToolCall
 from ._support import contained, deferred, parsing, warn_once
 from ._support.stack import require_room

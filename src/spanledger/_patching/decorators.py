@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, cast
 
 from .._core.outcome import Ending
-from .._runtime.recorder import Handle
+from .._recorder import Handle
 from . import wrappers
 
 P = ParamSpec("P")

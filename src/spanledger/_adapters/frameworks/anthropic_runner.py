@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..._patching import Arguments, Keywords, Table
-from ..._runtime.recorder import Withholding
+from ..._recorder import Withholding
 from .internals import RUN_EAGER_TOOL
 
 

@@ -7,7 +7,7 @@ from ..._core.outcome import SUSPENDED, cancelled
 from ..._patching import Arguments, Keywords, Table
 from ..._patching.observers import argument
 from ..._patching.wrappers import async_generator, coroutine
-from ..._runtime.recorder import RunHandle
+from ..._recorder import RunHandle
 from .internals import AUTOGEN, AUTOGEN_CORE, MAX_TOOL_ITERATIONS
 from .runs import NO_TOOLS, tool_call
 

@@ -7,7 +7,7 @@ from ..._core.outcome import SUSPENDED
 from ..._patching import Arguments, Keywords, Table, calls
 from ..._patching.observers import argument, before
 from ..._patching.wrappers import coroutine, function
-from ..._runtime.recorder import RunHandle, StepHandle
+from ..._recorder import RunHandle, StepHandle
 from ..._support.event_loops import current_task
 from ..formats.json_values import as_dict
 from .internals import CREWAI, role_of

@@ -6,7 +6,7 @@ from typing import Any
 from ..._core.outcome import SUSPENDED, Ending, cancelled, failed
 from ..._patching import Arguments, Keywords, Table
 from ..._patching.wrappers import async_generator, coroutine
-from ..._runtime.recorder import RunHandle, ToolHandle
+from ..._recorder import RunHandle, ToolHandle
 from .internals import GOOGLE_ADK
 from .refusals import raising_last
 from .runs import NO_TOOLS, tool_call, wrap_overrides

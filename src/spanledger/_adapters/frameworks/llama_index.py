@@ -11,7 +11,7 @@ from ..._core.outcome import SUSPENDED, Ending
 from ..._patching import Arguments, Keywords, Table
 from ..._patching.observers import argument, before
 from ..._patching.wrappers import coroutine, function
-from ..._runtime.recorder import ToolHandle, is_refusal
+from ..._recorder import ToolHandle, is_refusal
 from ..._support import contained
 from .internals import BEST_GUESS, FLUSH_MEMORY, LLAMA_INDEX, RESULT_TASK, WORKFLOWS
 from .runs import FORGOTTEN, NO_TOOLS, BackgroundRun, tool_call, wrap_overrides

@@ -8,7 +8,7 @@ from ..._core.outcome import SUSPENDED, cancelled, failed
 from ..._patching import Arguments, Keywords, Table, calls
 from ..._patching.observers import argument, before
 from ..._patching.wrappers import coroutine, function
-from ..._runtime.recorder import ToolHandle, is_refusal
+from ..._recorder import ToolHandle, is_refusal
 from ..._support import contained
 from ..._support.targets import owner_of, warn_gone
 from .internals import INVOKE_TOOL, OPENAI_AGENTS, tool_error_record

@@ -8,7 +8,7 @@ from ..._patching import Arguments, Keywords, Table
 from ..._patching.context_managers import async_context_manager
 from ..._patching.observers import argument
 from ..._patching.wrappers import coroutine
-from ..._runtime.recorder import RunHandle
+from ..._recorder import RunHandle
 from ..._support import contained
 from .internals import PYDANTIC_AI
 from .refusals import raising_last

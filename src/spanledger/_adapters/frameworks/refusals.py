@@ -5,7 +5,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from ..._patching import Arguments, Keywords, Wrapper
-from ..._runtime.recorder import RunHandle, is_refusal
+from ..._recorder import RunHandle, is_refusal
 
 _running_tools: WeakKeyDictionary[RunHandle, set[asyncio.Event]] = WeakKeyDictionary()
 

@@ -8,7 +8,7 @@ from ..._core.outcome import Ending
 from ..._patching import Patches, Wrapper
 from ..._patching.observers import READING
 from ..._patching.wrappers import fail, finish
-from ..._runtime.recorder import RunHandle, ToolHandle
+from ..._recorder import RunHandle, ToolHandle
 from ..._support import Target
 from ..._support.targets import owner_of
 

@@ -7,7 +7,7 @@ from ..._core.outcome import Ending, cancelled
 from ..._patching import Arguments, Keywords, Table
 from ..._patching.observers import argument
 from ..._patching.wrappers import function, generator
-from ..._runtime.recorder import RunHandle, is_refusal
+from ..._recorder import RunHandle, is_refusal
 from .internals import SMOLAGENTS
 from .runs import FORGOTTEN, NO_TOOLS, tool_call
 

@@ -7,7 +7,7 @@ from ..._core.outcome import SUSPENDED, cancelled, failed, incomplete
 from ..._patching import Arguments, Keywords, Table
 from ..._patching.observers import READING, argument
 from ..._patching.wrappers import async_generator, coroutine
-from ..._runtime.recorder import RunHandle, ToolHandle
+from ..._recorder import RunHandle, ToolHandle
 from ..formats.json_values import as_dict
 from .internals import STRANDS
 from .runs import NO_LIMIT, NO_TOOLS, tool_call, wrap_overrides

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..._core.facts import OTHER, Reply, Request
 from ..._core.outcome import Ending, failed
-from ..._runtime.recorder import CallHandle
+from ..._recorder import CallHandle
 from ..._support import contained
 from ..formats.base import WireFormat
 from ..formats.body import Body

@@ -6,7 +6,7 @@ from opentelemetry.context import attach, detach, get_current
 
 from ..._core.facts import Endpoint, Prompt, Request
 from ..._core.outcome import Ending
-from ..._runtime.recorder import CallHandle
+from ..._recorder import CallHandle
 from ..formats.body import Body
 from .routes import Route
 from .stream_state import Incoming, follow

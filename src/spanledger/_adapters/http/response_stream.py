@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 import wrapt
 
-from ..._runtime.recorder import CallHandle
+from ..._recorder import CallHandle
 from ..._support.relaying import relaying, relaying_async
 from ..formats.base import HEADERS, WireFormat
 from ..formats.body import Body

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from ..._core.providers import is_model_host
-from ..._runtime.recorder import CallHandle, gateways
+from ..._recorder import CallHandle, gateways
 from ..formats.anthropic_messages import Messages
 from ..formats.base import WireFormat
 from ..formats.batches import AnthropicBatch, AnthropicBatchResults, OpenAIBatch

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ..._core.outcome import ABANDONED, Ending
-from ..._runtime.recorder import CallHandle
+from ..._recorder import CallHandle
 from ..._support import contained, deferred
 from ..._support.reading import ReadWatch
 from ..formats.base import HEADERS, WireFormat

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..._patching import Arguments, Keywords
 from ..._patching.observers import READING
-from ..._runtime.recorder import CallHandle
+from ..._recorder import CallHandle
 from ..._support import contained
 from .lazy import lazy_patches
 from .model_results import ModelHandle

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..._patching import Arguments, Keywords, Table, calls, streams
 from ..._patching.observers import argument, before
-from ..._runtime.recorder import AGENT, TurnHandle
+from ..._recorder import AGENT, TurnHandle
 from ..._support import Target
 from ..formats.json_values import as_dict, text
 from . import internals

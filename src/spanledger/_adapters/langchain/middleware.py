@@ -10,7 +10,7 @@ from ..._core.errors import SpanledgerError
 from ..._core.outcome import COMPLETED, Ending
 from ..._patching import Arguments, Keywords, Table, Wrapper
 from ..._patching.observers import READING, argument, before
-from ..._runtime.recorder import ToolHandle, TurnHandle
+from ..._recorder import ToolHandle, TurnHandle
 from ..formats.json_values import field
 from . import internals
 from .graphs import HOOK_STATE

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..._core.facts import Reply, Request, ToolRequest
 from ..._core.outcome import Ending
-from ..._runtime.recorder import CallHandle
+from ..._recorder import CallHandle
 from ..formats.gemini_grounding import Grounding
 from ..formats.json_values import as_dict, as_dicts, text
 from . import messages

@@ -10,7 +10,7 @@ from ..._core.facts import Endpoint, Prompt, Request
 from ..._core.providers import AZURE, BEDROCK, GEMINI, VERTEX
 from ..._patching import Arguments, Keywords, Table, calls, streams
 from ..._patching.observers import READING, argument
-from ..._runtime.recorder import CallHandle, task_ancestry
+from ..._recorder import CallHandle, task_ancestry
 from ..._support import Target
 from ..formats import output_types
 from ..formats.base import is_forced

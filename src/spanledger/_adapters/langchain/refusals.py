@@ -13,7 +13,7 @@ from opentelemetry.context import create_key, get_value
 from ..._core.errors import STOPPED
 from ..._patching import Arguments, Keywords, Wrapper
 from ..._patching.observers import argument
-from ..._runtime.recorder import is_refusal
+from ..._recorder import is_refusal
 from ..._support import contained
 
 POSTPONED = create_key("spanledger.postponed_refusal")

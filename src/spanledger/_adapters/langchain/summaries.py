@@ -6,7 +6,7 @@ from typing import Any
 
 from ..._core.errors import STOPPED, SpanledgerError
 from ..._patching import Arguments, Keywords, Table
-from ..._runtime.recorder import Withholding
+from ..._recorder import Withholding
 from ..._support import Target, contained
 from . import internals
 

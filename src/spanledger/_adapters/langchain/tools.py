@@ -8,7 +8,7 @@ from ..._core.facts import ToolRequest
 from ..._core.outcome import Ending
 from ..._patching import Arguments, Keywords, Table, calls
 from ..._patching.observers import READING, argument, before
-from ..._runtime.recorder import ToolHandle
+from ..._recorder import ToolHandle
 from ..._support import Target
 from ..formats.json_values import as_dict, field, items, text
 from . import internals

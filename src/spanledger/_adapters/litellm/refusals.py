@@ -9,7 +9,7 @@ from typing import Any
 from opentelemetry.context import attach, detach, get_current
 
 from ..._patching import Arguments, Keywords, Table
-from ..._runtime.recorder import RefusalInTransit, RefusalScope
+from ..._recorder import RefusalInTransit, RefusalScope
 from ..._support import Target
 from . import internals
 

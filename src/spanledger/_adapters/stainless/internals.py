@@ -7,7 +7,7 @@ patching, and they see a response before parsing can fail.
 from collections.abc import Callable
 from typing import Any
 
-from ..._runtime.recorder import is_our_tracer_provider
+from ..._recorder import is_our_tracer_provider
 from ..._support import Target
 
 _BASE = "anthropic._base_client"

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from opentelemetry import propagate
 
 from ..._patching import Arguments, Keywords, Table, calls
-from ..._runtime.recorder import enabled, gateways
+from ..._recorder import enabled, gateways
 from ..._support import contained
 from ..formats import batch_plans
 from ..formats.json_values import as_dict, parse, text

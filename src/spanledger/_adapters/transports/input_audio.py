@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 
 from ..._core.facts import Endpoint, Prompt, Reply, Request
 from ..._core.outcome import ABANDONED, Ending
-from ..._runtime.recorder import CallHandle
+from ..._recorder import CallHandle
 from ..._support import drop
 from ..formats.json_values import Json, as_dict, number, text
 from ..formats.openai_media import Transcriptions

@@ -12,7 +12,7 @@ from ..._core.facts import OTHER, Endpoint, Request
 from ..._core.outcome import Ending
 from ..._core.providers import AZURE, GEMINI, VERTEX, provider_at
 from ..._patching import Arguments, Keywords, Wrapper, calls
-from ..._runtime.recorder import CallHandle, Handle
+from ..._recorder import CallHandle, Handle
 from ..._support import contained
 from ..formats.json_values import Json, as_dict, parse
 from ..formats.unmetered import Unmetered

@@ -9,7 +9,7 @@ from opentelemetry.context import attach, detach
 
 from ..._core.facts import Endpoint, Request
 from ..._core.outcome import ABANDONED, Ending, failed
-from ..._runtime.recorder import LOOP, CallHandle, TurnHandle
+from ..._recorder import LOOP, CallHandle, TurnHandle
 from ..._support import drop
 from ..._support.reading import ReadWatch
 from ..formats.json_values import Json, as_dict, parse, text

@@ -7,7 +7,7 @@ from urllib.parse import parse_qs, urlsplit
 
 from ..._core.providers import is_model_host
 from ..._patching import Arguments, Keywords, Table, Wrapper, calls
-from ..._runtime.recorder import enabled
+from ..._recorder import enabled
 from ..._support import Target, contained
 from ..formats.openai_realtime import Realtime
 from ..formats.openai_responses import Responses

@@ -5,15 +5,15 @@ from typing import Any, Self
 
 from opentelemetry.context import set_value
 
-from ..._core.facts import Answers
-from ..._core.outcome import UNANSWERED, Ending
-from ..loops import inference
-from ..loops.agent import Agent
-from ..loops.caller import caller_at
-from ..loops.pending_round import Siblings
-from ..operation import Operation
-from ..position import SIDE_KEY, current_position
-from ..turn import AGENT, CHAIN, Step, Turn, TurnPolicy, turn_of
+from .._core.facts import Answers
+from .._core.outcome import UNANSWERED, Ending
+from .._runtime.loops import inference
+from .._runtime.loops.agent import Agent
+from .._runtime.loops.caller import caller_at
+from .._runtime.loops.pending_round import Siblings
+from .._runtime.operation import Operation
+from .._runtime.position import SIDE_KEY, current_position
+from .._runtime.turn import AGENT, CHAIN, Step, Turn, TurnPolicy, turn_of
 from .handle import Handle, current_operation
 
 

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..._core.errors import SpanledgerError
-from ..._core.outcome import Ending
-from ..._otel import names
-from ..loops import inference
-from ..loops.agent import Agent
-from ..loops.pending_round import Siblings
-from ..position import current_position
-from ..tool_call import ToolCall
+from .._core.errors import SpanledgerError
+from .._core.outcome import Ending
+from .._otel import names
+from .._runtime.loops import inference
+from .._runtime.loops.agent import Agent
+from .._runtime.loops.pending_round import Siblings
+from .._runtime.position import current_position
+from .._runtime.tool_call import ToolCall
 from .handle import BudgetedHandle, current_operation
 from .withholding import withhold
 

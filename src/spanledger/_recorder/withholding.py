@@ -8,10 +8,10 @@ from typing import Self
 
 from opentelemetry.context import attach, create_key, detach, get_value, set_value
 
-from ..._core.errors import SpanledgerError
-from ..operation import Operation
-from ..position import current_position
-from ..turn import Turn
+from .._core.errors import SpanledgerError
+from .._runtime.operation import Operation
+from .._runtime.position import current_position
+from .._runtime.turn import Turn
 
 _WITHHOLDING = create_key("spanledger.withholding")
 

@@ -4,9 +4,9 @@ from typing import NoReturn
 
 from opentelemetry.context import Context, create_key, get_current, get_value
 
-from ..._core import classify
-from ..._core.errors import SpanledgerError
-from ..._support import contained
+from .._core import classify
+from .._core.errors import SpanledgerError
+from .._support import contained
 from .withholding import withhold
 
 _SCOPE = create_key("spanledger.refusal_scope")

@@ -8,23 +8,23 @@ from collections.abc import Iterable
 from opentelemetry import trace
 from opentelemetry.context import Context, create_key, get_value
 
-from ..._budgets import batches, claims
-from ..._core import classify
-from ..._core.budget import TOOLS
-from ..._core.facts import BATCH, TEXT_OPERATIONS, Prompt, Reply, ReplySource, Request, ToolRequest
-from ..._core.outcome import COMPLETED, Ending
-from ..._support import LOCK, deferred, run_contained
-from ..._support.event_loops import Pause
-from ..._support.reading import ReadWatch
-from .. import background_calls, state
-from ..admission import Admission
-from ..budget_uses import budget_uses
-from ..loops import inference
-from ..loops.agent import Agent
-from ..model_call import ModelCall
-from ..operation import Position
-from ..position import AppSpan, current_position, mark_counted
-from ..progress import CACHED, WAITING
+from .._budgets import batches, claims
+from .._core import classify
+from .._core.budget import TOOLS
+from .._core.facts import BATCH, TEXT_OPERATIONS, Prompt, Reply, ReplySource, Request, ToolRequest
+from .._core.outcome import COMPLETED, Ending
+from .._runtime import background_calls, state
+from .._runtime.admission import Admission
+from .._runtime.budget_uses import budget_uses
+from .._runtime.loops import inference
+from .._runtime.loops.agent import Agent
+from .._runtime.model_call import ModelCall
+from .._runtime.operation import Position
+from .._runtime.position import AppSpan, current_position, mark_counted
+from .._runtime.progress import CACHED, WAITING
+from .._support import LOCK, deferred, run_contained
+from .._support.event_loops import Pause
+from .._support.reading import ReadWatch
 from .handle import BudgetedHandle
 
 _ENCLOSING_CALL = create_key("spanledger.enclosing_call")

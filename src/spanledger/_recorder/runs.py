@@ -2,14 +2,14 @@
 
 from typing import Any, Self
 
-from ..._core.outcome import SUSPENDED, Ending
-from ..loops import inference
-from ..loops.caller import caller_at
-from ..loops.nesting import call_stack
-from ..loops.run import Member, Run
-from ..operation import Operation
-from ..position import current_position
-from ..turn import RUN, TEAM, turn_of, turns_around
+from .._core.outcome import SUSPENDED, Ending
+from .._runtime.loops import inference
+from .._runtime.loops.caller import caller_at
+from .._runtime.loops.nesting import call_stack
+from .._runtime.loops.run import Member, Run
+from .._runtime.operation import Operation
+from .._runtime.position import current_position
+from .._runtime.turn import RUN, TEAM, turn_of, turns_around
 from .handle import Handle, current_operation
 
 MAX_NAME = 64
