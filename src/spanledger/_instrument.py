@@ -16,11 +16,11 @@ from ._adapters.transports import aiohttp, botocore, httpx, outgoing, requests, 
 from ._config.loading import load
 from ._config.settings import is_disabled
 from ._core.budget import SCOPES_WITHOUT_KEY, Budget
+from ._grouping import inferred
 from ._patching import Patches
 from ._process import children, context, default_executor, propagation, sdk, sigterm, threads
 from ._process.sdk import KEY_PATCHES, SDK_PATCHES
 from ._runtime import lifecycle, state
-from ._runtime.loops import inference
 from ._support import contained, deferred, interrupts
 
 _PROVIDER_HOOKS = (sdk.end_turns_before_its_exit, sigterm.install_in_a_worker)
@@ -48,7 +48,7 @@ def _start() -> None:
 def _stop() -> None:
     with contained("end open turns"):
         deferred.drain()
-        inference.close_all()
+        inferred.close_all()
     SDK_PATCHES.remove()
     KEY_PATCHES.remove()
     propagation.PATCHES.remove()

@@ -20,7 +20,7 @@ STEPS = {
     "open the store": "spanledger._budgets.memory_store.MemoryStore.counter",
     "reserve": "spanledger._budgets.memory_store.MemoryStore.reserve",
     "settle": "spanledger._budgets.memory_store.MemoryStore.publish",
-    "infer a loop": "spanledger._runtime.loops.inference._after_call",
+    "infer a loop": "spanledger._grouping.inferred._after_call",
     "record an attempt": "spanledger._runtime.progress.Progress.attempt_started",
     "describe a call": "spanledger._otel.attributes.of_call",
     "total": "spanledger._otel.attributes.of_totals",

@@ -15,8 +15,8 @@ from sending import SENDERS, WIRES, ConverseWire, bedrock_async
 
 import spanledger
 from spanledger._adapters.http import response_stream
+from spanledger._grouping import inferred
 from spanledger._runtime import state
-from spanledger._runtime.loops import inference
 from spanledger._support import deferred
 
 CALLS = ("plain", "stream", "retried", "refused", "cut", "closed", "dropped", "cancelled")
@@ -171,5 +171,5 @@ async def test_each_token_counts_once_under_its_true_parent_and_nothing_is_left(
     traces.check_bill(provider, estimated=sum(node.kind in ESTIMATED for node in forest.nodes.values()))
     assert not state.open_operations
     assert not state.open_spans
-    assert not inference.open_loops
+    assert not inferred.open_loops
     assert all(left.ended for left in response_stream.streams.values())

@@ -10,8 +10,8 @@ from scripted_provider import Reply, agent_script
 
 import spanledger
 from spanledger._core import ledger
+from spanledger._grouping import inferred
 from spanledger._otel import metrics
-from spanledger._runtime.loops import inference
 from spanledger._support import faults
 
 
@@ -84,12 +84,12 @@ def test_past_the_bounds_detail_is_dropped_and_totals_stay_exact(api, provider, 
 
 
 def test_the_oldest_open_loop_makes_room(api, provider, traces, monkeypatch):
-    monkeypatch.setattr(inference.open_loops, "_limit", 3)
+    monkeypatch.setattr(inferred.open_loops, "_limit", 3)
     provider.script = agent_script()
     for _ in range(5):
         api.create(tools=["search"])
     assert [turn["outcome"] for turn in traces.of("turn")] == ["incomplete"] * 2
-    assert (len(inference.open_loops), faults.dropped["open_loops"]) == (3, 2)
+    assert (len(inferred.open_loops), faults.dropped["open_loops"]) == (3, 2)
 
 
 def test_nothing_of_ours_keeps_the_apps_exception_alive(api, traces):

@@ -13,11 +13,11 @@ from .._core import classify
 from .._core.budget import TOOLS
 from .._core.facts import BATCH, TEXT_OPERATIONS, Prompt, Reply, ReplySource, Request, ToolRequest
 from .._core.outcome import COMPLETED, Ending
+from .._grouping import inferred
+from .._grouping.agent import Agent
 from .._runtime import background_calls, state
 from .._runtime.admission import Admission
 from .._runtime.budget_uses import budget_uses
-from .._runtime.loops import inference
-from .._runtime.loops.agent import Agent
 from .._runtime.model_call import ModelCall
 from .._runtime.operation import Position
 from .._runtime.position import AppSpan, current_position, mark_counted
@@ -52,7 +52,7 @@ class CallHandle(BudgetedHandle[ModelCall]):
                 call.resume(request)
             call.refine(request)
         else:
-            super().__init__(inference.begin_call(request, position, ancestry))
+            super().__init__(inferred.begin_call(request, position, ancestry))
         if framework:
             self.context = Context({**(self.context or position.context), _ENCLOSING_CALL: self})
         elif call:

@@ -3,10 +3,10 @@
 from typing import Any, Self
 
 from .._core.outcome import SUSPENDED, Ending
-from .._runtime.loops import inference
-from .._runtime.loops.caller import caller_at
-from .._runtime.loops.nesting import call_stack
-from .._runtime.loops.run import Member, Run
+from .._grouping import inferred
+from .._grouping.caller import caller_at
+from .._grouping.nesting import call_stack
+from .._grouping.run import Member, Run
 from .._runtime.operation import Operation
 from .._runtime.position import current_position
 from .._runtime.turn import RUN, TEAM, turn_of, turns_around
@@ -36,8 +36,8 @@ class RunHandle(Handle[Run | Member]):
         else:
             if outer:  # A guardrail, a hook or a validator runs it.
                 position = position._replace(side=True)
-            elif inference.open_loops:
-                position = inference.in_a_tool(position, caller_at(position), call_stack()) or position
+            elif inferred.open_loops:
+                position = inferred.in_a_tool(position, caller_at(position), call_stack()) or position
             super().__init__(Run(title, position, TEAM if team else RUN, _conversation(parent, conversation)))
         self._operation.handle = self
 

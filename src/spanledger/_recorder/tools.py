@@ -5,10 +5,10 @@ from typing import Any
 
 from .._core.errors import SpanledgerError
 from .._core.outcome import Ending
+from .._grouping import inferred
+from .._grouping.agent import Agent
+from .._grouping.pending_round import Siblings
 from .._otel import names
-from .._runtime.loops import inference
-from .._runtime.loops.agent import Agent
-from .._runtime.loops.pending_round import Siblings
 from .._runtime.position import current_position
 from .._runtime.tool_call import ToolCall
 from .handle import BudgetedHandle, current_operation
@@ -44,7 +44,7 @@ class ToolHandle(BudgetedHandle[ToolCall]):
         if position.side and call_id is None:  # Middleware runs it for itself, so it belongs to no round.
             tool = ToolCall(name, None, position, keys=found, is_apps_name=is_apps_name)
         else:
-            tool = inference.begin_tool(name, call_id, position, found, siblings, is_apps_name=is_apps_name)
+            tool = inferred.begin_tool(name, call_id, position, found, siblings, is_apps_name=is_apps_name)
         super().__init__(tool)
         tool.origin = origin
         tool.capture(names.TOOL_ARGUMENTS, arguments)

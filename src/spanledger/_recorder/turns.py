@@ -7,10 +7,10 @@ from opentelemetry.context import set_value
 
 from .._core.facts import Answers
 from .._core.outcome import UNANSWERED, Ending
-from .._runtime.loops import inference
-from .._runtime.loops.agent import Agent
-from .._runtime.loops.caller import caller_at
-from .._runtime.loops.pending_round import Siblings
+from .._grouping import inferred
+from .._grouping.agent import Agent
+from .._grouping.caller import caller_at
+from .._grouping.pending_round import Siblings
 from .._runtime.operation import Operation
 from .._runtime.position import SIDE_KEY, current_position
 from .._runtime.turn import AGENT, CHAIN, Step, Turn, TurnPolicy, turn_of
@@ -23,7 +23,7 @@ class TurnHandle(Handle[Turn]):
     def __init__(self, name: str, policy: TurnPolicy, keys: Mapping[str, Any]) -> None:
         position = current_position()
         if policy is CHAIN:  # It may be a hand-written loop's side work.
-            position = inference.beside(position, caller_at(position)) or position
+            position = inferred.beside(position, caller_at(position)) or position
         super().__init__(Agent(name, position, keys) if policy is AGENT else Turn(name, position, policy, keys=keys))
         self._operation.handle = self
 
@@ -63,7 +63,7 @@ class TurnHandle(Handle[Turn]):
 
     def tool_skipped(self, name: str, call_id: str | None, siblings: Siblings, ending: Ending) -> None:
         """A call that the model asked for will reach no tool."""
-        inference.begin_tool(name, call_id, current_position(), None, siblings, runs=False).end(ending=ending)
+        inferred.begin_tool(name, call_id, current_position(), None, siblings, runs=False).end(ending=ending)
 
     def interrupted(self, error: BaseException) -> None:
         """An exception is on its way up, and may be the framework's way to pause the run."""
@@ -91,10 +91,10 @@ class StepHandle(Handle[Operation]):
     @property
     def may_answer(self) -> bool:
         """Whether any loop waits for answers."""
-        return bool(inference.open_loops)
+        return bool(inferred.open_loops)
 
     def answered(self, answers: Answers) -> None:
-        inference.answer(answers, self._operation.inside())
+        inferred.answer(answers, self._operation.inside())
 
     def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
         if error is not None and (turn := turn_of(self._operation)):

@@ -10,11 +10,11 @@ from typing import Any
 from .._budgets import waiting
 from .._budgets.shared import forks
 from .._core.outcome import SHUTDOWN
+from .._grouping import inferred
 from .._otel import internals
 from .._otel.content import IN_EVENTS
 from .._support import LOCK, Completion, contained, deferred, faults, run_contained, start_daemon, warn_once
 from . import background_calls, stalls, state
-from .loops import inference
 from .node import note_fault
 from .position import current_position
 from .tool_call import ToolRound
@@ -30,7 +30,7 @@ def end_everything() -> None:
     with contained("end open turns"):
         for operation in reversed(list(state.open_operations)):
             if isinstance(operation, Turn) and operation.inferred:
-                inference.close(operation)
+                inferred.close(operation)
             if not isinstance(operation, ToolRound):  # A round ends with its turn, as its tools did.
                 operation.end(ending=SHUTDOWN)
     if runtime := state.existing():
@@ -99,7 +99,7 @@ def _in_child() -> None:
     state.has_traced = False
     if runtime := state.existing():
         tables = faults.faults, faults.dropped, state.open_operations, state.recent_calls
-        services: Any = inference, deferred, background_calls, waiting, runtime.store, runtime.metrics
+        services: Any = inferred, deferred, background_calls, waiting, runtime.store, runtime.metrics
         resets = [table.clear for table in tables] + [service.after_fork for service in services]
         for reset in (*resets, runtime.spans.rebind, runtime.update_prices):
             run_contained("start afresh after a fork", reset)
@@ -111,4 +111,4 @@ on_fork(before=forks.close_all, after_in_parent=forks.GATE.release, after_in_chi
 on_fork(before=state.share_budgets, after_in_child=_in_child)
 atexit.register(state.leave_folders)  # now, so that it runs after `end_everything`
 faults.fault_hooks.append(lambda decides: note_fault(current_position().ancestors, decides))
-deferred.periodic_jobs += inference.close_idle, background_calls.end_unpolled, stalls.tell_other_processes
+deferred.periodic_jobs += inferred.close_idle, background_calls.end_unpolled, stalls.tell_other_processes

@@ -27,8 +27,8 @@ from tracing import Traces
 
 import spanledger
 from spanledger._adapters.langchain import TABLE
+from spanledger._grouping import inferred
 from spanledger._runtime import state
-from spanledger._runtime.loops import inference
 from spanledger._support.targets import is_expected
 
 
@@ -182,7 +182,7 @@ def test_a_finished_run_leaves_no_state_and_holds_no_message(provider, traces, b
         drive(build(other(provider)), {"messages": [message]})
     del message
     gc.collect()
-    assert (turn.report.completed, held(), len(inference.open_loops), state.open_operations) == (True, None, 0, {})
+    assert (turn.report.completed, held(), len(inferred.open_loops), state.open_operations) == (True, None, 0, {})
 
 
 CORE_ALONE = """

@@ -7,9 +7,9 @@ from contextvars import ContextVar
 
 from opentelemetry import trace
 
-from ..._support.event_loops import current_task
-from ..operation import Position
-from ..turn import turn_of
+from .._runtime.operation import Position
+from .._runtime.turn import turn_of
+from .._support.event_loops import current_task
 from .matcher import Caller
 
 _MAX_ANCESTRY = 4

@@ -1,6 +1,6 @@
 """The state machine behind inferred loops."""
 
-from spanledger._runtime.loops.matcher import Caller, LoopMatcher
+from spanledger._grouping.matcher import Caller, LoopMatcher
 
 HERE, THERE, CHILD = Caller(None, None, (1,)), Caller(None, None, (2,)), Caller(None, None, (3, 1))
 

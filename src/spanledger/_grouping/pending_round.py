@@ -3,14 +3,14 @@
 import time
 from collections.abc import Callable, Sequence
 
-from ..._core.facts import Answers, ToolRequest
-from ..._core.outcome import COMPLETED, TOOL_ERROR, Ending
-from ..._otel import names
-from ..._otel.attributes import Attributes
-from ..._support.lock import RLock
-from ..operation import Operation, Position
-from ..tool_call import ToolCall, ToolRound
-from ..turn import Turn
+from .._core.facts import Answers, ToolRequest
+from .._core.outcome import COMPLETED, TOOL_ERROR, Ending
+from .._otel import names
+from .._otel.attributes import Attributes
+from .._runtime.operation import Operation, Position
+from .._runtime.tool_call import ToolCall, ToolRound
+from .._runtime.turn import Turn
+from .._support.lock import RLock
 
 Siblings = Callable[[], Sequence[ToolRequest]] | None
 """Gives all the tool calls of a reply that we did not see, as after a pause."""

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from ..._core.facts import TEXT_OPERATIONS, Request, ToolRequest
-from ..._core.outcome import COMPLETED, SUSPENDED, Ending
-from ..._support import LOCK
-from ..model_call import ModelCall
-from ..operation import Position
-from ..turn import AGENT, Turn
+from .._core.facts import TEXT_OPERATIONS, Request, ToolRequest
+from .._core.outcome import COMPLETED, SUSPENDED, Ending
+from .._runtime.model_call import ModelCall
+from .._runtime.operation import Position
+from .._runtime.turn import AGENT, Turn
+from .._support import LOCK
 from .pending_round import PendingRound, Siblings
 
 

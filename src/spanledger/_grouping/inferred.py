@@ -4,17 +4,17 @@ import time
 from collections.abc import Iterable
 from functools import partial
 
-from ..._core import finish_reasons, prompts
-from ..._core.facts import NO_ID, OTHER, Answers, Request, ToolRequest
-from ..._core.outcome import COMPLETED, SUSPENDED, UNANSWERED, Ending
-from ..._otel.attributes import Attributes
-from ..._support import LOCK, deferred, drop
-from ..model_call import ModelCall
-from ..node import Node
-from ..operation import Operation, Position
-from ..position import mark_counted
-from ..tool_call import ToolCall
-from ..turn import Turn, turn_of
+from .._core import finish_reasons, prompts
+from .._core.facts import NO_ID, OTHER, Answers, Request, ToolRequest
+from .._core.outcome import COMPLETED, SUSPENDED, UNANSWERED, Ending
+from .._otel.attributes import Attributes
+from .._runtime.model_call import ModelCall
+from .._runtime.node import Node
+from .._runtime.operation import Operation, Position
+from .._runtime.position import mark_counted
+from .._runtime.tool_call import ToolCall
+from .._runtime.turn import Turn, turn_of
+from .._support import LOCK, deferred, drop
 from .agent import Agent
 from .caller import caller_at
 from .matcher import Caller, LoopMatcher

@@ -10,7 +10,7 @@ from calling import MESSAGES, Chat, Messages, Responses, done, drained, each_api
 from scripted_provider import Reply, agent_script
 
 import spanledger
-from spanledger._runtime.loops import inference
+from spanledger._grouping import inferred
 
 TOOLS = ["search", "fetch"]
 
@@ -146,10 +146,10 @@ async def test_a_loop_that_gives_up_is_incomplete(ended_by, api, provider, trace
             await loop(api, steps=2)
     else:
         await loop(api, steps=2)
-        inference.close_idle()
+        inferred.close_idle()
         assert traces.of("turn") == []
-        monkeypatch.setattr(inference.open_loops, "_idle_s", 0)
-        ends = {"idleness": inference.close_idle, "shutdown": traces.tracer_provider.shutdown}
+        monkeypatch.setattr(inferred.open_loops, "_idle_s", 0)
+        ends = {"idleness": inferred.close_idle, "shutdown": traces.tracer_provider.shutdown}
         ends.get(ended_by, spanledger.uninstrument)()
 
     turn = traces.one("turn")

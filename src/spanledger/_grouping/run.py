@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from ..._core import classify
-from ..._core.facts import CONVERSATION, TEXT_OPERATIONS, Request, ToolRequest
-from ..._core.outcome import COMPLETED, SUSPENDED, UNANSWERED, Ending
-from ..._otel import names
-from ..._support import LOCK
-from ..model_call import ModelCall
-from ..operation import Operation, Position
-from ..turn import Step, Turn, TurnPolicy, turn_of
+from .._core import classify
+from .._core.facts import CONVERSATION, TEXT_OPERATIONS, Request, ToolRequest
+from .._core.outcome import COMPLETED, SUSPENDED, UNANSWERED, Ending
+from .._otel import names
+from .._runtime.model_call import ModelCall
+from .._runtime.operation import Operation, Position
+from .._runtime.turn import Step, Turn, TurnPolicy, turn_of
+from .._support import LOCK
 from .pending_round import PendingRound
 
 MAX_PENDING = 16
