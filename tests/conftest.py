@@ -12,7 +12,8 @@ from tracing import Traces
 
 import spanledger
 from spanledger._adapters.stainless import request as sdk_request
-from spanledger._runtime import lifecycle, state
+from spanledger._process import exits
+from spanledger._runtime import state
 from spanledger._support import faults
 
 SETTINGS = ("SPANLEDGER_", "OTEL_", "OPENAI_", "ANTHROPIC_", "AZURE_", "AWS_", "GOOGLE_", "LANGSMITH_", "LANGCHAIN_")
@@ -47,7 +48,7 @@ def swallowed_faults(caplog):
     caplog.set_level(logging.DEBUG, "spanledger")
     yield faults.faults
     spanledger.uninstrument()
-    lifecycle.end_everything()
+    exits.end_everything()
     state.reset()
     swallowed = dict(faults.faults)
     faults.faults.clear()

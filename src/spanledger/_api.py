@@ -21,9 +21,9 @@ from ._core.variants import Variants
 from ._otel import names
 from ._otel.attributes import as_labels, exportable
 from ._patching.decorators import decorate
-from ._process import blocks
+from ._process import blocks, exits
 from ._recorder import Handle, ToolHandle
-from ._runtime import exception_info, lifecycle
+from ._runtime import exception_info
 from ._runtime import turn as turns
 from ._runtime.budgeted import WRAPPING_UP
 from ._runtime.charge import charge as record_charge
@@ -229,7 +229,7 @@ def flush(*, timeout: float = 10) -> bool:
     with contained("flush"):
         deferred.drain()
         deferred.moved_on()
-        return lifecycle.flush(min(seconds, threading.TIMEOUT_MAX))
+        return exits.flush(min(seconds, threading.TIMEOUT_MAX))
     return False
 
 

@@ -18,9 +18,9 @@ from ._config.settings import is_disabled
 from ._core.budget import SCOPES_WITHOUT_KEY, Budget
 from ._grouping import inferred
 from ._patching import Patches
-from ._process import children, context, default_executor, propagation, sdk, sigterm, threads
+from ._process import children, context, default_executor, exits, propagation, sdk, sigterm, threads
 from ._process.sdk import KEY_PATCHES, SDK_PATCHES
-from ._runtime import lifecycle, state
+from ._runtime import state
 from ._support import contained, deferred, interrupts
 
 _PROVIDER_HOOKS = (sdk.end_turns_before_its_exit, sigterm.install_in_a_worker)
@@ -37,7 +37,7 @@ def _start() -> None:
         sdk.keep_exporters_off_the_apps_random_numbers()
         deferred.watch_collector()
         interrupts.pass_through(True)
-        atexit.register(lifecycle.end_everything)
+        atexit.register(exits.end_everything)
         state.provider_hooks.extend(_PROVIDER_HOOKS)
     children.hand_on(state.current().settings)
     sdk.find_provider(state.current())
@@ -57,7 +57,7 @@ def _stop() -> None:
     children.take_back()
     deferred.unwatch_collector()
     interrupts.pass_through(False)
-    atexit.unregister(lifecycle.end_everything)
+    atexit.unregister(exits.end_everything)
     for hook in _PROVIDER_HOOKS:
         state.provider_hooks.remove(hook)
     with contained("use the budget store"):

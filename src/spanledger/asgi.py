@@ -10,8 +10,8 @@ from opentelemetry.context import Context
 
 from ._core import classify
 from ._core.errors import BudgetExhausted
+from ._preflight import Room
 from ._runtime.operation import OPERATION_KEY
-from ._runtime.room import Room
 from ._runtime.web_request import REQUEST_KEY, WebRequest
 from ._support import contained
 

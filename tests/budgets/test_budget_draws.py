@@ -108,7 +108,7 @@ def test_its_usage_replaces_the_estimate_under_the_senders_key(
     send_batch(provider, client)
     if poller == "another":
         spanledger.uninstrument()
-        spanledger._runtime.lifecycle.end_everything()
+        spanledger._process.exits.end_everything()
         traces.instrument(budgets=[DAILY], store_url=shared_url)
     provider.script = lambda asked: ended
     for _ in range(2):

@@ -15,7 +15,7 @@ from scripted_provider import Reply, agent_script
 
 import spanledger
 from spanledger import Budget, BudgetExhausted, UsageMissing
-from spanledger._runtime import lifecycle
+from spanledger._process import exits
 
 AT_ONCE = {"wait_exponential_jitter": False}
 
@@ -207,7 +207,7 @@ def test_an_inferred_loop_is_refused_its_next_model_call_however_often_it_tries(
     for _ in range(3):
         with pytest.raises(BudgetExhausted):
             tool_loop(client, messages=messages)
-    lifecycle.end_everything()
+    exits.end_everything()
     assert len(provider.requests) == calls
     assert traces.one("turn")["failure.reason"] == "budget_exhausted"
     assert alerts(traces).count("exhausted") == 1

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from .._runtime.lifecycle import on_fork
+from .._process.exits import on_fork
 
 WAIT_S = 2
 

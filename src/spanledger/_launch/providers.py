@@ -17,8 +17,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 from .._otel.ids import SYSTEM_IDS
 from .._patching import Arguments, Keywords
-from .._process import sdk
-from .._runtime import lifecycle
+from .._process import exits, sdk
 from .._support import Target, contained, run_contained
 from .._support.worker import threads_take_no_signals
 from .fork_gate import ForkGate
@@ -84,11 +83,11 @@ class Providers:
         if self._exiting.is_set():
             return
         self._exiting.set()
-        deadline = time.monotonic() + lifecycle.FLUSH_WAIT_S
+        deadline = time.monotonic() + exits.FLUSH_WAIT_S
         for sender in self._senders:
             sender.join(max(deadline - time.monotonic(), 0))
         if any(sender.is_alive() for sender in self._senders):
-            lifecycle.warn_of_loss()
+            exits.warn_of_loss()
 
     def _current_outlets(self) -> list[SpanProcessor]:
         """A span that began before a fork can end in the child."""

@@ -24,8 +24,8 @@ from .._otel.internals import GET_PROXY_TRACER, FallbackTracer
 from .._otel.metrics import Metrics
 from .._otel.span_copies import SpanSink
 from .._patching import Arguments, Keywords, Patches
-from .._process import distro, sigterm
-from .._runtime import lifecycle, state
+from .._process import distro, exits, sigterm
+from .._runtime import state
 from .._support import Target, contained, processes
 from .._support.libraries import calling_library
 from . import notices, otlp_env, providers, scrubbing, totals
@@ -72,11 +72,11 @@ class _Run:
         Patches({GET_PROXY_TRACER: self._get_tracer, **sampling, **providers.PATCHES}).apply()
         sigterm.install()
         state.flush_hooks.append(lambda: self.providers.in_use())
-        lifecycle.on_fork(after_in_child=self._in_child)
+        exits.on_fork(after_in_child=self._in_child)
         state.outcome_hooks.append(self._judge)
         totals.put_in_force()
         _instrument.enable()
-        atexit.unregister(lifecycle.end_everything)  # The app's earlier handlers may yet end a turn.
+        atexit.unregister(exits.end_everything)  # The app's earlier handlers may yet end a turn.
         atexit.unregister(state.leave_folders)
         state.provider_hooks.append(self.route_metrics)
 
@@ -138,6 +138,6 @@ class _Run:
         self.providers = self.providers.afresh()
 
     def exit(self) -> None:
-        lifecycle.end_everything()
+        exits.end_everything()
         state.leave_folders()
         self.providers.send_the_rest()

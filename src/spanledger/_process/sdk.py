@@ -17,10 +17,11 @@ from .._otel.ids import use_system_ids
 from .._patching import Arguments, Keywords, Patches
 from .._patching.imports import when_imported
 from .._patching.observers import argument
-from .._runtime import lifecycle, state
+from .._runtime import state
 from .._runtime.processor import BudgetSpanProcessor
 from .._support import LOCK, Target, contained
 from .._support.identity import IdentityMap
+from . import exits
 
 _TRACES = "opentelemetry.sdk.trace"
 _METRICS = "opentelemetry.sdk.metrics"
@@ -60,8 +61,8 @@ def find_provider(runtime: state.Runtime) -> None:
 def end_turns_before_its_exit(provider: object) -> None:
     """Have open turns end before a vendor's exit handler runs, as we do not hear of that provider's shutdown."""
     if not isinstance(provider, TracerProvider | ProxyTracerProvider):
-        atexit.unregister(lifecycle.end_everything)
-        atexit.register(lifecycle.end_everything)  # The handler that is registered last runs first.
+        atexit.unregister(exits.end_everything)
+        atexit.register(exits.end_everything)  # The handler that is registered last runs first.
 
 
 def keep_exporters_off_the_apps_random_numbers() -> None:
@@ -110,7 +111,7 @@ def shut_down(wrapped: Any, provider: Any, args: Arguments, kwargs: Keywords) ->
         # A proxy does not say which provider is behind it.
         is_behind_proxy = not isinstance(tracers, TracerProvider) and _processed.get(provider)
         if provider is tracers or provider is runtime.metrics.provider or is_behind_proxy:
-            lifecycle.end_everything()
+            exits.end_everything()
     return wrapped(*args, **kwargs)
 
 
@@ -125,7 +126,7 @@ def _start_span(wrapped: Any, tracer: Any, args: Arguments, kwargs: Keywords) ->
 def _exit(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> None:
     """The workers of Celery, RQ and multiprocessing leave by `os._exit`, which runs no exit handlers."""
     try:
-        lifecycle.before_hard_exit()
+        exits.before_hard_exit()
     finally:
         wrapped(*args, **kwargs)
 

@@ -14,10 +14,9 @@ from types import FrameType
 from typing import Any
 
 from .._patching import Arguments, Keywords, Patches
-from .._runtime import lifecycle
 from .._runtime.operation import Operation
 from .._support import Target, contained, warn_once
-from . import sdk, wakeup
+from . import exits, sdk, wakeup
 
 _JOIN_S = 0.25
 _RETRY_S = 0.001
@@ -53,11 +52,11 @@ class _Handler:
     def _handle(self, number: int, frame: FrameType | None) -> None:
         with contained("end open turns"):
             if self._deadline is None:
-                self._deadline = time.monotonic() + lifecycle.END_WAIT_S
+                self._deadline = time.monotonic() + exits.END_WAIT_S
                 wakeup.start_with_signals_blocked(_resend)
             if not self._ended(frame) and time.monotonic() < self._deadline:
                 return  # The main thread runs on for a moment, to let go of what it holds.
-            lifecycle.flush_at_exit()
+            exits.flush_at_exit()
         _set_handler(number, _DEFAULT)
         signal.raise_signal(number)
 
@@ -65,7 +64,7 @@ class _Handler:
         if any(caller.f_code in _TO_FINISH for caller, _ in traceback.walk_stack(frame)):
             return False
         if self._ending is None:
-            ending = threading.Thread(target=lifecycle.end_everything, name="spanledger-sigterm", daemon=True)
+            ending = threading.Thread(target=exits.end_everything, name="spanledger-sigterm", daemon=True)
             ending.start()
             self._ending = ending
         self._ending.join(_JOIN_S)
@@ -103,7 +102,7 @@ def install() -> None:
     if isinstance(signal.getsignal(signal.SIGTERM), _Handler):
         warn_once("signal", "this Python's `signal` does not call `_signal`, so the app can see our SIGTERM handler.")
     vars(signal).update(set_wakeup_fd=wakeup.set_wakeup_fd)
-    lifecycle.on_fork(before=_block, after_in_parent=_unblock, after_in_child=_in_child)
+    exits.on_fork(before=_block, after_in_parent=_unblock, after_in_child=_in_child)
     # The one method that every worker passes through, whatever its class and however it was started.
     worker = Target("multiprocessing.process", "BaseProcess._bootstrap", "a pool may wait for ever for a worker")
     Patches({worker: _begin_worker}).apply()

@@ -9,7 +9,7 @@ from sending import each_sender
 
 import spanledger
 from spanledger import Budget, BudgetExhausted
-from spanledger._runtime import lifecycle
+from spanledger._process import exits
 
 MILLION = {"input_tokens": 1_000_000, "output_tokens": 100_000, "total_tokens": 1_100_000}
 
@@ -49,7 +49,7 @@ async def test_a_batch_is_charged_to_the_turn_that_first_sees_its_usage(sender, 
 def test_a_batch_that_is_never_collected_is_unmetered_and_raises_no_alarm(provider, traces):
     provider.play(batch("validating"))
     submit(Chat())
-    lifecycle.end_everything()
+    exits.end_everything()
     assert (traces.one("model_call")["usage.source"], traces.one("model_call")["outcome"]) == ("unmetered", "completed")
 
 

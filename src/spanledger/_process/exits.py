@@ -13,12 +13,12 @@ from .._core.outcome import SHUTDOWN
 from .._grouping import inferred
 from .._otel import internals
 from .._otel.content import IN_EVENTS
+from .._runtime import background_calls, stalls, state
+from .._runtime.node import note_fault
+from .._runtime.position import current_position
+from .._runtime.tool_call import ToolRound
+from .._runtime.turn import Turn
 from .._support import LOCK, Completion, contained, deferred, faults, run_contained, start_daemon, warn_once
-from . import background_calls, stalls, state
-from .node import note_fault
-from .position import current_position
-from .tool_call import ToolRound
-from .turn import Turn
 
 END_WAIT_S = FLUSH_WAIT_S = 3
 

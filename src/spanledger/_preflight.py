@@ -3,19 +3,19 @@
 from opentelemetry import trace
 from opentelemetry.context import Context
 
-from .._budgets import accounts, resolve
-from .._budgets.records import CounterId, Record
-from .._budgets.reservation import Reservation
-from .._budgets.resolve import AppliedBudget
-from .._budgets.rules import limits_for
-from .._budgets.verdict import Verdict
-from .._core.budget import NOTHING, TOOLS, Amounts, Need
-from .._core.errors import BudgetExhausted
-from .._support import event_loops
-from . import state
-from .keys import keys_at, own_key
-from .position import current_position
-from .web_request import WebRequest
+from ._budgets import accounts, resolve
+from ._budgets.records import CounterId, Record
+from ._budgets.reservation import Reservation
+from ._budgets.resolve import AppliedBudget
+from ._budgets.rules import limits_for
+from ._budgets.verdict import Verdict
+from ._core.budget import NOTHING, TOOLS, Amounts, Need
+from ._core.errors import BudgetExhausted
+from ._runtime import state
+from ._runtime.keys import keys_at, own_key
+from ._runtime.position import current_position
+from ._runtime.web_request import WebRequest
+from ._support import event_loops
 
 _SMALLEST_CALL = Amounts(cost_usd=1, tokens=1, input_tokens=1, output_tokens=1, model_calls=1)
 _CALLS_TO_SPARE = 3
