@@ -24,7 +24,7 @@ from spanledger import Budget
 from spanledger._budgets import resolve
 from spanledger._budgets.reservation import Reservation
 from spanledger._core.budget import Amounts, Need
-from spanledger._runtime.stores import open_store
+from spanledger._operations.stores import open_store
 from spanledger._support import event_loops
 
 DAILY = Budget(name="daily", per="tenant.id", window="day", cost_usd=1000, action="stop")

@@ -12,8 +12,8 @@ from tracing import Traces
 
 import spanledger
 from spanledger._adapters.stainless import request as sdk_request
+from spanledger._operations import state
 from spanledger._process import exits
-from spanledger._runtime import state
 from spanledger._support import faults
 
 SETTINGS = ("SPANLEDGER_", "OTEL_", "OPENAI_", "ANTHROPIC_", "AZURE_", "AWS_", "GOOGLE_", "LANGSMITH_", "LANGCHAIN_")

@@ -7,7 +7,7 @@ from ._budgets import accounts, resolve
 from ._budgets.accounts import BudgetStatus
 from ._budgets.records import Change, CounterId, Record
 from ._core.variants import Variants
-from ._runtime import state
+from ._operations import state
 from ._support import Completion, event_loops
 
 Until = datetime | timedelta | float | str | None

@@ -18,17 +18,17 @@ from ._core.failure import EFFECTS, RECEIPT_RULE, Effects, is_receipt
 from ._core.outcome import REASONS, Reason
 from ._core.report import Report
 from ._core.variants import Variants
+from ._operations import exception_info
+from ._operations import turn as turns
+from ._operations.budgeted import WRAPPING_UP
+from ._operations.charge import charge as record_charge
+from ._operations.position import current_position
+from ._operations.tool_call import ToolCall
 from ._otel import names
 from ._otel.attributes import as_labels, exportable
 from ._patching.decorators import decorate
 from ._process import blocks, exits
 from ._recorder import Handle, ToolHandle
-from ._runtime import exception_info
-from ._runtime import turn as turns
-from ._runtime.budgeted import WRAPPING_UP
-from ._runtime.charge import charge as record_charge
-from ._runtime.position import current_position
-from ._runtime.tool_call import ToolCall
 from ._support import contained, deferred, parsing, warn_once
 from ._support.stack import require_room
 

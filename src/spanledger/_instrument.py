@@ -17,10 +17,10 @@ from ._config.loading import load
 from ._config.settings import is_disabled
 from ._core.budget import SCOPES_WITHOUT_KEY, Budget
 from ._grouping import inferred
+from ._operations import state
 from ._patching import Patches
 from ._process import children, context, default_executor, exits, propagation, sdk, sigterm, threads
 from ._process.sdk import KEY_PATCHES, SDK_PATCHES
-from ._runtime import state
 from ._support import contained, deferred, interrupts
 
 _PROVIDER_HOOKS = (sdk.end_turns_before_its_exit, sigterm.install_in_a_worker)

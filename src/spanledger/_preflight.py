@@ -11,10 +11,10 @@ from ._budgets.rules import limits_for
 from ._budgets.verdict import Verdict
 from ._core.budget import NOTHING, TOOLS, Amounts, Need
 from ._core.errors import BudgetExhausted
-from ._runtime import state
-from ._runtime.keys import keys_at, own_key
-from ._runtime.position import current_position
-from ._runtime.web_request import WebRequest
+from ._operations import state
+from ._operations.keys import keys_at, own_key
+from ._operations.position import current_position
+from ._operations.web_request import WebRequest
 from ._support import event_loops
 
 _SMALLEST_CALL = Amounts(cost_usd=1, tokens=1, input_tokens=1, output_tokens=1, model_calls=1)

@@ -10,9 +10,9 @@ from opentelemetry.context import Context
 
 from ._core import classify
 from ._core.errors import BudgetExhausted
+from ._operations.operation import OPERATION_KEY
+from ._operations.web_request import REQUEST_KEY, WebRequest
 from ._preflight import Room
-from ._runtime.operation import OPERATION_KEY
-from ._runtime.web_request import REQUEST_KEY, WebRequest
 from ._support import contained
 
 __all__ = ["BudgetMiddleware"]

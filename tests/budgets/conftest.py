@@ -4,7 +4,7 @@ from budget_apps import Clock
 from budget_fleets import RedisCluster
 from budget_redis import RedisServer
 
-from spanledger._runtime import state
+from spanledger._operations import state
 
 STORES = ["memory", "sqlite", "redis", "cluster"]
 

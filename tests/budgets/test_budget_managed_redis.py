@@ -16,7 +16,7 @@ from budget_stores import line, reserve, worker
 import spanledger
 from spanledger import Budget
 from spanledger._budgets import claims
-from spanledger._runtime import state
+from spanledger._operations import state
 
 EACH = Budget(name="each", per="tenant.id", model_calls=3, action="stop")
 ALL = Budget(name="all", per="all", model_calls=7, action="stop")

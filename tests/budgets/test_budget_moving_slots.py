@@ -12,7 +12,7 @@ from redis.crc import key_slot
 import spanledger
 from spanledger import Budget
 from spanledger._budgets.shared import redis_servers
-from spanledger._runtime import state
+from spanledger._operations import state
 
 EACH = Budget(name="each", per="tenant.id", model_calls=3, action="stop")
 ACME = {"tenant.id": "acme"}

@@ -9,8 +9,8 @@ import spanledger
 from spanledger import Budget
 from spanledger._budgets import claims
 from spanledger._cli.main import main
-from spanledger._runtime import state
-from spanledger._runtime.stores import open_store
+from spanledger._operations import state
+from spanledger._operations.stores import open_store
 
 ALL = Budget(name="all", per="all", model_calls=3, action="stop")
 EACH = Budget(name="each", per="tenant.id", model_calls=9, action="stop")

@@ -16,7 +16,7 @@ from spanledger._budgets.shared import connection
 from spanledger._budgets.shared import store as shared_store
 from spanledger._budgets.shared.redis_servers import RedisServers
 from spanledger._core.budget import Amounts
-from spanledger._runtime import state
+from spanledger._operations import state
 
 FIVE = Budget(model_calls=5, tokens=10_000, action="stop", per="all")
 

@@ -7,7 +7,7 @@ from scripted_provider import Reply
 
 import spanledger
 from spanledger import Budget, BudgetExhausted
-from spanledger._runtime import background_calls, state
+from spanledger._operations import background_calls, state
 
 pytest.importorskip("openai", "1.82")
 

@@ -20,7 +20,7 @@ from spanledger._budgets.memory_store import MemoryStore
 from spanledger._budgets.shared import redis_backend
 from spanledger._budgets.shared.redis_servers import RedisServers
 from spanledger._core.budget import Need
-from spanledger._runtime import state
+from spanledger._operations import state
 
 ROOMY = Budget(tokens=10_000, action="stop", per="all", name="everyone")
 
@@ -101,7 +101,7 @@ def test_an_interrupt_on_the_stores_thread_leaves_no_caller_waiting(fragile_redi
 
 def test_a_budget_that_only_alerts_makes_no_call_wait(client, traces, fragile_redis, monkeypatch, caplog):
     monkeypatch.setattr("spanledger._budgets.shared.redis_servers.TIMEOUT_S", 30)
-    monkeypatch.setattr("spanledger._runtime.budgeted.STORE_TIMEOUT_S", 60)
+    monkeypatch.setattr("spanledger._operations.budgeted.STORE_TIMEOUT_S", 60)
     traces.instrument(budgets=[Budget(model_calls=2, per="all")], store_url=fragile_redis.url)
     ask(client)
     assert alerts(traces) == []
@@ -121,7 +121,7 @@ def test_a_changed_limit_costs_a_worker_no_round_trip(client, traces, redis_serv
 
 def test_the_event_loop_runs_on_while_a_call_waits_for_redis(provider, traces, fragile_redis, monkeypatch, caplog):
     monkeypatch.setattr("spanledger._budgets.shared.redis_servers.TIMEOUT_S", 30)
-    for module in ("_budgets.shared.connection", "_budgets.shared.store", "_runtime.budgeted"):
+    for module in ("_budgets.shared.connection", "_budgets.shared.store", "_operations.budgeted"):
         monkeypatch.setattr(f"spanledger.{module}.STORE_TIMEOUT_S", 60)
     provider.play(Reply(wait=fragile_redis.freeze, input=7))
     traces.instrument(budgets=[ROOMY], store_url=fragile_redis.url)

@@ -20,7 +20,7 @@ from spanledger import Budget, BudgetExhausted
 from spanledger._budgets.records import Change, CounterId
 from spanledger._budgets.rules import Override
 from spanledger._core.budget import DIMENSIONS, Amounts
-from spanledger._runtime.state import open_operations
+from spanledger._operations.state import open_operations
 from spanledger._support import deferred
 
 

@@ -12,7 +12,7 @@ from budget_redis import until
 import spanledger
 from spanledger import Budget
 from spanledger._budgets.shared import connection, sqlite_file, sqlite_layout
-from spanledger._runtime import state
+from spanledger._operations import state
 
 THREE = Budget(name="all", per="all", model_calls=3, action="stop")
 

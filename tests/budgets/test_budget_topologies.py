@@ -17,7 +17,7 @@ from spanledger import Budget
 from spanledger._budgets import claims
 from spanledger._budgets.shared import redis_servers
 from spanledger._core.budget import Need
-from spanledger._runtime import state
+from spanledger._operations import state
 
 EACH = Budget(name="each", per="tenant.id", model_calls=3, action="stop")
 ALL = Budget(name="all", per="all", model_calls=20, action="stop")

@@ -17,7 +17,7 @@ from sending import WIRES, each_sender
 import spanledger
 from spanledger import Budget, BudgetExhausted
 from spanledger._budgets import waiting
-from spanledger._runtime import stalls
+from spanledger._operations import stalls
 
 # One call with a cap of 100 fits at a time.
 NARROW = Budget(output_tokens=150, action="stop", per="all")
@@ -151,7 +151,7 @@ def test_a_queue_that_moves_outlasts_max_wait(provider, client, traces, monkeypa
         skipped[0] += 40
 
     clock = type("Clock", (), {"monotonic": staticmethod(lambda: monotonic() + skipped[0])})
-    monkeypatch.setattr("spanledger._runtime.admission.time", clock)
+    monkeypatch.setattr("spanledger._operations.admission.time", clock)
     monkeypatch.setattr(waiting, "time", clock)
     provider.script = lambda asked: Reply(output=1, wait=slow_reply)
     traces.instrument(budgets=[NARROW])
@@ -337,7 +337,7 @@ def test_a_call_behind_a_background_response_is_refused(provider, client, limit)
 def test_a_call_waits_for_another_process_unless_that_is_stalled(provider, client, traces, shared_url, tmp_path):
     source = f"""
         import spanledger, sys
-        from spanledger._runtime import stalls
+        from spanledger._operations import stalls
 
         spanledger.instrument(store_url={shared_url!r}, budgets=[spanledger.{NARROW!r}])
         ask(max_tokens=100)

@@ -19,8 +19,8 @@ import spanledger
 from spanledger import Budget, BudgetExhausted
 from spanledger._budgets import waiting
 from spanledger._core.budget import Amounts
-from spanledger._runtime import stalls
-from spanledger._runtime.state import open_operations
+from spanledger._operations import stalls
+from spanledger._operations.state import open_operations
 
 CALLS = 40
 

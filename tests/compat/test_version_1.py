@@ -25,7 +25,7 @@ from spanledger._budgets.shared import sqlite_sweep
 from spanledger._cli.main import main
 from spanledger._config.loading import load
 from spanledger._core.budget import DIMENSIONS
-from spanledger._runtime import state
+from spanledger._operations import state
 
 V1 = Path(__file__).parent / "v1"
 

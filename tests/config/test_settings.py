@@ -15,7 +15,7 @@ from spanledger._config.loading import load
 from spanledger._config.settings import CONTENT, VARIABLES, Settings
 from spanledger._config.values import hide_password
 from spanledger._instrument import OpenAIInstrumentor
-from spanledger._runtime import state
+from spanledger._operations import state
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "spanledger.toml"
 

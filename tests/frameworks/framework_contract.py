@@ -19,7 +19,7 @@ import spanledger
 from spanledger import Budget
 from spanledger._cli.check import _losses
 from spanledger._core.errors import STOPPED
-from spanledger._runtime import state
+from spanledger._operations import state
 
 TASK, ANSWER = "a private task", "Here is the answer."
 # What is refused, with the limits that refuse it and the tool that is asked for beside `book`.

@@ -12,7 +12,7 @@ from scripted_provider import Reply
 
 import spanledger
 from spanledger import BudgetExhausted
-from spanledger._runtime import state
+from spanledger._operations import state
 
 HELLO = [{"role": "user", "content": "Hello"}]
 QUESTION = {"messages": HELLO}

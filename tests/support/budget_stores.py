@@ -7,7 +7,7 @@ from budget_redis import DEADLINE_S
 from spanledger._budgets import rules
 from spanledger._budgets.rules import ReservationLine
 from spanledger._core.budget import Amounts, Need
-from spanledger._runtime.stores import open_store
+from spanledger._operations.stores import open_store
 from spanledger._support import LOCK
 
 ONE_CALL = Amounts(model_calls=1)

@@ -11,7 +11,7 @@ import openai
 from budget_apps import alerts, goes_through, in_threads
 from tracing import Traces
 
-from spanledger._runtime import state
+from spanledger._operations import state
 from spanledger._support.faults import faults
 
 

@@ -9,7 +9,7 @@ trap 'rm -rf "$work"' EXIT
 $uv build --quiet --out-dir "$work"
 
 # Slow tests of our own arithmetic, locks and files. Another Python could change their results, but no library's version.
-engine="--ignore=tests/runtime/test_interrupts.py --ignore=tests/runtime/test_scale.py"
+engine="--ignore=tests/operations/test_interrupts.py --ignore=tests/operations/test_scale.py"
 for part in clocks default_store fleet hosts reservations sqlite_accidents waiting_mixes; do
     engine="$engine --ignore=tests/budgets/test_budget_$part.py"
 done
@@ -20,7 +20,7 @@ for name; do
     case $name in
         oldest) tests="--ignore=tests/stack --ignore=tests/frameworks $engine" ;;
         newest) tests="--ignore=tests/stack --ignore=tests/frameworks" python=${NEWEST_PYTHON:-3.15} group=test ;;
-        openai-alone | anthropic-alone) tests="--ignore=tests/adapters/langchain $engine tests/adapters tests/runtime tests/patching" ;;
+        openai-alone | anthropic-alone) tests="--ignore=tests/adapters/langchain $engine tests/adapters tests/operations tests/grouping tests/patching" ;;
         langchain-alone) tests="tests/versions/test_langchain_alone.py" ;;
         langchain-1.2) tests="tests/adapters/langchain/test_langchain_refusals.py" ;;
         beside-others) tests="tests/versions/test_beside_others.py" ;;

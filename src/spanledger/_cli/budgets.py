@@ -12,8 +12,8 @@ from .._config.family import Family
 from .._config.loading import load
 from .._config.settings import CONFIG, SERVICE_NAME, STORE_URL, Settings
 from .._core.variants import Variants, grouped
+from .._operations.stores import open_store
 from .._report.layout import Page, Terminal
-from .._runtime.stores import open_store
 from .._support import Completion, parsing
 from .._support.faults import log
 from . import budget_list

@@ -6,9 +6,9 @@ from typing import Any
 
 from .._core.facts import TEXT_OPERATIONS, Request, ToolRequest
 from .._core.outcome import COMPLETED, SUSPENDED, Ending
-from .._runtime.model_call import ModelCall
-from .._runtime.operation import Position
-from .._runtime.turn import AGENT, Turn
+from .._operations.model_call import ModelCall
+from .._operations.operation import Position
+from .._operations.turn import AGENT, Turn
 from .._support import LOCK
 from .pending_round import PendingRound, Siblings
 

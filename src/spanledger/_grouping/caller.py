@@ -7,8 +7,8 @@ from contextvars import ContextVar
 
 from opentelemetry import trace
 
-from .._runtime.operation import Position
-from .._runtime.turn import turn_of
+from .._operations.operation import Position
+from .._operations.turn import turn_of
 from .._support.event_loops import current_task
 from .matcher import Caller
 

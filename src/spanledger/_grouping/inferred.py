@@ -7,13 +7,13 @@ from functools import partial
 from .._core import finish_reasons, prompts
 from .._core.facts import NO_ID, OTHER, Answers, Request, ToolRequest
 from .._core.outcome import COMPLETED, SUSPENDED, UNANSWERED, Ending
+from .._operations.model_call import ModelCall
+from .._operations.node import Node
+from .._operations.operation import Operation, Position
+from .._operations.position import mark_counted
+from .._operations.tool_call import ToolCall
+from .._operations.turn import Turn, turn_of
 from .._otel.attributes import Attributes
-from .._runtime.model_call import ModelCall
-from .._runtime.node import Node
-from .._runtime.operation import Operation, Position
-from .._runtime.position import mark_counted
-from .._runtime.tool_call import ToolCall
-from .._runtime.turn import Turn, turn_of
 from .._support import LOCK, deferred, drop
 from .agent import Agent
 from .caller import caller_at

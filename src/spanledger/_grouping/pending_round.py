@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 
 from .._core.facts import Answers, ToolRequest
 from .._core.outcome import COMPLETED, TOOL_ERROR, Ending
+from .._operations.operation import Operation, Position
+from .._operations.tool_call import ToolCall, ToolRound
+from .._operations.turn import Turn
 from .._otel import names
 from .._otel.attributes import Attributes
-from .._runtime.operation import Operation, Position
-from .._runtime.tool_call import ToolCall, ToolRound
-from .._runtime.turn import Turn
 from .._support.lock import RLock
 
 Siblings = Callable[[], Sequence[ToolRequest]] | None

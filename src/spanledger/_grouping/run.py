@@ -7,10 +7,10 @@ from functools import partial
 from .._core import classify
 from .._core.facts import CONVERSATION, TEXT_OPERATIONS, Request, ToolRequest
 from .._core.outcome import COMPLETED, SUSPENDED, UNANSWERED, Ending
+from .._operations.model_call import ModelCall
+from .._operations.operation import Operation, Position
+from .._operations.turn import Step, Turn, TurnPolicy, turn_of
 from .._otel import names
-from .._runtime.model_call import ModelCall
-from .._runtime.operation import Operation, Position
-from .._runtime.turn import Step, Turn, TurnPolicy, turn_of
 from .._support import LOCK
 from .pending_round import PendingRound
 

@@ -13,12 +13,12 @@ from opentelemetry.sdk.trace import Event, ReadableSpan, Span, SpanProcessor
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import Link, Status
 
+from .._operations import state
+from .._operations.position import AppSpan
+from .._operations.processor import BudgetSpanProcessor
 from .._otel import allowlist, names
 from .._otel.attributes import Attributes
 from .._otel.span_writer import with_encodable_text
-from .._runtime import state
-from .._runtime.position import AppSpan
-from .._runtime.processor import BudgetSpanProcessor
 from .._support import contained
 from .._support.text import encodable
 

@@ -19,13 +19,13 @@ from opentelemetry.trace import Tracer
 
 from .. import _instrument
 from .._core.outcome import Ending
+from .._operations import state
 from .._otel import names
 from .._otel.internals import GET_PROXY_TRACER, FallbackTracer
 from .._otel.metrics import Metrics
 from .._otel.span_copies import SpanSink
 from .._patching import Arguments, Keywords, Patches
 from .._process import distro, exits, sigterm
-from .._runtime import state
 from .._support import Target, contained, processes
 from .._support.libraries import calling_library
 from . import notices, otlp_env, providers, scrubbing, totals

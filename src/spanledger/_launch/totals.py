@@ -9,8 +9,8 @@ from typing import NamedTuple, Self
 from .._budgets.routing_store import TOTAL, RunBudget
 from .._budgets.shared.folders import SharedFolder
 from .._config import values
-from .._runtime import state
-from .._runtime.stores import open_store_at
+from .._operations import state
+from .._operations.stores import open_store_at
 
 _VARIABLE = "_SPANLEDGER_TOTALS"
 

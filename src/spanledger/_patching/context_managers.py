@@ -6,7 +6,7 @@ from typing import Any
 
 from opentelemetry.context import attach, get_current, get_value
 
-from .._runtime.operation import OPERATION_KEY
+from .._operations.operation import OPERATION_KEY
 from .observers import READING
 from .wrappers import Arguments, Begin, Keywords, Wrapper, begin_handle, fail, finish
 

@@ -13,8 +13,8 @@ from typing import Any
 
 from opentelemetry.context import Context, attach, detach, get_current
 
+from .._operations.operation import discard_begun
 from .._recorder import Handle, enabled
-from .._runtime.operation import discard_begun
 from .._support import contained, swallow
 from .._support.relaying import first_step
 from .._support.stack import require_room

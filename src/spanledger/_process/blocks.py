@@ -16,10 +16,10 @@ from typing import Any
 from opentelemetry import context as otel_context
 from opentelemetry.context import Context
 
+from .._operations.jobs import withdraw_exactness
+from .._operations.operation import OPERATION_KEY
 from .._patching import Arguments, Keywords, Patches
 from .._patching.imports import when_imported
-from .._runtime.jobs import withdraw_exactness
-from .._runtime.operation import OPERATION_KEY
 from .._support import LOCK, Target, contained
 from .._support.event_loops import current_runner
 from .context import stand_before

@@ -13,9 +13,9 @@ from typing import Any
 from .._config import defaults
 from .._config.handing_on import for_inheriting, for_spelled_out
 from .._config.settings import Settings
+from .._operations import state
 from .._patching import Arguments, Keywords, Patches
 from .._patching.observers import argument
-from .._runtime import state
 from .._support import Target, contained
 from . import distro
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from opentelemetry.context import get_current, get_value
 
+from .._operations.model_call import ModelCall
+from .._operations.operation import OPERATION_KEY
 from .._patching import Arguments, Keywords, Patches
-from .._runtime.model_call import ModelCall
-from .._runtime.operation import OPERATION_KEY
 from .._support import Target
 from .._support.pool_jobs import PoolJob
 from .context import within

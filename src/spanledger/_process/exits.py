@@ -11,13 +11,13 @@ from .._budgets import waiting
 from .._budgets.shared import forks
 from .._core.outcome import SHUTDOWN
 from .._grouping import inferred
+from .._operations import background_calls, stalls, state
+from .._operations.node import note_fault
+from .._operations.position import current_position
+from .._operations.tool_call import ToolRound
+from .._operations.turn import Turn
 from .._otel import internals
 from .._otel.content import IN_EVENTS
-from .._runtime import background_calls, stalls, state
-from .._runtime.node import note_fault
-from .._runtime.position import current_position
-from .._runtime.tool_call import ToolRound
-from .._runtime.turn import Turn
 from .._support import LOCK, Completion, contained, deferred, faults, run_contained, start_daemon, warn_once
 
 END_WAIT_S = FLUSH_WAIT_S = 3

@@ -9,11 +9,11 @@ from typing import Any
 from opentelemetry import trace
 from opentelemetry.context import Context, get_current
 
+from .._operations import state
+from .._operations.operation import OPERATION_KEY, Operation
+from .._operations.position import AppSpan
 from .._patching import Arguments, Keywords, Patches
 from .._patching.observers import argument
-from .._runtime import state
-from .._runtime.operation import OPERATION_KEY, Operation
-from .._runtime.position import AppSpan
 from .._support import Target, contained
 from .._support.libraries import calling_library
 

@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 
 from opentelemetry.context import Context, get_current
 
+from .._operations.jobs import note_handed_on
+from .._operations.ownership import has_owner
 from .._patching import Arguments, Keywords, Table
-from .._runtime.jobs import note_handed_on
-from .._runtime.ownership import has_owner
 from .._support import Target, contained
 from .._support.event_loops import current_runner, current_task, runner_of
 from .._support.identity import IdentityMap

@@ -12,13 +12,13 @@ from typing import Any
 from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.trace import NonRecordingSpan, ProxyTracerProvider
 
+from .._operations import state
+from .._operations.processor import BudgetSpanProcessor
 from .._otel import dropped_spans, names
 from .._otel.ids import use_system_ids
 from .._patching import Arguments, Keywords, Patches
 from .._patching.imports import when_imported
 from .._patching.observers import argument
-from .._runtime import state
-from .._runtime.processor import BudgetSpanProcessor
 from .._support import LOCK, Target, contained
 from .._support.identity import IdentityMap
 from . import exits

@@ -10,8 +10,8 @@ from typing import Any
 
 from opentelemetry.context import Context, get_current, get_value
 
+from .._operations.operation import OPERATION_KEY
 from .._patching import Arguments, Keywords, Table
-from .._runtime.operation import OPERATION_KEY
 from .._support import Target
 from .blocks import Block
 from .context import outside_any_turn

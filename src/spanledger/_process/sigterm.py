@@ -13,8 +13,8 @@ import traceback
 from types import FrameType
 from typing import Any
 
+from .._operations.operation import Operation
 from .._patching import Arguments, Keywords, Patches
-from .._runtime.operation import Operation
 from .._support import Target, contained, warn_once
 from . import exits, sdk, wakeup
 

@@ -13,11 +13,11 @@ from typing import Any
 from opentelemetry import context as otel_context
 from opentelemetry.context import Context
 
+from .._operations.jobs import JOB_KEY, UnknownJobs, note_handed_on, withdraw_exactness
+from .._operations.ownership import has_owner, work_of
+from .._operations.position import current_position
 from .._patching import Arguments, Keywords, Patches, Wrapper
 from .._patching.imports import when_imported
-from .._runtime.jobs import JOB_KEY, UnknownJobs, note_handed_on, withdraw_exactness
-from .._runtime.ownership import has_owner, work_of
-from .._runtime.position import current_position
 from .._support import Target, contained
 from . import queues, servers
 from .context import outside_any_turn, within

@@ -12,9 +12,9 @@ from typing import NamedTuple
 from opentelemetry import context as otel_context
 from opentelemetry.context import Context
 
-from .._runtime.jobs import JOB_KEY, Job
-from .._runtime.operation import OPERATION_KEY, Operation
-from .._runtime.ownership import Work, has_owner, is_own_work, is_within, work_of
+from .._operations.jobs import JOB_KEY, Job
+from .._operations.operation import OPERATION_KEY, Operation
+from .._operations.ownership import Work, has_owner, is_own_work, is_within, work_of
 from .queue_code import borrows, has_a_loop, is_library
 
 _MAX_BATCH = 256

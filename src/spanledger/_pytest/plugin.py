@@ -22,7 +22,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     was_isolated = defaults.is_isolated
     early_config.add_cleanup(lambda: setattr(defaults, "is_isolated", was_isolated))
     defaults.is_isolated = True
-    state = sys.modules.get("spanledger._runtime.state")
+    state = sys.modules.get("spanledger._operations.state")
     if state and state.existing():  # Tracing began before pytest did.
         state.configure(state.existing().settings, None, None)
 

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 from .._core.facts import PICO
 from .._core.ledger import CHARGE, Entry, Totals
-from .._runtime import state
-from .._runtime.model_call import ModelCall
-from .._runtime.operation import Operation
+from .._operations import state
+from .._operations.model_call import ModelCall
+from .._operations.operation import Operation
 from .._support import LOCK, deferred
 from .baseline import Figures, Spent
 

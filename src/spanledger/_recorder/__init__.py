@@ -1,8 +1,8 @@
 """All that adapters know of the runtime. Each wrapper makes a handle, and tells it what the library does."""
 
 from .._grouping.caller import task_ancestry
+from .._operations.turn import AGENT, CHAIN, GRAPH, LOOP
 from .._otel.internals import enabled
-from .._runtime.turn import AGENT, CHAIN, GRAPH, LOOP
 from .calls import CallHandle, gateways, is_our_tracer_provider
 from .handle import Handle
 from .refusals import RefusalInTransit, RefusalScope, is_refusal

@@ -15,13 +15,13 @@ from .._core.facts import BATCH, TEXT_OPERATIONS, Prompt, Reply, ReplySource, Re
 from .._core.outcome import COMPLETED, Ending
 from .._grouping import inferred
 from .._grouping.agent import Agent
-from .._runtime import background_calls, state
-from .._runtime.admission import Admission
-from .._runtime.budget_uses import budget_uses
-from .._runtime.model_call import ModelCall
-from .._runtime.operation import Position
-from .._runtime.position import AppSpan, current_position, mark_counted
-from .._runtime.progress import CACHED, WAITING
+from .._operations import background_calls, state
+from .._operations.admission import Admission
+from .._operations.budget_uses import budget_uses
+from .._operations.model_call import ModelCall
+from .._operations.operation import Position
+from .._operations.position import AppSpan, current_position, mark_counted
+from .._operations.progress import CACHED, WAITING
 from .._support import LOCK, deferred, run_contained
 from .._support.event_loops import Pause
 from .._support.reading import ReadWatch

@@ -6,9 +6,9 @@ from typing import Any, Generic, Self, TypeVar
 from opentelemetry.context import Context, get_current
 
 from .._core.outcome import Ending
+from .._operations.budgeted import BudgetedOperation
+from .._operations.operation import OPERATION_KEY, Operation
 from .._otel.internals import enabled
-from .._runtime.budgeted import BudgetedOperation
-from .._runtime.operation import OPERATION_KEY, Operation
 from .._support import contained, event_loops
 from .._support.event_loops import Pause
 from .refusals import refuse

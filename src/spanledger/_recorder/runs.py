@@ -7,9 +7,9 @@ from .._grouping import inferred
 from .._grouping.caller import caller_at
 from .._grouping.nesting import call_stack
 from .._grouping.run import Member, Run
-from .._runtime.operation import Operation
-from .._runtime.position import current_position
-from .._runtime.turn import RUN, TEAM, turn_of, turns_around
+from .._operations.operation import Operation
+from .._operations.position import current_position
+from .._operations.turn import RUN, TEAM, turn_of, turns_around
 from .handle import Handle, current_operation
 
 MAX_NAME = 64

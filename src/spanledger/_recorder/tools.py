@@ -8,9 +8,9 @@ from .._core.outcome import Ending
 from .._grouping import inferred
 from .._grouping.agent import Agent
 from .._grouping.pending_round import Siblings
+from .._operations.position import current_position
+from .._operations.tool_call import ToolCall
 from .._otel import names
-from .._runtime.position import current_position
-from .._runtime.tool_call import ToolCall
 from .handle import BudgetedHandle, current_operation
 from .withholding import withhold
 

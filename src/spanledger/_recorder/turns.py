@@ -11,9 +11,9 @@ from .._grouping import inferred
 from .._grouping.agent import Agent
 from .._grouping.caller import caller_at
 from .._grouping.pending_round import Siblings
-from .._runtime.operation import Operation
-from .._runtime.position import SIDE_KEY, current_position
-from .._runtime.turn import AGENT, CHAIN, Step, Turn, TurnPolicy, turn_of
+from .._operations.operation import Operation
+from .._operations.position import SIDE_KEY, current_position
+from .._operations.turn import AGENT, CHAIN, Step, Turn, TurnPolicy, turn_of
 from .handle import Handle, current_operation
 
 

@@ -9,9 +9,9 @@ from typing import Self
 from opentelemetry.context import attach, create_key, detach, get_value, set_value
 
 from .._core.errors import SpanledgerError
-from .._runtime.operation import Operation
-from .._runtime.position import current_position
-from .._runtime.turn import Turn
+from .._operations.operation import Operation
+from .._operations.position import current_position
+from .._operations.turn import Turn
 
 _WITHHOLDING = create_key("spanledger.withholding")
 

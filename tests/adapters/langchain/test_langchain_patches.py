@@ -28,7 +28,7 @@ from tracing import Traces
 import spanledger
 from spanledger._adapters.langchain import TABLE
 from spanledger._grouping import inferred
-from spanledger._runtime import state
+from spanledger._operations import state
 from spanledger._support.targets import is_expected
 
 

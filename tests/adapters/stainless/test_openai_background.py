@@ -2,7 +2,7 @@ import pytest
 from calling import Responses, done, drained, each_api
 from scripted_provider import Reply
 
-from spanledger._runtime import background_calls
+from spanledger._operations import background_calls
 
 pytest.importorskip("openai", "1.82")
 

@@ -9,7 +9,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor, SpanExporter
 from scripted_provider import Reply
 
 import spanledger
-from spanledger._runtime import state
+from spanledger._operations import state
 
 STEPS = {
     "read a request": "spanledger._adapters.formats.base.text",
@@ -21,7 +21,7 @@ STEPS = {
     "reserve": "spanledger._budgets.memory_store.MemoryStore.reserve",
     "settle": "spanledger._budgets.memory_store.MemoryStore.publish",
     "infer a loop": "spanledger._grouping.inferred._after_call",
-    "record an attempt": "spanledger._runtime.progress.Progress.attempt_started",
+    "record an attempt": "spanledger._operations.progress.Progress.attempt_started",
     "describe a call": "spanledger._otel.attributes.of_call",
     "total": "spanledger._otel.attributes.of_totals",
     "start a span": "opentelemetry.sdk.trace.Tracer.start_span",
@@ -63,13 +63,13 @@ async def test_a_broken_step_costs_the_app_nothing(step, api, provider, traces, 
 
 
 OUTCOME_STEPS = {
-    "decide a call": "spanledger._runtime.model_call.ModelCall._decide",
-    "decide a turn": "spanledger._runtime.turn.Turn._decide",
+    "decide a call": "spanledger._operations.model_call.ModelCall._decide",
+    "decide a turn": "spanledger._operations.turn.Turn._decide",
     "read a finish reason": "spanledger._core.finish_reasons.ending_of",
     "observe a response": "spanledger._adapters.stainless.request.SdkRequest.receive",
     "end a handle": "spanledger._adapters.stainless.request.SdkRequest.end",
-    "make an entry": "spanledger._runtime.model_call.ModelCall._make_entry",
-    "add to the totals": "spanledger._runtime.model_call.ModelCall._record",
+    "make an entry": "spanledger._operations.model_call.ModelCall._make_entry",
+    "add to the totals": "spanledger._operations.model_call.ModelCall._record",
     "sum the spend": "spanledger._core.metering.spent",
 }
 

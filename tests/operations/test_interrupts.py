@@ -18,7 +18,7 @@ from opentelemetry.sdk.trace import SpanProcessor
 
 import spanledger
 from spanledger._adapters.http.calls import already_metered
-from spanledger._runtime import state
+from spanledger._operations import state
 from spanledger._support.faults import contained
 from spanledger._support.lock import LOCK
 

@@ -16,7 +16,7 @@ from sending import SENDERS, WIRES, ConverseWire, bedrock_async
 import spanledger
 from spanledger._adapters.http import response_stream
 from spanledger._grouping import inferred
-from spanledger._runtime import state
+from spanledger._operations import state
 from spanledger._support import deferred
 
 CALLS = ("plain", "stream", "retried", "refused", "cut", "closed", "dropped", "cancelled")
