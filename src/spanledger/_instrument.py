@@ -18,12 +18,20 @@ from ._config.settings import is_disabled
 from ._core.budget import SCOPES_WITHOUT_KEY, Budget
 from ._grouping import inferred
 from ._operations import state
+from ._operations.listeners import LISTENERS, Listener
 from ._patching import Patches
 from ._process import children, context, default_executor, exits, propagation, sdk, sigterm, threads
 from ._process.sdk import KEY_PATCHES, SDK_PATCHES
 from ._support import contained, deferred, interrupts
 
-_PROVIDER_HOOKS = (sdk.end_turns_before_its_exit, sigterm.install_in_a_worker)
+
+class _ProviderListener(Listener):
+    def on_tracer_provider(self, provider: TracerProvider) -> None:
+        sdk.end_turns_before_its_exit(provider)
+        sigterm.install_in_a_worker()
+
+
+_PROVIDER_LISTENER = _ProviderListener()
 
 
 def _start() -> None:
@@ -38,7 +46,7 @@ def _start() -> None:
         deferred.watch_collector()
         interrupts.pass_through(True)
         atexit.register(exits.end_everything)
-        state.provider_hooks.extend(_PROVIDER_HOOKS)
+        LISTENERS.append(_PROVIDER_LISTENER)
     children.hand_on(state.current().settings)
     sdk.find_provider(state.current())
     if any(budget.when or budget.per not in SCOPES_WITHOUT_KEY for budget in state.current().settings.budgets):
@@ -58,8 +66,7 @@ def _stop() -> None:
     deferred.unwatch_collector()
     interrupts.pass_through(False)
     atexit.unregister(exits.end_everything)
-    for hook in _PROVIDER_HOOKS:
-        state.provider_hooks.remove(hook)
+    LISTENERS.remove(_PROVIDER_LISTENER)
     with contained("use the budget store"):
         state.current().store.flush()
     state.reset()

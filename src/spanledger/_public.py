@@ -18,4 +18,4 @@ from ._core.failure import Failure as Failure
 from ._core.report import Report as Report
 from ._instrument import instrument as instrument
 from ._instrument import uninstrument as uninstrument
-from ._operations.processor import BudgetSpanProcessor as BudgetSpanProcessor
+from ._operations.foreign_spans import BudgetSpanProcessor as BudgetSpanProcessor

@@ -14,8 +14,8 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import Link, Status
 
 from .._operations import state
+from .._operations.foreign_spans import BudgetSpanProcessor
 from .._operations.position import AppSpan
-from .._operations.processor import BudgetSpanProcessor
 from .._otel import allowlist, names
 from .._otel.attributes import Attributes
 from .._otel.span_writer import with_encodable_text

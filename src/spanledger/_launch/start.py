@@ -7,7 +7,7 @@ one gets the answer that it would get without us.
 import atexit
 import concurrent.futures.thread  # noqa: F401  The SDK loads it late, when the app may have given up root.
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -15,11 +15,12 @@ from typing import Any
 from opentelemetry import metrics
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import ReadableSpan
-from opentelemetry.trace import Tracer
+from opentelemetry.trace import Tracer, TracerProvider
 
 from .. import _instrument
 from .._core.outcome import Ending
 from .._operations import state
+from .._operations.listeners import LISTENERS, Listener
 from .._otel import names
 from .._otel.internals import GET_PROXY_TRACER, FallbackTracer
 from .._otel.metrics import Metrics
@@ -52,7 +53,7 @@ def start() -> Callable[[], None] | None:
     return None
 
 
-class _Run:
+class _Run(Listener):
     """One process's part in a `spanledger run`."""
 
     def __init__(self, channel: Channel) -> None:
@@ -71,14 +72,12 @@ class _Run:
         sampling = {_START_SPAN: self._start_span} if self._channel.receipt else {}
         Patches({GET_PROXY_TRACER: self._get_tracer, **sampling, **providers.PATCHES}).apply()
         sigterm.install()
-        state.flush_hooks.append(lambda: self.providers.in_use())
         exits.on_fork(after_in_child=self._in_child)
-        state.outcome_hooks.append(self._judge)
         totals.put_in_force()
         _instrument.enable()
         atexit.unregister(exits.end_everything)  # The app's earlier handlers may yet end a turn.
         atexit.unregister(state.leave_folders)
-        state.provider_hooks.append(self.route_metrics)
+        LISTENERS.append(self)
 
     def _get_tracer(self, wrapped: Any, provider: Any, args: Arguments, kwargs: Keywords) -> Tracer:
         with contained("tell a library's tracer from the app's"):
@@ -109,7 +108,13 @@ class _Run:
     def _resource(self) -> Resource:
         return self.providers.resource()
 
-    def route_metrics(self, _: object = None) -> None:
+    def on_tracer_provider(self, provider: TracerProvider) -> None:
+        self.route_metrics()
+
+    def providers_to_flush(self) -> Iterable[Any]:
+        return self.providers.in_use()
+
+    def route_metrics(self) -> None:
         """To the app's meter provider if it has one, or else to ours."""
         if (runtime := state.existing()) is None:
             return
@@ -122,7 +127,7 @@ class _Run:
             if meters and meters is not runtime.metrics.provider:
                 runtime.metrics = self._our_metrics = Metrics(meters)
 
-    def _judge(self, ending: Ending) -> None:
+    def on_outcome(self, ending: Ending) -> None:
         if ending.outcome in ("incomplete", "failed"):
             self._mark(Marker.UNFINISHED)
 

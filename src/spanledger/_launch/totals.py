@@ -9,7 +9,9 @@ from typing import NamedTuple, Self
 from .._budgets.routing_store import TOTAL, RunBudget
 from .._budgets.shared.folders import SharedFolder
 from .._config import values
+from .._core.budget import Budget
 from .._operations import state
+from .._operations.listeners import LISTENERS, Listener
 from .._operations.stores import open_store_at
 
 _VARIABLE = "_SPANLEDGER_TOTALS"
@@ -44,15 +46,27 @@ class RunTotal(NamedTuple):
             self.folder.prepare()
         budget = budget_of(self.limits, self.folder.outer)
         store = open_store_at(self.folder, "refuse")
-        state.totals.append(state.Total(budget, store, self.folder, self._note_refusal))
+        state.totals.append(state.Total(budget, store, self.folder))
+        LISTENERS.append(_RefusalListener(self))
 
-    def _note_refusal(self) -> None:
+    def note_refusal(self) -> None:
         with suppress(OSError):  # Another user's process has made it.
             self._marker.touch()
 
     @property
     def _marker(self) -> Path:
         return self.folder.path / "refused"
+
+
+class _RefusalListener(Listener):
+    """Tells the command that its total has refused a call."""
+
+    def __init__(self, total: RunTotal) -> None:
+        self._total = total
+
+    def on_refusal(self, budget: Budget) -> None:
+        if isinstance(budget, RunBudget) and budget.run == self._total.folder.outer:
+            self._total.note_refusal()
 
 
 def put_in_force() -> None:

@@ -17,8 +17,8 @@ from .._core.outcome import Ending
 from .._core.report import Report, report
 from .._support import LOCK, Completion, contained, run_contained, warn_once
 from .._support.event_loops import current_task
-from . import state
 from .budget_uses import alert, announce, budget_uses
+from .listeners import LISTENERS
 from .operation import Operation
 from .turn import Turn, turns_around
 
@@ -44,8 +44,8 @@ class BudgetedOperation(Operation):
         return operation.tool_name if operation else None
 
     def publish(self, entry: Entry) -> None:
-        for hook in state.entry_hooks:
-            hook(self, entry)
+        for listener in LISTENERS:
+            listener.on_entry(self, entry)
 
     def selected_budgets(self) -> Sequence[AppliedBudget]:
         """Return the budgets that it has yet to ask."""
@@ -157,8 +157,8 @@ class BudgetedOperation(Operation):
                 elif turn.depth >= refusal.depth:
                     turn.mark(classify.of_refusal(refusal.error()))
         for refusal in verdict.refusals:
-            if refusal.is_of_total:
-                self.runtime.refusal_hooks[refusal.use.name]()
+            for listener in LISTENERS:
+                listener.on_refusal(refusal.budget)
         if verdict.exhausted:
             self.mark_exhausted()
         for budget_state, use in verdict.alerts:

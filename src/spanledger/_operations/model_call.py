@@ -25,6 +25,7 @@ from .._support import LOCK, contained, warn_once
 from . import state
 from .budgeted import BudgetedOperation
 from .forecast import Forecast
+from .listeners import LISTENERS
 from .node import note_fault
 from .operation import Position
 from .progress import CACHED, SENT, STREAMING, WAITING, Progress
@@ -374,8 +375,8 @@ class ModelCall(BudgetedOperation):
             after_end(self)
         alone = self.turn is None and not isinstance(self.parent, ModelCall)
         if alone and ending.outcome == "incomplete":  # A failure raised, so the app has dealt with it.
-            for hook in state.outcome_hooks:
-                hook(ending)
+            for listener in LISTENERS:
+                listener.on_outcome(ending)
         # A context or a stream can keep the call for long, but must not keep the caller's prompt.
         self.request.prompt = _NO_PROMPT
         self.request.plans = None

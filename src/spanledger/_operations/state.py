@@ -2,7 +2,6 @@
 
 import os
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -19,7 +18,6 @@ from .._core import price_updates, variants
 from .._core.budget import SCOPES_WITHOUT_KEY, Budget
 from .._core.history import PriceTrials, ReplyLengths
 from .._core.ledger import Entry
-from .._core.outcome import Ending
 from .._core.prices import Prices
 from .._otel.attributes import own_name
 from .._otel.content import ON_SPANS
@@ -27,6 +25,7 @@ from .._otel.metrics import Metrics
 from .._otel.span_copies import SpanSink
 from .._otel.spans import Spans
 from .._support import LOCK, contained, drop, warn_once
+from .listeners import LISTENERS
 from .node import Node
 from .stores import AppStores
 
@@ -46,17 +45,6 @@ traced_libraries: set[str] = set()  # those whose instrumentors are on
 span_sink: SpanSink | None = None
 """Under `spanledger run`, the files to which the spans of the app's own tracer provider are copied."""
 
-# Each is called with a tracer provider, before our first span on it.
-provider_hooks: list[Callable[[TracerProvider], None]] = []
-# Each is told how an outermost turn ended, or a lone call that was incomplete, whatever the sampler decided.
-outcome_hooks: list[Callable[[Ending], None]] = []
-# Each is told of every model call and charge, with its `Operation`, whether or not it is in a turn.
-entry_hooks: list[Callable[[Any, Entry], None]] = []
-# The same for the name of every tool that runs.
-tool_hooks: list[Callable[[Any, str], None]] = []
-# Each gives further providers to flush.
-flush_hooks: list[Callable[[], Iterable[Any]]] = []
-
 
 class Total(NamedTuple):
     """The budget of a `spanledger run --total`. It holds whatever settings the app chooses."""
@@ -64,7 +52,6 @@ class Total(NamedTuple):
     budget: RunBudget
     store: Store
     folder: SharedFolder
-    on_refusal: Callable[[], None]
 
 
 totals: list[Total] = []  # one for each run that this process is in
@@ -117,13 +104,11 @@ class Runtime:
             self.app_stores: AppStores = earlier.app_stores
         else:
             self.app_stores = AppStores(settings, family)
-        self.refusal_hooks: dict[str, Callable[[], None]] = {}  # by the name of a `RunBudget`
         stores_of_totals = {}
         for total in totals:
             name = variants.free_name(TOTAL, [group[0].name for group in self.budgets])
             budget = replace(total.budget, name=name)
             self.budgets.append((budget,))
-            self.refusal_hooks[name] = total.on_refusal
             stores_of_totals[budget] = total.store
         self.store = self.app_stores.store_for(settings, stores_of_totals)
         self.update_prices()
@@ -196,8 +181,8 @@ def leave_folders() -> None:
 
 def _on_provider(provider: TracerProvider) -> SpanSink | None:
     """Run the hooks, and return the sink for copies of our spans. With no provider set, ours writes the files."""
-    for hook in provider_hooks:
-        hook(provider)
+    for listener in LISTENERS:
+        listener.on_tracer_provider(provider)
     return None if isinstance(provider, ProxyTracerProvider) else span_sink
 
 

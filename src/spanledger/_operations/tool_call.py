@@ -13,9 +13,9 @@ from .._core.outcome import COMPLETED, TOOL_ERROR, UNANSWERED, Ending
 from .._otel import content, names
 from .._otel.attributes import Attributes
 from .._support import LOCK, Completion, contained
-from . import state
 from .budgeted import BudgetedOperation
 from .charge import charge
+from .listeners import LISTENERS
 from .operation import Position
 from .turn import Receipts, turn_of, turns_around
 
@@ -180,8 +180,8 @@ class ToolCall(BudgetedOperation):
     def _count(self) -> None:
         self._began, self.reservation = True, None  # The count is used, so there is nothing to settle.
         self.update_ancestors(_count_tool)
-        for hook in state.tool_hooks:
-            hook(self, self.tool_name)
+        for listener in LISTENERS:
+            listener.on_tool(self, self.tool_name)
 
     def _decide(self, error: BaseException | None, ending: Ending | None) -> Ending:
         result = super()._decide(error, ending or self._error_value)

@@ -19,6 +19,7 @@ from .._otel.attributes import Attributes
 from .._support import LOCK, deferred, drop
 from . import exception_info, state
 from .budget_uses import alert, budget_uses, read_unknown
+from .listeners import LISTENERS
 from .operation import Operation, Position
 
 
@@ -273,8 +274,8 @@ class Turn(Operation):
     def _ended(self, ending: Ending) -> None:
         self.runtime.metrics.turn(ending)
         if (outer := turn_of(self.parent)) is None:
-            for hook in state.outcome_hooks:
-                hook(ending)
+            for listener in LISTENERS:
+                listener.on_outcome(ending)
         elif self.parent_runs_tools:
             outer.note_call(UNANSWERED, self.started, self.last_active)
         elif not self.side or self._may_be_handoff_from(outer):

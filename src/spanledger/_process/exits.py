@@ -12,6 +12,7 @@ from .._budgets.shared import forks
 from .._core.outcome import SHUTDOWN
 from .._grouping import inferred
 from .._operations import background_calls, stalls, state
+from .._operations.listeners import LISTENERS
 from .._operations.node import note_fault
 from .._operations.position import current_position
 from .._operations.tool_call import ToolRound
@@ -39,7 +40,7 @@ def end_everything() -> None:
 
 def flush(timeout_s: float) -> bool:
     """Send what has ended. It waits on threads, as the SDK ignores the timeout that it is given."""
-    providers = [provider for hook in state.flush_hooks for provider in hook()]
+    providers = [provider for listener in LISTENERS for provider in listener.providers_to_flush()]
     jobs: list[Callable[[], object]] = []
     if runtime := state.existing():
         jobs.append(runtime.store.flush)

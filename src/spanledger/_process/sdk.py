@@ -13,7 +13,7 @@ from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.trace import NonRecordingSpan, ProxyTracerProvider
 
 from .._operations import state
-from .._operations.processor import BudgetSpanProcessor
+from .._operations.foreign_spans import BudgetSpanProcessor
 from .._otel import dropped_spans, names
 from .._otel.ids import use_system_ids
 from .._patching import Arguments, Keywords, Patches

@@ -79,7 +79,7 @@ def _resend() -> None:
         time.sleep(_RETRY_S)
 
 
-def install_in_a_worker(_: object = None) -> None:
+def install_in_a_worker() -> None:
     """Install the handler if this is a worker of `multiprocessing`, whose pool ends it by SIGTERM after its last job.
 
     It is called before a process's first span. So a worker that calls no model still dies at once, also in C code.

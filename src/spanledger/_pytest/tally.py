@@ -7,13 +7,14 @@ from contextlib import contextmanager
 from .._core.facts import PICO
 from .._core.ledger import CHARGE, Entry, Totals
 from .._operations import state
+from .._operations.listeners import LISTENERS, Listener
 from .._operations.model_call import ModelCall
 from .._operations.operation import Operation
 from .._support import LOCK, deferred
 from .baseline import Figures, Spent
 
 
-class Tally:
+class Tally(Listener):
     """Counts the work that begins while it is open, and not paused."""
 
     def __init__(self) -> None:
@@ -21,12 +22,10 @@ class Tally:
         self._tools: list[str] = []
         self._earlier = set(state.open_operations.copy())  # By identity, as a test may have frozen the clock.
         self._pauses = 0
-        state.entry_hooks.append(self._add_entry)
-        state.tool_hooks.append(self._add_tool)
+        LISTENERS.append(self)
 
     def close(self) -> None:
-        state.entry_hooks.remove(self._add_entry)
-        state.tool_hooks.remove(self._add_tool)
+        LISTENERS.remove(self)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -36,11 +35,11 @@ class Tally:
         finally:
             self._pauses -= 1
 
-    def _add_entry(self, operation: Operation, entry: Entry) -> None:
+    def on_entry(self, operation: Operation, entry: Entry) -> None:
         if self._counts(operation):
             self._entries.append(entry)
 
-    def _add_tool(self, operation: Operation, name: str) -> None:
+    def on_tool(self, operation: Operation, name: str) -> None:
         if self._counts(operation):
             self._tools.append(name)
 

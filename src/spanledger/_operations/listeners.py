@@ -1,0 +1,40 @@
+"""Lets the layers above, such as the launcher and the pytest plugin, hear what happens in this process."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from opentelemetry.trace import TracerProvider
+
+from .._core.budget import Budget
+from .._core.ledger import Entry
+from .._core.outcome import Ending
+
+
+class Listener:
+    """Receives events from the whole process, whatever the sampler decides. Override the methods that you need.
+
+    An `operation` argument is an `Operation`. It is typed `Any` because that class imports this module.
+    """
+
+    def on_tracer_provider(self, provider: TracerProvider) -> None:
+        """Prepare for a tracer provider on which we are about to start our first span."""
+
+    def on_entry(self, operation: Any, entry: Entry) -> None:
+        """Receive the ledger entry of a model call or a charge that has ended, in a turn or not."""
+
+    def on_tool(self, operation: Any, name: str) -> None:
+        """Receive a tool call that has been allowed to run."""
+
+    def on_refusal(self, budget: Budget) -> None:
+        """Receive a budget that has just refused a model call or a tool."""
+
+    def on_outcome(self, ending: Ending) -> None:
+        """Receive the ending of an outermost turn, or of an incomplete model call that is in no turn."""
+
+    def providers_to_flush(self) -> Iterable[Any]:
+        """Return any OpenTelemetry providers that a flush should cover beside those of the runtime."""
+        return ()
+
+
+LISTENERS: list[Listener] = []
+"""The listeners of this process, in the order in which they are called."""
