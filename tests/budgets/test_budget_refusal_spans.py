@@ -82,7 +82,7 @@ def test_each_outage_has_one_span_also_when_it_refuses_a_tool(provider, client, 
 
 
 def test_a_malformed_budget_refuses_every_call_and_names_the_mistake(provider, client, monkeypatch):
-    from spanledger._instrument import OpenAIInstrumentor
+    from spanledger.instrumentors import OpenAIInstrumentor
 
     monkeypatch.setenv("SPANLEDGER_BUDGET", "model_cals=2")
     OpenAIInstrumentor().instrument()

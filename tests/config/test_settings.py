@@ -14,8 +14,8 @@ from spanledger._config.handing_on import for_inheriting
 from spanledger._config.loading import load
 from spanledger._config.settings import CONTENT, VARIABLES, Settings
 from spanledger._config.values import hide_password
-from spanledger._instrument import OpenAIInstrumentor
 from spanledger._operations import state
+from spanledger.instrumentors import OpenAIInstrumentor
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "spanledger.toml"
 

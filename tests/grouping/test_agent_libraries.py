@@ -4,7 +4,7 @@ import pytest
 from calling import CLAUDE, MESSAGES, Chat, Messages, done
 from scripted_provider import agent_script
 
-from spanledger._instrument import FrameworksInstrumentor
+from spanledger.instrumentors import FrameworksInstrumentor
 
 
 @pytest.fixture

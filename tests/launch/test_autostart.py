@@ -11,7 +11,7 @@ from cli_apps import CLIENT, SPANLEDGER, app, finish, named, of_kind, run, spans
 from cli_collector import collector
 
 import spanledger._launch
-from spanledger._instrument import INSTRUMENTORS
+from spanledger.instrumentors import INSTRUMENTORS
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs signals")
 ASK = """

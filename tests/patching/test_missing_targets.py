@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 from cli_apps import SPANLEDGER, finish, started
 
-from spanledger._instrument import INSTRUMENTORS
 from spanledger._patching import Patches
 from spanledger._process.sdk import SDK_PATCHES
 from spanledger._support.targets import Target, describe_loss, find_gone
+from spanledger.instrumentors import INSTRUMENTORS
 
 ALL_PATCHES = [SDK_PATCHES, *(patches for kind in INSTRUMENTORS for patches in kind.patches)]
 

@@ -15,12 +15,12 @@ from .._core import price_list
 from .._core.budget import DIMENSIONS, SCOPES_WITHOUT_KEY, Budget
 from .._core.facts import Endpoint
 from .._core.variants import patterns
-from .._instrument import INSTRUMENTORS
 from .._launch import otlp_env
 from .._process.sdk import SDK_PATCHES
 from .._report.layout import Page, Terminal
 from .._support import contained
 from .._support.targets import describe_loss, find_gone
+from ..instrumentors import INSTRUMENTORS
 from . import coverage
 
 _ON_MISSING_KEY = {"share": "shares one total", "refuse": "is refused", "skip": "is not counted"}
