@@ -1,18 +1,76 @@
-"""Turns spanledger on and off from code."""
+"""Turns spanledger on and off from code, and lists the libraries that it traces."""
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
+from ._adapters import frameworks, langchain, litellm
+from ._adapters.stainless import patches as stainless
+from ._adapters.stainless import sdks
+from ._adapters.transports import aiohttp, botocore, httpx, outgoing, requests, websockets
 from ._config.loading import load
 from ._config.settings import is_disabled
 from ._core.budget import Budget
 from ._operations import state
-from ._process.install import install
-from .instrumentors import INSTRUMENTORS
+from ._patching import Patches
+from ._process.install import install, uninstall
+
+
+class Library(NamedTuple):
+    """A client, transport or framework whose tracing is turned on and off as a whole.
+
+    The hooks that all libraries share are installed with the first one, and removed with the last.
+    """
+
+    name: str  # Its entry point is `spanledger_` followed by this name.
+    patches: Sequence[Patches]
+    sender: str | None = None  # The package whose requests the transports leave alone while this library is off.
+
+    @property
+    def is_traced(self) -> bool:
+        return self.name in state.traced_libraries
+
+    def enable(self) -> None:
+        """Patch the library now if the app has imported it, or else as soon as the app does."""
+        install()
+
+        state.traced_libraries.add(self.name)
+        if self.sender is not None:
+            outgoing.untraced.discard(self.sender)
+
+        for patches in self.patches:
+            patches.apply()
+
+    def disable(self) -> None:
+        """Remove the library's patches, and the shared hooks too if no other library is traced."""
+        for patches in self.patches:
+            patches.remove()
+
+        state.traced_libraries.discard(self.name)
+        if self.sender is not None:
+            outgoing.untraced.add(self.sender)
+
+        if not state.traced_libraries:
+            uninstall()
+
+
+LIBRARIES = (
+    Library("openai", [Patches(stainless.table(sdks.OPENAI))], sender="openai"),
+    Library("anthropic", [Patches(stainless.table(sdks.ANTHROPIC))], sender="anthropic"),
+    Library("langchain", langchain.PATCHES),
+    Library("frameworks", frameworks.PATCHES),
+    Library("groq", [Patches(stainless.table(sdks.GROQ))], sender="groq"),
+    Library("litellm", [Patches(litellm.PATCHES)]),
+    Library("httpx", [Patches(httpx.PATCHES)]),
+    Library("aiohttp", [Patches(aiohttp.PATCHES)]),
+    Library("requests", [Patches(requests.PATCHES)]),
+    Library("botocore", [Patches(botocore.PATCHES)], sender="aiobotocore"),
+    Library("websockets", [Patches(websockets.PATCHES)]),
+)
+"""Everything that `instrument()` traces. Each also has a class in `instrumentors.py` and an entry point."""
 
 
 def instrument(
@@ -37,9 +95,53 @@ def instrument(
 ) -> None:
     """Trace the model calls of every supported library, whether the app has imported it yet or not.
 
-    Arguments come before the environment, and that before the `config` file. A later call changes only what it
-    names, for turns that begin afterwards. A malformed setting raises `ValueError`, and nothing is changed.
+    A setting is taken from its argument, or else from the environment, or else from the `config` file. An argument
+    that is `None` counts as not given. A later call changes only what it names, for turns that begin afterwards, so
+    leaving out a budget or a provider never removes it. Child processes get the same arguments, except for the
+    providers. A library that `OTEL_PYTHON_DISABLED_INSTRUMENTATIONS` names, such as `spanledger_openai`, is left alone.
+
+    Args:
+        tracer_provider: The provider of our spans. By default it is the global one, even if the app sets that later.
+        meter_provider: The provider of our metrics, with the same default.
+        config: The path of a TOML file of settings and budgets. No file is read unless this argument or
+            `SPANLEDGER_CONFIG` names it.
+        budgets: The budgets to enforce. Each replaces a budget of the same name, and the others stay.
+        prices: Your own prices by model, such as `{"my-model": {"input_mtok": 2.5, "output_mtok": 10}}`, in dollars
+            for a million tokens. They come before those of the price list.
+        tools: What one run of a tool costs, by the tool's name, such as `{"search": {"cost_usd": 0.005}}`.
+        routes: The wire format of each of a gateway's own routes, such as `{"llm.example.com/ask": "openai_chat"}`.
+        update_prices: Whether to download the price list every hour. The default is false.
+        require_usage: Whether to raise `UsageMissing` when a finished call for text or embeddings reports no usage.
+            The default is false.
+        stream_usage: Whether to ask chat streams for their usage, which is otherwise estimated. The default is true.
+        normal_finish_reasons: Further finish reasons that count as a completed call.
+        span_attributes: Keys, such as `tenant.id`, to put on calls, charges and turns even though no budget is
+            counted by them.
+        store_url: Where budgets are counted: the URL of a SQLite file or of a Redis, or `"memory"` to keep them in
+            this process. The default is this machine's own store.
+        store_namespace: A name, such as `"staging"`, that keeps deployments apart in one store.
+        on_outage: What budgets do while the store is out. `"ration"`, the default, lets each process spend a
+            twentieth of each stop limit. `"local"` lets each go on from its last known figures, and `"refuse"` has
+            shared stop budgets refuse every call.
+        on_unpriced: What a stop limit on cost does with a call that has no price: `"refuse"`, the default, or `"warn"`.
+        max_wait: The seconds that a call waits for other calls' reservations to end, without moving up the line,
+            before it is refused. The default is 60, and 0 never waits.
+
+    Raises:
+        TypeError: If `tracer_provider` or `meter_provider` is not a provider of its kind. Nothing is changed.
+        ValueError: If a setting is malformed, whether it is an argument, a variable or in the file. The message has
+            a line for each mistake, and nothing is changed.
+
+    Example:
+        Give each tenant 20 dollars a day::
+
+            import spanledger
+
+            daily = spanledger.Budget(name="daily", per="tenant.id", window="day", cost_usd=20, action="stop")
+            spanledger.instrument(budgets=[daily])
     """
+    check_providers("instrument()", tracer_provider, meter_provider)
+
     runtime = state.existing()
     settings, problems = load(
         earlier=runtime.settings if runtime else None,
@@ -61,21 +163,45 @@ def instrument(
     )
     if problems:
         raise ValueError("\n".join(problems))
+
     state.configure(settings, tracer_provider, meter_provider)
     enable()
 
 
+def uninstrument() -> None:
+    """Stop tracing new calls, end the inferred turns that are open, and forget the settings.
+
+    Work in flight still ends as usual. If nothing is traced, this does nothing.
+    """
+    for library in LIBRARIES:
+        if library.is_traced:
+            library.disable()
+
+
 def enable() -> None:
-    """With the settings that are in force."""
-    for kind in INSTRUMENTORS:
-        if not kind().is_instrumented_by_opentelemetry and not is_disabled(kind.library):
-            kind().instrument()
+    """Trace every library that the environment does not turn off, with the settings that are in force."""
+    for library in LIBRARIES:
+        if not library.is_traced and not is_disabled(library.name):
+            library.enable()
+
+    # If every library was traced already, the shared hooks have yet to see the new settings.
     if state.traced_libraries:
         install()
 
 
-def uninstrument() -> None:
-    """Stop tracing new calls, and end the inferred turns that are open. Work in flight still ends as usual."""
-    for kind in INSTRUMENTORS:
-        if kind().is_instrumented_by_opentelemetry:
-            kind().uninstrument()
+def check_providers(caller: str, tracer_provider: object, meter_provider: object) -> None:
+    """Raise a `TypeError` that names `caller` if a provider is given and is not one of its kind."""
+    _check_provider(caller, "tracer_provider", tracer_provider, kind="TracerProvider", method="get_tracer")
+    _check_provider(caller, "meter_provider", meter_provider, kind="MeterProvider", method="get_meter")
+
+
+def _check_provider(caller: str, argument: str, provider: object, *, kind: str, method: str) -> None:
+    if provider is None:
+        return
+
+    if isinstance(provider, type):
+        raise TypeError(f"{caller}: {argument} must be an instance of {kind}, not the class {provider.__name__}")
+
+    # A vendor's provider need not inherit from OpenTelemetry's class, so we ask only for the method that we call.
+    if not callable(getattr(provider, method, None)):
+        raise TypeError(f"{caller}: {argument} must be a {kind}, not {type(provider).__name__}")

@@ -1,123 +1,318 @@
-"""OpenTelemetry instrumentors, one for each library that spanledger traces."""
+"""OpenTelemetry instrumentors: one for everything that spanledger traces, and one for each library.
 
-from collections.abc import Collection, Sequence
+They are used as in any OpenTelemetry instrumentation::
+
+    from spanledger.instrumentors import OpenAIInstrumentor
+
+    OpenAIInstrumentor().instrument(tracer_provider=provider)
+
+Each class has one instance. A library is patched if and when the app imports it, so it need not be installed.
+Importing this module patches nothing and loads no client library.
+
+The providers and the settings belong to the whole process: the latest that any instrumentor was given apply to every
+library. They are forgotten when the last library is uninstrumented.
+"""
+
+import inspect
+from abc import abstractmethod
+from collections.abc import Collection, Mapping
+from difflib import get_close_matches
 from typing import Any, ClassVar
 
 from opentelemetry.instrumentation.instrumentor import BaseInstrumentor
 
-from ._adapters import frameworks, langchain, litellm
-from ._adapters.stainless import patches as stainless
-from ._adapters.stainless import sdks
-from ._adapters.transports import aiohttp, botocore, httpx, outgoing, requests, websockets
+from . import _instrument
+from ._config.settings import is_disabled
 from ._operations import state
-from ._patching import Patches
-from ._process.install import install, uninstall
+
+__all__ = [
+    "AiohttpInstrumentor",
+    "AnthropicInstrumentor",
+    "BotocoreInstrumentor",
+    "FrameworksInstrumentor",
+    "GroqInstrumentor",
+    "HttpxInstrumentor",
+    "LangChainInstrumentor",
+    "LiteLLMInstrumentor",
+    "OpenAIInstrumentor",
+    "RequestsInstrumentor",
+    "SpanledgerInstrumentor",
+    "WebsocketsInstrumentor",
+]
+
+_LIBRARIES_BY_NAME = {library.name: library for library in _instrument.LIBRARIES}
+_PROVIDER_KEYWORDS = ("tracer_provider", "meter_provider")
+_ALL_KEYWORDS = tuple(inspect.signature(_instrument.instrument).parameters)
+# `opentelemetry-instrument` passes one of these, depending on its release. A distro may then add keywords of its own to
+# the call of every instrumentor, and relies on each to ignore those that it does not know.
+_LAUNCHER_KEYWORDS = ("skip_dep_check", "raise_exception_on_conflict")
 
 
 class _Instrumentor(BaseInstrumentor):
-    """Turns one library's patches on and off, and what all libraries share with the first and the last."""
+    """The base of our instrumentors. It checks their arguments, which OpenTelemetry's base class leaves unchecked."""
 
-    library: ClassVar[str]
-    patches: ClassVar[Sequence[Patches]]
-    sender: ClassVar[str | None] = None  # a package whose requests the transports leave alone while this is off
+    _keywords: ClassVar[Collection[str]]  # The keywords that `instrument()` takes.
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        if args or kwargs:
+            name = type(self).__name__
+            raise TypeError(f"{name}() takes no arguments. Give them to {name}().instrument()")
 
     def instrumentation_dependencies(self) -> Collection[str]:
-        return ()  # The library is patched if and when the app imports it.
+        """Return no requirements, because a library is patched only if the app imports it."""
+        return ()
 
-    def instrument(self, **kwargs: Any) -> None:
-        """Take the providers also if tracing is on already, as it is from the start in a child of a traced process."""
+    def instrument(self, *args: object, **kwargs: Any) -> None:
+        """Turn tracing on. The class's own docstring lists the arguments, which are keyword-only.
+
+        If tracing is on already, as it is from the start in a child of a traced process, the arguments still take
+        effect and nothing is patched twice.
+
+        Raises:
+            TypeError: If an argument is positional or unknown, or a provider is not one of its kind. Unknown keywords
+                are ignored in a call that has `skip_dep_check` or `raise_exception_on_conflict`, as the calls of
+                `opentelemetry-instrument` and its distros do.
+        """
+        caller = f"{type(self).__name__}.instrument()"
+        if args:
+            raise TypeError(f"{caller} takes only keyword arguments, such as tracer_provider=...")
+
+        known = self._known_keywords(caller, kwargs)
+        _instrument.check_providers(caller, known.get("tracer_provider"), known.get("meter_provider"))
+
         if self.is_instrumented_by_opentelemetry:
-            self._instrument(**kwargs)
+            self._instrument(**known)
         else:
-            super().instrument(**kwargs)
+            super().instrument(**known)
+
+    @property
+    def _is_instrumented_by_opentelemetry(self) -> bool:
+        """Stand in for the base class's flag, which would miss what `spanledger.instrument()` and the launcher do."""
+        return self._is_on()
+
+    @_is_instrumented_by_opentelemetry.setter
+    def _is_instrumented_by_opentelemetry(self, value: bool) -> None:
+        """Ignore the base class's assignments."""
+
+    @abstractmethod
+    def _is_on(self) -> bool:
+        """Return whether what this instrumentor covers is being traced."""
+
+    def _known_keywords(self, caller: str, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the given keywords that this class takes. Any other raises `TypeError`, unless a launcher calls."""
+        is_from_launcher = any(keyword in given for keyword in _LAUNCHER_KEYWORDS)
+
+        known = {}
+        for keyword, value in given.items():
+            if keyword in self._keywords:
+                known[keyword] = value
+            elif not is_from_launcher:
+                raise TypeError(f"{caller} got an unexpected keyword argument {keyword!r}. {self._advice(keyword)}")
+        return known
+
+    def _advice(self, keyword: str) -> str:
+        """Return a sentence that says what to write in place of an unknown keyword."""
+        if keyword in ("logger_provider", "event_logger_provider"):
+            return "Events go to the global logger provider"
+        if keyword in _ALL_KEYWORDS:
+            return "Settings apply to every library, so give it to SpanledgerInstrumentor().instrument()"
+
+        close_matches = get_close_matches(keyword, self._keywords, n=1)
+        if close_matches:
+            return f"Did you mean {close_matches[0]!r}?"
+        return f"It takes {', '.join(self._keywords)}"
+
+
+class SpanledgerInstrumentor(_Instrumentor):
+    """Traces every supported library at once, as `spanledger.instrument()` does.
+
+    It leaves out the libraries that `OTEL_PYTHON_DISABLED_INSTRUMENTATIONS` names, and
+    `is_instrumented_by_opentelemetry` is true while all the others are traced. It has no entry point, because
+    `opentelemetry-instrument` loads the instrumentors of the single libraries.
+
+    `instrument()` takes these keywords, all optional:
+        tracer_provider: The provider of the spans. By default it is the global one.
+        meter_provider: The provider of the metrics. By default it is the global one.
+        config, budgets, prices, tools, routes, update_prices, require_usage, stream_usage, normal_finish_reasons,
+        span_attributes, store_url, store_namespace, on_outage, on_unpriced, max_wait: The settings, each of which
+            `spanledger.instrument` describes.
+
+    Raises:
+        TypeError: From `instrument()`, for an unknown keyword or a provider that is not one of its kind.
+        ValueError: From `instrument()`, for a malformed setting. Nothing is changed.
+
+    Example:
+        Stop any turn at 50 cents::
+
+            budget = spanledger.Budget(cost_usd=0.50, action="stop")
+            SpanledgerInstrumentor().instrument(tracer_provider=provider, budgets=[budget])
+    """
+
+    _keywords = _ALL_KEYWORDS
+
+    def uninstrument(self, **kwargs: Any) -> None:
+        """Stop tracing every library, however it was turned on, as `spanledger.uninstrument()` does."""
+        if state.traced_libraries:
+            self._uninstrument()
+        else:
+            super().uninstrument()  # This logs OpenTelemetry's usual warning.
+
+    def _is_on(self) -> bool:
+        if not state.traced_libraries:
+            return False
+        return all(library.is_traced or is_disabled(library.name) for library in _instrument.LIBRARIES)
 
     def _instrument(self, **kwargs: Any) -> None:
-        providers = kwargs.get("tracer_provider"), kwargs.get("meter_provider")
-        if any(provider is not None for provider in providers):
-            state.configure(state.current().settings, *providers)
-        install()
-        state.traced_libraries.add(self.library)
-        outgoing.untraced.discard(self.sender or "")
-        for patches in self.patches:
-            patches.apply()
+        try:
+            _instrument.instrument(**kwargs)
+        except ValueError as error:
+            raise ValueError(f"{type(self).__name__}: {error}") from None
 
     def _uninstrument(self, **kwargs: Any) -> None:
-        for patches in self.patches:
-            patches.remove()
-        state.traced_libraries.discard(self.library)
-        outgoing.untraced.update(filter(None, [self.sender]))
-        if not state.traced_libraries:
-            uninstall()
+        _instrument.uninstrument()
 
 
-class OpenAIInstrumentor(_Instrumentor):
-    """The entry point for the OpenAI client."""
+class _LibraryInstrumentor(_Instrumentor):
+    """The base of the instrumentors that turn a single library on and off."""
 
-    library = sender = "openai"
-    patches = (Patches(stainless.table(sdks.OPENAI)),)
+    _keywords = _PROVIDER_KEYWORDS
+    library: ClassVar[str]  # The name of a row of `_instrument.LIBRARIES`.
+    patches: ClassVar[Any]
+
+    def __init_subclass__(cls) -> None:
+        cls.patches = _LIBRARIES_BY_NAME[cls.library].patches
+
+    def _is_on(self) -> bool:
+        return _LIBRARIES_BY_NAME[self.library].is_traced
+
+    def _instrument(self, **kwargs: Any) -> None:
+        tracer_provider = kwargs.get("tracer_provider")
+        meter_provider = kwargs.get("meter_provider")
+        if tracer_provider is not None or meter_provider is not None:
+            state.configure(state.current().settings, tracer_provider, meter_provider)
+
+        _LIBRARIES_BY_NAME[self.library].enable()
+
+    def _uninstrument(self, **kwargs: Any) -> None:
+        _LIBRARIES_BY_NAME[self.library].disable()
 
 
-class AnthropicInstrumentor(_Instrumentor):
-    """The entry point for the Anthropic client."""
+class OpenAIInstrumentor(_LibraryInstrumentor):
+    """Traces the calls of OpenAI's client, sync and async, with their retries.
 
-    library = sender = "anthropic"
-    patches = (Patches(stainless.table(sdks.ANTHROPIC)),)
+    `instrument()` takes `tracer_provider` and `meter_provider`, each the global one by default, and raises `TypeError`
+    for any other argument. Settings come from the environment. The entry point is `spanledger_openai`.
+    """
+
+    library = "openai"
 
 
-class LangChainInstrumentor(_Instrumentor):
-    """The entry point for LangChain and LangGraph."""
+class AnthropicInstrumentor(_LibraryInstrumentor):
+    """Traces the calls of Anthropic's client, sync and async, with their retries.
+
+    `instrument()` takes `tracer_provider` and `meter_provider`, each the global one by default, and raises `TypeError`
+    for any other argument. Settings come from the environment. The entry point is `spanledger_anthropic`.
+    """
+
+    library = "anthropic"
+
+
+class GroqInstrumentor(_LibraryInstrumentor):
+    """Traces the calls of Groq's client, sync and async, with their retries.
+
+    `instrument()` takes `tracer_provider` and `meter_provider`, each the global one by default, and raises `TypeError`
+    for any other argument. Settings come from the environment. The entry point is `spanledger_groq`.
+    """
+
+    library = "groq"
+
+
+class LangChainInstrumentor(_LibraryInstrumentor):
+    """Traces the runs, tools and model calls of LangChain and LangGraph.
+
+    Turn on the instrumentor of the client below LangChain too, as only that one sees a call's retries.
+
+    `instrument()` takes `tracer_provider` and `meter_provider`, each the global one by default, and raises `TypeError`
+    for any other argument. Settings come from the environment. The entry point is `spanledger_langchain`.
+    """
 
     library = "langchain"
-    patches = langchain.PATCHES
 
 
-class FrameworksInstrumentor(_Instrumentor):
-    """The entry point for the runs and tools of the other agent frameworks."""
+class FrameworksInstrumentor(_LibraryInstrumentor):
+    """Traces the runs and tools of the other agent frameworks, such as OpenAI Agents, Pydantic AI and CrewAI.
 
-    library, patches = "frameworks", frameworks.PATCHES
+    Their model calls are traced by the instrumentor of the client or transport that they use, so turn that on too.
 
+    `instrument()` takes `tracer_provider` and `meter_provider`, each the global one by default, and raises `TypeError`
+    for any other argument. Settings come from the environment. The entry point is `spanledger_frameworks`.
+    """
 
-class GroqInstrumentor(_Instrumentor):
-    """The entry point for the Groq client."""
-
-    library = sender = "groq"
-    patches = (Patches(stainless.table(sdks.GROQ)),)
-
-
-class LiteLLMInstrumentor(_Instrumentor):
-    """The entry point for what LiteLLM needs beyond the clients and transports below it."""
-
-    library, patches = "litellm", (Patches(litellm.PATCHES),)
+    library = "frameworks"
 
 
-class HttpxInstrumentor(_Instrumentor):
-    """The entry point for httpx and httpx2."""
+class LiteLLMInstrumentor(_LibraryInstrumentor):
+    """Traces the requests that LiteLLM sends from Rust, and brings a budget's refusal out of LiteLLM unchanged.
 
-    library, patches = "httpx", (Patches(httpx.PATCHES),)
+    Its other requests are traced by the instrumentor of the client or transport that it uses, so turn that on too.
 
+    `instrument()` takes `tracer_provider` and `meter_provider`, each the global one by default, and raises `TypeError`
+    for any other argument. Settings come from the environment. The entry point is `spanledger_litellm`.
+    """
 
-class AiohttpInstrumentor(_Instrumentor):
-    """The entry point for aiohttp's client."""
-
-    library, patches = "aiohttp", (Patches(aiohttp.PATCHES),)
-
-
-class RequestsInstrumentor(_Instrumentor):
-    """The entry point for requests."""
-
-    library, patches = "requests", (Patches(requests.PATCHES),)
+    library = "litellm"
 
 
-class BotocoreInstrumentor(_Instrumentor):
-    """The entry point for botocore and aiobotocore."""
+class HttpxInstrumentor(_LibraryInstrumentor):
+    """Traces the model calls that any client sends through httpx or httpx2.
 
-    library, patches, sender = "botocore", (Patches(botocore.PATCHES),), "aiobotocore"
+    The requests of OpenAI's, Anthropic's and Groq's clients are left to their own instrumentors.
+
+    `instrument()` takes `tracer_provider` and `meter_provider`, each the global one by default, and raises `TypeError`
+    for any other argument. Settings come from the environment. The entry point is `spanledger_httpx`.
+    """
+
+    library = "httpx"
 
 
-class WebsocketsInstrumentor(_Instrumentor):
-    """The entry point for the websockets package's clients."""
+class AiohttpInstrumentor(_LibraryInstrumentor):
+    """Traces the model calls that any client sends through aiohttp.
 
-    library, patches = "websockets", (Patches(websockets.PATCHES),)
+    `instrument()` takes `tracer_provider` and `meter_provider`, each the global one by default, and raises `TypeError`
+    for any other argument. Settings come from the environment. The entry point is `spanledger_aiohttp`.
+    """
+
+    library = "aiohttp"
 
 
-INSTRUMENTORS = tuple(_Instrumentor.__subclasses__())
+class RequestsInstrumentor(_LibraryInstrumentor):
+    """Traces the model calls that any client sends through requests.
+
+    `instrument()` takes `tracer_provider` and `meter_provider`, each the global one by default, and raises `TypeError`
+    for any other argument. Settings come from the environment. The entry point is `spanledger_requests`.
+    """
+
+    library = "requests"
+
+
+class BotocoreInstrumentor(_LibraryInstrumentor):
+    """Traces the Bedrock calls of boto3 and aiobotocore.
+
+    `instrument()` takes `tracer_provider` and `meter_provider`, each the global one by default, and raises `TypeError`
+    for any other argument. Settings come from the environment. The entry point is `spanledger_botocore`.
+    """
+
+    library = "botocore"
+
+
+class WebsocketsInstrumentor(_LibraryInstrumentor):
+    """Traces the realtime sessions and the Responses that any client opens with the websockets package.
+
+    `instrument()` takes `tracer_provider` and `meter_provider`, each the global one by default, and raises `TypeError`
+    for any other argument. Settings come from the environment. The entry point is `spanledger_websockets`.
+    """
+
+    library = "websockets"
+
+
+INSTRUMENTORS = tuple(_LibraryInstrumentor.__subclasses__())
