@@ -1,8 +1,8 @@
-"""What an app calls in its own code: turns, tools, charges and flushing."""
+"""The functions that an app calls in its own code, for turns, tools, charges and flushing."""
 
 import functools
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from decimal import Decimal
 from types import TracebackType
@@ -35,71 +35,156 @@ from ._support.stack import require_room
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_MAX_CHARGE_NAME = 200
+_MAX_CHARGE_NAME_LENGTH = 200
 
 
 class Turn:
-    """A turn that is running or has ended. `turn()` and `current_turn()` give one."""
+    """One unit of work that is running or has ended, such as an agent's run.
 
-    __module__ = "spanledger"
+    Get one from `with spanledger.turn(...) as turn` or from `spanledger.current_turn()`.
 
-    def __init__(self, running: turns.Turn) -> None:
-        self._turn = running
+    Raises:
+        TypeError: If the class is called directly.
+    """
+
+    _turn: turns.Turn
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        raise TypeError('a Turn cannot be created directly. Write: with spanledger.turn("name") as turn')
+
+    @classmethod
+    def _of(cls, operation: turns.Turn) -> "Turn":
+        """Return the public view of a turn. A turn has only one, so that an app can compare turns with `is`."""
+        if isinstance(operation.public, Turn):
+            return operation.public
+
+        public = object.__new__(cls)
+        public._turn = operation
+        operation.public = public
+        return public
 
     @property
     def report(self) -> Report:
-        """Live while the turn runs, and final once it has ended."""
+        """What the turn has spent and how it ended: the figures so far while it runs, and the final ones afterwards."""
         self._turn.read_budgets()
         return self._turn.report()
 
     def mark_incomplete(
         self, reason: Reason = "iteration_limit", *, used: float | None = None, max: float | None = None
     ) -> None:
-        """Say that the turn gave up, whatever the model says next."""
-        known = cast(Reason, parsing.one_of(reason, REASONS, "reason"))
-        for name, value in (("used", used), ("max", max)):
-            if isinstance(value, str):
-                raise TypeError(f"{name} must be a number, not text")
-            if value is not None:
-                parsing.number(value, name)
-        if known == "iteration_limit":
+        """Record that the turn gave up, so that it ends as `incomplete` whatever the model says next.
+
+        Args:
+            reason: Why the turn gave up: `iteration_limit`, `budget_exhausted`, `output_truncated`,
+                `content_filtered`, `tool_calls_unanswered`, `stopped_early` or `unverified`.
+            used: How much of a limit the turn had used, such as its number of iterations.
+            max: The value of that limit.
+
+        Raises:
+            ValueError: If the reason is unknown, or if `used` or `max` is negative or not a finite number.
+            TypeError: If `used` or `max` is a string.
+
+        Example:
+            if steps == MAX_STEPS:
+                turn.mark_incomplete("iteration_limit", used=steps, max=MAX_STEPS)
+        """
+        known_reason = cast(Reason, parsing.one_of(reason, REASONS, "reason"))
+        _check_optional_number(used, "used")
+        _check_optional_number(max, "max")
+
+        if known_reason == "iteration_limit":
             self._turn.hit_limit(used, max)
         else:
-            self._turn.mark(outcome.incomplete(known, used, max))
+            self._turn.mark(outcome.incomplete(known_reason, used, max))
 
     @contextmanager
     def wrap_up(self) -> Iterator[None]:
-        """Let calls spend what the budgets' `keep_back` held back, even after a refusal. The limits still hold."""
-        inside = self._turn.context(otel_context.get_current())
-        block = blocks.enter(otel_context.set_value(WRAPPING_UP, True, inside))
+        """Let the calls in a `with` block spend the share that budgets hold in reserve with `keep_back`.
+
+        This works even after a budget has refused a call of the turn. The budgets' full limits still hold.
+
+        Returns:
+            A context manager.
+
+        Example:
+            try:
+                answer = run_agent()
+            except spanledger.BudgetExhausted:
+                with turn.wrap_up():
+                    answer = summarise_progress()
+        """
+        turn_context = self._turn.context(otel_context.get_current())
+        block = blocks.enter(otel_context.set_value(WRAPPING_UP, True, turn_context))
         try:
             yield
         finally:
             block.leave()
 
 
-class _TurnBlock:
-    """What `turn()` returns: a context manager, sync or async, and a decorator."""
+def _check_optional_number(value: float | None, name: str) -> None:
+    if isinstance(value, str):
+        raise TypeError(f"{name} must be a number, not text")
+    if value is not None:
+        parsing.number(value, name)
 
-    def __init__(self, name: str, budgets: Sequence[Variants], attributes: Mapping[str, Any]) -> None:
-        self._name, self._budgets, self._attributes = name, budgets, attributes
-        self._entered: tuple[turns.Turn, blocks.Block] | None = None
+
+class TurnBlock:
+    """What `spanledger.turn()` returns: a context manager for `with` and `async with`, and a decorator.
+
+    As a context manager it gives the `Turn`, and can be in use by only one `with` at a time. As a decorator it makes
+    each call of the function a turn.
+
+    Raises:
+        TypeError: If the class is called directly.
+        RuntimeError: If the block is entered while it is already in use.
+    """
+
+    _name: str
+    _budgets: Sequence[Variants]
+    _attributes: Mapping[str, Any]
+    _running: turns.Turn | None = None
+    _block: blocks.Block | None = None
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        raise TypeError('a TurnBlock cannot be created directly. Call spanledger.turn("name")')
+
+    @classmethod
+    def _create(cls, name: str, budgets: Sequence[Variants], attributes: Mapping[str, Any]) -> "TurnBlock":
+        turn_block = object.__new__(cls)
+        turn_block._name = name
+        turn_block._budgets = budgets
+        turn_block._attributes = attributes
+        return turn_block
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
+        """Make each call of a function a turn.
+
+        Args:
+            function: A plain function, a coroutine function, or a sync or async generator function.
+
+        Returns:
+            A function of the same kind, with the same signature.
+        """
         return decorate(function, lambda *_: Handle(self._begin()))
 
     def __enter__(self) -> Turn:
-        if self._entered:
+        if self._block is not None:
             raise RuntimeError("this turn() is already running. Call turn() again for each `with`")
         require_room()
-        running = self._begin()
-        self._entered = running, blocks.enter(running.context())
-        return _public(running)
 
-    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        assert self._entered is not None
-        running, block = self._entered
-        self._entered = None
+        running = self._begin()
+        self._running = running
+        self._block = blocks.enter(running.context())
+        return Turn._of(running)
+
+    def __exit__(self, error_type: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        running = self._running
+        block = self._block
+        assert running is not None
+        assert block is not None
+        self._running = None
+        self._block = None
+
         try:
             block.leave()
         finally:
@@ -108,13 +193,20 @@ class _TurnBlock:
     async def __aenter__(self) -> Turn:
         return self.__enter__()
 
-    async def __aexit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        self.__exit__(kind, error, trace)
+    async def __aexit__(self, error_type: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.__exit__(error_type, error, traceback)
 
     def _begin(self) -> turns.Turn:
-        given = self._attributes
-        attrs, labels = exportable(given), as_labels(given)
-        return turns.Turn(self._name, current_position(), attrs=attrs, keys=given, labels=labels, budgets=self._budgets)
+        span_attributes = exportable(self._attributes)
+        labels = as_labels(self._attributes)
+        return turns.Turn(
+            self._name,
+            current_position(),
+            attrs=span_attributes,
+            keys=self._attributes,
+            labels=labels,
+            budgets=self._budgets,
+        )
 
 
 def turn(
@@ -123,52 +215,112 @@ def turn(
     budget: Budget | Sequence[Budget] | None = None,
     attributes: Mapping[str, Any] | None = None,
     conversation_id: str | None = None,
-) -> _TurnBlock:
-    """One unit of work, with its own totals, budgets and outcome. Use it with `with`, `async with` or `@`.
+) -> TurnBlock:
+    """Group some work into a turn, which has its own span, totals, budgets and outcome.
 
-    `attributes` go on the turn's span and its model calls, and are the keys that budgets can be counted per.
+    Turns can be nested. A model call draws on the budgets of every turn around it.
+
+    Args:
+        name: The turn's name, for its span and for reports.
+        budget: A `Budget`, or a list of them, that applies in addition to the budgets in the settings.
+        attributes: Attributes for the turn's span, and for the model calls and charges in the turn. They are also the
+            keys that a budget can be counted per. An attribute whose value is None is left out.
+        conversation_id: The conversation that the turn belongs to. It becomes `gen_ai.conversation.id`, and the key of
+            budgets per `conversation`.
+
+    Returns:
+        A `TurnBlock`, to use with `with`, with `async with` or as a decorator.
+
+    Raises:
+        TypeError: If `name` is not a string, or `budget` is not a `Budget` or a list of them.
+        ValueError: If budgets that share their totals by having one name differ in `per` or `window`.
+
+    Example:
+        budget = spanledger.Budget(cost_usd=0.50, action="stop")
+        with spanledger.turn("support", budget=budget, attributes={"tenant.id": "acme"}) as turn:
+            agent.invoke(question)
+        print(turn.report.usage.cost_usd)
     """
     if not isinstance(name, str):
         raise TypeError('turn() takes a name first. As a decorator, write @spanledger.turn("name")')
-    budgets = [] if budget is None else list(budget) if isinstance(budget, list | tuple) else [budget]
+
+    budgets: list[Any] = []
+    if isinstance(budget, list | tuple):
+        budgets.extend(budget)
+    elif budget is not None:
+        budgets.append(budget)
     if not all(isinstance(item, Budget) for item in budgets):
         raise TypeError("budget must be a spanledger.Budget, or a list of them")
-    given = {**(attributes or {}), **({} if conversation_id is None else {names.CONVERSATION: conversation_id})}
-    return _TurnBlock(name, _named(budgets), {key: value for key, value in given.items() if value is not None})
+
+    given = {**(attributes or {})}
+    if conversation_id is not None:
+        given[names.CONVERSATION] = conversation_id
+    present = {key: value for key, value in given.items() if value is not None}
+
+    return TurnBlock._create(name, _group_by_name(budgets), present)
 
 
-def _named(budgets: Sequence[Any]) -> list[Variants]:
-    named: dict[str, Variants] = {}
+def _group_by_name(budgets: Sequence[Budget]) -> list[Variants]:
+    """Give each budget a name, and group those that are variants of each other.
+
+    A budget whose name is taken, and which is not a variant of the budgets with that name, gets a number after it.
+    """
+    groups: dict[str, Variants] = {}
     for budget in budgets:
-        name = usual = budget.name or variants.default_name(budget, "turn")
-        if name in named and not (budget.name and variants.is_variant(budget, named[name])):
-            name = variants.free_name(usual, named)
-            if budget.per != "turn":  # whose totals end with the turn, so its name decides nothing
-                warn_once(("numbered", name), "%s", variants.numbered(usual, name))
-        named[name] = named.get(name, ()) + variants.renamed((budget,), name)
-    return list(named.values())
-
-
-def _public(running: turns.Turn) -> Turn:
-    if not isinstance(running.public, Turn):
-        running.public = Turn(running)
-    return running.public
+        wanted_name = budget.name or variants.default_name(budget, "turn")
+        name = wanted_name
+        if name in groups and not (budget.name and variants.is_variant(budget, groups[name])):
+            name = variants.free_name(wanted_name, groups)
+            if budget.per != "turn":  # The totals of a budget per turn end with the turn, so its name does not matter.
+                warn_once(("numbered", name), "%s", variants.numbered(wanted_name, name))
+        groups[name] = groups.get(name, ()) + variants.renamed((budget,), name)
+    return list(groups.values())
 
 
 def current_turn() -> Turn | None:
-    """The nearest turn that the caller is in."""
+    """Find the innermost turn that the calling code is running in.
+
+    Returns:
+        The `Turn`, which may be an agent framework's run, or None outside any turn.
+
+    Example:
+        turn = spanledger.current_turn()
+        if turn is not None and turn.report.usage.model_calls > 10:
+            model = "gpt-4o-mini"
+    """
     running = turns.turn_of(current_position().parent)
-    return _public(running) if running else None
+    if running is None:
+        return None
+    return Turn._of(running)
 
 
 def report_of(error: BaseException) -> Report | None:
-    """The report of the outermost turn that `error`, or an exception that it was raised from, has left."""
+    """Find the report of the turn that an exception ended. The exception is not changed.
+
+    Args:
+        error: An exception that the app has caught. The exceptions that it was raised from are searched too.
+
+    Returns:
+        The report of the outermost turn that the exception has left. If a library raised the exception because of a
+        refusal, that refusal's report. Otherwise None.
+
+    Example:
+        try:
+            agent.invoke(question)
+        except Exception as error:
+            print(spanledger.report_of(error))
+    """
     for cause in classify.causes(error):
-        if (info := exception_info.find(cause)) and info.report:
+        info = exception_info.find(cause)
+        if info and info.report:
             return info.report
         if isinstance(cause, SpanledgerError):
             return cause.report
-    return refusal.report if (refusal := classify.refusal_behind(error)) else None
+
+    refusal = classify.refusal_behind(error)
+    if refusal is None:
+        return None
+    return refusal.report
 
 
 @overload
@@ -176,54 +328,147 @@ def tool(function: Callable[P, R], /) -> Callable[P, R]: ...
 @overload
 def tool(*, name: str | None = None) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
 def tool(function: Any = None, /, *, name: str | None = None) -> Any:
-    """Give a function an exact tool span. `name` is the one that the model calls it by, if that is another."""
+    """Decorate a hand-written tool, so that each call of it gets an exact span in place of an inferred one.
+
+    A budget with `action="stop"` can refuse the tool. The decorated function then raises `BudgetExhausted` and does
+    not run.
+
+    Args:
+        function: The tool: a plain function, a coroutine function, or a sync or async generator function.
+        name: The name that the model calls the tool by. The default is the function's own name.
+
+    Returns:
+        A function of the same kind, with the same signature. If `function` is left out, a decorator that makes one.
+
+    Raises:
+        TypeError: If `function` is not callable, as when the name is passed without `name=`.
+
+    Example:
+        @spanledger.tool(name="search")
+        def search_help_pages(query):
+            return index.find(query)
+    """
     if function is None:
         return functools.partial(tool, name=name)
     if not callable(function):
         raise TypeError('to name a tool, write @spanledger.tool(name="search")')
-    title = name or getattr(function, "__name__", type(function).__name__)
-    return decorate(
-        function, lambda _, args, kwargs: ToolHandle("function", title, None, [*args, kwargs] if args else kwargs)
-    )
+
+    tool_name = name or getattr(function, "__name__", type(function).__name__)
+
+    def begin(_instance: object, args: Sequence[Any], kwargs: Mapping[str, Any]) -> ToolHandle:
+        arguments = [*args, kwargs] if args else kwargs
+        return ToolHandle("function", tool_name, None, arguments)
+
+    return decorate(function, begin)
 
 
 def charge(cost_usd: float | Decimal, *, name: str | None = None) -> None:
-    """Add a cost of the app's own, such as a paid search, to the tool or turn that the caller is in. It never raises.
+    """Add a cost of the app's own, such as a paid search, to the tool or turn that the calling code is running in.
 
-    `name` is what reports call it, by default the tool's. Past a stop limit, the next tool or call is refused.
+    This function never raises. If the cost passes a stop limit, the next tool or model call is refused.
+
+    Args:
+        cost_usd: The cost in US dollars. An amount that is not valid is recorded as unknown, with a warning.
+        name: What reports call the charge. The default is the running tool's name, or `other` outside a tool.
+
+    Example:
+        @spanledger.tool
+        def search(query):
+            spanledger.charge(0.005)
+            return paid_search(query)
     """
     with contained("record a charge"):
         try:
             dollars = parsing.number(cost_usd, "cost_usd")
-        except ValueError as error:  # The money is spent by now, so raising would not help.
+        except ValueError as error:  # The money is already spent, so raising would not help.
             warn_once("charge", "charge() has recorded an unknown cost: %s.", error)
             dollars = None
+
         position = current_position()
-        tool_name = next((node.tool_name for node in position.ancestors if isinstance(node, ToolCall)), "other")
-        record_charge(str(name or tool_name)[:_MAX_CHARGE_NAME], dollars, position)
+        charge_name = str(name or _default_charge_name(position.ancestors))
+        record_charge(charge_name[:_MAX_CHARGE_NAME_LENGTH], dollars, position)
+
+
+def _default_charge_name(ancestors: Iterable[object]) -> str:
+    for node in ancestors:
+        if isinstance(node, ToolCall):
+            return node.tool_name
+    return "other"
 
 
 def add_receipt(receipt: str) -> None:
-    """Note the id of something that the running tool has done, for the facts of a later failure."""
-    text = str(receipt).strip() if isinstance(receipt, str | int | UUID) else None
+    """Record the id of something that the running tool has done, such as a payment.
+
+    If the work fails later, the id is in its `Failure.receipts`. Outside a tool, the id is recorded for the turn.
+
+    Args:
+        receipt: The id, of 1 to 100 letters, digits or any of `_ . : = + @ -`. An int or a UUID is converted to a
+            string. Anything else is left out with a warning.
+
+    Example:
+        payment = payments.create(order)
+        spanledger.add_receipt(payment.id)
+    """
+    text = None
+    if isinstance(receipt, str | int | UUID):
+        text = str(receipt).strip()
     if text is None or not is_receipt(text):
-        # The deed is done by now, so raising would do more harm than the missing id.
+        # The tool has already acted, so raising would do more harm than the missing id.
         warn_once("receipt", "add_receipt() left out an id, which must be %s.", RECEIPT_RULE)
-    elif receipts := _receipts():
+        return
+
+    receipts = _current_receipts()
+    if receipts is not None:
         receipts.add(text)
 
 
 def set_effects(effects: Effects) -> None:
-    """Say whether the running tool has changed anything: `none`, `possible` or `confirmed`."""
-    known = cast(Effects, parsing.one_of(effects, EFFECTS, "effects"))
-    if receipts := _receipts():
-        receipts.effects = known
+    """Record whether the running tool has changed anything, so that a caller knows whether a retry is safe.
+
+    If the work fails later, this goes into its `Failure.effects`. Outside a tool, it is recorded for the turn.
+
+    Args:
+        effects: `none`, `possible` or `confirmed`.
+
+    Raises:
+        ValueError: If `effects` is not one of those three.
+
+    Example:
+        payments.create(order)
+        spanledger.set_effects("confirmed")
+    """
+    known_effects = cast(Effects, parsing.one_of(effects, EFFECTS, "effects"))
+    receipts = _current_receipts()
+    if receipts is not None:
+        receipts.effects = known_effects
+
+
+def _current_receipts() -> turns.Receipts | None:
+    """Return the record of side effects of the innermost tool or turn, or None outside both."""
+    for node in current_position().ancestors:
+        if isinstance(node, ToolCall | turns.Turn):
+            return node.receipts
+    return None
 
 
 def flush(*, timeout: float = 10) -> bool:
-    """Send the spans that have ended, the metrics and the budgets' figures now. False if that took over `timeout` s.
+    """Send the spans that have ended, the metrics and the budgets' figures now.
 
-    For a process that may be frozen or killed next, such as a serverless handler's. It ends no open turn.
+    Call this in a process that may be frozen or killed next, such as a serverless handler's. It ends no open turn.
+
+    Args:
+        timeout: How many seconds to wait at most.
+
+    Returns:
+        True if the sending finished within the timeout, and False otherwise.
+
+    Raises:
+        ValueError: If `timeout` is negative or not a finite number.
+
+    Example:
+        with spanledger.turn("handler"):
+            answer = agent.invoke(event)
+        spanledger.flush(timeout=2)
     """
     seconds = float(parsing.number(timeout, "timeout"))
     with contained("flush"):
@@ -231,8 +476,3 @@ def flush(*, timeout: float = 10) -> bool:
         deferred.moved_on()
         return exits.flush(min(seconds, threading.TIMEOUT_MAX))
     return False
-
-
-def _receipts() -> turns.Receipts | None:
-    ancestors = current_position().ancestors
-    return next((node.receipts for node in ancestors if isinstance(node, ToolCall | turns.Turn)), None)

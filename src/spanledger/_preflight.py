@@ -1,4 +1,4 @@
-"""Looks at a web request's stop budgets before it has made a model call."""
+"""Checks a web request's stop budgets before the request has made a model call."""
 
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -18,80 +18,127 @@ from ._operations.web_request import WebRequest
 from ._support import event_loops
 
 _SMALLEST_CALL = Amounts(cost_usd=1, tokens=1, input_tokens=1, output_tokens=1, model_calls=1)
-_CALLS_TO_SPARE = 3
+_CALLS_TO_SPARE = 3  # A refusal is likely once a limit has room for fewer average calls than this.
 
 
-class Room:
-    """What the store says of the stop budgets that a request's calls would draw on. It makes no operation."""
+class BudgetPreflight:
+    """A check of the shared stop budgets that a web request's model calls would draw on.
 
-    is_tight = False  # whether a call might well be refused
+    The middleware uses it to decide whether to hold back a stream's headers, and whether to answer 429. It begins no
+    operation.
+    """
 
     def __init__(self, request: WebRequest, context: Context) -> None:
-        self._request, self._context, self._runtime = request, context, state.current()
+        self.refusal_is_likely = False
+        self._request = request
+        self._context = context
+        self._runtime = state.current()
         self._span = trace.get_current_span(context)
-        self._full: list[AppliedBudget] = []
-        self._wanted = _SMALLEST_CALL
+        self._full_budgets: list[AppliedBudget] = []
+        self._amounts_to_ask = _SMALLEST_CALL  # It is raised to just more than each full budget has left.
 
     async def read(self) -> None:
-        applied: list[AppliedBudget] = []
-        resolve.add(applied, self._runtime.budgets, self._keys(), resolve.Owner(0, inferred=False))
-        store, general = self._runtime.store, resolve.select(applied, None, None)
-        # A turn may yet give the key that is missing here.
-        self.is_tight = any(each.lacks_key and each.budget.on_missing_key == "refuse" for each in applied)
-        shared = [each for each in applied if each.budget.per not in ("turn", "trace") and not each.lacks_key]
-        stops = [each for found in shared for each in found.each_candidate() if each.budget.action == "stop"]
-        answers = [store.read(CounterId.at(each.budget, each.key, store.clock())) for each in stops]
-        for each, answer in zip(stops, answers, strict=True):
+        """Read the budgets' counters from the store, and set `refusal_is_likely`."""
+        budgets: list[AppliedBudget] = []
+        resolve.add(budgets, self._runtime.budgets, self._keys(), resolve.Owner(0, inferred=False))
+        for_any_model = resolve.select(budgets, None, None)
+
+        for applied in budgets:
+            # A missing key is not yet a refusal, because a turn in the request may still give the key.
+            if applied.lacks_key and applied.budget.on_missing_key == "refuse":
+                self.refusal_is_likely = True
+
+        # Every read is started before any is awaited, so that they can share a round trip.
+        store = self._runtime.store
+        stop_budgets = _shared_stop_budgets(budgets)
+        answers = [store.read(CounterId.at(applied.budget, applied.key, store.clock())) for applied in stop_budgets]
+
+        for applied, answer in zip(stop_budgets, answers, strict=True):
             await event_loops.wait(answer)
             if isinstance(answer.result, Record):
-                self._judge(each, answer.result, for_any_model=each in general)
-            else:
-                self.is_tight |= self._runtime.settings.on_outage != "local"
+                self._check_limits(applied, answer.result, applies_to_any_model=applied in for_any_model)
+            elif self._runtime.settings.on_outage != "local":
+                self.refusal_is_likely = True
 
     async def refusal(self) -> BudgetExhausted | None:
-        """If no room is left. The budgets are asked as for a call, so that they alert as they would for one."""
-        if not self._full:
+        """Return the refusal that a model call would get from the budgets that `read` found full, or None.
+
+        The budgets are asked for a reservation, as they are for a call, so that they raise the same alerts.
+        """
+        if not self._full_budgets:
             return None
-        reservation = Reservation(self._full, self._runtime.store, Need(self._wanted, self._wanted))
+
+        need = Need(expected=self._amounts_to_ask, least=self._amounts_to_ask)
+        reservation = Reservation(self._full_budgets, self._runtime.store, need)
         try:
-            await self._follow(reservation.reserve(enforce=True, may_wait=True))
+            await self._emit_alerts(reservation.reserve(enforce=True, may_wait=True))
         finally:
             settled = reservation.settle(NOTHING)
-        await self._follow(settled)
+        await self._emit_alerts(settled)
+
         refusal = reservation.refusal
         if refusal is None:
             return None
         self._runtime.metrics.refusal(refusal.use.name, refusal.cause)
         return refusal.error()
 
-    def _judge(self, applied: AppliedBudget, record: Record, *, for_any_model: bool) -> None:
+    def _check_limits(self, applied: AppliedBudget, record: Record, *, applies_to_any_model: bool) -> None:
+        """Note whether a budget is near any of its limits, and whether it is full."""
         limits = limits_for(applied.budget, record.overrides)
         for limit in limits:
-            used, has_refused = record.used.of(limit.dimension), accounts.is_exhausted(record, limit, limits)
-            near = used >= min(limit.warn, limit.soft_max)
-            usual_call = used / max(1, record.used.model_calls)
-            self.is_tight |= near or has_refused or used + _CALLS_TO_SPARE * usual_call > limit.soft_max
-            # A limit on cost is seldom reached exactly. What is left is no room if it has been too little for a call.
-            full = used >= limit.soft_max or (near and has_refused)
-            if full and for_any_model and (limit.dimension not in TOOLS or used > limit.max):
-                self._full.append(applied)
-                if limit.dimension not in TOOLS:
-                    self._wanted = self._wanted._replace(**{limit.dimension: max(1, limit.soft_max - used + 1)})
+            used = record.used.of(limit.dimension)
+            has_refused = accounts.is_exhausted(record, limit, limits)
+            is_near = used >= min(limit.warn, limit.soft_max)
+            average_call = used / max(1, record.used.model_calls)
+            if is_near or has_refused or used + _CALLS_TO_SPARE * average_call > limit.soft_max:
+                self.refusal_is_likely = True
 
-    async def _follow(self, verdict: Verdict | None) -> None:
+            # A limit on cost is seldom reached exactly, so it is also full once what is left was too little for a call.
+            is_full = used >= limit.soft_max or (is_near and has_refused)
+            if not is_full or not applies_to_any_model:
+                continue
+
+            if limit.dimension not in TOOLS:
+                self._full_budgets.append(applied)
+                more_than_is_left = max(1, limit.soft_max - used + 1)
+                self._amounts_to_ask = self._amounts_to_ask._replace(**{limit.dimension: more_than_is_left})
+            elif used > limit.max:  # A limit on tools refuses a model call only once it has been passed.
+                self._full_budgets.append(applied)
+
+    async def _emit_alerts(self, verdict: Verdict | None) -> None:
+        """Emit the alerts of a verdict. If part of the verdict is still to come from the store, wait for that too."""
         while verdict:
             for budget_state, use in verdict.alerts:
                 self._runtime.spans.alert(self._span, budget_state, use, {})
                 self._runtime.metrics.alert(budget_state, use)
-            if pending := verdict.pending:
-                await event_loops.wait(pending)
-            verdict = pending.result if pending else None
+
+            pending = verdict.pending
+            if not pending:
+                return
+            await event_loops.wait(pending)
+            verdict = pending.result
 
     def _keys(self) -> resolve.Keys:
-        above = keys_at(current_position(self._context).ancestors, self._context, self._span)
+        """Return the keys that a model call would have here. The request's own come before those of outer spans."""
+        ancestors = current_position(self._context).ancestors
+        outer_keys = keys_at(ancestors, self._context, self._span)
 
-        def nearest(name: str) -> object:
-            own = own_key(self._request.keys, self._context, name)
-            return above.attribute(name) if own is None else own
+        def nearest_value(name: str) -> object:
+            value = own_key(self._request.keys, self._context, name)
+            if value is None:
+                return outer_keys.attribute(name)
+            return value
 
-        return above._replace(attribute=nearest)
+        return outer_keys._replace(attribute=nearest_value)
+
+
+def _shared_stop_budgets(budgets: list[AppliedBudget]) -> list[AppliedBudget]:
+    """Return each variant that can refuse a call, of the budgets that outlast a turn or a trace and have their key."""
+    stop_budgets = []
+    for applied in budgets:
+        if applied.budget.per in ("turn", "trace") or applied.lacks_key:
+            continue
+        for candidate in applied.each_candidate():
+            if candidate.budget.action == "stop":
+                stop_budgets.append(candidate)
+    return stop_budgets

@@ -1,4 +1,4 @@
-"""The public names, which the package loads together when one is first used."""
+"""The public functions and classes, which the package loads together when the first of them is used."""
 
 from ._account import Account as Account
 from ._account import account as account
@@ -12,8 +12,6 @@ from ._api import set_effects as set_effects
 from ._api import tool as tool
 from ._api import turn as turn
 from ._core.budget import Budget as Budget
-from ._core.errors import BudgetExhausted as BudgetExhausted
-from ._core.errors import UsageMissing as UsageMissing
 from ._core.failure import Failure as Failure
 from ._core.report import Report as Report
 from ._instrument import instrument as instrument

@@ -1,9 +1,10 @@
-"""Budgets for the requests of any ASGI app."""
+"""Middleware that applies budgets to the requests of any ASGI app."""
 
 import inspect
 import json
 from collections.abc import Awaitable, Callable, Mapping, MutableMapping
-from typing import Any
+from http import HTTPStatus
+from typing import Any, NamedTuple
 
 from opentelemetry import context as otel_context
 from opentelemetry.context import Context
@@ -12,7 +13,7 @@ from ._core import classify
 from ._core.errors import BudgetExhausted
 from ._operations.operation import OPERATION_KEY
 from ._operations.web_request import REQUEST_KEY, WebRequest
-from ._preflight import Room
+from ._preflight import BudgetPreflight
 from ._support import contained
 
 __all__ = ["BudgetMiddleware"]
@@ -23,14 +24,24 @@ _Send = Callable[[_Message], Awaitable[None]]
 _Attributes = Mapping[str, object] | None
 
 _CHECKING = contained("check a request's budgets")
-_SOON_S = 1  # when calls in flight or an outage are the cause
+_SHORT_RETRY_S = 1  # The `Retry-After` of a refusal that is caused by calls in flight or by an outage of the store.
 
 
 class BudgetMiddleware:
-    """Gives each request's model calls their keys, and answers 429 for a request that a budget refuses.
+    """ASGI middleware that gives each request's model calls their budget keys, and answers 429 if a budget refuses.
 
-    `attributes` takes the ASGI scope and returns the keys, such as `{"tenant.id": "acme"}`. It may be async. If it
-    returns `None`, the request is left alone.
+    A websocket gets its keys too, but has to handle a refusal itself. The middleware does not authenticate anyone.
+
+    Args:
+        app: The ASGI app to wrap.
+        attributes: A sync or async function that takes the ASGI scope and returns the request's keys, such as
+            `{"tenant.id": "acme"}`. If it returns None, the request is left alone. By default a request has no keys.
+
+    Raises:
+        TypeError: If `attributes` is not callable.
+
+    Example:
+        app.add_middleware(BudgetMiddleware, attributes=lambda scope: {"tenant.id": tenant_of(scope)})
     """
 
     def __init__(
@@ -40,138 +51,236 @@ class BudgetMiddleware:
         attributes: Callable[[Any], _Attributes | Awaitable[_Attributes]] | None = None,
     ) -> None:
         if attributes is not None and not callable(attributes):
-            raise TypeError('attributes must be a function of the scope, such as lambda scope: {"tenant.id": ...}')
-        self.app, self._attributes = app, attributes
+            raise TypeError(
+                "BudgetMiddleware's attributes must be a function of the scope, "
+                'such as lambda scope: {"tenant.id": ...}'
+            )
+        self.app = app
+        self._attributes = attributes
 
     async def __call__(self, scope: _Message, receive: _Receive, send: _Send) -> None:
+        """Serve one ASGI connection. Anything but an HTTP request or a websocket goes straight to the app.
+
+        Args:
+            scope: The connection's ASGI scope.
+            receive: The server's function that gives the next message from the client.
+            send: The server's function that sends a message to the client.
+
+        Raises:
+            TypeError: If the `attributes` function returns something other than a mapping or None.
+        """
         if scope["type"] not in ("http", "websocket"):
             return await self.app(scope, receive, send)
-        earlier = otel_context.get_value(REQUEST_KEY)
-        if not isinstance(earlier, WebRequest) or earlier.open:
+
+        inherited = otel_context.get_value(REQUEST_KEY)
+        if not isinstance(inherited, WebRequest) or inherited.open:
             return await self._serve(scope, receive, send)
-        # A server that we do not know has let this request inherit the context of one before it.
-        token = otel_context.attach(_without_owner(otel_context.get_current()))
+
+        # A server that we do not patch has let this request inherit the context of a request that has ended.
+        token = otel_context.attach(_without_request_or_operation(otel_context.get_current()))
         try:
             return await self._serve(scope, receive, send)
         finally:
             otel_context.detach(token)
 
     async def _serve(self, scope: _Message, receive: _Receive, send: _Send) -> None:
+        """Run the app with the request's keys in the context."""
         keys = await self._keys(scope)
         if keys is None:
             return await self.app(scope, receive, send)
+
         request = WebRequest(keys)
         token = otel_context.attach(otel_context.set_value(REQUEST_KEY, request))
         try:
             if scope["type"] == "websocket":
                 return await self.app(scope, receive, send)
-            response = _Response(request, send)
+
+            response = _ResponseSender(request, send)
             try:
                 await self.app(scope, receive, response.send)
             except Exception as error:
-                if not await response.answer_for(error):
+                handled = await response.handle_error(error)
+                if not handled:
                     raise
             else:
-                await response.release()
+                await response.send_held_headers()
         finally:
             request.end()
             otel_context.detach(token)
 
     async def _keys(self, scope: _Message) -> _Attributes:
-        given = self._attributes(scope) if self._attributes else {}
-        keys = await given if inspect.isawaitable(given) else given
+        """Return the request's keys, or None if the request is to be left alone."""
+        if not self._attributes:
+            return {}
+
+        keys = self._attributes(scope)
+        if inspect.isawaitable(keys):
+            keys = await keys
         if keys is not None and not isinstance(keys, Mapping):
-            raise TypeError(f"attributes must return a dict or None, not {type(keys).__name__}")
+            raise TypeError(f"BudgetMiddleware's attributes must return a dict or None, not {type(keys).__name__}")
         return keys
 
 
-class _Response:
-    """Passes the app's response on, or puts a 429 in its place while no headers have gone out.
+class _HeldHeaders(NamedTuple):
+    """The start of a response that has not been sent yet, and the budget check that was the reason to hold it."""
 
-    A stream sends its headers before its first model call. Near a limit they are held back until its first chunk.
+    message: _Message
+    preflight: BudgetPreflight
+
+
+class _ResponseSender:
+    """Sends the app's response to the server, or replaces it with a 429 if no headers have gone out yet.
+
+    A streaming response sends its headers before its first model call. So when a budget is near its limit, the headers
+    are held back until the first chunk of the body.
     """
 
     def __init__(self, request: WebRequest, send: _Send) -> None:
-        self._request, self._send = request, send
-        self._held: tuple[_Message, Room] | None = None
-        self._started = self._replaced = False
+        self._request = request
+        self._send = send
+        self._held: _HeldHeaders | None = None
+        self._started = False  # The app's headers have gone out.
+        self._replaced = False  # A 429 has gone out in place of the app's response.
 
     async def send(self, message: _Message) -> None:
+        """Take one message from the app, in place of the server's `send`."""
         if self._replaced:
             return
-        if message["type"] == "http.response.start" and not self._started and not self._held:
-            if message["status"] >= 500 and self._request.refusal:  # A framework has made this of the exception.
-                await self._refuse(self._request.refusal)
-                return
-            if self._may_call_later(message) and (room := await self._tight_room()):
-                self._held = message, room
-                return
-            self._started = True
-        elif self._held and (refusal := await self._refusal_before(message, self._held[1])):
-            await self._refuse(refusal)
-            if message.get("more_body"):
-                raise refusal  # The app must not stream on for nobody.
+
+        if self._held is not None:
+            await self._send_first_chunk(message, self._held.preflight)
+        elif message["type"] == "http.response.start" and not self._started:
+            await self._send_or_hold_headers(message)
+        else:
+            await self._send(message)
+
+    async def send_held_headers(self) -> None:
+        """Send the headers that are being held back, if there are any."""
+        held = self._held
+        if held is None:
             return
-        await self.release()
-        await self._send(message)
+        self._held = None
+        self._started = True
+        await self._send(held.message)
 
-    async def release(self) -> None:
-        if self._held:
-            (start, _), self._held, self._started = self._held, None, True
-            await self._send(start)
+    async def handle_error(self, error: Exception) -> bool:
+        """Answer 429 for an exception that the app has raised, and return whether that dealt with the exception.
 
-    async def answer_for(self, error: Exception) -> bool:
-        """False if the error is not a refusal, or has come too late, and so must go on to the server."""
+        An exception that is not a refusal, or that comes after the headers have gone out, must go on to the server.
+        """
         refusal = _refusal_in(error)
         if refusal is None or self._started:
-            await self.release()
+            await self.send_held_headers()
             return False
+
         if not self._replaced:
-            await self._refuse(refusal)
+            await self._send_429(refusal)
         return True
 
-    async def _refusal_before(self, first: _Message, room: Room) -> BudgetExhausted | None:
-        if not first.get("more_body"):
-            # A whole body is the app's own answer. An empty one is how some middleware ends a stream that has raised.
-            return self._request.refusal if first["type"] == "http.response.body" and not first.get("body") else None
-        if not (self._request.admitted or self._request.refusal):
-            with _CHECKING:  # It opens with words of its own, so no call has shown yet whether there is room.
-                refusal = await room.refusal()
-                return None if self._request.admitted else refusal
-        return None if self._request.admitted else self._request.refusal
+    async def _send_or_hold_headers(self, start: _Message) -> None:
+        if start["status"] >= HTTPStatus.INTERNAL_SERVER_ERROR and self._request.refusal:
+            # The web framework has turned the refusal into a server error.
+            await self._send_429(self._request.refusal)
+            return
 
-    def _may_call_later(self, start: _Message) -> bool:
-        if self._request.admitted or not 200 <= start["status"] < 204:
+        if self._may_call_a_model_later(start):
+            preflight = await self._preflight_if_refusal_is_likely()
+            if preflight is not None:
+                self._held = _HeldHeaders(start, preflight)
+                return
+
+        self._started = True
+        await self._send(start)
+
+    async def _send_first_chunk(self, chunk: _Message, preflight: BudgetPreflight) -> None:
+        """Send the held headers and the message that follows them, or a 429 in place of both."""
+        refusal = await self._refusal_before(chunk, preflight)
+        if refusal is None:
+            await self.send_held_headers()
+            await self._send(chunk)
+            return
+
+        await self._send_429(refusal)
+        if chunk.get("more_body"):
+            raise refusal  # The app must stop streaming, as nobody will get the rest.
+
+    async def _refusal_before(self, first_chunk: _Message, preflight: BudgetPreflight) -> BudgetExhausted | None:
+        """Return the refusal to answer with in place of the response that begins with this chunk, or None."""
+        if not first_chunk.get("more_body"):
+            # A whole body is the app's own answer. An empty one is how some middleware ends a stream that has raised.
+            is_empty_body = first_chunk["type"] == "http.response.body" and not first_chunk.get("body")
+            return self._request.refusal if is_empty_body else None
+
+        refusal = self._request.refusal
+        if not self._request.admitted and refusal is None:
+            # The stream begins with text of the app's own, so no model call has shown yet whether there is room.
+            with _CHECKING:
+                refusal = await preflight.refusal()
+
+        if self._request.admitted:  # A call may also have been admitted while we waited for the store.
+            return None
+        return refusal
+
+    def _may_call_a_model_later(self, start: _Message) -> bool:
+        """Return whether these headers begin a successful stream for which no model call has been admitted yet."""
+        if self._request.admitted:
             return False
-        start["headers"] = headers = list(start.get("headers", ()))  # Any iterable is allowed, and we use it up.
+        if not HTTPStatus.OK <= start["status"] < HTTPStatus.NO_CONTENT:
+            return False
+
+        # ASGI allows any iterable of headers, and reading an iterator would use it up.
+        headers = list(start.get("headers", ()))
+        start["headers"] = headers
         return all(bytes(name).lower() != b"content-length" for name, _ in headers)
 
-    async def _tight_room(self) -> Room | None:
+    async def _preflight_if_refusal_is_likely(self) -> BudgetPreflight | None:
+        """Read the request's budgets. Return the result if a call has been refused or may well be, and else None."""
         with _CHECKING:
-            await (room := Room(self._request, otel_context.get_current())).read()
-            return room if room.is_tight or self._request.refusal else None
+            preflight = BudgetPreflight(self._request, otel_context.get_current())
+            await preflight.read()
+            if preflight.refusal_is_likely or self._request.refusal:
+                return preflight
         return None
 
-    async def _refuse(self, refusal: BudgetExhausted) -> None:
-        """The body has no figures or key: what a tenant costs is the operator's business."""
-        self._held, self._replaced = None, True
-        resets_at = refusal.resets_at and refusal.resets_at.isoformat()
+    async def _send_429(self, refusal: BudgetExhausted) -> None:
+        """Answer for a refusal. The body has no figures and no key, as only the operator may see a tenant's costs."""
+        self._held = None
+        self._replaced = True
+
+        resets_at = refusal.resets_at.isoformat() if refusal.resets_at else None
         facts = {"error": "budget_exhausted", "budget": refusal.budget, "cause": refusal.cause, "resets_at": resets_at}
         body = json.dumps(facts).encode()
+
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
-        if wait_s := _SOON_S if refusal.cause in ("reserved", "outage") else classify.seconds_to_reset(refusal):
-            headers.append((b"retry-after", b"%d" % wait_s))
+        retry_after_s = _retry_after_s(refusal)
+        if retry_after_s:
+            headers.append((b"retry-after", b"%d" % retry_after_s))
+
         await self._send({"type": "http.response.start", "status": 429, "headers": headers})
         await self._send({"type": "http.response.body", "body": body})
 
 
-def _without_owner(context: Context) -> Context:
+def _retry_after_s(refusal: BudgetExhausted) -> int | None:
+    """Return how many seconds the client should wait, or None if waiting would not help."""
+    if refusal.cause in ("reserved", "outage"):
+        return _SHORT_RETRY_S
+    return classify.seconds_to_reset(refusal)
+
+
+def _without_request_or_operation(context: Context) -> Context:
     return Context({key: value for key, value in context.items() if key not in (REQUEST_KEY, OPERATION_KEY)})
 
 
 def _refusal_in(error: BaseException) -> BudgetExhausted | None:
-    """A task group's errors count only if all of them are refusals."""
+    """Return the refusal that an exception is or was raised from, or None.
+
+    An exception group counts as a refusal only if every one of its members does.
+    """
     if isinstance(error, BaseExceptionGroup):
-        found = [_refusal_in(member) for member in error.exceptions]
-        return found[0] if all(found) else None
-    return next((cause for cause in classify.causes(error) if isinstance(cause, BudgetExhausted)), None)
+        refusals = [_refusal_in(member) for member in error.exceptions]
+        return refusals[0] if all(refusals) else None
+
+    for cause in classify.causes(error):
+        if isinstance(cause, BudgetExhausted):
+            return cause
+    return None
