@@ -14,52 +14,81 @@ R = TypeVar("R")
 
 
 def decorate(function: Callable[P, R], begin: wrappers.Begin) -> Callable[P, R]:
-    """The result is a real function of the same sort, as frameworks look at that and at its signature."""
-    if _is_of_sort(function, inspect.isasyncgenfunction):
-        return cast(Callable[P, R], functools.wraps(function)(wrappers.async_generator(begin, function)))
-    if _is_of_sort(function, inspect.iscoroutinefunction):
-        run = wrappers.coroutine(begin)
+    """Return a replacement for `function` that traces each call with the handle that `begin` makes.
 
-        async def traced_coroutine(*args: Any, **kwargs: Any) -> Any:
-            return await run(function, None, args, kwargs)
-
-        return cast(Callable[P, R], functools.wraps(function)(traced_coroutine))
-    if _is_of_sort(function, inspect.isgeneratorfunction):
-        iterate = wrappers.generator(begin)
-
-        def traced_generator(*args: Any, **kwargs: Any) -> Any:
-            return (yield from iterate(function, None, args, kwargs))
-
-        return cast(Callable[P, R], functools.wraps(function)(traced_generator))
-    call = wrappers.function(begin, _hand_over)
-    return functools.wraps(function)(lambda *args, **kwargs: call(function, None, args, kwargs))
+    The replacement is a real function of the same kind (plain, async, generator or async generator) and has the same
+    signature, because frameworks inspect both.
+    """
+    traced: Callable[..., Any]
+    if _is_of_kind(function, inspect.isasyncgenfunction):
+        traced = wrappers.async_generator(begin, decorated=function)
+    elif _is_of_kind(function, inspect.iscoroutinefunction):
+        traced = _traced_coroutine(function, begin)
+    elif _is_of_kind(function, inspect.isgeneratorfunction):
+        traced = _traced_generator(function, begin)
+    else:
+        traced = _traced_function(function, begin)
+    return cast(Callable[P, R], functools.wraps(function)(traced))
 
 
-def _is_of_sort(function: object, test: Callable[[object], bool]) -> bool:
-    """A callable object is of the sort that its `__call__` is."""
+def _is_of_kind(function: object, test: Callable[[object], bool]) -> bool:
+    """Return whether `test` holds for a function, or for the `__call__` method of a callable object."""
     return test(function) or test(type(function).__call__)
 
 
-def _hand_over(handle: Handle[Any], work: Any) -> Any:
-    """Keep the handle open over a coroutine or generator that a plain function has returned.
+def _traced_coroutine(function: Callable[..., Any], begin: wrappers.Begin) -> Callable[..., Any]:
+    wrapper = wrappers.coroutine(begin)
 
-    Only the result can tell: a decorator over an async function may pass its coroutine on, or may run it.
+    async def traced_coroutine(*args: Any, **kwargs: Any) -> Any:
+        return await wrapper(function, None, args, kwargs)
+
+    return traced_coroutine
+
+
+def _traced_generator(function: Callable[..., Any], begin: wrappers.Begin) -> Callable[..., Any]:
+    wrapper = wrappers.generator(begin)
+
+    def traced_generator(*args: Any, **kwargs: Any) -> Any:
+        return (yield from wrapper(function, None, args, kwargs))
+
+    return traced_generator
+
+
+def _traced_function(function: Callable[..., Any], begin: wrappers.Begin) -> Callable[..., Any]:
+    wrapper = wrappers.function(begin, hand_over=_hand_over)
+
+    def traced_function(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(function, None, args, kwargs)
+
+    return traced_function
+
+
+def _hand_over(handle: Handle[Any], work: Any) -> Any:
+    """Wrap the coroutine or generator that a plain function has returned, so that the handle ends when that does.
+
+    Only the result shows that this is needed. Another decorator over an async function looks like a plain function, and
+    may either return the coroutine or run it.
     """
-    rest = _Rest(handle, work)
+    handed_over = _HandedOverHandle(handle, work)
     if inspect.iscoroutine(work):
-        shape = wrappers.coroutine
+        build_wrapper = wrappers.coroutine
     elif inspect.isgenerator(work):
-        shape = wrappers.generator
+        build_wrapper = wrappers.generator
     else:
-        shape = wrappers.async_generator
-    traced = shape(lambda *_: rest)(lambda: work, None, (), {})
+        build_wrapper = wrappers.async_generator
+
+    wrapper = build_wrapper(lambda instance, args, kwargs: handed_over)
+    traced = wrapper(lambda: work, None, (), {})
     traced.__name__ = work.__name__
     traced.__qualname__ = work.__qualname__
     return traced
 
 
-class _Rest(Handle[Any]):
-    """Stands in for a handle that has been admitted, while the work that its function returned is run."""
+class _HandedOverHandle(Handle[Any]):
+    """A stand-in for an open handle, while the coroutine or generator that its function returned is run.
+
+    It is not an owner, so the second wrapper does not admit the work again.
+    """
 
     def __init__(self, handle: Handle[Any], work: Any) -> None:
         self._handle = handle
@@ -81,8 +110,10 @@ class _Rest(Handle[Any]):
         self._handle.end_regardless(error, ending)
 
     def __del__(self) -> None:
-        """Work that is closed or dropped before its first step runs no code, and so would never end the handle."""
-        if not self._ended:
-            if inspect.iscoroutine(self._work) and inspect.getcoroutinestate(self._work) == inspect.CORO_CREATED:
-                self._work.close()  # Ours has had the warning that it was never awaited, if one was due.
-            wrappers.fail(self._handle, GeneratorExit())
+        """End the handle of work that was closed or dropped before its first step, and so ran none of our code."""
+        if self._ended:
+            return
+        if inspect.iscoroutine(self._work) and inspect.getcoroutinestate(self._work) == inspect.CORO_CREATED:
+            # If a "never awaited" warning was due, Python has given it for our coroutine. Closing avoids a second.
+            self._work.close()
+        wrappers.fail(self._handle, GeneratorExit())

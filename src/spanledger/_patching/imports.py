@@ -1,7 +1,7 @@
 """Runs a function just after the app has imported a module.
 
-wrapt has such hooks too. As of 2.5 its loader passes an assignment on to the real loader, so an app that wraps
-`spec.loader.exec_module` in a hook of its own calls itself for ever.
+wrapt has such hooks too, but we cannot use them. As of wrapt 2.5, its loader passes an assignment on to the real
+loader. An app's own import hook that wraps `spec.loader.exec_module` then calls itself for ever.
 """
 
 import sys
@@ -14,7 +14,7 @@ from .._support import LOCK
 
 Hook = Callable[[ModuleType], None]
 
-_hooks: dict[str, list[Hook]] = {}
+_hooks: dict[str, list[Hook]] = {}  # by the name of the module that they wait for
 
 
 def when_imported(name: str, hook: Hook) -> None:
@@ -41,32 +41,38 @@ class _Finder:
     """An import hook that lets the finders behind it find an awaited module, and wraps the loader that they give."""
 
     def __init__(self) -> None:
-        self._finding: set[str] = set()  # Another hook may ask every finder in its turn, and so this one again.
+        # The modules that are being looked for. Another import hook may ask every finder, and so call this one again.
+        self._finding: set[str] = set()
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name not in _hooks or name in self._finding:
             return None
+
         try:
             self._finding.add(name)
-            spec = self._ask_the_others(name, path, target)
+            spec = self._ask_later_finders(name, path, target)
         finally:
             self._finding.discard(name)
+
         if spec is not None and hasattr(spec.loader, "exec_module"):
             spec.loader = _Loader(spec.loader, name)  # type: ignore[assignment]
         return spec
 
-    def _ask_the_others(self, name: str, path: Sequence[str] | None, target: ModuleType | None) -> ModuleSpec | None:
-        # An import profiler may have put a wrapper in our place.
-        start = sys.meta_path.index(self) + 1 if self in sys.meta_path else 0
+    def _ask_later_finders(self, name: str, path: Sequence[str] | None, target: ModuleType | None) -> ModuleSpec | None:
+        start = 0
+        if self in sys.meta_path:  # An import profiler may have put a wrapper in our place.
+            start = sys.meta_path.index(self) + 1
+
         for finder in sys.meta_path[start:]:
-            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
-            if spec is not None:
-                return spec
+            if hasattr(finder, "find_spec"):
+                spec = finder.find_spec(name, path, target)
+                if spec is not None:
+                    return spec
         return None
 
 
 class _Loader:
-    """Stands in for a module's loader until the module is loaded, and then runs its hooks."""
+    """A stand-in for a module's loader, which runs the module's hooks once the real loader has loaded it."""
 
     def __init__(self, loader: Any, name: str) -> None:
         self._loader = loader
@@ -81,11 +87,13 @@ class _Loader:
         return self._loader.__class__  # type: ignore[no-any-return]
 
     def exec_module(self, module: ModuleType) -> None:
+        """Give the module its real loader back, run the module, and then run its hooks."""
         if getattr(module, "__loader__", None) is self:
             module.__loader__ = self._loader
         spec = getattr(module, "__spec__", None)
         if spec is not None and spec.loader is self:
             spec.loader = self._loader
+
         self._loader.exec_module(module)
         run_hooks(self._name, module)
 

@@ -1,4 +1,4 @@
-"""Applies a table of wrappers to libraries when the app imports them, and takes off our wrappers alone."""
+"""Applies a table of wrappers to libraries when the app imports them, and removes only our own wrappers."""
 
 import copy
 import os
@@ -15,11 +15,16 @@ from .imports import when_imported
 from .wrappers import Wrapper
 
 Table = dict[Target, Wrapper | tuple[Wrapper, Wrapper]]
-"""A target with two names has one wrapper for both, or one for each."""
+"""The wrapper for each target. A target with two names has one wrapper for both, or a pair in the names' order."""
+
+_PARENT_PACKAGES_AWAITED = 3
 
 
-class _Method(wrapt.BoundFunctionWrapper):  # type: ignore[type-arg]
-    """A wrapped method. Apps hand `chain.invoke` to process pools and copy it, which wrapt's own refuses."""
+class _WrappedMethod(wrapt.BoundFunctionWrapper):  # type: ignore[type-arg]
+    """A wrapped method that can be pickled and copied.
+
+    Apps hand `chain.invoke` to process pools and copy it, which wrapt's own class refuses.
+    """
 
     def __reduce_ex__(self, protocol: object) -> Any:
         if self._self_instance is None:
@@ -32,85 +37,131 @@ class _Method(wrapt.BoundFunctionWrapper):  # type: ignore[type-arg]
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         if self._self_instance is None:
             return self
-        return getattr(copy.deepcopy(self._self_instance, memo), self.__name__)
+        instance = copy.deepcopy(self._self_instance, memo)
+        return getattr(instance, self.__name__)
 
 
-class _Function(wrapt.FunctionWrapper):  # type: ignore[type-arg]
-    """A wrapped function that pickles by its name, as a plain one does."""
+class _WrappedFunction(wrapt.FunctionWrapper):  # type: ignore[type-arg]
+    """A wrapped function that pickles by its name, as a plain function does."""
 
-    __bound_function_wrapper__ = _Method
+    __bound_function_wrapper__ = _WrappedMethod
 
     def __reduce_ex__(self, protocol: object) -> Any:
         return pkgutil.resolve_name, (f"{self.__module__}:{self.__qualname__}",)
 
 
 class Patches:
-    """A table of wrappers that can be put on and taken off."""
+    """A table of wrappers that can be applied and removed.
+
+    Applying it imports nothing, and applying it twice is harmless. A target that the installed release should have and
+    lacks is skipped with a warning.
+    """
 
     def __init__(self, table: Table) -> None:
         self.targets: dict[str, dict[str, Target]] = defaultdict(dict)  # by module, then by name
         for target in table:
-            self.targets[target.module] |= dict.fromkeys(target.names.split(), target)
+            for name in target.names.split():
+                self.targets[target.module][name] = target
+
         self._table = table
-        self._surveyed: set[str] = set()
-        self._applied: dict[tuple[object, str], Any] = {}
-        self._awaited: set[str] = set()
-        self._switch: set[bool] = set()  # True while it holds something, which wrapt tests without a Python call.
+        self._applied: dict[tuple[object, str], Any] = {}  # our wrapped functions, by owner and name
+        self._awaited_modules: set[str] = set()
+        self._checked_packages: set[str] = set()
+        # The wrappers are on while this set is not empty. wrapt can test a set without a Python call.
+        self._switch: set[bool] = set()
 
     @property
     def active(self) -> bool:
         return bool(self._switch)
 
     def apply(self) -> None:
+        """Switch the wrappers on. Each target's module is patched at once if it is imported, or else when it is."""
         self._switch.add(True)
-        # A module that was renamed is never imported, so the packages above it are awaited too.
-        for module in dict.fromkeys(name.rsplit(".", up)[0] for name in self.targets for up in range(4)):
-            if module not in self._awaited:
-                self._awaited.add(module)
-                when_imported(module, partial(self._imported, module))
+        for module in self._modules_to_await():
+            if module not in self._awaited_modules:
+                self._awaited_modules.add(module)
+                when_imported(module, partial(self._on_import, module))
 
     def remove(self) -> None:
-        """A wrapper that another has since been put around stays where it is, switched off."""
+        """Put the original functions back. A wrapper that someone else has since wrapped stays, switched off."""
         self._switch.clear()
         with LOCK:
-            for (owner, name), wrapper in list(self._applied.items()):
-                original = wrapper.__wrapped__
-                if vars(owner).get(name) is wrapper:
+            for (owner, name), wrapped in list(self._applied.items()):
+                original = wrapped.__wrapped__
+                if vars(owner).get(name) is wrapped:
                     setattr(owner, name, original)
                     del self._applied[owner, name]
 
     def wrap(self, owner: object, name: str, wrapper: Wrapper) -> None:
-        """Wrap `name` where it is defined, which for a class may be a base."""
-        owner = next(base for base in getattr(owner, "__mro__", (owner,)) if name in vars(base))
-        with LOCK:
-            if self.active and (owner, name) not in self._applied:
-                wrapped = _Function(vars(owner)[name], wrapper, enabled=cast(bool, self._switch))
-                self._applied[owner, name] = wrapped
-                setattr(owner, name, wrapped)
+        """Wrap one function of a module or class, unless we have wrapped it already or the patches are off.
 
-    def _imported(self, module_name: str, module: object) -> None:
-        self._awaited.discard(module_name)
-        if self.active:
-            with contained("patch a library"):
-                targets = self.targets.get(module_name, {})
-                warn_gone(module_name, {name: t for name, t in targets.items() if not self._patch(module, name, t)})
-                if os.path.exists(getattr(module, "__file__", None) or ""):  # not after an app has given up root
-                    self._survey(module_name.partition(".")[0])
+        An inherited method is wrapped on the base class that defines it.
+        """
+        candidates = getattr(owner, "__mro__", (owner,))
+        definer = next(candidate for candidate in candidates if name in vars(candidate))
+        with LOCK:
+            if self.active and (definer, name) not in self._applied:
+                original = vars(definer)[name]
+                wrapped = _WrappedFunction(original, wrapper, enabled=cast(bool, self._switch))
+                self._applied[definer, name] = wrapped
+                setattr(definer, name, wrapped)
+
+    def _modules_to_await(self) -> list[str]:
+        """Return each target's module and the packages above it.
+
+        A module that was renamed is never imported, so only the import of its package can set off the warning.
+        """
+        modules = []
+        for module in self.targets:
+            for levels_up in range(_PARENT_PACKAGES_AWAITED + 1):
+                name = module.rsplit(".", levels_up)[0]
+                if name not in modules:
+                    modules.append(name)
+        return modules
+
+    def _on_import(self, module_name: str, module: object) -> None:
+        """Patch the targets in a module that has been imported, and warn of those that are missing."""
+        self._awaited_modules.discard(module_name)
+        if not self.active:
+            return
+
+        with contained("patch a library"):
+            missing = {}
+            for name, target in self.targets.get(module_name, {}).items():
+                was_found = self._patch(module, name, target)
+                if not was_found:
+                    missing[name] = target
+            warn_gone(module_name, missing)
+
+            # An app that has given up root may be unable to see the library's files, which would all seem to be gone.
+            module_file = getattr(module, "__file__", None) or ""
+            if os.path.exists(module_file):
+                package = module_name.partition(".")[0]
+                self._warn_of_missing_modules(package)
 
     def _patch(self, module: object, name: str, target: Target) -> bool:
+        """Wrap one of a target's names. Return whether the module has that name."""
         if target.package and not is_expected(target):  # The app may have a package of its own named `agents`.
             return False
-        if (owner := owner_of(module, name)) is not None:
-            wrapper = self._table[target]
-            if isinstance(wrapper, tuple):
-                wrapper = wrapper[target.names.split().index(name)]
-            with contained("patch a library"):
-                self.wrap(owner, name.rpartition(".")[2], wrapper)
-        return owner is not None
+        owner = owner_of(module, name)
+        if owner is None:
+            return False
 
-    def _survey(self, package: str) -> None:
-        if package not in self._surveyed:
-            self._surveyed.add(package)
-            for module, targets in self.targets.items():
-                if module.startswith(f"{package}.") and find_module(module) is None:
-                    warn_gone(module, targets)
+        wrapper = self._table[target]
+        if isinstance(wrapper, tuple):
+            position = target.names.split().index(name)
+            wrapper = wrapper[position]
+
+        member = name.rpartition(".")[2]
+        with contained("patch a library"):
+            self.wrap(owner, member, wrapper)
+        return True
+
+    def _warn_of_missing_modules(self, package: str) -> None:
+        """Warn of the targets whose whole module is gone from a top-level package. Each package is checked once."""
+        if package in self._checked_packages:
+            return
+        self._checked_packages.add(package)
+        for module, targets in self.targets.items():
+            if module.startswith(f"{package}.") and find_module(module) is None:
+                warn_gone(module, targets)

@@ -4,8 +4,7 @@ import re
 from typing import Any
 
 from ..._core.outcome import SUSPENDED, cancelled
-from ..._patching import Arguments, Keywords, Table
-from ..._patching.observers import argument
+from ..._patching import Arguments, Keywords, Table, argument
 from ..._patching.wrappers import async_generator, coroutine
 from ..._recorder import RunHandle
 from .internals import AUTOGEN, AUTOGEN_CORE, MAX_TOOL_ITERATIONS

@@ -4,8 +4,7 @@ import sys
 from typing import Any
 
 from ..._core.outcome import SUSPENDED
-from ..._patching import Arguments, Keywords, Table, calls
-from ..._patching.observers import argument, before
+from ..._patching import Arguments, Keywords, Table, argument, before, calls
 from ..._patching.wrappers import coroutine, function
 from ..._recorder import RunHandle, StepHandle
 from ..._support.event_loops import current_task

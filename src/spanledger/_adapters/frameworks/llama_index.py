@@ -8,8 +8,7 @@ from typing import Any
 from ..._core import classify
 from ..._core.errors import SpanledgerError
 from ..._core.outcome import SUSPENDED, Ending
-from ..._patching import Arguments, Keywords, Table
-from ..._patching.observers import argument, before
+from ..._patching import Arguments, Keywords, Table, argument, before
 from ..._patching.wrappers import coroutine, function
 from ..._recorder import ToolHandle, is_refusal
 from ..._support import contained

@@ -5,8 +5,7 @@ from typing import Any
 
 from ..._core.errors import STOPPED
 from ..._core.outcome import SUSPENDED, cancelled, failed
-from ..._patching import Arguments, Keywords, Table, calls
-from ..._patching.observers import argument, before
+from ..._patching import Arguments, Keywords, Table, argument, before, calls
 from ..._patching.wrappers import coroutine, function
 from ..._recorder import ToolHandle, is_refusal
 from ..._support import contained

@@ -4,9 +4,7 @@ import inspect
 from typing import Any
 
 from ..._core.outcome import ABANDONED, SUSPENDED, Ending
-from ..._patching import Arguments, Keywords, Table
-from ..._patching.context_managers import async_context_manager
-from ..._patching.observers import argument
+from ..._patching import Arguments, Keywords, Table, argument, async_context_manager
 from ..._patching.wrappers import coroutine
 from ..._recorder import RunHandle
 from ..._support import contained

@@ -5,8 +5,7 @@ import sys
 from typing import Any, NamedTuple
 
 from ..._core.outcome import Ending
-from ..._patching import Patches, Wrapper
-from ..._patching.observers import READING
+from ..._patching import READING_OUTCOME, Patches, Wrapper
 from ..._patching.wrappers import fail, finish
 from ..._recorder import RunHandle, ToolHandle
 from ..._support import Target
@@ -50,7 +49,7 @@ class BackgroundRun(RunHandle):
 
     def _task_done(self, task: "asyncio.Future[Any]") -> None:
         self._waits, error = False, asyncio.CancelledError() if task.cancelled() else task.exception()
-        with READING:
+        with READING_OUTCOME:
             error = self.task_ended(error)
         if error is None:
             finish(self)

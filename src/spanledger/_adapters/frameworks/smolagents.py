@@ -4,8 +4,7 @@ from typing import Any
 
 from ..._core.errors import STOPPED
 from ..._core.outcome import Ending, cancelled
-from ..._patching import Arguments, Keywords, Table
-from ..._patching.observers import argument
+from ..._patching import Arguments, Keywords, Table, argument
 from ..._patching.wrappers import function, generator
 from ..._recorder import RunHandle, is_refusal
 from .internals import SMOLAGENTS

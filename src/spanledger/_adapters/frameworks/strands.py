@@ -4,8 +4,7 @@ from typing import Any
 
 from ..._core.finish_reasons import STOPPED_EARLY
 from ..._core.outcome import SUSPENDED, cancelled, failed, incomplete
-from ..._patching import Arguments, Keywords, Table
-from ..._patching.observers import READING, argument
+from ..._patching import READING_OUTCOME, Arguments, Keywords, Table, argument
 from ..._patching.wrappers import async_generator, coroutine
 from ..._recorder import RunHandle, ToolHandle
 from ..formats.json_values import as_dict
@@ -68,7 +67,7 @@ def _team(team: Any, args: Arguments, kwargs: Keywords) -> _Run:
 def _should_continue(wrapped: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:
     """A team at its limit has the same status as one whose agent has failed."""
     verdict = wrapped(*args, **kwargs)
-    with READING:
+    with READING_OUTCOME:
         if not verdict[0] and (run := _Run.current()):
             run.hit_limit()
     return verdict

@@ -3,8 +3,7 @@
 import sys
 from typing import Any
 
-from ..._patching import Arguments, Keywords
-from ..._patching.observers import READING
+from ..._patching import READING_OUTCOME, Arguments, Keywords
 from ..._recorder import CallHandle
 from ..._support import contained
 from .lazy import lazy_patches
@@ -62,7 +61,7 @@ async def _acquire_async(wrapped: Any, limiter: Any, args: Arguments, kwargs: Ke
     try:
         return await wrapped(*args, **kwargs)
     except BaseException:
-        with READING:
+        with READING_OUTCOME:
             if (handle := CallHandle.enclosing()) and not handle.joined:
                 handle.not_sent()
         raise

@@ -3,8 +3,7 @@
 from typing import Any
 
 from ..._core.outcome import Ending
-from ..._patching import Arguments, Keywords, Table, calls, streams
-from ..._patching.observers import argument
+from ..._patching import Arguments, Keywords, Table, argument, calls, streams
 from ..._recorder import CHAIN, TurnHandle
 from ..._support import Target
 from ..formats.json_values import as_dict, items, text

@@ -4,8 +4,7 @@ import sys
 import time
 from typing import Any
 
-from ..._patching import Arguments, Keywords, Table, calls, streams
-from ..._patching.observers import argument, before
+from ..._patching import Arguments, Keywords, Table, argument, before, calls, streams
 from ..._recorder import AGENT, TurnHandle
 from ..._support import Target
 from ..formats.json_values import as_dict, text

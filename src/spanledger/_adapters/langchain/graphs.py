@@ -6,8 +6,7 @@ from typing import Any
 from opentelemetry import context as otel_context
 
 from ..._core.outcome import Ending
-from ..._patching import Arguments, Keywords, Table, calls, streams
-from ..._patching.observers import argument, before
+from ..._patching import Arguments, Keywords, Table, argument, before, calls, streams
 from ..._recorder import AGENT, GRAPH, StepHandle, TurnHandle
 from ..._support import Target
 from ..formats.json_values import as_dict, field, items, text

@@ -8,8 +8,7 @@ from opentelemetry import context as otel_context
 from ..._core import classify, outcome
 from ..._core.errors import SpanledgerError
 from ..._core.outcome import COMPLETED, Ending
-from ..._patching import Arguments, Keywords, Table, Wrapper
-from ..._patching.observers import READING, argument, before
+from ..._patching import READING_OUTCOME, Arguments, Keywords, Table, Wrapper, argument, before
 from ..._recorder import ToolHandle, TurnHandle
 from ..formats.json_values import field
 from . import internals
@@ -42,7 +41,7 @@ def _should_retry(wrapped: Any, _: Any, args: Arguments, kwargs: Keywords) -> An
 def _decided(wrapped: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:
     """A call that a person rejects, or answers for the tool, reaches no tool."""
     result = wrapped(*args, **kwargs)
-    with READING:
+    with READING_OUTCOME:
         call, message = argument(args, kwargs, 1, "tool_call"), result[1]
         if message is not None and (turn := TurnHandle.current()):
             siblings = partial(asked_with, field(otel_context.get_value(HOOK_STATE), "messages"), call["id"])
@@ -53,7 +52,7 @@ def _decided(wrapped: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:
 def _decided_in_call(wrapped: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:
     """With `interrupt_mode="per_call"` the person is asked inside the tool call."""
     result = wrapped(*args, **kwargs)
-    with READING:
+    with READING_OUTCOME:
         if not isinstance(result, tuple) and (tool := ToolHandle.current()):
             tool.never_ran(_ending_of(result))
     return result

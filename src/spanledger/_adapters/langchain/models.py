@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 from ..._core.facts import Endpoint, Prompt, Request
 from ..._core.providers import AZURE, BEDROCK, GEMINI, VERTEX
-from ..._patching import Arguments, Keywords, Table, calls, streams
-from ..._patching.observers import READING, argument
+from ..._patching import READING_OUTCOME, Arguments, Keywords, Table, argument, calls, streams
 from ..._recorder import CallHandle, task_ancestry
 from ..._support import Target
 from ..formats import output_types
@@ -157,7 +156,7 @@ def _new_token(wrapped: Any, run: Any, args: Arguments, kwargs: Keywords) -> Any
     """A call that streams within `invoke` has spent these tokens, should it never return."""
     handle = CallHandle.enclosing()
     if isinstance(handle, ModelHandle) and not handle.joined and not handle.streams:
-        with READING:
+        with READING_OUTCOME:
             handle.yielded(getattr(kwargs.get("chunk"), "message", None) or argument(args, kwargs, 0, "token"))
     return wrapped(*args, **kwargs)
 

@@ -11,8 +11,7 @@ from typing import Any
 from opentelemetry.context import create_key, get_value
 
 from ..._core.errors import STOPPED
-from ..._patching import Arguments, Keywords, Wrapper
-from ..._patching.observers import argument
+from ..._patching import Arguments, Keywords, Wrapper, argument
 from ..._recorder import is_refusal
 from ..._support import contained
 

@@ -6,8 +6,7 @@ from typing import Any
 
 from ..._core.facts import ToolRequest
 from ..._core.outcome import Ending
-from ..._patching import Arguments, Keywords, Table, calls
-from ..._patching.observers import READING, argument, before
+from ..._patching import READING_OUTCOME, Arguments, Keywords, Table, argument, before, calls
 from ..._recorder import ToolHandle
 from ..._support import Target
 from ..formats.json_values import as_dict, field, items, text
@@ -101,7 +100,7 @@ def _parse_input(wrapped: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any
     try:
         return wrapped(*args, **kwargs)
     except Exception:
-        with READING:
+        with READING_OUTCOME:
             if tool := ToolHandle.current():
                 tool.never_ran()
         raise
@@ -113,7 +112,7 @@ def _handled(tool: ToolHandle, _: Any, args: Arguments, kwargs: Keywords) -> Non
 
 def _format_output(wrapped: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:
     if not isinstance(result := args[0] if args else kwargs.get("content"), str):
-        with READING:
+        with READING_OUTCOME:
             if tool := ToolHandle.current():
                 tool.returned(result)
     return wrapped(*args, **kwargs)
