@@ -1,4 +1,4 @@
-"""Plumbing that knows nothing of model calls: the fault guard, the lock, threads and parsing."""
+"""Provides the plumbing that knows nothing of model calls: the fault guard, the lock, threads and parsing."""
 
 from .faults import contained, drop, run_contained, swallow, warn_once
 from .lock import LOCK

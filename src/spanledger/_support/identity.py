@@ -1,4 +1,4 @@
-"""A table whose keys are other people's objects, of which we can assume nothing."""
+"""Keeps values for objects of the app or a library, which may be unhashable or take no weak reference."""
 
 import weakref
 from functools import partial
@@ -9,24 +9,27 @@ V = TypeVar("V")
 
 
 class IdentityMap(Generic[K, V]):
-    """Maps objects to values by identity, so a key need not be hashable. An entry goes when its key does.
+    """A map that compares its keys by identity, so a key need not be hashable. An entry goes when its key is freed.
 
     A key that takes no weak reference is kept alive instead, so that no other object gets its id.
     """
 
     def __init__(self) -> None:
-        self._entries: dict[int, tuple[object, V]] = {}
+        self._entries: dict[int, tuple[object, V]] = {}  # the reference to a key and its value, by the key's id
 
     def get(self, key: K) -> V | None:
         entry = self._entries.get(id(key))
-        return None if entry is None else entry[1]
+        if entry is None:
+            return None
+        _, value = entry
+        return value
 
     def set(self, key: K, value: V) -> None:
         identity = id(key)
         reference: object
         try:
-            # No Python code, in which the garbage collector would lose a signal's exception. `pop` gets the reference
-            # as its default.
+            # The callback is a built-in function. Python code could handle a signal, whose exception the garbage
+            # collector would throw away. The callback is passed the dead reference, which `pop` takes as its default.
             reference = weakref.ref(key, partial(self._entries.pop, identity))
         except TypeError:
             reference = key

@@ -7,39 +7,54 @@ import sys
 from functools import cache, lru_cache
 from pathlib import Path
 
-_GO_BETWEENS = ("opentelemetry.trace", "opentelemetry.propagat", "spanledger.", "wrapt.")
+# The modules whose frames stand between OpenTelemetry's caller and our code.
+_INTERMEDIATE_MODULES = ("opentelemetry.trace", "opentelemetry.propagat", "spanledger.", "wrapt.")
 _INSTALL_FOLDERS = {"site-packages", "dist-packages"}
-# A package that the command runs: by `-m shop`, Celery's `-A shop`, or a server's `shop.web:app`.
-_NAMED = re.compile(r"(?:^| )(?:-m ?|-A ?|--app[ =])(\w+)| (\w+)[\w.]*:[A-Za-z_]")
+# A command names the package that it runs by `-m shop`, by Celery's `-A shop`, or by a server's `shop.web:app`.
+_PACKAGE_IN_COMMAND = re.compile(r"(?:^| )(?:-m ?|-A ?|--app[ =])(\w+)| (\w+)[\w.]*:[A-Za-z_]")
 
 
 def calling_library() -> str | None:
     """Return the name of the library's module that has called OpenTelemetry, or `None` if the app has.
 
-    The app is whatever is not installed, and the installed package that its command runs.
+    The app is all code that is not installed, and also the installed package that the process's command runs.
     """
     frame = sys._getframe(1)
-    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_GO_BETWEENS):
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_INTERMEDIATE_MODULES):
         frame = frame.f_back
+
     module = str(frame.f_globals.get("__name__"))
     package = module.partition(".")[0]
-    if module == "__main__" or package in _run_packages():
+    if module == "__main__" or package in _packages_in_command():
         return None
-    return module if is_installed(frame.f_code.co_filename, package) else None
+    if is_installed(frame.f_code.co_filename, package):
+        return module
+    return None
 
 
 @cache
-def _run_packages() -> set[str]:
+def _packages_in_command() -> set[str]:
+    """Return the names of the packages that this process's command line seems to run."""
     script = os.path.basename(sys.argv[0])  # A console script is usually named for its package.
-    named = {name for found in _NAMED.findall(" ".join(sys.orig_argv)) for name in found}
-    return {*named, script.replace("-", "_")}
+    packages = {script.replace("-", "_")}
+    command = " ".join(sys.orig_argv)
+    for groups in _PACKAGE_IN_COMMAND.findall(command):
+        packages.update(groups)
+    return packages
 
 
 @lru_cache(maxsize=256)
 def is_installed(file: str, package: str) -> bool:
-    """In an environment, or by `pip install --target`, which leaves its metadata beside it."""
+    """Return whether a top-level package's file was installed, in an environment or by `pip install --target`."""
     folders = Path(file).parents
     if any(folder.name in _INSTALL_FOLDERS for folder in folders):
         return True
-    root = next((folder.parent for folder in folders if folder.name == package), Path(file).parent)
-    return any(root.glob(f"{glob.escape(package)}[-_]*.dist-info"))
+
+    # `pip install --target` leaves the package's metadata beside the package.
+    root = Path(file).parent
+    for folder in folders:
+        if folder.name == package:
+            root = folder.parent
+            break
+    metadata_folders = root.glob(f"{glob.escape(package)}[-_]*.dist-info")
+    return any(metadata_folders)

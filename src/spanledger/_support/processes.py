@@ -1,4 +1,4 @@
-"""What the system says of this process and its relatives. Only Linux says all of it, through `/proc`."""
+"""Asks the system about this process, its parent and its children. Only Linux has all the answers, in `/proc`."""
 
 import os
 import sys
@@ -6,13 +6,15 @@ from contextlib import suppress
 from pathlib import Path
 
 if sys.platform == "linux":
-    import resource  # It is loaded now, as an app that gives up root may be unable to read it later.
+    import resource  # It is imported early, as an app that gives up root may be unable to read it later.
 
-# Places in /proc/PID/stat, counted from the field after the program's name.
+# Positions in /proc/PID/stat, counted from the field after the program's name.
 _STATE = 0
 _FLAGS = 6
 _START_TIME = 19
-_FORKED_WITHOUT_EXEC = 0x40
+
+_ZOMBIE = "Z"  # the state of a process that has ended and has not been waited for
+_FORKED_WITHOUT_EXEC = 0x40  # one of the flags
 
 
 def is_root() -> bool:
@@ -25,25 +27,31 @@ def user_id() -> int:
 
 
 def name_of(pid: int) -> str:
-    """Return a name for a process, which neither a later one nor one in another container has."""
+    """Return a name for a process. No later process with the same id has it, nor does one in another container."""
     status = _status(pid)
     start_time = status[_START_TIME] if status else "0"
     return f"{pid}.{start_time}.{_container()}"
 
 
 def has_ended(name: str) -> bool:
-    """Return whether the process of this name is known to have ended."""
+    """Return whether a process, given by its name from `name_of`, is known to have ended."""
     pid, _, container = name.split(".")
     if sys.platform == "win32" or container != _container():
         return False
+
     try:
         os.kill(int(pid), 0)
     except ProcessLookupError:
         return True
-    except PermissionError:  # It is another user's, which `/proc` may hide.
+    except PermissionError:  # The process is another user's, which `/proc` may hide.
         return False
+
     status = _status(int(pid))
-    return bool(status) and (status[_STATE] == "Z" or name_of(int(pid)) != name)
+    if not status:
+        return False
+    if status[_STATE] == _ZOMBIE:
+        return True
+    return name_of(int(pid)) != name  # The id may have been given to a new process.
 
 
 def children() -> list[int]:
@@ -59,21 +67,29 @@ def may_have_had_children() -> bool:
     """Return whether this process may have started another, also as the program that it was before an `exec`."""
     if sys.platform != "linux":
         return True
-    return bool(children()) or resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss > 0
+    if children():
+        return True
+    usage_of_ended_children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage_of_ended_children.ru_maxrss > 0
 
 
 def command_line(pid: int) -> bytes:
+    """Return a process's arguments, separated by NUL bytes. The result is empty if they cannot be read."""
     with suppress(OSError):
         return Path(f"/proc/{pid}/cmdline").read_bytes()
     return b""
 
 
 def master() -> int | None:
-    """Return the id of the process whose worker this is: one of `multiprocessing`, or a fork such as gunicorn's."""
+    """Return the id of the process that this one is a worker of, or None.
+
+    A worker is a child that `multiprocessing` has started, or a fork of the same program, as gunicorn makes.
+    """
     multiprocessing = sys.modules.get("multiprocessing.process")
     parent = multiprocessing.parent_process() if multiprocessing else None
     if parent is not None:
         return int(parent.pid)
+
     status = _status(os.getpid())
     is_fork = status and int(status[_FLAGS]) & _FORKED_WITHOUT_EXEC
     # A daemon is a fork too, but its parent is another program.
@@ -83,17 +99,22 @@ def master() -> int | None:
 
 
 def _program(pid: int) -> bytes:
-    """Return the first word of a process's title, which a worker keeps also where the rest is rewritten."""
-    return command_line(pid).replace(b"\0", b" ").partition(b" ")[0]
+    """Return the first word of a process's title, which a worker keeps even if it rewrites the rest."""
+    title = command_line(pid).replace(b"\0", b" ")
+    return title.partition(b" ")[0]
 
 
 def _status(pid: int) -> list[str]:
+    """Return the fields of `/proc/PID/stat` after the program's name. The list is empty if they cannot be read."""
     with suppress(OSError):
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
+        stat = Path(f"/proc/{pid}/stat").read_bytes()
+        after_name = stat.rpartition(b")")[2]
+        return after_name.decode().split()
     return []
 
 
 def _container() -> str:
+    """Return the id of this process's PID namespace, or "0" if that is unknown."""
     with suppress(OSError):
         return os.readlink("/proc/self/ns/pid").strip("pid:[]")
     return "0"

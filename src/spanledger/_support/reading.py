@@ -1,14 +1,19 @@
-"""Tells a stream that the app is reading from one that it has left, at no cost to the reader but setting a flag."""
+"""Finds out whether the app is still reading a stream or has left it."""
 
 
 class ReadWatch:
-    """Whoever reads the stream sets the two flags, and whoever wants to know asks `unread_for` from time to time."""
+    """A record of when a stream was last read.
+
+    The code that reads the stream only sets the two flags, as a method call would slow down every chunk. The code that
+    wants to know calls `unread_for` from time to time.
+    """
 
     in_read = False  # whether a read has begun and has not returned
-    was_read = True  # since `unread_for` was last asked
+    was_read = True  # whether there has been a read since `unread_for` was last called
     _read_at = 0.0
 
     def is_in_read(self) -> bool:
+        """Return whether a read is in progress. A subclass may have another way to tell than the flag."""
         return self.in_read
 
     def unread_for(self, now: float) -> float:

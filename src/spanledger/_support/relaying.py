@@ -1,6 +1,6 @@
-"""Closes the iterator below a generator of ours when that generator is closed.
+"""Closes a library's generator when the generator of ours that relays its items is closed.
 
-Our generators stand in for a library's. Whoever closes one means to run the `finally` blocks of the library's.
+The app takes our generator for the library's. When it closes ours, it expects the library's `finally` blocks to run.
 """
 
 import sys
@@ -46,14 +46,18 @@ class relaying_async(Generic[T]):
     __anext__: Any = property(attrgetter("_next"))  # A method would add a Python call to every item.
 
     def _first(self) -> Awaitable[T]:
+        """Ask for the first item, and let all later requests go straight to the source."""
         self._next = self._iterator.__anext__
         return first_step(self._iterator)
 
 
 def first_step(iterator: AsyncIterator[T]) -> Awaitable[T]:
-    """Start an async generator out of the event loop's sight. The loop would close it at the same time as we do."""
+    """Ask an async generator for its first item, without registering the generator with the event loop.
+
+    The loop would otherwise close the generator at the same time as we do.
+    """
     hooks = sys.get_asyncgen_hooks()
-    sys.set_asyncgen_hooks(None, lambda generator: None)
+    sys.set_asyncgen_hooks(firstiter=None, finalizer=lambda generator: None)
     try:
         return anext(iterator)
     finally:

@@ -2,7 +2,7 @@
 
 import sys
 
-_FRAMES_TO_END_WORK = 50  # with the SDK's processors and a trace file
+_FRAMES_TO_END_WORK = 50  # enough for the SDK's processors and a trace file
 
 
 def require_room() -> None:
@@ -10,13 +10,17 @@ def require_room() -> None:
 
     An app that recurses without end then gets its error before a call is billed, and not after.
     """
+    quarter_of_limit = sys.getrecursionlimit() // 4
     try:
-        sys._getframe(sys.getrecursionlimit() // 4)
-    except ValueError:  # The stack is nowhere near that deep.
+        sys._getframe(quarter_of_limit)
+    except ValueError:  # The stack is not that deep, so it is nowhere near the limit.
         return
-    _descend(_FRAMES_TO_END_WORK)  # Only trying can tell, as the limit also counts calls that have no frame.
+
+    # Counting frames would not do, as the limit also counts calls that have no frame.
+    _descend(_FRAMES_TO_END_WORK)
 
 
 def _descend(frames: int) -> None:
+    """Make this many nested calls."""
     if frames:
         _descend(frames - 1)

@@ -1,4 +1,4 @@
-"""Names in other libraries that we depend on, and the warning for one that is gone."""
+"""Describes the names in other libraries that we depend on, and warns when one is gone."""
 
 import ast
 import importlib.util
@@ -16,19 +16,31 @@ _NEVER_IMPORTED = ("litellm", "crewai")  # Importing them can use the network.
 
 
 class Target(NamedTuple):
-    """A function or attribute of a library, or a sync function and its async twin."""
+    """A function or attribute of a library that we patch or read, or several that are alike.
+
+    Attributes:
+        module: The module that has the names.
+        names: Each name as `function` or `Class.member`, with spaces between them. A sync function comes before its
+            async twin.
+        lost: What a user loses if a name is gone, worded to follow "so" in the warning.
+        since: The first release of the library that has the names.
+        until: The first release that no longer has them.
+        package: The library's distribution, if that is not named as the module is. A target with a `package` is patched
+            only where that distribution is installed, in a release from `since` to `until`.
+    """
 
     module: str
-    names: str  # each `function` or `Class.member`, with a space between two
-    lost: str  # what a user loses without it
-    since: str = "0"  # the first release of its package that has it
-    until: str | None = None  # the first that does not
-    package: str | None = None  # its distribution, if that is not named as the module is
+    names: str
+    lost: str
+    since: str = "0"
+    until: str | None = None
+    package: str | None = None
 
     def read(self, owner: object) -> Any:
-        """The attribute of an object, or `None` and a warning."""
+        """Return the attribute that this target names from `owner`. If it is gone, warn and return None."""
+        attribute = self.names.rpartition(".")[2]
         try:
-            return getattr(owner, self.names.rpartition(".")[2])
+            return getattr(owner, attribute)
         except AttributeError:
             warn_gone(self.module, {self.names: self})
             return None
@@ -36,59 +48,102 @@ class Target(NamedTuple):
 
 @cache
 def is_expected(target: Target) -> bool:
-    """Whether the installed release should have it."""
+    """Return whether the installed release of the target's library should have the target."""
+    distribution = target.package or target.module.partition(".")[0]
     try:
-        release = _numbers(metadata.version(target.package or target.module.partition(".")[0]))
-    except metadata.PackageNotFoundError:  # It is not installed, or is in the standard library or a namespace.
-        return not target.package and find_module(target.module.rpartition(".")[0] or target.module) is not None
-    return _numbers(target.since) <= release and (target.until is None or release < _numbers(target.until))
+        release = _version_numbers(metadata.version(distribution))
+    except metadata.PackageNotFoundError:
+        if target.package:
+            return False
+        # The library is either not installed, or is in the standard library or a namespace package.
+        parent = target.module.rpartition(".")[0] or target.module
+        return find_module(parent) is not None
+
+    if release < _version_numbers(target.since):
+        return False
+    return target.until is None or release < _version_numbers(target.until)
 
 
 def find_module(name: str) -> ModuleSpec | None:
-    """Unlike `importlib.util.find_spec`, it does not import the packages above the module."""
-    package, _, last = name.rpartition(".")
-    if name in sys.modules or not package:
-        return getattr(sys.modules[name], "__spec__", None) if name in sys.modules else importlib.util.find_spec(name)
+    """Return a module's spec, or None. Unlike `importlib.util.find_spec`, this does not import the packages above."""
+    if name in sys.modules:
+        return getattr(sys.modules[name], "__spec__", None)
+
+    package, _, last_part = name.rpartition(".")
+    if not package:
+        return importlib.util.find_spec(name)
+
     folders = getattr(find_module(package), "submodule_search_locations", None)
-    return PathFinder.find_spec(last, list(folders)) if folders else None
-
-
-def describe_loss(module: str, gone: Mapping[str, Target]) -> str | None:
-    """`gone` is by name. `None` if the installed release was never meant to have any of them."""
-    if not (gone := {name: target for name, target in gone.items() if is_expected(target)}):
+    if not folders:
         return None
-    cause = f"{module} has no {', '.join(gone)}" if find_module(module) else f"the module {module} is gone"
-    return f"{cause}, so {'; '.join(dict.fromkeys(target.lost for target in gone.values()))}"
-
-
-def warn_gone(module: str, gone: Mapping[str, Target]) -> None:
-    if loss := describe_loss(module, gone):
-        warn_once(loss, "%s. Is its version a supported one?", loss)
-
-
-def _numbers(release: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", release)]
+    return PathFinder.find_spec(last_part, list(folders))
 
 
 def owner_of(module: object, name: str) -> object:
-    """The module or class that has a target's name, or `None`."""
+    """Return the module or class that has `name`, which is `function` or `Class.member`. Return None if it is gone."""
     class_name, _, member = name.rpartition(".")
     owner = getattr(module, class_name, None) if class_name else module
     return owner if hasattr(owner, member) else None
 
 
 def find_gone(module: str, targets: Mapping[str, Target]) -> dict[str, Target]:
-    """The module is imported only to look for a name that its source does not define."""
+    """Return those of a module's targets, by name, that the installed release should have and lacks.
+
+    The module's source is read first. The module is imported only to look for a name that the source does not define.
+    """
     spec: Any = find_module(module)
-    defined = set()
-    for node in ast.parse((spec and spec.loader.get_source(spec.name)) or "").body:
-        if isinstance(node, ast.ImportFrom):
-            defined |= {alias.asname or alias.name for alias in node.names}
-        elif isinstance(node, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
-            members = [member.name for member in ast.walk(node) if hasattr(member, "name")]  # Some are under an `if`.
-            defined |= {node.name, *(f"{node.name}.{member}" for member in members)}
+    source = spec.loader.get_source(spec.name) if spec else None
+    defined = _names_defined_in(source or "")
     unseen = {name: target for name, target in targets.items() if name not in defined and is_expected(target)}
+
     if module.partition(".")[0] in _NEVER_IMPORTED:
-        return {} if "*" in defined else unseen
-    loaded = importlib.import_module(module) if unseen and spec else None
+        if "*" in defined:  # A star import may bring in any name.
+            return {}
+        return unseen
+
+    loaded = None
+    if unseen and spec:
+        loaded = importlib.import_module(module)
     return {name: target for name, target in unseen.items() if owner_of(loaded, name) is None}
+
+
+def describe_loss(module: str, gone: Mapping[str, Target]) -> str | None:
+    """Return a sentence on which names a module lacks, and what the user loses by that.
+
+    `gone` has the missing targets by name. Return None if the installed release was never meant to have any of them.
+    """
+    expected = {name: target for name, target in gone.items() if is_expected(target)}
+    if not expected:
+        return None
+
+    distinct_losses = dict.fromkeys(target.lost for target in expected.values())
+    losses = "; ".join(distinct_losses)
+    if find_module(module):
+        return f"{module} has no {', '.join(expected)}, so {losses}"
+    return f"the module {module} is gone, so {losses}"
+
+
+def warn_gone(module: str, gone: Mapping[str, Target]) -> None:
+    """Warn once of the missing targets, given by name, that the installed release should have had."""
+    loss = describe_loss(module, gone)
+    if loss:
+        warn_once(loss, "%s. Is its version a supported one?", loss)
+
+
+def _version_numbers(release: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", release)]
+
+
+def _names_defined_in(source: str) -> set[str]:
+    """Return the functions, classes and `Class.member` names that a module defines, and the names that it imports."""
+    defined = set()
+    for node in ast.parse(source).body:
+        if isinstance(node, ast.ImportFrom):
+            for alias in node.names:
+                defined.add(alias.asname or alias.name)
+        elif isinstance(node, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
+            defined.add(node.name)
+            for member in ast.walk(node):  # The whole tree is searched, as some members are under an `if`.
+                if hasattr(member, "name"):
+                    defined.add(f"{node.name}.{member.name}")
+    return defined

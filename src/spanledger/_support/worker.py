@@ -1,4 +1,4 @@
-"""Background threads. Unlike an executor, they still take work while Python exits."""
+"""Runs jobs on background threads. Unlike an executor's threads, these still take work while Python exits."""
 
 from __future__ import annotations
 
@@ -19,15 +19,21 @@ from .lock import LOCK
 
 T = TypeVar("T")
 
+_NO_TIMEOUT = -1  # as `Lock.acquire` takes it
+
 
 def start_daemon(target: Callable[[], None], name: str) -> None:
     """Start a thread in an empty context, so that it does not keep the turn that happened to start it."""
-    contextvars.Context().run(threading.Thread(target=target, name=name, daemon=True).start)
+    thread = threading.Thread(target=target, name=name, daemon=True)
+    contextvars.Context().run(thread.start)
 
 
 def threads_take_no_signals() -> AbstractContextManager[None]:
-    """Block all signals in the threads that this block starts, which could take one from the app's `sigwait`."""
-    # Under these a thread is a greenlet, and the app's own greenlets would run on with the signals blocked.
+    """Return a context manager that blocks all signals in the threads that are started inside it.
+
+    Such a thread could otherwise take a signal that the app is waiting for with `sigwait`.
+    """
+    # Under gevent and eventlet a thread is a greenlet, and the app's own greenlets would run on with signals blocked.
     has_greenlets = "gevent.monkey" in sys.modules or "eventlet.patcher" in sys.modules
     if has_greenlets or not hasattr(signal, "pthread_sigmask"):
         return nullcontext()
@@ -36,30 +42,36 @@ def threads_take_no_signals() -> AbstractContextManager[None]:
 
 @contextmanager
 def signals_blocked() -> Iterator[None]:
-    """Block all signals in this thread for a while. A thread that it starts meanwhile keeps them blocked."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    """Block all signals in this thread during a `with` block. A thread that is started in it keeps them blocked."""
+    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
     try:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         yield
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
 
 
 class Completion(Generic[T]):
-    """A job's future result. A `Future` would not do: an interrupt can leave its lock held, and stop the thread."""
+    """A job's future result, which other threads can wait for.
 
-    begun = done = False
-    result: T | None = None  # also after a fault
+    A `concurrent.futures.Future` would not do. An interrupt can leave its lock held, and so stop the worker's thread.
+    """
+
+    begun = False
+    done = False
+    result: T | None = None  # It stays None if the job has a fault.
 
     def __init__(self) -> None:
         self._callbacks: deque[Callable[[], object]] = deque()
 
     def set(self, result: T) -> Completion[T]:
+        """Store a result that is already known, wake the waiters, and return this object."""
         self.result = result
         self._finish()
         return self
 
     def run(self, step: str, job: Callable[[], T]) -> None:
+        """Run `job` under the fault guard and keep its result. The waiters are woken however the job ends."""
         try:
             self.begun = True
             self.result = run_contained(step, job)
@@ -71,43 +83,52 @@ class Completion(Generic[T]):
         while self._callbacks:
             try:
                 callback = self._callbacks.popleft()
-            except IndexError:  # A waiter that came just now took it.
+            except IndexError:  # A thread in `on_done` has taken the last callback.
                 return
             callback()
 
     def on_done(self, callback: Callable[[], object]) -> None:
+        """Call `callback` when the job is done, or at once if it is done already. Any thread may make the call."""
         self._callbacks.append(callback)
         if self.done:
             self._finish()
 
     def wait(self, timeout: float | None = None) -> bool:
+        """Block until the job is done or `timeout` seconds have passed. Return whether it is done."""
         if not self.done:
+            seconds = _NO_TIMEOUT if timeout is None else max(timeout, 0)
             gate = threading.Lock()
             gate.acquire()
             self.on_done(gate.release)
-            gate.acquire(timeout=-1 if timeout is None else max(timeout, 0))
+            gate.acquire(timeout=seconds)
         return self.done
 
 
 _Job = tuple[Callable[[], object], Completion[Any]]
+"""A function to run, and the `Completion` that gets its result."""
 
 
 class BackgroundWorker:
     """A thread that runs jobs in order, and `periodic_job` every `every_s` seconds."""
 
     def __init__(self, periodic_job: Callable[[], None], every_s: float) -> None:
-        self._periodic_job, self._every_s = periodic_job, every_s
+        self._periodic_job = periodic_job
+        self._every_s = every_s
         self._jobs: queue.SimpleQueue[_Job] | None = None
-        self._runner: object = None
-        self._process = os.getpid()
-        self.started = self._stopped = False
+        self._thread_token: object = None  # It identifies the one thread that runs the jobs.
+        self._pid = os.getpid()
+        self._stopped = False
+        self.started = False
 
     def start(self) -> queue.SimpleQueue[_Job]:
+        """Start the thread unless it has been started, and return its queue."""
         if self._jobs is None:
             with LOCK:
-                # Made with the thread and no sooner: once gevent has patched both, a native queue would block every
-                # greenlet. SimpleQueue is the one queue that a finalizer may safely put to.
-                self._jobs = self._jobs or queue.SimpleQueue()
+                # The queue is made with the thread and no sooner. Once gevent has patched threads and queues, a native
+                # queue would block every greenlet. `SimpleQueue` is the only queue that a finalizer may safely put to.
+                if self._jobs is None:
+                    self._jobs = queue.SimpleQueue()
+
         if not self.started:
             with threads_take_no_signals():
                 start_daemon(self._run, "spanledger")
@@ -115,24 +136,31 @@ class BackgroundWorker:
         return self._jobs
 
     def submit(self, job: Callable[[], T]) -> Completion[T]:
-        # Started first, so that a job whose thread cannot be started is not left to run some other day.
-        done: Completion[T] = Completion()
-        self.start().put((job, done))
-        return done
+        """Queue a job, and return its future result."""
+        completion: Completion[T] = Completion()
+        # The thread is started first. If that fails, the job must not stay queued and run at some later time.
+        jobs = self.start()
+        jobs.put((job, completion))
+        return completion
 
     def stop(self) -> None:
-        """Let the thread end. Only for a worker that nobody can submit to any more."""
+        """Let the thread end after the jobs that are queued. Call this only when nobody can submit any more."""
         if self._jobs is not None:
-            self._jobs.put((lambda: setattr(self, "_stopped", True), Completion()))
+            self._jobs.put((self._mark_stopped, Completion()))
+
+    def _mark_stopped(self) -> None:
+        self._stopped = True
 
     def _run(self) -> None:
-        me = object()
-        with LOCK:  # Two callers can each have started a thread.
-            self._runner = self._runner or me
+        token = object()
+        with LOCK:  # Two callers can each have started a thread. Only the first to get here goes on.
+            if self._thread_token is None:
+                self._thread_token = token
+
         due = time.monotonic() + self._every_s
-        while self._runner is me and not self._stopped:
+        while self._thread_token is token and not self._stopped:
             try:
-                self._run_next(max(0, due - time.monotonic()))
+                self._run_next(timeout=max(0, due - time.monotonic()))
                 if time.monotonic() >= due and not self._stopped:
                     run_contained("do background work", self._periodic_job)
                     due = time.monotonic() + self._every_s
@@ -140,12 +168,15 @@ class BackgroundWorker:
                 continue  # Under gevent a signal's exception can land here, and callers still wait for their jobs.
 
     def _run_next(self, timeout: float) -> None:
+        """Wait up to `timeout` seconds for a job, and run it."""
         assert self._jobs is not None
         try:
-            job, done = self._jobs.get(timeout=timeout)
+            job, completion = self._jobs.get(timeout=timeout)
         except queue.Empty:
             job = None
+
         # gevent's threads live on in a forked child, but these jobs are the parent's.
-        self._stopped |= os.getpid() != self._process
+        if os.getpid() != self._pid:
+            self._stopped = True
         if job is not None and not self._stopped:
-            done.run("do background work", job)
+            completion.run("do background work", job)
