@@ -10,7 +10,7 @@ from typing import Any
 
 from .._budgets.shared import MEMORY, SQLITE, WITHHELD
 from .._budgets.shared.redis_url import RedisUrl
-from .._core.budget import DIMENSIONS, Budget
+from .._core.budget import DIMENSIONS, ERROR_PREFIX, Budget
 from .._core.facts import RESERVED_PREFIXES
 from .._core.prices import DISCOUNT, RATE_NAMES
 from .._core.providers import GATEWAY_FORMATS
@@ -41,7 +41,10 @@ def table(value: object, keys: Collection[str] | None = None) -> dict[str, Any]:
 def budget(value: object) -> tuple[Budget, bool]:
     """The budget, and whether its action was stated."""
     given = table(value, _BUDGET_KEYS)
-    return Budget(**given), "action" in given
+    try:
+        return Budget(**given), "action" in given
+    except ValueError as error:
+        raise ValueError(str(error).removeprefix(ERROR_PREFIX)) from None
 
 
 def limits(text: str, options: Collection[str] = ("warn_at", "keep_back")) -> dict[str, Any]:

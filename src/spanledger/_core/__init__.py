@@ -1,1 +1,1 @@
-"""Usage, prices, budgets, outcomes and reports. Nothing here knows of OpenTelemetry."""
+"""Values and pure functions for usage, prices, budgets, outcomes and reports. Nothing here imports OpenTelemetry."""

@@ -1,4 +1,4 @@
-"""A budget: its limits, whom they apply to, for how long, and what happens at the limit."""
+"""Defines `Budget`, checks its arguments, and defines the amounts that budgets count."""
 
 from __future__ import annotations
 
@@ -19,16 +19,33 @@ SCOPES = ("turn", "trace", "conversation", "all")
 SCOPES_WITHOUT_KEY = ("turn", "trace", "all")
 ACTIONS = ("alert", "stop")
 WINDOWS = ("minute", "hour", "day", "week", "month")
-MODEL, TOOL = "gen_ai.request.model", "gen_ai.tool.name"
-_SECONDS = {"minute": 60, "hour": 3600, "day": 86400, "week": 7 * 86400}
-_A_MONDAY = 4 * 86400
-_PREFIXES = ("baggage", "attribute")
-_MAX_NAME = 200
+
+# These keys in a budget's `when` match the model or the tool that is called.
+MODEL = "gen_ai.request.model"
+TOOL = "gen_ai.tool.name"
+
+ERROR_PREFIX = "Budget: "
+"""Begins the message of the `ValueError` for a wrong argument to `Budget`."""
+
+_SECONDS_PER_DAY = 86400
+_WINDOW_SECONDS = {"minute": 60, "hour": 3600, "day": _SECONDS_PER_DAY, "week": 7 * _SECONDS_PER_DAY}
+_FIRST_MONDAY = 4 * _SECONDS_PER_DAY  # 5 January 1970, in Unix seconds
+
+_MISSING_KEY_POLICIES = ("share", "refuse", "skip")
+_KEY_PREFIXES = ("baggage", "attribute")
+_MAX_TEXT_LENGTH = 200
 _MAX_CONDITIONS = 100
+
+# A word that is at least this similar to a known one, from 0 to 1, is taken for a misspelling of it.
+_SCOPE_SIMILARITY = 0.75
+_KEY_SIMILARITY = 0.87
 
 
 class Amounts(NamedTuple):
-    """A figure for each dimension that a budget can limit. Redis stores them in this order."""
+    """A figure for each dimension that a budget can limit. Redis stores the figures in this order.
+
+    The methods call `tuple.__new__` because it is faster than the class's own constructor.
+    """
 
     cost_usd: int = 0  # in nanodollars
     tokens: int = 0
@@ -39,6 +56,7 @@ class Amounts(NamedTuple):
     tool_rounds: int = 0
 
     def of(self, dimension: str) -> int:
+        """Return the figure for the named dimension."""
         return self[POSITIONS[dimension]]
 
     def plus(self, other: Amounts) -> Amounts:
@@ -48,42 +66,85 @@ class Amounts(NamedTuple):
         return tuple.__new__(Amounts, map(sub, self, other))
 
     def metered(self) -> Amounts:
-        """The part that is only an estimate until the call has ended."""
+        """Return only the cost and the tokens, which are estimates until the call has ended."""
         return tuple.__new__(Amounts, (*self[:4], 0, 0, 0))
 
     def counts(self) -> Amounts:
+        """Return only the counts of model calls, tool calls and tool rounds."""
         return tuple.__new__(Amounts, (0, 0, 0, 0, *self[4:]))
 
 
-NOTHING, DIMENSIONS = Amounts(), Amounts._fields
+NOTHING = Amounts()
+DIMENSIONS = Amounts._fields
 POSITIONS = {dimension: position for position, dimension in enumerate(DIMENSIONS)}
 METERED = ("cost_usd", "tokens", "input_tokens", "output_tokens")
 TOOLS = ("tool_calls", "tool_rounds")
 
 
 class Need(NamedTuple):
-    """The room that some work asks for. The two differ for a call whose reply has no cap."""
+    """The room that some work asks of its budgets. The two amounts differ for a call whose reply has no cap."""
 
-    expected: Amounts  # what is reserved for it
-    least: Amounts  # It is not refused for good while this much is left.
+    expected: Amounts  # what is reserved for the work
+    least: Amounts  # The work is not refused for good while this much is left.
 
 
 class Limit(NamedTuple):
-    """A budget's limit on one dimension, in the unit of `Amounts`. A budget that version 1 pickled names this class."""
+    """A budget's limit on one dimension, in the unit of `Amounts`.
+
+    Budgets that version 1 pickled name this class, so it keeps its name.
+    """
 
     dimension: str
     max: int
-    warn: int
+    warn: int  # the amount at which the budget warns
     soft_max: int  # `max`, less what is kept back for wrapping up
 
 
 @dataclass(frozen=True, kw_only=True)
 class Budget:
-    """Limits on spending. Reaching a limit is fine; passing it, or being refused, exhausts the budget.
+    """Limits on what a turn, a conversation, a tenant or a whole fleet may spend.
 
-    `per` is `turn`, `trace`, `conversation`, `all`, a key such as `tenant.id`, or `baggage:KEY`. `when` narrows it to
-    work whose keys, model or tool match; of several budgets with one name, the first that matches applies.
-    `keep_back` is the share of each limit on model calls that only `Turn.wrap_up()` may spend.
+    Give a budget to `turn()` or to `instrument()`. It needs at least one limit. Reaching a limit is fine: the budget
+    is exhausted when spending passes a limit, or when it refuses something. A budget is frozen, and all its arguments
+    are keyword-only.
+
+    Args:
+        cost_usd: The limit on cost in US dollars, for model calls and the app's own charges.
+        tokens: The limit on input and output tokens together. A call that reports no usage counts by its estimate.
+        input_tokens: The limit on input tokens, which include cached tokens.
+        output_tokens: The limit on output tokens.
+        model_calls: The limit on model calls, including failed ones. Cache hits, embeddings and a client's own
+            retries do not count.
+        tool_calls: The limit on tools that run.
+        tool_rounds: The limit on replies whose tools run.
+        action: `"alert"` only reports that a limit is near or passed. `"stop"` also refuses a model call or a tool
+            that has no room, before it begins, by raising `BudgetExhausted`.
+        warn_at: The share of a limit, from 0 to 1, at which the budget warns.
+        keep_back: The share of each limit on cost, tokens and model calls, from 0 to 1, that only calls inside
+            `Turn.wrap_up()` may spend.
+        name: The name on spans and in reports. Budgets with the same name, scope and window share their totals. By
+            default, a budget that outlasts a turn is named for its scope, window and `when`, as in `tenant.id-day`.
+        per: Whose spending counts together: `"turn"`, `"trace"`, `"conversation"`, `"all"`, or each value of a key
+            such as `"tenant.id"`. Write `"attribute:KEY"` for a key that looks like a scope or a window, and
+            `"baggage:KEY"` for a key in OpenTelemetry's baggage.
+        window: The period, by the clock in UTC, after which the totals start again from zero: `"minute"`, `"hour"`,
+            `"day"`, `"week"` (from Monday) or `"month"`. A budget per turn cannot have one.
+        when: Narrows the budget to work that matches every key, as in `{"plan": ["free", "trial"]}`. It takes the
+            keys that `per` does, `gen_ai.request.model` and `gen_ai.tool.name`. Values match in any case, with `*` and
+            `?` as wildcards. Of several budgets with one name, the first that matches applies.
+        on_missing_key: What happens to work that lacks the key in `per`. `"share"` counts all such work in one total,
+            `"refuse"` refuses it whatever `action` is, and `"skip"` does not count it.
+
+    Raises:
+        ValueError: No limit is given, an argument's value is not valid, or a budget per turn has a window.
+        TypeError: An argument is unknown, or is given by position.
+
+    Example:
+        >>> import spanledger
+        >>> per_turn = spanledger.Budget(cost_usd=0.50, model_calls=20, action="stop")
+        >>> per_tenant = spanledger.Budget(cost_usd=20, per="tenant.id", window="day")
+        >>> with spanledger.turn("support", budget=[per_turn, per_tenant], attributes={"tenant.id": "acme"}):
+        ...     pass  # Model calls and tools in this block draw on both budgets.
     """
 
     cost_usd: float | None = None
@@ -103,108 +164,177 @@ class Budget:
     on_missing_key: Literal["share", "refuse", "skip"] = "share"
 
     def __post_init__(self) -> None:
-        clean = {name: limit_of(name, value) for name in DIMENSIONS if (value := getattr(self, name)) is not None}
-        if not clean:
-            raise ValueError(f"a budget needs a limit: one of {', '.join(DIMENSIONS)}")
-        vars(self).update(
-            clean,
-            action=parsing.one_of(self.action, ACTIONS, "action"),
-            warn_at=_share("warn_at", self.warn_at),
-            keep_back=_share("keep_back", self.keep_back),
-            name=None if self.name is None else _text("name", self.name),
-            per=_scope(self.per),
-            window=None if self.window is None else parsing.one_of(self.window, WINDOWS, "window"),
-            when=None if self.when is None else _conditions(self.when) or None,
-            on_missing_key=parsing.one_of(self.on_missing_key, ("share", "refuse", "skip"), "on_missing_key"),
-        )
-        if self.window and self.per == "turn":
-            raise ValueError('a budget per turn has no window. Set per = "all" or a key, or leave window out')
+        try:
+            _check_and_normalize(self)
+        except ValueError as error:
+            if type(self) is not Budget:
+                raise  # Our subclass is built from a command's option, whose user has written no `Budget`.
+            raise ValueError(f"{ERROR_PREFIX}{error}") from None
 
 
 def shown(dimension: str, amount: int) -> float:
-    """An amount in the unit in which its limit was given."""
-    return amount / NANO if dimension == "cost_usd" else amount
+    """Convert an amount from the unit of `Amounts` to the unit that users see, which for cost is dollars."""
+    if dimension == "cost_usd":
+        return amount / NANO
+    return amount
 
 
 def counted(dimension: str, limit: float) -> int:
-    """The opposite of `shown`."""
-    return round(limit * NANO) if dimension == "cost_usd" else int(limit)
+    """Convert a limit from the unit that users see to the unit of `Amounts`, which for cost is nanodollars."""
+    if dimension == "cost_usd":
+        return round(limit * NANO)
+    return int(limit)
 
 
 def window_of(window: str, now: float) -> tuple[int, int]:
-    """The start and end of the UTC window that holds `now`."""
-    if window in _SECONDS:
-        start = int(now) - (int(now) - _A_MONDAY) % _SECONDS[window]
-        return start, start + _SECONDS[window]
-    year, month = time.gmtime(now)[:2]
-    start = calendar.timegm((year, month, 1, 0, 0, 0))
-    return start, start + calendar.monthrange(year, month)[1] * 86400
+    """Return the start and the end of the UTC window that holds `now`, in Unix seconds."""
+    if window in _WINDOW_SECONDS:
+        length = _WINDOW_SECONDS[window]
+        second = int(now)
+        start = second - (second - _FIRST_MONDAY) % length
+        return start, start + length
+
+    date = time.gmtime(now)
+    start = calendar.timegm((date.tm_year, date.tm_mon, 1, 0, 0, 0))
+    _, days = calendar.monthrange(date.tm_year, date.tm_mon)
+    return start, start + days * _SECONDS_PER_DAY
 
 
 def limit_of(name: str, value: object) -> float:
+    """Parse `value` as a limit on the dimension `name`, or raise `ValueError`. Only a cost may have a fraction."""
     limit = parsing.number(value, name)
     if name == "cost_usd":
         return float(limit)
+
     # In much of the world 20.000 is twenty thousand.
     if limit != int(limit) or re.fullmatch(r"\d+\.000", str(value).strip()):
         raise ValueError(f"{name} must be a whole number with no point, such as 20000, not {parsing.quote(value)}")
     return int(limit)
 
 
-def _share(name: str, value: object) -> float:
+def _check_and_normalize(budget: Budget) -> None:
+    """Replace each field of a new budget with its normal form, or raise `ValueError` for the first that is wrong."""
+    normal: dict[str, object] = {}
+    for dimension in DIMENSIONS:
+        limit = getattr(budget, dimension)
+        if limit is not None:
+            normal[dimension] = limit_of(dimension, limit)
+    if not normal:
+        raise ValueError(f"a budget needs a limit: one of {', '.join(DIMENSIONS)}")
+
+    normal["action"] = parsing.one_of(budget.action, ACTIONS, "action")
+    normal["warn_at"] = _parse_share("warn_at", budget.warn_at)
+    normal["keep_back"] = _parse_share("keep_back", budget.keep_back)
+    if budget.name is not None:
+        normal["name"] = _parse_text("name", budget.name)
+    normal["per"] = _parse_scope(budget.per)
+    if budget.window is not None:
+        normal["window"] = parsing.one_of(budget.window, WINDOWS, "window")
+    if budget.when is not None:
+        normal["when"] = _parse_conditions(budget.when) or None
+    normal["on_missing_key"] = parsing.one_of(budget.on_missing_key, _MISSING_KEY_POLICIES, "on_missing_key")
+    vars(budget).update(normal)  # The class is frozen, so its fields cannot be assigned.
+
+    if budget.window and budget.per == "turn":
+        raise ValueError('a budget per turn has no window. Set per = "all" or a key, or leave window out')
+
+
+def _parse_share(name: str, value: object) -> float:
     share = float(parsing.number(value, name))
     if share > 1:
         raise ValueError(f"{name} is a share of the limit, from 0 to 1, not {parsing.quote(value)}")
     return share
 
 
-def _text(name: str, value: object) -> str:
-    if not isinstance(value, str) or not 0 < len(value.strip()) <= _MAX_NAME or not value.strip().isprintable():
-        raise ValueError(f"{name} must be printable text of 1 to {_MAX_NAME} characters, not {parsing.quote(value)}")
-    return value.strip()
+def _parse_text(name: str, value: object) -> str:
+    if isinstance(value, str):
+        text = value.strip()
+        if 0 < len(text) <= _MAX_TEXT_LENGTH and text.isprintable():
+            return text
+    raise ValueError(f"{name} must be printable text of 1 to {_MAX_TEXT_LENGTH} characters, not {parsing.quote(value)}")
 
 
-def _scope(value: object) -> str:
-    per = _text("per", value)
-    if per.lower() in SCOPES:
-        return per.lower()
-    if per.lower() in WINDOWS and per.lower() != "week":  # which released settings may use as a key
-        raise ValueError(f"{per!r} is a window, not a scope. Write window = {per.lower()!r}, with per = 'all' or a key")
+def _parse_scope(value: object) -> str:
+    """Return the normal form of a scope or a key, as `per` takes them."""
+    per = _parse_text("per", value)
+    lower = per.lower()
+    if lower in SCOPES:
+        return lower
+
+    # Settings that were written for an earlier release may use `week` as a key.
+    if lower in WINDOWS and lower != "week":
+        raise ValueError(f"{per!r} is a window, not a scope. Write window = {lower!r}, with per = 'all' or a key")
+
     prefix, colon, key = per.partition(":")
-    if colon and parsing.nearest(prefix.strip().lower(), _PREFIXES, 0.75):
-        return f"{parsing.one_of(prefix, _PREFIXES, 'prefix')}:{_text('the key in per', key)}"
-    # Any word could be a key, but a typing slip would silently put all calls in one bucket.
-    if per.isalpha() and (guess := parsing.nearest(per.lower(), SCOPES, 0.75)):
-        raise ValueError(f"unknown scope {per!r}. Did you mean {guess!r}? For a key, write 'attribute:{per}'")
+    if colon and parsing.nearest(prefix.strip().lower(), _KEY_PREFIXES, _SCOPE_SIMILARITY):
+        prefix = parsing.one_of(prefix, _KEY_PREFIXES, "prefix")
+        key = _parse_text("the key in per", key)
+        return f"{prefix}:{key}"
+
+    # Any word could be a key, but a misspelt scope would silently put all calls in one total.
+    if per.isalpha():
+        guess = parsing.nearest(lower, SCOPES, _SCOPE_SIMILARITY)
+        if guess:
+            raise ValueError(f"unknown scope {per!r}. Did you mean {guess!r}? For a key, write 'attribute:{per}'")
     return per
 
 
-def _conditions(when: object) -> dict[str, object]:
-    """Each key with its pattern, or with a tuple of them."""
+def _parse_conditions(when: object) -> dict[str, object]:
+    """Return the normal form of `when`, which maps each key to one pattern or to a tuple of patterns."""
     if not isinstance(when, Mapping):
         raise ValueError(f'when must be a table such as {{"plan": "free"}}, not {parsing.quote(when)}')
-    given, conditions = list(when.items()), dict[str, object]()
-    for number, (name, value) in enumerate(given):
-        if number >= _MAX_CONDITIONS:
+
+    conditions: dict[str, object] = {}
+    pairs = list(when.items())
+    for index, (name, value) in enumerate(pairs):
+        if index >= _MAX_CONDITIONS:
             raise ValueError(f"when has more than {_MAX_CONDITIONS} keys")
-        if isinstance(value, Mapping):  # as TOML reads a dotted key that has no quotes
-            given += [(f"{name}.{inner}", item) for inner, item in value.items()]
-            continue
-        key = _scope(_text("a key in when", name))
-        if key in SCOPES_WITHOUT_KEY:
-            raise ValueError(f"when matches keys, and {key!r} is a scope. For a key, write 'attribute:{key}'")
-        # A slip here would leave a budget that never applies.
-        if key not in (MODEL, TOOL) and (guess := _subject_like(key)):
-            raise ValueError(f"unknown key {key!r} in when. Did you mean {guess!r}? For a key, write 'attribute:{key}'")
-        values = value if isinstance(value, list | tuple) else [value]
-        if not 0 < len(values) <= _MAX_CONDITIONS:
-            raise ValueError(f"{key} in when needs 1 to {_MAX_CONDITIONS} values")
-        patterns = [_text(f"{key} in when", str(item) if isinstance(item, int | float) else item) for item in values]
-        conditions[key] = patterns[0] if len(patterns) == 1 else tuple(patterns)
+
+        if isinstance(value, Mapping):
+            # TOML reads a dotted key that has no quotes as a nested table. The loop goes on to the pairs added here.
+            for inner_name, inner_value in value.items():
+                pairs.append((f"{name}.{inner_name}", inner_value))
+        else:
+            key = _parse_condition_key(name)
+            conditions[key] = _parse_patterns(key, value)
     return conditions
 
 
-def _subject_like(key: str) -> str | None:
-    if key.lower().startswith(("gen_ai.request.", "gen_ai.response.", "gen_ai.provider.")):
+def _parse_condition_key(name: object) -> str:
+    key = _parse_scope(_parse_text("a key in when", name))
+    if key in SCOPES_WITHOUT_KEY:
+        raise ValueError(f"when matches keys, and {key!r} is a scope. For a key, write 'attribute:{key}'")
+
+    # A misspelt key for the model or the tool would leave a budget that never applies.
+    if key not in (MODEL, TOOL):
+        guess = _guess_model_or_tool_key(key)
+        if guess:
+            raise ValueError(f"unknown key {key!r} in when. Did you mean {guess!r}? For a key, write 'attribute:{key}'")
+    return key
+
+
+def _parse_patterns(key: str, value: object) -> str | tuple[str, ...]:
+    """Return the pattern that `when` gives for `key`, or a tuple if it gives several."""
+    items = value if isinstance(value, list | tuple) else [value]
+    if not 0 < len(items) <= _MAX_CONDITIONS:
+        raise ValueError(f"{key} in when needs 1 to {_MAX_CONDITIONS} values")
+
+    patterns = []
+    for item in items:
+        if isinstance(item, int | float):
+            item = str(item)
+        patterns.append(_parse_text(f"{key} in when", item))
+
+    if len(patterns) == 1:
+        return patterns[0]
+    return tuple(patterns)
+
+
+def _guess_model_or_tool_key(key: str) -> str | None:
+    """Return `MODEL` or `TOOL` if `key` looks like a mistake for one of them, or else None."""
+    lower = key.lower()
+    if lower == "model" or lower.startswith(("gen_ai.request.", "gen_ai.response.", "gen_ai.provider.")):
         return MODEL
-    return {"model": MODEL, "tool": TOOL}.get(key.lower()) or parsing.nearest(key.lower(), (MODEL, TOOL), 0.87)
+    if lower == "tool":
+        return TOOL
+    return parsing.nearest(lower, (MODEL, TOOL), _KEY_SIMILARITY)

@@ -1,4 +1,4 @@
-"""A turn's ledger as the app sees it: frozen values that pickle and convert to JSON."""
+"""Defines `Report` and its parts: a turn's ledger as frozen values that pickle and convert to JSON."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,27 @@ VERSION = 1
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class UsageTotals:
-    """Token counts are the provider's own. `cost_usd` includes estimates, and is `None` when nothing was priced."""
+    """The tokens, cost and counts of a turn, of one model in a turn, or of one call.
+
+    The first five counts hold only tokens that providers reported. Estimates are in `estimated_tokens`.
+
+    Attributes:
+        input_tokens: The input tokens, which include cached tokens.
+        output_tokens: The output tokens, which include reasoning tokens.
+        cache_read_tokens: The part of `input_tokens` that was read from the provider's cache.
+        cache_write_tokens: The part of `input_tokens` that was written to the provider's cache.
+        reasoning_tokens: The part of `output_tokens` that the model spent on reasoning.
+        estimated_tokens: The input and output tokens of the calls whose usage was estimated.
+        cost_usd: The cost in US dollars, with estimates and the app's own charges. It is None if nothing was priced.
+        model_calls: The number of model calls. Cache hits, refusals, HTTP retries and embeddings do not count.
+        tool_calls: The number of tools that ran.
+        tool_rounds: The number of replies whose tools ran.
+        estimated_calls: The number of calls whose usage was estimated.
+        unpriced_calls: The number of calls whose cost is unknown, in whole or in part.
+        exact: Whether these figures are known to be complete. It is false after an estimate, an unpriced call, an
+            attempt that may have been billed or a fault in spanledger, and while a call is in flight. It is also
+            false for a turn with no calls while no client is traced.
+    """
 
     input_tokens: int
     output_tokens: int
@@ -34,7 +54,20 @@ class UsageTotals:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class BudgetUse:
-    """One limit of one budget. `used` and `left` are `None` for a shared one whose store has not been read."""
+    """How much of one limit of one budget is used.
+
+    Attributes:
+        name: The budget's name. A framework's own limit, or one given to `Turn.mark_incomplete()`, is named
+            `iteration_limit`.
+        per: The budget's scope, such as `turn` or `tenant.id`.
+        key: The value that the total is kept for, such as the tenant's id, or None if there is none.
+        action: `alert` or `stop`.
+        dimension: What the limit counts, such as `cost_usd` or `model_calls`. It is the unit of the next three fields.
+        used: The amount that is spent. It is None for a shared budget whose store has not been read.
+        max: The limit.
+        left: The amount that is left, which is never negative. It is None if `used` is None.
+        exhausted: Whether spending has passed the limit, or the limit has refused something.
+    """
 
     name: str
     per: str
@@ -49,7 +82,26 @@ class BudgetUse:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Event:
-    """One model call or charge. `path` is that of its span, and `parent` that of the span above it."""
+    """One model call or one of the app's own charges, in a turn's report.
+
+    Attributes:
+        path: The place of the event's span in the outermost turn, such as `1.2.1`.
+        parent: The path of the span above the event's, or None if there is none.
+        depth: How many of spanledger's spans are above the event's.
+        operation: What was done, such as `chat`, `embeddings` or `charge`.
+        provider: The provider's name in OpenTelemetry's conventions, such as `openai`. It is None for a charge.
+        model: The model's name, if it is known.
+        response_id: The id that the provider gave the response, if any.
+        request_id: The id that the provider gave the last HTTP request, if any.
+        http_status: The status code of the last HTTP response, if any.
+        finish_reason: The provider's word for why the reply ended, if it gave one.
+        outcome: How the call ended. It takes the same values as `Report.outcome`.
+        source: Where `usage` comes from. `provider` means that it was reported, and `estimated` that the call was sent
+            but gave no final usage. `unmetered` means that the call can be billed but can be neither read nor
+            estimated. `cache` means that LangChain's or a gateway's cache answered. `none` means that no tokens were
+            billed, or that another event has them.
+        usage: The tokens and cost of this event alone.
+    """
 
     path: str
     parent: str | None
@@ -68,7 +120,39 @@ class Event:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Report:
-    """What a turn spent and how it ended. `outcome` is `None` while it runs and nothing has stopped it."""
+    """What a turn spent and how it ended.
+
+    Get a report from `Turn.report`, from `report_of(error)`, or from the `report` of one of spanledger's exceptions.
+    It is a frozen snapshot, and it pickles. It prints as a receipt, and shows as one in Jupyter.
+
+    Attributes:
+        name: The turn's name.
+        outcome: `completed`, `failed`, `incomplete`, `cancelled` or `suspended`. It is None while the turn runs and
+            nothing has stopped it.
+        completed: Whether `outcome` is `completed`.
+        reason: Why the turn is `incomplete`, such as `budget_exhausted` or `output_truncated`. Otherwise it is None.
+        error_type: For a failed, cancelled or incomplete turn, the exception's class or a word such as
+            `stream_abandoned`. Otherwise it is None.
+        failure: The facts of a failed, cancelled or incomplete turn. Otherwise it is None.
+        usage: The totals of the turn and of everything below it.
+        by_model: The totals for each responding model, and for each of the app's own charges as `charge NAME`. Names
+            after the first 64 are summed as `(other)`.
+        budgets: One item for each limit of each budget that applies to the turn.
+        dropped_events: How many calls and charges `events` leaves out, because it keeps only the first 4,096. The
+            totals include them.
+        notice: A sentence that says why the turn is not verified complete, or None if it completed. It is for an app
+            that has already streamed the text, and so cannot use `present()`.
+
+    Example:
+        >>> import spanledger
+        >>> with spanledger.turn("research") as turn:
+        ...     spanledger.charge(0.005, name="search")
+        >>> report = turn.report
+        >>> report.outcome, report.usage.cost_usd
+        ('completed', 0.005)
+        >>> report.present("Here is the answer.")
+        'Here is the answer.'
+    """
 
     name: str
     outcome: Outcome | None
@@ -81,33 +165,25 @@ class Report:
     budgets: Sequence[BudgetUse]
     dropped_events: int
     notice: str | None
-    """Why the turn is not verified complete, for an app that has already shown the text. `None` if it completed."""
     _entries: Sequence[Entry] = field(repr=False)
 
     @property
     def events(self) -> tuple[Event, ...]:
-        """Each model call and charge, in the order of the call tree."""
-        return tuple(map(_event, self._in_order()))
-
-    def _in_order(self) -> list[Entry]:
-        return sorted(self._entries, key=lambda entry: [*map(int, entry.path.split("."))])
-
-    def __str__(self) -> str:
-        """Its receipt."""
-        from .._report import turn_receipt  # Only here, so that an app loads it only if it prints one.
-
-        return turn_receipt.as_text(self, self._in_order())
-
-    def _repr_html_(self) -> str:
-        from .._report import turn_receipt
-
-        return turn_receipt.as_html(self, self._in_order())
-
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(str(self))
+        """One `Event` for each model call and charge, in the order of the call tree."""
+        return tuple(map(_to_event, self._entries_in_tree_order()))
 
     def present(self, text: str) -> str:
-        """`text` itself if the turn completed. Otherwise our notice, then `text` as a progress summary."""
+        """Return the model's answer in a form that cannot pass for a finished one if the turn did not complete.
+
+        Call this after the turn has ended, because a running turn is not complete yet.
+
+        Args:
+            text: The model's last answer.
+
+        Returns:
+            `text` itself if the turn completed. Otherwise `notice`, and then any `text` under a heading that calls it
+            a progress summary.
+        """
         if self.notice is None:
             return text
         if not text:
@@ -115,11 +191,22 @@ class Report:
         return f"{self.notice}\n\nProgress summary (the model's words, not a final answer):\n{text}"
 
     def to_dict(self) -> dict[str, Any]:
-        plain = ("name", "outcome", "completed", "reason", "error_type", "notice", "dropped_events")
+        """Convert the report to plain values that JSON can hold.
+
+        Returns:
+            A dict with each of the report's attributes, its `events`, and the format's version as `v`, which is 1.
+        """
+        failure = self.failure.to_dict() if self.failure else None
         return {
             "v": VERSION,
-            **{name: getattr(self, name) for name in plain},
-            "failure": self.failure and self.failure.to_dict(),
+            "name": self.name,
+            "outcome": self.outcome,
+            "completed": self.completed,
+            "reason": self.reason,
+            "error_type": self.error_type,
+            "notice": self.notice,
+            "dropped_events": self.dropped_events,
+            "failure": failure,
             "usage": asdict(self.usage),
             "by_model": {model: asdict(usage) for model, usage in self.by_model.items()},
             "budgets": [asdict(budget) for budget in self.budgets],
@@ -127,29 +214,60 @@ class Report:
         }
 
     def to_json(self) -> str:
+        """Return `to_dict()` as JSON text."""
         return json.dumps(self.to_dict())
+
+    def __str__(self) -> str:
+        """Return the turn's receipt as text."""
+        from .._report import turn_receipt  # An app loads this only if it prints a report.
+
+        return turn_receipt.as_text(self, self._entries_in_tree_order())
+
+    def _repr_html_(self) -> str:
+        """Return the turn's receipt as HTML, for Jupyter."""
+        from .._report import turn_receipt
+
+        return turn_receipt.as_html(self, self._entries_in_tree_order())
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """Print the turn's receipt as text, for IPython."""
+        printer.text(str(self))
+
+    def _entries_in_tree_order(self) -> list[Entry]:
+        return sorted(self._entries, key=_path_numbers)
 
 
 def report(name: str, ending: Ending | None, ledger: Ledger, budgets: Sequence[BudgetUse]) -> Report:
-    completed = ending is not None and ending.outcome == "completed"
-    why = explain(ending) if ending and not completed else "it is still running"
+    """Build a turn's report from its ledger. `ending` is None while the turn runs and nothing has stopped it."""
+    if ending is None:
+        notice = "This task is not verified complete: it is still running."
+    elif ending.outcome == "completed":
+        notice = None
+    else:
+        notice = f"This task is not verified complete: {explain(ending)}."
+
     return Report(
         name=name,
         outcome=ending.outcome if ending else None,
-        completed=completed,
+        completed=notice is None,
         reason=ending.reason if ending else None,
         error_type=ending.error_type if ending else None,
         failure=ending.failure if ending else None,
-        usage=_usage(ledger),
-        by_model={model: _usage(totals) for model, totals in sorted(ledger.by_model.items())},
+        usage=_to_usage_totals(ledger),
+        by_model={model: _to_usage_totals(totals) for model, totals in sorted(ledger.by_model.items())},
         budgets=tuple(budgets),
         dropped_events=ledger.dropped_events,
-        notice=None if completed else f"This task is not verified complete: {why}.",
+        notice=notice,
         _entries=tuple(ledger.entries),
     )
 
 
-def _usage(totals: Totals) -> UsageTotals:
+def _path_numbers(entry: Entry) -> list[int]:
+    return list(map(int, entry.path.split(".")))
+
+
+def _to_usage_totals(totals: Totals) -> UsageTotals:
+    cost_usd = None if totals.cost is None else totals.cost / PICO
     return UsageTotals(
         input_tokens=totals.input,
         output_tokens=totals.output,
@@ -157,7 +275,7 @@ def _usage(totals: Totals) -> UsageTotals:
         cache_write_tokens=totals.cache_write,
         reasoning_tokens=totals.reasoning,
         estimated_tokens=totals.estimated_tokens,
-        cost_usd=None if totals.cost is None else totals.cost / PICO,
+        cost_usd=cost_usd,
         model_calls=totals.model_calls,
         tool_calls=totals.tool_calls,
         tool_rounds=totals.tool_rounds,
@@ -167,8 +285,22 @@ def _usage(totals: Totals) -> UsageTotals:
     )
 
 
-def _event(entry: Entry) -> Event:
+def _to_event(entry: Entry) -> Event:
     totals = Totals()
     totals.add(entry)
-    facts = {name: value for name, value in entry._asdict().items() if name in Event.__slots__}
-    return Event(**facts, parent=entry.path.rpartition(".")[0] or None, usage=_usage(totals))
+    parent_path, _, _ = entry.path.rpartition(".")
+    return Event(
+        path=entry.path,
+        parent=parent_path or None,
+        depth=entry.depth,
+        operation=entry.operation,
+        provider=entry.provider,
+        model=entry.model,
+        response_id=entry.response_id,
+        request_id=entry.request_id,
+        http_status=entry.http_status,
+        finish_reason=entry.finish_reason,
+        outcome=entry.outcome,
+        source=entry.source,
+        usage=_to_usage_totals(totals),
+    )
