@@ -1,4 +1,4 @@
-"""Keeps forks and gRPC exports apart.
+"""Keeps a fork from happening during a gRPC export.
 
 gRPC, as of 1.86, skips its preparations for a fork while a call is under way. The child can then abort at its first
 export, and take the app's work with it.
@@ -9,27 +9,30 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from .._process.exits import on_fork
+from .._process.forks import on_fork
 
 WAIT_S = 2
 
 
 class ForkGate:
-    """Stands in for an exporter's `export`. A fork waits for that until it has run for `WAIT_S`."""
+    """A wrapper for an exporter's `export` method. A fork waits for a running export until that is `WAIT_S` old."""
 
     def __init__(self, export: Callable[..., Any]) -> None:
-        self._export, self._began = export, 0.0
-        self._lock, self._forking = threading.Lock(), threading.local()
-        on_fork(before=self._close, after_in_parent=self._open, after_in_child=self._open)
+        self._export = export
+        self._export_began = 0.0
+        self._lock = threading.Lock()
+        self._forking = threading.local()  # Says whether this thread got the lock for its fork.
+        on_fork(before=self._before_fork, after_in_parent=self._after_fork, after_in_child=self._after_fork)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self._began = time.monotonic()
+        self._export_began = time.monotonic()
         with self._lock:
             return self._export(*args, **kwargs)
 
-    def _close(self) -> None:
-        self._forking.holds = self._lock.acquire(timeout=max(0, self._began + WAIT_S - time.monotonic()))
+    def _before_fork(self) -> None:
+        time_left = self._export_began + WAIT_S - time.monotonic()
+        self._forking.holds_lock = self._lock.acquire(timeout=max(0, time_left))
 
-    def _open(self) -> None:
-        if vars(self._forking).pop("holds", False):
+    def _after_fork(self) -> None:
+        if vars(self._forking).pop("holds_lock", False):
             self._lock.release()

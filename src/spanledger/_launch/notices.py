@@ -19,19 +19,22 @@ _POLL_S = 1
 _PREFIX = "spanledger: "
 
 
-def divert(channel: Channel, exports: Callable[[], bool]) -> None:
-    """In one of the app's processes, send our warnings to the command whenever stderr is not the command's own.
+def divert(channel: Channel, is_exporting: Callable[[], bool]) -> None:
+    """Send this process's warnings to the command whenever its stderr is not the command's own.
 
-    `exports` says whether we have started exporters. What OpenTelemetry logs is then ours too.
+    This runs in each of the app's processes. `is_exporting` says whether we have started exporters, in which case
+    OpenTelemetry's warnings count as ours too.
     """
     file = SharedFile(channel.notices, limit=MAX_BYTES)
 
     def may_print(record: logging.LogRecord) -> bool:
         package = record.name.partition(".")[0]
-        ours = package == "spanledger" or (package == "opentelemetry" and exports())
-        if not ours or identity_of(sys.stderr) == channel.stderr:
+        is_ours = package == "spanledger" or (package == "opentelemetry" and is_exporting())
+        if not is_ours or identity_of(sys.stderr) == channel.stderr:
             return True
-        line = " ".join(record.getMessage().removeprefix(_PREFIX).splitlines())
+
+        message = record.getMessage().removeprefix(_PREFIX)
+        line = " ".join(message.splitlines())
         try:
             file.append(f"{line}\n".encode(errors="replace"))
         except OSError:  # This process has outlived the command.
@@ -44,13 +47,16 @@ def divert(channel: Channel, exports: Callable[[], bool]) -> None:
 
 @contextmanager
 def relayed(channel: Channel, say: Callable[[str], None]) -> Iterator[None]:
-    """In the command, pass each distinct notice to `say`: soon after it comes, and at the latest as the block ends."""
+    """Pass each distinct notice to `say`, soon after it comes and at the latest as the block ends.
+
+    This runs in the command's own process.
+    """
     said: set[str] = set()
     lock = threading.Lock()
     ended = threading.Event()
     position = 0
 
-    def say_new_ones() -> None:
+    def say_new_notices() -> None:
         nonlocal position
         with lock, suppress(OSError), channel.notices.open("rb") as file:
             file.seek(position)
@@ -62,11 +68,11 @@ def relayed(channel: Channel, say: Callable[[str], None]) -> Iterator[None]:
 
     def watch() -> None:
         while not ended.wait(_POLL_S):
-            say_new_ones()
+            say_new_notices()
 
     start_daemon(watch, "spanledger-notices")
     try:
         yield
     finally:
         ended.set()
-        say_new_ones()
+        say_new_notices()

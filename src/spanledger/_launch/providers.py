@@ -1,4 +1,4 @@
-"""The SDK providers that stand in for an app that sets none. They are made on first use, afresh in each process."""
+"""The fallback providers, for an app that sets none. Each process makes its own, when it first needs them."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 from .._otel.ids import SYSTEM_IDS
-from .._patching import Arguments, Keywords
+from .._patching import Arguments, Keywords, Table
 from .._process import exits, sdk
 from .._support import Target, contained, run_contained
 from .._support.worker import threads_take_no_signals
@@ -33,128 +33,168 @@ _skipping_fork_hooks = contextvars.ContextVar("spanledger.skipping_fork_hooks", 
 
 
 class Providers:
-    """This process's providers. A forked child makes new ones, as its parent's hold sums and locks."""
+    """One process's fallback providers. A forked child makes new ones, as its parent's hold sums and locks.
+
+    Args:
+        files: The processor that writes spans to the trace files.
+        destinations: Where each signal is exported, if anywhere.
+        configured: What the environment said of the resource when the process began.
+    """
 
     def __init__(self, files: SpanProcessor, destinations: dict[str, Destination], configured: Resource) -> None:
-        """`configured` is what the environment said of the resource when the process began."""
-        self._files, self._destinations, self._configured = files, destinations, configured
+        self._files = files
+        self._destinations = destinations
+        self._configured = configured
         self._resource: Resource | None = None
-        self._tracers: TracerProvider | None = None
-        self._meters: MeterProvider | None = None
+        self._tracer_provider: TracerProvider | None = None
+        self._meter_provider: MeterProvider | None = None
+        self._processors = [files]  # These get each span once it is scrubbed.
         self._exiting = threading.Event()
-        self._senders: list[threading.Thread] = []
-        self._outlets = [files]
-        self._successor: Providers | None = None
+        self._exit_threads: list[threading.Thread] = []
+        self._successor: Providers | None = None  # In a forked child, the providers that have replaced these.
 
-    def afresh(self) -> Providers:
+    def replace_after_fork(self) -> Providers:
+        """Retire these providers in a forked child, and return the child's own."""
         self._successor = Providers(self._files, self._destinations, self._configured)
         return self._successor
 
     @property
-    def _lock(self) -> threading.RLock:
-        """Made on first use: one from before gevent's patches would let all its greenlets in."""
-        return vars(self).setdefault("_made_lock", threading.RLock())  # type: ignore[no-any-return]
+    def tracer_provider(self) -> TracerProvider:
+        if self._tracer_provider is None:
+            with self._lock:
+                if self._tracer_provider is None:
+                    # The context is empty, so that the exporter's threads do not inherit the current turn.
+                    self._tracer_provider = contextvars.Context().run(self._make_tracer_provider)
+        return self._tracer_provider
 
     @property
-    def tracers(self) -> TracerProvider:
-        if self._tracers is None:
-            with self._lock:  # In an empty context, so that the exporter's threads do not inherit the current turn.
-                self._tracers = self._tracers or contextvars.Context().run(self._make_tracers)
-        return self._tracers
-
-    @property
-    def meters(self) -> MeterProvider | None:
-        """`None` when metrics have nowhere to go."""
-        if self._meters is None and "metrics" in self._destinations:
+    def meter_provider(self) -> MeterProvider | None:
+        """The meter provider, or None if metrics have nowhere to go."""
+        if self._meter_provider is None and "metrics" in self._destinations:
             with self._lock, contained("set up the export of metrics"):
-                self._meters = self._meters or contextvars.Context().run(self._make_meters)
-        return self._meters
+                if self._meter_provider is None:
+                    self._meter_provider = contextvars.Context().run(self._make_meter_provider)
+        return self._meter_provider
 
     @property
-    def exports(self) -> bool:
+    def is_exporting(self) -> bool:
         """Whether an exporter has been started."""
-        return bool(self._senders)
+        return bool(self._exit_threads)
 
     def in_use(self) -> list[object]:
-        return [provider for provider in (self._tracers, self._meters) if provider]
-
-    def send_the_rest(self) -> None:
-        """Once, at exit. The SDK ignores a flush's timeout, and retries a dead collector for ten seconds a batch."""
-        if self._exiting.is_set():
-            return
-        self._exiting.set()
-        deadline = time.monotonic() + exits.FLUSH_WAIT_S
-        for sender in self._senders:
-            sender.join(max(deadline - time.monotonic(), 0))
-        if any(sender.is_alive() for sender in self._senders):
-            exits.warn_of_loss()
-
-    def _current_outlets(self) -> list[SpanProcessor]:
-        """A span that began before a fork can end in the child."""
-        if self._successor is None:
-            return self._outlets
-        _ = self._successor.tracers
-        return self._successor._current_outlets()
-
-    def _make_tracers(self) -> TracerProvider:
-        provider = _unforked(TracerProvider, resource=self.resource(), id_generator=SYSTEM_IDS, shutdown_on_exit=False)
-        if "traces" in self._destinations:
-            with contained("set up the export of spans"):
-                batches = _unforked(BatchSpanProcessor, self._exporter("traces", "trace_exporter", "OTLPSpanExporter"))
-                self._outlets.append(batches)
-                self._at_exit(batches.force_flush)
-        provider.add_span_processor(ScrubbingProcessor(self._current_outlets))
-        sdk.note_processor(provider)
-        return provider
-
-    def _make_meters(self) -> MeterProvider:
-        from opentelemetry.sdk.metrics import MeterProvider
-        from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
-
-        exporter = self._exporter("metrics", "metric_exporter", "OTLPMetricExporter")
-        reader = _unforked(PeriodicExportingMetricReader, exporter)
-        provider = _unforked(MeterProvider, [reader], self.resource(), shutdown_on_exit=False)
-        self._at_exit(reader.force_flush)
-        return provider
+        """Return the providers that have been made so far."""
+        providers = (self._tracer_provider, self._meter_provider)
+        return [provider for provider in providers if provider is not None]
 
     def resource(self) -> Resource:
         """Return this process's resource. It has an id of its own, so workers' metrics do not overwrite each other."""
-        if self._resource is None:
-            try:
-                detected = Resource.create()
-            except RuntimeError:  # It uses a thread pool, which stops working once the main thread has ended.
-                detected = Resource({SERVICE_NAME: "unknown_service"})
-            given = self._configured.attributes.get(SERVICE_INSTANCE_ID)
-            instance = f"{given!s}-{os.getpid()}" if given else str(uuid.uuid4())
-            self._resource = detected.merge(self._configured).merge(Resource({SERVICE_INSTANCE_ID: instance}))
+        if self._resource is not None:
+            return self._resource
+
+        try:
+            detected = Resource.create()
+        except RuntimeError:  # Detection uses a thread pool, which stops working once the main thread has ended.
+            detected = Resource({SERVICE_NAME: "unknown_service"})
+
+        configured_id = self._configured.attributes.get(SERVICE_INSTANCE_ID)
+        instance_id = f"{configured_id!s}-{os.getpid()}" if configured_id else str(uuid.uuid4())
+
+        self._resource = detected.merge(self._configured).merge(Resource({SERVICE_INSTANCE_ID: instance_id}))
         return self._resource
 
-    def _exporter(self, signal: str, module: str, name: str) -> Any:
-        """It reads headers, certificates, compression and its timeout from the standard variables by itself."""
-        endpoint, protocol = self._destinations[signal]
-        package = f"opentelemetry.exporter.otlp.proto.{protocol.partition('/')[0]}"
-        exporter = getattr(importlib.import_module(f"{package}.{module}"), name)(endpoint=endpoint)
-        export = ForkGate(exporter.export) if protocol == "grpc" else exporter.export
-        # gevent's threads live on in a forked child, where they would send their parent's data again.
-        exporter.export = lambda *args, **kwargs: None if self._successor else export(*args, **kwargs)
+    def send_the_rest(self) -> None:
+        """Flush the exporters at exit, once, and wait for them for a bounded time.
+
+        Other threads do the flushing, because the SDK ignores a flush's timeout and retries a dead collector for ten
+        seconds a batch.
+        """
+        if self._exiting.is_set():
+            return
+        self._exiting.set()
+
+        deadline = time.monotonic() + exits.FLUSH_WAIT_S
+        for thread in self._exit_threads:
+            thread.join(max(deadline - time.monotonic(), 0))
+
+        if any(thread.is_alive() for thread in self._exit_threads):
+            exits.warn_of_loss()
+
+    @property
+    def _lock(self) -> threading.RLock:
+        """The lock for making a provider. It is made late, as one from before gevent's patches admits all greenlets."""
+        return vars(self).setdefault("_made_lock", threading.RLock())  # type: ignore[no-any-return]
+
+    def _current_processors(self) -> list[SpanProcessor]:
+        """Return the processors of the running process, since a span that began before a fork can end in the child."""
+        if self._successor is None:
+            return self._processors
+        _ = self._successor.tracer_provider  # Making the provider starts the child's exporter.
+        return self._successor._current_processors()
+
+    def _make_tracer_provider(self) -> TracerProvider:
+        provider = _make_without_fork_hooks(
+            TracerProvider, resource=self.resource(), id_generator=SYSTEM_IDS, shutdown_on_exit=False
+        )
+
+        if "traces" in self._destinations:
+            with contained("set up the export of spans"):
+                exporter = self._make_exporter("traces", "trace_exporter", "OTLPSpanExporter")
+                batch_processor = _make_without_fork_hooks(BatchSpanProcessor, exporter)
+                self._processors.append(batch_processor)
+                self._flush_at_exit(batch_processor.force_flush)
+
+        provider.add_span_processor(ScrubbingProcessor(self._current_processors))
+        sdk.note_processor(provider)
+        return provider
+
+    def _make_meter_provider(self) -> MeterProvider:
+        from opentelemetry.sdk.metrics import MeterProvider
+        from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
+
+        exporter = self._make_exporter("metrics", "metric_exporter", "OTLPMetricExporter")
+        reader = _make_without_fork_hooks(PeriodicExportingMetricReader, exporter)
+        provider = _make_without_fork_hooks(MeterProvider, [reader], self.resource(), shutdown_on_exit=False)
+        self._flush_at_exit(reader.force_flush)
+        return provider
+
+    def _make_exporter(self, signal: str, module_name: str, class_name: str) -> Any:
+        """Return an OTLP exporter. It reads its headers, certificates, compression and timeout from the environment."""
+        destination = self._destinations[signal]
+        transport = destination.protocol.partition("/")[0]  # This is "http" or "grpc".
+        module = importlib.import_module(f"opentelemetry.exporter.otlp.proto.{transport}.{module_name}")
+        exporter = getattr(module, class_name)(endpoint=destination.endpoint)
+
+        export = exporter.export
+        if destination.protocol == "grpc":
+            export = ForkGate(export)
+
+        def export_unless_retired(*args: Any, **kwargs: Any) -> Any:
+            # gevent's threads live on in a forked child, where they would send their parent's data again.
+            if self._successor is not None:
+                return None
+            return export(*args, **kwargs)
+
+        exporter.export = export_unless_retired
         return exporter
 
-    def _at_exit(self, flush: Callable[[], object]) -> None:
-        def send() -> None:
+    def _flush_at_exit(self, flush: Callable[[], object]) -> None:
+        """Start the thread that will call `flush` at exit. Python 3.12 starts no thread from an exit handler."""
+
+        def wait_and_flush() -> None:
             self._exiting.wait()
             run_contained("flush at exit", flush)
 
-        # Started now, because Python 3.12 starts no thread from an exit handler.
-        sender = threading.Thread(target=send, name="spanledger-exit", daemon=True)
+        thread = threading.Thread(target=wait_and_flush, name="spanledger-exit", daemon=True)
         with threads_take_no_signals():
-            sender.start()
-        self._senders.append(sender)
+            thread.start()
+        self._exit_threads.append(thread)
 
 
-def _unforked(make: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-    """Without the hooks by which the SDK restarts its threads in a forked child, which gets providers of its own.
+def _make_without_fork_hooks(make: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+    """Make an object of the SDK's, without the hooks by which the SDK restarts its threads in a forked child.
 
-    gevent forks for every subprocess, and starting a thread there lets all the app's greenlets run on in the child.
+    The child gets providers of its own anyway. And gevent forks for every subprocess, where starting a thread would let
+    all the app's greenlets run on in the child.
     """
     token = _skipping_fork_hooks.set(True)
     try:
@@ -165,11 +205,12 @@ def _unforked(make: Callable[..., T], *args: Any, **kwargs: Any) -> T:
 
 
 def _register_at_fork(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> None:
-    """Any other module that is first imported meanwhile keeps its hooks."""
-    owner = str(getattr(kwargs.get("after_in_child"), "__module__", ""))
-    if not (_skipping_fork_hooks.get() and owner.startswith("opentelemetry.sdk")):
-        wrapped(*args, **kwargs)
+    """Drop the SDK's hooks during `_make_without_fork_hooks`. A module that is imported meanwhile keeps its own."""
+    hooks_module = str(getattr(kwargs.get("after_in_child"), "__module__", ""))
+    if _skipping_fork_hooks.get() and hooks_module.startswith("opentelemetry.sdk"):
+        return
+    wrapped(*args, **kwargs)
 
 
 _AT_FORK = Target("os", "register_at_fork", "a forked child restarts its parent's exporters")
-PATCHES = {_AT_FORK: _register_at_fork} if hasattr(os, "fork") else {}
+PATCHES: Table = {_AT_FORK: _register_at_fork} if hasattr(os, "fork") else {}

@@ -1,4 +1,4 @@
-"""Turns tracing on inside each of the app's Python processes, for `spanledger run` and in the app's children.
+"""Turns tracing on inside a process of a `spanledger run`, or in a child of any traced process.
 
 No global provider is ever set here. So the app can set its own at any time, and a library that asks whether there is
 one gets the answer that it would get without us.
@@ -25,8 +25,10 @@ from .._otel import names
 from .._otel.internals import GET_PROXY_TRACER, FallbackTracer
 from .._otel.metrics import Metrics
 from .._otel.span_copies import SpanSink
-from .._patching import Arguments, Keywords, Patches
+from .._patching import Arguments, Keywords, Patches, Table
 from .._process import distro, exits, sigterm
+from .._process.forks import on_fork
+from .._process.install import install_basics
 from .._support import Target, contained, processes
 from .._support.libraries import calling_library
 from . import notices, otlp_env, providers, scrubbing, totals
@@ -39,110 +41,145 @@ _START_SPAN = Target("opentelemetry.sdk.trace", "Tracer.start_span", "the receip
 
 
 def start() -> Callable[[], None] | None:
-    """Returns what is to be called at exit, after the app's handlers and the SDK's."""
-    if channel := Channel.received():
-        family = state.family()
-        may_have_company = processes.may_have_had_children() or family.folder.exists()
-        family.is_alone = channel.is_only_process and not may_have_company
-        run = _Run(channel)
-        run.start()
-        return run.exit
-    if distro.SETS_UP_SDK in os.environ:
-        distro.set_up_sdk()
-    _instrument.enable()
-    return None
+    """Start tracing. Return a function to call at exit, after the app's handlers and the SDK's, or None."""
+    install_basics()  # This comes first, as the order of the fork handlers and the exit handlers depends on it.
+
+    channel = Channel.received()
+    if channel is None:  # The parent was traced by `opentelemetry-instrument` or by `instrument()`.
+        if distro.SETS_UP_SDK in os.environ:
+            distro.set_up_sdk()
+        _instrument.enable()
+        return None
+
+    family = state.family()
+    may_have_relatives = processes.may_have_had_children() or family.folder.exists()
+    family.is_alone = channel.is_only_process and not may_have_relatives
+
+    process = _LaunchedProcess(channel)
+    process.start()
+    return process.exit
 
 
-class _Run(Listener):
-    """One process's part in a `spanledger run`."""
+class _LaunchedProcess(Listener):
+    """One process of a `spanledger run`. It has the fallback providers, and reports back to the command."""
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._files = FileProcessor(channel.open_trace_files())
-        self._markers: set[Marker] = set()
+        self._written_markers: set[Marker] = set()
         self._marker_file = SharedFile(channel.markers)
-        self._unset_meters = metrics.get_meter_provider()
+        self._initial_meter_provider = metrics.get_meter_provider()  # It stays the global one until the app sets one.
         self._our_metrics: Metrics | None = None
-        self.providers = Providers(self._files, otlp_env.read(os.environ)[0], OTELResourceDetector().detect())
+
+        destinations, _problems = otlp_env.read(os.environ)
+        self._providers = Providers(self._files, destinations, OTELResourceDetector().detect())
 
     def start(self) -> None:
-        notices.divert(self._channel, lambda: self.providers.exports)
-        if (self._channel.receipt or self._channel.out) and not otlp_env.sdk_disabled(os.environ):
-            state.span_sink = SpanSink(self._write, partial(self._mark, Marker.SAMPLED), self._resource)
-        sampling = {_START_SPAN: self._start_span} if self._channel.receipt else {}
-        Patches({GET_PROXY_TRACER: self._get_tracer, **sampling, **providers.PATCHES}).apply()
+        """Install the hooks that only `spanledger run` has, and then those of every way of starting."""
+        notices.divert(self._channel, is_exporting=lambda: self._providers.is_exporting)
+
+        has_trace_files = self._channel.receipt or self._channel.out
+        if has_trace_files and not otlp_env.sdk_disabled(os.environ):
+            note_sampling = partial(self._mark, Marker.SAMPLED)
+            state.span_sink = SpanSink(self._write, note_sampling, self._resource)
+
+        table: Table = {GET_PROXY_TRACER: self._get_tracer}
+        if self._channel.receipt:
+            table[_START_SPAN] = self._start_span
+        table.update(providers.PATCHES)
+        Patches(table).apply()
+
         sigterm.install()
-        exits.on_fork(after_in_child=self._in_child)
+        on_fork(after_in_child=self._reset_in_child)
         totals.put_in_force()
         _instrument.enable()
-        atexit.unregister(exits.end_everything)  # The app's earlier handlers may yet end a turn.
+
+        # `exit` takes over from these handlers. It runs after all of the app's, any of which may yet end a turn.
+        atexit.unregister(exits.end_everything)
         atexit.unregister(state.leave_folders)
         LISTENERS.append(self)
 
+    def exit(self) -> None:
+        """End the open work and send it, as the last of the process's exit handlers."""
+        exits.end_everything()
+        state.leave_folders()
+        self._providers.send_the_rest()
+
+    def on_tracer_provider(self, provider: TracerProvider) -> None:
+        self._route_metrics()
+
+    def on_outcome(self, ending: Ending) -> None:
+        if ending.outcome in ("incomplete", "failed"):
+            self._mark(Marker.UNFINISHED)
+
+    def providers_to_flush(self) -> Iterable[Any]:
+        return self._providers.in_use()
+
     def _get_tracer(self, wrapped: Any, provider: Any, args: Arguments, kwargs: Keywords) -> Tracer:
+        """Return a tracer that uses our fallback provider for as long as the app has set none."""
         with contained("tell a library's tracer from the app's"):
             name = args[0] if args else kwargs["instrumenting_module_name"]
             if name != names.SCOPE and calling_library():
                 scrubbing.library_scopes.add(name or "")
-        made: dict[Providers, Tracer] = {}
 
-        def ours() -> Tracer | None:
-            if self.providers not in made:  # A forked child has new ones.
+        tracers: dict[Providers, Tracer] = {}  # A forked child has new providers, and so needs a new tracer.
+
+        def fallback_tracer() -> Tracer | None:
+            if self._providers not in tracers:
                 with contained("set up the tracer provider"):
-                    made[self.providers] = self.providers.tracers.get_tracer(*args, **kwargs)
-                    self.route_metrics()  # Another instrumentor's calls are charged with no span of ours.
-            return made.get(self.providers)
+                    tracers[self._providers] = self._providers.tracer_provider.get_tracer(*args, **kwargs)
+                    # Another instrumentor's calls are charged without a span of ours, and need the metrics too.
+                    self._route_metrics()
+            return tracers.get(self._providers)
 
-        return FallbackTracer(ours, *args, **kwargs)
+        return FallbackTracer(fallback_tracer, *args, **kwargs)
 
     def _start_span(self, wrapped: Any, tracer: Any, args: Arguments, kwargs: Keywords) -> Any:
+        """Tell the command if the sampler drops a span, so that the receipt can say that some are missing."""
         span = wrapped(*args, **kwargs)
         if not span.get_span_context().trace_flags.sampled:
             self._mark(Marker.SAMPLED)
         return span
 
     def _write(self, span: ReadableSpan) -> None:
-        """Write a span of the app's own provider to our files. What else that exports is the app's choice."""
+        """Write a span of the app's own provider to our files. What that provider exports is the app's choice."""
         self._files.on_end(scrubbing.scrubbed(span, keeps_usage=True))
 
     def _resource(self) -> Resource:
-        return self.providers.resource()
+        return self._providers.resource()
 
-    def on_tracer_provider(self, provider: TracerProvider) -> None:
-        self.route_metrics()
-
-    def providers_to_flush(self) -> Iterable[Any]:
-        return self.providers.in_use()
-
-    def route_metrics(self) -> None:
-        """To the app's meter provider if it has one, or else to ours."""
-        if (runtime := state.existing()) is None:
+    def _route_metrics(self) -> None:
+        """Send our metrics to the app's meter provider if it has one, or else to our fallback provider."""
+        runtime = state.existing()
+        if runtime is None:
             return
-        ours = runtime.metrics is self._our_metrics
-        if metrics.get_meter_provider() is not self._unset_meters:
-            if ours:
-                runtime.metrics = Metrics(None)
-        elif ours or runtime.metrics.provider is self._unset_meters:
-            meters = self.providers.meters
-            if meters and meters is not runtime.metrics.provider:
-                runtime.metrics = self._our_metrics = Metrics(meters)
 
-    def on_outcome(self, ending: Ending) -> None:
-        if ending.outcome in ("incomplete", "failed"):
-            self._mark(Marker.UNFINISHED)
+        uses_ours = runtime.metrics is self._our_metrics
+        app_has_set_one = metrics.get_meter_provider() is not self._initial_meter_provider
+        if app_has_set_one:
+            if uses_ours:
+                runtime.metrics = Metrics(None)
+            return
+
+        if not uses_ours and runtime.metrics.provider is not self._initial_meter_provider:
+            return  # The app has passed a provider to `instrument()`.
+
+        meter_provider = self._providers.meter_provider
+        if meter_provider is not None and meter_provider is not runtime.metrics.provider:
+            our_metrics = Metrics(meter_provider)
+            runtime.metrics = our_metrics
+            self._our_metrics = our_metrics
 
     def _mark(self, marker: Marker) -> None:
-        if marker not in self._markers:
-            self._markers.add(marker)
-            # The file is gone if this process has outlived the command.
-            with contained("leave a note for `spanledger run`"), suppress(FileNotFoundError):
-                self._marker_file.append(f"{marker}\n".encode())
+        """Tell the command, once, that something has happened in this process."""
+        if marker in self._written_markers:
+            return
+        self._written_markers.add(marker)
 
-    def _in_child(self) -> None:
-        """Other libraries' locks are still held at this point, so the rest waits for the child's first span."""
-        self.providers = self.providers.afresh()
+        # The file is gone if this process has outlived the command.
+        with contained("leave a note for `spanledger run`"), suppress(FileNotFoundError):
+            self._marker_file.append(f"{marker}\n".encode())
 
-    def exit(self) -> None:
-        exits.end_everything()
-        state.leave_folders()
-        self.providers.send_the_rest()
+    def _reset_in_child(self) -> None:
+        """Give a forked child providers of its own. Other libraries' locks are still held, so none is started yet."""
+        self._providers = self._providers.replace_after_fork()

@@ -1,1 +1,1 @@
-"""What we hook in the process beside the model clients: OpenTelemetry's own parts, and SIGTERM."""
+"""Everything that spanledger hooks in a process, apart from the model clients. `install.py` has the list."""

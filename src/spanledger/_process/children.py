@@ -14,8 +14,7 @@ from .._config import defaults
 from .._config.handing_on import for_inheriting, for_spelled_out
 from .._config.settings import Settings
 from .._operations import state
-from .._patching import Arguments, Keywords, Patches
-from .._patching.observers import argument
+from .._patching import Arguments, Keywords, Patches, argument
 from .._support import Target, contained
 from . import distro
 

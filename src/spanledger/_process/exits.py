@@ -1,60 +1,56 @@
-"""The end of the process, forks, and all else that the runtime hooks into the process."""
+"""Ends open work and sends it when the process exits, and flushes the exporters on request."""
 
-import atexit
-import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from .._budgets import waiting
-from .._budgets.shared import forks
 from .._core.outcome import SHUTDOWN
 from .._grouping import inferred
-from .._operations import background_calls, stalls, state
+from .._operations import state
 from .._operations.listeners import LISTENERS
-from .._operations.node import note_fault
-from .._operations.position import current_position
 from .._operations.tool_call import ToolRound
 from .._operations.turn import Turn
 from .._otel import internals
 from .._otel.content import IN_EVENTS
-from .._support import LOCK, Completion, contained, deferred, faults, run_contained, start_daemon, warn_once
+from .._support import Completion, contained, deferred, run_contained, start_daemon, warn_once
 
-END_WAIT_S = FLUSH_WAIT_S = 3
+END_WAIT_S = 3  # How long an exit waits for open work to be ended.
+FLUSH_WAIT_S = 3  # How long it then waits for the collector.
 
 
 def end_everything() -> None:
-    """End what is still open, children first, with the usage that it has."""
+    """End each open operation with the usage that it has so far, children first, and flush the budget store."""
     deferred.drain()
     deferred.moved_on()
+
     with contained("end open turns"):
         for operation in reversed(list(state.open_operations)):
             if isinstance(operation, Turn) and operation.inferred:
                 inferred.close(operation)
-            if not isinstance(operation, ToolRound):  # A round ends with its turn, as its tools did.
+            if not isinstance(
+                operation, ToolRound
+            ):  # A round ends with its turn, and takes its outcome from its tools.
                 operation.end(ending=SHUTDOWN)
-    if runtime := state.existing():
+
+    runtime = state.existing()
+    if runtime is not None:
         run_contained("use the budget store", runtime.store.flush)
 
 
 def flush(timeout_s: float) -> bool:
-    """Send what has ended. It waits on threads, as the SDK ignores the timeout that it is given."""
-    providers = [provider for listener in LISTENERS for provider in listener.providers_to_flush()]
-    jobs: list[Callable[[], object]] = []
-    if runtime := state.existing():
-        jobs.append(runtime.store.flush)
-        providers += runtime.spans.provider, runtime.metrics.provider
-        if runtime.settings.content in IN_EVENTS:
-            providers.append(internals.logs_api().get_logger_provider())
-    distinct = {id(provider): provider for provider in providers}  # A vendor's provider may not be hashable.
-    jobs += [provider.force_flush for provider in distinct.values() if hasattr(provider, "force_flush")]
+    """Send the ended spans, the metrics and the budgets' figures, and return whether that was done in time.
+
+    Each flush runs on a thread of its own, because the SDK ignores the timeout that it is given.
+    """
+    jobs = _flush_jobs()
     deadline = time.monotonic() + timeout_s
-    return all(done.wait(deadline - time.monotonic()) for done in [_aside("flush", job) for job in jobs])
+    completions = [_start_on_a_thread("flush", job) for job in jobs]
+    return all(completion.wait(deadline - time.monotonic()) for completion in completions)
 
 
 def flush_at_exit() -> None:
-    """For an exit that runs no exit handlers."""
+    """Flush, and leave the shared budget folders, for an exit that will run no exit handlers."""
     with contained("flush at exit"):
         if not flush(FLUSH_WAIT_S):
             warn_of_loss()
@@ -66,50 +62,52 @@ def warn_of_loss() -> None:
 
 
 def before_hard_exit() -> None:
-    """The work is done on other threads, as the caller may be a signal handler that has stopped a lock's holder."""
-    if state.has_traced:
-        deferred.moved_on()
-        left = _aside("flush at exit", _end_and_flush)
-        deadline = time.monotonic() + END_WAIT_S + FLUSH_WAIT_S
-        while not left.done and time.monotonic() < deadline:
-            with suppress(BaseException):  # Celery sends SIGTERM to a worker that has said that it is leaving.
-                left.wait(deadline - time.monotonic())
-    else:
+    """End and send the open work just before `os._exit`, waiting for a bounded time.
+
+    Other threads do the work, because the caller may be a signal handler that has interrupted the holder of a lock.
+    """
+    if not state.has_traced:
         run_contained("flush at exit", state.leave_folders)
+        return
+
+    deferred.moved_on()
+    completion = _start_on_a_thread("flush at exit", _end_and_flush)
+    deadline = time.monotonic() + END_WAIT_S + FLUSH_WAIT_S
+    while not completion.done and time.monotonic() < deadline:
+        # A signal handler may raise here, as Celery sends SIGTERM to a worker that has said that it is leaving.
+        with suppress(BaseException):
+            completion.wait(deadline - time.monotonic())
 
 
-def on_fork(**handlers: Callable[[], object]) -> None:
-    """As `os.register_at_fork`, which Windows lacks. Those below come first in the child, and last before the fork."""
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(**handlers)
+def _flush_jobs() -> list[Callable[[], object]]:
+    """Return the flush methods of the budget store and of each provider that is in use."""
+    jobs: list[Callable[[], object]] = []
+    providers: list[Any] = []
+    for listener in LISTENERS:
+        providers.extend(listener.providers_to_flush())
+
+    runtime = state.existing()
+    if runtime is not None:
+        jobs.append(runtime.store.flush)
+        providers.append(runtime.spans.provider)
+        providers.append(runtime.metrics.provider)
+        if runtime.settings.content in IN_EVENTS:
+            providers.append(internals.logs_api().get_logger_provider())
+
+    providers_by_id = {id(provider): provider for provider in providers}  # A vendor's provider may not be hashable.
+    for provider in providers_by_id.values():
+        if hasattr(provider, "force_flush"):
+            jobs.append(provider.force_flush)
+    return jobs
 
 
 def _end_and_flush() -> None:
-    _aside("end open turns", end_everything).wait(END_WAIT_S)
+    _start_on_a_thread("end open turns", end_everything).wait(END_WAIT_S)
     flush_at_exit()
 
 
-def _aside(step: str, job: Callable[[], object]) -> Completion[object]:
-    done: Completion[object] = Completion()
-    start_daemon(lambda: done.run(step, job), "spanledger-flush")
-    return done
-
-
-def _in_child() -> None:
-    """The parent's open work is the parent's to end and export."""
-    state.has_traced = False
-    if runtime := state.existing():
-        tables = faults.faults, faults.dropped, state.open_operations, state.recent_calls
-        services: Any = inferred, deferred, background_calls, waiting, runtime.store, runtime.metrics
-        resets = [table.clear for table in tables] + [service.after_fork for service in services]
-        for reset in (*resets, runtime.spans.rebind, runtime.update_prices):
-            run_contained("start afresh after a fork", reset)
-
-
-# The lock is held across a fork, so that a child never inherits it from a thread that the child does not have.
-on_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
-on_fork(before=forks.close_all, after_in_parent=forks.GATE.release, after_in_child=forks.GATE.release)
-on_fork(before=state.share_budgets, after_in_child=_in_child)
-atexit.register(state.leave_folders)  # now, so that it runs after `end_everything`
-faults.fault_hooks.append(lambda decides: note_fault(current_position().ancestors, decides))
-deferred.periodic_jobs += inferred.close_idle, background_calls.end_unpolled, stalls.tell_other_processes
+def _start_on_a_thread(step: str, job: Callable[[], object]) -> Completion[object]:
+    """Start `job` on a daemon thread. If it fails, the fault is logged under the name `step`."""
+    completion: Completion[object] = Completion()
+    start_daemon(lambda: completion.run(step, job), "spanledger-flush")
+    return completion

@@ -12,8 +12,7 @@ from opentelemetry.context import Context, get_current
 from .._operations import state
 from .._operations.operation import OPERATION_KEY, Operation
 from .._operations.position import AppSpan
-from .._patching import Arguments, Keywords, Patches
-from .._patching.observers import argument
+from .._patching import Arguments, Keywords, Patches, argument
 from .._support import Target, contained
 from .._support.libraries import calling_library
 

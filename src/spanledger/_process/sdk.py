@@ -16,9 +16,8 @@ from .._operations import state
 from .._operations.foreign_spans import BudgetSpanProcessor
 from .._otel import dropped_spans, names
 from .._otel.ids import use_system_ids
-from .._patching import Arguments, Keywords, Patches
+from .._patching import Arguments, Keywords, Patches, argument
 from .._patching.imports import when_imported
-from .._patching.observers import argument
 from .._support import LOCK, Target, contained
 from .._support.identity import IdentityMap
 from . import exits

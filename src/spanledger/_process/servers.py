@@ -1,7 +1,7 @@
-"""Keeps a request's context with that request, where a server would lose it or pass it to the next.
+"""Keeps a request's context with that request, where a server would lose it or pass it to the next request.
 
-asyncio reads a socket in the context of whoever last asked it to go on reading, and that is the app once it has taken
-a large body (CPython issue 140947). uvicorn also begins a request that has been waiting from inside the one before it.
+asyncio reads a socket in the context of whoever last asked it to resume reading, which is the app once it has received
+a large body (CPython issue 140947). uvicorn also begins a waiting request from inside the one before it.
 """
 
 from collections.abc import AsyncIterator
@@ -11,21 +11,24 @@ from typing import Any
 from opentelemetry.context import Context, get_current, get_value
 
 from .._operations.operation import OPERATION_KEY
-from .._patching import Arguments, Keywords, Table
+from .._patching import Arguments, Keywords, Patches
 from .._support import Target
 from .blocks import Block
 from .context import outside_any_turn
 
 
 def _resume_reading(wrapped: Any, transport: Any, args: Arguments, kwargs: Keywords) -> Any:
-    below = getattr(getattr(transport, "_ssl_protocol", None), "_transport", transport)
-    if getattr(below, "_server", True) is None:  # It is a client's, and anyio resumes it for every chunk.
+    """Resume reading a server's socket in an empty context, which the next request on it will inherit."""
+    ssl_protocol = getattr(transport, "_ssl_protocol", None)
+    socket_transport = getattr(ssl_protocol, "_transport", transport)
+    is_a_clients = getattr(socket_transport, "_server", True) is None
+    if is_a_clients:  # anyio resumes a client's transport for every chunk, so this has to be cheap.
         return wrapped(*args, **kwargs)
     return outside_any_turn(wrapped, transport, args, kwargs)
 
 
 class _Dependency:
-    """Stands in for a sync dependency's context manager, and notes the context that entering it has made."""
+    """A proxy for a sync dependency's context manager, which records the context if entering it opens a turn."""
 
     context: Context | None = None
 
@@ -33,9 +36,9 @@ class _Dependency:
         self._manager = manager
 
     def __enter__(self) -> Any:
-        before = get_value(OPERATION_KEY)
+        operation_before = get_value(OPERATION_KEY)
         value = self._manager.__enter__()
-        if get_value(OPERATION_KEY) is not before:
+        if get_value(OPERATION_KEY) is not operation_before:
             self.context = get_current()
         return value
 
@@ -45,7 +48,10 @@ class _Dependency:
 
 @asynccontextmanager
 async def _enter_dependency(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> AsyncIterator[Any]:
-    """FastAPI enters a sync dependency in a copy of the context, so a turn that it opens would miss the handler."""
+    """Make a turn that a sync dependency opens current for the request's handler too.
+
+    FastAPI enters such a dependency in a copy of the context, which the handler never sees.
+    """
     dependency = _Dependency(args[0])
     block = None
     try:
@@ -58,19 +64,22 @@ async def _enter_dependency(wrapped: Any, _: object, args: Arguments, kwargs: Ke
             block.leave()
 
 
-def _uvicorns(module: str, protocol: str, since: str = "0") -> Target:
-    return Target(f"uvicorn.protocols.http.{module}", f"{protocol}.on_response_complete", _LOST, since, None, "uvicorn")
+def _uvicorn_target(module: str, protocol: str, since: str = "0") -> Target:
+    """Return the method in which one of uvicorn's protocols begins the next request of a connection."""
+    return Target(
+        f"uvicorn.protocols.http.{module}", f"{protocol}.on_response_complete", _LOST, since, package="uvicorn"
+    )
 
 
 _LOST = "a request can be charged to the one before it on its connection"
 _MISSED = "a turn that a sync dependency opens misses its handler's calls"
-# asyncio's transports have no public classes but abstract ones.
-TABLE: Table = {
+PATCHES = Patches({
+    # The only public classes of asyncio's transports are abstract.
     Target("asyncio.selector_events", "_SelectorSocketTransport.resume_reading", _LOST): _resume_reading,
     Target("asyncio.proactor_events", "_ProactorSocketTransport.resume_reading", _LOST): _resume_reading,
     Target("asyncio.sslproto", "_SSLProtocolTransport.resume_reading", _LOST): _resume_reading,
-    _uvicorns("h11_impl", "H11Protocol"): outside_any_turn,
-    _uvicorns("httptools_impl", "HttpToolsProtocol"): outside_any_turn,
-    _uvicorns("zttp_impl", "ZttpProtocol", since="0.58"): outside_any_turn,
+    _uvicorn_target("h11_impl", "H11Protocol"): outside_any_turn,
+    _uvicorn_target("httptools_impl", "HttpToolsProtocol"): outside_any_turn,
+    _uvicorn_target("zttp_impl", "ZttpProtocol", since="0.58"): outside_any_turn,
     Target("fastapi.dependencies.utils", "contextmanager_in_threadpool", _MISSED): _enter_dependency,
-}
+})  # fmt: skip

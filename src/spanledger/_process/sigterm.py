@@ -1,6 +1,7 @@
-"""Where SIGTERM would kill the app outright, first ends its open turns and sends them.
+"""Ends and sends the open turns when SIGTERM would otherwise kill the app outright.
 
-The app still sees the default disposition, so a handler of its own takes over, and does not chain to ours.
+Our handler is hidden: the app still sees the default disposition. So a handler that the app sets takes over, and does
+not chain to ours.
 """
 
 import importlib
@@ -17,72 +18,93 @@ from .._operations.operation import Operation
 from .._patching import Arguments, Keywords, Patches
 from .._support import Target, contained, warn_once
 from . import exits, sdk, wakeup
+from .forks import on_fork
 
-_JOIN_S = 0.25
-_RETRY_S = 0.001
-# Only the main thread can finish these: a span that it has begun to end, and the last export of a provider that it is
-# shutting down.
-_TO_FINISH = (Operation.end.__code__, sdk.shut_down.__code__)
+_JOIN_S = 0.25  # How long the handler waits for the open turns to end before it lets the main thread run on.
+_RESEND_EVERY_S = 0.001
+# If the signal interrupts one of these functions, only the main thread can finish its work: a span that it has begun to
+# end, or the last export of a provider that it is shutting down.
+_MUST_FINISH = (Operation.end.__code__, sdk.shut_down.__code__)
 
-# `signal`'s functions call this module's. They are replaced there, as the app may have imported them before we load.
+# The functions of `signal` call those of `_signal`. We replace the latter, because the app may have imported the former
+# by name before we load.
 _builtin: Any = importlib.import_module("_signal")
-_set_handler, _get_handler, _DEFAULT = _builtin.signal, _builtin.getsignal, _builtin.SIG_DFL
-_forking = threading.local()
-is_installed = False
+_real_signal = _builtin.signal
+_real_getsignal = _builtin.getsignal
+_DEFAULT = _builtin.SIG_DFL
+
+_forking = threading.local()  # Holds the signal mask that a forking thread had before the fork.
+_is_installed = False
 
 
 class _Handler:
-    """Our SIGTERM handler. It works on another thread, since the main one may have been stopped with a lock held."""
+    """Our SIGTERM handler. It ends the turns on another thread, as the signal may interrupt the holder of a lock."""
 
     running = False
     _deadline: float | None = None
-    _ending: threading.Thread | None = None
+    _ending_thread: threading.Thread | None = None
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if not self.running:
-            try:
-                self.running = True
-                self._handle(number, frame)
-            finally:
-                self.running = False
+        if self.running:
+            return
+        try:
+            self.running = True
+            self._handle(number, frame)
+        finally:
+            self.running = False
 
     def reset(self) -> None:
-        self.running, self._deadline, self._ending = False, None, None
+        """Forget a signal that was being handled. SIGTERM is blocked while this runs."""
+        self.running = False
+        self._deadline = None
+        self._ending_thread = None
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         with contained("end open turns"):
             if self._deadline is None:
                 self._deadline = time.monotonic() + exits.END_WAIT_S
                 wakeup.start_with_signals_blocked(_resend)
-            if not self._ended(frame) and time.monotonic() < self._deadline:
-                return  # The main thread runs on for a moment, to let go of what it holds.
+
+            has_ended = self._try_to_end_turns(frame)
+            if not has_ended and time.monotonic() < self._deadline:
+                # The main thread runs on for a moment and releases what it holds. `_resend` then brings us back.
+                return
             exits.flush_at_exit()
-        _set_handler(number, _DEFAULT)
+
+        _real_signal(number, _DEFAULT)
         signal.raise_signal(number)
 
-    def _ended(self, frame: FrameType | None) -> bool:
-        if any(caller.f_code in _TO_FINISH for caller, _ in traceback.walk_stack(frame)):
-            return False
-        if self._ending is None:
-            ending = threading.Thread(target=exits.end_everything, name="spanledger-sigterm", daemon=True)
-            ending.start()
-            self._ending = ending
-        self._ending.join(_JOIN_S)
-        return not self._ending.is_alive()
+    def _try_to_end_turns(self, interrupted: FrameType | None) -> bool:
+        """Start ending the open turns if that is safe, wait a moment, and return whether they have all ended."""
+        for frame, _line in traceback.walk_stack(interrupted):
+            if frame.f_code in _MUST_FINISH:
+                return False
+
+        if self._ending_thread is None:
+            thread = threading.Thread(target=exits.end_everything, name="spanledger-sigterm", daemon=True)
+            thread.start()
+            self._ending_thread = thread
+
+        self._ending_thread.join(_JOIN_S)
+        return not self._ending_thread.is_alive()
 
 
 def _resend() -> None:
-    """Repeat the signal until the process has died of it, as any one of them may fail to wake the main thread."""
-    while handler := _ours():
+    """Repeat the signal until the process has died of it, as any single one may fail to wake the main thread."""
+    while True:
+        handler = _our_handler()
+        if handler is None:
+            return
         if not handler.running:
             os.kill(os.getpid(), signal.SIGTERM)
-        time.sleep(_RETRY_S)
+        time.sleep(_RESEND_EVERY_S)
 
 
 def install_in_a_worker() -> None:
     """Install the handler if this is a worker of `multiprocessing`, whose pool ends it by SIGTERM after its last job.
 
-    It is called before a process's first span. So a worker that calls no model still dies at once, also in C code.
+    This is called just before a process's first span. So a worker that calls no model still dies at once, even while
+    it runs C code.
     """
     if _is_a_worker():
         with contained("watch for SIGTERM"):
@@ -90,29 +112,37 @@ def install_in_a_worker() -> None:
 
 
 def install() -> None:
-    global is_installed
-    if is_installed or not hasattr(os, "register_at_fork"):  # Windows ends a process without running a handler.
+    """Handle SIGTERM whenever the app has no handler of its own. This happens once, and is never undone."""
+    global _is_installed
+    if _is_installed:
         return
-    if threading.current_thread() is not threading.main_thread():  # a thread that an embedding program made
+    if not hasattr(os, "register_at_fork"):  # This is Windows, which ends a process without running a handler.
         return
-    is_installed = True
+    if threading.current_thread() is not threading.main_thread():  # An embedding program may call from its own thread.
+        return
+    _is_installed = True
+
     if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-        _set_handler(signal.SIGTERM, _Handler())
+        _real_signal(signal.SIGTERM, _Handler())
+
+    # One statement, so that no signal handler of the app's runs with only one of the two replaced.
     _builtin.signal, _builtin.getsignal = _signal, _getsignal
     if isinstance(signal.getsignal(signal.SIGTERM), _Handler):
         warn_once("signal", "this Python's `signal` does not call `_signal`, so the app can see our SIGTERM handler.")
     vars(signal).update(set_wakeup_fd=wakeup.set_wakeup_fd)
-    exits.on_fork(before=_block, after_in_parent=_unblock, after_in_child=_in_child)
-    # The one method that every worker passes through, whatever its class and however it was started.
-    worker = Target("multiprocessing.process", "BaseProcess._bootstrap", "a pool may wait for ever for a worker")
-    Patches({worker: _begin_worker}).apply()
+
+    on_fork(before=_block_sigterm, after_in_parent=_restore_mask, after_in_child=_reset_in_child)
+
+    # Every worker passes through this method, whatever its class and however it was started.
+    bootstrap = Target("multiprocessing.process", "BaseProcess._bootstrap", "a pool may wait for ever for a worker")
+    Patches({bootstrap: _begin_worker}).apply()
     if _is_a_worker():
-        _watch_worker()  # It has passed that method already.
+        _watch_worker()  # This process has passed that method already.
 
 
 def _is_a_worker() -> bool:
-    processes = sys.modules.get("multiprocessing.process")
-    return processes is not None and processes.parent_process() is not None
+    module = sys.modules.get("multiprocessing.process")
+    return module is not None and module.parent_process() is not None
 
 
 def _begin_worker(wrapped: Any, process: object, args: Arguments, kwargs: Keywords) -> Any:
@@ -121,42 +151,54 @@ def _begin_worker(wrapped: Any, process: object, args: Arguments, kwargs: Keywor
 
 
 def _watch_worker() -> None:
-    """A pool sends SIGTERM once, just as its workers contend for a lock, and then waits for them forever."""
+    """Make sure that this worker cannot sleep through SIGTERM.
+
+    A pool sends the signal once, just as its workers contend for a lock, and then waits for them forever.
+    """
     with contained("watch for SIGTERM"):
         wakeup.watch(signal.SIGTERM, _resend)
-        wakeup.listen(_ours() is not None)
+        wakeup.listen(_our_handler() is not None)
 
 
-def _ours() -> _Handler | None:
-    return handler if isinstance(handler := _get_handler(signal.SIGTERM), _Handler) else None
+def _our_handler() -> _Handler | None:
+    """Return the current SIGTERM handler if it is ours, or else None."""
+    handler = _real_getsignal(signal.SIGTERM)
+    return handler if isinstance(handler, _Handler) else None
 
 
 def _signal(signalnum: int, handler: Any) -> Any:
-    default = signalnum == signal.SIGTERM and handler == _DEFAULT
-    before = _set_handler(signalnum, _Handler() if default else handler)
-    wakeup.listen(_ours() is not None)
-    return _as_the_app_sees_it(before)
+    """Replace `_signal.signal`. If the app asks for SIGTERM's default disposition, it gets our handler."""
+    if signalnum == signal.SIGTERM and handler == _DEFAULT:
+        handler = _Handler()
+    previous = _real_signal(signalnum, handler)
+    wakeup.listen(_our_handler() is not None)
+    return _as_the_app_sees_it(previous)
 
 
 def _getsignal(signalnum: int) -> Any:
-    return _as_the_app_sees_it(_get_handler(signalnum))
+    """Replace `_signal.getsignal`, and report our handler as the default disposition."""
+    return _as_the_app_sees_it(_real_getsignal(signalnum))
 
 
 def _as_the_app_sees_it(handler: object) -> object:
     return _DEFAULT if isinstance(handler, _Handler) else handler
 
 
-def _block() -> None:
-    """Python forgets a signal that reaches a child just after the fork, and a pool would wait for it forever."""
+def _block_sigterm() -> None:
+    """Block SIGTERM across a fork.
+
+    Python forgets a signal that reaches a child just after the fork, and a pool would wait for that child forever.
+    """
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
 
 
-def _in_child() -> None:
-    wakeup.after_fork()
-    if handler := _ours():
-        handler.reset()  # The parent may have been half-way through it.
-    _unblock()
-
-
-def _unblock() -> None:
+def _restore_mask() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _reset_in_child() -> None:
+    wakeup.after_fork()
+    handler = _our_handler()
+    if handler is not None:
+        handler.reset()  # The parent may have been half-way through the handler.
+    _restore_mask()

@@ -19,7 +19,7 @@ from .._operations.position import current_position
 from .._patching import Arguments, Keywords, Patches, Wrapper
 from .._patching.imports import when_imported
 from .._support import Target, contained
-from . import queues, servers
+from . import queues
 from .context import outside_any_turn, within
 from .queue_code import is_library, opaque_queue_of
 
@@ -191,5 +191,4 @@ PATCHES = _ContextPatches({
     Target("eventlet", "spawn", _LOST): _eventlet_spawn,
     Target("eventlet.greenthread", "spawn", _LOST): _eventlet_spawn,
     **queues.TABLE,
-    **servers.TABLE,
 })  # fmt: skip
