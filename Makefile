@@ -1,14 +1,39 @@
-# Needs only Python 3.11 or later. Each target installs what it uses into .venv.
+# Each target installs the Python packages that it uses into .venv. CONTRIBUTING.md says what else it needs.
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4
 
-.PHONY: demo test lint bench test-stack test-versions test-frameworks
+# The tests start hundreds of Python processes, and without cached bytecode each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo lint bench test test-slow test-integrations test-versions test-frameworks test-stack test-real-model
 
 demo: .venv/demo.installed
 	@$(BIN)/spanledger run --budget model_calls=4 $(BIN)/python examples/demo.py $(ARGS)
 
-test: .venv/test.installed .venv/integrations.installed
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --ignore=tests/stack --ignore=tests/frameworks $(ARGS)
+# Whatever marks a test has, exactly one of these three targets selects it.
+test: .venv/test.installed
+	$(PYTEST) -m 'not slow and not integration' $(ARGS)
+	@echo 'Left to other targets: test-slow, test-integrations (Redis, other clients), test-versions, test-frameworks, test-stack.'
+
+test-slow: .venv/test.installed
+	$(PYTEST) -m 'slow and not integration' $(ARGS)
+
+test-integrations: .venv/integrations.installed
+	$(PYTEST) -m integration $(ARGS)
+
+test-versions: .venv/versions.installed
+	sh tests/versions/run.sh $(ARGS)
+
+test-frameworks: .venv/versions.installed
+	sh tests/frameworks/run.sh $(ARGS)
+
+test-stack: .venv/test.installed
+	sh tests/stack/install.sh
+	$(BIN)/pytest tests/stack $(ARGS)
+
+test-real-model: .venv/integrations.installed
+	$(BIN)/pytest tests/real_model $(ARGS)
 
 lint: .venv/test.installed .venv/lint.installed
 	$(BIN)/ruff check .
@@ -18,7 +43,7 @@ lint: .venv/test.installed .venv/lint.installed
 	@# A handle's operation is not for adapters, though their subclasses inherit the attribute.
 	! grep -rnw --include='*.py' _operation src/spanledger/_adapters
 
-bench: .venv/test.installed .venv/integrations.installed
+bench: .venv/integrations.installed
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/caps.py
 	$(BIN)/python benchmarks/startup.py
@@ -27,17 +52,6 @@ bench: .venv/test.installed .venv/integrations.installed
 	$(BIN)/python benchmarks/large_body.py
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/store.py
-
-# Builds the Collector and Jaeger the first time, which needs Go: see docs/architecture.md.
-test-stack: .venv/test.installed
-	sh tests/stack/install.sh
-	$(BIN)/pytest tests/stack $(ARGS)
-
-test-versions: .venv/versions.installed
-	sh tests/versions/run.sh $(ARGS)
-
-test-frameworks: .venv/versions.installed
-	sh tests/frameworks/run.sh $(ARGS)
 
 .venv/pip.installed:
 	$(PYTHON) -m venv .venv

@@ -3,6 +3,7 @@ import gc
 import inspect
 import logging
 import os
+import signal
 import uuid
 
 import pytest
@@ -18,6 +19,7 @@ from spanledger._support import faults
 
 SETTINGS = ("SPANLEDGER_", "OTEL_", "OPENAI_", "ANTHROPIC_", "AZURE_", "AWS_", "GOOGLE_", "LANGSMITH_", "LANGCHAIN_")
 SETTINGS += ("GEMINI_", "GROQ_", "HF_", "LITELLM_", "MISTRAL_", "OLLAMA_", "_SPANLEDGER_")
+REDIS_FIXTURES = {"redis_server", "fragile_redis", "cluster"}
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -81,6 +83,50 @@ def traces():
     running = Traces()
     running.instrument()
     return running
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--skip-missing",
+        action="store_true",
+        help="Skip a test that needs a package which is not installed. By default such a test fails.",
+    )
+
+
+def pytest_configure():
+    """Let the apps that tests start be stopped by Ctrl-C, also if a shell has started pytest in the background."""
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_itemcollected(item):
+    """Mark each test that uses a Redis fixture as `integration`."""
+    if not REDIS_FIXTURES.isdisjoint(item.fixturenames):
+        item.add_marker(pytest.mark.integration)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    report = yield
+    fail_if_a_package_is_missing(report, collector.config)
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    fail_if_a_package_is_missing(report, item.config)
+    return report
+
+
+def fail_if_a_package_is_missing(report, config):
+    """Turn a skip by `pytest.importorskip` into a failure, so that no test is skipped by every target."""
+    if not report.skipped or hasattr(report, "wasxfail") or config.getoption("--skip-missing"):
+        return
+    _path, _line, reason = report.longrepr
+    if "could not import" in reason:
+        report.outcome = "failed"
+        report.longrepr = f"{reason}\nIf the package is in the integrations group, mark the test `integration`."
 
 
 def pytest_collection_finish():

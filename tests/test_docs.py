@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 from cli_apps import CLIENT, SCRIPTS
 from cli_collector import collector
 from scripted_provider import Reply, agent_script
@@ -15,7 +16,7 @@ from spanledger._config.settings import Settings
 from spanledger._otel import names
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def blocks(language):
@@ -100,6 +101,19 @@ def test_the_commands_for_reports_run_on_the_demos_traces(tmp_path):
     assert re.search(r"^globex,[\d-]{10},gpt-4o-2024-08-06,0.0025125,853,38,0,", read(tmp_path / "spend.csv"), re.M)
     assert len(read(tmp_path / "calls.csv").splitlines()) == 11
     assert "acme" in read(tmp_path / "spend.html")
+
+
+def shipped(name):
+    return yaml.safe_load(read(ROOT / "collector-config" / name))
+
+
+def test_every_alert_is_seen_to_fire_and_to_stay_quiet_and_is_documented():
+    alerts = {rule["alert"] for group in shipped("rules.yaml")["groups"] for rule in group["rules"] if "alert" in rule}
+    cases = [case for test in shipped("rules.test.yaml")["tests"] for case in test.get("alert_rule_test", ())]
+    assert {case["alertname"] for case in cases if "exp_alerts" in case} == alerts
+    assert {case["alertname"] for case in cases if "exp_alerts" not in case} == alerts
+    page = read(ROOT / "docs/reference/stack.md")
+    assert set(re.findall(r"^\| `(Spanledger\w+)`", page, re.MULTILINE)) == alerts
 
 
 def test_the_reference_has_every_name_and_no_other():

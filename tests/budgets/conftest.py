@@ -6,7 +6,11 @@ from budget_redis import RedisServer
 
 from spanledger._operations import state
 
-STORES = ["memory", "sqlite", "redis", "cluster"]
+SHARED_STORES = [
+    "sqlite",
+    pytest.param("redis", marks=pytest.mark.integration),
+    pytest.param("cluster", marks=pytest.mark.integration),
+]
 
 
 @pytest.fixture(scope="session")
@@ -59,13 +63,13 @@ def _url_of(kind, request):
     return None if kind == "memory" else request.getfixturevalue({"redis": "redis_server"}.get(kind, kind)).url
 
 
-@pytest.fixture(params=STORES)
+@pytest.fixture(params=["memory", *SHARED_STORES])
 def store_url(request):
     """Of each store in turn. That of the memory store is `None`."""
     return _url_of(request.param, request)
 
 
-@pytest.fixture(params=STORES[1:])
+@pytest.fixture(params=SHARED_STORES)
 def shared_url(request):
     """Of each store that processes can share."""
     return _url_of(request.param, request)

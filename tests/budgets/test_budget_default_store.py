@@ -47,6 +47,7 @@ def restart(traces, client):
     return restart
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_restarts_and_a_child_in_another_folder_share_it(way, provider, tmp_path):
     source = """

@@ -19,6 +19,8 @@ from scripted_provider import Reply
 from spanledger import Budget
 from spanledger._cli.main import main
 
+pytestmark = pytest.mark.slow
+
 SUPPORT = Path(__file__).parents[1] / "support"
 
 

@@ -16,6 +16,8 @@ from scripted_provider import Reply, agent_script
 
 from spanledger import Budget
 
+pytestmark = pytest.mark.integration
+
 each_launcher = pytest.mark.parametrize(
     "launcher", [(SPANLEDGER, "run", "--quiet"), (SCRIPTS / "opentelemetry-instrument",)], ids=["run", "distro"]
 )

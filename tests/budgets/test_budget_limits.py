@@ -26,13 +26,26 @@ LIMITS = [
     ("tool_rounds", 2, 3, 4),
 ]
 
+# A budget per turn is counted in the process whatever the store, so one shared store stands for them all.
+each_scope_and_store = pytest.mark.parametrize(
+    ("per", "store_url"),
+    [
+        ("turn", "sqlite"),
+        ("all", "memory"),
+        ("all", "sqlite"),
+        pytest.param("all", "redis", marks=pytest.mark.integration),
+        pytest.param("all", "cluster", marks=pytest.mark.integration),
+    ],
+    indirect=["store_url"],
+)
+
 
 def six_rounds(asked):
     return Reply(tools=["search"] * 2 if asked.rounds < 6 else [], input=1000, output=100)
 
 
 @pytest.mark.parametrize(("dimension", "most", "calls", "tools"), LIMITS)
-@pytest.mark.parametrize("per", ["turn", "all"])
+@each_scope_and_store
 @pytest.mark.parametrize("driver", ["sync", "async"])
 def test_stop_refuses_the_first_thing_that_does_not_fit(
     provider, traces, limit, driver, per, dimension, most, calls, tools
@@ -64,7 +77,7 @@ def test_stop_refuses_the_first_thing_that_does_not_fit(
         ("tool_rounds", 5, 4, 6, 6),
     ],
 )
-@pytest.mark.parametrize("per", ["turn", "all"])
+@each_scope_and_store
 def test_alert_marks_each_crossing_once_and_lets_the_turn_finish(
     provider, client, traces, limit, per, dimension, most, at_warning, at_exhaustion, in_all
 ):

@@ -18,6 +18,8 @@ from spanledger import Budget
 from spanledger._budgets import claims
 from spanledger._operations import state
 
+pytestmark = pytest.mark.integration
+
 EACH = Budget(name="each", per="tenant.id", model_calls=3, action="stop")
 ALL = Budget(name="all", per="all", model_calls=7, action="stop")
 PLAIN = "spanledger:v1:each:tenant.id:::acme"

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from itertools import permutations
 
-import pytest
 from budget_redis import DEADLINE_S
 from budget_stores import line, reserve, settle, worker
+from seeds import each_seed
 
 from spanledger import Budget
 from spanledger._budgets.records import Change, CounterId
@@ -77,7 +77,7 @@ class Fleet:
         return self.chance.choice([raised, Change("reset"), Change("reset"), Change("clear")])
 
 
-@pytest.mark.parametrize("seed", range(6))
+@each_seed(6, quick=1)
 def test_what_happens_at_once_could_have_happened_in_some_order(store_url, clock, seed):
     chance = random.Random(seed)
     fleet, models = Fleet(store_url, clock, chance), {tenant: Model(EACH) for tenant in TENANTS}
@@ -98,7 +98,7 @@ def test_what_happens_at_once_could_have_happened_in_some_order(store_url, clock
             models[tenant] = possible[seen]
 
 
-@pytest.mark.parametrize("seed", range(6))
+@each_seed(6, quick=1)
 def test_calls_under_two_budgets_fill_them_exactly_and_alert_once_for_each_change(store_url, clock, seed):
     """On a cluster the two lie on different shards."""
     chance = random.Random(seed)

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from budget_apps import goes_through
 from budget_stores import line, reserve
 
@@ -41,6 +42,7 @@ def test_each_namespace_has_its_own_claims(shared_url):
     assert [list(claims.charged(store, ["job"])) for store in stores[2:]] == [["job"], []]
 
 
+@pytest.mark.slow
 def test_the_file_names_the_namespace_and_check_shows_it(tmp_path, capsys):
     (tmp_path / "own.toml").write_text('[store]\nnamespace = "staging"')
     assert main(["check", "--config", str(tmp_path / "own.toml")]) == 0

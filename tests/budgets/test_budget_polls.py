@@ -73,6 +73,7 @@ def test_while_redis_is_out_it_is_charged_once_in_the_process(fragile_redis, cli
     assert traces.one("model_call")["cost_usd"] == 0.15
 
 
+@pytest.mark.slow
 def test_a_report_counts_it_once_though_the_workers_share_no_store(elsewhere, provider, capsys):
     provider.play(QUEUED, FINISHED, FINISHED)
     files = [elsewhere(f"import spanledger\nwith spanledger.turn(): {line}") for line in (SEND, POLL, POLL)]

@@ -14,6 +14,7 @@ from budget_apps import ask, model
 from budget_redis import DEADLINE_S, until
 from budget_stores import answered, line, reserve, settle, worker
 from scripted_provider import Reply
+from seeds import each_seed
 
 import spanledger
 from spanledger import Budget, BudgetExhausted
@@ -73,7 +74,7 @@ WAYS = [
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
-@pytest.mark.parametrize("seed", range(4))
+@each_seed(4, quick=1)
 def test_nothing_stays_reserved_after_errors_cancellations_and_dropped_streams(
     provider, traces, limit, store_url, seed
 ):
@@ -131,7 +132,7 @@ def test_nothing_stays_reserved_after_errors_cancellations_and_dropped_streams(
         assert (seen.counter.used.tokens, seen.counter.reserved_elsewhere) == (charged, Amounts())
 
 
-@pytest.mark.parametrize("seed", range(20))
+@each_seed(20, quick=5)
 def test_several_workers_decide_as_one_process_does(shared_url, seed):
     """The rules are written twice, in Python and in Lua."""
     chance = random.Random(seed)

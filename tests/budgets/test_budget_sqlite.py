@@ -122,6 +122,7 @@ def call_while_locked(calls, path):
 """
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("library", "patch"), [("gevent.monkey", "patch_all()"), ("eventlet", "monkey_patch()")], ids=["gevent", "eventlet"]
 )

@@ -69,6 +69,7 @@ def is_sound(path):
     return sql(path, "PRAGMA integrity_check") == [("ok",)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prelude", ["", WITHOUT_MARKS], ids=["with marks", "without"])
 def test_a_worker_that_reads_its_folder_goes_on_sharing_the_budget(path, start, prelude):
     app, *jobs = (start(prelude=prelude) for _ in range(3))
@@ -88,6 +89,7 @@ def test_another_program_leaves_the_wal_to_a_worker_that_has_read_its_folder(pat
     assert beside(path, "-wal").exists()
 
 
+@pytest.mark.slow
 def test_no_call_is_lost_while_other_threads_read_the_files(path, start):
     workers = [start(limit=500) for _ in range(3)]
     for each in workers:
@@ -183,6 +185,7 @@ def test_a_restored_backup_gets_what_living_workers_have_spent_since(path, tmp_p
     assert is_sound(path)
 
 
+@pytest.mark.slow
 def test_a_backup_is_not_mixed_with_the_wal_of_a_killed_worker(path, tmp_path, start):
     first, killed = start(), start()
     first.run("calls.make(2)")
@@ -202,6 +205,7 @@ def test_a_copy_of_a_running_workers_folder_is_whole(path, tmp_path, other):
     assert Calls(tmp_path / "copy" / path.name, 10).used() == 4
 
 
+@pytest.mark.slow
 def test_the_file_alone_holds_what_an_ended_worker_spent(path, tmp_path, start):
     living, ended = start(), start()
     living.run("calls.used()")

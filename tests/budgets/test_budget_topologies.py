@@ -19,6 +19,8 @@ from spanledger._budgets.shared import redis_servers
 from spanledger._core.budget import Need
 from spanledger._operations import state
 
+pytestmark = pytest.mark.integration
+
 EACH = Budget(name="each", per="tenant.id", model_calls=3, action="stop")
 ALL = Budget(name="all", per="all", model_calls=20, action="stop")
 ACME = {"tenant.id": "acme"}

@@ -62,6 +62,7 @@ async def test_a_first_burst_with_no_caps_keeps_to_its_limit(provider, limit):
     assert [result.cause for result in results if isinstance(result, BudgetExhausted)] == ["spent"] * 27
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("max_wait", "served"), [(DEADLINE_S, 1), (2, 3)], ids=["they wait", "none is refused for it"])
 def test_a_short_first_reply_does_not_let_a_burst_go_while_long_ones_are_in_flight(
     provider, client, traces, max_wait, served
@@ -173,6 +174,7 @@ async def test_a_waiting_task_blocks_no_loop_and_can_be_cancelled(provider, clie
     assert (len(provider.bill), waiting.holders) == (2, {})
 
 
+@pytest.mark.slow
 async def test_sync_calls_that_fill_the_default_executor_do_not_hold_up_the_async_call_that_they_wait_for(
     provider, client, traces
 ):
@@ -190,6 +192,7 @@ async def test_sync_calls_that_fill_the_default_executor_do_not_hold_up_the_asyn
     assert len(provider.bill) == 2
 
 
+@pytest.mark.integration
 def test_trios_tasks_wait_and_can_be_cancelled(provider, limit):
     trio = pytest.importorskip("trio")
     provider.script = lambda asked: Reply(output=1, wait=lambda: release.wait(DEADLINE_S))
@@ -210,6 +213,7 @@ def test_trios_tasks_wait_and_can_be_cancelled(provider, limit):
     assert len(provider.bill) == 4
 
 
+@pytest.mark.integration
 def test_greenlets_wait_for_each_other_and_can_be_killed(provider, tmp_path, capsys):
     pytest.importorskip("gevent")
     provider.script = lambda asked: Reply(output=1)
@@ -240,6 +244,7 @@ async def test_a_sync_call_on_a_running_loop_is_refused_at_once(provider, client
         assert goes_through(client, max_tokens=10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chunks_read", [0, 1])
 @pytest.mark.parametrize("through", ["client", "langchain"])
 def test_a_call_behind_a_stream_that_its_own_thread_holds_is_refused(provider, client, limit, through, chunks_read):
@@ -334,6 +339,7 @@ def test_a_call_behind_a_background_response_is_refused(provider, client, limit)
         ask(client, max_tokens=100)
 
 
+@pytest.mark.slow
 def test_a_call_waits_for_another_process_unless_that_is_stalled(provider, client, traces, shared_url, tmp_path):
     source = f"""
         import spanledger, sys

@@ -14,6 +14,7 @@ from budget_apps import ask
 from budget_redis import DEADLINE_S
 from budget_stores import line, reserve, worker
 from scripted_provider import Reply
+from seeds import each_seed
 
 import spanledger
 from spanledger import Budget, BudgetExhausted
@@ -112,7 +113,7 @@ async def play(calls, sync_client, left_open):
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
-@pytest.mark.parametrize("seed", range(6))
+@each_seed(6, quick=1)
 def test_a_mix_ends_keeps_to_its_bound_and_is_refused_nothing_that_fits(
     provider, client, traces, store_url, seed, monkeypatch
 ):

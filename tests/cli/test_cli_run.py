@@ -57,6 +57,7 @@ def test_the_app_keeps_its_streams_arguments_files_and_exit_code_and_loads_nothi
     assert list((tmp_path / "temp").iterdir()) == []
 
 
+@pytest.mark.slow
 def test_options_reach_a_python_subprocess_in_another_directory_and_out_appends(tmp_path, provider):
     (tmp_path / "own.toml").write_text('[prices."gpt-4o"]\ninput_mtok = 1000\noutput_mtok = 0')
     (tmp_path / "t").write_text('{"resourceSpans":[]}\n')
@@ -146,6 +147,7 @@ def test_under_opentelemetry_instrument_the_same_message_is_logged_and_calls_are
     assert '"name": "chat gpt-4o"' in ended.out
 
 
+@pytest.mark.slow
 def test_price_gives_a_model_its_rates_and_adds_to_the_variable(tmp_path, provider):
     provider.script = lambda asked: Reply(input=1000, output=100)
     source = "for model in 'ours', 'free', 'theirs': client.chat.completions.create(model=model, messages=[])"
@@ -183,6 +185,7 @@ def test_it_knows_its_version(capsys):
     assert capsys.readouterr().out == f"spanledger {version('spanledger')}\n"
 
 
+@pytest.mark.slow
 def test_work_in_threads_and_pools_keeps_its_turn_and_budget_and_workers_keep_neither(tmp_path, provider):
     source = """
         import asyncio, multiprocessing, spanledger, threading

@@ -48,11 +48,13 @@ def test_it_caps_all_processes_together_and_each_run_starts_from_zero(provider, 
         assert ended.rows[-1] == "spanledger: --total refused a call, so the exit code is 3."
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("source", "code"), [("calls(2)", 0), ("calls(3); exit(7)", 7), ("calls(2); ask()", 1)])
 def test_otherwise_the_exit_code_is_the_apps(tmp_path, source, code):
     assert run("--quiet", "--total", " Model-Calls = 2 ", *app(tmp_path, CLIENT, CALLS, source)).code == code
 
 
+@pytest.mark.slow
 def test_it_holds_beside_the_apps_own_settings_and_store(provider, tmp_path):
     source = """
         each = spanledger.Budget(name="each", per="tenant.id", model_calls=2, action="stop")
@@ -65,6 +67,7 @@ def test_it_holds_beside_the_apps_own_settings_and_store(provider, tmp_path):
     assert (run("--total", "model_calls=3", *command, cwd=tmp_path).code, len(provider.bill)) == (0, 4)
 
 
+@pytest.mark.slow
 def test_a_turns_budget_that_is_named_total_stays_in_the_apps_store(provider, tmp_path):
     source = """
         with spanledger.turn(budget=spanledger.Budget(name="total", per="team", model_calls=2, action="stop")):
@@ -76,6 +79,7 @@ def test_a_turns_budget_that_is_named_total_stays_in_the_apps_store(provider, tm
     assert len(provider.bill) == 2
 
 
+@pytest.mark.slow
 def test_it_is_one_total_also_where_a_process_has_a_budget_of_its_name(provider, tmp_path):
     source = """
         calls(2)
@@ -93,6 +97,7 @@ while not os.path.exists("go"):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells of the processes that are left behind")
 @pytest.mark.parametrize("starter", ["python", "shell"])
 def test_a_worker_that_outlives_the_command_keeps_the_total_and_then_removes_it(provider, tmp_path, starter):
@@ -114,6 +119,7 @@ def test_a_worker_that_outlives_the_command_keeps_the_total_and_then_removes_it(
     assert ((tmp_path / "said").read_text(), len(provider.bill)) == ("3\n", 5)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")
 def test_the_total_of_a_run_that_was_killed_is_removed_by_the_next(tmp_path):
     env = {"TMPDIR": str(tmp_path)}
@@ -125,6 +131,7 @@ def test_the_total_of_a_run_that_was_killed_is_removed_by_the_next(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_it_refuses_at_once_while_its_file_is_out(provider, tmp_path):
     source = """
         import glob, sqlite3
@@ -139,11 +146,13 @@ def test_it_refuses_at_once_while_its_file_is_out(provider, tmp_path):
     assert (ended.code, ended.out.split()) == (3, ["1", "0"])
 
 
+@pytest.mark.slow
 def test_a_run_inside_a_run_keeps_to_both(provider, tmp_path):
     inner = SPANLEDGER, "run", "--quiet", "--total", "model_calls=9", *app(tmp_path, CLIENT, CALLS, "calls(3)")
     assert (run("--quiet", "--total", "model_calls=2", *inner).code, len(provider.bill)) == (3, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
 def test_it_holds_for_an_app_that_gives_up_root(provider, tmp_path):
     source = "import os; calls(1); os.fork() and (os.wait(), os._exit(0)); os.setuid(65534); calls(3)"
@@ -160,6 +169,7 @@ def test_a_malformed_total_does_not_start_the_app(tmp_path, limits, message):
     assert message in ended.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "said"), [(2, False), (3, True)])
 def test_a_budget_that_may_have_been_meant_as_a_total_gets_a_hint(tmp_path, count, said):
     ended = run("--budget", "model_calls=2", *app(tmp_path, CLIENT, CALLS, f"calls({count})"))

@@ -105,6 +105,7 @@ def stored_counters(traces):
         store.flush()
 
 
+@pytest.mark.integration
 def test_redis_counters_go_on_from_where_they_were(stored_counters, provider, traces):
     released = sample("redis.json")
     with openai.OpenAI() as client:
@@ -119,6 +120,7 @@ def test_redis_counters_go_on_from_where_they_were(stored_counters, provider, tr
     assert int(stored_counters.hget(month, "tokens")) == int(released[month]["tokens"]) + billed
 
 
+@pytest.mark.integration
 def test_a_reservation_that_the_release_holds_is_respected(stored_counters, provider):
     key = "spanledger:v1:per%20tenant:tenant.id:::initech"
     (lease,) = stored_counters.hvals(f"{key}:held")
@@ -151,6 +153,7 @@ class ReleasedWorker:
         return not denial
 
 
+@pytest.mark.integration
 def test_a_released_worker_shares_the_limit_and_its_alert_and_sees_a_reset_but_no_override(provider, traces):
     with RedisServer() as redis, openai.OpenAI() as client:
         traces.instrument(budgets=[Budget(per="all", model_calls=4, action="stop")], store_url=redis.url)

@@ -27,6 +27,7 @@ def support_agent(agents, model_class="OpenAIResponsesModel"):
     return agents.Agent(name="support", model=getattr(agents, model_class)("gpt-4o", client), tools=[search])
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("model_class", ["OpenAIResponsesModel", "OpenAIChatCompletionsModel"])
 @pytest.mark.parametrize("stream", [False, True])
 async def test_an_openai_agents_run_is_one_turn(model_class, stream, agents, provider, traces):
@@ -43,6 +44,7 @@ async def test_an_openai_agents_run_is_one_turn(model_class, stream, agents, pro
     traces.check_bill(provider)
 
 
+@pytest.mark.integration
 async def test_an_openai_agents_run_out_of_turns_is_incomplete(agents, provider, traces):
     provider.script = agent_script(rounds=9)
     with pytest.raises(agents.MaxTurnsExceeded), traces.tracer.start_as_current_span("job"):

@@ -8,6 +8,8 @@ from cli_apps import CLIENT, SCRIPTS, SPANLEDGER, app, finish, of_kind, run, spa
 from cli_collector import collector
 from scripted_provider import Reply
 
+pytestmark = pytest.mark.slow
+
 posix = pytest.mark.skipif(os.name != "posix", reason="needs signals")
 
 

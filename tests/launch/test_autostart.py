@@ -11,7 +11,9 @@ from cli_apps import CLIENT, SPANLEDGER, app, finish, named, of_kind, run, spans
 from cli_collector import collector
 
 import spanledger._launch
-from spanledger.instrumentors import INSTRUMENTORS
+from spanledger._instrument import LIBRARIES
+
+pytestmark = pytest.mark.slow
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs signals")
 ASK = """
@@ -25,7 +27,7 @@ def test_every_package_that_is_patched_starts_it():
     packages = runpy.run_path(Path(spanledger._launch.__file__).parent / "bootstrap/_spanledger_autostart.py")[
         "PACKAGES"
     ]
-    patched = {module for kind in INSTRUMENTORS for patches in kind.patches for module in patches.targets}
+    patched = {module for library in LIBRARIES for patches in library.patches for module in patches.targets}
     assert len(patched) > 50
     assert {module for module in patched if not any(f"{module}.".startswith(f"{name}.") for name in packages)} == set()
 

@@ -69,6 +69,7 @@ def as_an_app(monkeypatch):
     monkeypatch.setattr(defaults, "is_isolated", False)
 
 
+@pytest.mark.slow
 @each_way
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_a_pool_shares_its_parents_budget_which_ends_with_them(way, method, provider, tmp_path, temp):
@@ -85,6 +86,7 @@ def test_a_pool_shares_its_parents_budget_which_ends_with_them(way, method, prov
     assert (ended, len(provider.bill), list(temp.iterdir())) == ((0, "2 3 0\n", ""), 5, [])
 
 
+@pytest.mark.slow
 @each_way
 def test_a_python_child_is_capped_however_it_is_started(way, step, provider, tmp_path):
     source = f"""
@@ -102,6 +104,7 @@ def test_a_python_child_is_capped_however_it_is_started(way, step, provider, tmp
     assert (ended, len(provider.bill)) == ((0, "1\n", ""), 7)
 
 
+@pytest.mark.slow
 @each_way
 def test_another_program_gets_the_environment_that_was_spelled_out_and_the_turn_stays_exact(way, provider, tmp_path):
     source = """
@@ -114,6 +117,7 @@ def test_another_program_gets_the_environment_that_was_spelled_out_and_the_turn_
     assert start_in(way, tmp_path, {"per": "all", "model_calls": 5}, source) == (0, "ONLY=this\nTrue\n", "")
 
 
+@pytest.mark.slow
 def test_a_parent_that_uses_no_model_still_hands_the_run_to_its_own_python(step, provider, tmp_path):
     script = tmp_path / "script"
     script.write_text(f"#!{sys.executable}\n{UNTOLD}")
@@ -132,6 +136,7 @@ def test_the_processes_of_one_run_share_it_and_the_next_run_starts_afresh(step, 
         assert (len(provider.bill), list(temp.iterdir())) == (billed, [])
 
 
+@pytest.mark.slow
 @each_way
 def test_a_process_counts_in_memory_until_it_starts_another(way, provider, tmp_path):
     source = """
@@ -188,6 +193,7 @@ def test_a_stores_password_is_not_handed_on_and_the_child_is_rationed(as_an_app,
     assert len(provider.bill) == 2
 
 
+@pytest.mark.slow
 def test_under_opentelemetry_instrument_a_child_exports_once_whatever_its_pythonpath(step, provider):
     script = f"{' '.join(step)} 1; PYTHONPATH= {' '.join(step)} 1"
     parent = sys.executable, "-c", f"import os; os.system({script!r})"
@@ -203,6 +209,7 @@ def test_a_python_outside_any_app_loads_nothing_of_ours():
     assert plainly(sys.executable, "-c", source).out == "[]\n"
 
 
+@pytest.mark.integration
 def test_an_mcp_server_is_capped_though_it_is_started_through_another_program(step, provider, tmp_path):
     pytest.importorskip("mcp.server.mcpserver")
     server = f"""
@@ -225,6 +232,7 @@ def test_an_mcp_server_is_capped_though_it_is_started_through_another_program(st
     assert run("--quiet", "--total", "model_calls=3", *app(tmp_path, CALLS, source)).out == "1\n"
 
 
+@pytest.mark.integration
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a fork from another child")
 def test_gunicorns_workers_share_it_though_their_master_never_loads_the_app(provider, tmp_path):
     pytest.importorskip("gunicorn")
@@ -245,6 +253,7 @@ def test_gunicorns_workers_share_it_though_their_master_never_loads_the_app(prov
     assert served == [2, 1, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix" or os.geteuid() != 0, reason="only root can become another user")
 @pytest.mark.parametrize("first", [0, 1], ids=["the worker calls first", "root calls first"])
 def test_a_worker_that_gives_up_root_shares_it(first, provider, tmp_path):

@@ -58,11 +58,13 @@ def test_only_listed_attributes_and_the_apps_keys_are_kept(tmp_path, provider, s
         assert [group["key"] for group in json.loads(finish(process).out)["groups"]] == [["u7", "pro", "eu"]]
 
 
+@pytest.mark.slow
 def test_the_apps_own_exporter_gets_all_that_it_did(tmp_path, provider):
     ended = run("--out", tmp_path / "t", *app(tmp_path, CLIENT, OWN_PROVIDER, TRACED_APP))
     assert ended.out.splitlines()[-2:] == ["Find out all about Zorblatt None", "GET /orders/{id} Zorblatt"]
 
 
+@pytest.mark.slow
 @each_provider
 def test_content_is_kept_when_it_is_asked_for(tmp_path, provider, setup):
     env = {"OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT": "span_only"}

@@ -25,6 +25,7 @@ while (number := signal.sigwait(wanted)) != signal.SIGWINCH:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("last_words", "sent", "code"),
     [
@@ -80,6 +81,7 @@ def test_sigterm_while_the_main_thread_holds_our_lock_still_ends_the_turn(tmp_pa
     assert named(spans_in(tmp_path / "t"), "invoke_agent open")["error.type"] == "shutdown"
 
 
+@pytest.mark.slow
 def test_sigterm_kills_even_if_the_lock_is_never_let_go(tmp_path):
     source = """
         import signal, spanledger, time
@@ -92,6 +94,7 @@ def test_sigterm_kills_even_if_the_lock_is_never_let_go(tmp_path):
     assert run(*app(tmp_path, source)).code == -signal.SIGTERM
 
 
+@pytest.mark.slow
 def test_an_apps_own_sigterm_handler_rules_until_it_restores_the_default(tmp_path):
     source = """
         import pickle, signal, spanledger
@@ -110,6 +113,7 @@ def test_an_apps_own_sigterm_handler_rules_until_it_restores_the_default(tmp_pat
     assert named(spans_in(tmp_path / "t"), "invoke_agent open")["outcome"] == "cancelled"
 
 
+@pytest.mark.slow
 def test_each_signal_reaches_the_app_once_whether_sent_to_us_the_group_or_by_the_terminal(tmp_path):
     keyboard, terminal = pty.openpty()
     take_terminal = "import os, sys; os.close(os.open(os.ttyname(0), os.O_RDWR)); os.execv(sys.argv[1], sys.argv[1:])"
@@ -137,6 +141,7 @@ def test_each_signal_reaches_the_app_once_whether_sent_to_us_the_group_or_by_the
         assert finish(process)[:2] == (0, "")
 
 
+@pytest.mark.slow
 def test_an_app_that_is_killed_outright_keeps_the_calls_that_had_ended(tmp_path, provider):
     source = "import os, spanledger\nwith spanledger.turn(): ask(), os.kill(os.getpid(), 9)"
     ended = run(*app(tmp_path, CLIENT, source))
@@ -145,6 +150,7 @@ def test_an_app_that_is_killed_outright_keeps_the_calls_that_had_ended(tmp_path,
     assert ended.rows[-1] == "The totals may be too low: at least 1 span never arrived."
 
 
+@pytest.mark.slow
 def test_killing_the_command_outright_kills_the_app(tmp_path):
     with started(SPANLEDGER, "run", *app(tmp_path, LISTENER), env={"TMPDIR": str(tmp_path)}) as process:
         assert process.stdout.readline() == "ready\n"
@@ -154,6 +160,7 @@ def test_killing_the_command_outright_kills_the_app(tmp_path):
         assert finish(process) == (-signal.SIGKILL, "", "")  # The app held these pipes open.
 
 
+@pytest.mark.slow
 def test_forks_beside_busy_threads_neither_hang_nor_end_their_parents_turn(tmp_path):
     source = """
         import multiprocessing, spanledger, threading
@@ -181,6 +188,7 @@ def test_forks_beside_busy_threads_neither_hang_nor_end_their_parents_turn(tmp_p
     assert len({span["id"] for span in spans}) == len(spans)
 
 
+@pytest.mark.integration
 def test_preloaded_gunicorn_workers_do_not_repeat_their_parents_spend(tmp_path, provider):
     provider.play(Reply(tools=["search"], input=1000))
     provider.script = lambda asked: Reply(input=10)

@@ -17,6 +17,7 @@ each_launcher = pytest.mark.parametrize(
 EXPORT = {"OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf", "OTEL_LOGS_EXPORTER": "none"}
 
 
+@pytest.mark.slow
 @each_launcher
 def test_a_forked_child_that_leaves_by_os_exit_sends_its_turn_and_keeps_its_code(launcher, tmp_path, provider):
     provider.play(Reply(input=7, tools=["search"]))
@@ -35,6 +36,7 @@ def test_a_forked_child_that_leaves_by_os_exit_sends_its_turn_and_keeps_its_code
     assert [*received.input_tokens().values()] == [7]
 
 
+@pytest.mark.slow
 @each_launcher
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_a_pool_that_is_ended_by_its_with_block_sends_its_workers_calls(launcher, method, tmp_path, provider):
@@ -58,6 +60,7 @@ def test_a_pool_that_is_ended_by_its_with_block_sends_its_workers_calls(launcher
     assert received.span_names == ["chat gpt-4o"] * 6
 
 
+@pytest.mark.slow
 def test_sigterm_lets_a_worker_finish_its_providers_last_export(tmp_path):
     source = """
         import multiprocessing, os, signal, time, spanledger
@@ -100,6 +103,7 @@ def test_flush_sends_what_has_ended_as_often_as_it_is_called_and_ends_no_turn(la
     assert (received.span_names, [*received.input_tokens().values()]) == (["chat gpt-4o"] * 2, [21])
 
 
+@pytest.mark.slow
 def test_flush_gives_up_on_a_collector_that_never_answers(tmp_path, provider):
     source = "import spanledger; ask(); print(spanledger.flush(timeout=0.1))"
     with collector(answers=False) as received:
@@ -110,6 +114,7 @@ NOBODY = 65534
 PRELOAD = "import genai_prices.data, encodings.idna, os\nclient.chat.completions"  # The new user may not reach them.
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
 @pytest.mark.parametrize("when", ["while it runs", "after closing its files", "before tracing starts"])
 def test_an_app_that_gives_up_root_keeps_its_receipt_its_file_and_its_exit_code(when, tmp_path, provider):

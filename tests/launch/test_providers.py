@@ -51,6 +51,7 @@ def test_an_apps_api_spans_get_totals_and_with_no_endpoint_only_the_model_is_con
     assert any(row.startswith("job 33 ") for row in ended.rows)
 
 
+@pytest.mark.slow
 def test_an_app_keeps_providers_that_it_sets_after_its_first_call(tmp_path, provider):
     provider.play(Reply(input=100), Reply(input=200))
     source = """
@@ -71,6 +72,7 @@ def test_an_app_keeps_providers_that_it_sets_after_its_first_call(tmp_path, prov
     assert (received.span_names, [*received.input_tokens().values()]) == (["chat gpt-4o"], [100])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "setup",
     [
@@ -92,6 +94,7 @@ def test_an_app_that_instruments_itself_is_traced_once_with_its_own_settings(tmp
     assert (received.span_names, received.input_tokens()) == ([], {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
 def test_with_an_endpoint_each_process_sends_its_own_spend_once(tmp_path, provider, protocol):
     provider.script = lambda asked: Reply(input=int(asked.question))
@@ -123,6 +126,7 @@ def test_with_an_endpoint_each_process_sends_its_own_spend_once(tmp_path, provid
     assert any(row.startswith("gpt-4o-2024-08-06 54,321 ") for row in ended.rows)
 
 
+@pytest.mark.slow
 def test_a_span_that_began_before_a_fork_is_sent_by_the_child_that_ends_it(tmp_path, provider):
     source = """
         import os
@@ -139,6 +143,7 @@ def test_a_span_that_began_before_a_fork_is_sent_by_the_child_that_ends_it(tmp_p
     assert received.span_names == ["daemon"]
 
 
+@pytest.mark.slow
 def test_a_fork_does_not_catch_grpc_in_the_middle_of_an_export(tmp_path, provider):
     source = """
         import os, time
@@ -156,6 +161,7 @@ def test_a_fork_does_not_catch_grpc_in_the_middle_of_an_export(tmp_path, provide
     assert "skipping fork() handlers" not in ended.err
 
 
+@pytest.mark.slow
 def test_a_thread_whose_first_call_comes_after_the_main_thread_has_ended_is_sent(tmp_path, provider):
     provider.play(Reply(input=7))
     source = "import threading; threading.Thread(target=lambda: (threading.main_thread().join(), ask())).start()"
@@ -168,6 +174,7 @@ def test_a_thread_whose_first_call_comes_after_the_main_thread_has_ended_is_sent
     assert (received.span_names, instance.rstrip("0123456789"), tokens) == (["chat gpt-4o"], "pod-", 7)
 
 
+@pytest.mark.slow
 def test_a_collector_that_never_answers_holds_up_neither_calls_nor_the_exit(tmp_path, provider):
     env = {"OTEL_EXPORTER_OTLP_TIMEOUT": "100000", "OTEL_BSP_SCHEDULE_DELAY": "1"}
     with collector(answers=False) as received:

@@ -8,6 +8,8 @@ from cli_apps import CLIENT, app, named, of_kind, run, spans_in
 from cli_collector import collector
 from scripted_provider import Reply
 
+pytestmark = pytest.mark.slow
+
 LIBRARY = """
 from opentelemetry import trace
 tracer = trace.get_tracer("agentkit")

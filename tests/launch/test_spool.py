@@ -9,6 +9,8 @@ from cli_apps import CLIENT, SPANLEDGER, app, finish, of_kind, run, spans_in, st
 
 from spanledger._launch.channel import MAX_SPOOL_BYTES
 
+pytestmark = pytest.mark.slow
+
 WAITS = sys.executable, "-c", "print('ready'); input()"
 
 

@@ -5,6 +5,8 @@ import signal
 import pytest
 from cli_apps import app, named, run, spans_in
 
+pytestmark = pytest.mark.slow
+
 # The worker runs `work`, and its parent prints how it ended.
 PARENT = """
 if __name__ == "__main__":

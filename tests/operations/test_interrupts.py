@@ -77,6 +77,7 @@ def test_the_same_class_is_a_fault_where_code_raises_it(swallowed_faults):
     assert swallowed_faults.pop("work") == 1
 
 
+@pytest.mark.integration
 def test_an_exception_from_compiled_code_is_a_fault(swallowed_faults):
     gevent = pytest.importorskip("gevent")
     with contained("work"):
@@ -149,6 +150,7 @@ def interrupted_at(place, work):
     return False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [TimeLimit, KeyboardInterrupt])
 @pytest.mark.parametrize("stream", [False, True])
 def test_wherever_one_lands_it_reaches_the_app_and_nothing_stays_reserved(kind, stream, traces, handle):

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 import pytest
 from calling import Chat, Messages, Responses, drained, first
 from scripted_provider import Reply
+from seeds import each_seed
 from sending import SENDERS, WIRES, ConverseWire, bedrock_async
 
 import spanledger
@@ -150,7 +151,8 @@ def number_of(span):
     return int(span.name.rpartition(" ")[2].rpartition(".")[2])
 
 
-@pytest.mark.parametrize("seed", range(25))
+# The trees also use aiohttp and aiobotocore where they are installed, so most seeds run beside those.
+@each_seed(25, quick=3, rest=pytest.mark.integration)
 async def test_each_token_counts_once_under_its_true_parent_and_nothing_is_left(seed, provider, traces):
     forest = Forest(seed, provider, traces.tracer)
     with contextlib.ExitStack() as stack:

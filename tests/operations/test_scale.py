@@ -5,6 +5,7 @@ import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from calling import Chat
 from scripted_provider import Reply, agent_script
 
@@ -13,6 +14,8 @@ from spanledger._core import ledger
 from spanledger._grouping import inferred
 from spanledger._otel import metrics
 from spanledger._support import faults
+
+pytestmark = pytest.mark.slow
 
 
 def ask(n):

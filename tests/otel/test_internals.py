@@ -42,6 +42,7 @@ del SpanProcessor._on_ending
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "warning"),
     [

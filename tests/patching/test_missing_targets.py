@@ -10,12 +10,12 @@ from pathlib import Path
 import pytest
 from cli_apps import SPANLEDGER, finish, started
 
+from spanledger._instrument import LIBRARIES
 from spanledger._patching import Patches
 from spanledger._process.sdk import SDK_PATCHES
 from spanledger._support.targets import Target, describe_loss, find_gone
-from spanledger.instrumentors import INSTRUMENTORS
 
-ALL_PATCHES = [SDK_PATCHES, *(patches for kind in INSTRUMENTORS for patches in kind.patches)]
+ALL_PATCHES = [SDK_PATCHES, *(patches for library in LIBRARIES for patches in library.patches)]
 
 
 def doubled(wrapped, instance, args, kwargs):
@@ -89,6 +89,7 @@ def test_an_attribute_that_is_gone_reads_as_none_and_warns(shop, caplog):
     assert warnings_of(caplog) == ["shop.till has no Till._drawer, so cash is lost"]
 
 
+@pytest.mark.integration
 def test_the_installed_releases_have_every_target():
     modules = [module for patches in ALL_PATCHES for module in patches.targets.items()]
     assert len(modules) > 20
@@ -116,6 +117,7 @@ LOSSES = [
 ]
 
 
+@pytest.mark.slow
 def test_an_app_on_a_changed_library_runs_and_is_told_what_is_lost(changed_langchain):
     app = "import spanledger; spanledger.instrument(); import langchain.agents.middleware; print('ran')"
     with started(sys.executable, "-c", app, env=changed_langchain) as process:
@@ -124,6 +126,7 @@ def test_an_app_on_a_changed_library_runs_and_is_told_what_is_lost(changed_langc
     assert ended.err.splitlines() == [f"spanledger: {loss}. Is its version a supported one?" for loss in LOSSES]
 
 
+@pytest.mark.slow
 def test_check_has_a_line_for_each_loss(changed_langchain):
     with started(SPANLEDGER, "check", env=changed_langchain) as process:
         lines = [line.strip() for line in finish(process).out.splitlines()]

@@ -3,6 +3,7 @@
 import textwrap
 from importlib.metadata import entry_points
 
+import pytest
 from cli_apps import CLIENT, SCRIPTS, app, finish, started
 from cli_collector import collector
 
@@ -27,6 +28,7 @@ def instrumented(command, received, **env):
         return finish(process)
 
 
+@pytest.mark.slow
 def test_no_distro_is_installed_with_spanledger():
     assert not entry_points(group="opentelemetry_distro")
     assert not entry_points(group="opentelemetry_configurator")
@@ -46,12 +48,14 @@ def test_with_no_distro_spans_and_metrics_are_exported_with_totals_on_the_apps_f
     assert [*received.input_tokens().values()] == [provider.bill[0].input]
 
 
+@pytest.mark.slow
 def test_an_app_that_sets_its_own_provider_keeps_it(tmp_path, provider):
     with collector("grpc") as received:
         ended = instrumented(app(tmp_path, CLIENT, PRINTING_PROVIDER, "set_provider(); ask()"), received)
     assert (ended, received.span_names) == ((0, "chat gpt-4o\n", ""), [])
 
 
+@pytest.mark.slow
 def test_a_vendors_distro_decides_alone(tmp_path, provider):
     vendor = """
         class Configurator:

@@ -4,6 +4,8 @@ import pytest
 from cli_apps import CLIENT, app, named, of_kind, run, spans_in
 from scripted_provider import Reply
 
+pytestmark = pytest.mark.slow
+
 PROVIDERS = """
 import dataclasses, itertools
 from opentelemetry import metrics, trace

@@ -330,7 +330,14 @@ async def test_a_task_that_takes_its_jobs_through_a_thread_charges_each_to_its_s
     assert seen == ["a", "b", "c"]
 
 
-@pytest.mark.parametrize(("backend", "channel"), [("asyncio", "anyio"), ("trio", "anyio"), ("trio", "trio")])
+@pytest.mark.parametrize(
+    ("backend", "channel"),
+    [
+        ("asyncio", "anyio"),
+        pytest.param("trio", "anyio", marks=pytest.mark.integration),
+        pytest.param("trio", "trio", marks=pytest.mark.integration),
+    ],
+)
 @pytest.mark.parametrize("size", [0, math.inf])
 def test_a_worker_on_a_channel_charges_each_job_to_its_sender(backend, channel, size, traces):
     library = pytest.importorskip(backend)

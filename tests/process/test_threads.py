@@ -53,6 +53,7 @@ THREADED = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "launcher",
     [(SPANLEDGER, "run", "--quiet"), (SCRIPTS / "opentelemetry-instrument",), ()],
@@ -116,7 +117,7 @@ def test_an_event_loop_that_a_turn_started_runs_each_coroutine_for_its_sender(tr
     assert seen == ["a", "b", None]
 
 
-@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+@pytest.mark.parametrize("backend", ["asyncio", pytest.param("trio", marks=pytest.mark.integration)])
 def test_anyios_threads_and_portals_serve_each_caller_in_its_turn(backend, traces):
     pytest.importorskip(backend)
     first = turn_of("a")
@@ -147,6 +148,7 @@ def test_a_turn_that_hands_work_to_another_process_is_not_exact(way, traces):
     assert (turn.report.completed, turn.report.usage.exact) == (True, False)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("library", ["gevent", "eventlet"])
 @pytest.mark.parametrize("order", [1, -1], ids=["patched first", "patched last"])
 def test_a_greenlet_is_its_starters_unless_it_serves_a_queue(library, order, tmp_path):

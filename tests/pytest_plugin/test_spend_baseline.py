@@ -77,6 +77,7 @@ def test_a_test_that_grows_fails_and_names_the_model_and_the_tool(project):
     assert project.check(SEARCHES="0").code == 0
 
 
+@pytest.mark.slow
 def test_xdist_writes_the_same_file_and_fails_the_same_test(project):
     project.write("def test_old(): ask()" + "\n" + textwrap.dedent(AGENT))
     project.update()
@@ -92,6 +93,7 @@ def test_xdist_writes_the_same_file_and_fails_the_same_test(project):
     assert "; 1 over" in grown.out
 
 
+@pytest.mark.slow
 def test_an_update_keeps_what_did_not_run_or_failed_and_drops_what_is_gone(project):
     project.write("def test_other(): ask()", "test_other.py")
     project.update()
@@ -100,6 +102,7 @@ def test_an_update_keeps_what_did_not_run_or_failed_and_drops_what_is_gone(proje
     assert calls(project.update("test_app.py::test_agent", SEARCHES="bad")) == {"test_agent": 3, "test_steady": 1}
 
 
+@pytest.mark.slow
 def test_spend_with_no_baseline_or_no_price_fails(project):
     project.update()
     project.write("""
@@ -112,12 +115,14 @@ def test_spend_with_no_baseline_or_no_price_fails(project):
     assert "2 failed" in failed
 
 
+@pytest.mark.slow
 def test_a_test_that_was_expected_to_fail_fails_the_run_for_its_spend(project):
     project.update()
     project.write("import pytest\n@pytest.mark.xfail(strict=False)\ndef test_steady(): ask(), ask()")
     assert project.check().code == 1
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(pytest.version_tuple < (9,), reason="subtests came with pytest 9")
 def test_subtests_are_judged_as_one_test(project):
     project.write("""
@@ -174,6 +179,7 @@ def test_each_test_gets_its_own_calls_from_tasks_threads_and_fixtures(project, p
     assert calls(project.update()) == expected
 
 
+@pytest.mark.integration
 def test_recorded_responses_count_as_when_they_were_live(project, provider):
     pytest.importorskip("vcr")
     project.write("""
@@ -189,6 +195,7 @@ def test_recorded_responses_count_as_when_they_were_live(project, provider):
     assert (len(provider.bill), live["test_app.py::test_recorded"]["total"]["cost_usd"]) == (2, 0.007)
 
 
+@pytest.mark.slow
 def test_without_its_option_it_imports_and_patches_nothing(project):
     project.write("""
         import sys
@@ -202,6 +209,7 @@ def test_without_its_option_it_imports_and_patches_nothing(project):
     assert ended.code == 0, ended.out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("before", [(), (SPANLEDGER, "run", "--quiet")], ids=["alone", "under run"])
 def test_budgets_stay_in_the_tests_process_but_not_in_that_of_an_app_which_a_test_starts(project, provider, before):
     daily = "spanledger.instrument(budgets=[spanledger.Budget(per='all', window='day', model_calls=1, action='stop')])"
@@ -220,11 +228,13 @@ def test_budgets_stay_in_the_tests_process_but_not_in_that_of_an_app_which_a_tes
         assert (ended.code, len(provider.bill)) == (0, billed), ended.out
 
 
+@pytest.mark.slow
 def test_pytest_under_spanledger_run_gets_no_warning_of_it(project):
     ended = project.pytest("-k", "free", before=(SPANLEDGER, "run", "--quiet"))
     assert (ended.code, "cannot be rewritten: spanledger" in ended.out + ended.err) == (0, False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("content", "options", "message"),
     [

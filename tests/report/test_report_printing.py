@@ -64,6 +64,7 @@ def test_calls_past_the_ledgers_bound_are_in_the_total(api, provider, traces, mo
     assert "3 later calls 3,000 300 $0.0070+" in " ".join(rows(turn.report))
 
 
+@pytest.mark.integration
 def test_a_notebook_shows_the_receipt_with_users_text_as_text(api, traces):
     formatters = pytest.importorskip("IPython.core.formatters")
     with spanledger.turn("<script>[red]") as turn:

@@ -3,27 +3,13 @@
 import re
 
 import pytest
-import yaml
-from stack_programs import ROOT, SHIPPED, compose_services, output_of
+from stack_programs import compose_services, output_of
 
 OVERLAYS = ("collector-tail-sampling.yaml", "collector-budget-keys.yaml", "collector-archive.yaml")
 
 
-def shipped(name):
-    return yaml.safe_load((SHIPPED / name).read_text())
-
-
 def test_the_rules_pass_their_promtool_tests():
     assert "SUCCESS" in output_of("promtool", "test", "rules", "rules.test.yaml")
-
-
-def test_every_alert_is_seen_to_fire_and_to_stay_quiet_and_is_documented():
-    alerts = {rule["alert"] for group in shipped("rules.yaml")["groups"] for rule in group["rules"] if "alert" in rule}
-    cases = [case for test in shipped("rules.test.yaml")["tests"] for case in test.get("alert_rule_test", ())]
-    assert {case["alertname"] for case in cases if "exp_alerts" in case} == alerts
-    assert {case["alertname"] for case in cases if "exp_alerts" not in case} == alerts
-    page = (ROOT / "docs/reference/stack.md").read_text()
-    assert set(re.findall(r"^\| `(Spanledger\w+)`", page, re.MULTILINE)) == alerts
 
 
 def test_compose_publishes_the_documented_ports_on_loopback_alone():

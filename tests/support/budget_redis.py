@@ -1,6 +1,5 @@
 """A real redis-server on loopback, that a test can stop, freeze and start again."""
 
-import os
 import re
 import shutil
 import signal
@@ -33,7 +32,7 @@ def free_port():
 class RedisServer:
     def __init__(self, *options):
         if not shutil.which("redis-server"):
-            (pytest.fail if os.environ.get("CI") else pytest.skip)("redis-server is not installed")
+            pytest.fail("This test needs redis-server on the PATH, and the mark `integration`.")
         self._folder = TemporaryDirectory()  # pytest's own can be too deep for a socket's path.
         self.port, self.socket = free_port(), f"{self._folder.name}/socket"
         self.options = list(options)

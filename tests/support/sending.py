@@ -190,8 +190,11 @@ async def _aiohttp(module, method, url, stream, **options):
 
 
 class Sender:
-    def __init__(self, package, opener, is_async):
-        self.package, self._opener, self.is_async = package, opener, is_async
+    def __init__(self, package, opener, is_async, marks=()):
+        self.package = package
+        self._opener = opener
+        self.is_async = is_async
+        self.marks = marks
         self.name = package + "-async" * (opener is _httpx_async)
 
     def open(self, url, stream=False, method="POST", **options):
@@ -211,10 +214,13 @@ SENDERS = [
     *(Sender(package, _httpx, False) for package in ("httpx", "httpx2")),
     *(Sender(package, _httpx_async, True) for package in ("httpx", "httpx2")),
     Sender("requests", _requests, False),
-    Sender("aiohttp", _aiohttp, True),
+    Sender("aiohttp", _aiohttp, True, marks=pytest.mark.integration),
 ]
 
-each_sender = pytest.mark.parametrize("sender", SENDERS, ids=lambda sender: sender.name)
+each_sender = pytest.mark.parametrize(
+    "sender",
+    [pytest.param(sender, id=sender.name, marks=sender.marks) for sender in SENDERS],
+)
 each_wire = pytest.mark.parametrize("wire", WIRES, ids=lambda wire: type(wire).__name__)
 streamed_or_not = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 

@@ -157,6 +157,7 @@ def test_a_header_names_the_model_behind_a_deployment(traces):
     assert traces.one("model_call")["gen_ai.response.model"] == "gpt-4o-mini-2024-07-18"
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("profile", "expected"),
     [

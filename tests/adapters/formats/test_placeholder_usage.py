@@ -140,6 +140,7 @@ def test_zeros_in_langchains_usage_are_estimated(stream, provider, traces):
     assert estimate_of(traces.one("model_call")) == (pytest.approx(215, abs=30), pytest.approx(215, abs=30))
 
 
+@pytest.mark.integration
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("model", ["hosted_vllm/mine", "anthropic/claude-haiku-4-5"])
 def test_zeros_through_litellm_are_estimated(model, provider, traces):

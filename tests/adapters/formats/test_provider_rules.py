@@ -147,6 +147,7 @@ def test_gemini_embeds_each_modality_at_its_own_rate(key, modality, expected, bi
     assert billed(post(f"{GEMINI}/models/gemini-embedding-2:embedContent", {"content": {}}, answer)) == expected
 
 
+@pytest.mark.integration
 @streamed_or_not
 @pytest.mark.parametrize(
     ("headers", "exact"),
@@ -188,6 +189,7 @@ def least_of(shape):
     return 1
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("service", "operation", "flagged"),
     [

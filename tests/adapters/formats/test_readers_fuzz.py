@@ -76,6 +76,7 @@ def check(wire_format, sent, data):
         assert all(amount > 0 for amount in usage.other_units().values())
 
 
+@pytest.mark.slow
 @each_wire
 @seeded
 @given(data=st.data())
@@ -90,6 +91,7 @@ def test_no_damaged_reply_breaks_a_text_formats_reader(wire, data):
     check(format_of(wire), sent, data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wire_format", READERS, ids=lambda kind: kind.__name__)
 @seeded
 @given(data=st.data())
@@ -98,6 +100,7 @@ def test_no_reader_is_broken_by_another_formats_reply(wire_format, data):
     check(wire_format, data.draw(st.sampled_from([b"%s", b"data: %s\n\n"])) % json.dumps(sample).encode(), data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wire_format", READERS, ids=lambda kind: kind.__name__)
 @seeded
 @given(data=st.data())

@@ -199,6 +199,7 @@ print(turn.report.outcome, turn.report.usage.model_calls)
 """
 
 
+@pytest.mark.slow
 def test_langchain_core_alone_is_patched_when_it_is_imported():
     done = subprocess.run([sys.executable, "-c", CORE_ALONE], capture_output=True, text=True, check=False)
     assert (done.stdout, done.stderr) == ("completed 1\n", "")

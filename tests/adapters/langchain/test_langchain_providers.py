@@ -37,21 +37,25 @@ def answering(**fields):
     )
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("stream", [False, True])
 def test_of_geminis_own_finish_reasons_only_stop_completes(stream, traces):
     reasons = [reason.value for reason in pytest.importorskip("google.genai.types").FinishReason]
     assert [reason for reason in reasons if gemini({"finishReason": reason}, stream=stream).completed] == ["STOP"]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_prompt_that_gemini_blocks_is_filtered(stream, traces):
     assert gemini(stream=stream, promptFeedback={"blockReason": "JAILBREAK"}).reason == "content_filtered"
 
 
+@pytest.mark.integration
 def test_every_candidate_counts(traces):
     assert gemini({}, {"finishReason": "MAX_TOKENS"}).reason == "output_truncated"
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(("model", "cost"), [("gemini-2.5-flash", 0.03555), ("gemini-3-flash-preview", 0.0288)])
 def test_gemini_pays_for_grounding_by_the_prompt_and_from_version_3_by_the_query(model, cost, stream, traces):
@@ -59,11 +63,13 @@ def test_gemini_pays_for_grounding_by_the_prompt_and_from_version_3_by_the_query
     assert (usage.cost_usd, usage.exact) == (pytest.approx(cost), True)
 
 
+@pytest.mark.integration
 def test_an_image_whose_tokens_langchain_does_not_tell_apart_is_flagged(traces):
     image = {"content": {"role": "model", "parts": [{"inlineData": {"mimeType": "image/png", "data": "AAAA"}}]}}
     assert not gemini(image, model="gemini-2.5-flash-image").usage.exact
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(("profile", "cost"), [("global", 0.0045), ("us", 0.00495)])
 @pytest.mark.parametrize(("stop", "reason"), [("end_turn", None), ("malformed_tool_use", "stopped_early")])
 def test_bedrock_has_its_profiles_price_and_its_stop_reason(profile, cost, stop, reason, traces):

@@ -46,6 +46,7 @@ def posting(*urls, usage=None):
     return Own()
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("model", [gemini, converse])
 @streamed_or_not
 def test_an_agent_has_one_span_for_each_reply_and_its_tools_in_their_rounds(model, stream, provider, traces):
@@ -58,6 +59,7 @@ def test_an_agent_has_one_span_for_each_reply_and_its_tools_in_their_rounds(mode
     traces.check_bill(provider)
 
 
+@pytest.mark.integration
 def test_a_streamed_loop_is_known_by_the_ids_that_langchain_makes_up(provider, traces):
     provider.script, messages = agent_script(), [("user", "Hello")]
     model = gemini(provider).bind_tools([search])
@@ -69,6 +71,7 @@ def test_a_streamed_loop_is_known_by_the_ids_that_langchain_makes_up(provider, t
     assert (turn["outcome"], turn["total.model_calls"], turn["total.tool_calls"]) == ("completed", 2, 1)
 
 
+@pytest.mark.integration
 def test_the_clients_retries_are_attempts_and_the_last_decides(provider, traces, monkeypatch):
     monkeypatch.setattr(time, "sleep", lambda seconds: None)
     provider.play(Reply(status=503), Reply(truncated=True))

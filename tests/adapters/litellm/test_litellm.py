@@ -13,7 +13,7 @@ from spanledger import Budget, BudgetExhausted
 
 STOP_AT_ONCE = Budget(model_calls=0, action="stop")
 sync_or_async = pytest.mark.parametrize("prefix", ["", "a"], ids=["sync", "async"])
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.integration, pytest.mark.filterwarnings("ignore")]
 
 
 @pytest.fixture

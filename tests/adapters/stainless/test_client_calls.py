@@ -81,6 +81,7 @@ async def test_a_refused_call_costs_nothing_and_keeps_typed_facts(api, provider,
 async def test_an_attempt_that_timed_out_makes_the_total_inexact(api, provider, traces):
     release = threading.Event()
     provider.play(Reply(wait=release.wait))
+    api.client._calculate_retry_timeout = lambda *arguments: 0
     with traces.tracer.start_as_current_span("job"):
         await done(api.create(timeout=0.5))
     release.set()

@@ -11,6 +11,8 @@ from sending import BEDROCK_CLAUDE, NOVA, ConverseWire, InvokeWire, asked_for, b
 import spanledger
 from spanledger import Budget, BudgetExhausted
 
+pytestmark = pytest.mark.integration
+
 CONVERSE, INVOKE = ConverseWire(), InvokeWire()
 COUNTS = {"x-amzn-bedrock-input-token-count": "30", "x-amzn-bedrock-output-token-count": "5"}
 

@@ -8,6 +8,8 @@ from sending import gemini, streamed_or_not
 import spanledger
 from spanledger import Budget, BudgetExhausted
 
+pytestmark = pytest.mark.integration
+
 FLASH = "gemini-2.5-flash"
 sync_or_async = pytest.mark.parametrize("is_async", [False, True], ids=["sync", "async"])
 

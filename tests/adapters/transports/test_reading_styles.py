@@ -124,6 +124,7 @@ def test_a_body_that_reading_would_use_up_is_sent_whole_and_counted(requests, pr
     traces.check_bill(provider)
 
 
+@pytest.mark.integration
 async def test_a_proxy_that_passes_on_compressed_bytes_is_counted(requests, aiohttp, provider, traces):
     provider.play(GZIPPED, GZIPPED)
     assert requests.post(provider.url + CHAT.route, json=CHAT.body(), stream=True).raw.read() == GZIPPED.body
@@ -151,6 +152,7 @@ async def by_readline(content):
     return found
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("read", [lines, chunks, pieces, by_readline])
 async def test_each_way_to_read_a_stream_of_aiohttp_counts(read, aiohttp, provider, traces):
     async with aiohttp.ClientSession(provider.url) as session:
@@ -159,12 +161,14 @@ async def test_each_way_to_read_a_stream_of_aiohttp_counts(read, aiohttp, provid
         traces.check_bill(provider)
 
 
+@pytest.mark.integration
 async def test_a_reply_that_has_come_counts_though_the_app_never_reads_it(aiohttp, provider, traces):
     async with aiohttp.ClientSession(provider.url) as session, session.post(CHAT.route, json=CHAT.body()) as response:
         await response.content.wait_eof()
     traces.check_bill(provider)
 
 
+@pytest.mark.integration
 async def test_a_read_that_times_out_does_not_end_the_call(aiohttp, provider, traces):
     release = threading.Event()
     provider.play(Reply(stall=release.wait))
@@ -181,6 +185,7 @@ async def test_a_read_that_times_out_does_not_end_the_call(aiohttp, provider, tr
     assert traces.one("model_call")["outcome"] == "completed"
 
 
+@pytest.mark.integration
 async def test_a_status_that_aiohttp_raises_for_is_not_billed(aiohttp, provider, traces):
     provider.play(Reply(status=503))
     async with aiohttp.ClientSession(provider.url, raise_for_status=True) as session:
@@ -190,6 +195,7 @@ async def test_a_status_that_aiohttp_raises_for_is_not_billed(aiohttp, provider,
     assert (span["usage.source"], span["http.response.status_code"]) == ("none", 503)
 
 
+@pytest.mark.integration
 async def test_a_reply_that_middleware_has_read_counts(aiohttp, provider, traces):
     async def look(response):
         await response.read()

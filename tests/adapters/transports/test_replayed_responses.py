@@ -7,6 +7,8 @@ import canned
 import pytest
 from cli_apps import app, finish, started
 
+pytestmark = pytest.mark.integration
+
 each_order = pytest.mark.parametrize("first", ["LIBRARY", "spanledger; spanledger.instrument()"], ids=["it", "us"])
 COUNT = """
 import os, spanledger

@@ -177,6 +177,7 @@ async def test_responses_over_a_socket_belong_to_the_turn_that_asks(is_async, se
     assert server.answered == 2
 
 
+@pytest.mark.integration
 async def test_aiohttps_socket_is_followed_too(server, traces):
     async with (
         pytest.importorskip("aiohttp").ClientSession() as session,
