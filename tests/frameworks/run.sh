@@ -6,9 +6,11 @@ cd "$(dirname "$0")/../.."
 uv=.venv/bin/uv
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
+
+# shellcheck disable=SC2046
+[ $# -gt 0 ] || set -- $(basename -s .py tests/frameworks/test_*.py | sed 's/^test_//')
 $uv build --quiet --wheel --out-dir "$work"
 
-[ $# -gt 0 ] || set -- openai_agents pydantic_ai crewai smolagents llama_index autogen strands google_adk
 for name; do
     tests=tests/frameworks/test_$name.py
     [ -f "$tests" ] || { echo "$0: there are no tests of a framework named '$name'" >&2; exit 2; }

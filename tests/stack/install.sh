@@ -18,6 +18,7 @@ JAEGER=$(tag jaegertracing/jaeger | awk -F. '{ printf "v1.%d.%d", $2 + 63, $3 }'
 PROMETHEUS=$(tag prom/prometheus | awk -F. '{ printf "v0.%d%02d.%d", $1, $2, $3 }')
 
 export CGO_ENABLED=0 GOWORK=off GOFLAGS="-buildvcs=false -trimpath"
+export GOGC=400  # The compiler uses more memory and less processor time.
 
 # Unoptimised, because building takes far longer than the tests run.
 QUICK='-gcflags=all=-N -l -dwarf=false'

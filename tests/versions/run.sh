@@ -1,38 +1,81 @@
 #!/bin/sh
 # Tests the built wheel on each set of versions in this folder, or on the sets that are named.
 # OLDEST_PYTHON and NEWEST_PYTHON name the interpreters, as uv's --python takes them.
+#
+# A set is a file of requirements, such as some-name.txt. It runs test_some_name.py, unless `test_set` names other tests.
 set -eu
 cd "$(dirname "$0")/../.."
 uv=.venv/bin/uv
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-$uv build --quiet --out-dir "$work"
 
-# Slow tests of our own arithmetic, locks and files. Another Python could change their results, but no library's version.
-engine="--ignore=tests/operations/test_interrupts.py --ignore=tests/operations/test_scale.py"
-for part in clocks default_store fleet hosts reservations sqlite_accidents waiting_mixes; do
-    engine="$engine --ignore=tests/budgets/test_budget_$part.py"
+QUICK='not slow and not integration'
+NOT_QUICK='slow or integration'
+
+run_pytest() {
+    "$work/venv/bin/pytest" --quiet -rfE --numprocesses=auto --maxprocesses=4 "$@"
+}
+
+# Each set runs only the tests whose results its versions could change.
+test_set() {
+    case $1 in
+        oldest)
+            run_pytest --skip-missing -m "$QUICK"
+            # What leans on the details of OpenTelemetry's SDK, wrapt, msgspec or the Redis client.
+            run_pytest --skip-missing -m "$NOT_QUICK" \
+                tests/launch tests/otel tests/patching tests/process tests/adapters/formats tests/compat \
+                tests/budgets/test_budget_command.py tests/budgets/test_budget_managed_redis.py \
+                tests/budgets/test_budget_moving_slots.py tests/budgets/test_budget_outages.py \
+                tests/budgets/test_budget_redis.py tests/budgets/test_budget_topologies.py
+            ;;
+        newest)
+            run_pytest -m "$QUICK"
+            # What leans on the interpreter's imports, signals, forks, threads, garbage collector or SQLite.
+            run_pytest --skip-missing -m "$NOT_QUICK" \
+                tests/launch tests/cli tests/grouping tests/operations tests/patching tests/process \
+                tests/budgets/test_budget_fleet.py tests/budgets/test_budget_sqlite_accidents.py \
+                tests/budgets/test_budget_redis.py tests/budgets/test_budget_waiting.py
+            ;;
+        openai-alone | anthropic-alone)
+            run_pytest --skip-missing -m "$QUICK" --ignore=tests/adapters/langchain \
+                tests/adapters tests/operations tests/grouping tests/patching
+            ;;
+        langchain-1.2)
+            run_pytest --skip-missing tests/adapters/langchain/test_langchain_refusals.py
+            ;;
+        beside-vendors)
+            # The vendors' own pytest plugins would load their SDKs before the tests have turned their telemetry off.
+            run_pytest --disable-plugin-autoload -p xdist tests/versions/test_beside_vendors.py
+            ;;
+        *)
+            run_pytest "tests/versions/test_$(echo "$1" | tr - _).py"
+            ;;
+    esac
+}
+
+for file in tests/versions/test_*.py; do
+    name=$(basename "$file" .py | sed 's/^test_//' | tr _ -)
+    [ -f "tests/versions/$name.txt" ] || { echo "$0: no set runs $file. Add $name.txt beside it." >&2; exit 2; }
 done
 
-[ $# -gt 0 ] || set -- oldest newest openai-alone anthropic-alone langchain-alone langchain-1.2 beside-others beside-vendors
+# shellcheck disable=SC2046
+[ $# -gt 0 ] || set -- $(basename -s .txt tests/versions/*.txt)
+$uv build --quiet --out-dir "$work"
+
 for name; do
-    python=${OLDEST_PYTHON:-3.11} group=runner plugins=
-    case $name in
-        oldest) tests="--ignore=tests/stack --ignore=tests/frameworks $engine" ;;
-        newest) tests="--ignore=tests/stack --ignore=tests/frameworks" python=${NEWEST_PYTHON:-3.15} group=test ;;
-        openai-alone | anthropic-alone) tests="--ignore=tests/adapters/langchain $engine tests/adapters tests/operations tests/grouping tests/patching" ;;
-        langchain-alone) tests="tests/versions/test_langchain_alone.py" ;;
-        langchain-1.2) tests="tests/adapters/langchain/test_langchain_refusals.py" ;;
-        beside-others) tests="tests/versions/test_beside_others.py" ;;
-        # The vendors' own pytest plugins would load their SDKs before the tests have turned their telemetry off.
-        beside-vendors) tests="tests/versions/test_beside_vendors.py" plugins="--disable-plugin-autoload -p xdist" ;;
-        *) echo "$0: there is no set of versions named '$name'" >&2; exit 2 ;;
-    esac
+    requirements=tests/versions/$name.txt
+    [ -f "$requirements" ] || { echo "$0: there is no set of versions named '$name'" >&2; exit 2; }
+    python=${OLDEST_PYTHON:-3.11}
+    group=runner
+    if [ "$name" = newest ]; then
+        python=${NEWEST_PYTHON:-3.15}
+        group=test
+    fi
+
     echo "== $name"
-    $uv venv --quiet --python "$python" "$work/$name"
-    $uv pip install --quiet --compile-bytecode --python "$work/$name" \
-        "$work"/*.whl --group $group --requirements "tests/versions/$name.txt"
-    # shellcheck disable=SC2086
-    "$work/$name/bin/pytest" --quiet -rfE --numprocesses=auto --maxprocesses=4 $plugins $tests
-    rm -rf "${work:?}/$name"
+    $uv venv --quiet --python "$python" "$work/venv"
+    $uv pip install --quiet --compile-bytecode --python "$work/venv" \
+        "$work"/*.whl --group $group --requirements "$requirements"
+    test_set "$name"
+    rm -rf "$work/venv"
 done
