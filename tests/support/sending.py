@@ -6,6 +6,7 @@ import pytest
 from calling import CLAUDE, QUESTION, SCHEMA, tls
 
 NOVA, BEDROCK_CLAUDE = "us.amazon.nova-pro-v1:0", "us.anthropic.claude-haiku-4-5-20251001-v1:0"
+TIMEOUT_S = 60  # A busy machine can stall a test for longer than httpx's default of 5 seconds.
 
 
 class Wire:
@@ -161,7 +162,7 @@ async def _relayed(chunks):
 
 @asynccontextmanager
 async def _httpx(module, method, url, stream, **options):
-    with module.Client(verify=tls()) as client:
+    with module.Client(verify=tls(), timeout=TIMEOUT_S) as client:
         response = client.send(client.build_request(method, url, **options), stream=stream)
         with closing(response):
             yield response.status_code, _relayed(response.iter_bytes())
@@ -169,7 +170,7 @@ async def _httpx(module, method, url, stream, **options):
 
 @asynccontextmanager
 async def _httpx_async(module, method, url, stream, **options):
-    async with module.AsyncClient(verify=tls()) as client:
+    async with module.AsyncClient(verify=tls(), timeout=TIMEOUT_S) as client:
         response = await client.send(client.build_request(method, url, **options), stream=stream)
         try:
             yield response.status_code, response.aiter_bytes()

@@ -147,8 +147,9 @@ async def test_a_stream_that_is_closed_early_is_cancelled_and_its_first_bytes_we
 @each_sender
 async def test_a_stream_that_is_left_at_its_last_event_ends_when_the_app_moves_on(sender, provider, traces):
     async with sender.open(provider.url + CHAT.route, True, json=CHAT.body(True)) as (_, chunks):
-        while b"[DONE]" not in await anext(chunks):
-            pass
+        received = b""
+        while not received.endswith(b"data: [DONE]\n\n"):  # A read may end in the middle of an event.
+            received += await anext(chunks)
         with spanledger.turn():
             pass
         assert traces.one("model_call")["outcome"] == "completed"
