@@ -1,1 +1,1 @@
-"""Translate a library's objects into facts. Nothing else knows a client library."""
+"""Translates the objects of client libraries and frameworks into facts. No other package knows those libraries."""

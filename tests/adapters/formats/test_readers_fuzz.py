@@ -38,7 +38,7 @@ SAMPLES = [
     {"results": [{"outputText": "x", "completionReason": "FINISH"}], "amazon-bedrock-guardrailAction": "NONE"},
 ]
 READERS = sorted(
-    {row.wire_format for row in routes.ROWS if row.wire_format.operation != "other"}
+    {rule.wire_format for rule in routes.ROUTE_RULES if rule.wire_format.operation != "other"}
     | {Realtime, AnthropicBatchResults},
     key=str,
 )

@@ -171,7 +171,7 @@ def test_the_setting_holds_for_a_clients_own_post_too(traces):
 
 
 def test_every_format_that_the_setting_takes_has_a_row():
-    assert {row.name for row in routes.ROWS} - {None} == set(GATEWAY_FORMATS) - {"none"}
+    assert {rule.name for rule in routes.ROUTE_RULES} - {None} == set(GATEWAY_FORMATS) - {"none"}
 
 
 @each_api(Chat, Messages)

@@ -1,146 +1,239 @@
-"""What each wire format provides. An instance reads one response."""
+"""Defines `WireFormat`, the base class for reading one API's JSON, and the helpers that its subclasses share."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from ..._core.facts import NO_ID, Answers, Endpoint, Prompt, Reply, Request
 from ..._core.prompts import text_size
 from . import gateway_caches, gemini_usage, stated_cost
 from .json_values import Json, as_dict, count, integer, number, text
-from .large_json import BULKY
-
-Options = dict[str, tuple[str, Callable[[object], object]]]
-"""For each key of a request's body, the field of `Request` that it fills, and its reader. Later keys win."""
+from .large_json import BULKY_KEYS
 
 EARLY_REFUSALS = "refusals_before_output"
-"""Anthropic bills some of these and not others. This unit has no rate, and stands for one of which we cannot tell."""
+"""The unit for a refusal that came before any output, when we cannot tell whether Anthropic billed it.
 
-BEDROCK_COUNTS = tuple(
-    f"x-amzn-bedrock-{of}-token-count" for of in ("input", "output", "cache-read-input", "cache-write-input")
+Anthropic bills some such refusals and not others. The unit has no rate.
+"""
+
+MAX_KEPT_CHARACTERS = 1 << 20
+"""How much of a long stream's text is kept, and how much of its thinking. Content capture could keep no more."""
+
+MAX_UNIT_NAME = 40
+"""A name that a server gives is cut to this length before it goes into the name of a unit."""
+
+BEDROCK_COUNT_HEADERS = (
+    "x-amzn-bedrock-input-token-count",
+    "x-amzn-bedrock-output-token-count",
+    "x-amzn-bedrock-cache-read-input-token-count",
+    "x-amzn-bedrock-cache-write-input-token-count",
 )
-_BEDROCK_TIER = "x-amzn-bedrock-service-tier"
-_BEDROCK_LATENCY = "x-amzn-bedrock-performanceconfig-latency"
-_GEMINI_TIER = "x-gemini-service-tier"
-HEADERS = (
-    "x-ms-served-model", _BEDROCK_TIER, _BEDROCK_LATENCY, _GEMINI_TIER, *BEDROCK_COUNTS, *stated_cost.HEADERS,
+_AZURE_MODEL_HEADER = "x-ms-served-model"
+_BEDROCK_TIER_HEADER = "x-amzn-bedrock-service-tier"
+_BEDROCK_LATENCY_HEADER = "x-amzn-bedrock-performanceconfig-latency"
+_GEMINI_TIER_HEADER = "x-gemini-service-tier"
+
+REPLY_HEADERS = (
+    _AZURE_MODEL_HEADER,
+    _BEDROCK_TIER_HEADER,
+    _BEDROCK_LATENCY_HEADER,
+    _GEMINI_TIER_HEADER,
+    *BEDROCK_COUNT_HEADERS,
+    *stated_cost.HEADERS,
     *gateway_caches.HEADERS,
-)  # fmt: skip
-"""Those that any format's `read_headers` looks at."""
+)
+"""Every response header that a format's `read_headers` reads. Other headers are not kept."""
 
-MAX_TEXT = 1 << 20
+_REFUSAL_REASONS = frozenset(("refusal", "content_filter", "content_filtered"))
 
 
-def alias(position: int, name: str = "") -> str:
-    """What a tool call with no id is known by: its position in the reply, or among the calls to the same tool."""
+class RequestOption(NamedTuple):
+    """Says how one key of a request's body fills a field of `Request`."""
+
+    field: str
+    read: Callable[[object], object]  # Converts the key's value. If it returns None, the field is left as it is.
+
+
+class ChunkKind:
+    """The roles that an item can have in a parsed stream.
+
+    This is not an `Enum`, because looking up an enum's member for every chunk is slow on Python 3.11.
+    """
+
+    CONTENT = 0  # A piece of the answer. This is the only kind that is false.
+    FINISH = 1  # The answer is over, but its usage may follow.
+    TRAILER = 2  # An item with neither a piece of the answer nor usage.
+    USAGE = 3  # An item with nothing but usage.
+    LAST = 4  # The last item of the stream.
+    FINISH_WITH_USAGE = 5  # The answer is over, and this item has its usage.
+
+
+def tool_call_alias(position: int, name: str = "") -> str:
+    """Return the name by which a tool call that has no id is matched with its answer.
+
+    `position` is the call's position in the reply or, if `name` is given, among the calls to that tool.
+    """
     return f"{NO_ID} {name} {position}"
 
 
 def is_forced(choice: object) -> bool:
-    """Whether `tool_choice`, in any of the APIs' spellings, leaves the model no way but to call a tool."""
+    """Return whether a request's `tool_choice`, in any API's spelling, makes the model call a tool."""
     if isinstance(choice, dict):
-        choice = as_dict(choice.get("allowed_tools", choice)).get("mode") or choice.get("type") or "named"
-    return choice is True or (isinstance(choice, str) and choice not in ("auto", "none"))
+        mode = as_dict(choice.get("allowed_tools", choice)).get("mode")
+        choice = mode or choice.get("type") or "named"
 
-
-class ChunkKind:
-    """What an item is to its stream. Not an `Enum`, whose members are slow to look up for every chunk on 3.11."""
-
-    BODY = 0  # the only kind that is false
-    FINISH = 1  # the answer is over, but its usage may follow
-    TRAILER = 2
-    USAGE = 3  # nothing but usage
-    LAST = 4
-    FINISH_WITH_USAGE = 5
+    if isinstance(choice, str):
+        return choice not in ("auto", "none")
+    return choice is True
 
 
 class WireFormat:
-    """One API's JSON. The class reads requests, and an instance reads one response."""
+    """The reader of one API's JSON, whichever library sends it.
+
+    The class reads requests: `request` turns a body into a `Request`. An instance reads one response into
+    `self._reply`. It is given a whole response through `read_body`, or a stream through `read_event`, and is then asked
+    for its `reply`. A stream can be cut short, so `reply` must work after any event. An instance must also survive
+    `copy.deepcopy`, which `Body` uses on long streams.
+
+    To add a format:
+
+    1. Subclass this class in a new file of this package, and set the class attributes that differ.
+    2. Implement `read_body`, and `read_event` if a stream's events are not shaped like a whole response. Set the
+       reply's `usage`. Set `final_usage` once the counts are the billed ones, and `complete` once the answer has ended.
+    3. Override `request` if `prompt_keys` and `options` cannot describe the request, and `answers_in` if the API has
+       tools.
+    4. Add a rule to `ROUTE_RULES` in `http/routes.py`. Every transport then reads the format, and the fuzz tests
+       find it.
+
+    A server can send anything, so read values through `json_values`, whose functions do not raise for a wrong type.
+    `mistral_ocr.py` is the smallest example, and `ollama.py` is a small one with streams and tools.
+    """
 
     operation: ClassVar[str] = "chat"
-    provider: ClassVar[str] = "openai"  # unless the host says otherwise
-    needs_usage_option: ClassVar[bool] = False  # whether a stream reports usage only when asked
-    has_background: ClassVar[bool] = False
-    usage_trails: ClassVar[bool] = False  # whether a stream's usage comes after its finish reason, unasked
-    is_json_lines: ClassVar[bool] = False
-    bulky_keys: ClassVar[frozenset[bytes]] = BULKY
-    markers: ClassVar[tuple[bytes, ...]] = ()
-    """An event in the middle of a stream that has none of these holds only text. With none, every event is read."""
+    """The name of the operation, which the call's span carries."""
 
-    prompt_keys: ClassVar[tuple[str, ...]] = ("input",)  # in the order of `Prompt`
-    options: ClassVar[Options] = {
-        "temperature": ("temperature", number),
-        "top_p": ("top_p", number),
-        "seed": ("seed", integer),
-        "service_tier": ("tier", text),
-        "max_tokens": ("max_output", count),
-        "tools": ("offers_tools", bool),
-        "tool_choice": ("forces_tool", is_forced),
+    provider: ClassVar[str] = "openai"
+    """The provider to assume when the host does not name one."""
+
+    prompt_keys: ClassVar[tuple[str, ...]] = ("input",)
+    """The keys of a request's body that hold the messages, the system prompt and the tools, in that order."""
+
+    options: ClassVar[dict[str, RequestOption]] = {
+        "temperature": RequestOption("temperature", number),
+        "top_p": RequestOption("top_p", number),
+        "seed": RequestOption("seed", integer),
+        "service_tier": RequestOption("tier", text),
+        "max_tokens": RequestOption("max_output", count),
+        "tools": RequestOption("offers_tools", bool),
+        "tool_choice": RequestOption("forces_tool", is_forced),
     }
+    """The other keys of a request's body that are read. If two keys fill the same field, the later key wins."""
+
+    needs_usage_option: ClassVar[bool] = False
+    """Whether a stream reports its usage only if the request asks for it."""
+
+    usage_follows_finish: ClassVar[bool] = False
+    """Whether a stream sends its usage after its finish reason, without being asked."""
+
+    can_run_in_background: ClassVar[bool] = False
+    """Whether a response can say that the work is still queued, so that a later poll has the usage."""
+
+    is_json_lines: ClassVar[bool] = False
+    """Whether a response has one JSON object on each line."""
+
+    bulky_keys: ClassVar[frozenset[bytes]] = BULKY_KEYS
+    """The keys, with their quotes, whose values are dropped from a large response before it is parsed."""
+
+    event_markers: ClassVar[tuple[bytes, ...]] = ()
+    """Byte strings that mark the events of a stream that hold more than text.
+
+    An event in the middle of a stream that contains none of them can be skipped. If this is empty, every event is read.
+    """
 
     def __init__(self) -> None:
         self._reply = Reply()
 
     @classmethod
     def request(cls, body: Json, endpoint: Endpoint, stream: bool) -> Request:
+        """Return what a request's body asks for. `stream` is whether the caller knows it to ask for a stream."""
+        model = text(body.get("model"))
         prompt = Prompt(*map(body.get, cls.prompt_keys))
-        request = Request(cls.operation, endpoint, text(body.get("model")), prompt, stream, cls.answers_in)
-        for name in filter(body.__contains__, cls.options):
-            field, read = cls.options[name]
-            if (value := read(body[name])) is not None:
-                setattr(request, field, value)
+        request = Request(cls.operation, endpoint, model, prompt, stream, cls.answers_in)
+
+        for key in cls.options:
+            if key in body:
+                option = cls.options[key]
+                value = option.read(body[key])
+                if value is not None:
+                    setattr(request, option.field, value)
         return request
 
     @staticmethod
     def answers_in(messages: object) -> Answers:
-        """Looks no further back than the model's last message."""
+        """Return the ids of the tool calls that a request's messages answer, each with whether its answer is an error.
+
+        Only the messages after the model's last message count.
+        """
         return {}
 
     @staticmethod
     def chunk_kind(item: Any) -> int:
-        """Called for every item of a parsed stream, so it does very little."""
-        return ChunkKind.BODY
+        """Return the `ChunkKind` of an item that a Stainless client has parsed from a stream.
+
+        This runs for every item, so it must do very little.
+        """
+        return ChunkKind.CONTENT
 
     def read_body(self, body: Json) -> None:
+        """Read a whole response that was not streamed."""
         raise NotImplementedError
 
     def read_event(self, event: Json) -> None:
+        """Read one event of a stream. By default, an event is taken to be shaped like a whole response."""
         self.read_body(event)
 
     def read_done(self) -> None:
-        """The stream's `[DONE]`."""
+        """Note that the stream has sent its `[DONE]` event."""
 
     def read_end(self) -> None:
-        """The body has come whole, which a format with no last event of its own cannot tell."""
+        """Note that all of the body has arrived. A format with no last event of its own cannot tell that otherwise."""
 
     def reply(self) -> Reply:
+        """Return what the response has said so far. This can be called more than once."""
         return self._reply
 
     @classmethod
     def read_headers(cls, reply: Reply, headers: Json, *, streamed: bool) -> None:
-        """Add what clouds and gateways say in the headers, whichever format the body is in."""
-        # Azure's Responses repeat the deployment's name where the model's should be.
-        reply.model = text(headers.get("x-ms-served-model")) or reply.model
-        reply.tier = text(headers.get(_BEDROCK_TIER)) or reply.tier  # The model's own body does not know it.
-        if reply.tier is None and _GEMINI_TIER in headers:
-            reply.tier = gemini_usage.tier_of(headers[_GEMINI_TIER])
-        if headers.get(_BEDROCK_LATENCY) == "optimized":
+        """Add to `reply` what clouds and gateways say in the headers, whichever format the body is in."""
+        # On Azure, the body of a Responses call has the deployment's name in place of the model's.
+        reply.model = text(headers.get(_AZURE_MODEL_HEADER)) or reply.model
+
+        # On Bedrock, the model's own body does not know the tier.
+        reply.tier = text(headers.get(_BEDROCK_TIER_HEADER)) or reply.tier
+        if reply.tier is None and _GEMINI_TIER_HEADER in headers:
+            reply.tier = gemini_usage.tier_of(headers[_GEMINI_TIER_HEADER])
+        if headers.get(_BEDROCK_LATENCY_HEADER) == "optimized":
             reply.speed = "optimized"
+
         reply.replayed = gateway_caches.is_hit(headers)
         if reply.stated_cost is None and not streamed:
             reply.stated_cost = stated_cost.in_headers(headers)
 
-    def shrink(self) -> None:
-        """In a long stream. Of text beyond what content capture could keep, only the size stays."""
+    def trim_text(self) -> None:
+        """Drop the text of a long stream beyond what content capture could keep, and remember only its size."""
         reply = self._reply
         for parts in (reply.text, reply.thinking):
-            whole = "".join(parts)
-            parts[:], reply.dropped_tokens = [whole[:MAX_TEXT]], reply.dropped_tokens + text_size(whole[MAX_TEXT:])
+            joined = "".join(parts)
+            reply.dropped_tokens += text_size(joined[MAX_KEPT_CHARACTERS:])
+            parts[:] = [joined[:MAX_KEPT_CHARACTERS]]
 
     def _read_cost(self, fields: Json) -> None:
-        if (cost := stated_cost.in_fields(fields)) is not None:
+        """Keep the cost that a gateway or the provider states in `fields`, if there is one."""
+        cost = stated_cost.in_fields(fields)
+        if cost is not None:
             self._reply.stated_cost = cost
 
-    def _read_identity(self, body: Json) -> None:
+    def _read_common_fields(self, body: Json) -> None:
+        """Read the id, model, cost and tier, which most APIs put at the top of a response under the same keys."""
         reply = self._reply
         reply.id = reply.id or text(body.get("id"))
         reply.model = text(body.get("model")) or reply.model
@@ -151,7 +244,13 @@ class WireFormat:
 
 
 def flag_early_refusal(reply: Reply) -> None:
-    """For a format that does not pass on the category of a refusal by Claude."""
-    silent = reply.usage and not reply.usage[0].output and "claude" in (reply.model or "")
-    if silent and {"refusal", "content_filter", "content_filtered"} & {*reply.finish_reasons, *reply.hints}:
+    """Add the `EARLY_REFUSALS` unit to the reply's usage if Claude refused before it wrote anything.
+
+    This is for the formats that do not pass on the refusal's category, which decides whether it is billed.
+    """
+    if not reply.usage or reply.usage[0].output:
+        return
+    if "claude" not in (reply.model or ""):
+        return
+    if _REFUSAL_REASONS & {*reply.finish_reasons, *reply.hints}:
         reply.usage[0].add_unit(EARLY_REFUSALS)

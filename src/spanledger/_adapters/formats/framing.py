@@ -8,40 +8,72 @@ from collections.abc import Iterator, Sequence
 
 from .json_values import Json, as_dict, parse
 
-DONE: Json = {"": "[DONE]"}  # known by its identity
+DONE: Json = {"": "[DONE]"}
+"""What `Framing.read` returns for the event `[DONE]`. Compare with `is`."""
 
-_PRELUDE, _CHECKSUM = 12, 4
-_AWS_TYPE = re.compile(rb":(event-type|exception-type|error-code)\x07\x00(.)", re.DOTALL)
+_BLANK_LINES = (b"\n\n", b"\r\n\r\n", b"\r\r")
+
+_AWS_PRELUDE_BYTES = 12
+_AWS_CHECKSUM_BYTES = 4
+# The groups are the header's name and the length of its value, which follows.
+_AWS_TYPE_HEADER = re.compile(rb":(event-type|exception-type|error-code)\x07\x00(.)", re.DOTALL)
 
 
 class Framing:
-    """Server-sent events. Subclasses are the other ways to frame them."""
+    """A way to divide a stream's bytes into events."""
 
     def cut(self, data: bytes) -> tuple[bytes, bytes]:
-        """The events that are whole, and the start of the next."""
-        end = max(at + len(gap) if (at := data.rfind(gap)) >= 0 else 0 for gap in (b"\n\n", b"\r\n\r\n", b"\r\r"))
+        """Return the bytes of the whole events in `data`, and then the start of the event that has not ended."""
+        raise NotImplementedError
+
+    def split(self, data: bytes) -> Sequence[bytes]:
+        """Return the bytes of each event in `data`."""
+        raise NotImplementedError
+
+    def read(self, event: bytes) -> Json:
+        """Return the JSON object in an event, or an empty one if the event holds none."""
+        raise NotImplementedError
+
+
+class _ServerSentEvents(Framing):
+    """Events that are separated by a blank line, and have their payload on lines that start with `data:`."""
+
+    def cut(self, data: bytes) -> tuple[bytes, bytes]:
+        end = 0
+        for blank_line in _BLANK_LINES:
+            position = data.rfind(blank_line)
+            if position >= 0:
+                end = max(end, position + len(blank_line))
         return data[:end], data[end:]
 
     def split(self, data: bytes) -> Sequence[bytes]:
         return self.with_plain_line_ends(data).split(b"\n\n")
 
+    def read(self, event: bytes) -> Json:
+        # A byte order mark may stand before a stream's first event.
+        lines = event.removeprefix(codecs.BOM_UTF8).split(b"\n")
+        data_lines = [line.removeprefix(b"data:") for line in lines if line.startswith(b"data:")]
+        data = b"\n".join(data_lines).lstrip()
+        if not data:
+            return {}
+        if data.startswith(b"[DONE]"):
+            return DONE
+        return as_dict(parse(data))
+
     @staticmethod
     def with_plain_line_ends(data: bytes) -> bytes:
-        return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
-
-    def read(self, event: bytes) -> Json:
-        """Empty for one that holds no JSON object."""
-        lines = event.removeprefix(codecs.BOM_UTF8).split(b"\n")  # The mark may stand before a stream's first event.
-        data = b"\n".join([line[5:] for line in lines if line.startswith(b"data:")]).lstrip()
-        return DONE if data.startswith(b"[DONE]") else as_dict(data and parse(data))
+        """Return `data` with a single line feed at the end of each line."""
+        if b"\r" not in data:
+            return data
+        return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
 
 class _JsonLines(Framing):
-    """One JSON object on each line."""
+    """Events that are one JSON object on each line."""
 
     def cut(self, data: bytes) -> tuple[bytes, bytes]:
-        whole, _, rest = data.rpartition(b"\n")
-        return whole, rest
+        whole_lines, _, partial_line = data.rpartition(b"\n")
+        return whole_lines, partial_line
 
     def split(self, data: bytes) -> Sequence[bytes]:
         return data.split(b"\n")
@@ -51,7 +83,11 @@ class _JsonLines(Framing):
 
 
 class _AwsEvents(Framing):
-    """Frames of two lengths, headers, a payload and checksums. The checksums are the client's to test."""
+    """Binary frames, each with a prelude, headers, a payload and a checksum.
+
+    The prelude holds the length of the frame, the length of its headers and a checksum of its own. Testing the
+    checksums is left to the client.
+    """
 
     def cut(self, data: bytes) -> tuple[bytes, bytes]:
         end = sum(map(len, self._frames(data)))
@@ -61,16 +97,26 @@ class _AwsEvents(Framing):
         return list(self._frames(data))
 
     def read(self, event: bytes) -> Json:
-        """`{type: payload}`, as boto3 gives it. A `chunk` holds an event in the model's own format, and gives that."""
-        start = _PRELUDE + int.from_bytes(event[4:8])
-        payload, header = as_dict(parse(event[start:-_CHECKSUM])), _AWS_TYPE.search(event, _PRELUDE, start)
+        """Return the event as boto3 gives it: `{type: payload}`.
+
+        An event of the type `chunk` wraps an event in the model's own format, which is returned in its place.
+        """
+        headers_length = int.from_bytes(event[4:8])
+        payload_start = _AWS_PRELUDE_BYTES + headers_length
+        payload = as_dict(parse(event[payload_start:-_AWS_CHECKSUM_BYTES]))
+
+        header = _AWS_TYPE_HEADER.search(event, _AWS_PRELUDE_BYTES, payload_start)
         if header is None:
             return {}
         if header[1] != b"event-type":
             return {"type": "error", "error": payload or True}
-        kind = event[header.end() : header.end() + header[2][0]].decode(errors="replace")
-        if kind != "chunk":
-            return {kind: payload}
+
+        value_start = header.end()
+        value_length = header[2][0]
+        event_type = event[value_start : value_start + value_length].decode(errors="replace")
+        if event_type != "chunk":
+            return {event_type: payload}
+
         try:
             return as_dict(parse(base64.b64decode(payload.get("bytes", ""))))
         except (ValueError, TypeError):
@@ -78,12 +124,16 @@ class _AwsEvents(Framing):
 
     @staticmethod
     def _frames(data: bytes) -> Iterator[bytes]:
-        at = 0
-        while at + _PRELUDE <= len(data):
-            (length,) = struct.unpack_from(">I", data, at)
-            if not _PRELUDE + _CHECKSUM <= length <= len(data) - at:
+        """Yield each frame in `data`, up to the first that is cut short or has an impossible length."""
+        start = 0
+        while start + _AWS_PRELUDE_BYTES <= len(data):
+            (length,) = struct.unpack_from(">I", data, start)
+            if not _AWS_PRELUDE_BYTES + _AWS_CHECKSUM_BYTES <= length <= len(data) - start:
                 return
-            yield data[at : (at := at + length)]
+            yield data[start : start + length]
+            start += length
 
 
-SSE, JSON_LINES, AWS_EVENTS = Framing(), _JsonLines(), _AwsEvents()
+SSE = _ServerSentEvents()
+JSON_LINES = _JsonLines()
+AWS_EVENTS = _AwsEvents()

@@ -4,29 +4,44 @@ from collections.abc import Mapping
 
 from ..._core.facts import Usage
 
-Counts = Mapping[str, int]
-"""Tokens by modality, in lower case."""
+TokensByModality = Mapping[str, int]
+"""Token counts by the name of their modality, in lower case."""
 
 
-def add_modalities(usage: Usage, given: Counts, cached: Counts, written: Counts) -> Usage:
-    """`given` includes `cached`. In a `Usage` they stand apart, as each has its own rate."""
-    room, cache_room, output_room = usage.input - usage.cache_read, usage.cache_read, usage.output - usage.reasoning
+def add_modalities(
+    usage: Usage, *, inputs: TokensByModality, cached: TokensByModality, outputs: TokensByModality
+) -> None:
+    """Record in `usage` how many of its tokens are audio, images and video. No part may exceed its total.
+
+    `inputs` includes `cached`. A `Usage` keeps the two apart, as each has its own rate.
+    """
+    uncached_left = usage.input - usage.cache_read
+    cached_left = usage.cache_read
+    output_left = usage.output - usage.reasoning
+
     for modality in ("audio", "image", "video"):
-        from_cache = min(cached.get(modality, 0), cache_room)
-        fresh = min(max(0, given.get(modality, 0) - from_cache), room)
-        made = min(written.get(modality, 0), output_room)
-        room, cache_room, output_room = room - fresh, cache_room - from_cache, output_room - made
+        cached_tokens = min(cached.get(modality, 0), cached_left)
+        uncached_tokens = min(max(0, inputs.get(modality, 0) - cached_tokens), uncached_left)
+        output_tokens = min(outputs.get(modality, 0), output_left)
+        cached_left -= cached_tokens
+        uncached_left -= uncached_tokens
+        output_left -= output_tokens
+
         if modality == "audio":
-            usage.input_audio, usage.output_audio = fresh, made
+            usage.input_audio = uncached_tokens
+            usage.output_audio = output_tokens
         else:
-            usage.add_unit(f"input_{modality}_tokens", fresh)
-            usage.add_unit(f"output_{modality}_tokens", made)
-        if modality != "video":  # The list has no rate of its own for cached video.
-            usage.add_unit(f"cache_{modality}_read_tokens", from_cache)
-    return usage
+            usage.add_unit(f"input_{modality}_tokens", uncached_tokens)
+            usage.add_unit(f"output_{modality}_tokens", output_tokens)
+        if modality != "video":  # The price list has no separate rate for cached video.
+            usage.add_unit(f"cache_{modality}_read_tokens", cached_tokens)
 
 
 def flag_untold_media(usage: Usage, pieces: int) -> None:
-    """A reply's images and sound cost more than text, so they are unpriced unless their tokens are told apart."""
-    if not (usage.output_audio or "output_image_tokens" in (usage.units or ())):
+    """Add a unit with no rate for the images and sounds in a reply, unless `usage` counts their tokens apart.
+
+    They cost more than text, so they cannot be priced from the plain count of output tokens.
+    """
+    is_counted_apart = usage.output_audio or "output_image_tokens" in (usage.units or ())
+    if not is_counted_apart:
         usage.add_unit("generated_media", pieces)

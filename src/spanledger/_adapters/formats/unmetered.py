@@ -1,4 +1,4 @@
-"""Requests that can be billed, and whose usage we cannot read. Some can be priced from what they ask for."""
+"""Reads the requests that can be billed, but whose usage we cannot read. Some are priced from what they ask for."""
 
 import math
 
@@ -8,12 +8,13 @@ from .base import WireFormat
 from .json_values import Json, text
 
 # OpenAI puts a minute of speech at about 1,250 tokens, and a voice reads about 900 characters in that time.
-_AUDIO_TOKENS_FOR_A_CHARACTER = 1.4
-_HAS_THE_SEARCH_FEE = "gpt-4o"  # The price list has the fee only among the rates of models that can search.
+_AUDIO_TOKENS_PER_CHARACTER = 1.4
+# The price list has the fee for a search only among the rates of the models that can search.
+_MODEL_WITH_SEARCH_FEE = "gpt-4o"
 
 
 class Unmetered(WireFormat):
-    """Only the model that it names is known of it. Its response is left alone."""
+    """The format of a request of which only the model is read. The body of its response is not read at all."""
 
     operation = OTHER
 
@@ -23,17 +24,23 @@ class Unmetered(WireFormat):
 
 
 class Speech(Unmetered):
-    """The format of `/audio/speech`. Some models bill the characters of the text, and the others tokens."""
+    """The format of `/audio/speech`. Some models bill the characters of the text, and the others bill tokens."""
 
     @classmethod
     def request(cls, body: Json, endpoint: Endpoint, stream: bool) -> Request:
         request = super().request(body, endpoint, stream)
-        said = text(body.get("input"))
-        if said and request.model:
-            given = math.ceil(text_size(said + (text(body.get("instructions")) or "")))
-            spoken = math.ceil(len(said) * _AUDIO_TOKENS_FOR_A_CHARACTER)
-            usage = Usage(given, spoken, model=request.model, units={"input_characters": len(said)})
-            request.plans = lambda: [Plan(usage)]
+        spoken_text = text(body.get("input"))
+        if not (spoken_text and request.model):
+            return request
+
+        instructions = text(body.get("instructions")) or ""
+        usage = Usage(
+            input=math.ceil(text_size(spoken_text + instructions)),
+            output=math.ceil(len(spoken_text) * _AUDIO_TOKENS_PER_CHARACTER),
+            model=request.model,
+            units={"input_characters": len(spoken_text)},
+        )
+        request.plans = lambda: [Plan(usage)]
         return request
 
 
@@ -43,5 +50,5 @@ class VectorStoreSearch(Unmetered):
     @classmethod
     def request(cls, body: Json, endpoint: Endpoint, stream: bool) -> Request:
         request = super().request(body, endpoint, stream)
-        request.plans = lambda: [Plan(Usage(model=_HAS_THE_SEARCH_FEE, units={"storage_searches": 1}))]
+        request.plans = lambda: [Plan(Usage(model=_MODEL_WITH_SEARCH_FEE, units={"storage_searches": 1}))]
         return request

@@ -53,7 +53,7 @@ class HttpCall(CallHandle):
         self.attempt_answered(status, request_id, wait, again)
 
     def _responded_with(self, body: Body) -> None:
-        self._may_be_queued = body if self.wire_format.has_background else None
+        self._may_be_queued = body if self.wire_format.can_run_in_background else None
         self.responded(body.reply, streaming=self._stream is not None or self.request.stream)
 
     def _responded_unread(self, headers: Any) -> None:
@@ -83,7 +83,7 @@ class Exchange(HttpCall):
     _failure: Ending | None = None  # by its status, which a transport does not raise for
 
     def __init__(self, wire_format: type[WireFormat], request: Request, *, usage_follows: bool = False) -> None:
-        self.wire_format, self._usage_follows = wire_format, usage_follows or wire_format.usage_trails
+        self.wire_format, self._usage_follows = wire_format, usage_follows or wire_format.usage_follows_finish
         super().__init__(request, framework=False)
 
     def incoming(self, response: Any) -> Incoming:

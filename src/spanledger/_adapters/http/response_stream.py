@@ -12,7 +12,7 @@ import wrapt
 
 from ..._recorder import CallHandle
 from ..._support.relaying import relaying, relaying_async
-from ..formats.base import HEADERS, WireFormat
+from ..formats.base import REPLY_HEADERS, WireFormat
 from ..formats.body import Body
 from ..formats.framing import SSE
 from .calls import REQUEST_IDS
@@ -21,13 +21,15 @@ from .stream_state import Finish, Incoming, StreamState, follow
 streams: WeakKeyDictionary[Any, StreamState] = WeakKeyDictionary()
 """By HTTP response. A state never refers to its response, so dropping that is noticed."""
 
-_HEADERS = {name.encode(): name for name in (*HEADERS, *REQUEST_IDS)}
+_HEADERS = {name.encode(): name for name in (*REPLY_HEADERS, *REQUEST_IDS)}
 _DECODE_BYTES = 1 << 14
 _EVENT_END = re.compile(rb"(?<=\n\n)|(?<=\r\n\r\n)")
 
 
 def whole_body(wire_format: type[WireFormat], response: Any, headers: dict[str, str]) -> Body:
-    return Body.of(wire_format, None if headers.keys().isdisjoint(HEADERS) else headers, response.content)
+    return Body.from_content(
+        wire_format, None if headers.keys().isdisjoint(REPLY_HEADERS) else headers, response.content
+    )
 
 
 def incoming_of(response: Any) -> Incoming:
@@ -44,7 +46,7 @@ def follow_parsed(call: CallHandle, wire_format: type[WireFormat], response: Any
 
 def _tap(response: Any, state: StreamState) -> None:
     if encoded := (encoding := response.headers.get("content-encoding", "identity")) != "identity":
-        state.body.is_compressed(_decoder(type(response), encoding))
+        state.body.decompress_with(_decoder(type(response), encoding))
     response.stream = ResponseStream(response.stream, state, encoded=encoded)
 
 

@@ -39,7 +39,7 @@ _GEMINI = r"(?:models|tunedModels|endpoints)/(?P<model>[^/:]+):"
 _BEDROCK = r"model/(?P<model>arn(?::|%3A).+|[^/]+\.[^/]+)/"
 _RAW = r"models/(?!count-tokens)(?P<model>[^/:]+):(?:rawPredict|streamRawPredict)"
 
-ROWS = (
+ROUTE_RULES = (
     Row("(?:chat|agents)/completions", Chat, "messages", True, "openai_chat"),
     Row("completions", Completions, "model|max_tokens prompt", name="openai_completions"),
     Row("responses(?:/compact)?", Responses, "model input|previous_response_id", name="openai_responses"),
@@ -78,11 +78,11 @@ _POLLS: tuple[tuple[str, type[WireFormat], str | tuple[()]], ...] = (
     ("interactions/(?P<id>[^/]+)(?:/cancel)?", Interactions, ()),
 )
 
-_BY_NAME = {row.name: row for row in ROWS}
-_PATTERNS = [(re.compile(f"/{row.path}/?$"), row) for row in ROWS]
+_BY_NAME = {row.name: row for row in ROUTE_RULES}
+_PATTERNS = [(re.compile(f"/{row.path}/?$"), row) for row in ROUTE_RULES]
 _POLL_PATTERNS = [(re.compile(f"/{path}$"), wire_format, prefix) for path, wire_format, prefix in _POLLS]
 # One search each, so that other traffic is soon let go.
-_ANY_ROW = re.compile("/(?:" + "|".join(row.path.replace("?P<model>", "?:") for row in ROWS) + ")/?$")
+_ANY_ROW = re.compile("/(?:" + "|".join(row.path.replace("?P<model>", "?:") for row in ROUTE_RULES) + ")/?$")
 _ANY_POLL = re.compile("/(?:batches|responses|interactions)/")
 _MODEL_IN_PATH = re.compile(r"/(?:deployments|models)/([^/:]+)")
 _PLAIN_WORD = re.compile(r"[a-z_-]{1,32}|v\d\w{0,8}")

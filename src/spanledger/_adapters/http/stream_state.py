@@ -13,7 +13,7 @@ from ..._core.outcome import ABANDONED, Ending
 from ..._recorder import CallHandle
 from ..._support import contained, deferred
 from ..._support.reading import ReadWatch
-from ..formats.base import HEADERS, WireFormat
+from ..formats.base import REPLY_HEADERS, WireFormat
 from ..formats.body import Body
 
 Finish = Callable[[Body, BaseException | None, Ending | None], None]
@@ -133,7 +133,7 @@ class Incoming(NamedTuple):
 
 def follow(call: CallHandle | None, wire_format: type[WireFormat], incoming: Incoming, finish: Finish) -> StreamState:
     """For a response that the app reads as a stream, or has yet to read."""
-    headers = {name: value for name in HEADERS if (value := incoming.headers.get(name))}
+    headers = {name: value for name in REPLY_HEADERS if (value := incoming.headers.get(name))}
     read_all_events = call is None or call.wants_content or call.request.choices > 1
     body = Body(wire_format, headers, read_all_events=read_all_events)
     state = StreamState(call, body, finish, unread=incoming.content is None)

@@ -56,7 +56,7 @@ def _absolute(session: Any, url: object) -> str:
 
 def _tap(response: Any, compressed: bool, state: StreamState) -> None:
     if compressed:
-        state.body.is_compressed(inflater())
+        state.body.decompress_with(inflater())
     tap_aiohttp(response, state)
 
 

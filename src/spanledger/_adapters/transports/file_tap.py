@@ -96,7 +96,7 @@ class _FileTap:
             if decodes is None:
                 decodes = getattr(file, "decode_content", False)
             if not decodes:
-                self._state.body.is_compressed(inflater())
+                self._state.body.decompress_with(inflater())
 
 
 _OVERRIDES = {

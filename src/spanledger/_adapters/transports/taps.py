@@ -8,13 +8,13 @@ from typing import Any
 import wrapt
 
 from ..._support import contained
-from ..formats.body import COMPACT_BYTES, Decode
+from ..formats.body import COMPACT_BYTES, Decompress
 from ..http.stream_state import StreamState
 
 _READING = contained("read usage")
 
 
-def inflater() -> Decode:
+def inflater() -> Decompress:
     """For an app that takes the bytes still compressed by gzip or deflate, as a proxy does."""
     stream = zlib.decompressobj(wbits=zlib.MAX_WBITS | 32)
 
