@@ -1,4 +1,4 @@
-"""Tells loop inference who is calling: in which operation, trace, and thread or task."""
+"""Tells loop inference who is calling: in which operation, in which trace, and on which thread or task."""
 
 import itertools
 import threading
@@ -14,26 +14,38 @@ from .matcher import Caller
 
 _MAX_ANCESTRY = 4
 _serials = itertools.count(1)
+
+# The system's id of the thread or task that set the value, and its ancestry. A new task inherits its starter's value.
 _task: ContextVar[tuple[int, tuple[int, ...]]] = ContextVar("spanledger.task", default=(0, ()))
 
 
 def task_ancestry() -> tuple[int, ...]:
-    """A number for this thread or task, then those of the ones that started it. The system's own ids are reused."""
+    """Return a number for this thread or task, followed by the numbers of those that started it.
+
+    We number them ourselves, because the system reuses its ids.
+    """
     task = current_task()
-    runner = id(task) if task else threading.get_ident()
-    owner, ancestry = _task.get()
-    if owner != runner:
+    system_id = id(task) if task else threading.get_ident()
+    set_by, ancestry = _task.get()
+    if set_by != system_id:
         ancestry = (next(_serials), *ancestry[: _MAX_ANCESTRY - 1])
-        _task.set((runner, ancestry))
+        _task.set((system_id, ancestry))
     return ancestry
 
 
 def caller_at(position: Position, ancestry: tuple[int, ...] | None = None) -> Caller:
-    context, parent, above, *_ = position
+    """Return who is calling from `position`. `ancestry` is that of another task, if the call is made for it."""
+    ancestry = ancestry or task_ancestry()
+    parent = position.parent
     if parent is not None:
         turn = turn_of(parent)
-        by_framework = turn is not None and not turn.policy.app_runs_tools and not parent.children_are_side_calls
-        return Caller(turn if by_framework else parent, None, ancestry or task_ancestry())
-    # A sampled-out span is unknown to our processor, but its trace id serves as well.
-    root: Hashable = above[-1] if above else trace.get_current_span(context).get_span_context().trace_id
-    return Caller(None, root or None, ancestry or task_ancestry())
+        if turn is not None and not turn.policy.app_runs_tools and not parent.children_are_side_calls:
+            return Caller(turn, None, ancestry)  # All the steps of a framework's turn are one caller.
+        return Caller(parent, None, ancestry)
+
+    root: Hashable
+    if position.ancestors:
+        root = position.ancestors[-1]
+    else:  # Our processor does not know a span that the sampler has dropped, but its trace id serves as well.
+        root = trace.get_current_span(position.context).get_span_context().trace_id
+    return Caller(None, root or None, ancestry)

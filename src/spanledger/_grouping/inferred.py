@@ -1,28 +1,28 @@
-"""Joins calls, rounds and tools into loops, by carrying out what the `LoopMatcher` decides."""
+"""Infers the turns and rounds of a tool loop that the app, or a graph, runs by hand.
+
+A reply that asks for tools opens a loop, which waits under the ids of its tool calls. The next request that answers one
+of those ids continues the loop. The `LoopMatcher` finds the loop, and this module begins and ends its spans.
+"""
 
 import time
 from collections.abc import Iterable
 from functools import partial
 
 from .._core import finish_reasons, prompts
-from .._core.facts import NO_ID, OTHER, Answers, Request, ToolRequest
+from .._core.facts import NO_ID, Answers, Request, ToolRequest
 from .._core.outcome import COMPLETED, SUSPENDED, UNANSWERED, Ending
 from .._operations.model_call import ModelCall
 from .._operations.node import Node
 from .._operations.operation import Operation, Position
-from .._operations.position import mark_counted
-from .._operations.tool_call import ToolCall
 from .._operations.turn import Turn, turn_of
-from .._otel.attributes import Attributes
 from .._support import LOCK, deferred, drop
-from .agent import Agent
 from .caller import caller_at
 from .matcher import Caller, LoopMatcher
 from .nesting import Stack, call_stack, shows_nesting
 from .pending_round import PendingRound, Siblings
-from .run import Member, Run
+from .rounds import AfterEnd, tracker_for
 
-_PAUSED = "paused reply"
+_PAUSED = "paused reply"  # stands in for an id, where a loop waits for the rest of a reply that the provider paused
 _MODEL_ROLES = ("assistant", "ai", "model")
 
 
@@ -30,118 +30,130 @@ class OpenLoop:
     """A turn between two of its model calls."""
 
     def __init__(self, turn: Turn, caller: Caller, pending: PendingRound | None, stack: Stack = ()) -> None:
-        self.turn, self.caller, self.pending, self.stack = turn, caller, pending, stack
-        ends_with = caller.parent_or_root if turn.inferred else turn
-        self.ends_with = ends_with if isinstance(ends_with, Node) else None
+        self.turn = turn
+        self.caller = caller
+        self.pending = pending  # None if the loop waits for a request to be sent again, or for a reply's rest
+        self.stack = stack  # the call stack of its latest model call
+
+        # An inferred turn is given up when the span around it ends. In any other turn, the wait ends with the turn.
+        outermost = caller.parent_or_root if turn.inferred else turn
+        self.ends_with = outermost if isinstance(outermost, Node) else None
 
 
 open_loops: LoopMatcher[OpenLoop] = LoopMatcher(lambda: time.monotonic())
 
 
-def begin_call(request: Request, position: Position, ancestry: tuple[int, ...] | None = None) -> ModelCall:
-    deferred.moved_on()
-    # Where a turn or a round would stand. Another instrumentor's span may have the usage that we cannot read.
-    outer = mark_counted(position) if position.ancestors and request.operation != OTHER else position
-    parent, in_no_loop = outer.parent, outer.parent is None and not request.offers_tools and not open_loops
-    if in_no_loop or position.side or isinstance(parent, ModelCall):
-        return ModelCall(request, position)
-    if isinstance(parent, Run | Member):
-        return parent.open_rounds.begin_call(request, position, outer)
-    if parent and isinstance(parent.turn, Agent) and not parent.children_are_side_calls:
-        return parent.turn.begin_call(request, position, outer)
-    caller, answers = caller_at(outer, ancestry), request.answers_in(request.prompt.messages)
-    loop, stack = _resume(request, answers, parent, caller), call_stack() if request.offers_tools else ()
-    if loop and (loop.turn.inferred or parent is None):
-        position = loop.turn.inside(position.context)
-    elif request.offers_tools and not loop:
-        in_tool = in_a_tool(outer, caller, stack)
-        if in_tool or parent is None or parent.children_are_side_calls:
-            position = Turn("loop", in_tool or outer, keys=request.keys, inferred=True).inside(position.context)
-    elif not loop:
-        position = beside(outer, caller) or position
-    call = ModelCall(request, position)
-    if call.turn is not None and not call.side:
-        of_round = outer if position.parent is parent else position
-        call.after_end = partial(_after_call, call.turn, of_round, caller, answers, stack)
-    return call
+def place_call(
+    request: Request, position: Position, outer: Position, ancestry: tuple[int, ...] | None
+) -> tuple[Position, AfterEnd]:
+    """Return a model call's position and its `after_end`. This continues an open loop, or may begin a new one.
+
+    `outer` is where a turn or a round would stand, and `ancestry` is as for `caller_at`.
+    """
+    parent = outer.parent
+    caller = caller_at(outer, ancestry)
+    answers = request.answers_in(request.prompt.messages)
+    loop = _resume(request, answers, parent, caller)
+    stack = call_stack() if request.offers_tools else ()
+
+    if loop is not None:
+        if loop.turn.inferred or parent is None:
+            position = loop.turn.inside(position.context)
+    elif request.offers_tools:
+        in_tool = position_in_a_tool(outer, caller, stack)
+        needs_a_turn = in_tool or parent is None or parent.children_are_side_calls
+        if needs_a_turn:
+            turn = Turn("loop", in_tool or outer, keys=request.keys, inferred=True)
+            position = turn.inside(position.context)
+    else:
+        position = position_beside_loop(outer, caller) or position
+
+    round_position = outer if position.parent is parent else position
+    return position, partial(_after_call, round_position, caller, answers, stack)
 
 
-def beside(position: Position, caller: Caller) -> Position | None:
-    """The position under the open round, for work that a hand-written loop does between two of its calls."""
+def round_for(name: str, call_id: str | None, position: Position, siblings: Siblings) -> PendingRound | None:
+    """Return the pending round that a tool belongs to, or None if no reply asked for it."""
+    caller = caller_at(position)
+    turn = turn_of(position.parent)
+    with LOCK:
+        if call_id:
+            loop = open_loops.answered_by(_scoped_ids([call_id], position.parent), caller)
+        else:
+            loop = open_loops.nearby(caller)
+
+        if loop is not None and loop.pending is not None:
+            pending = loop.pending
+            if pending.turn.policy.app_runs_tools or pending.index_of(name, call_id) is not None:
+                open_loops.touch(loop)
+                return pending
+
+        if turn is None or caller.parent is not turn or not siblings:
+            return None
+
+        # A graph runs the tools of a reply that we did not see.
+        pending = PendingRound.of_unseen_reply(turn, position, ToolRequest(call_id, name, None), siblings)
+        evicted = _open(OpenLoop(turn, caller, pending), pending.ids)
+        if evicted:
+            deferred.defer(partial(_close, evicted))  # No span may end under the lock.
+        return pending
+
+
+def position_beside_loop(position: Position, caller: Caller) -> Position | None:
+    """Return the position in the open round for side work that a hand-written loop does between two calls, or None."""
+    is_guessed = caller.parent_or_root is None  # Only the thread links the work to the loop.
     with LOCK:
         loop = open_loops.beside(caller)
         if loop is None or loop.pending is None:
             return None
-        if caller.parent_or_root is not None:
+        if not is_guessed:
             open_loops.touch(loop)
-    return _under(loop.pending, position, guessed=caller.parent_or_root is None)
+    return _position_in_round(loop.pending, position, guessed=is_guessed)
 
 
-def in_a_tool(position: Position, caller: Caller, stack: Stack) -> Position | None:
-    """The position under the open round, for a loop or a run that one of a hand-written loop's tools has begun."""
+def position_in_a_tool(position: Position, caller: Caller, stack: Stack) -> Position | None:
+    """Return the position in the open round for a loop or a run that a hand-written loop's tool begins, or None."""
     with LOCK:
         loop = open_loops.nearby(caller)
     if loop is None or loop.pending is None or not loop.turn.policy.app_runs_tools:
         return None
-    if (task := loop.caller.task_ancestry[0]) not in caller.task_ancestry:
+
+    loops_task = loop.caller.task_ancestry[0]
+    if loops_task not in caller.task_ancestry:
         return None
-    if shows_nesting(stack, loop.stack, [request.name for request in loop.pending.requests]):
-        return _under(loop.pending, position, guessed=False)
-    # The next conversation on the same thread comes from no deeper than the one that was abandoned.
-    if loop.pending.forced or (task == caller.task_ancestry[0] and len(stack) <= len(loop.stack)):
+
+    tool_names = [request.name for request in loop.pending.requests]
+    if shows_nesting(stack, loop.stack, tool_names):
+        return _position_in_round(loop.pending, position, guessed=False)
+
+    # The next conversation on the same thread comes from no deeper in the stack than the one that was abandoned.
+    is_next_conversation = loops_task == caller.task_ancestry[0] and len(stack) <= len(loop.stack)
+    if loop.pending.forced or is_next_conversation:
         return None
-    return _under(loop.pending, position, guessed=caller.parent is None)
-
-
-def _under(pending: PendingRound, position: Position, *, guessed: bool) -> Position:
-    if not pending.turn.inferred and position.ancestors[0] is not pending.position.ancestors[0]:
-        return position._replace(side=True)  # The app's own span is its true parent, and is inside the turn already.
-    return pending.round().inside(position.context, guessed=guessed)
-
-
-def begin_tool(
-    name: str,
-    call_id: str | None,
-    position: Position,
-    keys: Attributes | None,
-    siblings: Siblings,
-    *,
-    runs: bool = True,
-    is_apps_name: bool = False,
-) -> ToolCall:
-    deferred.moved_on()
-    parent = position.parent
-    if isinstance(parent, Run | Member):
-        pending: PendingRound | None = parent.open_rounds.round_for(name, call_id, position)
-    elif parent and isinstance(parent.turn, Agent) and not parent.children_are_side_calls:
-        pending = parent.turn.round_for(name, call_id, position, siblings)
-    else:
-        pending = _round_for(name, call_id, position, siblings)
-    if pending is None:
-        return ToolCall(name, call_id, position, keys=keys, is_apps_name=is_apps_name)
-    if not pending.turn.policy.app_runs_tools:
-        pending.turn.note_answer()
-    return pending.begin_tool(name, call_id, position, keys, runs=runs, is_apps_name=is_apps_name)
+    return _position_in_round(loop.pending, position, guessed=caller.parent is None)
 
 
 def answer(answers: Answers, position: Position) -> None:
-    """A graph's node has answered tool calls, perhaps by running plain functions."""
+    """Record the answers that a graph's node has given to tool calls, perhaps by running plain functions."""
     with LOCK:
-        loop = open_loops.answered_by(_named(answers, position.parent), caller_at(position))
+        loop = open_loops.answered_by(_scoped_ids(answers, position.parent), caller_at(position))
     if loop and loop.pending:
         loop.pending.answer(answers, position)
         loop.turn.note_answer()
 
 
 def close_idle() -> None:
+    """End the inferred turns in which nothing has happened for long, and in which no tool is running."""
     with LOCK:
         idle = open_loops.idle()
     for loop in idle:
-        if loop.turn.inferred and not (loop.pending and loop.pending.busy):
+        is_busy = loop.pending is not None and loop.pending.busy
+        if loop.turn.inferred and not is_busy:
             _give_up(loop)
 
 
 def close_all() -> None:
+    """End every inferred turn that is between two calls, the newest first."""
     with LOCK:
         loops = [loop for loop in open_loops.items() if loop.turn.inferred]
     for loop in reversed(loops):
@@ -149,114 +161,151 @@ def close_all() -> None:
 
 
 def close(turn: Turn) -> None:
+    """End this inferred turn, if it is between two calls."""
     if isinstance(turn.open_loop, OpenLoop):
         _give_up(turn.open_loop)
 
 
 def after_fork() -> None:
+    """Forget the parent process's loops, without ending them."""
     for loop in open_loops.items():
         _take(loop)
 
 
-def _named(ids: Iterable[str | None], parent: Operation | None) -> list[str]:
-    """Ids as they are known inside `parent`'s turn, so that another turn's equal ids are never taken for them."""
-    return [f"{parent.turn_or_root.serial} {id_}" if parent else id_ for id_ in ids if id_]
+def _position_in_round(pending: PendingRound, position: Position, *, guessed: bool) -> Position:
+    if not pending.turn.inferred and position.ancestors[0] is not pending.position.ancestors[0]:
+        return position._replace(side=True)  # The app's own span is its true parent, and is inside the turn already.
+    return pending.round().inside(position.context, guessed=guessed)
+
+
+def _scoped_ids(ids: Iterable[str | None], parent: Operation | None) -> list[str]:
+    """Return the ids as they are known in `parent`'s turn, so that another turn's equal ids are not taken for them."""
+    if parent is None:
+        return [call_id for call_id in ids if call_id]
+    serial = parent.turn_or_root.serial
+    return [f"{serial} {call_id}" for call_id in ids if call_id]
 
 
 def _resume(request: Request, answers: Answers, parent: Operation | None, caller: Caller) -> OpenLoop | None:
-    """Close the round that the request answers, or find the loop whose request it repeats or continues."""
+    """Return the open loop that a request continues, with its round closed, or None."""
     if not open_loops:
         return None
     with LOCK:
-        opening = partial(prompts.opening, request.prompt)
-        vague = next(iter(answers), "").startswith(NO_ID)
-        loop = open_loops.answered_by(_named(answers, parent), caller, opening, vague=vague) if answers else None
-        if loop is None and open_loops.may_resend(caller):
-            found = (open_loops.resent(mark, caller) for mark in _named(_marks_of(request), parent))
-            loop = next(filter(None, found), None)
+        loop = _loop_waiting_for(request, answers, parent, caller)
         if loop is None or not _take(loop):
             return None
+
     if loop.turn.inferred and _only_replays(request, answers, loop.pending):
         _close(loop)
         return None
+
     if loop.pending:
         loop.pending.answer(answers)
-        loop.pending.close(COMPLETED if answers and loop.turn.policy.app_runs_tools else None, now=True)
+        # If the app has answered some calls, we take it to have run the others too.
+        ran_the_rest = answers and loop.turn.policy.app_runs_tools
+        loop.pending.close(COMPLETED if ran_the_rest else None, now=True)
     return loop
 
 
+def _loop_waiting_for(request: Request, answers: Answers, parent: Operation | None, caller: Caller) -> OpenLoop | None:
+    """Return the loop whose tool calls the request answers, or whose request it repeats or continues."""
+    if answers:
+        has_made_up_ids = next(iter(answers)).startswith(NO_ID)
+        opening = partial(prompts.opening, request.prompt)
+        loop = open_loops.answered_by(_scoped_ids(answers, parent), caller, opening, vague=has_made_up_ids)
+        if loop is not None:
+            return loop
+
+    if open_loops.may_resend(caller):
+        for mark in _scoped_ids(_marks_of(request), parent):
+            loop = open_loops.resent(mark, caller)
+            if loop is not None:
+                return loop
+    return None
+
+
 def _only_replays(request: Request, answers: Answers, pending: PendingRound | None) -> bool:
-    """A forced call that nobody ran was structured output. The next question's history has it, with a token answer."""
-    if pending is None or not (pending.forced and pending.untouched) or any(answers.values()):
+    """Return whether a request is a new question, whose history has earlier structured output with a token answer."""
+    if pending is None or not pending.is_structured_output or any(answers.values()):
         return False
-    return any(id_ in answers for id_ in pending.known_as) and prompts.ends_with_a_question(request.prompt)
+    is_answered = any(call_id in answers for call_id in pending.known_as)
+    return is_answered and prompts.ends_with_a_question(request.prompt)
 
 
 def _marks_of(request: Request) -> list[str]:
-    """What a loop that waits for this request, though not for its answers, is known by."""
-    marks = [prompts.fingerprint(request.prompt)] if request.offers_tools else []
+    """Return what a loop would be known by if it were waiting for this request to be sent again, or to continue."""
+    marks = []
+    if request.offers_tools:
+        marks.append(prompts.fingerprint(request.prompt))
+
     if request.continues:
         marks.append(_PAUSED)
-    elif any(prompts.role_of(message) in _MODEL_ROLES for message in prompts.messages_of(request.prompt)[-2:]):
+        return marks
+
+    last_messages = prompts.messages_of(request.prompt)[-2:]
+    if any(prompts.role_of(message) in _MODEL_ROLES for message in last_messages):
         marks.append(f"{_PAUSED} {prompts.opening(request.prompt)}")
     return marks
 
 
-def _round_for(name: str, call_id: str | None, position: Position, siblings: Siblings) -> PendingRound | None:
-    caller, turn, ids = caller_at(position), turn_of(position.parent), _named([call_id], position.parent)
-    with LOCK:
-        loop = open_loops.answered_by(ids, caller) if call_id else open_loops.nearby(caller)
-        pending = loop.pending if loop else None
-        if loop and pending and (pending.turn.policy.app_runs_tools or pending.index_of(name, call_id) is not None):
-            open_loops.touch(loop)
-            return pending
-        if turn is None or caller.parent is not turn or not siblings:
-            return None
-        pending = PendingRound.unseen(turn, position, ToolRequest(call_id, name, None), siblings)
-        if evicted := _open(OpenLoop(turn, caller, pending), pending.ids):
-            deferred.defer(partial(_close, evicted))
-        return pending
-
-
-def _after_call(
-    turn: Turn, position: Position, caller: Caller, answers: Answers, stack: Stack, call: ModelCall
-) -> None:
-    ending, requests, forced = call.ending or COMPLETED, call.reply.tool_requests, call.request.forces_tool
+def _after_call(position: Position, caller: Caller, answers: Answers, stack: Stack, call: ModelCall) -> None:
+    """Keep a main call's turn open for whatever should follow the call, or end an inferred turn if nothing should."""
+    turn = call.turn
+    assert turn is not None
     call.tell_turn(turn)
-    pending = PendingRound(turn, position, requests, forced) if requests else None
-    resend = turn.inferred and (ending.outcome in ("failed", "cancelled") or ending.reason == "budget_exhausted")
-    ids = pending.known_as if pending else []
-    if resend:
-        ids += [*answers, prompts.fingerprint(call.request.prompt)]
-    paused = turn.inferred and finish_reasons.is_paused(call.reply)
     if not turn.open:
         return
-    if pending or resend or paused:
-        opening = prompts.opening(call.request.prompt)
-        if paused:
-            ids += [_PAUSED, f"{_PAUSED} {opening}"]
-        side_calls = pending is not None and turn.policy.app_runs_tools and not forced and not resend
-        loop = OpenLoop(turn, caller, pending, stack)
-        if evicted := _open(loop, ids, opening, resend=resend or paused, side=side_calls):
-            _close(evicted)
-    elif turn.inferred:
-        turn.end()
+
+    pending = None
+    if call.reply.tool_requests:
+        pending = PendingRound(turn, position, call.reply.tool_requests, call.request.forces_tool)
+    may_be_resent = turn.inferred and _got_no_reply(call)
+    is_paused = turn.inferred and finish_reasons.is_paused(call.reply)
+    if not (pending or may_be_resent or is_paused):
+        if turn.inferred:
+            turn.end()
+        return
+
+    opening = prompts.opening(call.request.prompt)
+    ids = pending.known_as if pending else []
+    if may_be_resent:
+        ids += [*answers, prompts.fingerprint(call.request.prompt)]
+    if is_paused:
+        ids += [_PAUSED, f"{_PAUSED} {opening}"]
+
+    app_is_running_tools = pending is not None and turn.policy.app_runs_tools and not pending.forced
+    evicted = _open(
+        OpenLoop(turn, caller, pending, stack),
+        ids,
+        opening=opening,
+        resend=may_be_resent or is_paused,
+        side_calls=app_is_running_tools and not may_be_resent,
+    )
+    if evicted:
+        _close(evicted)
+
+
+def _got_no_reply(call: ModelCall) -> bool:
+    ending = call.ending or COMPLETED
+    return ending.outcome in ("failed", "cancelled") or ending.reason == "budget_exhausted"
 
 
 def _open(
-    loop: OpenLoop, ids: list[str | None], opening: int | None = None, *, resend: bool = False, side: bool = False
+    loop: OpenLoop, ids: list[str | None], *, opening: int | None = None, resend: bool = False, side_calls: bool = False
 ) -> OpenLoop | None:
-    """Wait for `ids`. Returns the loop that had to make room, which is still to be closed."""
-    known_as = _named(ids, loop.caller.parent if isinstance(loop.caller.parent, Operation) else None)
+    """Let a loop wait for `ids`, with options as for `LoopMatcher.add`. Returns an evicted loop, to be closed."""
+    parent = loop.caller.parent
+    known_as = _scoped_ids(ids, parent if isinstance(parent, Operation) else None)
     if loop.turn.policy.app_runs_tools:
-        known_as += _named(ids, None)  # The answer may come from a thread that has no context.
+        known_as += _scoped_ids(ids, None)  # The answer may come from a thread that has no context.
     if loop.turn.inferred:
         loop.turn.open_loop = loop
         deferred.start()
+
     with LOCK:
         if loop.ends_with:
             loop.ends_with.on_end_callbacks[loop] = partial(_give_up, loop)
-        evicted = open_loops.add(loop, loop.caller, known_as, resend=resend, side_calls=side, opening=opening)
+        evicted = open_loops.add(loop, loop.caller, known_as, resend=resend, side_calls=side_calls, opening=opening)
         if evicted:
             drop("open_loops")
             _take(evicted)
@@ -264,6 +313,7 @@ def _open(
 
 
 def _take(loop: OpenLoop) -> bool:
+    """Stop a loop from waiting. Returns False if another caller has already done so."""
     with LOCK:
         if loop.ends_with:
             loop.ends_with.on_end_callbacks.pop(loop, None)
@@ -276,28 +326,41 @@ def _give_up(loop: OpenLoop, outer_ending: Ending = COMPLETED) -> None:
 
 
 def _close(loop: OpenLoop, outer_ending: Ending = COMPLETED) -> None:
-    """No answer came. A forced call that nobody ran was structured output, and leaves no round."""
-    turn, pending = loop.turn, loop.pending
-    if pending and pending.untouched and turn.parent_runs_tools:
-        _leave_to_parent(pending)
-    elif pending:
-        rest = None
-        if outer_ending is SUSPENDED:
-            rest = SUSPENDED
-        elif turn.policy.app_runs_tools and not (pending.forced and pending.untouched):
-            rest = outer_ending if outer_ending.outcome == "cancelled" else UNANSWERED
-        pending.close(rest, now=False)
+    """Close a loop for which no answer came. `outer_ending` is that of the work around it, if that has ended."""
+    turn = loop.turn
+    pending = loop.pending
+    if pending is not None:
+        if pending.untouched and turn.parent_runs_tools:
+            _leave_to_parent(pending)
+        else:
+            pending.close(_ending_of_unrun_tools(pending, outer_ending))
+
     if turn.inferred:
         turn.end(at=turn.last_active)
 
 
+def _ending_of_unrun_tools(pending: PendingRound, outer_ending: Ending) -> Ending | None:
+    """Return how to show the tool calls that got no answer, or None if they get no span."""
+    if outer_ending is SUSPENDED:
+        return SUSPENDED
+    if not pending.turn.policy.app_runs_tools or pending.is_structured_output:
+        return None
+    if outer_ending.outcome == "cancelled":
+        return outer_ending
+    return UNANSWERED
+
+
 def _leave_to_parent(pending: PendingRound) -> None:
-    position, outer = pending.turn.position, turn_of(pending.turn.parent)
-    if isinstance(position.parent, Run | Member):
-        position.parent.open_rounds.expect(position, pending.requests)
-    elif isinstance(outer, Agent):
-        outer.take_over(position, pending.requests)
-    elif outer and outer.policy.has_steps and outer.open:
+    """Hand the tool calls of a nested turn's last reply to the framework above, which is to run them."""
+    position = pending.turn.position
+    tracker = tracker_for(position.parent)
+    if tracker is not None:
+        tracker.take_over(position, pending.requests)
+        return
+
+    outer = turn_of(position.parent)
+    if outer and outer.policy.has_steps and outer.open:
         loop = OpenLoop(outer, caller_at(position), PendingRound(outer, position, pending.requests))
-        if evicted := _open(loop, pending.known_as):
+        evicted = _open(loop, pending.known_as)
+        if evicted:
             _close(evicted)

@@ -1,6 +1,6 @@
-"""The state machine behind inferred loops: which open loop, if any, does a call belong to?
+"""Finds the open loop, if any, that a model call or a tool belongs to.
 
-It is pure. It holds opaque items, reads an injected clock, and leaves spans and locking to its caller.
+The matcher is pure. It holds opaque items, reads an injected clock, and leaves spans and locking to its caller.
 """
 
 from collections.abc import Callable, Hashable, Iterable
@@ -11,35 +11,51 @@ IDLE_S = 600
 
 T = TypeVar("T", bound=Hashable)
 
+# Each key of the index begins with one of these topics.
+_BY_ID = "id"  # the loops that wait for an id
+_NEARBY = "near"  # all the loops of a caller
+_AWAITING_RESEND = "resend"  # a caller's loops that wait for a request to be repeated or continued
+_TAKING_SIDE_CALLS = "side"  # a caller's loops whose tools may be making model calls
+
 
 class Caller(NamedTuple):
     """Who makes a call, as far as we can tell."""
 
-    parent: Hashable | None  # the operation of ours that it is in
-    root: Hashable | None  # its local root span
-    task_ancestry: tuple[int, ...]  # its thread or task, then the ones that started that
+    parent: Hashable | None  # the operation of ours that the call is in
+    root: Hashable | None  # its local root span, if it is in no operation
+    task_ancestry: tuple[int, ...]  # its thread or task, and then those that started it
 
     @property
     def parent_or_root(self) -> Hashable | None:
         return self.parent if self.parent is not None else self.root
 
 
-class _Entry(NamedTuple):
-    """What is known of an open loop."""
+class _LoopEntry(NamedTuple):
+    """What the matcher knows of one open loop."""
 
     caller: Caller
-    keys: tuple[Hashable, ...]
-    opening: Hashable  # how its conversation began
+    keys: tuple[Hashable, ...]  # its keys in the index
+    opening: Hashable  # a hash of how its conversation began
+
+
+class _Likeness(NamedTuple):
+    """How well an open loop fits a request that answers its ids. The earlier fields weigh more."""
+
+    same_parent: bool
+    same_opening: bool
+    same_task: bool  # It counts only under the same parent.
 
 
 class LoopMatcher(Generic[T]):
-    """An index of the loops that wait: for their tools' answers, a failed request's repeat or a paused reply's rest."""
+    """An index of the loops that wait for their tools' answers, a failed request's repeat or a reply's rest."""
 
     def __init__(self, clock: Callable[[], float], *, limit: int = MAX_LOOPS, idle_s: float = IDLE_S) -> None:
-        self._clock, self._limit, self._idle_s = clock, limit, idle_s
-        self._entries: dict[T, _Entry] = {}
-        self._active: dict[T, float] = {}  # least recently active first
-        self._index: dict[Hashable, dict[T, None]] = {}
+        self._clock = clock
+        self._limit = limit
+        self._idle_s = idle_s
+        self._entries: dict[T, _LoopEntry] = {}
+        self._active: dict[T, float] = {}  # when each was last active, earliest first
+        self._index: dict[Hashable, dict[T, None]] = {}  # the loops under each key, oldest first
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -47,15 +63,33 @@ class LoopMatcher(Generic[T]):
     def add(
         self, item: T, caller: Caller, ids: Iterable[str], *, resend: bool, side_calls: bool, opening: Hashable = None
     ) -> T | None:
-        """Start waiting for `ids`. Returns the item that had to go to make room, if one did."""
-        keys: list[Hashable] = [("id", id_) for id_ in dict.fromkeys(ids)]
-        for topic, wanted in (("near", True), ("resend", resend), ("side", side_calls)):
-            if wanted:
-                keys += [(topic, caller.parent_or_root, caller.task_ancestry[0]), (topic, caller.parent_or_root, None)]
-        self._entries[item] = _Entry(caller, tuple(keys), opening)
+        """Let a loop wait for `ids`. Returns the loop that was evicted to make room, if one was.
+
+        Args:
+            item: The loop.
+            caller: Who made its latest call.
+            ids: The ids of its tool calls, and any marks of a request that it waits for.
+            resend: Whether it waits for its request to be repeated or continued.
+            side_calls: Whether its caller's calls with no tools are side calls in its open round.
+            opening: A hash of how its conversation began.
+        """
+        topics = [_NEARBY]
+        if resend:
+            topics.append(_AWAITING_RESEND)
+        if side_calls:
+            topics.append(_TAKING_SIDE_CALLS)
+
+        parent_or_root = caller.parent_or_root
+        keys: list[Hashable] = [(_BY_ID, call_id) for call_id in dict.fromkeys(ids)]
+        for topic in topics:
+            keys.append((topic, parent_or_root, caller.task_ancestry[0]))
+            keys.append((topic, parent_or_root, None))  # for a caller on any thread or task
+
+        self._entries[item] = _LoopEntry(caller, tuple(keys), opening)
         self._active[item] = self._clock()
         for key in keys:
             self._index.setdefault(key, {})[item] = None
+
         if len(self._entries) <= self._limit:
             return None
         oldest = next(iter(self._active))
@@ -63,10 +97,11 @@ class LoopMatcher(Generic[T]):
         return oldest
 
     def remove(self, item: T) -> bool:
-        """False if it was not waiting, so that of two callers only one goes on to close it."""
+        """Remove a loop. Returns False if it was not waiting, so that of two callers only one goes on to close it."""
         entry = self._entries.pop(item, None)
         if entry is None:
             return False
+
         del self._active[item]
         for key in entry.keys:
             del self._index[key][item]
@@ -75,12 +110,14 @@ class LoopMatcher(Generic[T]):
         return True
 
     def touch(self, item: T) -> None:
+        """Record that a waiting loop is still active."""
         if self._active.pop(item, None) is not None:
             self._active[item] = self._clock()
 
     def idle(self) -> list[T]:
-        since = self._clock() - self._idle_s
-        return [item for item, active in self._active.items() if active <= since]
+        """Return the loops that have not been active for `idle_s` seconds."""
+        cutoff = self._clock() - self._idle_s
+        return [item for item, active_at in self._active.items() if active_at <= cutoff]
 
     def items(self) -> list[T]:
         return list(self._entries)
@@ -88,52 +125,77 @@ class LoopMatcher(Generic[T]):
     def answered_by(
         self, ids: Iterable[str], caller: Caller, opening: Callable[[], Hashable] = lambda: None, *, vague: bool = False
     ) -> T | None:
-        """The loop that waits for these ids.
+        """Return the loop that waits for one of these ids, or None.
 
-        Where servers reuse ids, it is the one with the same opening in the caller's place, and of those the latest:
-        an earlier one was abandoned, or waits for this one to end. `vague` ids are no evidence even if only one loop
-        has them.
+        Some servers reuse ids. Of several loops with the same id, the one that is most like the caller wins, and of
+        equals the latest: an earlier one was abandoned, or waits for this one to end. `vague` ids are no evidence even
+        if only one loop has them. `opening` returns the hash of how the request's conversation began.
         """
-        found = next((list(items) for id_ in ids if (items := self._index.get(("id", id_)))), [])
-        if len(found) < (1 if vague else 2):
-            return next(iter(found), None)
-        began = opening()
+        candidates = self._waiting_for_any(ids)
+        if not candidates:
+            return None
+        if len(candidates) == 1 and not vague:
+            return candidates[0]
 
-        def likeness(item: T) -> tuple[bool, bool, bool]:
-            was = self._entries[item]
-            same_parent = was.caller.parent_or_root == caller.parent_or_root
-            alike = began is not None and was.opening == began
-            return same_parent, alike, same_parent and was.caller.task_ancestry[0] == caller.task_ancestry[0]
-
-        best = max(reversed(found), key=likeness)
-        same_parent, alike, same_task = likeness(best)
-        return best if same_task or alike or (same_parent and caller.parent_or_root is not None) else None
+        own_opening = opening()
+        likenesses = {item: self._likeness(item, caller, own_opening) for item in reversed(candidates)}
+        best = max(likenesses, key=likenesses.__getitem__)
+        likeness = likenesses[best]
+        shares_a_span = likeness.same_parent and caller.parent_or_root is not None
+        if likeness.same_task or likeness.same_opening or shares_a_span:
+            return best
+        return None
 
     def may_resend(self, caller: Caller) -> bool:
-        return self._latest("resend", caller) is not None
+        """Return whether any of the caller's loops waits for a request to be repeated or continued."""
+        return self._latest(_AWAITING_RESEND, caller) is not None
 
     def resent(self, fingerprint: str, caller: Caller) -> T | None:
-        """The loop whose request is being sent again, or continued. Equal prompts from elsewhere are not it."""
-        for item in reversed(self._index.get(("id", fingerprint), {})):
-            was = self._entries[item].caller
-            related = caller.parent_or_root is not None or was.task_ancestry[0] in caller.task_ancestry
-            if related and was.parent_or_root == caller.parent_or_root:
+        """Return the caller's loop whose request is being repeated or continued. An equal prompt elsewhere is not."""
+        for item in reversed(self._index.get((_BY_ID, fingerprint), {})):
+            earlier = self._entries[item].caller
+            if earlier.parent_or_root != caller.parent_or_root:
+                continue
+            if caller.parent_or_root is not None or earlier.task_ancestry[0] in caller.task_ancestry:
                 return item
         return None
 
     def beside(self, caller: Caller) -> T | None:
-        """The open round that a call with no tools is a side call of."""
-        return self._latest("side", caller)
+        """Return the loop in whose open round a call with no tools is a side call, or None."""
+        return self._latest(_TAKING_SIDE_CALLS, caller)
 
     def nearby(self, caller: Caller) -> T | None:
-        """The loop that a tool with no call id most likely runs for."""
-        return self._latest("near", caller)
+        """Return the loop that a tool with no call id most likely runs for, or None."""
+        return self._latest(_NEARBY, caller)
+
+    def _waiting_for_any(self, ids: Iterable[str]) -> list[T]:
+        """Return the loops that wait for the first of these ids that any loop waits for."""
+        for call_id in ids:
+            items = self._index.get((_BY_ID, call_id))
+            if items:
+                return list(items)
+        return []
+
+    def _likeness(self, item: T, caller: Caller, opening: Hashable) -> _Likeness:
+        entry = self._entries[item]
+        same_parent = entry.caller.parent_or_root == caller.parent_or_root
+        return _Likeness(
+            same_parent=same_parent,
+            same_opening=opening is not None and entry.opening == opening,
+            same_task=same_parent and entry.caller.task_ancestry[0] == caller.task_ancestry[0],
+        )
 
     def _latest(self, topic: str, caller: Caller) -> T | None:
+        """Return the caller's newest loop under a topic, looking first at its own task and then at its starters."""
         if not self._entries:
             return None
+
         parent_or_root = caller.parent_or_root
-        for task in caller.task_ancestry if parent_or_root is None else (*caller.task_ancestry, None):
-            if items := self._index.get((topic, parent_or_root, task)):
+        tasks: tuple[int | None, ...] = caller.task_ancestry
+        if parent_or_root is not None:  # A shared span is evidence enough, whatever the task.
+            tasks += (None,)
+        for task in tasks:
+            items = self._index.get((topic, parent_or_root, task))
+            if items:
                 return next(reversed(items))
         return None

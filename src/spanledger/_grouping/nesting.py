@@ -5,10 +5,11 @@ from collections.abc import Container
 from types import CodeType, FrameType
 
 Stack = tuple[CodeType, ...]
-"""Outermost first. It holds code and no frames, which would keep the app's variables alive."""
+"""A call stack, outermost first. It holds code objects and no frames, which would keep the app's variables alive."""
 
 
 def call_stack() -> Stack:
+    """Return the caller's stack."""
     frame: FrameType | None = sys._getframe(1)
     codes = []
     while frame is not None:
@@ -18,6 +19,16 @@ def call_stack() -> Stack:
 
 
 def shows_nesting(stack: Stack, outer: Stack, tools: Container[str]) -> bool:
-    """Whether, since the stack of the `outer` loop's call, one of its `tools` or the loop itself has been entered."""
-    shared = next((n for n, (a, b) in enumerate(zip(stack, outer, strict=False)) if a is not b), len(outer))
-    return any(code.co_name in tools or (shared > 0 and code is outer[shared - 1]) for code in stack[shared:])
+    """Return whether `stack` is inside the loop that made its model call from the stack `outer`.
+
+    It is if, after the part that the two stacks share, it enters a function with the name of one of that loop's
+    `tools`, or enters the loop's own function again.
+    """
+    shared = len(outer)
+    for depth, (code, outer_code) in enumerate(zip(stack, outer, strict=False)):
+        if code is not outer_code:
+            shared = depth
+            break
+
+    loop_function = outer[shared - 1] if shared else None
+    return any(code.co_name in tools or code is loop_function for code in stack[shared:])

@@ -13,33 +13,51 @@ from .._otel.attributes import Attributes
 from .._support.lock import RLock
 
 Siblings = Callable[[], Sequence[ToolRequest]] | None
-"""Gives all the tool calls of a reply that we did not see, as after a pause."""
+"""A function that returns all the tool calls of a reply that we did not see, as when a run resumes after a pause."""
 
 
 class PendingRound:
-    """A reply's tool calls, until they are answered. Their round gets a span when something shows that it ran."""
+    """One reply's tool calls, until they are answered. The round gets a span only when something shows that it ran.
+
+    A tool call is *seen* once it has a span: because one of our wrappers ran it, or because we inferred it from its
+    answer in a later prompt.
+    """
 
     def __init__(self, turn: Turn, position: Position, requests: Sequence[ToolRequest], forced: bool = False) -> None:
-        self.turn, self.requests, self.forced = turn, requests, forced
-        self._position, self._asked_at = position, time.time_ns()
+        """Hold a reply's `requests`. `forced` says that the model had to call a tool, as for structured output."""
+        self.turn = turn
+        self.requests = requests
+        self.forced = forced
         self.ids = [request.id for request in requests]
-        self._lock = RLock()  # Not the process's lock, as spans are started and ended under it.
-        self._seen: set[int] = set()
-        self._charged = False
+        self._position = position
+        self._asked_at = time.time_ns()
+        self._lock = RLock()  # It is not the process's lock, because spans are started and ended under it.
+        self._seen: set[int] = set()  # indexes into `requests`
+        self._is_counted = False
+
         # A graph can run one reply's tools in several nodes. Each gets a span for the round, which counts once.
-        self._rounds: dict[Operation | None, ToolRound] = {}
+        self._rounds: dict[Operation | None, ToolRound] = {}  # by parent
 
     @classmethod
-    def unseen(cls, turn: Turn, position: Position, request: ToolRequest, siblings: Siblings) -> "PendingRound":
-        return cls(turn, turn.inside(position.context), (siblings() if siblings else None) or [request])
+    def of_unseen_reply(
+        cls, turn: Turn, position: Position, request: ToolRequest, siblings: Siblings
+    ) -> "PendingRound":
+        """Return a round for a tool whose reply we did not see. It holds only `request`, unless `siblings` has more."""
+        requests = siblings() if siblings else None
+        return cls(turn, turn.inside(position.context), requests or [request])
 
     @property
     def known_as(self) -> list[str | None]:
-        """All that an answer may name its call by."""
-        return [id_ for request in self.requests for id_ in (request.id, request.alias)]
+        """Every id and alias by which an answer may name one of the calls."""
+        known = []
+        for request in self.requests:
+            known.append(request.id)
+            known.append(request.alias)
+        return known
 
     @property
     def untouched(self) -> bool:
+        """Whether none of the calls has been seen."""
         return not self._seen
 
     @property
@@ -47,84 +65,147 @@ class PendingRound:
         return len(self._seen) == len(self.requests)
 
     @property
+    def is_structured_output(self) -> bool:
+        """Whether the model was forced to call a tool that nobody has run, so that the call itself is the answer."""
+        return self.forced and not self._seen
+
+    @property
     def busy(self) -> bool:
-        return any(round_.running for round_ in list(self._rounds.values()))
+        """Whether any work in the round is still running."""
+        return any(tool_round.running for tool_round in list(self._rounds.values()))
 
     @property
     def position(self) -> Position:
-        """Where the reply was received, as long as that is still open."""
-        return self._position if self._position.parent and self._position.parent.open else self.turn.inside()
+        """Where the reply was received, or directly in the turn if the operation there has ended."""
+        parent = self._position.parent
+        if parent and parent.open:
+            return self._position
+        return self.turn.inside()
 
     def round(self, position: Position | None = None, *, observed: bool = False, counts: bool = True) -> ToolRound:
+        """Return the round's operation under the parent at `position`, and begin it if this is its first use.
+
+        Args:
+            position: Where the round stands. The default is where the reply was received.
+            observed: Whether one of our wrappers is about to run a tool, so that a budget can still refuse it.
+            counts: Whether a tool runs, so that the round is counted.
+        """
         position = position or self.position
+        parent = position.parent
         with self._lock:
-            if (parent := position.parent) not in self._rounds:
-                at = max(self._asked_at, parent.started if parent else 0)
+            tool_round = self._rounds.get(parent)
+            if tool_round is None:
+                began_at = max(self._asked_at, parent.started if parent else 0)
                 inferred = self.turn.policy.app_runs_tools or not observed
-                self._rounds[parent] = ToolRound(position, len(self.requests), at, inferred=inferred)
-            if counts and not self._charged:
-                self._charged = True
-                self._rounds[parent].charge(enforce=observed)
-            return self._rounds[parent]
+                tool_round = ToolRound(position, len(self.requests), began_at, inferred=inferred)
+                self._rounds[parent] = tool_round
+
+            if counts and not self._is_counted:
+                self._is_counted = True
+                tool_round.first_tool_runs(enforce=observed)
+            return tool_round
 
     def index_of(self, name: str, call_id: str | None) -> int | None:
-        """The request that a tool is for: by its id or alias, else the first of that name that has not been run."""
-        requests, seen = self.requests, self._seen
+        """Return the index of the request that a tool is for, or None.
+
+        That is the request with this id or alias. With no id, it is the first of this name that has not been seen.
+        """
         if not call_id:
-            return next((n for n, request in enumerate(requests) if request.name == name and n not in seen), None)
+            for index, request in enumerate(self.requests):
+                if request.name == name and index not in self._seen:
+                    return index
+            return None
+
         if call_id not in self.ids:
-            return next((n for n, request in enumerate(requests) if request.alias == call_id), None)
+            for index, request in enumerate(self.requests):
+                if request.alias == call_id:
+                    return index
+            return None
+
         if self.ids.count(call_id) == 1:
             return self.ids.index(call_id)
-        # Some servers give every call of a reply the same id.
-        found = (n for n, id_ in enumerate(self.ids) if id_ == call_id)
-        return min(found, key=lambda n: (requests[n].name != name, n in seen))
+
+        # Some servers give every call of a reply the same id. Prefer a request of this name, and then an unseen one.
+        candidates = [index for index, request_id in enumerate(self.ids) if request_id == call_id]
+        return min(candidates, key=lambda index: (self.requests[index].name != name, index in self._seen))
 
     def begin_tool(
-        self, name: str, call_id: str | None, at: Position, keys: Attributes | None, *, runs: bool, is_apps_name: bool
+        self,
+        name: str,
+        call_id: str | None,
+        position: Position,
+        keys: Attributes | None,
+        *,
+        runs: bool,
+        is_apps_name: bool,
     ) -> ToolCall:
-        """For a call that we see run, or see turned down. A second run of a request gets a number after the others."""
+        """Begin a tool call that one of our wrappers sees run, or sees turned down."""
+        round_position = None
+        if self.turn.policy.has_steps and position.parent:
+            round_position = position
+
+        number = None  # A second run of a request, or a tool that nobody asked for, is numbered after the others.
         with self._lock:
             index = self.index_of(name, call_id)
-            number = None if index is None or index in self._seen else index + 1
             if index is not None:
+                if index not in self._seen:
+                    number = index + 1
                 self._seen.add(index)
                 call_id = self.requests[index].id
-            round_ = self.round(at if self.turn.policy.has_steps and at.parent else None, observed=True, counts=runs)
-        tool = ToolCall(name, call_id, round_.inside(at.context), number=number, keys=keys, is_apps_name=is_apps_name)
+            tool_round = self.round(round_position, observed=True, counts=runs)
+
+        in_round = tool_round.inside(position.context)
+        tool = ToolCall(name, call_id, in_round, number=number, keys=keys, is_apps_name=is_apps_name)
         if number and runs:
             tool.asked_with(self.requests[number - 1].arguments)
         return tool
 
     def answer(self, answers: Answers, position: Position | None = None) -> None:
-        """Infer a span for each answered request that no tool of ours ran."""
+        """Infer a span for each request that `answers` has, and that none of our wrappers ran."""
         with self._lock:
             for index, request in enumerate(self.requests):
-                id_ = request.id if request.id in answers else request.alias
-                # A prebuilt agent answers the call that holds its structured output, which is no tool's.
-                if id_ and id_ in answers and (answers[id_] or not self.turn.policy.sees_every_tool):
-                    self._infer(index, TOOL_ERROR if answers[id_] else COMPLETED, position, time.time_ns())
+                call_id = request.id if request.id in answers else request.alias
+                if not call_id or call_id not in answers:
+                    continue
 
-    def close(self, rest: Ending | None, *, now: bool) -> None:
-        """End the round. `rest` is how the requests that were never run are shown, if they are."""
+                is_error = answers[call_id]
+                if is_error:
+                    self._infer(index, TOOL_ERROR, position, ended_at=time.time_ns())
+                elif not self.turn.policy.sees_every_tool:
+                    # Where we see every tool, such an answer is the agent's own, to the call for its structured output.
+                    self._infer(index, COMPLETED, position, ended_at=time.time_ns())
+
+    def close(self, unrun: Ending | None = None, *, now: bool = False) -> None:
+        """End the round.
+
+        Args:
+            unrun: The ending to show for each request that was never seen. With None, those get no span.
+            now: Whether those spans end now, and not at the round's last activity.
+        """
         with self._lock:
-            # A workflow's forced call was structured output, for which a pause that comes later is not waiting.
-            if rest and not (self.forced and self.untouched and self.turn.policy.is_workflow):
+            # A workflow's structured output is not what a later pause is waiting for.
+            if unrun and not (self.is_structured_output and self.turn.policy.is_workflow):
                 for index in range(len(self.requests)):
-                    self._infer(index, rest, None, time.time_ns() if now else None)
+                    self._infer(index, unrun, None, ended_at=time.time_ns() if now else None)
             rounds = list(self._rounds.values())
-        for round_ in rounds:
-            round_.close()
 
-    def _infer(self, index: int, ending: Ending, position: Position | None, until: int | None) -> None:
+        for tool_round in rounds:
+            tool_round.close()
+
+    def _infer(self, index: int, ending: Ending, position: Position | None, *, ended_at: int | None) -> None:
+        """Record a span for a request that we did not see run, unless it has one."""
         if index in self._seen:
             return
         self._seen.add(index)
-        request, ran = self.requests[index], ending.outcome != "suspended" and not self.turn.policy.sees_every_tool
-        round_ = self.round(position, counts=ran)
-        tool = ToolCall(request.name, request.id, round_.inside(), number=index + 1, at=round_.started, inferred=True)
+
+        request = self.requests[index]
+        ran = ending.outcome != "suspended" and not self.turn.policy.sees_every_tool
+        tool_round = self.round(position, counts=ran)
+        tool = ToolCall(
+            request.name, request.id, tool_round.inside(), number=index + 1, at=tool_round.started, inferred=True
+        )
         tool.capture(names.TOOL_ARGUMENTS, request.arguments)
         if ran:
             tool.asked_with(request.arguments)
             tool.count_unseen()
-        tool.end(ending=ending, at=until or round_.last_active)
+        tool.end(ending=ending, at=ended_at or tool_round.last_active)

@@ -1,4 +1,4 @@
-"""An operation's budgets as people see them: their figures for a report, and their alerts."""
+"""An operation's budgets as people see them: their figures for a report, and their budget spans."""
 
 from .._budgets import claims, markers, resolve
 from .._budgets.resolve import AppliedBudget
@@ -12,35 +12,44 @@ from .._support import LOCK, Completion
 from .operation import Operation
 
 
-def read_unknown(operation: Operation) -> None:
-    """Wait for the figures of shared budgets that this process has not read yet."""
+def fetch_unknown_figures(operation: Operation) -> None:
+    """Ask the store for the figures of shared budgets that this process has not read yet, and wait for them."""
     with USING_STORE:
-        store, read = operation.runtime.store, Completion[None]()
-        if lines := resolve.unread(operation.budgets_now(), store):
-            store.refresh(lines, lambda: read.run("read budgets", lambda: None))
-            read.wait(claims.patience_s())
+        store = operation.runtime.store
+        lines = resolve.unread(operation.budgets_now(), store)
+        if lines:
+            fetched: Completion[None] = Completion()
+            store.refresh(lines, lambda: fetched.run("read budgets", lambda: None))
+            fetched.wait(claims.patience_s())
 
 
 def budget_uses(operation: Operation) -> list[BudgetUse]:
-    return [use for applied in operation.budgets_now() for use in applied.uses(operation.runtime.store)]
+    """Return the last known figures for each limit of the operation's budgets."""
+    uses = []
+    for applied in operation.budgets_now():
+        uses += applied.uses(operation.runtime.store)
+    return uses
 
 
-def alert(operation: Operation, budget_state: State, use: BudgetUse) -> None:
+def record_alert(operation: Operation, budget_state: State, use: BudgetUse) -> None:
     """Record a budget span under the operation's turn, and count it in the metrics."""
     parent = operation.turn_or_root
     operation.runtime.spans.alert(parent.span, budget_state, use, _conversation_of(operation), parent.writer)
     operation.runtime.metrics.alert(budget_state, use)
 
 
-def announce(operation: Operation, applied: AppliedBudget, refusal: Refusal) -> Completion[None] | None:
-    """Record a span for a refusal, unless its budget, key and cause have had one in this window or outage.
+def record_refusal(operation: Operation, applied: AppliedBudget, refusal: Refusal) -> Completion[None] | None:
+    """Record a budget span for a refusal, unless its budget, key and cause have had one in this window or outage.
 
-    Returns what to wait for, if the store has yet to say that. A budget that is spent has its alert instead.
+    Where the store must say whether another process was first, this returns a completion to wait for.
     """
+    if refusal.cause == "spent":  # A budget that is spent has its `exhausted` alert instead.
+        return None
+
     runtime = operation.runtime
     counter = applied.counter(runtime.store)
     with LOCK:
-        if refusal.cause == "spent" or refusal.cause in counter.announced:
+        if refusal.cause in counter.announced:
             return None
         counter.announced |= {refusal.cause}
 
@@ -51,17 +60,23 @@ def announce(operation: Operation, applied: AppliedBudget, refusal: Refusal) -> 
     if applied.own_counter or refusal.cause == "outage":
         record_span()
         return None
+
+    # The marker has room for one reservation, which goes to the first process that asks.
     marker = markers.first_refusal(applied, refusal.cause, runtime.store)
-    answer = marker.reserve(enforce=True).pending or Completion[Verdict]().set(Verdict())
+    answer = marker.reserve(enforce=True).pending
+    if answer is None:
+        answer = Completion[Verdict]().set(Verdict())
 
     def record_span_if_first() -> None:
         if marker.refusal is None or marker.refusal.cause != "spent":
             record_span()
 
-    announced: Completion[None] = Completion()
-    answer.on_done(lambda: announced.run("record a refusal", record_span_if_first))
-    return announced
+    recorded: Completion[None] = Completion()
+    answer.on_done(lambda: recorded.run("record a refusal", record_span_if_first))
+    return recorded
 
 
 def _conversation_of(operation: Operation) -> Attributes:
-    return {} if operation.conversation is None else {names.CONVERSATION: str(operation.conversation)}
+    if operation.conversation is None:
+        return {}
+    return {names.CONVERSATION: str(operation.conversation)}

@@ -1,4 +1,4 @@
-"""The app's own costs, such as a paid tool's."""
+"""The app's own costs, such as that of a paid tool."""
 
 from decimal import Decimal
 
@@ -14,31 +14,43 @@ from .operation import Position
 
 
 class _AppCharge(BudgetedOperation):
-    """A cost that has already been run up, so no budget can refuse it."""
+    """A cost that the app has already run up, so that no budget can refuse it."""
 
-    kind, counts_as, is_labelled = CHARGE, NOTHING, True
+    kind = CHARGE
+    counts_as = NOTHING
+    is_labelled = True
 
-    def __init__(self, name: str, cost: int | None, position: Position) -> None:
+    def __init__(self, name: str, picodollars: int | None, position: Position) -> None:
         super().__init__(f"charge {name}", position, {names.OPERATION: CHARGE, names.CHARGE_NAME: name})
-        self._cost, charges = cost, [Charge(f"{CHARGE} {name}", Usage(), cost)]
+        self._picodollars = picodollars
         self._entry = Entry(
-            "provider", charges, counted=False, path=self.path, depth=self.depth, operation=CHARGE, tool=self.in_tool
+            source="provider",
+            charges=[Charge(f"{CHARGE} {name}", Usage(), picodollars)],
+            counted=False,
+            path=self.path,
+            depth=self.depth,
+            operation=CHARGE,
+            tool=self.in_tool,
         )
 
     def _conclude(self, ending: Ending) -> Attributes:
         self.update_ancestors(lambda totals: totals.add(self._entry))
         self.publish(self._entry)
         self.runtime.metrics.call(self._entry, None, None, None)
-        return {names.UNPRICED: True} if self._cost is None else {names.COST: self._cost / PICO}
+
+        if self._picodollars is None:
+            return {names.UNPRICED: True}
+        return {names.COST: self._picodollars / PICO}
 
     def _spent(self, reserved: Amounts) -> Amounts:
         return metering.spent(self._entry)
 
 
 def charge(name: str, dollars: Decimal | None, position: Position) -> None:
-    """`None` is a cost of which the amount is unknown."""
-    operation = _AppCharge(name, None if dollars is None else metering.in_picodollars(dollars), position)
-    operation.runtime.tools_cost = True
+    """Add a cost to the totals and budgets at `position`. `dollars` is None if the amount is unknown."""
+    picodollars = None if dollars is None else metering.in_picodollars(dollars)
+    operation = _AppCharge(name, picodollars, position)
+    operation.runtime.note_tools_cost()
     try:
         operation.reserve(enforce=False)
     finally:

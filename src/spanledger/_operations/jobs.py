@@ -1,4 +1,4 @@
-"""What a worker's context says about the job that it is on."""
+"""What the context of a queue's worker says about the job that the worker is on."""
 
 from collections.abc import Iterable
 from typing import Any, Protocol
@@ -11,21 +11,21 @@ from .node import Node, note_fault
 JOB_KEY = create_key("spanledger.job")
 
 
-class Work(Protocol):
-    """What calls are made for: a turn or another operation, a web request, or a span of the app's."""
+class Sender(Protocol):
+    """The work that a job is done for: a turn or another operation, a web request, or a span of the app's."""
 
     open: bool
 
 
 def note_handed_on(context: Context) -> None:
-    """Record that work in this context was given to another thread, so that its job is no part of a batch."""
+    """Record that the job in this context was handed to another thread, so that it is not taken as part of a batch."""
     job = context.get(JOB_KEY)
     if isinstance(job, Job):
         job.used = True
 
 
 def withdraw_exactness(work: object) -> None:
-    """Record that some of this work has gone where we cannot follow it."""
+    """Mark the totals of `work` as not exact, because some of it has gone where we cannot follow."""
     if isinstance(work, Node):
         note_fault((work, *work.ancestors), decides=False)
 
@@ -33,34 +33,35 @@ def withdraw_exactness(work: object) -> None:
 class Job:
     """The job that a worker is on."""
 
-    used = False  # whether the worker has begun an operation for it, or has handed it on
-    _unfollowed: tuple[object, ...] = ()
+    used = False  # whether the worker has begun an operation for the job, or has handed the job on
+    _possible_senders: tuple[object, ...] = ()
 
-    def may_be_for(self, senders: Iterable[Work | None]) -> None:
-        """Record whose work this may be, though it is not charged to them. If it makes a call, they are not exact."""
-        self._unfollowed = tuple(senders)
+    def may_be_for(self, senders: Iterable[Sender | None]) -> None:
+        """Record who may have sent the job. They are not charged for its calls, so a call makes them not exact."""
+        self._possible_senders = tuple(senders)
 
     def adjust(self, context: Context) -> Context:
-        """Return the context in which to place the job's work, where `context` has no operation."""
+        """Return the context in which to place the job's work, given a `context` that has no operation."""
         return context
 
     def note_work(self, *, has_owner: bool) -> None:
-        """Record that an operation begins. `has_owner` says that it stands below another, or has keys of its own."""
+        """Record that an operation begins. `has_owner` says that it has a parent, or budget keys of its own."""
         self.used = True
-        for work in self._unfollowed:
-            withdraw_exactness(work)
+        for sender in self._possible_senders:
+            withdraw_exactness(sender)
 
 
 class UnknownJobs(Job):
-    """The jobs of a worker whose queue we cannot see into, and which may so be from any open turn.
+    """The jobs of a worker whose queue we cannot see into, so that any open turn may have sent them.
 
-    They are its starter's only while no other caller is about. `starter` has the starter's context.
+    They are charged to the work that started the worker, but only while no other caller could have sent them.
     """
 
-    def __init__(self, starter: Context, starters_work: Work | None, *, is_shared: bool) -> None:
+    def __init__(self, starter: Context, starters_work: Sender | None, *, is_shared: bool) -> None:
+        """Remember the worker's starter. `is_shared` says that code outside its work can reach the queue."""
         self._starter = starter
         self._starters_work = starters_work
-        self._is_shared = is_shared  # whether code outside the starter's work can reach the queue
+        self._is_shared = is_shared
 
     def adjust(self, context: Context) -> Context:
         work = self._starters_work
@@ -80,7 +81,8 @@ def _open_turns() -> list[Any]:
     return [operation for operation in list(state.open_operations) if operation.kind == "turn"]
 
 
-def _is_the_only_caller(work: Work) -> bool:
+def _is_the_only_caller(work: Sender) -> bool:
+    """Return whether every open turn is `work` itself, or is above or below it."""
     if not isinstance(work, Node):
-        return False  # It is a web request, and we keep no table of the others.
+        return False  # It is a web request, and we keep no table of the other requests.
     return all(turn is work or turn in work.ancestors or work in turn.ancestors for turn in _open_turns())

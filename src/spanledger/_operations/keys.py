@@ -16,32 +16,46 @@ from .node import Node
 
 
 def keys_at(nodes: Iterable[Node], context: Context, span: Span) -> Keys:
-    """`nodes` are nearest first, and `span` is in the work's trace."""
-    return Keys(partial(_nearest, nodes), baggage.get_all(context), span.get_span_context().trace_id)
+    """Return the budget keys for some work. `nodes` are nearest first, and `span` is any span of the work's trace."""
+    trace_id = span.get_span_context().trace_id
+    return Keys(partial(_nearest_value, nodes), baggage.get_all(context), trace_id)
 
 
 def values_of(wanted: Iterable[str], keys: Keys) -> attributes.Attributes:
-    """Each under its own name, without `baggage:`. An enum stands for its value, as it does in a budget."""
-    found = ((name, keys.value_of(name)) for name in wanted)
-    plain = {attributes.own_name(name): value.value if isinstance(value, Enum) else value for name, value in found}
-    return attributes.exportable(attributes.present(plain))
+    """Return the wanted keys as span attributes, named without a prefix such as `baggage:`."""
+    values = {}
+    for name in wanted:
+        value = keys.value_of(name)
+        if isinstance(value, Enum):  # A budget also takes an enum member for its value.
+            value = value.value
+        values[attributes.own_name(name)] = value
+    return attributes.exportable(attributes.present(values))
 
 
 def own_key(given: Mapping[str, object] | None, context: Context, name: str) -> object:
-    """From what some work was given, or else from the app's span in which it began."""
-    if given and (value := given.get(name)) is not None:
-        return value
-    around = trace.get_current_span(context)
-    # Our own spans' attributes are facts, or copies of keys that a nearer node may have replaced.
-    return None if key_on(around, names.KIND) else key_on(around, name)
+    """Return a key from those that some work was given, or else from the app's span in which the work began."""
+    if given:
+        value = given.get(name)
+        if value is not None:
+            return value
+
+    span = trace.get_current_span(context)
+    is_ours = key_on(span, names.KIND)
+    if is_ours:  # Our spans hold only copies of keys, which a nearer node may have replaced.
+        return None
+    return key_on(span, name)
 
 
 def key_on(span: Span, name: str) -> object:
-    return span.keys.get(name) if isinstance(span, DroppedSpan) else attribute_of(span, name)
+    """Return a span's attribute, even if the sampler has dropped the span, or None."""
+    if isinstance(span, DroppedSpan):
+        return span.keys.get(name)
+    return attribute_of(span, name)
 
 
-def _nearest(nodes: Iterable[Node], name: str) -> object:
+def _nearest_value(nodes: Iterable[Node], name: str) -> object:
     for node in nodes:
-        if (value := node.key(name)) is not None or not node.inherits_keys:
+        value = node.key(name)
+        if value is not None or not node.inherits_keys:
             return value
     return None

@@ -10,27 +10,29 @@ from .._support import LOCK
 
 
 class Node:
-    """A span that keeps the totals of what happens below it."""
+    """A span that keeps the totals of everything below it."""
 
     span: Span
     totals: Totals
     ancestors: "tuple[Node, ...]"  # nearest first
-    on_end_callbacks: dict[object, Callable[[Ending], None]]  # each ends something that cannot outlast this
+    on_end_callbacks: dict[object, Callable[[Ending], None]]  # each ends something that must not outlast this node
     open = True
-    exhausted = False
-    unverified = False  # a fault of ours may have hidden how it ended
+    exhausted = False  # whether a budget ran out in this node or below it
+    unverified = False  # whether a fault of ours may have hidden how the node ended
 
     def key(self, name: str) -> object:
-        """Its own value for a budget's key, or `None`."""
+        """Return this node's own value for a budget key, or None."""
 
     @property
     def inherits_keys(self) -> bool:
+        """Whether a budget key that this node lacks may be taken from its ancestors."""
         return True
 
     def changed(self) -> None:
-        """Called under the lock, after `totals` or `exhausted` changed."""
+        """React to a change of `totals` or `exhausted`. The caller holds `LOCK`."""
 
     def update_ancestors(self, update: Callable[[Totals], None]) -> None:
+        """Apply `update` to the totals of each ancestor that is still open."""
         with LOCK:
             for node in self.ancestors:
                 if node.open:
@@ -38,6 +40,7 @@ class Node:
                     node.changed()
 
     def mark_exhausted(self) -> None:
+        """Record on this node and its open ancestors that a budget has run out."""
         with LOCK:
             for node in (self, *self.ancestors):
                 if node.open and not node.exhausted:
@@ -46,11 +49,16 @@ class Node:
 
 
 def note_fault(nodes: Iterable[Node], decides: bool) -> None:
-    """After a fault of ours, the totals of these nodes are not exact. `decides` is as for `contained`."""
+    """Mark the totals of these nodes as not exact, after a fault of ours.
+
+    `decides` says that the fault may also have hidden how the work ended, so that it cannot count as completed.
+    """
     with LOCK:
         for node in nodes:
-            if node.open:
-                node.unverified |= decides
-                if not node.totals.faulted:
-                    node.totals.faulted = True
-                    node.changed()
+            if not node.open:
+                continue
+            if decides:
+                node.unverified = True
+            if not node.totals.faulted:
+                node.totals.faulted = True
+                node.changed()

@@ -28,10 +28,12 @@ from . import exception_info, state
 from .jobs import JOB_KEY, Job
 from .keys import keys_at, own_key, values_of
 from .node import Node, note_fault
+from .refusals import Refusals
 from .state import open_operations
 from .web_request import REQUEST_KEY, WebRequest
 
 OPERATION_KEY = create_key("spanledger.operation")
+"""The key under which the OpenTelemetry context holds the current operation."""
 
 _serials = itertools.count(1)
 _CONCLUDE = "conclude an operation"
@@ -39,27 +41,34 @@ _CONCLUDING = contained(_CONCLUDE)
 
 
 class Position(NamedTuple):
-    """Where in the call tree a new operation stands."""
+    """Where in the call tree a new operation begins."""
 
     context: Context
     parent: Operation | None = None
-    ancestors: tuple[Node, ...] = ()
-    guessed: bool = False  # from its thread alone, so the turn's budgets must not refuse it
-    side: bool = False  # a side call, though its parent does not say so
+    ancestors: tuple[Node, ...] = ()  # nearest first, with the app's spans among them
+    guessed: bool = False  # whether only the thread links it to `parent`, whose budgets then must not refuse it
+    side: bool = False  # whether it is side work, even though `parent` does not make all its children so
+
+
+class SideEffects(NamedTuple):
+    """What a tool may have changed in the world, and the ids that the app has given for those changes."""
+
+    effects: Effects
+    receipts: tuple[str, ...]
 
 
 class Operation(Node):
-    """A piece of work that has a span of ours. It begins when it is made, and ends once.
+    """A piece of work that has a span of ours. It begins when it is constructed, and ends once.
 
     Subclasses take part in `end` through `_decide`, `_conclude`, `_settle`, `_summary` and `_ended`, in that order.
     """
 
     kind: ClassVar[str]
-    category: ClassVar[Category] = "app"
+    category: ClassVar[Category] = "app"  # the failure category of an exception that is first seen here
     span_kind: ClassVar[SpanKind] = SpanKind.INTERNAL
-    children_are_side_calls: ClassVar[bool] = False  # which do not decide the turn's outcome
-    runs_app_code: ClassVar[bool] = False  # which may hand its span to another thread
-    is_labelled: ClassVar[bool] = False  # whether its span says who pays
+    children_are_side_calls: ClassVar[bool] = False  # Side calls are charged to a turn, but do not decide its outcome.
+    runs_app_code: ClassVar[bool] = False  # The app's code may hand the span to another thread.
+    is_labelled: ClassVar[bool] = False  # whether the span says who pays
 
     # Python gives an object with over 30 other attributes a dictionary of its own, which is slow to fill.
     __slots__ = (
@@ -85,21 +94,25 @@ class Operation(Node):
         "totals",
         "turn",
         "writer",
-    )  # fmt: skip
+    )
     runtime: state.Runtime
-    turn: Operation | None  # the nearest `Turn`, itself included
-    runner: Hashable  # the thread or task that began it, if it runs the app's code
+    turn: Operation | None  # the nearest `Turn`, which may be this operation
+    runner: Hashable  # the thread or task that began the operation; set only with `runs_app_code`
     depth: int
-    path: str
-    tool_name: str | None = None  # of a tool call
-    conversation: object = None  # its own, or that of the work above
+    path: str  # the operation's number below each of its ancestors, such as "1.3.2"
+    own_keys: Mapping[str, Any] | None
+
+    tool_name: str | None = None  # set only on a tool call
+    conversation: object = None  # the operation's own conversation id, or else its parent's
     web_request: WebRequest | None = None
-    labels: Mapping[str, Any] = {}  # the app's attributes of the turns and the request above, for spans that bill
-    inferred = False
-    in_flight = False  # whether the totals above count it as a call whose usage is still to come
+    labels: Mapping[str, Any] = {}  # the app's attributes of the turns and the web request above
+    refusals: Refusals | None = None  # set on a turn, and on any other operation that has budgets
+    round_tracker: Any = None  # the `RoundTracker` of a framework's run, which `_grouping` defines
+    inferred = False  # whether we deduced the operation, and did not see it begin
+    in_flight = False  # whether the ancestors' totals count it as a call whose usage is still to come
     paused_at_yield = False  # whether its generator has yielded, and has not been asked for more
-    _children = _span_id = 0
-    _budget_owner: resolve.Owner | None = None
+    _children = 0  # how many numbers have been given to children
+    _span_id = 0  # set while the span is in `state.open_spans`
     _decided: Ending | None = None
     _exported = False
 
@@ -117,90 +130,162 @@ class Operation(Node):
         inferred: bool = False,
         span: Span | None = None,
     ) -> None:
-        context, parent, self.ancestors, guessed, self.side = self.position = position
-        self.name, self.parent, self.open = name, parent, True
-        above = None if guessed else parent
-        if request := context.get(REQUEST_KEY):
-            assert isinstance(request, WebRequest)
-            self.web_request = request
-            if above is None or above.web_request is not request:
-                keys, labels = {**request.keys, **(keys or {})}, {**request.labels, **(labels or {})}
-        if above and above.labels:
-            labels = {**above.labels, **labels} if labels else above.labels
+        """Take a place in the tree, start the span and find the budgets that apply.
+
+        Args:
+            name: The span's name.
+            position: Where the operation begins.
+            attrs: The span's first attributes. More are added to this dictionary.
+            keys: Values that budgets can be counted per, such as the tenant.
+            labels: Attributes of the app's that go on each span below that says who pays.
+            budgets: Budgets of the operation's own, beside those that it inherits.
+            number: Its number among its siblings. The default is the next that is free.
+            at: When it began, in nanoseconds since the epoch. The default is now.
+            inferred: Whether we deduced the operation.
+            span: Another instrumentor's span, which stands for the operation in place of one of ours.
+        """
+        context = position.context
+        parent = position.parent
+        self.name = name
+        self.position = position
+        self.parent = parent
+        self.ancestors = position.ancestors
+        self.side = position.side
+        self.open = True
+        self.on_end_callbacks = {}
+        self.running: dict[Operation, None] = {}  # the open children, oldest first
+        self.ending: Ending | None = None
+        self.budgets: Sequence[resolve.AppliedBudget] = ()
+
+        # A guessed parent may be another tenant's, so nothing that says who pays is taken from it.
+        known_parent = None if position.guessed else parent
+        self.own_keys = keys
         if labels:
             self.labels = labels
-            if self.is_labelled:
-                attrs = {**labels, **attrs}
-        self.own_keys = keys
-        if JOB_KEY in context and isinstance(job := context[JOB_KEY], Job):
-            job.note_work(has_owner=parent is not None or bool(keys))
+        if REQUEST_KEY in context:
+            self._join_web_request(known_parent)
+        if known_parent is not None and known_parent.labels:
+            self.labels = {**known_parent.labels, **self.labels}
+        if self.is_labelled and self.labels:
+            attrs = {**self.labels, **attrs}
+        if JOB_KEY in context:
+            self._tell_job()
+
         if parent is None:
-            self.runtime, self.turn = state.current(), None
-            self.depth, self.path = 0, "1"
+            self.runtime = state.current()
+            self.turn = None
+            self.depth = 0
+            self.path = "1"
         else:
-            self.runtime, self.turn = parent.runtime, parent.turn
-            self.depth, self.path = parent.depth + 1, f"{parent.path}.{number or parent.next_number()}"
+            self.runtime = parent.runtime
+            self.turn = parent.turn
+            self.depth = parent.depth + 1
+            self.path = f"{parent.path}.{number or parent.next_number()}"
             self.side |= parent.children_are_side_calls
         if self.kind == "turn":
             self.turn = self
+            self.refusals = Refusals(self.depth, inferred)
         if parent is None or self.turn is self:
-            self.totals, self.serial = Ledger(), next(_serials)
+            self.totals = Ledger()
+            self.serial = next(_serials)
         else:
             self.totals = Totals()
-        self.on_end_callbacks = {}
-        self.running: dict[Operation, None] = {}  # its open children
-        self.ending: Ending | None = None
-        self.budgets: Sequence[resolve.AppliedBudget] = ()
-        self.started = self.last_active = at = at or time.time_ns()
+
+        self.started = at or time.time_ns()
+        self.last_active = self.started
         self.thread = threading.get_ident()
         if self.runs_app_code:
             self.runner = current_runner()
-
-        attrs[names.KIND], attrs[names.DEPTH], attrs[names.PATH] = self.kind, self.depth, self.path
         if inferred:
-            self.inferred = attrs[names.INFERRED] = True
-        conversation = keys.get(names.CONVERSATION) if keys else None
-        if conversation is not None or (above and (conversation := above.conversation) is not None):
-            self.conversation, attrs[names.CONVERSATION] = conversation, str(conversation)
-        attrs.setdefault(names.OPERATION, self.kind)  # Langfuse's SDK drops a span with no `gen_ai` attribute.
-        self.writer = self._start_span(attrs) if span is None else SpanWriter(span, {})
+            self.inferred = True
+        if self.own_keys:
+            self.conversation = self.own_keys.get(names.CONVERSATION)
+        if self.conversation is None and known_parent is not None and known_parent.conversation is not None:
+            self.conversation = known_parent.conversation
+
+        if span is None:
+            self.writer = self._start_span(attrs)
+        else:
+            self.writer = SpanWriter(span, {})
         self.span = self.writer.span
-        if budgets or self.runtime.budgets or (parent and parent.budgets):
+        if budgets or self.runtime.budgets or (parent is not None and parent.budgets):
             with contained("find the budgets"):
                 self._find_budgets(budgets)
-        if self.is_labelled and self.runtime.settings.span_attributes and not span:
+        if self.is_labelled and self.runtime.settings.span_attributes and span is None:
             self.writer.set(self.named_attributes())
-        open_operations[self], state.has_traced = None, True
-        if parent:
+
+        open_operations[self] = None
+        state.has_traced = True
+        if parent is not None:
             parent.running[self] = None
         if self.runs_app_code and self.span.is_recording():
             self._span_id = state.register_span(self)
 
+    def _join_web_request(self, known_parent: Operation | None) -> None:
+        """Note the middleware's request. The outermost operation in a request takes on its keys and labels."""
+        request = self.position.context[REQUEST_KEY]
+        if not isinstance(request, WebRequest):
+            return
+
+        self.web_request = request
+        if known_parent is None or known_parent.web_request is not request:
+            self.own_keys = {**request.keys, **(self.own_keys or {})}
+            self.labels = {**request.labels, **self.labels}
+
+    def _tell_job(self) -> None:
+        """Tell the job that a queue's worker is on that it has led to an operation."""
+        job = self.position.context[JOB_KEY]
+        if isinstance(job, Job):
+            job.note_work(has_owner=self.parent is not None or bool(self.own_keys))
+
     def _start_span(self, attrs: Attributes) -> SpanWriter:
-        nearest = self.ancestors[0] if self.ancestors else None
-        above = nearest.writer if isinstance(nearest, Operation) else None
-        context = self.position.context
-        return self.runtime.spans.start(self.name, context, attrs, at=self.started, kind=self.span_kind, above=above)
+        attrs[names.KIND] = self.kind
+        attrs[names.DEPTH] = self.depth
+        attrs[names.PATH] = self.path
+        if self.inferred:
+            attrs[names.INFERRED] = True
+        if self.conversation is not None:
+            attrs[names.CONVERSATION] = str(self.conversation)
+        attrs.setdefault(names.OPERATION, self.kind)  # Langfuse's SDK drops a span with no `gen_ai` attribute.
+
+        parents_writer = None
+        if self.ancestors and isinstance(self.ancestors[0], Operation):
+            parents_writer = self.ancestors[0].writer
+        return self.runtime.spans.start(
+            self.name, self.position.context, attrs, at=self.started, kind=self.span_kind, above=parents_writer
+        )
 
     def _find_budgets(self, own: Sequence[Variants]) -> None:
-        _, parent, _, guessed, _ = self.position
-        owner = self._budget_owner = resolve.Owner(self.depth, self.inferred)
-        above, turns_owner = parent.budgets if parent else (), self.turn_or_root._budget_owner or owner
-        applied = resolve.inherit(above, keys := self._budget_keys(), turns_owner, guessed=guessed)
-        resolve.add(applied, own if parent and not guessed else (*self.runtime.budgets, *own), keys, owner)
+        """Bind each budget that applies to its key: the parent's, the operation's own, and at a root the settings'."""
+        parent = self.parent
+        guessed = self.position.guessed
+        if self.refusals is None:
+            self.refusals = Refusals(self.depth, self.inferred)
+        turns_refusals = self.turn_or_root.refusals or self.refusals
+        keys = self._budget_keys()
+
+        inherited = () if parent is None else parent.budgets
+        applied = resolve.inherit(inherited, keys, turns_refusals, guessed=guessed)
+        if parent is None or guessed:
+            own = (*self.runtime.budgets, *own)
+        resolve.add(applied, own, keys, self.refusals)
         self.budgets = applied
-        if self.is_labelled and self.turn is not self:
-            paying = [(each.budget.per, each.key) for each in applied if each.key and each.candidates]
-            self.writer.set(attributes.of_keys(paying))
+
+        if self.is_labelled and self.turn is not self:  # A turn writes its keys when it ends.
+            payers = [(each.budget.per, each.key) for each in applied if each.key and each.candidates]
+            self.writer.set(attributes.of_keys(payers))
 
     def budgets_now(self) -> Sequence[resolve.AppliedBudget]:
-        """The app may have put a key on its span only after this began."""
-        if self._budget_owner and any(applied.lacks_key or applied.budget.when for applied in self.budgets):
-            return resolve.inherit(self.budgets, self._budget_keys(), self._budget_owner, guessed=False)
+        """Return the budgets with their keys looked up again, as the app may have set a key after the start."""
+        if self.refusals is None:
+            return self.budgets
+        for applied in self.budgets:
+            if applied.lacks_key or applied.budget.when:
+                return resolve.inherit(self.budgets, self._budget_keys(), self.refusals, guessed=False)
         return self.budgets
 
     def named_attributes(self) -> Attributes:
-        """The keys that the setting `span_attributes` names."""
+        """Return the values of the keys that the setting `span_attributes` names."""
         with contained("find the span attributes"):
             return values_of(self.runtime.settings.span_attributes, self._budget_keys())
         return {}
@@ -217,7 +302,7 @@ class Operation(Node):
 
     @property
     def root(self) -> Operation:
-        """Not stored, as an operation that refers to itself lasts until a collection."""
+        """The outermost operation. It is not stored, as an object that refers to itself lasts until a collection."""
         operation = self
         while operation.parent:
             operation = operation.parent
@@ -225,128 +310,176 @@ class Operation(Node):
 
     @property
     def turn_or_root(self) -> Operation:
+        """The operation whose ledger has this one: the nearest turn, or the root if there is no turn."""
         return self.turn or self.root
 
     def next_number(self) -> int:
+        """Return the number for a new child's path."""
         with LOCK:
             self._children += 1
             return self._children
 
     def context(self, base: Context | None = None) -> Context:
-        """`base`, or the context that this began in, with this operation and its span current."""
-        return with_span(self.position.context if base is None else base, self.span, OPERATION_KEY, self)
+        """Return a context in which this operation and its span are current.
+
+        Its other entries are those of `base`, or by default those of the context in which the operation began.
+        """
+        if base is None:
+            base = self.position.context
+        return with_span(base, self.span, OPERATION_KEY, self)
 
     def inside(self, base: Context | None = None, *, guessed: bool = False) -> Position:
+        """Return the position for a child of this operation. `base` is passed on to `context`."""
         return Position(self.context(base), self, (self, *self.ancestors), guessed)
 
     def open_descendants(self) -> Iterator[Operation]:
+        """Yield each operation below this one that has not ended, at any depth."""
         stack = list(self.running)
         while stack:
-            yield (operation := stack.pop())
+            operation = stack.pop()
+            yield operation
             stack += operation.running
 
     def left_unread(self) -> bool:
-        """Whether the app began to read its stream, and has stopped short of the end."""
+        """Return whether the app began to read this operation's stream, and stopped short of the end."""
         return self.paused_at_yield
 
     def streamed_so_far(self) -> Entry | None:
-        """What an open stream has spent, for a turn that ends before it does."""
+        """Return what an open stream has spent so far, for a turn that ends before the stream does."""
         return None
 
-    def effects_so_far(self) -> tuple[Effects, Sequence[str]] | None:
-        """What a running tool may have done, and its receipts, for a turn that fails before it ends."""
+    def effects_so_far(self) -> SideEffects | None:
+        """Return what a running tool may have done so far, for a turn that fails before the tool ends."""
         return None
 
     def discard(self) -> None:
-        """Forget it, and leave its span as it is."""
+        """Forget the operation without ending its span."""
         open_operations.pop(self, None)
         if self.parent:
             self.parent.running.pop(self, None)
 
     def end(self, error: BaseException | None = None, ending: Ending | None = None, at: int | None = None) -> None:
-        """The first call wins; later ones do nothing."""
-        if deferred.collecting():
+        """End the operation. Only the first call has an effect.
+
+        Args:
+            error: The exception that ended the work, if one did.
+            ending: How the work ended, where the caller knows that and there is no exception.
+            at: When it ended, in nanoseconds since the epoch. The default is now.
+        """
+        if deferred.collecting():  # The garbage collector may have struck inside one of the SDK's locks.
             deferred.defer(partial(self.end, error, ending, at))
             return
+
         try:
-            if not open_operations.pop(self, True):
+            has_ended = open_operations.pop(self, True)  # The table's values are None.
+            if not has_ended:
                 self._end(error, ending, at)
         except BaseException as interrupt:
-            if not self._exported:  # The bill and the budgets must hear of it all the same.
+            if not self._exported:  # The totals and the budgets must still get the operation's usage.
                 open_operations.pop(self, None)
                 self._end(error or interrupt, ending, at)
             raise
 
     def _end(self, error: BaseException | None, ending: Ending | None, at: int | None) -> None:
-        """Each step goes ahead though the one before it has failed, and can be repeated after an interrupt."""
+        """Run the steps of ending. Each runs even if the one before has failed, and can repeat after an interrupt."""
+        result = self._final_ending(error, ending)
+
         attrs: Attributes = {}
-        problem = None
-        try:
-            result = self._decided = self._decided or self._decide(error, ending)
-            for callback in [*self.on_end_callbacks.values()]:
-                callback(result)
-        except Exception as fault:
-            self._contain(fault, decides=True)
-            result = self._decided or (classify.of_error(error, self.category) if error else ending or COMPLETED)
-        if self.unverified and result is COMPLETED:
-            result = UNVERIFIED
         try:
             attrs = self._conclude(result)
         except Exception as fault:
             self._contain(fault, decides=False)
         if self.budgets:
             self._settle()
+
         at = max(at or time.time_ns(), self.last_active)
+        parent = self.parent
         with LOCK:
-            self.ending, self.open = result, False
-            if parent := self.parent:
+            self.ending = result
+            self.open = False
+            if parent is not None:
                 parent.running.pop(self, None)
                 if parent.last_active < at:
                     parent.last_active = at
+
         attrs[names.OUTCOME] = result.outcome
+        error_description = None
         if result.failure or self.totals.has_calls or self.turn is self:
             with _CONCLUDING:
                 attrs |= self._summary()
                 if result.failure:
                     attrs |= attributes.of_failure(result)
-                    if result.outcome != "cancelled":
-                        problem = attributes.description(result, self.totals if self.kind != "model_call" else None)
+                    error_description = self._describe_error(result)
                     if error is not None:
                         self._note_exception(error, result)
-        self.writer.end(attrs, problem, at)
+        self.writer.end(attrs, error_description, at)
         self._exported = True
         if self._span_id:
             state.open_spans.pop(self._span_id, None)
+
         try:
             self._ended(result)
         except Exception as fault:
             self._contain(fault, decides=not self.side)
 
+    def _final_ending(self, error: BaseException | None, ending: Ending | None) -> Ending:
+        """Decide how the operation ended, and end whatever must not outlast it."""
+        try:
+            if self._decided is None:
+                self._decided = self._decide(error, ending)
+            result = self._decided
+            for callback in list(self.on_end_callbacks.values()):
+                callback(result)
+        except Exception as fault:
+            self._contain(fault, decides=True)
+            if self._decided is not None:
+                result = self._decided
+            elif error:
+                result = classify.of_error(error, self.category)
+            else:
+                result = ending or COMPLETED
+
+        if self.unverified and result is COMPLETED:
+            return UNVERIFIED
+        return result
+
+    def _describe_error(self, ending: Ending) -> str | None:
+        """Return the text for the span's error status, or None for a cancellation, which is no error."""
+        if ending.outcome == "cancelled":
+            return None
+        totals = None if self.kind == "model_call" else self.totals
+        return attributes.description(ending, totals)
+
     def _contain(self, fault: Exception, *, decides: bool) -> None:
-        """As `contained` does, but for this operation, which need not be the one that is current."""
+        """Swallow a fault as `contained` does, but flag this operation, which need not be the current one."""
         if not swallow(_CONCLUDE, fault):
             raise fault
         note_fault((self, *self.ancestors), decides)
 
     def _decide(self, error: BaseException | None, ending: Ending | None) -> Ending:
+        """Return how the operation ended, given the arguments of `end`."""
         if error is None:
             return ending or COMPLETED
         return exception_info.ending_of(error, self.category, self.root.serial)
 
     def _conclude(self, ending: Ending) -> Attributes:
-        """Last work while the ledger is still open. Returns attributes for the span."""
+        """Do the last work while the ledger is still open, and return attributes for the span."""
         return {}
 
     def _settle(self) -> None:
-        """Tell the budgets what it has spent."""
+        """Tell the budgets what the operation has spent."""
 
     def _summary(self) -> Attributes:
-        return attributes.of_totals(self.totals) if self.totals.has_calls else {}
+        """Return the span attributes that sum up the calls below the operation."""
+        if not self.totals.has_calls:
+            return {}
+        return attributes.of_totals(self.totals)
 
     def _ended(self, ending: Ending) -> None:
-        """Runs after the span has ended."""
+        """Do whatever must come after the span has ended."""
 
     def _note_exception(self, error: BaseException, ending: Ending) -> None:
+        """Remember the exception for the operations that it will pass next, and record it if content is captured."""
         if self.parent is not None:
             exception_info.remember(error, ending, self.name, self.root.serial)
         if self.runtime.captures_on_spans and isinstance(error, Exception):
@@ -354,9 +487,14 @@ class Operation(Node):
 
 
 def discard_begun(since: int) -> None:
-    """Forget what this thread has begun since then. A fault kept it from its wrapper, so nothing would end it."""
+    """Forget the operations that this thread has begun since the given time.
+
+    A wrapper calls this when a fault has kept it from getting their handle, as nothing would ever end them.
+    """
+    thread = threading.get_ident()
     with LOCK:
         for operation in list(open_operations):
-            mine = operation.thread == threading.get_ident() and operation.started >= since
-            if mine and operation.kind != "tool_round":  # A round belongs to its reply.
+            if operation.kind == "tool_round":  # A round belongs to its reply, which will close it.
+                continue
+            if operation.thread == thread and operation.started >= since:
                 operation.discard()

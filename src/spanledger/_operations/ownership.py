@@ -13,10 +13,11 @@ from .position import AppSpan, current_position
 from .web_request import REQUEST_KEY, WebRequest
 
 Work = Operation | WebRequest | AppSpan
+"""Anything that model calls can be made for."""
 
 
 def has_owner(context: Context) -> bool:
-    """Whether work in this context is in an operation of ours or a middleware's request, or has a budget's key."""
+    """Return whether work in this context is in one of our operations or web requests, or has a budget key."""
     if OPERATION_KEY in context or REQUEST_KEY in context:
         return True
     runtime = state.existing()
@@ -25,35 +26,42 @@ def has_owner(context: Context) -> bool:
     position = current_position(context)
     if position.parent is not None:
         return True
+
     span = trace.get_current_span(context)
-    keys = keys_at((_Around(span), *position.ancestors), context, span)
+    keys = keys_at((_CurrentSpan(span), *position.ancestors), context, span)
     for budget in runtime.settings.budgets:
         if budget.per == "trace" and keys.trace_id:
             return True
-        if any(keys.value_of(name) is not None for name in (budget.per, *(budget.when or ()))):
+        key_names = (budget.per, *(budget.when or ()))
+        if any(keys.value_of(name) is not None for name in key_names):
             return True
     return False
 
 
 def work_of(context: Context) -> Work | None:
-    """Return the nearest turn or lone operation, or else the web request, or else the outermost span of the app's."""
+    """Return the nearest turn or lone operation, or else the web request, or else the app's outermost span."""
     position = current_position(context)
     if position.parent is not None:
         return position.parent.turn_or_root
+
     request = position.context.get(REQUEST_KEY)
     if isinstance(request, WebRequest):
         return request
-    outermost = position.ancestors[-1] if position.ancestors else None
-    return outermost if isinstance(outermost, AppSpan) else None
+
+    if position.ancestors and isinstance(position.ancestors[-1], AppSpan):
+        return position.ancestors[-1]
+    return None
 
 
 def is_within(context: Context, work: Work | None) -> bool:
-    """Whether this context is in `work`, at any depth."""
-    return work is not None and (context.get(REQUEST_KEY) is work or work in current_position(context).ancestors)
+    """Return whether this context is inside `work`, at any depth."""
+    if work is None:
+        return False
+    return context.get(REQUEST_KEY) is work or work in current_position(context).ancestors
 
 
 def is_own_work(context: Context, runner: Hashable) -> bool:
-    """Whether this thread or task has itself begun what is open in its context, and so has not merely inherited it."""
+    """Return whether the thread or task `runner` itself began what is open in the context, and did not inherit it."""
     position = current_position(context)
     request = context.get(REQUEST_KEY)
     if isinstance(request, WebRequest) and request.open and request.runner == runner:
@@ -61,8 +69,8 @@ def is_own_work(context: Context, runner: Hashable) -> bool:
     return any(node.open and getattr(node, "runner", None) == runner for node in position.ancestors)
 
 
-class _Around(Node):
-    """The current span as a source of keys. It is no node of the tree if the sampler has dropped it."""
+class _CurrentSpan(Node):
+    """The current span as a source of budget keys. The tree has no node for it if the sampler has dropped it."""
 
     def __init__(self, span: trace.Span) -> None:
         self.span = span

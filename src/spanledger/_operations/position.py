@@ -1,4 +1,4 @@
-"""Finds where new work stands, among our operations and the app's spans between them."""
+"""Finds where new work begins, among our operations and the app's spans between them."""
 
 from collections.abc import Hashable, Mapping
 
@@ -19,7 +19,8 @@ from .keys import key_on
 from .node import Node
 from .operation import OPERATION_KEY, Operation, Position
 
-SIDE_KEY = create_key("spanledger.side")  # the operation in which the calls made here are side calls
+SIDE_KEY = create_key("spanledger.side")
+"""A context key whose value is an operation. Work that begins directly in that operation is then side work."""
 
 _TOTALLING = contained("total a span")
 
@@ -27,66 +28,105 @@ _TOTALLING = contained("total a span")
 class AppSpan(Node):
     """A span that the app or another library made."""
 
-    counted = False  # a model call below it has been charged
-    began_in_a_call = False  # of ours, whatever parent it was given
-    scrubbed = False  # it is exported by `spanledger run`, which leaves out usage that was not charged
-    charged: Attributes | None = None  # if it is a model call that was charged: what a span of ours would say of it
-    runner: Hashable = None  # the thread or task that began it, if it may hold a budget's key
-    _written: Mapping[str, object] = {}
+    counted = False  # whether a model call below the span has been charged
+    began_in_a_call = False  # whether it began during one of our model calls, whatever parent it was given
+    scrubbed = False  # whether `spanledger run` exports it, and so leaves out usage that was not charged
+    charged: Attributes | None = None  # for a model call that we charged: the attributes that our own span would have
+    runner: Hashable = None  # the thread or task that began it; set only if it may hold a budget key
+    _written: Mapping[str, object] = {}  # the totals that are on the span
 
     def __init__(self, span: Span, position: Position) -> None:
-        self.span, self.position, self.ancestors = span, position, position.ancestors
-        self.totals, self.on_end_callbacks = Totals(), {}
+        self.span = span
+        self.position = position
+        self.ancestors = position.ancestors
+        self.totals = Totals()
+        self.on_end_callbacks = {}
         runtime = state.existing()
         if runtime is not None and runtime.named_keys:
             self.runner = current_runner()
 
     def changed(self) -> None:
-        """At once, as most SDK releases let no processor write to a span that is ending."""
-        if self.totals.has_calls and self.span.is_recording():
-            with _TOTALLING:
-                now = attributes.of_totals(self.totals)
-                now[names.BUDGET_EXHAUSTED] = self.exhausted
-                if changes := {name: value for name, value in now.items() if self._written.get(name) != value}:
-                    self.span.set_attributes(changes)
-                    self._written = now
+        """Write the totals to the span at once, as most SDK releases let no processor write to a span that ends."""
+        if not (self.totals.has_calls and self.span.is_recording()):
+            return
+
+        with _TOTALLING:
+            current = attributes.of_totals(self.totals)
+            current[names.BUDGET_EXHAUSTED] = self.exhausted
+            changes = {name: value for name, value in current.items() if self._written.get(name) != value}
+            if changes:
+                self.span.set_attributes(changes)
+                self._written = current
 
     def key(self, name: str) -> object:
         return key_on(self.span, name)
 
     @property
     def is_model_call(self) -> bool:
-        return (getattr(self.span, "attributes", None) or {}).get(names.OPERATION) in CALLS
+        """Whether the span is another instrumentor's record of a model call."""
+        span_attributes = getattr(self.span, "attributes", None) or {}
+        return span_attributes.get(names.OPERATION) in CALLS
 
 
 def current_position(context: Context | None = None) -> Position:
-    context = get_current() if context is None else context
+    """Return the position of work that begins in `context`, which is by default the current one."""
+    if context is None:
+        context = get_current()
     parent: Operation | None = context.get(OPERATION_KEY)  # type: ignore[assignment]
+
+    # The two usual cases come first: directly in one of our operations, and in nothing at all.
     if parent is not None and context.get(SPAN_KEY) is parent.span:
-        return Position(context, parent, (parent, *parent.ancestors), False, context.get(SIDE_KEY) is parent)
+        is_side = context.get(SIDE_KEY) is parent
+        return Position(context, parent, (parent, *parent.ancestors), False, is_side)
     if not context:
         return Position(context)
-    if parent is None and isinstance(job := context.get(JOB_KEY), Job):
+
+    job = context.get(JOB_KEY)
+    if parent is None and isinstance(job, Job):
         context = job.adjust(context)
         parent = context.get(OPERATION_KEY)  # type: ignore[assignment]
+
+    ancestors = _nodes_of_current_span(context, parent)
+    if parent is None:  # The app may have handed only the span to another thread.
+        parent = next((node for node in ancestors if isinstance(node, Operation)), None)
+    elif parent not in ancestors:  # The app has given its span a parent outside the operation.
+        app_spans = [node for node in ancestors if isinstance(node, AppSpan) and node not in parent.ancestors]
+        ancestors = (*app_spans, parent, *parent.ancestors)
+
+    is_side = parent is not None and context.get(SIDE_KEY) is parent
+    return Position(context, parent, ancestors, False, is_side)
+
+
+def _nodes_of_current_span(context: Context, parent: Operation | None) -> tuple[Node, ...]:
+    """Return the node of the context's span and that node's ancestors, or nothing if we do not follow the span."""
     span = trace.get_current_span(context)
     node = state.open_spans.get(span.get_span_context().span_id)
-    if node is None and span.is_recording() and hasattr(span, "attributes"):  # Only the SDK tells us of its end.
-        node = AppSpan(span, Position(context, parent, (parent, *parent.ancestors) if parent else ()))
-        state.register_span(node)  # It began before our processor was attached.
-    above = (node, *node.ancestors) if node else ()
-    if parent is None:  # The app may have handed only the span to another thread.
-        parent = next((node for node in above if isinstance(node, Operation)), None)
-    elif parent not in above:
-        above = (*(n for n in above if isinstance(n, AppSpan) and n not in parent.ancestors), parent, *parent.ancestors)
-    return Position(context, parent, above, False, parent is not None and context.get(SIDE_KEY) is parent)
+    if node is not None:
+        return (node, *node.ancestors)
+
+    is_sdk_span = span.is_recording() and hasattr(span, "attributes")
+    if not is_sdk_span:  # Only the SDK tells us when a span ends.
+        return ()
+
+    # The span began before our processor was attached.
+    ancestors = () if parent is None else (parent, *parent.ancestors)
+    node = AppSpan(span, Position(context, parent, ancestors))
+    state.register_span(node)
+    return (node, *ancestors)
 
 
 def mark_counted(position: Position) -> Position:
-    """Mark the app's spans around `position` as having a counted call below them. Step out of any that is that call."""
+    """Mark the app's spans around `position` as having a counted call below them.
+
+    Returns the position outside any span that is another instrumentor's record of that same call.
+    """
     for node in position.ancestors:
         if isinstance(node, AppSpan):
             node.counted = True
-    while position.ancestors and isinstance(nearest := position.ancestors[0], AppSpan) and nearest.is_model_call:
+
+    while position.ancestors:
+        nearest = position.ancestors[0]
+        if not (isinstance(nearest, AppSpan) and nearest.is_model_call):
+            break
         position = nearest.position
     return position

@@ -4,73 +4,87 @@ import math
 import time
 from dataclasses import replace
 from enum import Enum
+from http import HTTPStatus
 
 from opentelemetry.trace import SpanKind
 
 from .._core import classify, outcome
 from .._core.facts import Reply, ReplySource
-from .._core.failure import MAX_ATTEMPTS, MAX_RECEIPTS, MAX_WAIT_S, Failure, Retry, adding, is_receipt
+from .._core.failure import MAX_ATTEMPTS, MAX_RECEIPTS, MAX_WAIT_S, Category, Failure, Retry, adding, is_receipt
 from .._core.outcome import Ending
 from .._otel import attributes, names
 from .._support.pool_jobs import PoolJob
 from .._support.reading import ReadWatch
 from .operation import Operation
 
-# Errors of httpx, requests, aiohttp and botocore that come before anything has left.
+# The errors of httpx, requests, aiohttp and botocore that are raised before any byte of the request has left.
 _NEVER_SENT = {
     "ConnectError", "ConnectTimeout", "PoolTimeout", "UnsupportedProtocol", "ProxyError", "LocalProtocolError",
     "InvalidSchema", "ClientConnectorError", "ConnectionTimeoutError", "ClientHttpProxyError",
     "EndpointConnectionError", "ConnectTimeoutError", "ProxyConnectionError",
 }  # fmt: skip
 
+_FIRST_UNBILLED_STATUS = 300  # Providers bill neither a redirect nor an error.
+_CATEGORY_OF_STATUS: dict[int, Category] = {
+    HTTPStatus.REQUEST_TIMEOUT: "timeout",
+    HTTPStatus.TOO_MANY_REQUESTS: "rate_limit",
+}
+
 
 class CallState(Enum):
-    """A call goes down this list, and may skip steps. A retry goes from `UNBILLED` back to `SENT`."""
+    """The states of a model call, in order. A call may skip some, and a retry goes from `UNBILLED` back to `SENT`.
 
-    WAITING = "for its budgets or a cache; a refused call stays here"
-    ADMITTED = "it may go; a client that we cannot see stays here until it replies"
-    SENT = "the provider may be working on it"
-    UNBILLED = "it never left, its latest attempt has failed, or another call has its usage"
-    STREAMING = "its reply is arriving"
-    RESPONDED = "it has its reply, or the promise of one"
-    CACHED = "a cache has answered"
+    For a call that ends with no usage, `Progress.may_be_billed` decides from its state whether to estimate it.
+    """
+
+    WAITING = "The call waits for its budgets or a cache. A refused call stays here."
+    ADMITTED = "The call may go. With a client that we cannot see, it stays here until it has a reply."
+    SENT = "The provider may be working on the call."
+    UNBILLED = "The call never left, or its latest attempt has failed, or another call has its usage."
+    STREAMING = "The reply is arriving."
+    RESPONDED = "The call has its reply, or the provider's promise of one."
+    CACHED = "A cache has answered the call."
 
 
 WAITING, ADMITTED, SENT, UNBILLED, STREAMING, RESPONDED, CACHED = CallState  # Members are slow to look up on 3.11.
 
 
 class _Attempt(Operation):
-    """An HTTP try that failed, and was followed by another."""
+    """An HTTP attempt that failed, and was followed by another."""
 
-    kind, span_kind = "attempt", SpanKind.CLIENT
+    kind = "attempt"
+    span_kind = SpanKind.CLIENT
 
 
 class Progress:
-    """A call's state, and what its latest HTTP try has shown. `CallHandle` says what each verb means."""
+    """A model call's state, and what its latest HTTP attempt has shown. `CallHandle` documents the events."""
 
     state = WAITING
-    read: ReplySource | None = None
+    read: ReplySource | None = None  # returns as much of the reply as has come
     attempts = 0
-    uncertain = False  # whether an earlier try may have been billed
+    uncertain = False  # whether an earlier attempt may have been billed
     status: int | None = None
     request_id: str | None = None
     _retry_after: float | None = None
-    _should_retry: bool | None = None  # the server's own word
-    _request_ids: tuple[str, ...] = ()
-    _started = 0
+    _should_retry: bool | None = None  # what the server's headers said about retrying
+    _request_ids: tuple[str, ...] = ()  # of all attempts
+    _attempt_started_at = 0
 
-    # As the calls that wait for its reservation see it.
+    # These make it a `Holder`, which is how calls that wait for its reservation see it.
     ticket = 0
     runner: object = None
     is_stated_as_stalled = False
     reader: ReadWatch | None = None
     in_background = False
-    pool_job: PoolJob | None = None  # the latest that it has given to asyncio's default executor
+    pool_job: PoolJob | None = None  # the latest job that the call has given to asyncio's default executor
 
     def stalled_for(self, now: float) -> float:
+        """Return for how many seconds the app has kept the call from coming nearer to its end."""
         if self.in_background:
             return math.inf
-        return self.reader.unread_for(now) if self.reader else 0
+        if self.reader is None:
+            return 0
+        return self.reader.unread_for(now)
 
     def admitted(self) -> None:
         if self.state is WAITING:
@@ -84,37 +98,53 @@ class Progress:
         self.state = CACHED
 
     def attempt_started(self) -> None:
-        self.state, self.attempts, self._started = SENT, self.attempts + 1, time.time_ns()
-        self.status = self.request_id = self._retry_after = self._should_retry = None
+        self._attempt_started_at = time.time_ns()
+        self.state = SENT
+        self.attempts += 1
+        self.status = None
+        self.request_id = None
+        self._retry_after = None
+        self._should_retry = None
 
     def attempt_answered(self, status: int, request_id: str | None, wait_s: float | None, retry: bool | None) -> None:
-        self.status, self.request_id, self._should_retry = status, request_id, retry
-        self._retry_after = wait_s if wait_s is not None and 0 <= wait_s <= MAX_WAIT_S else None
+        self.status = status
+        self.request_id = request_id
+        self._should_retry = retry
+        is_plausible_wait = wait_s is not None and 0 <= wait_s <= MAX_WAIT_S
+        self._retry_after = wait_s if is_plausible_wait else None
         if request_id and request_id not in self._request_ids:
             self._request_ids += (request_id,)
-        if status >= 300 and self.state is SENT:
+        if status >= _FIRST_UNBILLED_STATUS and self.state is SENT:
             self.state = UNBILLED
 
     def raised(self, error: BaseException) -> None:
-        kinds = (kind.__name__ for cause in classify.causes(error) for kind in type(cause).__mro__)
-        if self.state is SENT and not _NEVER_SENT.isdisjoint(kinds):
+        """Record the client's exception, which may show that the request never left."""
+        if self.state is SENT and _was_never_sent(error):
             self.state = UNBILLED
 
     def attempt_failed(
         self, call: Operation, error: BaseException | None, ending: Ending | None = None
     ) -> Ending | None:
-        """Return how the try ended if it may have been billed. `ending` stands in for an error that is not at hand."""
-        if error is not None and (self.status is None or self.status < 300):
+        """Record a span for an attempt that another will follow. `ending` stands in for an error that is not at hand.
+
+        Returns how the attempt ended if it may have been billed, and None otherwise.
+        """
+        has_error_status = self.status is not None and self.status >= _FIRST_UNBILLED_STATUS
+        if error is not None and not has_error_status:
             self.raised(error)
             ending = classify.of_error(error, "connection")
         elif ending is None:
             ending = outcome.failed(str(self.status), "provider")
+
         may_be_billed = self.state is SENT
         if may_be_billed:
-            self.state, self.uncertain = UNBILLED, True
+            self.state = UNBILLED
+            self.uncertain = True
+
         attrs = attributes.present({names.HTTP_STATUS: self.status, names.REQUEST_ID: self.request_id})
-        own = (self.request_id,) if self.request_id else ()
-        _Attempt("attempt", call.inside(), attrs, at=self._started).end(ending=self.explain(ending, error, own))
+        own_ids = (self.request_id,) if self.request_id else ()
+        attempt = _Attempt("attempt", call.inside(), attrs, at=self._attempt_started_at)
+        attempt.end(ending=self.explain(ending, error, own_ids))
         return ending if may_be_billed else None
 
     def responded(self, read: ReplySource, streaming: bool) -> None:
@@ -123,31 +153,60 @@ class Progress:
             self.state = STREAMING if streaming else RESPONDED
 
     def forget_reply(self) -> None:
-        self.read = self.reader = self.pool_job = None
+        """Let go of all that could keep the reply's content alive."""
+        self.read = None
+        self.reader = None
+        self.pool_job = None
 
     def charged_elsewhere(self) -> None:
+        """Record that another call, such as a poll, has been charged for this one's usage."""
         self.state = UNBILLED
 
     def may_be_billed(self, reply: Reply, ending: Ending) -> bool:
-        """For a call that reported no usage."""
-        if self.state is ADMITTED:  # Its client is out of our sight, so only the ending can tell.
+        """Return whether the provider may bill a call that has reported no usage."""
+        if self.state is ADMITTED:  # We cannot see its client, so only the ending can tell.
             return ending.failure is not None and ending.failure.category in ("cancelled", "timeout")
         if self.state is RESPONDED:
             return not reply.error or reply.has_output
         return self.state in (SENT, STREAMING)
 
     def explain(self, ending: Ending, error: BaseException | None, ids: tuple[str, ...] | None = None) -> Ending:
-        """Add what the tries showed to the facts of a failure. `ids` replaces the request ids of them all."""
+        """Return `ending` with what the attempts have shown added to its failure facts.
+
+        The receipts are the request ids of all the attempts, unless `ids` is given.
+        """
         if ending.failure is None or ending.failure.category == "budget":
             return ending
-        category, status, failed = ending.failure.category, self.status or 0, ending.outcome == "failed"
-        if failed and status in (408, 429):
-            category = "timeout" if status == 408 else "rate_limit"
-        retryable = self._should_retry
-        if retryable is None and error is not None:
-            retryable = classify.stated_retryable(error)
-        if retryable is None:
-            retryable = category in classify.TRANSIENT or (failed and (status == 409 or status >= 500))
-        retry = Retry(attempts=min(max(1, self.attempts), MAX_ATTEMPTS), retryable=retryable, after_s=self._retry_after)
-        ids = tuple(filter(is_receipt, self._request_ids if ids is None else ids))[-MAX_RECEIPTS:]
-        return replace(ending, failure=adding(Failure(category=category, retry=retry), ids, "none"))
+
+        # A cancelled or incomplete call did not end for its status.
+        status = (self.status or 0) if ending.outcome == "failed" else 0
+        category = _CATEGORY_OF_STATUS.get(status, ending.failure.category)
+        retry = Retry(
+            attempts=min(max(1, self.attempts), MAX_ATTEMPTS),
+            retryable=self._is_retryable(error, category, status),
+            after_s=self._retry_after,
+        )
+
+        if ids is None:
+            ids = self._request_ids
+        receipts = tuple(filter(is_receipt, ids))[-MAX_RECEIPTS:]
+        return replace(ending, failure=adding(Failure(category=category, retry=retry), receipts, "none"))
+
+    def _is_retryable(self, error: BaseException | None, category: Category, status: int) -> bool:
+        """Return whether a retry could succeed: by the server's word, or else the client's, or else the failure."""
+        if self._should_retry is not None:
+            return self._should_retry
+        if error is not None:
+            stated = classify.stated_retryable(error)
+            if stated is not None:
+                return stated
+        is_transient_status = status == HTTPStatus.CONFLICT or status >= HTTPStatus.INTERNAL_SERVER_ERROR
+        return category in classify.TRANSIENT or is_transient_status
+
+
+def _was_never_sent(error: BaseException) -> bool:
+    for cause in classify.causes(error):
+        class_names = {kind.__name__ for kind in type(cause).__mro__}
+        if class_names & _NEVER_SENT:
+            return True
+    return False

@@ -1,4 +1,4 @@
-"""What belongs to the whole process: the settings and services in force, the shared tables, and the hooks."""
+"""What belongs to the whole process: the settings and services in force, and the tables that modules share."""
 
 import os
 from collections import OrderedDict, deque
@@ -30,36 +30,46 @@ from .node import Node
 from .stores import AppStores
 
 MAX_OPEN_SPANS = 65536
+MAX_RECENT_CALLS = 512
 
 MALFORMED = Budget(name="malformed-settings", model_calls=0, action="stop")
-"""Stands in for budgets that could not be read, and refuses every model call."""
-
-open_operations: dict[Any, None] = {}
-"""Each open `Operation`, oldest first. Whoever removes one ends it, so it ends once."""
-open_spans: OrderedDict[int, Node] = OrderedDict()
-"""By span id, for work that is given only a span as its parent. Each use is one step, so it needs no lock."""
-recent_calls: deque[tuple[int, str | None, Entry]] = deque(maxlen=512)
-"""When each call ended, the model that it asked for, and its entry, to know another instrumentor's record of it."""
-has_traced = False  # A process that has begun no operation has nothing to send when it exits.
-traced_libraries: set[str] = set()  # those whose instrumentors are on
-span_sink: SpanSink | None = None
-"""Under `spanledger run`, the files to which the spans of the app's own tracer provider are copied."""
+"""A budget that stands in for those that could not be read, and refuses every model call."""
 
 
 class Total(NamedTuple):
-    """The budget of a `spanledger run --total`. It holds whatever settings the app chooses."""
+    """The budget of a `spanledger run --total`, which holds whatever settings the app chooses."""
 
     budget: RunBudget
     store: Store
     folder: SharedFolder
 
 
-totals: list[Total] = []  # one for each run that this process is in
+open_operations: dict[Any, None] = {}
+"""The open operations, oldest first. Whoever removes one ends it, so it ends once."""
+
+open_spans: OrderedDict[int, Node] = OrderedDict()
+"""The open nodes by span id, for work that is given only a span as its parent. Each use is atomic, with no lock."""
+
+recent_calls: deque[tuple[int, str | None, Entry]] = deque(maxlen=MAX_RECENT_CALLS)
+"""The end time, requested model and entry of the latest calls, by which we know another instrumentor's duplicate."""
+
+has_traced = False
+"""Whether this process has begun an operation. If it has not, it has nothing to send when it exits."""
+
+traced_libraries: set[str] = set()
+"""The libraries whose instrumentors are on."""
+
+span_sink: SpanSink | None = None
+"""Under `spanledger run`, the files to which the spans of the app's own tracer provider are copied."""
+
+totals: list[Total] = []
+"""One total for each `spanledger run --total` that this process is in."""
 
 
 def register_span(node: Node) -> int:
-    """Returns the span's id."""
-    if span_id := node.span.get_span_context().span_id:
+    """Add a node to `open_spans`, and return its span's id, which is 0 for a span that has none."""
+    span_id = node.span.get_span_context().span_id
+    if span_id:
         open_spans.setdefault(span_id, node)
         if len(open_spans) > MAX_OPEN_SPANS:
             drop("open_spans")
@@ -68,7 +78,10 @@ def register_span(node: Node) -> int:
 
 
 class Runtime:
-    """The settings, and the services built from them. `instrument()` replaces it as a whole."""
+    """The settings, and the services built from them. `instrument()` replaces it as a whole.
+
+    An operation keeps the runtime that its root began under, so new settings never change a turn that is running.
+    """
 
     def __init__(
         self,
@@ -77,45 +90,65 @@ class Runtime:
         meters: MeterProvider | None = None,
         earlier: "Runtime | None" = None,
     ) -> None:
-        """What the `earlier` runtime has learnt and spent is kept, and so are its providers unless others are given."""
-        if earlier:
-            tracers = earlier._tracers if tracers is None else tracers
-            meters = earlier._meters if meters is None else meters
-        self._tracers: TracerProvider | None = tracers
-        self._meters: MeterProvider | None = meters
+        """Build the services. What an `earlier` runtime has learnt and spent is kept, as are providers not given."""
         self.settings = settings
         for warning in settings.warnings:
             warn_once(warning, "%s", warning)
-        self.captures, self.captures_on_spans = settings.content != "no_content", settings.content in ON_SPANS
+        self.captures = settings.content != "no_content"
+        self.captures_on_spans = settings.content in ON_SPANS
+        self.named_keys = _keys_named_in(settings)
+
+        self._tracers: TracerProvider | None = tracers
+        self._meters: MeterProvider | None = meters
+        self.tools_cost: bool = bool(settings.tool_costs)  # whether tools are put to the limits on cost
+        self.reply_lengths: ReplyLengths = ReplyLengths()
+        if earlier is not None:
+            self._carry_over(earlier)
+
         self.prices = Prices(settings.prices)
-        self.tools_cost: bool = bool(settings.tool_costs)  # also once the app has called `charge`
-        if earlier and earlier.tools_cost:
-            self.tools_cost = True
-        self.spans = Spans(tracers, _on_provider)
-        self.metrics = Metrics(meters)
-        self.reply_lengths: ReplyLengths = earlier.reply_lengths if earlier else ReplyLengths()
         self.price_trials = PriceTrials()
+        self.spans = Spans(self._tracers, _on_provider)
+        self.metrics = Metrics(self._meters)
+
         self.budgets = variants.grouped(settings.budgets)
         if settings.budget_problems:
             self.budgets.insert(0, (MALFORMED,))
-        self.named_keys = _keys_named_in(settings)
-        self.found_budgets: dict[str, variants.Variants] = {}  # by `account()`, which may have searched the store
-        if earlier and earlier.app_stores.can_serve(settings):
+        stores_of_totals = self._add_totals()
+        self.found_budgets: dict[str, variants.Variants] = {}  # by name, for `account()`, which may search the store
+
+        if earlier is not None and earlier.app_stores.can_serve(settings):
             self.app_stores: AppStores = earlier.app_stores
         else:
             self.app_stores = AppStores(settings, family)
-        stores_of_totals = {}
-        for total in totals:
-            name = variants.free_name(TOTAL, [group[0].name for group in self.budgets])
-            budget = replace(total.budget, name=name)
-            self.budgets.append((budget,))
-            stores_of_totals[budget] = total.store
         self.store = self.app_stores.store_for(settings, stores_of_totals)
         self.update_prices()
 
     def update_prices(self) -> None:
+        """Start keeping the price list fresh, if the settings ask for that."""
         if self.settings.update_prices:
             price_updates.keep_fresh(self.prices)
+
+    def note_tools_cost(self) -> None:
+        """Record that the app charges costs of its own, so that a spent limit on cost refuses tools from now on."""
+        self.tools_cost = True
+
+    def _carry_over(self, earlier: "Runtime") -> None:
+        if self._tracers is None:
+            self._tracers = earlier._tracers
+        if self._meters is None:
+            self._meters = earlier._meters
+        self.tools_cost |= earlier.tools_cost
+        self.reply_lengths = earlier.reply_lengths
+
+    def _add_totals(self) -> dict[RunBudget, Store]:
+        """Add the budget of each `--total` under a name that no other budget has, and return their stores."""
+        stores = {}
+        for total in totals:
+            taken_names = [group[0].name for group in self.budgets]
+            budget = replace(total.budget, name=variants.free_name(TOTAL, taken_names))
+            self.budgets.append((budget,))
+            stores[budget] = total.store
+        return stores
 
 
 _current: Runtime | None = None
@@ -125,18 +158,22 @@ _family: Family | None = None
 def current() -> Runtime:
     """Return the runtime. Without `instrument()` its settings are the environment's, and a malformed one is logged."""
     global _current
-    if runtime := _current:
+    runtime = _current
+    if runtime is not None:
         return runtime
+
     settings, problems = load()
     if settings.budget_problems:
         problems.append("every model call is refused until these settings are mended, as a limit might not hold.")
     runtime = Runtime(replace(settings, warnings=(*problems, *settings.warnings)))
     with LOCK:
-        runtime = _current = _current or runtime
-    return runtime
+        if _current is None:  # Another thread may have made one meanwhile.
+            _current = runtime
+        return _current
 
 
 def existing() -> Runtime | None:
+    """Return the runtime if there is one, without making it."""
     return _current
 
 
@@ -147,7 +184,7 @@ def configure(settings: Settings, tracer_provider: TracerProvider | None, meter_
 
 
 def reset() -> None:
-    """Forget the settings, and what was spent of budgets that end with this process."""
+    """Forget the settings, and what was spent of the budgets that end with this process."""
     global _current, _family
     _current = None
     if _family and _family.founder == os.getpid():
@@ -156,9 +193,11 @@ def reset() -> None:
 
 
 def family() -> Family:
+    """Return this process's family: the processes with which it shares the budgets that have no window."""
     global _family
     with LOCK:
-        _family = _family or Family.find()
+        if _family is None:
+            _family = Family.find()
         return _family
 
 
@@ -180,15 +219,19 @@ def leave_folders() -> None:
 
 
 def _on_provider(provider: TracerProvider) -> SpanSink | None:
-    """Run the hooks, and return the sink for copies of our spans. With no provider set, ours writes the files."""
+    """Tell the listeners of a provider that we are about to use, and return the sink for copies of our spans."""
     for listener in LISTENERS:
         listener.on_tracer_provider(provider)
-    return None if isinstance(provider, ProxyTracerProvider) else span_sink
+    if isinstance(provider, ProxyTracerProvider):  # The app has set none, so the launcher's own writes the files.
+        return None
+    return span_sink
 
 
 def _keys_named_in(settings: Settings) -> set[str]:
     """Return the names of the app's attributes that budgets are counted by, and those of `span_attributes`."""
     keys = set(settings.span_attributes)
     for budget in settings.budgets:
-        keys.update(budget.when or (), [budget.per])
-    return {own_name(key) for key in keys - {*SCOPES_WITHOUT_KEY, "conversation"}}
+        keys.add(budget.per)
+        keys.update(budget.when or ())
+    keys -= {*SCOPES_WITHOUT_KEY, "conversation"}
+    return {own_name(key) for key in keys}

@@ -1,4 +1,4 @@
-"""Tool calls, and the rounds that hold those which one reply asked for."""
+"""Tool calls, and the round that holds the tool calls of one reply."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,39 +16,31 @@ from .._support import LOCK, Completion, contained
 from .budgeted import BudgetedOperation
 from .charge import charge
 from .listeners import LISTENERS
-from .operation import Position
-from .turn import Receipts, turn_of, turns_around
+from .operation import Position, SideEffects
+from .turn import Receipts, turns_around
 
-_SEVERITY = ("completed", "suspended", "cancelled", "failed", "incomplete")
-
-
-def _count_round(totals: Totals) -> None:
-    totals.tool_rounds += 1
-
-
-def _count_tool(totals: Totals) -> None:
-    totals.tool_calls += 1
-
-
-def _was_offered(name: str, position: Position) -> bool:
-    return any(name in turn.offered_tool_names for turn in turns_around(position.parent))
+_OUTCOMES_BY_SEVERITY = ("completed", "suspended", "cancelled", "failed", "incomplete")
 
 
 class ToolRound(BudgetedOperation):
-    """The span around the tools of one reply. It ends as the worst of them did."""
+    """The span around the tool calls of one reply. It ends as the worst of them did."""
 
-    kind, counts_as, children_are_side_calls = "tool_round", Amounts(tool_rounds=1), True
+    kind = "tool_round"
+    counts_as = Amounts(tool_rounds=1)
+    children_are_side_calls = True
+
     _worst = COMPLETED
-    _uncounted = False  # charged, though none of its tools has been admitted
+    _uncounted = False  # whether the round is reserved, but none of its tools has been admitted yet
 
     def __init__(self, position: Position, size: int, at: int, *, inferred: bool) -> None:
+        """Begin a round for a reply that asked for `size` tools."""
         super().__init__("tool_round", position, {}, at=at, inferred=inferred)
-        self._children = size  # The first numbers belong to the tools, in the order the model asked for them.
+        self._children = size  # The first numbers belong to the tools, in the order in which the model asked.
         if self.parent:
             self.parent.on_end_callbacks[self] = lambda ending: self.close()
 
-    def charge(self, *, enforce: bool) -> None:
-        """For its first tool that runs. A round of calls that were only paused or turned down is not counted."""
+    def first_tool_runs(self, *, enforce: bool) -> None:
+        """Reserve the round on its budgets. A round whose calls were all paused or turned down never gets here."""
         self._uncounted = True
         if self.turn:
             self.turn.rounds += 1
@@ -57,37 +49,47 @@ class ToolRound(BudgetedOperation):
             self.count()
 
     def count(self) -> None:
+        """Add the round to its ancestors' totals, once."""
         with LOCK:
             if self._uncounted:
                 self._uncounted = False
                 self.update_ancestors(_count_round)
 
-    def note(self, ending: Ending) -> None:
-        self._worst = max(self._worst, ending, key=lambda ending: _SEVERITY.index(ending.outcome))
+    def note_tool_ending(self, ending: Ending) -> None:
+        """Keep a tool's ending as the round's, if it is the worst so far."""
+        if _severity(ending) > _severity(self._worst):
+            self._worst = ending
 
     def close(self) -> None:
-        """Dated at its last activity, unless a tool is still running."""
+        """End the round at the time of its last activity, or now if a tool is still running."""
         if self.parent:
             self.parent.on_end_callbacks.pop(self, None)
-        self.end(ending=self._worst, at=None if self.running else self.last_active)
+        ended_at = None if self.running else self.last_active
+        self.end(ending=self._worst, at=ended_at)
 
     def _spent(self, reserved: Amounts) -> Amounts:
-        return NOTHING if self._uncounted else reserved  # Every one of its tools may have been refused.
+        if self._uncounted:  # Every one of its tools was refused.
+            return NOTHING
+        return reserved
 
 
 class ToolCall(BudgetedOperation):
     """One run of a tool, with any retries that middleware makes of it."""
 
-    kind, category, counts_as = "tool_call", "tool", Amounts(tool_calls=1)
-    children_are_side_calls = runs_app_code = True
+    kind = "tool_call"
+    category = "tool"
+    counts_as = Amounts(tool_calls=1)
+    children_are_side_calls = True
+    runs_app_code = True
 
-    tool_name: str
-    origin = ""  # the sort of wrapper that began it
-    _began = False
-    _entered = False  # by a wrapper below that one
-    _tries, _charged = 1, 0
-    _ran_before = False  # in an earlier try
-    _error_value: Ending | None = None  # set when the tool's result is an error
+    tool_name: str  # the name that is safe to export
+    origin = ""  # the sort of wrapper that began the call
+    _began = False  # whether the tool's own code has been allowed to run
+    _ran_before = False  # whether it ran in an earlier try
+    _entered = False  # whether a wrapper below the first has reached the tool
+    _tries = 1
+    _tries_charged = 0
+    _returned_error: Ending | None = None  # set when the tool's result is an error
 
     def __init__(
         self,
@@ -101,117 +103,190 @@ class ToolCall(BudgetedOperation):
         keys: Attributes | None = None,
         is_apps_name: bool = False,
     ) -> None:
-        """`is_apps_name` says that the app has a tool of this name. Any other may be the model's content."""
+        """Begin a tool call. `is_apps_name` says that the app is known to have a tool of this name.
+
+        Any other name was written by the model and may hold content, so it is exported only if it is plain or the
+        request offered it.
+        """
         self.given_name = name
         if not (is_apps_name or tool_names.is_plain_name(name) or _was_offered(name, position)):
             name = tool_names.INVALID_NAME
         self.tool_name = name
         self.call_id = call_id
         self.receipts = Receipts()
+
         attrs = {names.OPERATION: "execute_tool", names.TOOL_NAME: name, names.TOOL_TYPE: "function"}
         if call_id and tool_names.is_plain_call_id(str(call_id)):
             attrs[names.TOOL_CALL_ID] = call_id
         super().__init__(f"execute_tool {name}", position, attrs, keys=keys, number=number, at=at, inferred=inferred)
         self._round = self.parent if isinstance(self.parent, ToolRound) else None
 
-    def effects_so_far(self) -> tuple[Effects, tuple[str, ...]]:
-        return self.receipts.effects or ("possible" if self._began else "none"), self.receipts.ids
+    def effects_so_far(self) -> SideEffects:
+        assumed: Effects = "possible" if self._began else "none"
+        return SideEffects(self.receipts.effects or assumed, self.receipts.ids)
+
+    def began_in(self, origin: str, arguments: object) -> None:
+        """Record the sort of wrapper that began the call, and the arguments that it saw."""
+        self.origin = origin
+        self.capture(names.TOOL_ARGUMENTS, arguments)
 
     def is_same(self, origin: str, name: str, call_id: str | None) -> bool:
-        """Whether a wrapper directly inside this tool call is the call itself, seen again."""
+        """Return whether a wrapper directly inside this tool call sees the same call again, and not a nested one."""
         if origin == self.origin:
             return False
-        return call_id == self.call_id if call_id and self.call_id else name == self.given_name
+        if call_id and self.call_id:
+            return call_id == self.call_id
+        return name == self.given_name
 
     def enter(self, name: str) -> None:
-        """A wrapper below has reached the tool. After an error that is a retry, such as middleware makes."""
-        if self._error_value:
+        """Record that a wrapper below has reached the tool. After an error this is a retry, as middleware makes."""
+        if self._returned_error:
             self._tries += 1
             self._ran_before |= self._began
-            self._error_value, self._began = None, True
+            self._returned_error = None
+            self._began = True
         elif not self._entered and name != self.tool_name:  # A reviewer or middleware chose another tool for the call.
-            self.tool_name = self.given_name = name
+            self.tool_name = name
+            self.given_name = name
             self.writer.rename(f"execute_tool {name}")
             self.writer.set({names.TOOL_NAME: name})
         self._entered = True
 
     def never_ran(self, ending: Ending | None = None) -> None:
-        self._began, self._error_value = self._ran_before, ending or self._error_value
+        """Record that this try stopped short of the tool's own code, with `ending` as its result if one is given."""
+        self._began = self._ran_before
+        if ending is not None:
+            self._returned_error = ending
 
     def not_found(self) -> None:
-        if self._error_value and not self._entered:
+        """Record that the framework knows no such tool. That counts only if no middleware has supplied one."""
+        if self._returned_error and not self._entered:
             self.never_ran(replace(TOOL_ERROR, error_type="unknown_tool"))
 
     def capture(self, attribute: str, value: object) -> None:
+        """Put the tool's arguments or result on the span, if the settings capture content there."""
         if self.runtime.captures_on_spans and self.open:
             with contained("capture content"):
                 self.writer.set({attribute: content.text(value)})
 
     def asked_with(self, arguments: object) -> None:
-        """By the model. Only how often the turn has had the same call leaves the process."""
-        if (turn := turn_of(self)) and (before := turn.repeats.count(self.given_name, arguments)):
-            self.writer.set({names.TOOL_REPEATS: before})
+        """Count how often the turn's model has asked for this tool with these arguments. Only the count is exported."""
+        if self.turn is None:
+            return
+        repeats = self.turn.repeats.count(self.given_name, arguments)
+        if repeats:
+            self.writer.set({names.TOOL_REPEATS: repeats})
 
     def returned_error(self, error: BaseException | None = None) -> None:
-        self._error_value = super()._decide(error, self._error_value or TOOL_ERROR)
+        """Record that the tool's result is an error, which `error` describes if it is given."""
+        self._returned_error = super()._decide(error, self._returned_error or TOOL_ERROR)
 
     def reserve(self, *, enforce: bool = True) -> Sequence[Completion[Verdict]]:
-        own, of_round = super().reserve(enforce=enforce), self._round and self._round._pending
-        return [*own, of_round] if of_round else own
+        answers = super().reserve(enforce=enforce)
+        rounds_answer = self._round._pending if self._round else None
+        if rounds_answer:
+            return [*answers, rounds_answer]
+        return answers
 
     def announce_refusal(self) -> Completion[None] | None:
-        return (self._round and self._round.announce_refusal()) or super().announce_refusal()
+        if self._round:
+            announced = self._round.announce_refusal()
+            if announced:
+                return announced
+        return super().announce_refusal()
 
     def admit(self) -> SpanledgerError | None:
-        round_ = self._round
-        if refusal := (round_ and round_.reservation and round_.admit()) or (self.reservation and super().admit()):
+        """Admit the tool if both its round and the tool itself have room."""
+        tool_round = self._round
+        refusal = None
+        if tool_round and tool_round.reservation:
+            refusal = tool_round.admit()
+        if refusal is None and self.reservation:
+            refusal = super().admit()
+        if refusal is not None:
             return refusal
-        if round_ and round_._uncounted:
-            round_.count()
-        self._note_admitted((round_ or self).started)
+
+        if tool_round and tool_round._uncounted:
+            tool_round.count()
+        self._note_admitted(asked_at=(tool_round or self).started)
         self._count()
         return None
 
     def count_unseen(self) -> None:
-        """For a tool that the app ran out of our sight, and that no budget could have refused."""
+        """Count a tool that the app ran out of our sight, where no budget could have refused it."""
         self.reserve(enforce=False)
         self._count()
 
     def _count(self) -> None:
-        self._began, self.reservation = True, None  # The count is used, so there is nothing to settle.
+        self._began = True
+        self.reservation = None  # The reserved count is used, so there is nothing to settle.
         self.update_ancestors(_count_tool)
         for listener in LISTENERS:
             listener.on_tool(self, self.tool_name)
 
+    def _spent(self, reserved: Amounts) -> Amounts:
+        return NOTHING  # A tool that ran has dropped its reservation, so this one never ran.
+
     def _decide(self, error: BaseException | None, ending: Ending | None) -> Ending:
-        result = super()._decide(error, ending or self._error_value)
+        result = super()._decide(error, ending or self._returned_error)
         if result.failure is None:
             return result
-        effects, receipts = self.effects_so_far()
-        failure = adding(result.failure, receipts, effects)
+
+        so_far = self.effects_so_far()
+        failure = adding(result.failure, so_far.receipts, so_far.effects)
         if self._tries > 1:
-            failure = replace(failure, retry=replace(failure.retry, attempts=min(self._tries, MAX_ATTEMPTS)))
+            retry = replace(failure.retry, attempts=min(self._tries, MAX_ATTEMPTS))
+            failure = replace(failure, retry=retry)
         return replace(result, failure=failure)
 
     def _conclude(self, ending: Ending) -> Attributes:
         if self._began and self.tool_name in self.runtime.settings.tool_costs:
-            self._charge_runs(ending)
-        if ending is COMPLETED and self.receipts.effects is None:
-            return {}
-        effects = ending.failure.effects if ending.failure else self.receipts.effects or "none"
-        with LOCK:
-            if self._round:
-                self._round.note(ending)
-                if ending.outcome == "failed" and self.turn:
-                    self.turn.note_tool_failure(ending)
-            cut = ending.outcome == "cancelled"
-            for turn in turns_around(self) if cut or effects != "none" else ():
-                turn.note_effects(effects, self.receipts.ids if cut else ())
+            self._charge_tries(ending)
+        if ending is not COMPLETED or self.receipts.effects is not None:
+            self._tell_round_and_turns(ending)
         return {}
 
-    def _charge_runs(self, ending: Ending) -> None:
-        """At its end, as only then is it known that its own code ran. Nothing shows that for an unanswered call."""
-        if not (self.inferred and (ending.reason == UNANSWERED.reason or ending.outcome == "cancelled")):
-            while self._charged < self._tries:
-                self._charged += 1
-                charge(self.tool_name, self.runtime.settings.tool_costs[self.tool_name], self.inside())
+    def _tell_round_and_turns(self, ending: Ending) -> None:
+        """Pass the tool's ending to its round, and its failure and side effects to the turns around it."""
+        effects = self.receipts.effects or "none"
+        if ending.failure:
+            effects = ending.failure.effects
+        was_cancelled = ending.outcome == "cancelled"
+        receipts = self.receipts.ids if was_cancelled else ()
+
+        with LOCK:
+            if self._round:
+                self._round.note_tool_ending(ending)
+                if ending.outcome == "failed" and self.turn:
+                    self.turn.note_tool_failure(ending)
+            if was_cancelled or effects != "none":
+                for turn in turns_around(self):
+                    turn.note_effects(effects, receipts)
+
+    def _charge_tries(self, ending: Ending) -> None:
+        """Charge the tool's price for each try. Only at the end is it known that the tool's own code ran."""
+        got_no_answer = ending.reason == UNANSWERED.reason or ending.outcome == "cancelled"
+        if self.inferred and got_no_answer:  # Only an answer shows that a tool ran out of our sight.
+            return
+
+        price = self.runtime.settings.tool_costs[self.tool_name]
+        while self._tries_charged < self._tries:
+            self._tries_charged += 1
+            charge(self.tool_name, price, self.inside())
+
+
+def _count_round(totals: Totals) -> None:
+    totals.tool_rounds += 1
+
+
+def _count_tool(totals: Totals) -> None:
+    totals.tool_calls += 1
+
+
+def _severity(ending: Ending) -> int:
+    return _OUTCOMES_BY_SEVERITY.index(ending.outcome)
+
+
+def _was_offered(name: str, position: Position) -> bool:
+    """Return whether a request in one of the turns around `position` offered a tool of this name."""
+    return any(name in turn.offered_tool_names for turn in turns_around(position.parent))

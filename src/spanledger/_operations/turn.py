@@ -1,6 +1,5 @@
-"""Turns, and the steps of a graph's turn."""
+"""Turns, and the steps inside a graph's turn or a team's."""
 
-import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -18,28 +17,32 @@ from .._otel import attributes, names
 from .._otel.attributes import Attributes
 from .._support import LOCK, deferred, drop
 from . import exception_info, state
-from .budget_uses import alert, budget_uses, read_unknown
+from .budget_uses import budget_uses, fetch_unknown_figures, record_alert
 from .listeners import LISTENERS
 from .operation import Operation, Position
+from .refusals import Refusals
 
 
 class TurnPolicy(NamedTuple):
-    """Who runs the tools that a turn's model asks for, and so how much of that we see."""
+    """Who runs the tools that a turn's model asks for, and so how much of them we see."""
 
-    app_runs_tools: bool = False  # in a loop of its own, whose rounds we infer
-    sees_every_tool: bool = False  # so an answer alone does not show that a tool ran
-    has_steps: bool = False  # one reply's tools can run in several of them
-    caller_runs_tools: bool = False  # so a reply that asks for tools completes the turn
-    is_workflow: bool = False
+    app_runs_tools: bool = False  # The app runs them in a loop of its own, whose rounds we infer.
+    sees_every_tool: bool = False  # We wrap all of them, so an answer in a prompt does not show that a tool ran.
+    has_steps: bool = False  # One reply's tools can run in several steps.
+    caller_runs_tools: bool = False  # They run after the turn, so a reply that asks for tools completes it.
+    is_workflow: bool = False  # The span is named `invoke_workflow`, and not `invoke_agent`.
 
 
-LOOP, AGENT = TurnPolicy(app_runs_tools=True), TurnPolicy(sees_every_tool=True)
-GRAPH, CHAIN = TurnPolicy(has_steps=True, is_workflow=True), TurnPolicy(caller_runs_tools=True, is_workflow=True)
-RUN, TEAM = TurnPolicy(), TurnPolicy(is_workflow=True)
+LOOP = TurnPolicy(app_runs_tools=True)  # `spanledger.turn()`, or a hand-written loop that we inferred
+AGENT = TurnPolicy(sees_every_tool=True)  # a prebuilt agent of LangChain's
+GRAPH = TurnPolicy(has_steps=True, is_workflow=True)  # a hand-built LangGraph graph
+CHAIN = TurnPolicy(caller_runs_tools=True, is_workflow=True)  # a LangChain chain
+RUN = TurnPolicy()  # an agent's run in any other framework
+TEAM = TurnPolicy(is_workflow=True)  # the run of a team of such agents
 
 
 class Receipts:
-    """What the app has said of an operation's side effects."""
+    """What the app has said of a tool's or a turn's side effects."""
 
     effects: Effects | None = None
     ids: tuple[str, ...] = ()
@@ -57,30 +60,36 @@ class Receipts:
 class Step(Operation):
     """One node of a hand-built graph, or one agent's part in a team's run."""
 
-    kind, runs_app_code = "step", True
+    kind = "step"
+    runs_app_code = True
 
 
 class Turn(Operation):
-    """The unit of work that has a ledger, budgets and an outcome of its own."""
+    """The unit of work that has a ledger, budgets and an outcome of its own.
+
+    A turn that ends with no exception takes its outcome from what stopped it, or else from its last main call. A main
+    call is a model call that is no side call.
+    """
 
     kind = "turn"
-    runs_app_code = is_labelled = True
+    runs_app_code = True
+    is_labelled = True
     totals: Ledger
+    refusals: Refusals
 
-    stop: Ending | None = None  # a refusal or an explicit mark
-    last: Ending | None = None  # of the last model call that is not a side call
-    handle: object = None  # of the framework's wrapper that began it
-    public: object = None  # what the app is given for it
-    open_loop: object = None  # an inferred turn's latest
-    rounds = 0  # its own, without those of turns below it
+    last_call: Ending | None = None  # how the latest main call ended
+    handle: object = None  # the `Handle` of the framework's wrapper that began the turn
+    public: object = None  # the `spanledger.Turn` that the app is given
+    open_loop: object = None  # the latest `OpenLoop` of an inferred turn
+    rounds = 0  # how many tool rounds the turn has had, without those of nested turns
     usage_missing = False
     offered_tool_names: frozenset[str] = frozenset()  # kept only once a reply has used a name that is not plain
-    parent_runs_tools = False  # whether the turn above now owes the answers to its tool calls
-    _last_at = 0
-    _awaiting_fallback: Mapping[str, tuple[Ending, int]] = {}  # a refusal and its time, by the kind of work refused
+    parent_runs_tools = False  # whether the turn has left its last reply's tool calls to the turn above
+    _marked: Ending | None = None  # the ending that the app or the framework has set
+    _last_call_ended_at = 0
     _effects: Effects = "none"
-    _limit: BudgetUse | None = None
-    _final_uses: list[BudgetUse] | None = None
+    _iteration_limit: BudgetUse | None = None  # set once the turn has hit one
+    _final_uses: list[BudgetUse] | None = None  # the budgets' figures when the turn ended
 
     def __init__(
         self,
@@ -94,68 +103,85 @@ class Turn(Operation):
         budgets: Sequence[Variants] = (),
         inferred: bool = False,
     ) -> None:
-        self.policy, self.title = policy, name
-        self.estimator, self.receipts, self.repeats = Estimator(), Receipts(), Repeats()
-        operation = "invoke_workflow" if policy.is_workflow else "invoke_agent"
-        label = names.WORKFLOW_NAME if policy.is_workflow else names.AGENT_NAME
-        start = {**(attrs or {}), names.OPERATION: operation, label: name}
+        self.policy = policy
+        self.title = name
+        self.estimator = Estimator()
+        self.receipts = Receipts()
+        self.repeats = Repeats()
+
+        if policy.is_workflow:
+            operation = "invoke_workflow"
+            name_attribute = names.WORKFLOW_NAME
+        else:
+            operation = "invoke_agent"
+            name_attribute = names.AGENT_NAME
+        first_attrs = {**(attrs or {}), names.OPERATION: operation, name_attribute: name}
         span_name = f"{operation} {name}"
-        super().__init__(span_name, position, start, keys=keys, labels=labels, budgets=budgets, inferred=inferred)
+        super().__init__(span_name, position, first_attrs, keys=keys, labels=labels, budgets=budgets, inferred=inferred)
+
         if not state.traced_libraries:
             self.totals.untraced = True
 
+    @property
+    def stop(self) -> Ending | None:
+        """The first refusal or mark that stopped the turn, or None. A pause gives way to any later one."""
+        if self._marked is None or self._marked == SUSPENDED:
+            return self.refusals.ending or self._marked
+        return self._marked
+
     def mark(self, ending: Ending) -> None:
+        """Give the turn this ending, whatever its model says next, unless something has stopped it already."""
         with LOCK:
             if self.open and self.stop in (None, SUSPENDED):
-                self.stop = ending
+                self._marked = ending
 
     def join_conversation(self, conversation: str) -> None:
-        """For an id that is known only once the turn has begun, though before any work in it."""
+        """Set a conversation id that is known only after the turn has begun, though before any work in it."""
         self.conversation = conversation
         self.own_keys = {**(self.own_keys or {}), names.CONVERSATION: conversation}
         self.writer.set({names.CONVERSATION: conversation})
         if self.budgets:
             self._find_budgets(())
 
-    def clear_refusal(self) -> None:
-        if self.stop and self.stop.reason == "budget_exhausted":
-            self.stop = None
-
-    def await_fallback(self, kind: str, refusal: Ending) -> None:
-        """Only some models or tools are refused. The turn is incomplete unless it goes on with another."""
-        with LOCK:
-            self._awaiting_fallback = {**self._awaiting_fallback, kind: (refusal, time.time_ns())}
-
-    def note_admitted(self, kind: str, asked_at: int) -> None:
-        with LOCK:
-            if kind in self._awaiting_fallback and asked_at >= self._awaiting_fallback[kind][1]:
-                self._awaiting_fallback = {other: at for other, at in self._awaiting_fallback.items() if other != kind}
-
     def note_pause(self, error: BaseException) -> None:
-        """For an exception that is on its way up to the turn, and may be a framework's way to pause it."""
+        """Mark the turn as suspended if `error`, which is on its way up, is a framework's way to pause a run."""
         if classify.of_error(error, "app") is SUSPENDED:
             self.mark(SUSPENDED)
 
     def hit_limit(self, used: float | None, most: float | None, dimension: str = "iterations") -> None:
-        """An iteration limit counts as an exhausted budget."""
+        """Record that the turn has reached an iteration limit, which counts as an exhausted budget.
+
+        Where `used` or `most` is unknown, the other stands in for it. With neither, the turn's model calls do.
+        """
         self.mark(outcome.incomplete("iteration_limit", used, most, dimension))
         if used is None:
             used = self.totals.model_calls if most is None else most
-        most = used if most is None else most
+        if most is None:
+            most = used
+
         with LOCK:
-            if self._limit or not self.open:
+            if self._iteration_limit or not self.open:
                 return
-            self._limit = BudgetUse(
-                name="iteration_limit", per="turn", key=None, action="stop", dimension=dimension,
-                used=used, max=most, left=max(0, most - used), exhausted=True,
-            )  # fmt: skip
+            self._iteration_limit = BudgetUse(
+                name="iteration_limit",
+                per="turn",
+                key=None,
+                action="stop",
+                dimension=dimension,
+                used=used,
+                max=most,
+                left=max(0, most - used),
+                exhausted=True,
+            )
         self.mark_exhausted()
-        alert(self, "exhausted", self._limit)
+        record_alert(self, "exhausted", self._iteration_limit)
 
     def note_call(self, ending: Ending, started: int, ended: int) -> None:
-        """A call that lost a race, and was cancelled for it, does not replace the winner."""
-        if ending.outcome != "cancelled" or started >= self._last_at:
-            self.last, self._last_at = ending, ended
+        """Record how the latest main call ended. One that lost a race and was cancelled does not replace the winner."""
+        lost_a_race = ending.outcome == "cancelled" and started < self._last_call_ended_at
+        if not lost_a_race:
+            self.last_call = ending
+            self._last_call_ended_at = ended
 
     def note_offered_tools(self, offered: Iterable[str]) -> None:
         """Remember the names of a request's tools. The turns above do too, as one of them may run the tools."""
@@ -164,134 +190,215 @@ class Turn(Operation):
             turn.offered_tool_names |= offered
 
     def note_answer(self) -> None:
-        if self.last is UNANSWERED:
-            self.last = COMPLETED
+        """Record that the tool calls of the last reply are being answered."""
+        if self.last_call is UNANSWERED:
+            self.last_call = COMPLETED
 
     def note_missing_usage(self, ending: Ending) -> None:
+        """Stop the turn because a call reported no usage, under the setting `require_usage`."""
         self.usage_missing = True
         self.mark(ending)
 
     def note_tool_failure(self, ending: Ending) -> None:
+        """Record a tool's failure. It is a prebuilt agent's answer, unless the model is called again."""
         if self.policy.sees_every_tool:
-            self.last = ending  # Unless the model is called again, the error is the agent's answer.
+            self.last_call = ending
 
     def note_effects(self, effects: Effects, receipts: Sequence[str]) -> None:
+        """Record what a tool has done, for the failure facts of the turn."""
         self._effects = stronger(self._effects, effects)
         for receipt in receipts:
             self.receipts.add(receipt)
 
     def report(self, ending: Ending | None = None) -> Report:
+        """Return the turn's report as it stands. It shows `ending` if the turn has neither ended nor been stopped."""
         with LOCK:
-            return report(self.title, self.ending or self.stop or ending, self.totals, self._budget_uses())
+            shown = self.ending or self.stop or ending
+            return report(self.title, shown, self.totals, self._budget_uses())
 
     def read_budgets(self) -> None:
-        """So that the report has figures also for a shared budget on which the turn has made no call."""
+        """Fetch the figures of shared budgets on which the turn has made no call, so that its report has them."""
         if self._final_uses is None:
-            read_unknown(self)
+            fetch_unknown_figures(self)
         elif any(use.used is None for use in self._final_uses):
-            read_unknown(self)
-            self._final_uses = [*filter(None, [self._limit]), *budget_uses(self)]
+            fetch_unknown_figures(self)
+            self._final_uses = self._current_uses()
 
     def _budget_uses(self) -> list[BudgetUse]:
-        return [*filter(None, [self._limit]), *budget_uses(self)] if self._final_uses is None else self._final_uses
+        if self._final_uses is None:
+            return self._current_uses()
+        return self._final_uses
+
+    def _current_uses(self) -> list[BudgetUse]:
+        uses = budget_uses(self)
+        if self._iteration_limit:
+            uses.insert(0, self._iteration_limit)
+        return uses
 
     def _decide(self, error: BaseException | None, ending: Ending | None) -> Ending:
+        # Streams that the app has dropped or finished must end first, as one of them may be the last call.
         deferred.drain()
         if not self.inferred:
             deferred.moved_on()
+
         result = super()._decide(error, ending)
         if error is not None and result.reason == "iteration_limit" and exception_info.find(error) is None:
-            self.hit_limit(None, None)
-            if self.stop and self.stop.reason == "iteration_limit":
-                result = replace(self.stop, error_type=result.error_type)
+            result = self._by_own_iteration_limit(result)
         elif result is COMPLETED:
-            refusal = next((refusal for refusal, _ in self._awaiting_fallback.values()), None)
-            result = self.stop or refusal or (COMPLETED if error else self._by_last_call())
-        elif result is ABANDONED and self.stop:
-            result = self.stop  # The app read as far as the pause or the limit, and no further.
+            stopped = self.stop or self.refusals.ending_without_fallback()
+            if stopped:
+                result = stopped
+            elif not error:
+                result = self._by_last_call()
+        elif result is ABANDONED:
+            result = self.stop or result  # The app may have read as far as a pause or a limit, and no further.
+
         if result.failure is None:
             return result
-        with LOCK:  # Whatever ended the turn, running it again would repeat what its tools did.
-            for work in self.open_descendants():
-                if effects := work.effects_so_far():
-                    self.note_effects(*effects)
-            known = stronger(self._effects, self.receipts.effects or "none")
-            return replace(result, failure=adding(result.failure, self.receipts.ids, known))
+        return self._with_side_effects(result)
+
+    def _by_own_iteration_limit(self, raised: Ending) -> Ending:
+        """Return the ending for a framework's iteration limit that was raised in this turn, and not in one below."""
+        self.hit_limit(None, None)
+        stop = self.stop
+        if stop and stop.reason == "iteration_limit":
+            return replace(stop, error_type=raised.error_type)
+        return raised
+
+    def _with_side_effects(self, ending: Ending) -> Ending:
+        """Add what the turn's tools did to its failure facts, since running the turn again would repeat that."""
+        assert ending.failure is not None
+        with LOCK:
+            for operation in self.open_descendants():
+                so_far = operation.effects_so_far()
+                if so_far is not None:
+                    self.note_effects(so_far.effects, so_far.receipts)
+            effects = stronger(self._effects, self.receipts.effects or "none")
+            return replace(ending, failure=adding(ending.failure, self.receipts.ids, effects))
 
     def _by_last_call(self) -> Ending:
+        """Return the ending of a turn that nothing has stopped."""
         # After `break`, or when a server's client has gone, a generator is closed only later.
-        for work in list(self.running):
-            if not work.side and (work.started >= self._last_at or work.kind == "turn") and work.left_unread():
+        for child in list(self.running):
+            is_latest = child.started >= self._last_call_ended_at or child.kind == "turn"
+            if is_latest and not child.side and child.left_unread():
                 return ABANDONED
-        if self.last and self.last.reason == UNANSWERED.reason and self._may_leave_tools_to_parent():
+
+        if self.last_call is None:
+            return COMPLETED
+        if self.last_call.reason == UNANSWERED.reason and self._may_leave_tools_to_parent():
             self.parent_runs_tools = True
             return COMPLETED
-        return self.last or COMPLETED
+        return self.last_call
 
     def _may_leave_tools_to_parent(self) -> bool:
-        """A subgraph, or a turn around one model call, can leave its tool calls to the framework above."""
+        """Return whether this is a subgraph, or a turn around one model call, whose tools the framework above runs."""
         if self.policy.has_steps:
             return isinstance(self.parent, Step)
+
         outer = turn_of(self.parent)
-        by_framework = outer is not None and not (
-            outer.policy.app_runs_tools or outer.policy.caller_runs_tools or self.side
-        )
-        return by_framework and self.policy.app_runs_tools and not self.rounds and not self.inferred
+        if outer is None or self.side:
+            return False
+        if outer.policy.app_runs_tools or outer.policy.caller_runs_tools:
+            return False
+        return self.policy.app_runs_tools and not self.rounds and not self.inferred
 
     def _may_be_handoff_from(self, outer: "Turn") -> bool:
-        """A router in the app's own turn runs the agent that its first reply has named, and answers no tool call."""
-        by_inference = self.parent is not None and self.parent.kind != "tool_call" and self.policy is not CHAIN
-        return by_inference and outer.policy is LOOP and not outer.inferred and outer.rounds <= 1
+        """Return whether this may be the agent that a router has handed on to.
+
+        Such a router is a turn of the app's own. It runs the agent that its first reply names, and never answers that
+        reply's tool call.
+        """
+        if self.parent is None or self.parent.kind == "tool_call" or self.policy is CHAIN:
+            return False
+        return outer.policy is LOOP and not outer.inferred and outer.rounds <= 1
 
     def _conclude(self, ending: Ending) -> Attributes:
+        uses = self._close_ledger()
+
+        attrs: Attributes = {names.COMPLETED: ending.outcome == "completed", names.BUDGET_EXHAUSTED: self.exhausted}
+        if not uses:
+            return attrs
+
+        attrs |= attributes.of_keys((use.per, use.key) for use in uses)
+        known = [use for use in uses if use.used is not None]
+        if known:
+            attrs |= attributes.of_budget(self._iteration_limit or max(known, key=_fullness))
+        return attrs
+
+    def _close_ledger(self) -> list[BudgetUse]:
+        """Add what open streams have spent, stop taking entries, and return the budgets' final figures."""
         with LOCK:
             still_open = list(self.open_descendants())
-        # A stream that the app left but still holds has spent tokens too. It stays open, as it may yet be read.
-        streams = [(work, entry) for work in still_open if (entry := work.streamed_so_far())]
+
+        # A stream that the app has left but still holds has spent tokens too. It stays open, as it may yet be read.
+        streamed = {}
+        for operation in still_open:
+            entry = operation.streamed_so_far()
+            if entry is not None:
+                streamed[operation] = entry
+
         with LOCK:
-            for work, entry in streams:
-                if work.in_flight:
+            for operation, entry in streamed.items():
+                if operation.in_flight:
                     self.totals.add(entry._replace(counted=False))
             self.open = False
-            uses = self._final_uses = self._budget_uses()
-        attrs: Attributes = {names.COMPLETED: ending.outcome == "completed", names.BUDGET_EXHAUSTED: self.exhausted}
-        if uses:
-            attrs |= attributes.of_keys((use.per, use.key) for use in uses)
-        if read := [use for use in uses if use.used is not None]:
-            most_used = max(read, key=lambda use: (use.exhausted, (use.used or 0) / use.max if use.max else 1))
-            attrs |= attributes.of_budget(self._limit or most_used)
-        return attrs
+            self._final_uses = self._budget_uses()
+            return self._final_uses
 
     def _summary(self) -> Attributes:
         return {**attributes.of_totals(self.totals), names.TOTAL_BY_MODEL: attributes.by_model(self.totals.by_model)}
 
     def _note_exception(self, error: BaseException, ending: Ending) -> None:
         super()._note_exception(error, ending)
-        exception_info.of(error).report = final = self.report()
+        final_report = self.report()
+        exception_info.find_or_add(error).report = final_report
         if isinstance(error, SpanledgerError):
-            error.report = final
+            error.report = final_report
 
     def _ended(self, ending: Ending) -> None:
         self.runtime.metrics.turn(ending)
-        if (outer := turn_of(self.parent)) is None:
+
+        outer = turn_of(self.parent)
+        if outer is None:
             for listener in LISTENERS:
                 listener.on_outcome(ending)
-        elif self.parent_runs_tools:
-            outer.note_call(UNANSWERED, self.started, self.last_active)
-        elif not self.side or self._may_be_handoff_from(outer):
-            # To the turn above, this one is its latest main work. An exception that it caught is its own affair.
-            if ending.outcome in ("incomplete", "suspended", "cancelled") or outer.last is SUSPENDED:
-                outer.note_call(ending, self.started, self.last_active)
-            elif self.last is not None:
-                outer.note_call(ending if ending.outcome == "completed" else self.last, self.started, self.last_active)
+            return
+
+        as_a_call = self._ending_for_outer_turn(outer, ending)
+        if as_a_call is not None:
+            outer.note_call(as_a_call, self.started, self.last_active)
+
+    def _ending_for_outer_turn(self, outer: "Turn", ending: Ending) -> Ending | None:
+        """Return what the turn above should take as its latest main call, or None if this turn does not count so."""
+        if self.parent_runs_tools:
+            return UNANSWERED
+        if self.side and not self._may_be_handoff_from(outer):
+            return None
+        if ending.outcome in ("incomplete", "suspended", "cancelled") or outer.last_call is SUSPENDED:
+            return ending
+        if self.last_call is None:
+            return None
+        if ending.outcome == "completed":
+            return ending
+        # This turn failed with an exception. If the turn above catches that, only the model's last word counts.
+        return self.last_call
 
 
 def turn_of(operation: Operation | None) -> Turn | None:
+    """Return the nearest turn of an operation, which may be the operation itself."""
     return operation.turn if operation else None  # type: ignore[return-value]
 
 
 def turns_around(operation: Operation | None) -> Iterator[Turn]:
-    """Nearest first."""
-    while turn := turn_of(operation):
+    """Yield each turn that an operation is in, nearest first, starting with the operation if it is a turn."""
+    turn = turn_of(operation)
+    while turn is not None:
         yield turn
-        operation = turn.parent
+        turn = turn_of(turn.parent)
+
+
+def _fullness(use: BudgetUse) -> tuple[bool, float]:
+    """Return a sort key by which the budget that is nearest to its limit is the greatest."""
+    share = (use.used or 0) / use.max if use.max else 1
+    return use.exhausted, share

@@ -13,11 +13,11 @@ REQUEST_KEY = create_key("spanledger.web_request")
 
 
 class WebRequest:
-    """The keys of a request, and what its budgets have said so far."""
+    """The budget keys of one web request, and what its budgets have answered so far."""
 
-    open = True  # the app has not yet returned from it
-    admitted = False  # a model call has been let through
-    refusal: BudgetExhausted | None = None  # the latest, unless a model call was let through after it
+    open = True  # whether the app is still handling the request
+    admitted = False  # whether any model call has been let through
+    refusal: BudgetExhausted | None = None  # the latest refusal, unless a model call was let through after it
 
     def __init__(self, keys: Mapping[str, object]) -> None:
         self.keys = {name: value for name, value in keys.items() if value is not None}
@@ -29,7 +29,8 @@ class WebRequest:
         self.open = False
 
     def call_admitted(self) -> None:
-        self.admitted, self.refusal = True, None
+        self.admitted = True
+        self.refusal = None
 
     def refused(self, refusal: BudgetExhausted) -> None:
         self.refusal = refusal

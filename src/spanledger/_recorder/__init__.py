@@ -1,4 +1,7 @@
-"""All that adapters know of the runtime. Each wrapper makes a handle, and tells it what the library does."""
+"""The adapters' one way to record work. Each wrapper makes a handle, and tells it what the library does.
+
+An adapter never reaches the operation behind a handle, so operations can change without any adapter changing.
+"""
 
 from .._grouping.caller import task_ancestry
 from .._operations.turn import AGENT, CHAIN, GRAPH, LOOP
@@ -12,7 +15,22 @@ from .turns import StepHandle, TurnHandle
 from .withholding import Withholding
 
 __all__ = [
-    "AGENT", "CHAIN", "GRAPH", "LOOP", "CallHandle", "Handle", "RefusalInTransit", "RefusalScope", "RunHandle",
-    "StepHandle", "ToolHandle", "TurnHandle", "Withholding", "enabled", "gateways", "is_our_tracer_provider",
-    "is_refusal", "task_ancestry",
-]  # fmt: skip
+    "AGENT",
+    "CHAIN",
+    "GRAPH",
+    "LOOP",
+    "CallHandle",
+    "Handle",
+    "RefusalInTransit",
+    "RefusalScope",
+    "RunHandle",
+    "StepHandle",
+    "ToolHandle",
+    "TurnHandle",
+    "Withholding",
+    "enabled",
+    "gateways",
+    "is_our_tracer_provider",
+    "is_refusal",
+    "task_ancestry",
+]

@@ -1,4 +1,4 @@
-"""Carries a refusal through a library that would catch it, retry it or raise something else for it."""
+"""Raises a refusal, and carries it through a library that would catch it, retry it or raise something else for it."""
 
 from typing import NoReturn
 
@@ -21,7 +21,10 @@ class RefusalInTransit(BaseException):
 
 
 class RefusalScope:
-    """One call by the app into such a library. Its wrapper must catch `RefusalInTransit`, and then close it."""
+    """One call by the app into a library that must not see refusals.
+
+    The call's wrapper attaches `context`, catches `RefusalInTransit`, and then closes the scope.
+    """
 
     open = True
 
@@ -30,15 +33,18 @@ class RefusalScope:
 
     @staticmethod
     def is_inside() -> bool:
-        return isinstance(scope := get_value(_SCOPE), RefusalScope) and scope.open
+        """Return whether the caller is in a scope that is still open."""
+        scope = get_value(_SCOPE)
+        return isinstance(scope, RefusalScope) and scope.open
 
     def close(self) -> None:
-        """Work that the library has left running then gets the refusal itself."""
-        self.open, self.context = False, Context()
+        """End the scope. Work that the library has left running gets plain refusals from now on."""
+        self.open = False
+        self.context = Context()
 
 
 def is_refusal(error: BaseException) -> bool:
-    """Whether the error is a refusal, or was raised for one. A pause that follows a refusal is neither."""
+    """Return whether the error is a refusal, or was raised for one. A pause that follows a refusal is neither."""
     refusal = classify.refusal_behind(error)
     if refusal is None:
         return False
@@ -47,7 +53,8 @@ def is_refusal(error: BaseException) -> bool:
     return classify.of_error(error, "tool").outcome in ("failed", "incomplete")
 
 
-def refuse(refusal: SpanledgerError) -> NoReturn:
+def raise_refusal(refusal: SpanledgerError) -> NoReturn:
+    """Raise a refusal in the form that is safe where the caller is."""
     with contained("withhold a refusal's message"):
         withhold(refusal)
     if RefusalScope.is_inside():

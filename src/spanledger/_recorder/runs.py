@@ -3,61 +3,61 @@
 from typing import Any, Self
 
 from .._core.outcome import SUSPENDED, Ending
-from .._grouping import inferred
-from .._grouping.caller import caller_at
-from .._grouping.nesting import call_stack
-from .._grouping.run import Member, Run
+from .._grouping.framework_turns import Member, Run
+from .._grouping.place import place_run
 from .._operations.operation import Operation
 from .._operations.position import current_position
-from .._operations.turn import RUN, TEAM, turn_of, turns_around
+from .._operations.turn import turn_of, turns_around
 from .handle import Handle, current_operation
 
-MAX_NAME = 64
+MAX_NAME_LENGTH = 64
 
 
 class RunHandle(Handle[Run | Member]):
-    """One run of `runner`, an agent or a `team`. A subclass reads how it ended from what the framework gives back.
-
-    It is a turn, unless it is a team that runs it or it is a `member` of the run that it is in. Then it is a step.
-    """
+    """One run of an agent or a team. A subclass reads how the run ended from what the framework gives back."""
 
     reads_items = True
-    ending: Ending | None = None  # what the framework has said, where it does not raise
+    ending: Ending | None = None  # how the framework has said that the run ended, where it does not raise
 
     def __init__(
         self, runner: Any, name: object, *, team: bool = False, member: bool = False, conversation: object = None
     ) -> None:
-        self.runner, position = runner, current_position()
-        title = " ".join(name.split())[:MAX_NAME] if isinstance(name, str) else ""
-        title, parent = title or type(runner).__name__, position.parent
-        outer = turn_of(parent) if isinstance(parent, Run | Member) else None
-        if outer and outer.open and (member or outer.policy is TEAM):
-            super().__init__(Member(title, position))
-        else:
-            if outer:  # A guardrail, a hook or a validator runs it.
-                position = position._replace(side=True)
-            elif inferred.open_loops:
-                position = inferred.in_a_tool(position, caller_at(position), call_stack()) or position
-            super().__init__(Run(title, position, TEAM if team else RUN, _conversation(parent, conversation)))
-        self._operation.handle = self
+        """Begin a run.
+
+        Args:
+            runner: The framework's agent or team.
+            name: Its name. If that is no text, the name of the runner's class is used.
+            team: Whether the runner is a team, so that the agents which it runs are steps of its turn.
+            member: Whether the runner is a step of the run that it is directly in, even if that is no team's.
+            conversation: The framework's id for the conversation, if it has one.
+        """
+        self.runner = runner
+        title = _title(name) or type(runner).__name__
+        run = place_run(title, current_position(), team=team, member=member, conversation=conversation)
+        super().__init__(run)
+        run.handle = self
 
     @classmethod
     def current(cls) -> Self | None:
-        """The run or the member that the caller is directly in, if its handle is of this class."""
+        """Return the handle of the run or the member that the caller is directly in, if it is of this class."""
         operation = current_operation()
-        handle = operation.handle if isinstance(operation, Run | Member) else None
-        return handle if isinstance(handle, cls) else None
+        if isinstance(operation, Run | Member) and isinstance(operation.handle, cls):
+            return operation.handle
+        return None
 
     @staticmethod
     def is_running(runner: object) -> bool:
-        """Whether the caller is directly in a run of `runner`, as when one of its entry points calls another."""
-        return (run := RunHandle.current()) is not None and run.runner is runner
+        """Return whether the caller is directly in a run of `runner`, as when one of its entry points calls another."""
+        handle = RunHandle.current()
+        return handle is not None and handle.runner is runner
 
     @staticmethod
     def is_inside() -> bool:
-        """Whether the caller is in a run, at any depth."""
-        inside = current_operation()
-        return isinstance(inside, Operation) and any(isinstance(turn, Run) for turn in turns_around(inside))
+        """Return whether the caller is in a run, at any depth."""
+        operation = current_operation()
+        if not isinstance(operation, Operation):
+            return False
+        return any(isinstance(turn, Run) for turn in turns_around(operation))
 
     @property
     def is_member(self) -> bool:
@@ -65,31 +65,38 @@ class RunHandle(Handle[Run | Member]):
 
     @property
     def is_refused(self) -> bool:
-        """Whether a budget has stopped its turn, so that its next model call will be refused."""
+        """Whether a budget has stopped the run's turn, so that its next model call will be refused."""
         turn = turn_of(self._operation)
-        return turn is not None and turn.stop is not None and turn.stop.reason == "budget_exhausted"
+        stop = turn.stop if turn else None
+        return stop is not None and stop.reason == "budget_exhausted"
 
     def join_conversation(self, conversation: object) -> None:
-        """For an id that the framework makes as the run begins."""
+        """Set a conversation id that the framework makes only as the run begins."""
         run = self._operation
-        if isinstance(run, Run) and (known := _conversation(run.parent, conversation)):
-            run.join_conversation(known)
+        if isinstance(run, Run):
+            conversation_id = Run.own_conversation(run.parent, conversation)
+            if conversation_id:
+                run.join_conversation(conversation_id)
 
     def hit_limit(self, used: float | None = None, most: float | None = None, dimension: str = "iterations") -> None:
-        """A member's limit is its team's too, as the team goes on with a best guess."""
-        if turn := turn_of(self._operation):
+        """Record an iteration limit. A member's limit is its team's too, as the team goes on with a best guess."""
+        turn = turn_of(self._operation)
+        if turn:
             turn.hit_limit(used, most, dimension)
 
     def suspend(self) -> None:
-        """However the run goes on from here, its work waits for something outside it."""
-        if turn := turn_of(self._operation):
+        """Mark the run as waiting for something outside it, however it goes on from here."""
+        turn = turn_of(self._operation)
+        if turn:
             turn.mark(SUSPENDED)
 
     def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
         super().end(error, ending or self.ending)
-        self.runner = None  # A context can keep the operation for long.
+        self.runner = None  # A context can keep the operation, and so this handle, alive for long.
 
 
-def _conversation(parent: Operation | None, own: object) -> str | None:
-    """The one around a run stands, as frameworks make up an id for each run that was given none."""
-    return None if own is None or (parent and parent.conversation is not None) else str(own)
+def _title(name: object) -> str:
+    """Return a framework's name for a runner as one short line, or "" if it is no text."""
+    if not isinstance(name, str):
+        return ""
+    return " ".join(name.split())[:MAX_NAME_LENGTH]

@@ -1,4 +1,4 @@
-"""Handles for a framework's runs and their steps."""
+"""The handles of LangChain's agents, graphs and chains, and of the steps in them."""
 
 from collections.abc import Mapping
 from typing import Any, Self
@@ -8,12 +8,12 @@ from opentelemetry.context import set_value
 from .._core.facts import Answers
 from .._core.outcome import UNANSWERED, Ending
 from .._grouping import inferred
-from .._grouping.agent import Agent
-from .._grouping.caller import caller_at
+from .._grouping.framework_turns import Agent
 from .._grouping.pending_round import Siblings
+from .._grouping.place import place_tool, place_turn
 from .._operations.operation import Operation
 from .._operations.position import SIDE_KEY, current_position
-from .._operations.turn import AGENT, CHAIN, Step, Turn, TurnPolicy, turn_of
+from .._operations.turn import Step, Turn, TurnPolicy, turn_of
 from .handle import Handle, current_operation
 
 
@@ -21,82 +21,91 @@ class TurnHandle(Handle[Turn]):
     """One run of an agent, a graph or a chain. A subclass can keep what its adapter knows of the run."""
 
     def __init__(self, name: str, policy: TurnPolicy, keys: Mapping[str, Any]) -> None:
-        position = current_position()
-        if policy is CHAIN:  # It may be a hand-written loop's side work.
-            position = inferred.beside(position, caller_at(position)) or position
-        super().__init__(Agent(name, position, keys) if policy is AGENT else Turn(name, position, policy, keys=keys))
-        self._operation.handle = self
+        turn = place_turn(name, policy, current_position(), keys)
+        super().__init__(turn)
+        turn.handle = self
 
     @classmethod
     def current(cls) -> Self | None:
-        """The run that the caller is directly in, if its handle is of this class."""
+        """Return the handle of the turn that the caller is directly in, if it is of this class."""
         turn = current_operation()
-        handle = turn.handle or TurnHandle._of(turn) if isinstance(turn, Turn) else None
+        if not isinstance(turn, Turn):
+            return None
+        handle = turn.handle or TurnHandle._of(turn)  # No wrapper began a turn that is the app's own.
         return handle if isinstance(handle, cls) else None
 
     @staticmethod
     def is_outermost() -> bool:
-        """Whether a turn that began here would be in no operation of ours."""
+        """Return whether a turn that began here would be in no operation of ours."""
         return not current_operation() and current_position().parent is None
 
     @property
     def rounds(self) -> int:
+        """How many tool rounds the turn has had."""
         return self._operation.rounds
 
     @property
     def awaits_answers(self) -> bool:
-        """Whether its model's last reply asked for tools, and none has run."""
-        return self._operation.last is UNANSWERED
+        """Whether the model's last reply asked for tools, and none has run."""
+        return self._operation.last_call is UNANSWERED
 
     def next_number(self) -> int:
-        """For a step that is about to begin."""
+        """Return the number for a step that is about to begin."""
         return self._operation.next_number()
 
     def own_call_follows(self) -> None:
-        """The next model call is the agent's own, even if middleware takes its tools away."""
+        """Take the next model call as the agent's own, even if middleware takes its tools away."""
         if isinstance(self._operation, Agent):
-            self._operation.offered_tools = False
+            self._operation.round_tracker.own_call_follows()
 
     def answered(self) -> None:
-        """The framework has taken the last reply's tool call for its answer."""
+        """Record that the framework has taken the last reply's tool call for its answer."""
         self._operation.note_answer()
 
     def tool_skipped(self, name: str, call_id: str | None, siblings: Siblings, ending: Ending) -> None:
-        """A call that the model asked for will reach no tool."""
-        inferred.begin_tool(name, call_id, current_position(), None, siblings, runs=False).end(ending=ending)
+        """Record a span for a call that the model asked for, and that will reach no tool."""
+        tool = place_tool(name, call_id, current_position(), siblings=siblings, runs=False)
+        tool.end(ending=ending)
 
     def interrupted(self, error: BaseException) -> None:
-        """An exception is on its way up, and may be the framework's way to pause the run."""
+        """Record an exception that is on its way up, and may be the framework's way to pause the run."""
         self._operation.note_pause(error)
 
     def hit_limit(self, used: float | None, most: float | None, dimension: str = "iterations") -> None:
+        """Record that the run has reached the framework's iteration limit."""
         self._operation.hit_limit(used, most, dimension)
 
 
 class StepHandle(Handle[Operation]):
-    """One node of a graph. Without a name it gets no span. With `side`, the model calls in it are side calls."""
+    """One node of a graph."""
 
     def __init__(self, name: str | None, number: int | None = None, *, side: bool = False) -> None:
+        """Begin a step. A node with no `name` gets no span, and with `side` the model calls in it are side calls."""
         position = current_position()
         if name is not None:
             super().__init__(Step(f"step {name}", position, {}, number=number))
         elif position.parent:
             self._operation = position.parent
-            self.context = set_value(SIDE_KEY, position.parent) if side else None
+            if side:
+                self.context = set_value(SIDE_KEY, position.parent)
 
     @staticmethod
     def is_in_a_turn() -> bool:
-        return isinstance(operation := current_operation(), Operation) and operation.turn is not None
+        operation = current_operation()
+        return isinstance(operation, Operation) and operation.turn is not None
 
     @property
     def may_answer(self) -> bool:
-        """Whether any loop waits for answers."""
+        """Whether any loop is waiting for answers to its tool calls."""
         return bool(inferred.open_loops)
 
     def answered(self, answers: Answers) -> None:
+        """Record the answers to tool calls that the node has returned."""
         inferred.answer(answers, self._operation.inside())
 
     def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
-        if error is not None and (turn := turn_of(self._operation)):
-            turn.note_pause(error)  # At once, as the app may stop reading before the graph hears of it.
+        if error is not None:
+            turn = turn_of(self._operation)
+            if turn:
+                turn.note_pause(error)  # The app may stop reading before the graph itself sees the exception.
         super().end(error, ending)

@@ -20,10 +20,11 @@ class Withholding:
     """A `with` block around a library's function that catches refusals, and writes their text into a prompt."""
 
     open = True
-    refusal: SpanledgerError | None = None  # the latest that was raised in the block
+    refusal: SpanledgerError | None = None  # the latest refusal that was raised in the block
 
     def __enter__(self) -> Self:
-        self._token = attach(set_value(_WITHHOLDING, (*_blocks(), self)))
+        blocks = (*_open_blocks(), self)
+        self._token = attach(set_value(_WITHHOLDING, blocks))
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -34,35 +35,39 @@ class Withholding:
 def withhold(refusal: SpanledgerError, refused: Operation | None = None) -> None:
     """Withhold the message of a refusal that is raised here, or that has ended the operation `refused`."""
     readers: list[Withholding | Turn] = []
-    for block in _blocks():
+    for block in _open_blocks():
         block.refusal = refusal
         readers.append(block)
+
     if refused is None:
         position = current_position()
-        readers += _runs_that_may_catch(position.parent, position.side)
+        readers += _runs_that_may_catch(position.parent, is_side_work=position.side)
     else:
-        readers += _runs_that_may_catch(refused, False)
+        readers += _runs_that_may_catch(refused, is_side_work=False)
+
     if readers:
         refusal._withhold_while(lambda: any(reader.open for reader in readers))
 
 
-def _blocks() -> list[Withholding]:
+def _open_blocks() -> list[Withholding]:
     blocks = get_value(_WITHHOLDING)
     if not isinstance(blocks, tuple):
         return []
     return [block for block in blocks if block.open]
 
 
-def _runs_that_may_catch(operation: Operation | None, is_side_work: bool) -> list[Turn]:
+def _runs_that_may_catch(operation: Operation | None, *, is_side_work: bool) -> list[Turn]:
     """Return the framework's run above each tool and side call that the operation is in.
 
-    A refusal of a run's own model call ends that run, often in an exception that quotes it for the app.
+    A run whose own model call is refused is not among them. That refusal ends the run, often in an exception that
+    quotes it for the app.
     """
     runs = []
     while operation is not None:
         if is_side_work and isinstance(operation, Turn) and operation.handle is not None:
             runs.append(operation)
             is_side_work = False
-        is_side_work |= operation.side or operation.kind == "tool_call"
+        if operation.side or operation.kind == "tool_call":
+            is_side_work = True
         operation = operation.parent
     return runs
