@@ -1,4 +1,4 @@
-"""Reads from an exception how the work that raised it has ended."""
+"""Works out from an exception how the work that raised it has ended."""
 
 import math
 import time
@@ -9,56 +9,86 @@ from .errors import BudgetExhausted, SpanledgerError, UsageMissing
 from .failure import MAX_WAIT_S, Category, Failure, Retry
 from .outcome import ABANDONED, COMPLETED, SHUTDOWN, SUSPENDED, Ending, Reason, cancelled, failed, incomplete
 
-# Frameworks' exceptions are known by name, so that no framework is imported to recognise them. A name that an app
-# might give to a class of its own has its package in front.
+# The next four tables know exceptions by the names of their classes, so that we import no library to recognise them.
+# A name that an app might give to a class of its own has its package in front.
 _CONTROL_FLOW: dict[str, Ending] = {
     "GraphInterrupt": SUSPENDED,
     "GraphDrained": SHUTDOWN,
     "GraphBubbleUp": COMPLETED,
     "GeneratorExit": ABANDONED,
-    **dict.fromkeys(("pydantic_ai.ApprovalRequired", "pydantic_ai.CallDeferred"), SUSPENDED),
-    **dict.fromkeys(("workflows.WaitingForEvent", "strands.InterruptException"), SUSPENDED),
+    "pydantic_ai.ApprovalRequired": SUSPENDED,
+    "pydantic_ai.CallDeferred": SUSPENDED,
+    "workflows.WaitingForEvent": SUSPENDED,
+    "strands.InterruptException": SUSPENDED,
 }
-_LIMITS: dict[str, Reason] = {
+_INCOMPLETE_REASONS: dict[str, Reason] = {
     "GraphRecursionError": "iteration_limit",
     "ModelCallLimitExceededError": "iteration_limit",
     "ToolCallLimitExceededError": "iteration_limit",
     "MaxTurnsExceeded": "iteration_limit",
-    **dict.fromkeys(("pydantic_ai.UsageLimitExceeded", "LlmCallsLimitExceededError"), "iteration_limit"),
+    "pydantic_ai.UsageLimitExceeded": "iteration_limit",
+    "LlmCallsLimitExceededError": "iteration_limit",
     "LengthFinishReasonError": "output_truncated",
-    **dict.fromkeys(("pydantic_ai.OutputTokenLimitExceeded", "MaxTokensReachedException"), "output_truncated"),
+    "pydantic_ai.OutputTokenLimitExceeded": "output_truncated",
+    "MaxTokensReachedException": "output_truncated",
     "pydantic_ai.ContentFilterError": "content_filtered",
     "ContentFilterFinishReasonError": "content_filtered",
     "ModelRefusalError": "content_filtered",
 }
 _CANCELLATIONS = {"CancelledError", "pydantic_ai.RunCancelled", "WorkflowCancelledByUser"}
 _CATEGORIES: dict[str, Category] = {
-    **dict.fromkeys(("TimeoutError", "APITimeoutError", "TimeoutException", "NodeTimeoutError"), "timeout"),
-    **dict.fromkeys(("ConnectionError", "APIConnectionError", "TransportError", "IncompleteStreamError"), "connection"),
-    # These are requests', aiohttp's and botocore's.
-    **dict.fromkeys(("Timeout", "ReadTimeoutError", "ConnectTimeoutError", "ServerTimeoutError"), "timeout"),
-    **dict.fromkeys(("ClientConnectionError", "ClientPayloadError", "HTTPClientError", "ProtocolError"), "connection"),
-    "ChunkedEncodingError": "connection",
-    **dict.fromkeys(("RateLimitError", "ModelRateLimitError"), "rate_limit"),
-    **dict.fromkeys(("ModelTimeoutError", "WorkflowTimeoutError"), "timeout"),
+    "TimeoutError": "timeout",
+    "APITimeoutError": "timeout",
+    "TimeoutException": "timeout",
+    "NodeTimeoutError": "timeout",
+    "ModelTimeoutError": "timeout",
+    "WorkflowTimeoutError": "timeout",
+    "ConnectionError": "connection",
+    "APIConnectionError": "connection",
+    "TransportError": "connection",
+    "IncompleteStreamError": "connection",
     "ModelConnectionError": "connection",
-    **dict.fromkeys(("OutputParserException", "UsageMissing"), "output"),
+    "RateLimitError": "rate_limit",
+    "ModelRateLimitError": "rate_limit",
+    "OutputParserException": "output",
+    "UsageMissing": "output",
+    # The rest are raised by requests, aiohttp and botocore.
+    "Timeout": "timeout",
+    "ReadTimeoutError": "timeout",
+    "ConnectTimeoutError": "timeout",
+    "ServerTimeoutError": "timeout",
+    "ClientConnectionError": "connection",
+    "ClientPayloadError": "connection",
+    "HTTPClientError": "connection",
+    "ProtocolError": "connection",
+    "ChunkedEncodingError": "connection",
 }
+
 TRANSIENT: frozenset[Category] = frozenset(("timeout", "connection", "rate_limit"))
-_RETRYABLE_CODES = {
-    **dict.fromkeys(("insufficient_quota", "billing_not_active", "billing_error"), False),  # though they come as a 429
-    **dict.fromkeys(("overloaded_error", "rate_limit_error"), True),  # also in the middle of a stream, under a 200
+"""A failure in one of these categories is retryable, unless the error itself says otherwise."""
+
+_RETRYABLE_BY_CODE = {
+    # These codes are not retryable, although they come with the status 429.
+    "insufficient_quota": False,
+    "billing_not_active": False,
+    "billing_error": False,
+    # These are retryable even in the middle of a stream, where the status is 200.
+    "overloaded_error": True,
+    "rate_limit_error": True,
 }
 _MAX_CAUSES = 8
 
 
 def error_type(error: BaseException) -> str:
-    kind = type(error)
-    return kind.__qualname__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__qualname__}"
+    """Return the `error.type` of an exception: its class's name, with the module unless the class is built in."""
+    error_class = type(error)
+    if error_class.__module__ == "builtins":
+        return error_class.__qualname__
+    return f"{error_class.__module__}.{error_class.__qualname__}"
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
-    """The error, then what it was raised from. A group stands for its first member."""
+    """Yield `error` and then each exception that it was raised from. The cause of a group is its first member."""
     for _ in range(_MAX_CAUSES):
         if error is None:
             return
@@ -67,60 +97,100 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def refusal_behind(error: BaseException) -> SpanledgerError | None:
-    """The refusal for which a library has raised `error`. Some do so without `from`."""
+    """Return our exception that `error` is, or that a library raised `error` for. Return None if there is none."""
     cause: BaseException | None = error
     for _ in range(_MAX_CAUSES):
         if cause is None or isinstance(cause, SpanledgerError):
             return cause
-        cause = cause.__cause__ or cause.__context__
+        cause = cause.__cause__ or cause.__context__  # Some libraries raise their own error without `from`.
     return None
 
 
 def of_refusal(refusal: BudgetExhausted | UsageMissing) -> Ending:
+    """Return the ending of work that one of our own exceptions stopped."""
     if isinstance(refusal, UsageMissing):
         return failed(error_type(refusal), "output")
-    ending = incomplete("budget_exhausted", refusal.used, refusal.max, refusal.dimension)
+
+    ending = incomplete("budget_exhausted", used=refusal.used, most=refusal.max, dimension=refusal.dimension)
     wait = seconds_to_reset(refusal)
-    failure = Failure(category="budget", retry=Retry(attempts=0, after_s=wait and min(wait, MAX_WAIT_S)))
+    if wait is not None:
+        wait = min(wait, MAX_WAIT_S)
+    failure = Failure(category="budget", retry=Retry(attempts=0, after_s=wait))
     return replace(ending, error_type=error_type(refusal), failure=failure, budget=refusal.budget)
 
 
 def seconds_to_reset(refusal: BudgetExhausted) -> int | None:
-    return max(1, math.ceil(refusal.resets_at.timestamp() - time.time())) if refusal.resets_at else None
+    """Return the seconds until the refusing budget's window ends, and at least 1. Return None if that is unknown."""
+    if not refusal.resets_at:
+        return None
+    seconds = refusal.resets_at.timestamp() - time.time()
+    return max(1, math.ceil(seconds))
 
 
 def of_error(error: BaseException, category: Category) -> Ending:
-    """`category` is the one for an exception that says nothing more particular."""
-    name, kinds = error_type(error), [*_names_of(type(error))]
+    """Return the ending of work that raised `error`. `category` applies if the exception's class suggests no other."""
+    name = error_type(error)
     for cause in causes(error):
         if isinstance(cause, BudgetExhausted):
             return replace(of_refusal(cause), error_type=name)
-    for kind in kinds:
-        if kind in _CONTROL_FLOW:
-            return _CONTROL_FLOW[kind]
-        if kind in _LIMITS:
-            return replace(incomplete(_LIMITS[kind]), error_type=name)
-    if not isinstance(error, Exception) or (_CANCELLATIONS.intersection(kinds) and "TimeoutError" not in kinds):
+
+    class_names = _class_names(type(error))
+    for class_name in class_names:
+        if class_name in _CONTROL_FLOW:
+            return _CONTROL_FLOW[class_name]
+        if class_name in _INCOMPLETE_REASONS:
+            return replace(incomplete(_INCOMPLETE_REASONS[class_name]), error_type=name)
+
+    is_cancellation = not _CANCELLATIONS.isdisjoint(class_names) and "TimeoutError" not in class_names
+    if is_cancellation or not isinstance(error, Exception):
         return cancelled(name)
-    category = "provider" if "ModelError" in kinds else category
-    category = next((_CATEGORIES[kind] for kind in kinds if kind in _CATEGORIES), category)
+
+    category = _category_of(class_names, default=category)
     retryable = stated_retryable(error)
-    return failed(name, category, retryable=category in TRANSIENT if retryable is None else retryable)
-
-
-def _names_of(kind: type) -> Iterator[str]:
-    for base in kind.__mro__:
-        yield base.__name__
-        yield f"{str(base.__module__).partition('.')[0]}.{base.__name__}"
+    if retryable is None:
+        retryable = category in TRANSIENT
+    return failed(name, category, retryable=retryable)
 
 
 def stated_retryable(error: BaseException) -> bool | None:
-    """What the provider's error code, or else LangChain's class for the error, says of trying again."""
+    """Return whether the provider's error code, or else LangChain's class of error, says that a retry could succeed.
+
+    Return None if neither says.
+    """
     for cause in causes(error):
-        body = getattr(cause, "__dict__", {}).get("body")
-        detail = body.get("error", body) if isinstance(body, dict) else None
-        for code in (detail.get("code"), detail.get("type")) if isinstance(detail, dict) else ():
-            if isinstance(code, str) and code in _RETRYABLE_CODES:
-                return _RETRYABLE_CODES[code]
-    said = getattr(error, "is_retryable", None)
-    return said if isinstance(said, bool) else None
+        for code in _error_codes(cause):
+            if isinstance(code, str) and code in _RETRYABLE_BY_CODE:
+                return _RETRYABLE_BY_CODE[code]
+
+    is_retryable = getattr(error, "is_retryable", None)
+    return is_retryable if isinstance(is_retryable, bool) else None
+
+
+def _class_names(error_class: type) -> list[str]:
+    """Return the names of a class and of its bases, nearest first, each alone and with its package in front."""
+    class_names = []
+    for base in error_class.__mro__:
+        package, _, _ = str(base.__module__).partition(".")
+        class_names.append(base.__name__)
+        class_names.append(f"{package}.{base.__name__}")
+    return class_names
+
+
+def _category_of(class_names: list[str], default: Category) -> Category:
+    for class_name in class_names:
+        if class_name in _CATEGORIES:
+            return _CATEGORIES[class_name]
+    if "ModelError" in class_names:
+        return "provider"
+    return default
+
+
+def _error_codes(error: BaseException) -> list[object]:
+    """Return the `code` and the `type` from the response body that a client has kept on its exception, if any."""
+    body = getattr(error, "__dict__", {}).get("body")
+    if not isinstance(body, dict):
+        return []
+    details = body.get("error", body)
+    if not isinstance(details, dict):
+        return []
+    return [details.get("code"), details.get("type")]

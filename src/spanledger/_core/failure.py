@@ -87,7 +87,11 @@ class Failure:
         }
 
     def to_json(self) -> str:
-        """Return `to_dict()` as compact JSON, which is what the attribute `spanledger.failure.facts` holds."""
+        """Convert the facts to JSON.
+
+        Returns:
+            The result of `to_dict()` as compact JSON text, as the attribute `spanledger.failure.facts` holds it.
+        """
         return json.dumps(self.to_dict(), separators=(",", ":"))
 
     @classmethod

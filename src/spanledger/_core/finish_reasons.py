@@ -1,4 +1,4 @@
-"""What providers' finish reasons mean. Only one that is known to be a normal end completes a call."""
+"""Maps providers' finish reasons to endings. Only a reason that is known to be a normal end completes a call."""
 
 import re
 from collections.abc import Container
@@ -7,11 +7,16 @@ from .facts import Reply
 from .outcome import COMPLETED, ENDED_EARLY, SUSPENDED, Ending, cancelled, failed, incomplete
 
 STOPPED_EARLY = incomplete("stopped_early")
-REFUSAL, PAUSED, UNFINISHED, AWAITS_APPROVAL = "refusal", "pause_turn", "incomplete", "awaits_approval"
 
-# After these, the server expects to be asked to go on.
+REFUSAL = "refusal"
+PAUSED = "pause_turn"
+UNFINISHED = "incomplete"
+AWAITS_APPROVAL = "awaits_approval"
+
+# After one of these reasons, the server expects to be asked to go on.
 _PAUSES = (PAUSED, "compaction", "server_timeout", "continuation", "requires_continuation")
-_MEANINGS = {
+
+_REASONS_BY_ENDING = {
     COMPLETED: """
         stop stopped end end_turn end_of_turn stop_sequence stop_word word eos eos_token endoftext complete completed
         finish finished stop_criteria_met tool_calls tool_call tool_use function_call load unload null none
@@ -25,7 +30,8 @@ _MEANINGS = {
         image_safety image_prohibited_content image_recitation model_armor jailbreak guardrail_intervened sensitive
         error_toxic
     """,
-    # Any unknown reason means this too. These are listed so that they hold as hints, beside a gateway's plain `stop`.
+    # An unknown finish reason has this ending too, but an unknown hint is ignored. These words are listed so that they
+    # also count as hints, beside a gateway's plain `stop`.
     STOPPED_EARLY: f"""
         {" ".join(_PAUSES)} {UNFINISHED} malformed_function_call malformed_response malformed_tool_use
         malformed_model_output unexpected_tool_call too_many_tool_calls missing_thought_signature
@@ -35,36 +41,46 @@ _MEANINGS = {
     cancelled("response_cancelled"): "cancelled",
     SUSPENDED: AWAITS_APPROVAL,
 }
-_ENDINGS = {word: ending for ending, words in _MEANINGS.items() for word in words.split()}
-_NORMAL = frozenset(_MEANINGS[COMPLETED].split())
-_REPEATED = re.compile(r"(.{3,}?)\1+")  # LangChain joins the reasons of a stream's chunks, as in `STOPSTOP`.
-_MAX_LENGTH = 200
+_ENDING_BY_REASON = {reason: ending for ending, reasons in _REASONS_BY_ENDING.items() for reason in reasons.split()}
+_NORMAL_REASONS = frozenset(_REASONS_BY_ENDING[COMPLETED].split())
+
+_REPEATED_WORD = re.compile(r"(.{3,}?)\1+")  # LangChain joins the reasons of a stream's chunks, as in `STOPSTOP`.
+_MAX_REASON_LENGTH = 200
 
 
 def ending_of(reply: Reply, also_normal: Container[str] = ()) -> Ending:
-    """`also_normal` holds further finish reasons, in lower case, that count as a normal end."""
+    """Return how a reply ended. `also_normal` holds further finish reasons, in lower case, that are a normal end."""
     if reply.error:
         return failed(reply.error, "provider")
-    if reply.complete and not reply.hints and _NORMAL.issuperset(reply.finish_reasons):
+    if reply.complete and not reply.hints and _NORMAL_REASONS.issuperset(reply.finish_reasons):
         return COMPLETED
-    hinted = [_meaning(hint, also_normal) for hint in reply.hints]
-    unknown = COMPLETED if COMPLETED in hinted else STOPPED_EARLY
-    known = [_meaning(reason, also_normal) for reason in reply.finish_reasons]
-    for ending in (*known, *hinted, unknown if None in known else None):
+
+    from_hints = [_look_up(hint, also_normal) for hint in reply.hints]
+    from_reasons = [_look_up(reason, also_normal) for reason in reply.finish_reasons]
+    for ending in from_reasons + from_hints:
         if ending is not None and ending is not COMPLETED:
             return ending
+
+    # An unknown finish reason is a normal end only if a hint says so.
+    if None in from_reasons and COMPLETED not in from_hints:
+        return STOPPED_EARLY
     return COMPLETED if reply.complete else ENDED_EARLY
 
 
 def is_paused(reply: Reply) -> bool:
+    """Return whether the server has paused, and expects to be asked to go on."""
     return any(reason.lower() in _PAUSES for reason in (*reply.finish_reasons, *reply.hints))
 
 
-def _meaning(reason: str, also_normal: Container[str]) -> Ending | None:
-    word = reason[:_MAX_LENGTH].lower()
+def _look_up(reason: str, also_normal: Container[str]) -> Ending | None:
+    """Return the ending that a finish reason or a hint stands for, or None if the word is unknown."""
+    word = reason[:_MAX_REASON_LENGTH].lower()
     if word in also_normal:
         return COMPLETED
-    if word not in _ENDINGS:
-        word = word.removeprefix("reason_")  # as xAI's own client has them
-        word = repeated[1] if (repeated := _REPEATED.fullmatch(word)) else word
-    return _ENDINGS.get(word)
+
+    if word not in _ENDING_BY_REASON:
+        word = word.removeprefix("reason_")  # xAI's own client adds this prefix.
+        repeated = _REPEATED_WORD.fullmatch(word)
+        if repeated:
+            word = repeated[1]
+    return _ENDING_BY_REASON.get(word)

@@ -1,4 +1,4 @@
-"""What the process has learnt from earlier calls: how long replies are, and which names have a price."""
+"""Remembers what the process has learnt from earlier calls: how long replies are, and which models have a price."""
 
 import time
 from collections import OrderedDict
@@ -8,55 +8,76 @@ from typing import NamedTuple
 from .._support import LOCK, drop
 from .budget import Amounts
 
-MAX_AVERAGES, MAX_MODELS = 10_000, 1024
-LATELY_S = 3600
-_WEIGHT = 0.25  # of the newest reply in an average
+MAX_AVERAGES = 10_000
+MAX_MODELS = 1024
+LATELY_S = 3600  # An average is forgotten after this many seconds with no reply.
+_NEWEST_WEIGHT = 0.25  # the weight of the newest reply in an average
 
 
 class ReplyLengths:
-    """Moving averages of the output of calls that have no small cap, for each model and for each payer of it."""
+    """Moving averages of the output tokens of calls that have no small cap.
+
+    There is an average for each model, and one for each payer of that model, such as a tenant.
+    """
 
     def __init__(self) -> None:
-        self._averages: OrderedDict[Hashable, tuple[float, float]] = OrderedDict()  # each with when it last moved
+        # Each value is an average and the time of its last update. The least recently updated comes first.
+        self._averages: OrderedDict[Hashable, tuple[float, float]] = OrderedDict()
 
     def usual(self, model: str | None, payer: Hashable) -> int | None:
-        """Return this payer's average, or everyone's if it is new. `None` if there has been no such call lately."""
-        return round(self._lately((model, payer)) or self._lately(model)) or None
+        """Return the payer's average for a model, or everyone's for a new payer, or None if neither is recent."""
+        average = self._recent_average((model, payer))
+        if not average:
+            average = self._recent_average(model)
+        return round(average) or None
 
     def learn(self, model: str | None, payer: Hashable, output: int) -> None:
+        """Move the payer's and the model's averages towards a reply of `output` tokens."""
         with LOCK:
-            for name in ((model, payer), model):
-                before = self._lately(name) or output
-                self._averages[name] = before + (output - before) * _WEIGHT, time.monotonic()
-                self._averages.move_to_end(name)
+            for key in ((model, payer), model):
+                previous = self._recent_average(key) or output
+                average = previous + (output - previous) * _NEWEST_WEIGHT
+                self._averages[key] = (average, time.monotonic())
+                self._averages.move_to_end(key)
+
             while len(self._averages) > MAX_AVERAGES:
                 self._averages.popitem(last=False)
 
-    def _lately(self, name: Hashable) -> float:
-        average, at = self._averages.get(name, (0, 0))
-        return average if time.monotonic() - at < LATELY_S else 0
+    def _recent_average(self, key: Hashable) -> float:
+        """Return the average under `key`, or 0 if there is none or it is too old."""
+        average, updated_at = self._averages.get(key, (0, 0))
+        if time.monotonic() - updated_at < LATELY_S:
+            return average
+        return 0
 
 
 class PriceFinding(NamedTuple):
-    """What a call to a model that the price list lacks was billed. Its reply named a known model, or stated a cost."""
+    """What one call cost, for a model that the price list lacks.
+
+    Such a call has a cost if its reply named a known model or stated a cost.
+    """
 
     cost: int  # in nanodollars
-    tokens: int  # 0 if the cost could not be told
+    tokens: int  # 0 if the cost is unknown
 
     @property
     def is_priced(self) -> bool:
         return self.tokens > 0
 
     def priced(self, amounts: Amounts) -> Amounts:
-        """Return the amounts with a cost, at this call's average for a token."""
-        return amounts._replace(cost_usd=max(1, amounts.tokens * self.cost // self.tokens))
+        """Return `amounts` with a cost, which is worked out from this call's average cost per token."""
+        cost = amounts.tokens * self.cost // self.tokens
+        return amounts._replace(cost_usd=max(1, cost))
 
 
-UNCOUNTABLE = PriceFinding(0, 0)
+UNCOUNTABLE = PriceFinding(cost=0, tokens=0)
 
 
 class PriceTrials:
-    """The latest finding for each name that the price list lacks. The store has the first, so forgetting is safe."""
+    """The latest `PriceFinding` for each model name that the price list lacks.
+
+    The store keeps each name's first finding, so it is safe to forget one here.
+    """
 
     def __init__(self) -> None:
         self._findings: OrderedDict[str, PriceFinding] = OrderedDict()

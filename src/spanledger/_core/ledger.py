@@ -1,4 +1,4 @@
-"""The append-only record of a turn, and the running totals that come from it."""
+"""Defines the ledger, which is a turn's append-only record of calls, and the running totals that come from it."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -9,27 +9,27 @@ from .facts import Usage
 MAX_EVENTS = 4096
 MAX_MODELS = 64
 OTHER_MODELS = "(other)"
-CHARGE = "charge"  # the operation of a cost that is the app's own
+CHARGE = "charge"  # the operation of an entry for a cost that the app added itself
 
 Source = Literal["provider", "estimated", "cache", "none", "unmetered"]
 
 
 class Charge(NamedTuple):
-    """One model's part of a call. `cost` is `None` when the model has no price."""
+    """The usage and the cost of one model in a call. Most calls bill only one model."""
 
     model: str
     usage: Usage
-    cost: int | None
-    exact: bool = True  # false when `cost` leaves out something that has no rate
+    cost: int | None  # in picodollars, or None if the model has no price
+    exact: bool = True  # false if `cost` leaves out something that has no rate
 
 
 class Entry(NamedTuple):
-    """One finished model call, or one of the app's own charges."""
+    """The ledger's record of one finished model call, or of one of the app's own charges."""
 
     source: Source
     charges: Sequence[Charge]
-    counted: bool  # as one of `model_calls`
-    uncertain: bool = False  # an earlier attempt may have been billed
+    counted: bool  # whether the call counts in `model_calls`
+    uncertain: bool = False  # whether an earlier attempt may have been billed
     path: str = ""
     depth: int = 0
     operation: str = ""
@@ -40,45 +40,64 @@ class Entry(NamedTuple):
     http_status: int | None = None
     finish_reason: str | None = None
     outcome: str = "completed"
-    tool: str | None = None  # the nearest that it was made in
+    tool: str | None = None  # the name of the nearest tool that the call was made in
 
 
 class Totals:
-    """The running sums of the calls and tools below a span."""
+    """The running sums of the calls and tools below a span.
 
-    input = output = cache_read = cache_write = reasoning = estimated_tokens = 0
-    model_calls = tool_calls = tool_rounds = 0
-    estimated_calls = unpriced_calls = uncertain_calls = in_flight = 0
-    cost: int | None = None
-    has_calls = False  # of any sort, cache hits and embeddings too
-    faulted = False  # a fault of ours may have left something out
-    untraced = False  # no client was traced, so only another instrumentor could have shown a call
+    The starting values are class attributes, so that making an instance costs nothing.
+    """
+
+    input = 0
+    output = 0
+    cache_read = 0
+    cache_write = 0
+    reasoning = 0
+    estimated_tokens = 0
+    cost: int | None = None  # in picodollars, or None until something has been priced
+
+    model_calls = 0
+    tool_calls = 0
+    tool_rounds = 0
+    estimated_calls = 0
+    unpriced_calls = 0
+    uncertain_calls = 0
+    in_flight = 0
+
+    has_calls = False  # true after a call of any kind, including cache hits and embeddings
+    faulted = False  # A fault of ours may have left something out.
+    untraced = False  # No client was traced, so only another instrumentor could have shown a call.
 
     @property
     def exact(self) -> bool:
+        """Whether the sums are known to be complete, with no estimate in them."""
         if self.untraced and not self.model_calls:
             return False
         return not any((self.estimated_calls, self.unpriced_calls, self.uncertain_calls, self.in_flight, self.faulted))
 
     def begin_call(self, counted: bool) -> None:
-        """A call that is in flight already counts, though its usage is still unknown."""
+        """Count a call that is in flight, although its usage is still unknown."""
         self.has_calls = True
         self.in_flight += 1
         self.model_calls += counted
 
     def end_call(self, counted: bool) -> None:
+        """Stop counting a call as in flight. `add` counts the finished call."""
         self.in_flight -= 1
         self.model_calls -= counted
 
     def add(self, entry: Entry, charges: Sequence[Charge] | None = None) -> None:
-        """Add a call, or only `charges` of it."""
-        estimated, unpriced = entry.source == "estimated", False
+        """Add a finished call to the sums. If `charges` is given, only those of the call's charges are added."""
+        is_estimated = entry.source == "estimated"
         self.has_calls = True
         self.model_calls += entry.counted
-        self.estimated_calls += estimated
+        self.estimated_calls += is_estimated
         self.uncertain_calls += entry.uncertain
+
+        is_unpriced = False
         for _, usage, cost, exact in charges or entry.charges:
-            if estimated:
+            if is_estimated:
                 self.estimated_tokens += usage.input + usage.output
             else:
                 self.input += usage.input
@@ -86,14 +105,18 @@ class Totals:
                 self.cache_read += usage.cache_read
                 self.cache_write += usage.cache_write
                 self.reasoning += usage.reasoning
-            unpriced = unpriced or cost is None or not exact
+            if cost is None or not exact:
+                is_unpriced = True
             if cost is not None:
                 self.cost = (self.cost or 0) + cost
-        self.unpriced_calls += unpriced
+        self.unpriced_calls += is_unpriced
 
 
 class Ledger(Totals):
-    """Totals with their breakdown. Past its bounds it drops detail, and the totals stay exact."""
+    """A turn's totals, with each entry and the totals of each model.
+
+    Past `MAX_EVENTS` entries or `MAX_MODELS` models it drops detail, but the totals stay exact.
+    """
 
     dropped_events = 0
 
@@ -102,19 +125,26 @@ class Ledger(Totals):
         self.by_model: dict[str, Totals] = {}
 
     def add(self, entry: Entry, charges: Sequence[Charge] | None = None) -> None:
+        """Record a finished call. A ledger always takes the whole call, so it ignores `charges`."""
         super().add(entry)
+
         if len(self.entries) < MAX_EVENTS:
             self.entries.append(entry)
         else:
             self.dropped_events += 1
             drop("ledger_events")
-        if len(entry.charges) == 1:
-            self._of(entry.charges[0].model).add(entry)
-            return
-        for model in dict.fromkeys(charge.model for charge in entry.charges):
-            self._of(model).add(entry, [charge for charge in entry.charges if charge.model == model])
 
-    def _of(self, model: str) -> Totals:
+        if len(entry.charges) == 1:
+            self._totals_of(entry.charges[0].model).add(entry)
+            return
+
+        charges_by_model: dict[str, list[Charge]] = {}
+        for charge in entry.charges:
+            charges_by_model.setdefault(charge.model, []).append(charge)
+        for model, model_charges in charges_by_model.items():
+            self._totals_of(model).add(entry, model_charges)
+
+    def _totals_of(self, model: str) -> Totals:
         if model not in self.by_model and len(self.by_model) >= MAX_MODELS:
             drop("models")
             model = OTHER_MODELS

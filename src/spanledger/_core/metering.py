@@ -1,4 +1,4 @@
-"""What a model call is expected to cost before it is sent, and what it did cost."""
+"""Works out what a model call is expected to cost before it is sent, and what it cost once it has ended."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -16,19 +16,23 @@ from .prices import UNPRICED, Price, Prices
 from .providers import VERTEX
 
 LARGE_CAP = 4096
-"""A cap on the output that is above this says little of the reply. It is also what to expect with no history."""
+"""A cap on output tokens above this says little about the reply. It is also the output to expect with no history."""
 
-_PRICING, _ESTIMATING = contained("price a call"), contained("estimate usage")
-_AUDIO_TOKENS_IN_A_SECOND = 10
+_AUDIO_TOKENS_PER_SECOND = 10
+
+_PRICING = contained("price a call")
+_ESTIMATING = contained("estimate usage")
 
 UsualOutput = Callable[[str | None], int | None]
-"""Gives what a model has lately written in a reply with no small cap, or `None` if there has been none."""
+"""Returns the output tokens of a model's recent replies that had no small cap, or None if there were none."""
 
 
 def sure_output(request: Request) -> int:
-    """Return the output that is reserved in full: that of a small cap, for every choice. 0 for any other request."""
+    """Return the output tokens that are reserved in full: a small cap times the choices, or 0 with no small cap."""
     cap = request.max_output
-    return cap * request.choices if cap is not None and cap <= LARGE_CAP else 0
+    if cap is None or cap > LARGE_CAP:
+        return 0
+    return cap * request.choices
 
 
 def has_open_reply(request: Request) -> bool:
@@ -37,157 +41,248 @@ def has_open_reply(request: Request) -> bool:
 
 
 def route_cost(request: Request, costs: Mapping[str, Decimal]) -> int | None:
-    """Return the user's price for one request to this route. A name matches the route's end, and the longest wins."""
+    """Return the user's price in picodollars for one request to this route, or None.
+
+    A name in `costs` matches the end of the route, and the longest name that matches wins.
+    """
     route = request.route
     if route is None or request.operation in ESTIMATED_OPERATIONS:
         return None
-    name = max((name for name in costs if parsing.matches(route, f"*{name}")), key=len, default=None)
-    return None if name is None else in_picodollars(costs[name])
+
+    matching = [name for name in costs if parsing.matches(route, f"*{name}")]
+    if not matching:
+        return None
+    return in_picodollars(costs[max(matching, key=len)])
 
 
 def in_picodollars(dollars: Decimal) -> int:
-    numerator, denominator = dollars.as_integer_ratio()  # The app's decimal context must not round it.
+    numerator, denominator = dollars.as_integer_ratio()  # Decimal arithmetic would round by the app's context.
     return numerator * PICO // denominator
 
 
 class Meter:
-    """Turns one request, and later its reply, into amounts and charges."""
+    """Estimates one model call's tokens and cost before it is sent, and turns its reply into charges."""
 
-    route_cost: int | None = None  # stands in for a cost that nothing else gives
-    is_repeated = False  # whether `need` went by the turn's earlier replies to the same prompt
+    route_cost: int | None = None  # the user's price for the route, which applies if nothing else gives a cost
+    is_repeated = False  # whether `need` relied on the turn's earlier replies to the same prompt
     _plans: Sequence[Plan] | None = None
 
     def __init__(self, request: Request, prices: Prices, estimator: Estimator | None) -> None:
-        self._request, self._prices, self._estimator = request, prices, estimator
-        self._sizes: prompts.Measure | None = None  # Measuring walks the history, so it waits until it is needed.
+        self._request = request
+        self._prices = prices
+        self._estimator = estimator
+        # Measuring the prompt walks the whole history, so it is put off until an estimate needs it.
+        self._prompt_size: prompts.PromptSize | None = None
 
     def for_request(self, request: Request, *, measured: bool = True) -> "Meter":
-        """`measured` says that its prompt is the same as this one's."""
+        """Return a meter for another request. If `measured`, its prompt is the same, and is not measured again."""
         meter = Meter(request, self._prices, self._estimator)
-        meter._sizes = self._sizes if measured else None
+        if measured:
+            meter._prompt_size = self._prompt_size
         return meter
 
     def need(self, calls: int, usual_output: UsualOutput) -> tuple[Need, bool]:
-        """Return the room that the call needs, and whether it has a price. Nothing billed is expected to be 0."""
+        """Return the room that the call needs in its budgets, and whether the call has a price.
+
+        `calls` is what the call adds to `model_calls`. No amount that will be billed is expected to be 0.
+        """
         request = self._request
         if request.operation in (BATCH, OTHER):
             return self._need_of_plans(calls, usual_output)
-        given = self._input_tokens()
-        cached = self._memory.cached_tokens(request, self._sizes) if self._sizes else 0
+
+        input_tokens = self._estimate_input_tokens()
+        cached_tokens = 0
+        if self._prompt_size:
+            cached_tokens = self._estimator_or_blank.cached_tokens(request, self._prompt_size)
+
         if has_open_reply(request):
-            cap = request.max_output or math.inf
-            shortest = self._memory.least_output(request, self._sizes) if self._sizes else 0
+            shortest = 0
+            if self._prompt_size:
+                shortest = self._estimator_or_blank.least_output(request, self._prompt_size)
             self.is_repeated = shortest > 0
+
+            cap = request.max_output or math.inf
             guess = max(usual_output(request.model) or LARGE_CAP, shortest)
-            least = self._expect(Usage(given, int(min(shortest, cap)) * request.choices or 1, cached))
-            expected = self._expect(Usage(given, int(min(guess, cap)) * request.choices, cached))
+            least_output = int(min(shortest, cap)) * request.choices or 1
+            expected_output = int(min(guess, cap)) * request.choices
+            least = self._expected_charge(Usage(input_tokens, least_output, cached_tokens))
+            expected = self._expected_charge(Usage(input_tokens, expected_output, cached_tokens))
         else:
-            least = expected = self._expect(Usage(given, sure_output(request), cached))
-        return Need(_amounts([expected], calls), _amounts([least], calls)), least.cost is not None
+            expected = self._expected_charge(Usage(input_tokens, sure_output(request), cached_tokens))
+            least = expected
+
+        need = Need(_amounts_to_reserve([expected], calls), _amounts_to_reserve([least], calls))
+        return need, least.cost is not None
 
     def unpriced_model(self) -> str | None:
-        """Return the model for which a price would let the call be counted. `None` if only its route's would."""
+        """Return the model that needs a price for the call to be counted, or None if only a route's price would do."""
         request = self._request
+        if request.operation in ESTIMATED_OPERATIONS:
+            return request.model
+
         if request.operation in (BATCH, OTHER):
-            return next((plan.usage.model for plan in self._planned() if self._expect(plan.usage).cost is None), None)
-        return request.model if request.operation in ESTIMATED_OPERATIONS else None
+            for plan in self._get_plans():
+                if self._expected_charge(plan.usage).cost is None:
+                    return plan.usage.model
+        return None
 
     def reported(self, reply: Reply) -> list[Charge]:
-        if self._sizes is not None and self._estimator is not None:
+        """Return the charges of a call whose usage the provider reported, and teach the turn's estimator that usage."""
+        if self._prompt_size is not None and self._estimator is not None:
             with _ESTIMATING:
-                self._estimator.learn(self._request, self._sizes, reply.usage[-1])
+                self._estimator.learn(self._request, self._prompt_size, reply.usage[-1])
+
         charges = [self._charge(usage, reply) for usage in reply.usage]
         if reply.sources is not None:
-            charges[-1] = self._charge(self._with_unsure_fees(reply.usage[-1], reply.sources), reply)
-        return charges if reply.stated_cost is None else _as_stated(charges, reply.stated_cost)
+            usage = self._with_unknown_search_fees(reply.usage[-1], reply.sources)
+            charges[-1] = self._charge(usage, reply)
+
+        if reply.stated_cost is not None:
+            return _with_stated_cost(charges, reply.stated_cost)
+        return charges
 
     def estimated(self, reply: Reply) -> list[Charge]:
-        """Estimate the counts that are missing, and keep those that the provider reported."""
-        known, seen = reply.usage[-1] if reply.usage else Usage(), 0
+        """Return the charges of a call whose usage is incomplete. Only the counts that are missing are estimated."""
+        reported = reply.usage[-1] if reply.usage else Usage()
+
+        seen_output = 0
         with _ESTIMATING:
-            seen = estimate.output_tokens(reply)
+            seen_output = estimate.output_tokens(reply)
         if self._request.max_output is not None:
-            seen = min(seen, self._request.max_output * self._request.choices)
-        output = max(known.output, seen)
+            seen_output = min(seen_output, self._request.max_output * self._request.choices)
+
+        output_tokens = max(reported.output, seen_output)
         stated_cost = reply.stated_cost if reply.complete else None
-        if reply.final_usage:  # One of its counts is a placeholder. A count that is not 0 is still the provider's.
-            output = known.output or seen
-            stated_cost = stated_cost or None  # A cost of 0 was worked out from the placeholder.
-        usage = replace(known, input=known.input or self._input_tokens(), output=output)
+        if reply.final_usage:
+            # One of the final counts is a placeholder 0. A count that is not 0 is still the provider's.
+            output_tokens = reported.output or seen_output
+            if stated_cost == 0:  # That cost was worked out from the placeholder.
+                stated_cost = None
+
+        input_tokens = reported.input or self._estimate_input_tokens()
+        usage = replace(reported, input=input_tokens, output=output_tokens)
         charges = [self._charge(usage, reply)]
-        return charges if stated_cost is None else _as_stated(charges, stated_cost)
+        if stated_cost is not None:
+            return _with_stated_cost(charges, stated_cost)
+        return charges
 
     def estimated_from_audio(self, reply: Reply) -> list[Charge]:
         """Price a transcription by the length of its audio: in seconds if its model has such a rate, else in tokens."""
         charge = self._charge(Usage(units={"input_audio_seconds": reply.audio_seconds}), reply)
         if not charge.exact:
-            tokens = math.ceil(reply.audio_seconds * _AUDIO_TOKENS_IN_A_SECOND)
+            tokens = math.ceil(reply.audio_seconds * _AUDIO_TOKENS_PER_SECOND)
             charge = self._charge(Usage(input=tokens, input_audio=tokens), reply)
         return [charge]
 
     def unmetered(self, reply: Reply) -> list[Charge]:
-        """Its tokens are not known. Its cost is what a gateway has stated, or else what its request shows."""
+        """Return the charge of a call whose tokens are unknown.
+
+        The cost is the one that a gateway stated, or else the one that follows from the request.
+        """
         cost = reply.stated_cost
         if cost is None and self._request.operation != BATCH:  # A batch's own usage is still to come.
-            costs = [self._expect(plan.usage).cost for plan in self._planned()]
-            cost = costs[0] if costs else self.route_cost
-        return [Charge(reply.model or self._request.model or "unknown", Usage(), cost, exact=False)]
+            planned_costs = [self._expected_charge(plan.usage).cost for plan in self._get_plans()]
+            cost = planned_costs[0] if planned_costs else self.route_cost
+
+        model = reply.model or self._request.model or "unknown"
+        return [Charge(model, Usage(), cost, exact=False)]
 
     @property
-    def _memory(self) -> Estimator:
+    def _estimator_or_blank(self) -> Estimator:
+        """The turn's estimator, or a new one that knows no earlier call."""
         return self._estimator or Estimator()
 
-    def _with_unsure_fees(self, usage: Usage, sources: int) -> Usage:
-        """Return the usage with a unit that has no rate, if the request shows that its searches have another fee."""
+    def _with_unknown_search_fees(self, usage: Usage, sources: int) -> Usage:
+        """Return a copy of `usage`. If its searches may not cost the listed fee, the copy has a unit with no rate."""
         usage = replace(usage)
         if self._request.search_unit and (usage.web_searches or sources):
             usage.add_unit(self._request.search_unit)
-        elif self._request.endpoint.provider == VERTEX and not sources:  # Vertex may not bill these.
+        elif self._request.endpoint.provider == VERTEX and not sources:
+            # Vertex may not bill searches that found no sources.
             usage.add_unit("searches_without_sources", usage.web_searches)
         return usage
 
-    def _planned(self) -> Sequence[Plan]:
+    def _get_plans(self) -> Sequence[Plan]:
+        """Return the request's plans, which are worked out only once."""
         if self._plans is None:
             self._plans = ()
             with _ESTIMATING:
-                self._plans = self._request.plans() if self._request.plans else ()
+                if self._request.plans:
+                    self._plans = self._request.plans()
         return self._plans
 
     def _need_of_plans(self, calls: int, usual_output: UsualOutput) -> tuple[Need, bool]:
+        """Do the work of `need` for a request that is not a single prompt, such as a batch or speech."""
         least = []
         expected = []
-        for usage, open_replies in self._planned():
+        for usage, open_replies in self._get_plans():
             guess = usual_output(usage.model) or LARGE_CAP
-            least.append(self._expect(replace(usage, output=usage.output + open_replies)))
-            expected.append(self._expect(replace(usage, output=usage.output + open_replies * guess)))
+            least.append(self._expected_charge(replace(usage, output=usage.output + open_replies)))
+            expected.append(self._expected_charge(replace(usage, output=usage.output + open_replies * guess)))
+
         if not least:
-            least = expected = [Charge("", Usage(), self.route_cost, exact=self.route_cost is not None)]
+            route_charge = Charge(model="", usage=Usage(), cost=self.route_cost, exact=self.route_cost is not None)
+            least.append(route_charge)
+            expected.append(route_charge)
+
         is_priced = all(charge.cost is not None for charge in least)
-        need = Need(_amounts(expected, calls), _amounts(least, calls))
-        if self._request.operation == OTHER:  # No tokens will be counted for it, but a limit that is spent refuses it.
-            amounts = Amounts(need.least.cost_usd, tokens=1, input_tokens=1, model_calls=calls)
-            need = Need(amounts, amounts)
+        need = Need(expected=_amounts_to_reserve(expected, calls), least=_amounts_to_reserve(least, calls))
+        if self._request.operation == OTHER:
+            # No tokens will be counted for this call. It asks for one, so that a spent token limit refuses it.
+            amounts = Amounts(cost_usd=need.least.cost_usd, tokens=1, input_tokens=1, model_calls=calls)
+            need = Need(expected=amounts, least=amounts)
         return need, is_priced
 
-    def _expect(self, usage: Usage) -> Charge:
+    def _expected_charge(self, usage: Usage) -> Charge:
         return self._charge(usage, _expected_reply(self._request.tier))
 
-    def _input_tokens(self) -> int:
+    def _estimate_input_tokens(self) -> int:
         with _ESTIMATING:
-            if self._sizes is None:
-                self._sizes = prompts.measure(self._request.prompt)
-            return self._memory.input_tokens(self._request, self._sizes)
-        return 1
+            if self._prompt_size is None:
+                self._prompt_size = prompts.measure(self._request.prompt)
+            return self._estimator_or_blank.input_tokens(self._request, self._prompt_size)
+        return 1  # The estimate has failed with a fault.
 
     def _charge(self, usage: Usage, reply: Reply) -> Charge:
-        request, model, price = self._request, usage.model or reply.model, UNPRICED
+        """Price one model's usage, at the tier, speed and region that the reply names."""
+        request = self._request
+        model = usage.model or reply.model
+
+        price = UNPRICED
         with _PRICING:
+            # The request's model says nothing about the price of a second model that the reply bills.
             requested = request.model if model == reply.model else None
-            served = reply.tier, reply.speed, reply.region
+            served = (reply.tier, reply.speed, reply.region)
             price = self._prices.price(usage, request.endpoint, model, requested, served)
         if price.cost is None and self.route_cost is not None:
             price = Price(self.route_cost, exact=False)
-        return Charge(model or request.model or "unknown", usage, *price)
+
+        return Charge(model or request.model or "unknown", usage, price.cost, price.exact)
+
+
+def spent(entry: Entry) -> Amounts:
+    """Return what a finished call counts against its budgets. The cost is rounded to the nearest nanodollar."""
+    picodollars = 0
+    input_tokens = 0
+    output_tokens = 0
+    for charge in entry.charges:
+        input_tokens += charge.usage.input
+        output_tokens += charge.usage.output
+        picodollars += charge.cost or 0
+
+    nanodollars = (picodollars * NANO + PICO // 2) // PICO
+    tokens = input_tokens + output_tokens
+    return Amounts(nanodollars, tokens, input_tokens, output_tokens, model_calls=int(entry.counted))
+
+
+def warn_of_price(charge: Charge) -> None:
+    """Warn, once for each model, that cost limits miss all or part of this charge."""
+    if charge.cost is None:
+        problem = "has no price, so cost_usd limits do not count it. Give input_mtok and output_mtok"
+    else:
+        problem = "has no rate for some of what it billed, so cost_usd limits count only the rest. Give its rates"
+    message = "model %r %s under [prices.%r] in the file that SPANLEDGER_CONFIG names."
+    warn_once(("unpriced", charge.model), message, charge.model, problem, charge.model)
 
 
 @lru_cache(maxsize=16)
@@ -196,36 +291,25 @@ def _expected_reply(tier: str | None) -> Reply:
     return Reply(tier=tier)
 
 
-def _amounts(charges: Sequence[Charge], calls: int) -> Amounts:
-    """Return what to reserve for these charges. A cost is rounded up, and one that is not fully known is never 0."""
-    cost = given = written = 0
+def _amounts_to_reserve(charges: Sequence[Charge], calls: int) -> Amounts:
+    """Return what to reserve for these charges. A cost that is not fully known is never reserved as 0."""
+    cost = 0
+    input_tokens = 0
+    output_tokens = 0
     for _, usage, picodollars, exact in charges:
-        cost += max(-(-(picodollars or 0) * NANO // PICO), int(not exact))
-        given += usage.input
-        written += usage.output
-    given = max(1, given)
-    return Amounts(cost, given + written, given, written, calls)
+        nanodollars = -(-(picodollars or 0) * NANO // PICO)  # Negating twice makes the division round up.
+        least = 0 if exact else 1
+        cost += max(nanodollars, least)
+        input_tokens += usage.input
+        output_tokens += usage.output
+
+    input_tokens = max(1, input_tokens)
+    return Amounts(cost, input_tokens + output_tokens, input_tokens, output_tokens, calls)
 
 
-def _as_stated(charges: list[Charge], cost: int) -> list[Charge]:
-    """A cost that is stated for the whole call stands with the model that replied."""
-    *others, last = (charge._replace(cost=0, exact=True) for charge in charges)
-    return [*others, last._replace(cost=cost)]
-
-
-def spent(entry: Entry) -> Amounts:
-    cost = input_tokens = output_tokens = 0
-    for charge in entry.charges:
-        input_tokens += charge.usage.input
-        output_tokens += charge.usage.output
-        cost += charge.cost or 0
-    nano = (cost * NANO + PICO // 2) // PICO
-    return Amounts(nano, input_tokens + output_tokens, input_tokens, output_tokens, model_calls=int(entry.counted))
-
-
-def warn_of_price(charge: Charge) -> None:
-    problem = "has no price, so cost_usd limits do not count it. Give input_mtok and output_mtok"
-    if charge.cost is not None:
-        problem = "has no rate for some of what it billed, so cost_usd limits count only the rest. Give its rates"
-    message = "model %r %s under [prices.%r] in the file that SPANLEDGER_CONFIG names."
-    warn_once(("unpriced", charge.model), message, charge.model, problem, charge.model)
+def _with_stated_cost(charges: list[Charge], cost: int) -> list[Charge]:
+    """Return the charges with the whole call's stated cost on the last, which is that of the model that replied."""
+    *others, last = charges
+    stated = [charge._replace(cost=0, exact=True) for charge in others]
+    stated.append(last._replace(cost=cost, exact=True))
+    return stated

@@ -1,7 +1,7 @@
-"""How an operation ended, and how to say so."""
+"""Defines the ways in which an operation can end, and explains them in words."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from .failure import Category, Failure, Retry
 
@@ -16,44 +16,60 @@ Reason = Literal[
     "unverified",
 ]
 
-REASONS: dict[Reason, tuple[Category, str]] = {
-    "budget_exhausted": ("budget", "a budget ran out"),
-    "iteration_limit": ("budget", "it reached its iteration limit"),
-    "output_truncated": ("output", "the answer was cut off at the output limit"),
-    "content_filtered": ("output", "the answer was filtered or refused"),
-    "tool_calls_unanswered": ("app", "the model asked for tools and got no answer"),
-    "stopped_early": ("output", "the model stopped before it had finished"),
-    "unverified": ("app", "a fault in spanledger hid how it ended"),
+
+class _ReasonDetails(NamedTuple):
+    """The category of failure that a reason for being incomplete belongs to, and the words that explain the reason."""
+
+    category: Category
+    explanation: str
+
+
+REASONS: dict[Reason, _ReasonDetails] = {
+    "budget_exhausted": _ReasonDetails("budget", "a budget ran out"),
+    "iteration_limit": _ReasonDetails("budget", "it reached its iteration limit"),
+    "output_truncated": _ReasonDetails("output", "the answer was cut off at the output limit"),
+    "content_filtered": _ReasonDetails("output", "the answer was filtered or refused"),
+    "tool_calls_unanswered": _ReasonDetails("app", "the model asked for tools and got no answer"),
+    "stopped_early": _ReasonDetails("output", "the model stopped before it had finished"),
+    "unverified": _ReasonDetails("app", "a fault in spanledger hid how it ended"),
 }
 
 
 @dataclass(frozen=True, slots=True)
 class Ending:
-    """An outcome with its details."""
+    """How an operation ended: its outcome, with the reason and the facts of any failure."""
 
     outcome: Outcome
     reason: Reason | None = None
     error_type: str | None = None
     failure: Failure | None = None
-    used: float | None = None  # of `max`, when a limit ended it
+
+    # If a limit ended the operation, these say how much of the limit was used, and in what unit.
+    used: float | None = None
     max: float | None = None
     dimension: str | None = None
-    budget: str | None = None  # the one that refused
-    origin: str | None = None  # the span below in which the exception was first seen
+
+    budget: str | None = None  # the name of the budget that refused
+    origin: str | None = None  # the name of the lower span in which the exception was first seen
 
 
 def incomplete(
     reason: Reason, used: float | None = None, most: float | None = None, dimension: str | None = None
 ) -> Ending:
-    return Ending("incomplete", reason, reason, Failure(category=REASONS[reason][0]), used, most, dimension)
+    """Return the ending of unfinished work. If a limit stopped the work, `most` is that limit."""
+    failure = Failure(category=REASONS[reason].category)
+    return Ending(
+        "incomplete", reason=reason, error_type=reason, failure=failure, used=used, max=most, dimension=dimension
+    )
 
 
 def failed(error_type: str, category: Category, *, retryable: bool = False) -> Ending:
-    return Ending("failed", None, error_type, Failure(category=category, retry=Retry(retryable=retryable)))
+    failure = Failure(category=category, retry=Retry(retryable=retryable))
+    return Ending("failed", error_type=error_type, failure=failure)
 
 
 def cancelled(error_type: str) -> Ending:
-    return Ending("cancelled", None, error_type, Failure(category="cancelled"))
+    return Ending("cancelled", error_type=error_type, failure=Failure(category="cancelled"))
 
 
 COMPLETED = Ending("completed")
@@ -67,21 +83,32 @@ TOOL_ERROR = failed("tool_error", "tool")
 
 
 def amount(value: float, dimension: str | None) -> str:
-    return f"${value:,.6f}".rstrip("0").rstrip(".") if dimension == "cost_usd" else f"{value:,.0f}"
+    """Format an amount for a message: a cost as in `$0.25`, and any other amount as in `1,200`."""
+    if dimension == "cost_usd":
+        return f"${value:,.6f}".rstrip("0").rstrip(".")
+    return f"{value:,.0f}"
 
 
 def used_of(used: float, most: float, dimension: str | None) -> str:
-    unit = f" {dimension.replace('_', ' ')}" if dimension and dimension != "cost_usd" else ""
-    return f"{amount(used, dimension)} of {amount(most, dimension)}{unit}"
+    """Format the use of a limit for a message, as in `8 of 8 model calls` or `$0.5 of $1`."""
+    text = f"{amount(used, dimension)} of {amount(most, dimension)}"
+    if not dimension or dimension == "cost_usd":
+        return text
+    unit = dimension.replace("_", " ")
+    return f"{text} {unit}"
 
 
 def explain(ending: Ending) -> str:
-    """Why it is unfinished, in our own words alone."""
+    """Return a clause that says why an operation did not complete. It quotes neither a model nor an exception."""
     if ending.outcome == "suspended":
         return "it is waiting for approval"
+
     if ending.reason is None:
-        return f"it {'failed with' if ending.outcome == 'failed' else 'was cancelled by'} {ending.error_type}"
-    why = REASONS[ending.reason][1]
+        if ending.outcome == "failed":
+            return f"it failed with {ending.error_type}"
+        return f"it was cancelled by {ending.error_type}"
+
+    explanation = REASONS[ending.reason].explanation
     if ending.used is None or ending.max is None:
-        return why
-    return f"{why} (used {used_of(ending.used, ending.max, ending.dimension)})"
+        return explanation
+    return f"{explanation} (used {used_of(ending.used, ending.max, ending.dimension)})"

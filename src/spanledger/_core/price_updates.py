@@ -1,7 +1,6 @@
-"""Downloads the price list from time to time, under the `update_prices` setting."""
+"""Downloads the price list every hour, if the `update_prices` setting is on."""
 
 import weakref
-from functools import partial
 from typing import Any
 
 from .._support import warn_once
@@ -13,28 +12,39 @@ EVERY_S = 3600
 
 
 def keep_fresh(prices: Prices) -> None:
-    """Now, and then every hour for as long as `prices` is in use. A forked child must call it again.
+    """Update the list of `prices` now, and then every hour for as long as `prices` is in use.
 
-    Not through `UpdatePrices.start`, whose thread does not survive a fork, and which would replace the list for the
-    app's own use of genai-prices too.
+    A forked child must call this again. We do not use `UpdatePrices.start`, because its thread does not survive a
+    fork, and because it would also replace the list for the app's own use of genai-prices.
     """
-    download = partial(_download, weakref.ref(prices), [])
+    download = _Downloader(prices).download
     worker = BackgroundWorker(download, EVERY_S)
-    weakref.finalize(prices, worker.stop).atexit = False
+    finalizer = weakref.finalize(prices, worker.stop)
+    finalizer.atexit = False
     worker.submit(download)
 
 
-def _download(reference: weakref.ref[Prices], updaters: list[Any]) -> None:
-    """`updaters` keeps the one object that remembers the last download, so that an unchanged list is not sent again."""
-    try:
-        from genai_prices import UpdatePrices
+class _Downloader:
+    """Downloads the list for one `Prices`, without keeping that object alive."""
 
-        updaters[:] = updaters or [UpdatePrices()]
-        snapshot = updaters[0].fetch()
-    except Exception as error:
-        message = "could not download the price list (%s). The last one stays in use, and we try again every hour."
-        warn_once("update_prices", message, type(error).__name__)
-        log.debug("spanledger: could not download the price list", exc_info=error)
-        return
-    if snapshot is not None and (prices := reference()):
-        prices.use_list(snapshot)
+    def __init__(self, prices: Prices) -> None:
+        self._prices = weakref.ref(prices)
+        # genai-prices' updater remembers the last download, so that an unchanged list is not sent again.
+        self._updater: Any = None
+
+    def download(self) -> None:
+        try:
+            from genai_prices import UpdatePrices
+
+            if self._updater is None:
+                self._updater = UpdatePrices()
+            snapshot = self._updater.fetch()
+        except Exception as error:
+            message = "could not download the price list (%s). The last one stays in use, and we try again every hour."
+            warn_once("update_prices", message, type(error).__name__)
+            log.debug("spanledger: could not download the price list", exc_info=error)
+            return
+
+        prices = self._prices()
+        if snapshot is not None and prices is not None:
+            prices.use_list(snapshot)

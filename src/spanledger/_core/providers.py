@@ -1,11 +1,14 @@
-"""Which provider a host belongs to, by its name in OpenTelemetry's conventions."""
+"""Maps a host to its provider, under the name that OpenTelemetry's conventions give that provider."""
 
 import re
 from functools import lru_cache
 
-AZURE, BEDROCK, GEMINI, VERTEX = "azure.ai.openai", "aws.bedrock", "gcp.gemini", "gcp.vertex_ai"
+AZURE = "azure.ai.openai"
+BEDROCK = "aws.bedrock"
+GEMINI = "gcp.gemini"
+VERTEX = "gcp.vertex_ai"
 
-_HOSTS = {
+_PROVIDER_BY_HOST = {
     r"(.+\.)?api\.openai\.com": "openai",
     r"api\.anthropic\.com": "anthropic",
     r".+\.(openai|cognitiveservices)\.azure\.(com|us|cn)": AZURE,
@@ -25,26 +28,32 @@ _HOSTS = {
     r"(.+\.)?openrouter\.ai": "openrouter",
 }
 
-# These bill for models too. A client that speaks OpenAI's or Anthropic's protocol to one keeps that as its provider.
-_MORE_HOSTS = r"""
+# These hosts bill for models too, but we have no name for their providers. A call to one of them in OpenAI's or
+# Anthropic's protocol has the protocol's name as its provider.
+_OTHER_MODEL_HOSTS = r"""
     (router|api-inference)\.huggingface\.co | ollama\.com | claude\.googleapis\.com | codestral\.mistral\.ai
     | bedrock-agent-runtime\..+\.amazonaws\.com | ai-gateway\.vercel\.sh | open\.bigmodel\.cn | fal\.run | .+\.fal\.run
     | api\.(.+\.)?elevenlabs\.io | api\.(voyageai|deepinfra|deepgram|assemblyai|replicate|ai21|minimaxi)\.com
     | api\.(jina|stability|moonshot|sambanova|novita|cartesia|bfl|meta|z)\.ai | api\.minimax\.io | api\.moonshot\.cn
 """
-_MODEL_HOST = re.compile("|".join((*_HOSTS, _MORE_HOSTS)), re.VERBOSE)
+_MODEL_HOST = re.compile("|".join((*_PROVIDER_BY_HOST, _OTHER_MODEL_HOSTS)), re.VERBOSE)
 
 GATEWAY_FORMATS = (
     "openai_chat", "openai_completions", "openai_responses", "openai_embeddings", "anthropic_messages", "gemini",
     "bedrock_converse", "ollama", "unmetered", "none",
 )  # fmt: skip
-"""What the `routes` setting can say that a route speaks."""
+"""The formats that the `routes` setting can give to a route."""
 
 
 @lru_cache(maxsize=1024)
 def is_model_host(host: str) -> bool:
+    """Return whether `host` is known to bill for models."""
     return _MODEL_HOST.fullmatch(host) is not None
 
 
 def provider_at(host: str | None) -> str | None:
-    return next((name for pattern, name in _HOSTS.items() if re.fullmatch(pattern, host or "")), None)
+    """Return the name of the provider that `host` belongs to, or None if we have no name for it."""
+    for pattern, provider in _PROVIDER_BY_HOST.items():
+        if re.fullmatch(pattern, host or ""):
+            return provider
+    return None

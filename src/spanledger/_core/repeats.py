@@ -1,4 +1,4 @@
-"""Notices a model that asks for the same tool call again."""
+"""Counts how often a model asks for the same tool call again."""
 
 import msgspec
 
@@ -6,31 +6,40 @@ from .._support import LOCK, drop
 
 MAX_DISTINCT = 1024
 
-_canonical = msgspec.json.Encoder(order="sorted").encode
+_encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
 
 class Repeats:
-    """How often one turn has run each tool call. It keeps hashes, so no argument outlives its call."""
+    """A count of how often one turn has run each tool call. It keeps only hashes, so no argument outlives its call."""
 
     def __init__(self) -> None:
-        self._runs: dict[int, int] = {}
+        self._runs: dict[int, int] = {}  # The least recently run call comes first.
 
     def count(self, tool: str, arguments: object) -> int:
-        """Notes a run, and returns how many identical ones came before it. `None` stands for unknown arguments."""
+        """Record a run of a tool, and return how many runs with the same arguments came before it.
+
+        Return 0 if `arguments` is None, which means that they are unknown, or if they cannot be written as JSON.
+        """
         if arguments is None:
             return 0
-        text: bytes | str
+
+        canonical: bytes | str
         try:
-            text = _canonical(msgspec.json.decode(arguments or "{}") if isinstance(arguments, str) else arguments)
+            if isinstance(arguments, str):
+                canonical = _encode_sorted(msgspec.json.decode(arguments or "{}"))
+            else:
+                canonical = _encode_sorted(arguments)
         except (msgspec.MsgspecError, TypeError, ValueError, RecursionError):
             if not isinstance(arguments, str):
                 return 0
-            text = arguments  # A custom tool takes free text.
-        key = hash((tool, text))
+            canonical = arguments  # A custom tool takes free text.
+
+        key = hash((tool, canonical))
         with LOCK:
-            before = self._runs.pop(key, 0)
-            self._runs[key] = before + 1
+            earlier_runs = self._runs.pop(key, 0)
+            self._runs[key] = earlier_runs + 1
             if len(self._runs) > MAX_DISTINCT:
                 drop("distinct_tool_calls")
-                del self._runs[next(iter(self._runs))]
-        return before
+                oldest = next(iter(self._runs))
+                del self._runs[oldest]
+        return earlier_runs

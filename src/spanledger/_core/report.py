@@ -214,7 +214,11 @@ class Report:
         }
 
     def to_json(self) -> str:
-        """Return `to_dict()` as JSON text."""
+        """Convert the report to JSON.
+
+        Returns:
+            The result of `to_dict()` as JSON text.
+        """
         return json.dumps(self.to_dict())
 
     def __str__(self) -> str:

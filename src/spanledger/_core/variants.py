@@ -1,4 +1,4 @@
-"""Budgets' names, and their variants: budgets of one name that differ in `when`, and share their totals."""
+"""Names budgets, and chooses among variants: budgets of one name that differ in `when`, and share their totals."""
 
 import itertools
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
@@ -8,27 +8,42 @@ from .._support import parsing
 from .budget import MODEL, TOOL, Budget
 
 Variants = tuple[Budget, ...]
-"""The budgets of one name, in order. Most often there is one."""
+"""The budgets of one name, in order. Most often there is only one."""
 
-_MAX_STEM = 180  # leaves room in a name for a window and a number
+_MAX_STEM = 180  # This leaves room in a name for a window and a number.
 
 
 def default_name(budget: Budget, per_turn: str) -> str:
-    """`per_turn` is the name of a budget that is per turn and has no `when`."""
+    """Return a name for a budget that was given none. `per_turn` is the name for a budget per turn with no `when`."""
     if budget.when:
-        parts = (budget.per, budget.window, *(pattern for key in budget.when for pattern in patterns(budget, key)))
-        return "-".join(filter(None, parts))[:_MAX_STEM]
-    return per_turn if budget.per == "turn" else "-".join(filter(None, (budget.per[:_MAX_STEM], budget.window)))
+        parts = [budget.per]
+        if budget.window:
+            parts.append(budget.window)
+        for key in budget.when:
+            parts.extend(patterns(budget, key))
+        return "-".join(parts)[:_MAX_STEM]
+
+    if budget.per == "turn":
+        return per_turn
+
+    stem = budget.per[:_MAX_STEM]
+    if budget.window:
+        return f"{stem}-{budget.window}"
+    return stem
 
 
 def free_name(name: str, taken: Container[str | None]) -> str:
-    """`name`, or else the first of `name-2`, `name-3` and so on that is not taken."""
-    numbered = (f"{name[:_MAX_STEM]}-{number}" for number in itertools.count(2))
-    return next(free for free in itertools.chain([name], numbered) if free not in taken)
+    """Return the first of `name`, `name-2`, `name-3` and so on that is not taken."""
+    candidate = name
+    number = 1
+    while candidate in taken:
+        number += 1
+        candidate = f"{name[:_MAX_STEM]}-{number}"
+    return candidate
 
 
 def numbered(name: str, number_name: str) -> str:
-    """The warning for a budget that has got a number after its name."""
+    """Return the warning for a budget that was renamed from `name` to `number_name`, because `name` was taken."""
     return (
         f"two budgets are named {name!r}, so one becomes {number_name!r} and has a total of its own. Both apply, and "
         "the totals change places if their order does. Give each its own name, or one name and a different `when`."
@@ -36,60 +51,86 @@ def numbered(name: str, number_name: str) -> str:
 
 
 def renamed(variants: Variants, name: str) -> Variants:
-    return tuple(budget if budget.name == name else replace(budget, name=name) for budget in variants)
+    """Return the variants under `name`."""
+    budgets = []
+    for budget in variants:
+        if budget.name != name:
+            budget = replace(budget, name=name)
+        budgets.append(budget)
+    return tuple(budgets)
 
 
 def grouped(budgets: Iterable[Budget]) -> list[Variants]:
+    """Group budgets by their names, and keep their order."""
     groups: dict[str | None, Variants] = {}
     for budget in budgets:
-        groups[budget.name] = (*groups.get(budget.name, ()), budget)
+        earlier = groups.get(budget.name, ())
+        groups[budget.name] = (*earlier, budget)
     return list(groups.values())
 
 
 def is_variant(budget: Budget, namesakes: Sequence[Budget]) -> bool:
-    """False if one of those that come before it has the same `when`."""
+    """Return whether `budget` differs in `when` from each of `namesakes`, the earlier budgets of the same name.
+
+    Raises:
+        ValueError: It differs in `when`, but also in scope or window, so the budgets cannot share their totals.
+    """
     if any(budget.when == other.when for other in namesakes):
         return False
-    if any((budget.per, budget.window) != (other.per, other.window) for other in namesakes):
+    if any(budget.per != other.per or budget.window != other.window for other in namesakes):
         raise ValueError(f"the budgets named {budget.name!r} share their totals, so they need the same per and window")
     return True
 
 
 def unreachable(variants: Variants) -> Iterator[str]:
-    """A warning for each variant that an earlier one hides."""
+    """Yield a warning for each variant that never applies, because an earlier variant matches all that it does."""
     for earlier, later in itertools.combinations(variants, 2):
-        if all((later.when or {}).get(key) == wanted for key, wanted in (earlier.when or {}).items()):
+        earlier_when = earlier.when or {}
+        later_when = later.when or {}
+        if all(later_when.get(key) == wanted for key, wanted in earlier_when.items()):
             yield f"budget {later.name!r} with when = {later.when} never applies: an earlier one matches. Put it first."
 
 
 def is_selective(budget: Budget) -> bool:
-    """Whether it is only for some models or tools."""
+    """Return whether the budget is only for some models or tools."""
     return budget.when is not None and (MODEL in budget.when or TOOL in budget.when)
 
 
 def candidates(variants: Variants, value_of: Callable[[str], object]) -> Variants:
-    """Those that can apply to work with these keys, whatever its model and tool."""
+    """Return the variants that can apply to some work, whatever its model and tool. `value_of` reads its keys."""
     found: Variants = ()
     for budget in variants:
-        if all(key in (MODEL, TOOL) or _meets(budget, key, value_of(key)) for key in budget.when or ()):
+        keys = budget.when or ()
+        if all(key in (MODEL, TOOL) or _matches(budget, key, value_of(key)) for key in keys):
             found += (budget,)
             if not is_selective(budget):
-                break
+                break  # This variant takes every model and tool, so no later one can apply.
     return found
 
 
 def choose(among: Variants, model: str | None, tool: str | None) -> Budget | None:
-    """The first of `candidates` that is for this model and tool."""
-    return next((budget for budget in among if _meets(budget, MODEL, model) and _meets(budget, TOOL, tool)), None)
-
-
-def _meets(budget: Budget, key: str, value: object) -> bool:
-    if budget.when is None or key not in budget.when:
-        return True
-    text = str(getattr(value, "value", value)).strip()  # A plan is often an enum.
-    return value is not None and any(parsing.matches(text, pattern) for pattern in patterns(budget, key))
+    """Return the first variant that is for this model and tool, or None. `among` is a result of `candidates`."""
+    for budget in among:
+        if _matches(budget, MODEL, model) and _matches(budget, TOOL, tool):
+            return budget
+    return None
 
 
 def patterns(budget: Budget, key: str) -> tuple[str, ...]:
-    wanted = (budget.when or {})[key]
-    return wanted if isinstance(wanted, tuple) else (str(wanted),)
+    """Return the patterns that the budget's `when` has for `key`."""
+    conditions = budget.when or {}
+    wanted = conditions[key]
+    if isinstance(wanted, tuple):
+        return wanted
+    return (str(wanted),)
+
+
+def _matches(budget: Budget, key: str, value: object) -> bool:
+    """Return whether the budget's `when` accepts `value` for `key`. It accepts anything for a key that it lacks."""
+    if budget.when is None or key not in budget.when:
+        return True
+    if value is None:
+        return False
+
+    text = str(getattr(value, "value", value)).strip()  # A plan is often an enum.
+    return any(parsing.matches(text, pattern) for pattern in patterns(budget, key))
