@@ -1,1 +1,1 @@
-"""Turns the core's facts into spans, metrics and events."""
+"""Turns the facts of `_core` into OpenTelemetry spans, metrics and events."""

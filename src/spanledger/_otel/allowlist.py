@@ -1,6 +1,7 @@
-"""Which attributes and span names are known to hold no content. Only these go to a trace file or our own exporter.
+"""Lists the attributes and span names that are known to hold no content.
 
-collector-config/collector-archive.yaml has the same two patterns, and a test holds it against this module.
+Only these go to a trace file or to our own exporter. collector-config/collector-archive.yaml has the same two patterns,
+and a test checks that they agree.
 """
 
 import re
@@ -13,19 +14,19 @@ _ATTRIBUTES = (
     r"gen_ai\.request\.(model|stream|max_tokens|choice\.count|temperature|top_p|seed)",
     r"gen_ai\.response\.(model|finish_reasons|time_to_first_chunk)",
     r"openai\.response\.service_tier",
-    # What OpenInference and OpenLLMetry say of a model call.
+    # OpenInference and OpenLLMetry describe a model call with these.
     r"gen_ai\.completion\.0\.finish_reason",
     r"llm\.(model_name|provider|system|finish_reason|(token_count|usage|cost)\..*)",
     r"embedding\.model_name|openinference\.span\.kind",
-    # What kind of work a span is, and how it ended.
+    # These say what kind of work a span is, and how it ended.
     r"http\.(route|method|status_code|request\.method|response\.status_code)",
     r"server\.(address|port)|url\.template|rpc\.(service|method)|db\.system(\.name)?|(error|exception)\.type",
-    # Who pays.
+    # These say who pays.
     r"(.*[._])?id|tenant|team|feature",
 )
 ATTRIBUTE_PATTERN = f"^({'|'.join(_ATTRIBUTES)})$"
 NAME_PATTERN = r"^[\w./:{}<>*-]{1,100}( [\w./:{}<>*-]{1,100}){0,3}$"
-"""Up to four words, such as `GET /orders/{id}`. Some libraries name a span with the text of its task."""
+"""Matches up to four words, such as `GET /orders/{id}`. Some libraries name a span with the text of its task."""
 
 _ATTRIBUTE = re.compile(ATTRIBUTE_PATTERN)
 _NAME = re.compile(NAME_PATTERN)

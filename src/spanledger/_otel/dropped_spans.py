@@ -1,4 +1,4 @@
-"""Keeps the attributes of the app's spans that the sampler drops, so that a budget finds its key on those too."""
+"""Keeps the attributes of the app's spans that the sampler drops, so that a budget finds its key on those spans too."""
 
 from collections import ChainMap
 from collections.abc import Mapping
@@ -10,11 +10,14 @@ from opentelemetry.trace import NonRecordingSpan, Span
 
 from . import names
 
-_DEPTH = 256  # A loop can make each span the child of the last, for ever.
+_MAX_ANCESTORS = 256  # A loop can make each span the child of the last, without end.
 
 
 class DroppedSpan(NonRecordingSpan):
-    """Records nothing. `keys` has its attributes, then those of the dropped spans above it as far as one of ours."""
+    """A span that the sampler dropped, which is never exported but remembers its attributes.
+
+    `keys` holds the span's own attributes, and then those of the dropped spans above it, up to our nearest span.
+    """
 
     def __init__(self, span: Span, keys: ChainMap[str, Any]) -> None:
         super().__init__(span.get_span_context())
@@ -33,12 +36,19 @@ def keeping_attributes(
     context: Context | None = None,
     kind: object = None,
     attributes: Mapping[str, Any] | None = None,
-    *rest: object,
-    **more: object,
+    *other_args: object,
+    **other_kwargs: object,
 ) -> Span:
-    """In place of `span`. The other arguments are those of `Tracer.start_span`."""
-    own = dict(attributes or {})
-    if names.KIND in own:
+    """Return a `DroppedSpan` to use in place of `span`, which the sampler dropped, or `span` itself if it is ours.
+
+    The other arguments are those that `Tracer.start_span` was called with.
+    """
+    own_attributes = dict(attributes or {})
+    if names.KIND in own_attributes:
         return span
+
     parent = trace.get_current_span(context)
-    return DroppedSpan(span, ChainMap(own, *(parent.keys.maps[:_DEPTH] if isinstance(parent, DroppedSpan) else ())))
+    inherited = []
+    if isinstance(parent, DroppedSpan):
+        inherited = parent.keys.maps[:_MAX_ANCESTORS]
+    return DroppedSpan(span, ChainMap(own_attributes, *inherited))

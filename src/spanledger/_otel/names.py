@@ -1,11 +1,13 @@
-"""Every attribute and metric name. A test holds docs/reference/telemetry.md against this module."""
+"""Defines every attribute and metric name. A test checks docs/reference/telemetry.md against this module."""
 
 from .._core.facts import CONVERSATION as CONVERSATION
 
 SCOPE = "spanledger"
-SCOPE_VERSION = "2"  # of what our spans say. The first release gave none, and its calls lack `USAGE_PRICING`.
+# This is the version of our spans' attributes. The first release gave none, and its calls lack `USAGE_PRICING`.
+SCOPE_VERSION = "2"
 
-# The GenAI conventions. The semconv package's constants are private and lag what is emitted.
+# These names come from OpenTelemetry's conventions. We spell them out because the semconv package's GenAI constants are
+# private, and lag behind what instrumentors emit.
 OPERATION = "gen_ai.operation.name"
 PROVIDER = "gen_ai.provider.name"
 AGENT_NAME = "gen_ai.agent.name"
@@ -94,7 +96,7 @@ BUDGET_ACTION = "spanledger.budget.action"
 BUDGET_CAUSE = "spanledger.budget.cause"
 BUDGET_WAIT = "spanledger.budget.wait_s"
 
-# Labels that only metrics carry.
+# Only metrics carry these labels.
 INEXACT = "spanledger.inexact"
 STEP = "spanledger.step"
 TABLE = "spanledger.table"

@@ -23,47 +23,49 @@ _SAMPLED = TraceFlags(TraceFlags.SAMPLED)
 
 
 class SpanSink(NamedTuple):
-    """Where the spans of the app's own tracer provider go, beside its exporters."""
+    """The receiver of the copies of our spans. The app's exporters get the spans themselves."""
 
     write: Callable[[ReadableSpan], None]
-    on_dropped: Callable[[], None]  # is called for a span that the provider's sampler has dropped
-    resource: Callable[[], Resource]  # for a provider that shows none
+    on_dropped: Callable[[], None]  # It is called for each span that the provider's sampler drops.
+    resource: Callable[[], Resource]  # It gives the resource for a span that does not show its own.
 
 
 class SpanStart(NamedTuple):
-    """What a span of ours was started with."""
+    """The arguments that one of our spans was started with."""
 
     name: str
     kind: SpanKind
     attrs: Attributes
-    at: int | None
-    parent: SpanContext  # not valid for the root of a trace
+    at: int | None  # in Unix nanoseconds, or None for now
+    parent: SpanContext  # an invalid context for the root of a trace
 
 
 def writer_for(span: Span, start: SpanStart, above: SpanWriter | None, sink: SpanSink) -> SpanWriter:
     """Return a writer that copies the span to `sink`, unless a sampler has dropped it.
 
-    `above` writes the span of ours that is nearest above, if no span that the sink gets stands between the two.
+    `above` is the writer of our nearest span above this one, unless the sink also gets a span between the two.
     """
     ids = span.get_span_context()
-    has_ids = ids.is_valid and ids.span_id != start.parent.span_id  # A no-op tracer hands back the parent's.
-    if has_ids and not (ids.trace_flags.sampled or span.is_recording()):
+    has_ids = ids.is_valid and ids.span_id != start.parent.span_id  # A no-op tracer returns the parent's ids.
+    if has_ids and not ids.trace_flags.sampled and not span.is_recording():
         sink.on_dropped()
         return SpanWriter(span, start.attrs)
 
     if isinstance(above, _CopyingWriter) and (not has_ids or above.ids.trace_id == ids.trace_id):
         start = start._replace(parent=above.ids)
+
     if has_ids:
         trace_id = ids.trace_id
         span_id = ids.span_id
     else:
         trace_id = start.parent.trace_id or SYSTEM_IDS.generate_trace_id()
         span_id = SYSTEM_IDS.generate_span_id()
-    return _CopyingWriter(span, start, SpanContext(trace_id, span_id, False, _SAMPLED), sink)
+    copy_ids = SpanContext(trace_id, span_id, is_remote=False, trace_flags=_SAMPLED)
+    return _CopyingWriter(span, start, copy_ids, sink)
 
 
 class _CopyingWriter(SpanWriter):
-    """Writes to a span and to its copy, which goes to the sink as the span ends."""
+    """A writer that also builds a copy of its span, and gives the copy to the sink when the span ends."""
 
     def __init__(self, span: Span, start: SpanStart, ids: SpanContext, sink: SpanSink) -> None:
         super().__init__(span, start.attrs)
@@ -88,18 +90,23 @@ class _CopyingWriter(SpanWriter):
             super()._finish(problem, at)
 
     def _copy(self, problem: str | None, at: int) -> ReadableSpan:
-        """Return the span as we wrote it. Where the provider shows what the app has added, the copy has that too."""
-        added = getattr(self.span, "attributes", None) or {}
+        """Return the span as we wrote it, with any attributes and events of the app's that the provider shows."""
+        shown_attributes = getattr(self.span, "attributes", None) or {}
+        parent = self._start.parent if self._start.parent.is_valid else None
+        status = Status(StatusCode.ERROR, problem) if problem else Status()
         resource = getattr(self.span, "resource", None)
+        if not isinstance(resource, Resource):
+            resource = self._sink.resource()
+
         return ReadableSpan(
             name=self._start.name,
             context=self.ids,
-            parent=self._start.parent if self._start.parent.is_valid else None,
-            resource=resource if isinstance(resource, Resource) else self._sink.resource(),
-            attributes={**added, **self._attrs},
+            parent=parent,
+            resource=resource,
+            attributes={**shown_attributes, **self._attrs},
             events=getattr(self.span, "events", ()),
             kind=self._start.kind,
-            status=Status(StatusCode.ERROR, problem) if problem else Status(),
+            status=status,
             start_time=self._start.at,
             end_time=at,
             instrumentation_scope=_SCOPE,

@@ -1,4 +1,4 @@
-"""The one way by which we write to a span of ours."""
+"""Defines `SpanWriter`, through which every write to one of our spans goes."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from .._support.text import encodable
 from . import allowlist, names
 from .attributes import Attributes
 
-_CONTENT = {
+_CONTENT_NAMES = {
     names.INPUT_MESSAGES,
     names.OUTPUT_MESSAGES,
     names.SYSTEM_INSTRUCTIONS,
@@ -19,27 +19,30 @@ _CONTENT = {
     names.TOOL_RESULT,
 }
 _OUR_NAMES = frozenset(value for name, value in vars(names).items() if name.isupper())
-_encode = msgspec.msgpack.Encoder().encode
+_encode_msgpack = msgspec.msgpack.Encoder().encode
 _WRITING = contained("write to a span")
 _ENDING = contained("end a span")
 
 
 class SpanWriter:
-    """Writes to one of our spans. It mends text that an exporter would reject, and lists the app's keys on the span.
+    """The writer of one of our spans.
 
-    One such text would lose a whole batch of spans. The list lets an allowlist tell the attributes that the app gave us
-    from those that a library wrote on whichever span was current.
+    It repairs text that is not valid UTF-8, because an exporter would reject a whole batch of spans for one such text.
+
+    It also lists, in `spanledger.app_keys`, the names of the attributes that the app gave us. With that list, an
+    allowlist can tell those attributes from any that a library wrote on whichever span was current.
     """
 
     __slots__ = ("_app_keys", "span")
 
     def __init__(self, span: Span, attrs: Attributes) -> None:
-        """`attrs` are those with which the span was started."""
+        """Wrap `span`, which was started with the attributes `attrs`."""
         self.span = span
         self._app_keys: tuple[str, ...] = ()
         self._note_app_keys(attrs)
 
     def set(self, attrs: Attributes) -> None:
+        """Add attributes to the span."""
         with _WRITING:
             attrs = with_encodable_text(attrs)
             self._note_app_keys(attrs)
@@ -50,16 +53,23 @@ class SpanWriter:
             self.span.update_name(encodable(name))
 
     def end(self, attrs: Attributes, problem: str | None, at: int | None = None) -> None:
-        """End the span. `problem` makes its status an error, and describes that."""
+        """Add the last attributes and end the span, at `at` in Unix nanoseconds or else now.
+
+        If `problem` is given, the span's status is an error with that description.
+        """
         self.set(attrs)
         with _ENDING:
             if self._app_keys:
                 self._write({names.APP_KEYS: self._app_keys})
-            self._finish(problem and encodable(problem), at)
+            if problem:
+                problem = encodable(problem)
+            self._finish(problem, at)
 
     def _write(self, attrs: Attributes) -> None:
-        if len(attrs) == 1:  # The SDK takes long to check a mapping.
-            self.span.set_attribute(*next(iter(attrs.items())))
+        if len(attrs) == 1:
+            # This is quicker than `set_attributes`, where the SDK takes long to check the mapping.
+            [(name, value)] = attrs.items()
+            self.span.set_attribute(name, value)
         elif attrs:
             self.span.set_attributes(attrs)
 
@@ -69,18 +79,20 @@ class SpanWriter:
         self.span.end(at)
 
     def _note_app_keys(self, attrs: Attributes) -> None:
+        """Remember the names in `attrs` that the allowlist would drop, except those that hold captured content."""
         if _OUR_NAMES.issuperset(attrs):
             return
+
         for name in attrs:
             is_unlisted = isinstance(name, str) and not allowlist.allows_attribute(name)
-            if is_unlisted and name not in _CONTENT and name not in self._app_keys:
+            if is_unlisted and name not in _CONTENT_NAMES and name not in self._app_keys:
                 self._app_keys += (name,)
 
 
 def with_encodable_text(attrs: Attributes) -> Attributes:
-    """Return the attributes with all their text fit for UTF-8. They are copied only if that may change them."""
+    """Return the attributes with all their text valid as UTF-8. They are copied only if some may be invalid."""
     try:
-        _encode(attrs)  # Many times quicker than looking at each value here.
+        _encode_msgpack(attrs)  # This fails on invalid text, and is many times quicker than checking each value.
     except (ValueError, TypeError, OverflowError):
         return {_encodable_value(name): _encodable_value(value) for name, value in attrs.items()}
     return attrs
@@ -89,4 +101,6 @@ def with_encodable_text(attrs: Attributes) -> Attributes:
 def _encodable_value(value: Any) -> Any:
     if isinstance(value, (list, tuple)):
         return [encodable(item) if isinstance(item, str) else item for item in value]
-    return encodable(value) if isinstance(value, str) else value
+    if isinstance(value, str):
+        return encodable(value)
+    return value

@@ -1,4 +1,4 @@
-"""Starts spans on the app's tracer provider, whenever that is set. It uses only OpenTelemetry's API of the provider."""
+"""Starts our spans on the app's tracer provider, even one that is set later, through OpenTelemetry's API alone."""
 
 from collections.abc import Callable
 
@@ -21,28 +21,32 @@ _STARTING = contained("start a span")
 
 
 class Spans:
-    """Starts our spans.
-
-    `on_provider` is called with each tracer provider before our first span on it. It returns the sink for copies of
-    those spans, if there is one.
-    """
+    """The factory of our spans, which follows the app's tracer provider as that changes."""
 
     def __init__(
         self, provider: TracerProvider | None, on_provider: Callable[[TracerProvider], SpanSink | None]
     ) -> None:
-        self._given = provider
+        """Start spans on `provider`, or on the global provider if that is None.
+
+        `on_provider` is called with each tracer provider before our first span on it. It returns the sink for copies
+        of those spans, or None if no copies are wanted.
+        """
+        self._given_provider = provider
         self._on_provider = on_provider
-        self._bound: TracerProvider | None = None
+        self._bound_provider: TracerProvider | None = None  # the provider that `_tracer` and `_sink` belong to
         self._tracer: trace.Tracer = trace.NoOpTracer()
         self._sink: SpanSink | None = None
 
     @property
     def provider(self) -> TracerProvider:
-        return trace.get_tracer_provider() if self._given is None else self._given
+        """The provider that we were given, or else the global provider."""
+        if self._given_provider is None:
+            return trace.get_tracer_provider()
+        return self._given_provider
 
     def rebind(self) -> None:
         """Ask the provider for a tracer again before the next span."""
-        self._bound = None
+        self._bound_provider = None
 
     def start(
         self,
@@ -54,50 +58,58 @@ class Spans:
         kind: SpanKind = SpanKind.INTERNAL,
         above: SpanWriter | None = None,
     ) -> SpanWriter:
-        """Start a span. `above` writes its parent, if that is ours."""
+        """Start a span under the current span of `context`, and return its writer.
+
+        `at` is the start time in Unix nanoseconds, if that is not now. `above` is the parent's writer, if the parent
+        is one of our spans.
+        """
         span = None
         with _STARTING:
             name = encodable(name)
             attrs = with_encodable_text(attrs)
             provider = self.provider
-            if provider is not self._bound:
+            if provider is not self._bound_provider:
                 self._bind(provider)
             span = self._tracer.start_span(name, context, kind, attrs, start_time=at)
+
         if span is None:
+            # Starting the span has failed with a fault. The work goes on under its parent's ids.
             span = NonRecordingSpan(trace.get_current_span(context).get_span_context())
+
         if self._sink is not None:
             with _STARTING:
-                start = SpanStart(name, kind, attrs, at, trace.get_current_span(context).get_span_context())
+                parent_ids = trace.get_current_span(context).get_span_context()
+                start = SpanStart(name, kind, attrs, at, parent_ids)
                 return span_copies.writer_for(span, start, above, self._sink)
         return SpanWriter(span, attrs)
 
     def alert(
         self, parent: Span, state: State, use: BudgetUse, extra: Attributes, above: SpanWriter | None = None
     ) -> None:
-        """Record the span of a budget that is nearly used up, or exhausted."""
+        """Record the span of a budget that is nearly used up, or exhausted. `extra` has further attributes for it."""
         problem = None
         if state == "exhausted":
-            sequel = "further work is refused" if use.action == "stop" else "this only alerts, so the work goes on"
-            problem = (
-                f"budget '{use.name}' is exhausted: used {used_of(use.used or 0, use.max, use.dimension)}; {sequel}"
-            )
+            problem = _describe_exhaustion(use)
             if use.action == "stop" and use.name != "iteration_limit":
                 extra = {**extra, names.BUDGET_CAUSE: "spent"}
-        self._budget_span(parent, state, use, extra, above, problem)
+        self._record_budget_span(parent, state, use, extra, above=above, problem=problem)
 
     def refusal(self, parent: Span, cause: str, use: BudgetUse, extra: Attributes, above: SpanWriter | None) -> None:
-        """Record the span of a budget that refuses work, though it is not exhausted."""
+        """Record the span of a budget that refuses work, although it is not exhausted."""
         problem = f"budget '{use.name}' has refused work: {cause}"
-        self._budget_span(parent, "refused", use, {**extra, names.BUDGET_CAUSE: cause}, above, problem)
+        extra = {**extra, names.BUDGET_CAUSE: cause}
+        self._record_budget_span(parent, "refused", use, extra, above=above, problem=problem)
 
-    def _budget_span(
-        self, parent: Span, state: str, use: BudgetUse, extra: Attributes, above: SpanWriter | None, problem: str | None
+    def _record_budget_span(
+        self,
+        parent: Span,
+        state: str,
+        use: BudgetUse,
+        extra: Attributes,
+        *,
+        above: SpanWriter | None,
+        problem: str | None,
     ) -> None:
-        """Record one budget span. Its parent is passed as sampled, so that a parent-based sampler keeps it."""
-        ids = parent.get_span_context()
-        if not ids.trace_flags.sampled:
-            flags = TraceFlags(ids.trace_flags | TraceFlags.SAMPLED)
-            parent = NonRecordingSpan(SpanContext(ids.trace_id, ids.span_id, False, flags, ids.trace_state))
         attrs = {
             **extra,
             **attributes.of_keys([(use.per, use.key)]),
@@ -109,7 +121,8 @@ class Spans:
             names.BUDGET_KEY: use.key,
             names.BUDGET_ACTION: use.action,
         }
-        context = trace.set_span_in_context(parent, Context())
+        # A parent-based sampler keeps the budget span only if its parent is passed as sampled.
+        context = trace.set_span_in_context(_as_sampled(parent), Context())
         writer = self.start(f"budget {state}", context, attributes.present(attrs), above=above)
         writer.end({}, problem)
 
@@ -117,4 +130,24 @@ class Spans:
         self._sink = self._on_provider(provider)
         self._tracer = provider.get_tracer(names.SCOPE, names.SCOPE_VERSION)
         use_system_ids(self._tracer)
-        self._bound = provider
+        self._bound_provider = provider
+
+
+def _describe_exhaustion(use: BudgetUse) -> str:
+    used = used_of(use.used or 0, use.max, use.dimension)
+    if use.action == "stop":
+        return f"budget '{use.name}' is exhausted: used {used}; further work is refused"
+    return f"budget '{use.name}' is exhausted: used {used}; this only alerts, so the work goes on"
+
+
+def _as_sampled(span: Span) -> Span:
+    """Return `span` if it is sampled, or else a stand-in that has the same ids and is marked as sampled."""
+    ids = span.get_span_context()
+    if ids.trace_flags.sampled:
+        return span
+
+    flags = TraceFlags(ids.trace_flags | TraceFlags.SAMPLED)
+    sampled_ids = SpanContext(
+        ids.trace_id, ids.span_id, is_remote=False, trace_flags=flags, trace_state=ids.trace_state
+    )
+    return NonRecordingSpan(sampled_ids)

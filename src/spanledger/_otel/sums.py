@@ -1,4 +1,4 @@
-"""Counters that we add up ourselves, as each call adds to them and the SDK's `add` is slow."""
+"""Keeps the sums of the counters that every call adds to. We add them up ourselves, because the SDK's `add` is slow."""
 
 from collections.abc import Callable, Iterable
 
@@ -9,37 +9,47 @@ from .._support.identity import IdentityMap
 from .internals import NO_SPAN
 
 MAX_SERIES = 2000
-_OVERFLOW = (("otel.metric.overflow", True),)  # as the SDK labels the series past its own limit
+_OVERFLOW_SERIES = (("otel.metric.overflow", True),)  # The SDK gives this label to the series past its own limit.
 
 Series = tuple[tuple[str, str | bool], ...]
+"""The labels of one series, as pairs of a name and a value."""
+
+Callback = Callable[[CallbackOptions], Iterable[Observation]]
 
 
 class Sums:
-    """The running sums of one observable counter, in whole parts of its unit.
+    """The running sums of one observable counter, as whole numbers.
 
-    They are kept for each provider, since a provider heeds only the first callback that is given for a counter.
+    The sums are kept for each provider, because a provider uses only the first callback that it is given for a counter.
     """
 
     def __init__(self, parts_in_a_unit: int | None = None) -> None:
-        self._parts = parts_in_a_unit
+        """If amounts are added in a fraction of the counter's unit, `parts_in_a_unit` says how many make one unit."""
+        self._parts_in_a_unit = parts_in_a_unit
         self._by_provider: IdentityMap[MeterProvider, dict[Series, int]] = IdentityMap()
 
     def add(self, provider: MeterProvider, series: Series, amount: int) -> None:
-        """Under the lock."""
+        """Add `amount` to one series. The caller must hold `LOCK`."""
         sums = self._by_provider.get(provider)
         if sums is None:
             sums = {}
             self._by_provider.set(provider, sums)
+
         if series not in sums and len(sums) >= MAX_SERIES:
             drop("metric_series")
-            series = _OVERFLOW
+            series = _OVERFLOW_SERIES
         sums[series] = sums.get(series, 0) + amount
 
-    def callback(self, provider: Callable[[], MeterProvider]) -> Callable[[CallbackOptions], Iterable[Observation]]:
+    def callback(self, provider: Callable[[], MeterProvider]) -> Callback:
+        """Return the counter's callback, which reports the sums of whichever provider `provider()` then returns."""
+
         def observe(options: CallbackOptions) -> Iterable[Observation]:
             sums = self._by_provider.get(provider()) or {}
             for series, amount in sums.copy().items():
-                yield Observation(amount / self._parts if self._parts else amount, dict(series), NO_SPAN)
+                value: float = amount
+                if self._parts_in_a_unit:
+                    value = amount / self._parts_in_a_unit
+                yield Observation(value, dict(series), NO_SPAN)
 
         return observe
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from . import names
 
-# The conventions' names, their older spellings, and OpenInference's.
+# Each fact is looked for under the conventions' name, its older spellings, and OpenInference's name, in that order.
 _INPUT = (names.INPUT_TOKENS, "gen_ai.usage.prompt_tokens", "llm.token_count.prompt")
 _OUTPUT = (names.OUTPUT_TOKENS, "gen_ai.usage.completion_tokens", "llm.token_count.completion")
 _TOTAL = ("gen_ai.usage.total_tokens", "llm.usage.total_tokens", "llm.token_count.total")
@@ -27,27 +27,35 @@ _REASONING = (
     "llm.usage.reasoning_tokens",
     "llm.token_count.completion_details.reasoning",
 )
-# Where a span has the reply's words, if its instrumentor records them.
-_WORDS = (names.OUTPUT_MESSAGES, "gen_ai.completion.0.content", "llm.output_messages.0.message.content")
+_REPLY_TEXT = (names.OUTPUT_MESSAGES, "gen_ai.completion.0.content", "llm.output_messages.0.message.content")
 _FINISH_REASONS = (names.FINISH_REASONS, "gen_ai.completion.0.finish_reason", "llm.finish_reason")
-_AFTER_WRITING = ("stop", "end_turn", "length", "max_tokens", "tool_call", "tool_calls", "tool_use")
 _COST = ("gen_ai.usage.cost", "llm.cost.total")
 _PROVIDER = (names.PROVIDER, "gen_ai.system", "llm.provider", "llm.system")
 _OPERATION = (names.OPERATION, "openinference.span.kind")
+_REQUESTED_MODEL = (names.REQUEST_MODEL,)
 _SERVED_MODEL = (names.RESPONSE_MODEL, "llm.model_name", "embedding.model_name")
+_RESPONSE_ID = (names.RESPONSE_ID,)
+
+# These operations are model calls, and these are not, even if their spans have token counts.
 CALLS = ("chat", "text_completion", "generate_content", "embeddings", "LLM", "EMBEDDING")
 _NOT_CALLS = ("invoke_agent", "invoke_workflow", "create_agent", "execute_tool", "AGENT", "CHAIN", "TOOL")
-_MADE_UP_IDS = ("lc_", "run-")  # LangChain's own
-_MAX_COUNT = 2**63
+
+# A reply with one of these finish reasons has some output.
+_REASONS_AFTER_OUTPUT = ("stop", "end_turn", "length", "max_tokens", "tool_call", "tool_calls", "tool_use")
+
+# A response id with one of these prefixes was made up by LangChain, and is not the provider's.
+_LANGCHAIN_ID_PREFIXES = ("lc_", "run-")
+
+_MAX_NUMBER = 2**63
 
 
 class ThirdPartyCall(NamedTuple):
-    """A model call as another instrumentor's span has it. `None` stands for what the span does not say."""
+    """A model call as another instrumentor's span describes it. A field is None if the span does not give it."""
 
     embedding: bool
     provider: str | None
-    requested: str | None
-    served: str | None
+    requested: str | None  # the model that the request named
+    served: str | None  # the model that the response named
     response_id: str | None
     input: int | None
     output: int | None
@@ -61,7 +69,7 @@ class ThirdPartyCall(NamedTuple):
 
 
 class OurCall(NamedTuple):
-    """One of our calls, to compare with theirs. The counts are `None` unless the provider reported them."""
+    """One of our own calls, to compare with a `ThirdPartyCall`. A count is None unless the provider reported it."""
 
     models: tuple[str | None, ...]
     response_id: str | None
@@ -70,101 +78,152 @@ class OurCall(NamedTuple):
 
 
 def read(attributes: Mapping[str, object], *, failed: bool) -> ThirdPartyCall | None:
-    """`None` unless it is a model call that may have been billed."""
-    operation = _text(attributes, _OPERATION)
-    input_tokens, output_tokens = _count(attributes, _INPUT), _count(attributes, _OUTPUT)
+    """Return the call that a span's attributes describe, or None if it is no model call that may have been billed."""
+    operation = _first_text(attributes, _OPERATION)
+    if operation in _NOT_CALLS:
+        return None
+
+    input_tokens = _first_count(attributes, _INPUT)
+    output_tokens = _first_count(attributes, _OUTPUT)
     has_counts = input_tokens is not None or output_tokens is not None
-    if operation in _NOT_CALLS or (not has_counts and (failed or operation not in CALLS)):
+    if not has_counts and (failed or operation not in CALLS):
         return None
-    requested, served = _text(attributes, (names.REQUEST_MODEL,)), _text(attributes, _SERVED_MODEL)
-    if not (has_counts or requested or served):
+
+    requested = _first_text(attributes, _REQUESTED_MODEL)
+    served = _first_text(attributes, _SERVED_MODEL)
+    if not has_counts and not requested and not served:
         return None
-    embedding = "embedding" in (operation or "").lower()
+
+    is_embedding = "embedding" in (operation or "").lower()
+    if is_embedding and output_tokens is None:
+        output_tokens = 0
+
     call = ThirdPartyCall(
-        embedding=embedding,
-        provider=_text(attributes, _PROVIDER),
+        embedding=is_embedding,
+        provider=_first_text(attributes, _PROVIDER),
         requested=requested,
         served=served,
-        response_id=_text(attributes, (names.RESPONSE_ID,)),
+        response_id=_first_text(attributes, _RESPONSE_ID),
         input=input_tokens,
-        output=0 if embedding and output_tokens is None else output_tokens,
-        cache_read=_count(attributes, _CACHE_READ) or 0,
-        cache_write=_count(attributes, _CACHE_WRITE) or 0,
-        cost_usd=_number(attributes, _COST),
+        output=output_tokens,
+        cache_read=_first_count(attributes, _CACHE_READ) or 0,
+        cache_write=_first_count(attributes, _CACHE_WRITE) or 0,
+        cost_usd=_first_number(attributes, _COST),
     )
-    call = _with_whole_counts(call, _count(attributes, _TOTAL), _count(attributes, _REASONING) or 0)
-    return call if failed else _without_placeholders(call, attributes)
+    total = _first_count(attributes, _TOTAL)
+    reasoning = _first_count(attributes, _REASONING) or 0
+    call = _with_inclusive_counts(call, total, reasoning)
+    if failed:
+        return call
+    return _without_placeholders(call, attributes)
 
 
-def _with_whole_counts(call: ThirdPartyCall, total: int | None, reasoning: int) -> ThirdPartyCall:
-    """Return the call with the cache inside its input and the reasoning inside its output, as we count them."""
-    given = call.input
-    written = call.output
+def same_call(theirs: ThirdPartyCall, ours: OurCall) -> bool:
+    """Return whether two records whose times overlap are of the same call.
+
+    Only the records are compared, because an instrumentor's name is no evidence of what it has traced.
+    """
+    if theirs.response_id and ours.response_id and not theirs.response_id.startswith(_LANGCHAIN_ID_PREFIXES):
+        return theirs.response_id == ours.response_id
+
+    their_models = [model.lower() for model in (theirs.requested, theirs.served) if model]
+    our_models = [model.lower() for model in ours.models if model]
+    both_name_a_model = bool(their_models and our_models)
+    if both_name_a_model and not _share_a_model(their_models, our_models):
+        return False
+
+    if ours.input is None or not theirs.has_usage:
+        return both_name_a_model
+    if theirs.input == ours.input:
+        return True
+    return bool(theirs.output) and theirs.output == ours.output
+
+
+def _share_a_model(their_models: list[str], our_models: list[str]) -> bool:
+    """Return whether a name in one list contains a name in the other, as `gpt-4o-2024-08-06` contains `gpt-4o`."""
+    for theirs in their_models:
+        for ours in our_models:
+            if theirs in ours or ours in theirs:
+                return True
+    return False
+
+
+def _with_inclusive_counts(call: ThirdPartyCall, total: int | None, reasoning: int) -> ThirdPartyCall:
+    """Return the call with cached tokens inside its input and reasoning tokens inside its output, as we count them."""
+    input_tokens = call.input
+    output_tokens = call.output
     cached = call.cache_read + call.cache_write
-    if total is not None and not given and written is not None and total > written:
-        given = total - written
-    if given is not None and cached > given:
-        given += cached  # It counts as Anthropic does, without the cache.
-    elif total is not None and given is not None and written is not None:
-        gap = total - given - written
-        if gap != reasoning and gap in (cached, cached + reasoning):
-            given += cached
-    if total is not None and given is not None and total >= given + (written or 0):
-        written = total - given  # Some have the model's thoughts only in the total.
-    if written is not None and reasoning > written:
-        written += reasoning
-    return call._replace(input=given, output=written)
+
+    # A missing input count follows from the total.
+    if total is not None and not input_tokens and output_tokens is not None and total > output_tokens:
+        input_tokens = total - output_tokens
+
+    # Some instrumentors count as Anthropic does, with the cached tokens outside the input.
+    if input_tokens is not None and cached > input_tokens:
+        input_tokens += cached
+    elif total is not None and input_tokens is not None and output_tokens is not None:
+        only_in_total = total - input_tokens - output_tokens
+        if only_in_total != reasoning and only_in_total in (cached, cached + reasoning):
+            input_tokens += cached
+
+    # Some have the reasoning tokens only in the total, or beside the output.
+    if total is not None and input_tokens is not None and total >= input_tokens + (output_tokens or 0):
+        output_tokens = total - input_tokens
+    if output_tokens is not None and reasoning > output_tokens:
+        output_tokens += reasoning
+
+    return call._replace(input=input_tokens, output=output_tokens)
 
 
 def _without_placeholders(call: ThirdPartyCall, attributes: Mapping[str, object]) -> ThirdPartyCall:
-    """Return the call without a 0 that cannot be true of one that succeeded. Many write 0 for a count they lack."""
+    """Return a successful call with None in place of each 0 that cannot be true.
+
+    Many instrumentors write 0 for a count that they lack.
+    """
     if call.input == 0:
-        output = call.output if call.embedding else call.output or None
-        return call._replace(input=None, output=output, cost_usd=call.cost_usd or None)
+        output_tokens = call.output
+        if output_tokens == 0 and not call.embedding:
+            output_tokens = None
+        return call._replace(input=None, output=output_tokens, cost_usd=call.cost_usd or None)
+
     if call.output == 0 and not call.embedding and _shows_output(attributes):
         return call._replace(output=None)
     return call
 
 
 def _shows_output(attributes: Mapping[str, object]) -> bool:
+    """Return whether the span's finish reason, or else its record of the reply's text, shows that the model wrote."""
     for key in _FINISH_REASONS:
         reason = attributes.get(key)
         if isinstance(reason, list | tuple) and reason:
             reason = reason[0]
         if isinstance(reason, str) and reason:
-            return reason.lower() in _AFTER_WRITING
-    return _text(attributes, _WORDS) is not None
+            return reason.lower() in _REASONS_AFTER_OUTPUT
+    return _first_text(attributes, _REPLY_TEXT) is not None
 
 
-def same_call(theirs: ThirdPartyCall, ours: OurCall) -> bool:
-    """For two records whose times overlap. The instrumentor's name is no evidence of what it has traced."""
-    if theirs.response_id and ours.response_id and not theirs.response_id.startswith(_MADE_UP_IDS):
-        return theirs.response_id == ours.response_id
-    their_models = [model.lower() for model in (theirs.requested, theirs.served) if model]
-    our_models = [model.lower() for model in ours.models if model]
-    if their_models and our_models and not any(a in b or b in a for a in their_models for b in our_models):
-        return False
-    if ours.input is None or not theirs.has_usage:
-        return bool(their_models and our_models)
-    return theirs.input == ours.input or (bool(theirs.output) and theirs.output == ours.output)
-
-
-def _text(attributes: Mapping[str, object], keys: tuple[str, ...]) -> str | None:
+def _first_text(attributes: Mapping[str, object], keys: tuple[str, ...]) -> str | None:
+    """Return the first value under one of `keys` that is text and not empty, or None."""
     for key in keys:
-        if isinstance(value := attributes.get(key), str) and value:
+        value = attributes.get(key)
+        if isinstance(value, str) and value:
             return value
     return None
 
 
-def _number(attributes: Mapping[str, object], keys: tuple[str, ...]) -> float | None:
+def _first_number(attributes: Mapping[str, object], keys: tuple[str, ...]) -> float | None:
+    """Return the first value under one of `keys` that is a plausible number, even one written as text, or None."""
     for key in keys:
         value = attributes.get(key)
         if isinstance(value, str) and value.replace(".", "", 1).isdecimal():
             value = float(value)
-        if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < _MAX_COUNT:
+        if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < _MAX_NUMBER:
             return value
     return None
 
 
-def _count(attributes: Mapping[str, object], keys: tuple[str, ...]) -> int | None:
-    return None if (found := _number(attributes, keys)) is None else int(found)
+def _first_count(attributes: Mapping[str, object], keys: tuple[str, ...]) -> int | None:
+    number = _first_number(attributes, keys)
+    if number is None:
+        return None
+    return int(number)
