@@ -1,1 +1,1 @@
-"""Settings from the file, the environment and arguments."""
+"""Reads the settings from the file, the environment and the arguments of `instrument()`."""

@@ -1,4 +1,4 @@
-"""How the settings of a process reach those that it starts. A store's password never does by our doing."""
+"""Passes the settings of a process to the processes that it starts. We never pass on a store's password."""
 
 import json
 import os
@@ -13,15 +13,18 @@ from .settings import CONFIG, DISABLED, SERVICE_NAME, STORE_URL, VARIABLES, Sett
 from .values import hide_password
 
 CALLS = "_SPANLEDGER_CALLS"
-"""The arguments of each `instrument()` so far, oldest first, which a child reads as if it had made those calls."""
+"""This variable holds the arguments of each `instrument()` so far, oldest first. A child reads them as its own."""
+
 MAX_CALLS_BYTES = 30_000 if os.name == "nt" else 120_000  # A longer variable would keep any program from starting.
 _MAX_CALLS = 100
 
 
 def for_inheriting(settings: Settings) -> dict[str, str]:
     """Return the variables to set, so that a child which inherits them has these settings in any working folder."""
+    # These two can hold relative paths, which `settings.variables` has made absolute.
     variables = {name: settings.variables[name] for name in (CONFIG, STORE_URL) if name in settings.variables}
-    calls = as_variable(settings.calls)
+
+    calls = _as_variable(settings.calls)
     if len(calls) > MAX_CALLS_BYTES:
         warn_once("calls", "the arguments of instrument() are too long to hand to child processes. Put them in a file.")
     elif any(call != "{}" for call in settings.calls):
@@ -30,42 +33,69 @@ def for_inheriting(settings: Settings) -> dict[str, str]:
 
 
 def for_spelled_out(environ: Mapping[str, str]) -> dict[str, str]:
-    """Return the variables that a child needs to be traced and capped, if it inherits none."""
-    settings = (CONFIG, SERVICE_NAME, DISABLED, *VARIABLES)
-    variables = {name: value for name, value in environ.items() if name in settings or name.startswith("_SPANLEDGER_")}
+    """Return the variables of `environ` that a child needs to be traced and capped, if it inherits no variables."""
+    setting_names = (CONFIG, SERVICE_NAME, DISABLED, *VARIABLES)
+    variables = {}
+    for name, value in environ.items():
+        if name in setting_names or name.startswith("_SPANLEDGER_"):
+            variables[name] = value
+
     if STORE_URL in variables:
         variables[STORE_URL] = without_password(variables[STORE_URL])
     return variables
 
 
 def without_password(url: str) -> str:
-    return url if hide_password(url) == url else WITHHELD
+    """Return a store's URL if it has no password, or else `WITHHELD`."""
+    if hide_password(url) == url:
+        return url
+    return WITHHELD
 
 
 def with_call(calls: tuple[str, ...], arguments: Mapping[str, Any]) -> tuple[str, ...]:
-    """Return the calls with this one at their end, as JSON. One that names nothing matters only as the first."""
+    """Return `calls` with the arguments of one more `instrument()` at the end, as JSON.
+
+    An earlier call with the same arguments is removed. A call with no arguments matters only if it is the first.
+    """
     if calls and not arguments:
         return calls
-    latest = json.dumps(arguments, default=_plain, separators=(",", ":"))
-    return (*(call for call in calls if call != latest), latest)[-_MAX_CALLS:]
 
-
-def as_variable(calls: tuple[str, ...]) -> str:
-    return f'{{"version":1,"calls":[{",".join(calls)}]}}'
+    latest = json.dumps(arguments, default=_to_json_value, separators=(",", ":"))
+    kept = [call for call in calls if call != latest]
+    kept.append(latest)
+    return tuple(kept[-_MAX_CALLS:])
 
 
 def received(environ: Mapping[str, str]) -> list[dict[str, Any]]:
-    """Return the arguments of the calls that this process's ancestors made."""
+    """Return the arguments of each `instrument()` that this process's ancestors called, oldest first."""
     try:
-        return [dict(call) for call in json.loads(environ[CALLS])["calls"]]
+        calls = json.loads(environ[CALLS])["calls"]
+        return [dict(arguments) for arguments in calls]
     except (KeyError, TypeError, ValueError):
         return []
 
 
-def _plain(value: object) -> object:
+def _as_variable(calls: tuple[str, ...]) -> str:
+    """Return the value for `CALLS`. Each of `calls` is already JSON."""
+    return '{"version":1,"calls":[' + ",".join(calls) + "]}"
+
+
+def _to_json_value(value: object) -> object:
+    """Convert an argument of `instrument()` that JSON has no form for."""
     if isinstance(value, Budget):
-        given = (field for field in fields(Budget) if getattr(value, field.name) != field.default)
-        return {"action": value.action} | {field.name: getattr(value, field.name) for field in given}
+        return _budget_to_table(value)
     if isinstance(value, Mapping):
         return dict(value)
-    return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return str(value)
+
+
+def _budget_to_table(budget: Budget) -> dict[str, object]:
+    """Return the fields that differ from their defaults, and always the action, which a `Budget` counts as stating."""
+    table: dict[str, object] = {"action": budget.action}
+    for field in fields(Budget):
+        value = getattr(budget, field.name)
+        if value != field.default:
+            table[field.name] = value
+    return table

@@ -1,4 +1,4 @@
-"""Finds the settings in force. Arguments come before the environment, and that before the file."""
+"""Works out the settings in force. Arguments override the environment, and the environment overrides the file."""
 
 import os
 from collections.abc import Mapping
@@ -9,78 +9,125 @@ from typing import Any
 
 from .._budgets.shared import WITHHELD
 from . import handing_on, values
-from .reader import Reader
+from .reader import SettingsReader
 from .settings import CONFIG, SERVICE_NAME, STORE_URL, VARIABLES, Settings
 
 _IN_PLACE_OF = "in_place_of"
+"""When a `config` argument is handed on, this key goes with it, and holds the file that SPANLEDGER_CONFIG named."""
 
 
 def load(
     environ: Mapping[str, str] = os.environ, *, earlier: Settings | None = None, **arguments: Any
 ) -> tuple[Settings, list[str]]:
-    """Return the settings, less each one that is malformed, and a message for each of those.
+    """Return the settings without any that are malformed, and a message for each malformed setting.
 
     All of the `earlier` settings stay, except those that an argument names or that a variable has changed since.
-    A child process begins with the arguments that its parent was given.
+    With no earlier settings, a child process begins with the arguments that its parent was given.
     """
-    given = {name: value for name, value in arguments.items() if value is not None}
-    calls = [*handing_on.received(environ), given] if earlier is None else [given]
-    settings = Settings() if earlier is None or earlier.budget_problems else earlier
+    calls = []
+    if earlier is None:
+        calls = handing_on.received(environ)
+    calls.append({name: value for name, value in arguments.items() if value is not None})
+
+    settings = Settings()
+    if earlier is not None and not earlier.budget_problems:
+        settings = earlier
+
     problems: list[str] = []
     for call in calls:
-        settings, found = _load_call(environ, settings, call)
-        problems += [problem for problem in found if problem not in problems]
+        settings, call_problems = _load_call(environ, settings, call)
+        problems += [problem for problem in call_problems if problem not in problems]
     return settings, problems
 
 
 def _load_call(
     environ: Mapping[str, str], earlier: Settings, arguments: Mapping[str, Any]
 ) -> tuple[Settings, list[str]]:
-    problems: list[str] = []
-    variables = _variables_in(environ)
+    """Apply one call of `instrument()`, this process's or an ancestor's, to the `earlier` settings."""
+    variables = _our_variables(environ)
+    absolute_variables = _with_absolute_paths(variables)
+    file_in_variable = absolute_variables.get(CONFIG)
+
     given = dict(arguments)
     config = given.pop("config", None)
-    absolute = _with_absolute_paths(variables)
-    # A parent's argument took the place of the file that its own variable named, and not of one that is the child's.
-    if given.pop(_IN_PLACE_OF, absolute.get(CONFIG)) != absolute.get(CONFIG) and not earlier.calls:
+    replaced_file = given.pop(_IN_PLACE_OF, file_in_variable)
+
+    # A parent's `config` replaced the file that the parent's variable named. If the child's variable names another
+    # file, that file is not replaced, so it is read first.
+    problems: list[str] = []
+    if replaced_file != file_in_variable and not earlier.calls:
         earlier, problems = _load_call(environ, earlier, {})
-    reader = Reader(earlier, problems)
+
+    # The parent withheld a URL with a password, and the child has a URL of its own.
     if given.get("store_url") == WITHHELD and STORE_URL in variables:
         del given["store_url"]
-    changed = {name: value for name, value in variables.items() if earlier.variables.get(name) != absolute[name]}
-    path = config or changed.get(CONFIG)
-    if path:
-        reader.read_file(Path(path), "config" if config else CONFIG)
-        changed = variables  # They come before the file.
-    for variable, name in VARIABLES.items():
-        if variable in changed and name not in earlier.arguments:
-            reader.read(variable, name, changed[variable])
-    reader.look_for_slips(environ)
+
+    reader = SettingsReader(earlier, problems)
+    _read_file_and_variables(reader, earlier, config, variables, absolute_variables)
+    reader.check_variable_names(environ)
     for name, value in given.items():
         reader.read(f"instrument({name}=...)", name, value)
     reader.require_redis()
-    settings = replace(reader.settings, variables=absolute, arguments=earlier.arguments.union(given))
-    if not any(budget.window for budget in earlier.budgets):  # Else its totals would be left behind.
-        settings = replace(settings, app=_app(environ, settings))
-    if "store_url" in given and settings.store_url:
-        given["store_url"] = handing_on.without_password(settings.store_url)
-    if config:
-        given |= {"config": settings.file, _IN_PLACE_OF: absolute.get(CONFIG)}
+
+    settings = replace(reader.settings, variables=absolute_variables, arguments=earlier.arguments.union(given))
+
+    # Once a budget with a window is in use, the app keeps its default file, or the totals would be left behind.
+    if not any(budget.window for budget in earlier.budgets):
+        settings = replace(settings, app=_identify_app(environ, settings))
+
     if not reader.problems:
-        settings = replace(settings, calls=handing_on.with_call(earlier.calls, given))
+        handed_on = _arguments_to_hand_on(given, settings, has_config=bool(config))
+        settings = replace(settings, calls=handing_on.with_call(earlier.calls, handed_on))
     return settings, reader.problems
 
 
-def _app(environ: Mapping[str, str], settings: Settings) -> str | None:
+def _read_file_and_variables(
+    reader: SettingsReader,
+    earlier: Settings,
+    config: str | os.PathLike[str] | None,
+    variables: Mapping[str, str],
+    absolute_variables: Mapping[str, str],
+) -> None:
+    """Read the file and the variables that are new since the `earlier` settings. An earlier argument still wins."""
+    to_read = {}
+    for variable, value in variables.items():
+        if earlier.variables.get(variable) != absolute_variables[variable]:
+            to_read[variable] = value
+
+    path = config or to_read.get(CONFIG)
+    if path:
+        reader.read_file(Path(path), "config" if config else CONFIG)
+        to_read = dict(variables)  # All variables are read again, because they take precedence over the file.
+
+    for variable, setting in VARIABLES.items():
+        if variable in to_read and setting not in earlier.arguments:
+            reader.read(variable, setting, to_read[variable])
+
+
+def _arguments_to_hand_on(given: Mapping[str, Any], settings: Settings, *, has_config: bool) -> dict[str, Any]:
+    """Return a call's arguments as a child gets them: with absolute paths, and with no password."""
+    arguments = dict(given)
+    if "store_url" in arguments and settings.store_url:
+        arguments["store_url"] = handing_on.without_password(settings.store_url)
+    if has_config:
+        arguments["config"] = settings.file
+        arguments[_IN_PLACE_OF] = settings.variables.get(CONFIG)
+    return arguments
+
+
+def _identify_app(environ: Mapping[str, str], settings: Settings) -> str | None:
+    """Return text that identifies the app by its service name, or else by its settings file. Else return None."""
     service = environ.get(SERVICE_NAME, "").strip()
     if service:
         return f"service {service}"
-    return f"file {settings.file}" if settings.file else None
+    if settings.file:
+        return f"file {settings.file}"
+    return None
 
 
 def _with_absolute_paths(variables: Mapping[str, str]) -> dict[str, str]:
     absolute = dict(variables)
-    with suppress(OSError, ValueError):  # It is named when the variable is read.
+    with suppress(OSError, ValueError):  # A bad value is reported when its variable is read.
         if CONFIG in variables:
             absolute[CONFIG] = os.path.abspath(os.path.expanduser(variables[CONFIG]))
         if STORE_URL in variables:
@@ -88,7 +135,11 @@ def _with_absolute_paths(variables: Mapping[str, str]) -> dict[str, str]:
     return absolute
 
 
-def _variables_in(environ: Mapping[str, str]) -> dict[str, str]:
+def _our_variables(environ: Mapping[str, str]) -> dict[str, str]:
     """Return those of our variables that are set, without spaces and quotes around their values."""
-    found = {variable: environ.get(variable, "").strip().strip("\"'").strip() for variable in (CONFIG, *VARIABLES)}
-    return {variable: value for variable, value in found.items() if value}
+    variables = {}
+    for variable in (CONFIG, *VARIABLES):
+        value = environ.get(variable, "").strip().strip("\"'").strip()
+        if value:
+            variables[variable] = value
+    return variables

@@ -1,4 +1,4 @@
-"""Checks each setting from a file, a variable or an argument, and adds it to those read so far."""
+"""Checks each setting from a file, a variable or an argument, and adds it to the settings read so far."""
 
 import importlib.util
 import os
@@ -15,96 +15,85 @@ from .._core.budget import ACTIONS, Budget
 from .._support import parsing
 from . import values
 from .settings import CONFIG, CONTENT, VARIABLES, Settings
+from .values import GivenBudget
 
 FILE_VERSION = 1
 MAX_FILE_BYTES = 1 << 20
+
 _TRACING_OPTIONS = ("require_usage", "stream_usage", "normal_finish_reasons", "update_prices", "span_attributes")
 _BUDGET_OPTIONS = ("on_exhausted", "budget", "on_unpriced", "max_wait", "prices", "tools", "routes", "store")
-_FILE_KEYS = ("version", *_BUDGET_OPTIONS, *_TRACING_OPTIONS)
-_STORE_KEYS = {"url": "store_url", "namespace": "store_namespace", "on_outage": "on_outage"}
+_FILE_KEYS = ("version", *_BUDGET_OPTIONS, *_TRACING_OPTIONS)  # A file's keys are read in this order.
+_SETTING_BY_STORE_KEY = {"url": "store_url", "namespace": "store_namespace", "on_outage": "on_outage"}
 _CONTENT_MODES = ("no_content", "span_only", "event_only", "span_and_event")
 
+_DEFAULT_BUDGET = "default"  # the name of a budget per turn that was given no name
+_VARIABLE_PREFIX = "SPANLEDGER_"
+_VARIABLE_SIMILARITY = 0.8  # A name that is this similar to one of ours, from 0 to 1, is taken for a misspelling.
 
-class Reader:
-    """The settings read so far, and what was wrong with the others."""
+
+class SettingsReader:
+    """The settings that have been read so far, and a message for each setting that was malformed.
+
+    A malformed setting is left out, and reading goes on, so that the user learns of all problems at once.
+    """
 
     def __init__(self, settings: Settings, problems: list[str]) -> None:
         self.settings = settings
         self.problems = problems
-        self._folder = Path()  # from which a relative path is taken
-
-    @contextmanager
-    def _at(self, place: str, *, bears_on_budgets: bool = True) -> Iterator[None]:
-        try:
-            yield
-        except ValueError as error:
-            self._complain(f"{place}: {error}", bears_on_budgets=bears_on_budgets)
-
-    def _complain(self, problem: str, *, bears_on_budgets: bool = True) -> None:
-        self.problems.append(problem)
-        if bears_on_budgets:
-            self._set(budget_problems=(*self.settings.budget_problems, problem))
+        self._base_folder = Path()  # A relative path in a setting starts from this folder.
 
     def read_file(self, path: Path, setting: str) -> None:
+        """Read every setting in a TOML file. `setting` is the argument or the variable that named the file."""
         document: dict[str, Any] = {}
-        with self._at(f"{setting}: {parsing.quote(path.name)}"):
-            document = _parse(path)
+        with self._reporting_errors(f"{setting}: {parsing.quote(path.name)}"):
+            document = _parse_toml(path)
             self._set(file=os.path.abspath(path.expanduser()))
-        name = parsing.quote(path.name).strip("'")
+
+        file_name = parsing.quote(path.name).strip("'")
         sections: dict[str, Any] = {}
         for key, value in document.items():
-            with self._at(name):
-                values.put(sections, parsing.one_of(key, _FILE_KEYS, "key"), value)
-        if sections.pop("version", FILE_VERSION) not in (FILE_VERSION, str(FILE_VERSION)):
-            self._complain(f"{name}: this release reads only version = {FILE_VERSION}")
+            with self._reporting_errors(file_name):
+                values.put_once(sections, parsing.one_of(key, _FILE_KEYS, "key"), value)
+
+        version = sections.pop("version", FILE_VERSION)
+        if version not in (FILE_VERSION, str(FILE_VERSION)):
+            self._add_problem(f"{file_name}: this release reads only version = {FILE_VERSION}")
             return
-        self._folder = Path(self.settings.file or "").parent
-        for key in filter(sections.__contains__, _FILE_KEYS):
-            self.read(f"{name}: {key}", key, sections[key])
-        self._folder = Path()
 
-    def look_for_slips(self, environ: Mapping[str, str]) -> None:
-        """Complain of each variable whose name is nearly one of ours."""
-        known = (*VARIABLES, CONFIG)
-        tails = {variable.removeprefix("SPANLEDGER_"): variable for variable in known}
-        for variable in environ:
-            if variable.upper().startswith("SPANLEDGER_") and variable not in known:
-                guess = parsing.nearest(variable.upper().removeprefix("SPANLEDGER_"), tails, 0.8)
-                if guess:
-                    problem = f"unknown setting {parsing.quote(variable)}. Did you mean {tails[guess]}?"
-                    self._complain(problem, bears_on_budgets=guess.lower() not in _TRACING_OPTIONS)
+        self._base_folder = Path(self.settings.file or "").parent
+        for key in _FILE_KEYS:
+            if key in sections:
+                self.read(f"{file_name}: {key}", key, sections[key])
+        self._base_folder = Path()
 
-    def require_redis(self) -> None:
-        url = self.settings.store_url
-        is_redis = url is not None and not url.startswith((SQLITE, MEMORY, WITHHELD))
-        if is_redis and importlib.util.find_spec("redis") is None:
-            self._complain("the store url needs the redis package: install spanledger with its 'redis' extra")
-            self._set(store_url=None)
-
-    def read(self, place: str, name: str, value: Any) -> None:
-        with self._at(place, bears_on_budgets=name not in (*_TRACING_OPTIONS, "content")):
+    def read(self, source: str, name: str, value: Any) -> None:
+        """Check and apply the setting `name`. `source` says where it was given, and begins any message about it."""
+        affects_budgets = name not in _TRACING_OPTIONS and name != "content"
+        with self._reporting_errors(source, affects_budgets=affects_budgets):
             match name:
                 case "budget" if isinstance(value, str):
-                    self._add_budgets(place, [values.limits(value)])
+                    self._add_budgets(source, [values.limits(value)])
+                case "budget" | "budgets" if isinstance(value, list | tuple):
+                    self._add_budgets(source, value)
                 case "budget" | "budgets":
-                    self._add_budgets(place, value if isinstance(value, list | tuple) else [value])
+                    self._add_budgets(source, [value])
                 case "on_exhausted":
                     self._set_default_action(parsing.one_of(value, ACTIONS, "action"))
                 case "prices" if isinstance(value, str):
-                    self._add_prices(place, values.price_list(value))
+                    self._add_prices(source, values.price_list(value))
                 case "prices":
-                    self._add_prices(place, values.table(value))
+                    self._add_prices(source, values.table(value))
                 case "tools":
-                    self._add_tools(place, values.table(value))
+                    self._add_tool_costs(source, values.table(value))
                 case "routes":
-                    self._set(routes=tuple(dict.fromkeys((*values.routes(value), *self.settings.routes))))
+                    self._add_routes(values.routes(value))
                 case "store":
-                    for key, item in values.table(value, _STORE_KEYS).items():
-                        self.read(f"{place}.{key}", _STORE_KEYS[key], item)
+                    for key, item in values.table(value, _SETTING_BY_STORE_KEY).items():
+                        self.read(f"{source}.{key}", _SETTING_BY_STORE_KEY[key], item)
                 case "store_namespace":
                     self._set(store_namespace=values.namespace(value))
                 case "store_url":
-                    self._set(store_url=values.store_url(value, self._folder))
+                    self._set(store_url=values.store_url(value, self._base_folder))
                 case "on_unpriced":
                     self._set(on_unpriced=parsing.one_of(value, ("refuse", "warn"), "on_unpriced"))
                 case "on_outage":
@@ -117,85 +106,160 @@ class Reader:
                     self._set(normal_finish_reasons=values.word_list(value))
                 case "span_attributes":
                     self._set(span_attributes=values.attribute_names(value))
-                case _ if name in _TRACING_OPTIONS:  # A later release can hand on others.
+                case "require_usage" | "stream_usage" | "update_prices":
                     self._set(**{name: parsing.flag(value, name)})
+                # Any other name is ignored, because a parent process of a later release can hand it on.
+
+    def check_variable_names(self, environ: Mapping[str, str]) -> None:
+        """Report each variable whose name looks like a misspelling of one of ours."""
+        known = (*VARIABLES, CONFIG)
+        known_by_suffix = {variable.removeprefix(_VARIABLE_PREFIX): variable for variable in known}
+
+        for variable in environ:
+            if variable in known or not variable.upper().startswith(_VARIABLE_PREFIX):
+                continue
+            suffix = variable.upper().removeprefix(_VARIABLE_PREFIX)
+            guess = parsing.nearest(suffix, known_by_suffix, _VARIABLE_SIMILARITY)
+            if guess:
+                problem = f"unknown setting {parsing.quote(variable)}. Did you mean {known_by_suffix[guess]}?"
+                self._add_problem(problem, affects_budgets=guess.lower() not in _TRACING_OPTIONS)
+
+    def require_redis(self) -> None:
+        """Report and remove a Redis URL if the redis package is not installed."""
+        url = self.settings.store_url
+        is_redis = url is not None and not url.startswith((SQLITE, MEMORY, WITHHELD))
+        if is_redis and importlib.util.find_spec("redis") is None:
+            self._add_problem("the store url needs the redis package: install spanledger with its 'redis' extra")
+            self._set(store_url=None)
+
+    @contextmanager
+    def _reporting_errors(self, source: str, *, affects_budgets: bool = True) -> Iterator[None]:
+        """Turn a `ValueError` in the block into a problem, whose message begins with `source`."""
+        try:
+            yield
+        except ValueError as error:
+            self._add_problem(f"{source}: {error}", affects_budgets=affects_budgets)
+
+    def _add_problem(self, problem: str, *, affects_budgets: bool = True) -> None:
+        self.problems.append(problem)
+        if affects_budgets:
+            self._set(budget_problems=(*self.settings.budget_problems, problem))
+
+    def _warn(self, *warnings: str) -> None:
+        self._set(warnings=(*self.settings.warnings, *warnings))
 
     def _set(self, **changes: Any) -> None:
         self.settings = replace(self.settings, **changes)
 
     def _set_content(self, value: str) -> None:
-        """Other instrumentors read the same variable, and some of them take `true`."""
+        """Set where content is captured. Other instrumentors take `true` for the same variable, so that only warns."""
         try:
-            wanted = parsing.flag(value, CONTENT)
+            is_on = parsing.flag(value, CONTENT)
         except ValueError:
             self._set(content=parsing.one_of(value, _CONTENT_MODES, "value"))
             return
-        if wanted:
+
+        if is_on:
             problem = f"{CONTENT}={value} does not say where to put content, so none is captured."
             self._warn(f"{problem} Use span_only, event_only or span_and_event.")
 
-    def _warn(self, *warnings: str) -> None:
-        self._set(warnings=(*self.settings.warnings, *warnings))
+    def _add_budgets(self, source: str, items: Sequence[object]) -> None:
+        """Add budgets. Each replaces all variants of the same name that came from a source of lower precedence."""
+        budgets = self._name_budgets(self._parse_budgets(source, items))
 
-    def _add_budgets(self, place: str, given: Sequence[object]) -> None:
-        """A budget replaces all variants of the same name from a source of lower precedence."""
-        read: list[tuple[Budget, bool]] = []
-        for number, item in enumerate(given, 1):
-            with self._at(f"{place} {number}" if len(given) > 1 else place):
-                budget, has_action = (item, True) if isinstance(item, Budget) else values.budget(item)
-                namesakes = [earlier for earlier, _ in read if budget.name and earlier.name == budget.name]
-                if not variants.is_variant(budget, namesakes):
-                    raise ValueError(
-                        f"two budgets are named {budget.name!r}. Give each its own name, or its own `when`"
-                    )
-                read.append((budget, has_action))
-        taken, named = {budget.name for budget, _ in read}, []
-        for budget, has_action in read:
-            usual = variants.default_name(budget, "default")
-            taken.add(name := budget.name or variants.free_name(usual, taken))
-            if name not in (budget.name, usual):
-                self._warn(variants.numbered(usual, name))
-            is_default = name == "default" and not budget.when
-            if is_default and has_action:
-                self._set(default_action=budget.action)  # New limits from the environment must not turn a stop off.
-            action = self.settings.default_action if is_default else budget.action
-            named.append(replace(budget, name=name, action=action))
-        merged = {group[0].name: group for group in variants.grouped(self.settings.budgets)}
-        for group in variants.grouped(named):
-            merged[group[0].name] = group
+        variants_by_name = {group[0].name: group for group in variants.grouped(self.settings.budgets)}
+        for group in variants.grouped(budgets):
+            variants_by_name[group[0].name] = group
             self._warn(*variants.unreachable(group))
-        self._set(budgets=tuple(budget for group in merged.values() for budget in group))
+
+        merged: list[Budget] = []
+        for group in variants_by_name.values():
+            merged.extend(group)
+        self._set(budgets=tuple(merged))
+
+    def _parse_budgets(self, source: str, items: Sequence[object]) -> list[GivenBudget]:
+        """Return the valid budgets among `items`, which are tables or `Budget` objects, and report the others."""
+        parsed: list[GivenBudget] = []
+        for number, item in enumerate(items, 1):
+            item_source = f"{source} {number}" if len(items) > 1 else source
+            with self._reporting_errors(item_source):
+                given = values.budget(item)
+                name = given.budget.name
+                namesakes = [earlier.budget for earlier in parsed if name and earlier.budget.name == name]
+                if not variants.is_variant(given.budget, namesakes):
+                    raise ValueError(f"two budgets are named {name!r}. Give each its own name, or its own `when`")
+                parsed.append(given)
+        return parsed
+
+    def _name_budgets(self, parsed: Sequence[GivenBudget]) -> list[Budget]:
+        """Return the budgets with a name each. The default budget also gets the default action, if it states none."""
+        taken = {given.budget.name for given in parsed}
+        budgets = []
+        for budget, states_action in parsed:
+            name = budget.name
+            if not name:
+                default_name = variants.default_name(budget, _DEFAULT_BUDGET)
+                name = variants.free_name(default_name, taken)
+                taken.add(name)
+                if name != default_name:
+                    self._warn(variants.numbered(default_name, name))
+
+            action = budget.action
+            if name == _DEFAULT_BUDGET and not budget.when:
+                if states_action:
+                    # The action is remembered, so that new limits from the environment do not turn a stop off.
+                    self._set(default_action=budget.action)
+                action = self.settings.default_action
+
+            budgets.append(replace(budget, name=name, action=action))
+        return budgets
 
     def _set_default_action(self, action: Any) -> None:
-        self._set(default_action=action)
-        budgets = self.settings.budgets
-        self._set(budgets=tuple(replace(b, action=action) if b.name == "default" else b for b in budgets))
+        """Set the action of the default budget, whether that budget has been read already or comes later."""
+        budgets = []
+        for budget in self.settings.budgets:
+            if budget.name == _DEFAULT_BUDGET:
+                budget = replace(budget, action=action)
+            budgets.append(budget)
+        self._set(default_action=action, budgets=tuple(budgets))
 
-    def _add_prices(self, place: str, models: Mapping[str, object]) -> None:
-        for model, rates in models.items():
-            with self._at(f"{place}.{parsing.quote(model)}"):
-                name = model.strip().lower()
-                if values.is_route_price(name, rates):
-                    self._set(route_costs={**self.settings.route_costs, name: values.cost_of_one(rates, "request")})
+    def _add_prices(self, source: str, prices: Mapping[str, object]) -> None:
+        """Add the user's own prices, each of which is for a model or for a route."""
+        for key, price in prices.items():
+            with self._reporting_errors(f"{source}.{parsing.quote(key)}"):
+                name = key.strip().lower()
+                if values.is_route_price(name, price):
+                    cost = values.cost_of_one(price, "request")
+                    self._set(route_costs={**self.settings.route_costs, name: cost})
                 else:
-                    self._set(prices={**self.settings.prices, name: values.rates(rates)})
+                    rates = values.rates(price)
+                    self._set(prices={**self.settings.prices, name: rates})
 
-    def _add_tools(self, place: str, tools: Mapping[str, object]) -> None:
-        for name, tool in tools.items():
-            with self._at(f"{place}.{parsing.quote(name)}"):
-                self._set(tool_costs={**self.settings.tool_costs, name.strip(): values.tool_cost(tool)})
+    def _add_tool_costs(self, source: str, tools: Mapping[str, object]) -> None:
+        for name, price in tools.items():
+            with self._reporting_errors(f"{source}.{parsing.quote(name)}"):
+                cost = values.tool_cost(price)
+                self._set(tool_costs={**self.settings.tool_costs, name.strip(): cost})
+
+    def _add_routes(self, routes: Sequence[tuple[str, str]]) -> None:
+        """Put routes before those that came from a source of lower precedence, because the first match wins."""
+        distinct_routes = dict.fromkeys((*routes, *self.settings.routes))
+        self._set(routes=tuple(distinct_routes))
 
 
-def _parse(path: Path) -> dict[str, Any]:
+def _parse_toml(path: Path) -> dict[str, Any]:
+    """Return the contents of a settings file, or raise a `ValueError` that says why it cannot be read."""
     try:
         with path.expanduser().open(encoding="utf-8-sig") as file:
             text = file.read(MAX_FILE_BYTES + 1)
         if len(text) > MAX_FILE_BYTES:
             raise ValueError("the file is larger than 1 MiB")
-        return tomllib.loads(text, parse_float=str)  # As text, 20.000 can be told from 20.0.
+        return tomllib.loads(text, parse_float=str)  # Floats stay text, so that 20.000 can be told from 20.0.
     except (OSError, RuntimeError) as error:
-        cause = "it nests too deeply" if isinstance(error, RecursionError) else getattr(error, "strerror", error)
-        raise ValueError(f"cannot read {str(path)[-300:]!r}: {cause}") from None
+        cause = getattr(error, "strerror", error)
+        if isinstance(error, RecursionError):
+            cause = "it nests too deeply"
+        raise ValueError(f"cannot read {values.quote_path(str(path))}: {cause}") from None
     except UnicodeDecodeError:
         raise ValueError("the file is not UTF-8 text. Save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:

@@ -1,4 +1,4 @@
-"""What a user can set, and the environment variables that set it."""
+"""Defines the settings, and the environment variables that set them."""
 
 import os
 from collections.abc import Mapping
@@ -13,6 +13,8 @@ CONFIG = "SPANLEDGER_CONFIG"
 STORE_URL = "SPANLEDGER_STORE_URL"
 SERVICE_NAME = "OTEL_SERVICE_NAME"
 DISABLED = "OTEL_PYTHON_DISABLED_INSTRUMENTATIONS"
+
+# This maps each environment variable to the name of its setting.
 VARIABLES = {
     "SPANLEDGER_BUDGET": "budget",
     "SPANLEDGER_ON_EXHAUSTED": "on_exhausted",
@@ -34,10 +36,11 @@ VARIABLES = {
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """All that a user can set, after it has been checked."""
+    """Everything that a user can set, after it has been checked."""
 
     budgets: tuple[Budget, ...] = ()
     prices: Mapping[str, Mapping[str, Decimal]] = field(default_factory=dict)
+    """The user's own rates, by a model's name or pattern."""
     require_usage: bool = False
     stream_usage: bool = True
     store_url: str | None = field(default=None, repr=False)
@@ -45,26 +48,38 @@ class Settings:
     on_outage: str = "ration"
     on_unpriced: str = "refuse"
     max_wait: float = 60  # in seconds
-    route_costs: Mapping[str, Decimal] = field(default_factory=dict)  # of one unmetered request, by its route
+    route_costs: Mapping[str, Decimal] = field(default_factory=dict)
+    """The dollars for one unmetered request, by its route."""
     content: str = "no_content"
     normal_finish_reasons: tuple[str, ...] = ()
-    span_attributes: tuple[str, ...] = ()  # keys that go on the spans that bill, with no budget on them
+    span_attributes: tuple[str, ...] = ()
+    """The keys that go on model calls and charges, although no budget is counted per them."""
     update_prices: bool = False
-    tool_costs: Mapping[str, Decimal] = field(default_factory=dict)  # by the tool's name
-    routes: tuple[tuple[str, str], ...] = ()  # each a pattern of host and path, and its format. The first match wins.
-    warnings: tuple[str, ...] = ()  # of settings that are not malformed, but do not do what they seem to
-    budget_problems: tuple[str, ...] = ()  # of malformed settings without which a limit might not hold
+    tool_costs: Mapping[str, Decimal] = field(default_factory=dict)
+    """The dollars for one run of a tool, by the tool's name."""
+    routes: tuple[tuple[str, str], ...] = ()
+    """Pairs of a pattern for a host and path, and the format spoken there. The first match wins."""
+    warnings: tuple[str, ...] = ()
+    """A message for each setting that is not malformed, but does not do what it seems to."""
+    budget_problems: tuple[str, ...] = ()
+    """A message for each malformed setting without which a limit might not hold."""
 
-    # Where they came from, which a later `instrument()` builds on.
-    file: str | None = field(default=None, compare=False)  # the absolute path of the latest settings file
-    default_action: Any = field(default="alert", compare=False)  # of the budget `default`, which may be given later
-    variables: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)  # with absolute paths
-    arguments: frozenset[str] = field(default=frozenset(), compare=False)  # their names
-    calls: tuple[str, ...] = field(default=(), repr=False, compare=False)  # the arguments, as children get them
-    app: str | None = field(default=None, compare=False)  # whose default file to use, if not the working folder's
+    # The remaining fields say where the settings came from, so that a later `instrument()` can build on them.
+    file: str | None = field(default=None, compare=False)
+    """The absolute path of the latest settings file."""
+    default_action: Any = field(default="alert", compare=False)
+    """The action of the budget named `default`, whose limits may be given later."""
+    variables: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
+    """Our environment variables as they were read, with their paths made absolute."""
+    arguments: frozenset[str] = field(default=frozenset(), compare=False)
+    """The names of the settings that were given as arguments."""
+    calls: tuple[str, ...] = field(default=(), repr=False, compare=False)
+    """The arguments of each `instrument()` as JSON, which child processes get."""
+    app: str | None = field(default=None, compare=False)
+    """Identifies the app whose default file to use. If it is None, the working folder identifies the app."""
 
 
 def is_disabled(library: str) -> bool:
-    """Whether OpenTelemetry's standard variable turns our instrumentor of `library` off."""
+    """Return whether OpenTelemetry's standard variable turns off our instrumentor of `library`."""
     disabled = os.environ.get(DISABLED, "").lower().replace(" ", "").split(",")
     return f"spanledger_{library}" in disabled

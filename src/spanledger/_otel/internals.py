@@ -133,7 +133,7 @@ def _datadog_tag(span: Any, name: str) -> object:
 
 
 def forget_sums(provider: Any, scope: str) -> None:
-    """In a forked child, clear what the parent recorded on the instruments of `scope`.
+    """Clear, in a forked child, what the parent recorded on the instruments of `scope`.
 
     The SDK, as of 1.46, lets a forked child export its parent's sums again, and has no public way to clear them.
     """

@@ -24,7 +24,7 @@ class Sums:
     """
 
     def __init__(self, parts_in_a_unit: int | None = None) -> None:
-        """If amounts are added in a fraction of the counter's unit, `parts_in_a_unit` says how many make one unit."""
+        """Start with no sums. If amounts come in a smaller unit, `parts_in_a_unit` of them make the counter's unit."""
         self._parts_in_a_unit = parts_in_a_unit
         self._by_provider: IdentityMap[MeterProvider, dict[Series, int]] = IdentityMap()
 
