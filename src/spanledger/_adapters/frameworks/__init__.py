@@ -1,4 +1,50 @@
-"""Agent frameworks. Each module wraps one's entry points, and reads how its runs end. None imports its framework."""
+"""Traces the runs and tool calls of agent frameworks, with one module for each framework.
+
+A framework's model calls need no code here, as the patches on the clients and transports below it see them. Its module
+adds what those patches cannot know: where a run begins and ends, how it ended, and when a tool runs.
+
+To add a framework:
+
+1. Name its distribution in `internals.py`, as in `ACME = Package("acme-agents")`. Any private name of the framework's
+   that you use goes there too, with the reason why no public one will do.
+2. Write a module with a `PATCHES` table, which maps each of the framework's functions to a wrapper. The builders of
+   wrappers, and what they do with a handle, are described in `_patching/wrappers.py`.
+3. Add the module to `FRAMEWORKS` below.
+4. Add `tests/frameworks/test_acme.py` with a class that inherits `Contract`, and add `acme` to the list in
+   `tests/frameworks/run.sh`.
+
+This would be a whole module:
+
+    class _AcmeRun(RunHandle):
+        def returned(self, result):
+            if result.stop_reason == "max_steps":
+                self.hit_limit(result.steps, self.runner.max_steps)
+            elif result.stop_reason == "needs_approval":
+                self.ending = SUSPENDED
+
+    def _begin_run(agent, args, kwargs):
+        return _AcmeRun(agent, agent.name)
+
+    def _begin_tool(tool, args, kwargs):
+        call = argument(args, kwargs, 0, "call")
+        return begin_tool_call(ToolHandle, tool.name, call.id, call.arguments)
+
+    PATCHES: Table = {
+        ACME.target("acme.agent", "Agent.run Agent.arun"): calls(_begin_run),
+        ACME.target("acme.tools", "Tool.execute", NO_TOOLS): function(_begin_tool),
+    }
+
+A module never imports its framework, which may not be installed. It knows the framework's classes by their names, and
+takes anything else that it needs from `sys.modules`. `smolagents.py` is a short real example.
+
+| If the framework | Use |
+|---|---|
+| Has an entry point that calls another | `RunHandle.is_running`, to begin no second run |
+| Starts a task for a run, and returns at once | `BackgroundRun` in `runs.py` |
+| Has tools that override a base class's method | `wrap_overrides` in `tools.py` |
+| Shows that it has hit a limit only by a call that it makes | `before` in `_patching/wrappers.py` |
+| Cancels the other tools when one raises | `raise_refusal_last` in `refusals.py` |
+"""
 
 from ..._patching import Patches
 from . import (
@@ -9,9 +55,9 @@ from . import (
     llama_index,
     openai_agents,
     pydantic_ai,
-    runs,
     smolagents,
     strands,
+    tools,
 )
 
 FRAMEWORKS = (
@@ -25,4 +71,5 @@ FRAMEWORKS = (
     smolagents,
     strands,
 )
-PATCHES = (*(Patches(framework.PATCHES) for framework in FRAMEWORKS), runs.lazy_patches)
+_FRAMEWORK_PATCHES = [Patches(framework.PATCHES) for framework in FRAMEWORKS]
+PATCHES = (*_FRAMEWORK_PATCHES, tools.override_patches)

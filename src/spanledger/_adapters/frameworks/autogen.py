@@ -1,83 +1,97 @@
-"""AutoGen's AgentChat."""
+"""Traces the agents, teams and tools of AutoGen's AgentChat."""
 
 import re
 from typing import Any
 
 from ..._core.outcome import SUSPENDED, cancelled
-from ..._patching import Arguments, Keywords, Table, argument
-from ..._patching.wrappers import async_generator, coroutine
-from ..._recorder import RunHandle
+from ..._patching import Arguments, Keywords, Table, argument, async_generator, coroutine
+from ..._recorder import RunHandle, ToolHandle
 from .internals import AUTOGEN, AUTOGEN_CORE, MAX_TOOL_ITERATIONS
-from .runs import NO_TOOLS, tool_call
+from .packages import NO_TOOLS
+from .tools import begin_tool_call
 
-# A team says why it stopped only in words. Those of conditions that are met at once are joined.
-_GOAL = re.compile(r"' (mentioned|answered|was executed)|message received|condition met")
-_LIMIT = re.compile(r"Maximum number of \w+ (\d+) reached|Token usage limit|Timeout of|Max rounds reached")
+# A team says why it stopped only in words. If several conditions are met at once, it joins their reasons.
+_GOAL_REASON = re.compile(r"' (mentioned|answered|was executed)|message received|condition met")
+_LIMIT_REASON = re.compile(r"Maximum number of \w+ (\d+) reached|Token usage limit|Timeout of|Max rounds reached")
 
 
-class _AgentRun(RunHandle):
-    """One agent's answer to a task or to a team's messages."""
+class _AutoGenAgentRun(RunHandle):
+    """A run in which one agent answers a task, or its team's messages."""
 
     def returned(self, result: Any) -> None:
         self.yielded(result)
 
     def yielded(self, item: Any) -> bool:
-        if type(item).__name__ == "Response":
-            self._check_limit([*(item.inner_messages or ()), item.chat_message])
-        elif type(item).__name__ == "TaskResult":
+        item_class = type(item).__name__
+        if item_class == "Response":
+            inner_messages = item.inner_messages or ()
+            self._check_limit([*inner_messages, item.chat_message])
+            return True
+        if item_class == "TaskResult":
             self._check_limit(item.messages)
-        else:
-            return False
-        return True
+            return True
+        return False
 
     def _check_limit(self, messages: list[Any]) -> None:
-        """A team's member is called again, so its limit only ends its part."""
-        agent, kinds = self.runner, [message.type for message in messages if message.source == self.runner.name]
-        rounds = kinds.count("ToolCallExecutionEvent")
-        may_be_cut = rounds > 1 and kinds[-1] != "HandoffMessage" and not self.is_member and _is_assistant(agent)
-        if may_be_cut and rounds == MAX_TOOL_ITERATIONS.read(agent):
+        """Report a limit if the run's messages show that the agent used all of its `max_tool_iterations`."""
+        agent = self.runner
+        message_types = [message.type for message in messages if message.source == agent.name]
+        rounds = message_types.count("ToolCallExecutionEvent")
+        if rounds <= 1 or message_types[-1] == "HandoffMessage":
+            return
+        if self.is_member:  # A team calls its member again, so the limit ends only the member's part.
+            return
+        if _is_assistant(agent) and rounds == MAX_TOOL_ITERATIONS.read(agent):
             self.hit_limit(rounds, rounds)
 
 
-class _TeamRun(RunHandle):
-    """A group chat, up to its termination condition."""
+class _AutoGenTeamRun(RunHandle):
+    """A run of a group chat, up to its termination condition."""
 
     def yielded(self, item: Any) -> bool:
         if type(item).__name__ != "TaskResult":
             return False
-        reason = item.stop_reason or ""
-        if reason.startswith("Handoff to ") or ", Handoff to " in reason:  # to someone outside the team
+        self._read_stop_reason(item.stop_reason or "")
+        return True
+
+    def _read_stop_reason(self, reason: str) -> None:
+        limit_match = _LIMIT_REASON.search(reason)
+        if reason.startswith("Handoff to ") or ", Handoff to " in reason:  # The handoff is to someone outside the team.
             self.ending = SUSPENDED
         elif "External termination requested" in reason:
             self.ending = cancelled("external_termination")
-        elif (limit := _LIMIT.search(reason)) and not _GOAL.search(reason):
-            most = int(limit[1]) if limit[1] else None
-            self.hit_limit(most, most)
-        return True
+        elif limit_match and not _GOAL_REASON.search(reason):
+            limit = int(limit_match[1]) if limit_match[1] else None
+            self.hit_limit(limit, limit)
 
 
 def _is_assistant(agent: object) -> bool:
-    return any(kind.__name__ == "AssistantAgent" for kind in type(agent).__mro__)
+    return any(base.__name__ == "AssistantAgent" for base in type(agent).__mro__)
 
 
-def _agent(agent: Any, args: Arguments, kwargs: Keywords) -> _AgentRun | None:
-    return None if _AgentRun.is_running(agent) else _AgentRun(agent, agent.name)
+def _begin_agent(agent: Any, args: Arguments, kwargs: Keywords) -> _AutoGenAgentRun | None:
+    if RunHandle.is_running(agent):
+        return None
+    return _AutoGenAgentRun(agent, agent.name)
 
 
-def _team(team: Any, args: Arguments, kwargs: Keywords) -> _TeamRun:
-    return _TeamRun(team, getattr(team, "name", None), team=True)
+def _begin_team(team: Any, args: Arguments, kwargs: Keywords) -> _AutoGenTeamRun:
+    return _AutoGenTeamRun(team, getattr(team, "name", None), team=True)
 
 
-def _tool(tool: Any, args: Arguments, kwargs: Keywords) -> Any:
-    return tool_call(tool.name, argument(args, kwargs, 2, "call_id"), argument(args, kwargs, 0, "args"))
+def _begin_tool(tool: Any, args: Arguments, kwargs: Keywords) -> ToolHandle | None:
+    arguments = argument(args, kwargs, 0, "args")
+    call_id = argument(args, kwargs, 2, "call_id")
+    return begin_tool_call(ToolHandle, tool.name, call_id, arguments)
 
 
-_STREAMS = "BaseChatAgent.run_stream BaseChatAgent.on_messages_stream AssistantAgent.on_messages_stream"
+_AGENT_STREAMS = "BaseChatAgent.run_stream BaseChatAgent.on_messages_stream AssistantAgent.on_messages_stream"
+
 PATCHES: Table = {
-    AUTOGEN.target("autogen_agentchat.agents", "BaseChatAgent.run"): coroutine(_agent),
-    AUTOGEN.target("autogen_agentchat.agents", _STREAMS): async_generator(_agent),
-    AUTOGEN.target("autogen_agentchat.teams", "BaseGroupChat.run_stream"): async_generator(_team),
-    # Not the workbench above these: an agent waits for ever on one that raises.
-    AUTOGEN_CORE.target("autogen_core.tools", "BaseTool.run_json", NO_TOOLS): coroutine(_tool),
-    AUTOGEN_CORE.target("autogen_core.tools", "BaseStreamTool.run_json_stream", NO_TOOLS): async_generator(_tool),
+    AUTOGEN.target("autogen_agentchat.agents", "BaseChatAgent.run"): coroutine(_begin_agent),
+    AUTOGEN.target("autogen_agentchat.agents", _AGENT_STREAMS): async_generator(_begin_agent),
+    AUTOGEN.target("autogen_agentchat.teams", "BaseGroupChat.run_stream"): async_generator(_begin_team),
+    # We wrap the tools and not the workbench that calls them, as an agent waits for ever on a workbench that raises.
+    AUTOGEN_CORE.target("autogen_core.tools", "BaseTool.run_json", NO_TOOLS): coroutine(_begin_tool),
+    AUTOGEN_CORE.target("autogen_core.tools", "BaseStreamTool.run_json_stream", NO_TOOLS): async_generator(_begin_tool),
 }

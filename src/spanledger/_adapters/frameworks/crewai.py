@@ -1,82 +1,100 @@
-"""CrewAI's crews, flows and agents."""
+"""Traces CrewAI's crews, flows, agents and tools."""
 
 import sys
 from typing import Any
 
 from ..._core.outcome import SUSPENDED
-from ..._patching import Arguments, Keywords, Table, argument, before, calls
-from ..._patching.wrappers import coroutine, function
-from ..._recorder import RunHandle, StepHandle
+from ..._patching import Arguments, Keywords, Table, argument, before, calls, coroutine, function
+from ..._recorder import RunHandle, StepHandle, ToolHandle
 from ..._support.event_loops import current_task
 from ..formats.json_values import as_dict
 from .internals import CREWAI, role_of
-from .runs import NO_LIMIT, NO_TOOLS, tool_call, wrap_overrides
+from .packages import NO_LIMIT, NO_TOOLS
+from .tools import begin_tool_call, wrap_overrides
 
 
-class _Run(RunHandle):
-    """A kickoff, or an agent's work on one task with its retries."""
+class _CrewAIRun(RunHandle):
+    """A kickoff of a crew, a flow or an agent, or an agent's work on one task with its retries."""
 
-    def __init__(self, runner: Any, name: object, **options: Any) -> None:
-        for method, wrapper in _TOOLS.items():
+    def __init__(self, runner: Any, name: object, *, team: bool = False, conversation: object = None) -> None:
+        for method, wrapper in _BASE_TOOL_PATCHES.items():
             wrap_overrides(method, wrapper)
-        super().__init__(runner, name, **options)
+        super().__init__(runner, name, team=team, conversation=conversation)
 
     def returned(self, result: object) -> None:
         if type(result).__name__ == "HumanFeedbackPending":
             self.ending = SUSPENDED
 
 
-def _crew(crew: Any, args: Arguments, kwargs: Keywords) -> _Run | None:
-    if getattr(crew, "stream", False):  # It calls itself again, without that, once the app reads the stream.
+def _begin_crew(crew: Any, args: Arguments, kwargs: Keywords) -> _CrewAIRun | None:
+    # A streaming crew calls this method again, with `stream` off, once the app reads the stream.
+    if getattr(crew, "stream", False):
         return None
-    lone = crew.name in (None, "crew") and len(crew.agents) == 1
-    return _Run(crew, role_of(crew.agents[0]) if lone else crew.name, team=True)
+
+    name = crew.name
+    if name in (None, "crew") and len(crew.agents) == 1:
+        name = role_of(crew.agents[0])
+    return _CrewAIRun(crew, name, team=True)
 
 
-def _flow(flow: Any, args: Arguments, kwargs: Keywords) -> _Run | StepHandle | None:
-    """CrewAI builds an agent's loop and its memory from flows too."""
-    if (module := type(flow).__module__).startswith("crewai.memory."):
-        return StepHandle(None, side=True)
-    if getattr(flow, "stream", False) or module.startswith("crewai.agent") or _Run.is_running(flow):
+def _begin_flow(flow: Any, args: Arguments, kwargs: Keywords) -> _CrewAIRun | StepHandle | None:
+    """Begin a run for one of the app's flows. CrewAI builds its memory and an agent's loop from flows too."""
+    module = type(flow).__module__
+    if module.startswith("crewai.memory."):
+        return StepHandle(None, side=True)  # The memory gets no span, and its model calls are side calls.
+    if getattr(flow, "stream", False) or module.startswith("crewai.agent") or RunHandle.is_running(flow):
         return None
-    return _Run(flow, flow.name, team=True, conversation=as_dict(argument(args, kwargs, 0, "inputs")).get("id"))
+
+    inputs = as_dict(argument(args, kwargs, 0, "inputs"))
+    return _CrewAIRun(flow, flow.name, team=True, conversation=inputs.get("id"))
 
 
-def _agent(agent: Any, args: Arguments, kwargs: Keywords) -> _Run | None:
-    return None if _Run.is_running(agent) else _Run(agent, role_of(agent))
+def _begin_agent(agent: Any, args: Arguments, kwargs: Keywords) -> _CrewAIRun | None:
+    if RunHandle.is_running(agent):
+        return None
+    return _CrewAIRun(agent, role_of(agent))
 
 
-def _kickoff(agent: Any, args: Arguments, kwargs: Keywords) -> _Run | None:
-    """In an event loop it only returns the coroutine of `kickoff_async`."""
-    return None if current_task() else _agent(agent, args, kwargs)
+def _begin_sync_kickoff(agent: Any, args: Arguments, kwargs: Keywords) -> _CrewAIRun | None:
+    if current_task():  # In an event loop, `kickoff` only returns the coroutine of `kickoff_async`.
+        return None
+    return _begin_agent(agent, args, kwargs)
 
 
-def _best_guess(run: RunHandle, _: Any, args: Arguments, kwargs: Keywords) -> None:
-    most = getattr(run.runner, "max_iter", None) or getattr(run.runner, "max_iterations", None)
-    run.hit_limit(most, most)
+def _report_limit(run: RunHandle, _: Any, args: Arguments, kwargs: Keywords) -> None:
+    """Report that an agent is out of iterations. CrewAI goes on to ask the model for its best guess."""
+    agent = run.runner
+    limit = getattr(agent, "max_iter", None) or getattr(agent, "max_iterations", None)
+    run.hit_limit(limit, limit)
 
 
-def _tool(tool: Any, args: Arguments, kwargs: Keywords) -> Any:
-    """By the name that the model knows it by."""
+def _begin_tool(tool: Any, args: Arguments, kwargs: Keywords) -> ToolHandle | None:
+    # The model knows the tool by its sanitised name.
     name = sys.modules["crewai.utilities.string_utils"].sanitize_tool_name(tool.name)
-    return tool_call(name, None, kwargs.get("input", kwargs) if "config" in kwargs else kwargs or args)
+    arguments = kwargs or args
+    if "config" in kwargs:  # A structured tool is called with `input` and `config`.
+        arguments = kwargs.get("input", kwargs)
+    return begin_tool_call(ToolHandle, name, None, arguments)
 
 
-_TOOLS = {
-    CREWAI.target("crewai.tools.base_tool", "BaseTool.run", NO_TOOLS): function(_tool),
-    CREWAI.target("crewai.tools.base_tool", "BaseTool.arun", NO_TOOLS): coroutine(_tool),
+_BASE_TOOL_PATCHES = {
+    CREWAI.target("crewai.tools.base_tool", "BaseTool.run", NO_TOOLS): function(_begin_tool),
+    CREWAI.target("crewai.tools.base_tool", "BaseTool.arun", NO_TOOLS): coroutine(_begin_tool),
 }
-_STRUCTURED, _AT_LIMIT = "CrewStructuredTool.invoke CrewStructuredTool.ainvoke", "handle_max_iterations_exceeded"
+_STRUCTURED_TOOL = CREWAI.target(
+    "crewai.tools.structured_tool", "CrewStructuredTool.invoke CrewStructuredTool.ainvoke", NO_TOOLS
+)
+_kickoff_wrappers = (function(_begin_sync_kickoff), coroutine(_begin_agent))
+_limit_wrapper = before(RunHandle.current, _report_limit)
+
 PATCHES: Table = {
-    CREWAI.target("crewai.crew", "Crew.kickoff Crew.akickoff"): calls(_crew),
-    CREWAI.target("crewai.flow.runtime", "Flow.kickoff_async Flow.resume_async"): coroutine(_flow),
-    CREWAI.target("crewai.agent.core", "Agent.execute_task Agent.aexecute_task"): calls(_agent),
-    CREWAI.target("crewai.agent.core", "Agent.kickoff Agent.kickoff_async"): (function(_kickoff), coroutine(_agent)),
-    CREWAI.target("crewai.lite_agent", "LiteAgent.kickoff"): function(_agent),
-    CREWAI.target("crewai.tools.structured_tool", _STRUCTURED, NO_TOOLS): calls(_tool),
-    **_TOOLS,
-    **{
-        CREWAI.target(module, _AT_LIMIT, NO_LIMIT): before(RunHandle.current, _best_guess)
-        for module in ("crewai.agents.agent_executor", "crewai.lite_agent")
-    },
+    CREWAI.target("crewai.crew", "Crew.kickoff Crew.akickoff"): calls(_begin_crew),
+    CREWAI.target("crewai.flow.runtime", "Flow.kickoff_async Flow.resume_async"): coroutine(_begin_flow),
+    CREWAI.target("crewai.agent.core", "Agent.execute_task Agent.aexecute_task"): calls(_begin_agent),
+    CREWAI.target("crewai.agent.core", "Agent.kickoff Agent.kickoff_async"): _kickoff_wrappers,
+    CREWAI.target("crewai.lite_agent", "LiteAgent.kickoff"): function(_begin_agent),
+    _STRUCTURED_TOOL: calls(_begin_tool),
+    **_BASE_TOOL_PATCHES,
+    CREWAI.target("crewai.agents.agent_executor", "handle_max_iterations_exceeded", NO_LIMIT): _limit_wrapper,
+    CREWAI.target("crewai.lite_agent", "handle_max_iterations_exceeded", NO_LIMIT): _limit_wrapper,
 }

@@ -1,48 +1,64 @@
-"""The OpenAI Agents SDK."""
+"""Traces the runs and tools of the OpenAI Agents SDK."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from ..._core.errors import STOPPED
 from ..._core.outcome import SUSPENDED, cancelled, failed
-from ..._patching import Arguments, Keywords, Table, argument, before, calls
-from ..._patching.wrappers import coroutine, function
+from ..._patching import Arguments, Keywords, Table, argument, before, calls, coroutine, function
 from ..._recorder import ToolHandle, is_refusal
 from ..._support import contained
 from ..._support.targets import owner_of, warn_gone
+from ..formats.json_values import field
 from .internals import INVOKE_TOOL, OPENAI_AGENTS, tool_error_record
-from .runs import BackgroundRun, tool_call
+from .runs import BackgroundRun
+from .tools import begin_tool_call
 
 _RUN_TASK = OPENAI_AGENTS.target("agents.result", "RunResultStreaming.run_loop_task")
+_ERROR_TO_RESULT = OPENAI_AGENTS.target(
+    "agents.tool", "maybe_invoke_function_tool_failure_error_function", "a tool's error may look like a result"
+)
 
 
-class _Run(BackgroundRun):
-    """A run of `Runner`, with its handoffs."""
+class _OpenAIAgentsRun(BackgroundRun):
+    """A run of `Runner`, with its handoffs. Only a streamed run goes on in the background."""
 
-    _streamed: Any = None
+    _streamed_result: Any = None
 
-    def __init__(self, _: Any, args: Arguments, kwargs: Keywords) -> None:
-        agent, self._max_turns = argument(args, kwargs, 0, "starting_agent"), kwargs.get("max_turns")
-        config = kwargs.get("run_config")
-        group = config.get("group_id") if isinstance(config, dict) else getattr(config, "group_id", None)
-        conversation = kwargs.get("conversation_id") or _session_id(kwargs.get("session")) or group
-        if (handlers := kwargs.get("error_handlers")) and (best_guess := handlers.get("max_turns")):
-            kwargs["error_handlers"] = {**handlers, "max_turns": lambda data: self._out_of_turns(best_guess, data)}
+    def __init__(self, agent: Any, kwargs: Keywords) -> None:
+        """Begin the run. If `kwargs` has the app's handler for too many turns, wrap that handler in place."""
+        conversation = _conversation_id(kwargs)
+        self._max_turns = kwargs.get("max_turns")
+
+        # With such a handler the SDK returns the handler's answer, and raises nothing to show the limit.
+        handlers = kwargs.get("error_handlers")
+        if handlers and handlers.get("max_turns"):
+            kwargs["error_handlers"] = {**handlers, "max_turns": self._reporting_limit(handlers["max_turns"])}
+
         super().__init__(agent, getattr(agent, "name", None), conversation=conversation)
 
     def returned(self, result: Any) -> None:
-        if task := getattr(result, "run_loop_task", None):
-            self._streamed = result
+        task = getattr(result, "run_loop_task", None)
+        if task:
+            self._streamed_result = result
             self.ends_with(task)
         elif getattr(result, "interruptions", None):
             self.ending = SUSPENDED
 
     def task_ended(self, error: BaseException | None) -> BaseException | None:
-        """A streamed run leaves it to the reader of its events to raise for a limit or a guardrail."""
-        result, self._streamed = self._streamed, None
-        if any(checked.output.tripwire_triggered for checked in result.input_guardrail_results):
-            self.ending, error = failed("agents.exceptions.InputGuardrailTripwireTriggered", "app"), None
-        elif result.max_turns is not None and result.current_turn > result.max_turns:
+        """Read how a streamed run ended from its result.
+
+        The task does not raise for a limit or a guardrail. The SDK leaves that to the code that reads the run's events.
+        """
+        result = self._streamed_result
+        self._streamed_result = None
+
+        if any(guardrail.output.tripwire_triggered for guardrail in result.input_guardrail_results):
+            self.ending = failed("agents.exceptions.InputGuardrailTripwireTriggered", "app")
+            return None
+
+        if result.max_turns is not None and result.current_turn > result.max_turns:
             self.hit_limit(result.max_turns, result.max_turns)
         elif getattr(result, "interruptions", None):
             self.ending = SUSPENDED
@@ -50,13 +66,18 @@ class _Run(BackgroundRun):
             self.ending = cancelled("run_cancelled")
         return error
 
-    def _out_of_turns(self, best_guess: Any, data: object) -> Any:
-        self.hit_limit(self._max_turns, self._max_turns)
-        return best_guess(data)
+    def _reporting_limit(self, apps_handler: Callable[[object], Any]) -> Callable[[object], Any]:
+        """Return a handler for too many turns that reports the limit, and then calls the app's handler."""
+
+        def handler(data: object) -> Any:
+            self.hit_limit(self._max_turns, self._max_turns)
+            return apps_handler(data)
+
+        return handler
 
 
-class _Tool(ToolHandle):
-    """The SDK puts a result in a record, which says if it made that up for a timeout."""
+class _OpenAIAgentsToolCall(ToolHandle):
+    """A call of a function tool. The SDK returns a record, which says if the SDK made up the result for a timeout."""
 
     def returned(self, record: Any) -> None:
         if record.is_sdk_generated_error:
@@ -64,12 +85,22 @@ class _Tool(ToolHandle):
         super().returned(record.output)
 
 
-def _streamed(runner: Any, args: Arguments, kwargs: Keywords) -> _Run | None:
-    """Without its task, the run would seem to be complete as soon as it had begun."""
+def _begin_run(_: Any, args: Arguments, kwargs: Keywords) -> _OpenAIAgentsRun:
+    return _OpenAIAgentsRun(argument(args, kwargs, 0, "starting_agent"), kwargs)
+
+
+def _begin_streamed_run(runner: Any, args: Arguments, kwargs: Keywords) -> _OpenAIAgentsRun | None:
+    """Begin a streamed run, unless this release hides its task. The run would then seem to end as it began."""
     if owner_of(sys.modules.get(_RUN_TASK.module), _RUN_TASK.names) is None:
         warn_gone(_RUN_TASK.module, {_RUN_TASK.names: _RUN_TASK})
         return None
-    return _Run(runner, args, kwargs)
+    return _begin_run(runner, args, kwargs)
+
+
+def _conversation_id(kwargs: Keywords) -> object:
+    """Return the id of a run's conversation, or else of its session, or else of its group."""
+    group_id = field(kwargs.get("run_config"), "group_id")
+    return kwargs.get("conversation_id") or _session_id(kwargs.get("session")) or group_id
 
 
 def _session_id(session: object) -> object:
@@ -79,39 +110,42 @@ def _session_id(session: object) -> object:
         return None
 
 
-def _tool(_: Any, args: Arguments, kwargs: Keywords) -> Any:
-    return tool_call(kwargs["function_tool"].name, kwargs["context"].tool_call_id, kwargs["arguments"], _Tool)
+def _begin_tool(_: Any, args: Arguments, kwargs: Keywords) -> _OpenAIAgentsToolCall | None:
+    name = kwargs["function_tool"].name
+    call_id = kwargs["context"].tool_call_id
+    return begin_tool_call(_OpenAIAgentsToolCall, name, call_id, kwargs["arguments"])
 
 
-_traced_tool = coroutine(_tool)
+_tool_wrapper = coroutine(_begin_tool)
 
 
 async def _invoke_tool(wrapped: Any, instance: Any, args: Arguments, kwargs: Keywords) -> Any:
-    """The SDK saves nothing of a step in which a tool raises. So it is left to the next model call to raise."""
+    """Trace a tool call, and turn a refusal into the tool's result if the run's next model call will be refused too.
+
+    The SDK saves nothing of a step in which a tool raises, so it is better that the next model call raises.
+    """
     try:
-        return await _traced_tool(wrapped, instance, args, kwargs)
+        return await _tool_wrapper(wrapped, instance, args, kwargs)
     except Exception as error:
         with contained("answer a refused tool call"):
-            run = _Run.current()
+            run = _OpenAIAgentsRun.current()
             if run and run.is_refused and is_refusal(error) and _calls_model_again(kwargs["context"].agent):
                 return tool_error_record(STOPPED)
         raise
 
 
 def _calls_model_again(agent: Any) -> bool:
+    """Return whether an agent gives its tools' results to the model, and does not take them for its answer."""
     return agent is not None and agent.tool_use_behavior == "run_llm_again"
 
 
-def _tool_failed(tool: ToolHandle, _: Any, args: Arguments, kwargs: Keywords) -> None:
+def _report_tool_error(tool: ToolHandle, _: Any, args: Arguments, kwargs: Keywords) -> None:
     tool.returned_error(kwargs["error"])
 
 
-_ERROR_AS_RESULT = "maybe_invoke_function_tool_failure_error_function"
 PATCHES: Table = {
-    OPENAI_AGENTS.target("agents.run", "Runner.run_sync Runner.run"): calls(_Run),
-    OPENAI_AGENTS.target("agents.run", "Runner.run_streamed"): function(_streamed),
+    OPENAI_AGENTS.target("agents.run", "Runner.run_sync Runner.run"): calls(_begin_run),
+    OPENAI_AGENTS.target("agents.run", "Runner.run_streamed"): function(_begin_streamed_run),
     INVOKE_TOOL: _invoke_tool,
-    OPENAI_AGENTS.target("agents.tool", _ERROR_AS_RESULT, "a tool's error may look like a result"): before(
-        ToolHandle.current, _tool_failed
-    ),
+    _ERROR_TO_RESULT: before(ToolHandle.current, _report_tool_error),
 }

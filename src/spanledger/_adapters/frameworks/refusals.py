@@ -7,19 +7,22 @@ from weakref import WeakKeyDictionary
 from ..._patching import Arguments, Keywords, Wrapper
 from ..._recorder import RunHandle, is_refusal
 
+# For each run, one event for each of its tools that is running. The event is set when the tool ends.
 _running_tools: WeakKeyDictionary[RunHandle, set[asyncio.Event]] = WeakKeyDictionary()
 
 
-def raising_last(run_tool: Wrapper) -> Wrapper:
+def raise_refusal_last(run_tool: Wrapper) -> Wrapper:
     """Extend an async tool's wrapper, so that a refusal is raised only when the tools beside it have ended.
 
-    It is for a framework that cancels them at the first exception, and keeps the results that it has by then.
+    Use it for a framework that cancels the other tools at the first exception, and keeps only the results that it has
+    by then.
     """
 
     async def wrapper(wrapped: Any, instance: Any, args: Arguments, kwargs: Keywords) -> Any:
         run = RunHandle.current()
         if run is None:
             return await run_tool(wrapped, instance, args, kwargs)
+
         running = _running_tools.setdefault(run, set())
         ended = asyncio.Event()
         running.add(ended)
@@ -31,9 +34,10 @@ def raising_last(run_tool: Wrapper) -> Wrapper:
                 ended.set()
         except Exception as error:
             if is_refusal(error):
-                await asyncio.sleep(0)  # The others may not have begun yet.
+                await asyncio.sleep(0)  # The other tools may not have begun yet.
                 while running:
-                    await next(iter(running)).wait()
+                    other_ended = next(iter(running))
+                    await other_ended.wait()
             raise
 
     return wrapper

@@ -1,67 +1,83 @@
-"""smolagents."""
+"""Traces the agents and tools of smolagents."""
 
 from typing import Any
 
 from ..._core.errors import STOPPED
 from ..._core.outcome import Ending, cancelled
-from ..._patching import Arguments, Keywords, Table, argument
-from ..._patching.wrappers import function, generator
-from ..._recorder import RunHandle, is_refusal
+from ..._patching import Arguments, Keywords, Table, argument, function, generator
+from ..._recorder import RunHandle, ToolHandle, is_refusal
 from .internals import SMOLAGENTS
-from .runs import FORGOTTEN, NO_TOOLS, tool_call
+from .packages import NO_TOOLS, WORK_DROPPED
+from .tools import begin_tool_call
+
+_ANSWER_TOOL = "final_answer"  # An agent gives its answer by calling this tool.
 
 
-class _Run(RunHandle):
-    """A run of an agent that calls tools, or of one that writes code."""
-
-    def __init__(self, agent: Any, args: Arguments, kwargs: Keywords) -> None:
-        super().__init__(agent, agent.name)
+class _SmolagentsRun(RunHandle):
+    """A run of an agent that calls tools, or of an agent that writes code."""
 
     def yielded(self, step: object) -> bool:
         return type(step).__name__ == "FinalAnswerStep"
 
     def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
-        if agent := self.runner:
-            last = next(reversed(agent.memory.steps), None)
-            if type(getattr(last, "error", None)).__name__ == "AgentMaxStepsError":
-                self.hit_limit(agent.step_number - 1, agent.step_number - 1)
+        agent = self.runner  # It is None if the run has ended already.
+        if agent:
+            last_step = next(reversed(agent.memory.steps), None)
+            step_error = getattr(last_step, "error", None)
+            if type(step_error).__name__ == "AgentMaxStepsError":
+                steps = agent.step_number - 1
+                self.hit_limit(steps, steps)
             elif agent.interrupt_switch and type(error).__name__ == "AgentError":
-                error, ending = None, cancelled("agent_interrupted")
+                error = None
+                ending = cancelled("agent_interrupted")
         super().end(error, ending)
 
 
-_whole, _streamed = function(_Run), generator(_Run)
+def _begin_run(agent: Any, args: Arguments, kwargs: Keywords) -> _SmolagentsRun:
+    return _SmolagentsRun(agent, agent.name)
+
+
+_run_wrapper = function(_begin_run)
+_streamed_run_wrapper = generator(_begin_run)
 
 
 def _run(wrapped: Any, agent: Any, args: Arguments, kwargs: Keywords) -> Any:
-    """With `stream`, it prepares the agent at once and returns a generator that does the work."""
+    """Trace a run with the wrapper that fits its `stream` argument."""
     if not argument(args, kwargs, 1, "stream"):
-        return _whole(wrapped, agent, args, kwargs)
+        return _run_wrapper(wrapped, agent, args, kwargs)
+
+    # With `stream`, the method prepares the agent at once and returns a generator that does the work.
     steps = wrapped(*args, **kwargs)
-    return _streamed(lambda: steps, agent, (), {})
+    return _streamed_run_wrapper(lambda: steps, agent, (), {})
 
 
-def _tool(tool: Any, args: Arguments, kwargs: Keywords) -> Any:
-    """A managed agent is called as a tool is."""
-    if tool.name == "final_answer":
+def _begin_tool(tool: Any, args: Arguments, kwargs: Keywords) -> ToolHandle | None:
+    """Begin a call of a tool, or of a managed agent, which is called in the same way."""
+    if tool.name == _ANSWER_TOOL:
         return None
-    named = {name: value for name, value in kwargs.items() if name != "sanitize_inputs_outputs"}
-    return tool_call(tool.name or type(tool).__name__, None, [*args, named] if args else named)
+    named_arguments = {key: value for key, value in kwargs.items() if key != "sanitize_inputs_outputs"}
+    arguments = [*args, named_arguments] if args else named_arguments
+    name = tool.name or type(tool).__name__
+    return begin_tool_call(ToolHandle, name, None, arguments)
 
 
-def _execute(wrapped: Any, agent: Any, args: Arguments, kwargs: Keywords) -> Any:
-    """An agent goes on after a tool's exception, but forgets the results of the tools beside it."""
+def _execute_tool_call(wrapped: Any, agent: Any, args: Arguments, kwargs: Keywords) -> Any:
+    """Run a tool, and turn a refusal into the tool's result.
+
+    An agent would go on after the exception anyway, but would forget the results of the tools beside this one.
+    """
     try:
         return wrapped(*args, **kwargs)
     except Exception as error:
-        if argument(args, kwargs, 0, "tool_name") != "final_answer" and is_refusal(error):
+        tool_name = argument(args, kwargs, 0, "tool_name")
+        if tool_name != _ANSWER_TOOL and is_refusal(error):
             return STOPPED
         raise
 
 
 PATCHES: Table = {
-    SMOLAGENTS.target("smolagents.agents", "ToolCallingAgent.execute_tool_call", FORGOTTEN): _execute,
+    SMOLAGENTS.target("smolagents.agents", "ToolCallingAgent.execute_tool_call", WORK_DROPPED): _execute_tool_call,
     SMOLAGENTS.target("smolagents.agents", "MultiStepAgent.run"): _run,
-    SMOLAGENTS.target("smolagents.agents", "MultiStepAgent.__call__", NO_TOOLS): function(_tool),
-    SMOLAGENTS.target("smolagents.tools", "Tool.__call__", NO_TOOLS): function(_tool),
+    SMOLAGENTS.target("smolagents.agents", "MultiStepAgent.__call__", NO_TOOLS): function(_begin_tool),
+    SMOLAGENTS.target("smolagents.tools", "Tool.__call__", NO_TOOLS): function(_begin_tool),
 }
