@@ -1,8 +1,28 @@
-"""LangChain and LangGraph. Methods are wrapped, as a callback can neither make a span current nor refuse a call."""
+"""Traces LangChain and LangGraph.
 
-from ..._patching import Patches
+Methods are wrapped, as a callback can neither make a span current nor refuse a call.
+
+| Modules | Job |
+|---|---|
+| `models`, `cache`, `model_results`, `messages` | Model calls: their requests, what delays them, and their replies |
+| `tools` | Tool calls |
+| `graphs`, `executors`, `chains`, `middleware` | Turns, and how they end |
+| `refusals`, `new_messages`, `summaries` | Keeping a conversation's history valid after a refusal |
+| `run_config` | Budget keys and the conversation's id |
+| `internals`, `lazy` | The libraries' private names, and the patches that are made on first use |
+"""
+
+from ..._patching import Patches, Table
 from . import chains, executors, graphs, lazy, middleware, models, new_messages, summaries, tools
 
-TABLE = models.PATCHES | tools.PATCHES | graphs.PATCHES | middleware.PATCHES | chains.PATCHES | executors.PATCHES
-TABLE |= new_messages.PATCHES | summaries.PATCHES
+TABLE: Table = {
+    **models.PATCHES,
+    **tools.PATCHES,
+    **graphs.PATCHES,
+    **middleware.PATCHES,
+    **chains.PATCHES,
+    **executors.PATCHES,
+    **new_messages.PATCHES,
+    **summaries.PATCHES,
+}
 PATCHES = (Patches(TABLE), lazy.lazy_patches)

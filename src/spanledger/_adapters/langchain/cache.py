@@ -1,4 +1,4 @@
-"""What stands between a model call's start and its request: the cache and the rate limiter."""
+"""Watches the two things that stand between a model call's start and its request: the cache and the rate limiter."""
 
 import sys
 from typing import Any
@@ -12,56 +12,67 @@ from .model_results import ModelHandle
 _PATCHING = contained("patch a library")
 
 
-def watch(model: Any, handle: ModelHandle, *, cache: bool) -> ModelHandle:
+def watch(model: Any, handle: ModelHandle, *, uses_cache: bool) -> None:
+    """Patch a model's rate limiter, and its cache if this call uses one, so that they report to the call's handle."""
     with _PATCHING:
         if model.rate_limiter is not None:
             lazy_patches.wrap(type(model.rate_limiter), "aacquire", _acquire_async)
-        if cache and (found := _cache_of(model)) is not None and lazy_patches.active:
-            lazy_patches.wrap(type(found), "lookup", _lookup)
-            lazy_patches.wrap(type(found), "alookup", _lookup_async)
-            handle.cache = found
-    return handle
+
+        cache = _cache_of(model) if uses_cache else None
+        if cache is not None and lazy_patches.active:
+            lazy_patches.wrap(type(cache), "lookup", _lookup)
+            lazy_patches.wrap(type(cache), "alookup", _lookup_async)
+            handle.expect_lookup(cache)
 
 
 def _cache_of(model: Any) -> object:
+    """Return the cache that a model uses, which is its own or the global one, or None."""
     if model.cache is None or model.cache is True:
         return sys.modules["langchain_core.globals"].get_llm_cache()
-    return None if model.cache is False else model.cache
-
-
-def _claim(cache: object) -> ModelHandle | None:
-    """Only the model's own look-up decides. A cache may go on to ask its base class, or other caches."""
-    handle = CallHandle.enclosing()
-    if not isinstance(handle, ModelHandle) or handle.cache is not cache:
+    if model.cache is False:
         return None
-    handle.cache = None
-    return handle
+    return model.cache
+
+
+def _call_awaiting(cache: object) -> ModelHandle | None:
+    """Return the handle of the model call that a look-up in this cache decides, or None.
+
+    Only the model's own look-up decides. The cache may go on to ask its base class, or other caches.
+    """
+    handle = CallHandle.enclosing()
+    if isinstance(handle, ModelHandle) and handle.claim_lookup(cache):
+        return handle
+    return None
 
 
 def _lookup(wrapped: Any, cache: Any, args: Arguments, kwargs: Keywords) -> Any:
-    handle, found = _claim(cache), wrapped(*args, **kwargs)
-    if handle and isinstance(found, list):
+    """Look a prompt up. A hit is free, and on a miss the budgets may refuse the call."""
+    handle = _call_awaiting(cache)
+    generations = wrapped(*args, **kwargs)
+    if handle and isinstance(generations, list):
         handle.cache_hit()
     elif handle:
         handle.admit()
-    return found
+    return generations
 
 
 async def _lookup_async(wrapped: Any, cache: Any, args: Arguments, kwargs: Keywords) -> Any:
-    handle, found = _claim(cache), await wrapped(*args, **kwargs)
-    if handle and isinstance(found, list):
+    handle = _call_awaiting(cache)
+    generations = await wrapped(*args, **kwargs)
+    if handle and isinstance(generations, list):
         handle.cache_hit()
     elif handle:
         await handle.admit_async()
-    return found
+    return generations
 
 
 async def _acquire_async(wrapped: Any, limiter: Any, args: Arguments, kwargs: Keywords) -> Any:
-    """A call that is cancelled while it waits here was never sent."""
+    """Wait for the rate limiter. If the call is cancelled during the wait, record that it was never sent."""
     try:
         return await wrapped(*args, **kwargs)
     except BaseException:
         with READING_OUTCOME:
-            if (handle := CallHandle.enclosing()) and not handle.joined:
+            handle = CallHandle.enclosing()
+            if handle and not handle.joined:
                 handle.not_sent()
         raise

@@ -1,4 +1,4 @@
-"""Composed runnables as turns."""
+"""Traces the run of a composed runnable, such as `prompt | model`, as a turn."""
 
 from typing import Any
 
@@ -7,51 +7,70 @@ from ..._patching import Arguments, Keywords, Table, argument, calls, streams
 from ..._recorder import CHAIN, TurnHandle
 from ..._support import Target
 from ..formats.json_values import as_dict, items, text
-from .run_config import keys_of, own
+from .run_config import keys_of, own_config
 
 
-class _BatchHandle(TurnHandle):
-    """A batch with `return_exceptions`, which returns its failures among its results."""
+class _BatchRun(TurnHandle):
+    """A batch with `return_exceptions`. It returns its failures among its results, and the first one fails the turn."""
 
     _error: Exception | None = None
 
     def returned(self, value: object) -> None:
-        self._error = next((result for result in items(value) if isinstance(result, Exception)), None)
+        for result in items(value):
+            if isinstance(result, Exception):
+                self._error = result
+                return
 
     def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
         super().end(error or self._error, ending)
 
 
-def compose(runnable: Any, args: Arguments, kwargs: Keywords) -> TurnHandle | None:
-    """Only the outermost is a turn. Inside anything of ours it is plumbing."""
+def begin_chain(runnable: Any, args: Arguments, kwargs: Keywords) -> TurnHandle | None:
+    """Begin a turn for a chain's run. A chain that runs inside any operation of ours is only a part of that."""
     if not TurnHandle.is_outermost():
         return None
+
     config = argument(args, kwargs, 1, "config")
-    # A batch is one turn, with the keys that all its inputs share. Each call still goes by its own.
-    configs = items(config) or [config]
-    keys, *others = (keys_of(own(runnable), config) for config in configs)
-    keys = {name: value for name, value in keys.items() if all(_same(other.get(name), value) for other in others)}
+    configs = items(config) or [config]  # A batch may have one for each input.
+
+    # A batch is one turn, with the keys that all its inputs share. Each model call still goes by its own input's keys.
+    keys = keys_of(own_config(runnable), configs[0])
+    for other_config in configs[1:]:
+        other_keys = keys_of(own_config(runnable), other_config)
+        keys = {key: value for key, value in keys.items() if _is_same(other_keys.get(key), value)}
+
     name = text(as_dict(configs[0]).get("run_name")) or text(runnable.name)
-    name = name or type(runnable).__name__.partition("[")[0]  # A generic class has its arguments in its name.
-    return (_BatchHandle if kwargs.get("return_exceptions") else TurnHandle)(name, CHAIN, keys)
+    if not name:
+        name = type(runnable).__name__.partition("[")[0]  # A generic class has its arguments in its name.
+
+    if kwargs.get("return_exceptions"):
+        return _BatchRun(name, CHAIN, keys)
+    return TurnHandle(name, CHAIN, keys)
 
 
-def _same(one: object, other: object) -> bool:
-    """Metadata can hold anything, and not everything can be compared."""
-    return one is other or (isinstance(one, str | int) and isinstance(other, str | int) and one == other)
+def _is_same(first: object, second: object) -> bool:
+    """Return whether two values of metadata are the same. Metadata can hold objects that cannot be compared."""
+    if first is second:
+        return True
+    return isinstance(first, str | int) and isinstance(second, str | int) and first == second
 
 
-# `stream` of a sequence or a parallel is `transform`. A parallel's `batch` is one `invoke` for each input.
-_COMPOSED = {
-    ("base", "RunnableSequence"): ("invoke", "batch", "transform"),
-    ("base", "RunnableParallel"): ("invoke", "transform"),
-    ("retry", "RunnableRetry"): ("invoke", "batch"),
-    ("fallbacks", "RunnableWithFallbacks"): ("invoke", "batch", "stream"),
-}
+def _target(module: str, class_name: str, method: str) -> Target:
+    """Return the target for a method of a runnable and its async twin."""
+    names = f"{class_name}.{method} {class_name}.a{method}"
+    return Target(f"langchain_core.runnables.{module}", names, lost="a chain is no turn")
+
+
+# A sequence and a parallel stream through `transform`. A parallel's `batch` makes one `invoke` for each input.
 PATCHES: Table = {
-    Target(f"langchain_core.runnables.{module}", f"{name}.{method} {name}.a{method}", "a chain is no turn"): (
-        calls(compose) if method in ("invoke", "batch") else streams(compose)
-    )
-    for (module, name), methods in _COMPOSED.items()
-    for method in methods
+    _target("base", "RunnableSequence", "invoke"): calls(begin_chain),
+    _target("base", "RunnableSequence", "batch"): calls(begin_chain),
+    _target("base", "RunnableSequence", "transform"): streams(begin_chain),
+    _target("base", "RunnableParallel", "invoke"): calls(begin_chain),
+    _target("base", "RunnableParallel", "transform"): streams(begin_chain),
+    _target("retry", "RunnableRetry", "invoke"): calls(begin_chain),
+    _target("retry", "RunnableRetry", "batch"): calls(begin_chain),
+    _target("fallbacks", "RunnableWithFallbacks", "invoke"): calls(begin_chain),
+    _target("fallbacks", "RunnableWithFallbacks", "batch"): calls(begin_chain),
+    _target("fallbacks", "RunnableWithFallbacks", "stream"): streams(begin_chain),
 }

@@ -1,4 +1,8 @@
-"""LangGraph runs as turns, and their nodes as steps."""
+"""Traces the runs of LangGraph's graphs as turns, and their nodes as steps.
+
+A prebuilt agent is the graph that `create_agent` or `create_react_agent` makes. We know what its nodes do, so they get
+no spans of their own. Every other graph is called hand-built here, and each of its nodes is a step.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,25 +16,31 @@ from ..._support import Target
 from ..formats.json_values import as_dict, field, items, text
 from . import internals
 from .messages import answers_in, tool_requests
-from .refusals import POSTPONED, PostponedRefusal, raising
+from .refusals import POSTPONED_REFUSAL_KEY, PostponedRefusal, raise_postponed_refusal
 from .run_config import keys_of
 
-HOOK_STATE = otel_context.create_key("spanledger.hook_state")
-"""The state that the running middleware hook was given."""
+HOOK_STATE_KEY = otel_context.create_key("spanledger.hook_state")
+"""The context key of the graph's state, as the running middleware hook was given it."""
 
-_PREBUILT = ("langchain.agents.factory", "langgraph.prebuilt.chat_agent_executor")
+_PREBUILT_MODULES = ("langchain.agents.factory", "langgraph.prebuilt.chat_agent_executor")
+_DEFAULT_GRAPH_NAME = "LangGraph"
+_START_NODE = "__start__"
+
+# The node that calls the model is "model" in `create_agent`, and "agent" in `create_react_agent`.
+_MODEL_NODES = ("model", "agent")
 
 
-class _Run(TurnHandle):
-    """A run of a graph. If a refusal was postponed in its last step, it ends with that."""
+class _GraphRun(TurnHandle):
+    """A run of any graph. If a refusal was postponed in the run's last step, the run ends with that refusal."""
 
     def __init__(self, name: str, keys: dict[str, Any], *, prebuilt: bool) -> None:
-        super().__init__(name, AGENT if prebuilt else GRAPH, keys)
+        policy = AGENT if prebuilt else GRAPH
+        super().__init__(name, policy, keys)
         self._postponed = PostponedRefusal()
-        self.context = otel_context.set_value(POSTPONED, self._postponed, self.context)
+        self.context = otel_context.set_value(POSTPONED_REFUSAL_KEY, self._postponed, self.context)
 
     def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
-        self._postponed.open = False
+        self._postponed.close()
         super().end(error or self._postponed.error, ending)
 
     def raise_after_call(self, result: object) -> None:
@@ -39,45 +49,22 @@ class _Run(TurnHandle):
             raise error
 
 
-class _AgentRun(_Run):
+class _PrebuiltRun(_GraphRun):
     """A run of a prebuilt agent."""
 
     def __init__(self, name: str, keys: dict[str, Any]) -> None:
         super().__init__(name, keys, prebuilt=True)
 
 
-class _GraphRun(_Run):
+class _HandBuiltRun(_GraphRun):
     """A run of a hand-built graph."""
 
     def __init__(self, name: str, keys: dict[str, Any]) -> None:
         super().__init__(name, keys, prebuilt=False)
-        self.numbers: dict[str, int] = {}  # of the nodes that are about to run side by side
+        self.step_numbers: dict[str, int] = {}  # for the nodes that are about to run side by side, by their tasks' ids
 
 
-def _is_prebuilt(graph: Any) -> bool:
-    for name in ("model", "agent"):
-        node = getattr(graph.nodes.get(name), "bound", None)
-        if getattr(getattr(node, "func", None) or getattr(node, "afunc", None), "__module__", None) in _PREBUILT:
-            return True
-    return False
-
-
-def _run(graph: Any, args: Arguments, kwargs: Keywords) -> TurnHandle:
-    config, prebuilt = as_dict(argument(args, kwargs, 1, "config")), _is_prebuilt(graph)
-    name = text(config.get("run_name")) or text(as_dict(graph.config).get("run_name")) or graph.get_name()
-    if name == "LangGraph":  # It has none. An entrypoint's one node has the name of its function.
-        name = "agent" if prebuilt else name if "__start__" in graph.nodes else next(iter(graph.nodes), name)
-    keys = keys_of(graph.config, config)
-    return _AgentRun(name, keys) if prebuilt else _GraphRun(name, keys)
-
-
-def _number_nodes(run: _GraphRun, runner: Any, args: Arguments, kwargs: Keywords) -> None:
-    """In the graph's order, which is the same on every run, as the order in which threads start is not."""
-    tasks = items(argument(args, kwargs, 0, "tasks"))
-    run.numbers = {task.id: run.next_number() for task in tasks if task.name != "__start__"}
-
-
-class _GraphNode(StepHandle):
+class _HandBuiltNode(StepHandle):
     """A node of a hand-built graph, or a task of the functional API. It may answer tool calls by itself."""
 
     def __init__(self, task: Any, number: int | None) -> None:
@@ -85,65 +72,130 @@ class _GraphNode(StepHandle):
         self._task = task
 
     def returned(self, value: object) -> None:
-        for messages in _written(self._task) if self.may_answer else ():
-            if answers := answers_in(messages):
+        if not self.may_answer:
+            return
+        for messages in _lists_written_by(self._task):
+            answers = answers_in(messages)
+            if answers:
                 self.answered(answers)
 
 
-class _AgentNode(StepHandle):
-    """A node of a prebuilt agent: one that calls its model, or else a middleware hook."""
+class _PrebuiltNode(StepHandle):
+    """A node of a prebuilt agent. It either calls the agent's model or runs a middleware hook."""
 
-    def __init__(self, task: Any, run: _AgentRun) -> None:
-        is_hook = task.name not in ("model", "agent", "generate_structured_response")
+    def __init__(self, task: Any, run: _PrebuiltRun) -> None:
+        is_model_node = task.name in _MODEL_NODES
+        is_hook = not is_model_node and task.name != "generate_structured_response"
         super().__init__(None, side=is_hook)
-        self._task, self._run = task, run
+        self._task = task
+        self._run = run
+
         if is_hook:
-            self.context = otel_context.set_value(HOOK_STATE, task.input, self.context)
-        elif task.name in ("model", "agent"):
+            self.context = otel_context.set_value(HOOK_STATE_KEY, task.input, self.context)
+        elif is_model_node:
             run.own_call_follows()
 
     def returned(self, value: object) -> None:
-        # `create_agent` can take its structured answer from a tool call, also where the model cannot be forced to one.
-        if self._task.name == "model" and dict(self._task.writes).get("structured_response") is not None:
+        task = self._task
+        # `create_agent` can take its structured answer from a tool call, even if the model cannot be forced to one.
+        if task.name == "model" and dict(task.writes).get("structured_response") is not None:
             self._run.answered()
-        # `create_react_agent` swaps a reply that it has no steps left for with an apology.
-        elif self._task.name == "agent" and self._run.awaits_answers:
-            replies = [m for messages in _written(self._task) for m in messages if field(m, "type") == "ai"]
-            if replies and not any(map(tool_requests, replies)):
-                _out_of_steps(self._run, self._task.config)
+        # When `create_react_agent` has no steps left for a reply's tools, it writes an apology in the reply's place.
+        elif task.name == "agent" and self._run.awaits_answers and _wrote_reply_without_tools(task):
+            _report_step_limit(self._run, task.config)
 
 
-def _written(task: Any) -> Iterator[Sequence[Any]]:
-    return (items(value) or [value] for _, value in task.writes)
+def _lists_written_by(task: Any) -> Iterator[Sequence[Any]]:
+    """Yield each value that a node has written to the graph's state. A single value comes in a list of its own."""
+    for _, value in task.writes:
+        yield items(value) or [value]
 
 
-def _node(_: Any, args: Arguments, kwargs: Keywords) -> StepHandle | None:
-    task, run = argument(args, kwargs, 0, "task"), TurnHandle.current()
-    if task.name == "__start__":
+def _wrote_reply_without_tools(task: Any) -> bool:
+    """Return whether a node has written a model's reply, and none that asks for tools."""
+    wrote_reply = False
+    for messages in _lists_written_by(task):
+        for message in messages:
+            if field(message, "type") == "ai":
+                if tool_requests(message):
+                    return False
+                wrote_reply = True
+    return wrote_reply
+
+
+def _is_prebuilt(graph: Any) -> bool:
+    """Return whether a graph is a prebuilt agent, which shows in the module that defines its model node."""
+    for name in _MODEL_NODES:
+        runnable = getattr(graph.nodes.get(name), "bound", None)
+        function = getattr(runnable, "func", None) or getattr(runnable, "afunc", None)
+        if getattr(function, "__module__", None) in _PREBUILT_MODULES:
+            return True
+    return False
+
+
+def _begin_run(graph: Any, args: Arguments, kwargs: Keywords) -> TurnHandle:
+    config = as_dict(argument(args, kwargs, 1, "config"))
+    is_prebuilt = _is_prebuilt(graph)
+
+    name = text(config.get("run_name")) or text(as_dict(graph.config).get("run_name")) or graph.get_name()
+    if name == _DEFAULT_GRAPH_NAME:
+        if is_prebuilt:
+            name = "agent"
+        elif _START_NODE not in graph.nodes:  # It is an entrypoint, whose only node has the name of its function.
+            name = next(iter(graph.nodes), name)
+
+    keys = keys_of(graph.config, config)
+    if is_prebuilt:
+        return _PrebuiltRun(name, keys)
+    return _HandBuiltRun(name, keys)
+
+
+def _number_nodes(run: _HandBuiltRun, runner: Any, args: Arguments, kwargs: Keywords) -> None:
+    """Number the nodes that are about to run side by side.
+
+    They are numbered in the graph's order, which is the same on every run. The order in which threads start is not.
+    """
+    tasks = items(argument(args, kwargs, 0, "tasks"))
+    run.step_numbers = {task.id: run.next_number() for task in tasks if task.name != _START_NODE}
+
+
+def _begin_node(_: Any, args: Arguments, kwargs: Keywords) -> StepHandle | None:
+    task = argument(args, kwargs, 0, "task")
+    if task.name == _START_NODE:
         return None
-    if isinstance(run, _AgentRun):
-        return None if task.name == "tools" else _AgentNode(task, run)  # Tool calls have wrappers of their own.
-    if isinstance(run, _GraphRun):
-        return _GraphNode(task, run.numbers.pop(task.id, None))
-    return _GraphNode(task, None) if StepHandle.is_in_a_turn() else None
+
+    run = TurnHandle.current()
+    if isinstance(run, _PrebuiltRun):
+        if task.name == "tools":  # Tool calls have wrappers of their own.
+            return None
+        return _PrebuiltNode(task, run)
+    if isinstance(run, _HandBuiltRun):
+        return _HandBuiltNode(task, run.step_numbers.pop(task.id, None))
+    if StepHandle.is_in_a_turn():
+        return _HandBuiltNode(task, None)
+    return None
 
 
-def _leave_loop(run: TurnHandle, loop: Any, args: Arguments, kwargs: Keywords) -> None:
-    if isinstance(run, _Run):
-        if args[1] is not None:
-            run.interrupted(args[1])
-        if loop.status == "out_of_steps":
-            _out_of_steps(run, loop.config)
+def _read_loop_exit(run: TurnHandle, loop: Any, args: Arguments, kwargs: Keywords) -> None:
+    """Report a pause or the recursion limit, as a graph leaves the `with` block of its loop."""
+    if not isinstance(run, _GraphRun):
+        return
+    error = args[1]  # The arguments are those of `__exit__`.
+    if error is not None:
+        run.interrupted(error)
+    if loop.status == "out_of_steps":
+        _report_step_limit(run, loop.config)
 
 
-def _out_of_steps(run: TurnHandle, config: Any) -> None:
-    run.hit_limit(config["recursion_limit"], config["recursion_limit"], "steps")
+def _report_step_limit(run: TurnHandle, config: Any) -> None:
+    limit = config["recursion_limit"]
+    run.hit_limit(limit, limit, "steps")
 
 
 PATCHES: Table = {
-    # Every way to run a graph passes through these two.
-    Target("langgraph.pregel.main", "Pregel.stream Pregel.astream", "a graph's run is no turn"): streams(_run),
-    internals.TICK: raising(before(_GraphRun.current, _number_nodes)),
-    internals.RUN_NODE: calls(_node),
-    internals.LEAVE_LOOP: before(TurnHandle.current, _leave_loop),
+    # Every way to run a graph passes through these two methods.
+    Target("langgraph.pregel.main", "Pregel.stream Pregel.astream", "a graph's run is no turn"): streams(_begin_run),
+    internals.TICK: raise_postponed_refusal(before(_HandBuiltRun.current, _number_nodes)),
+    internals.RUN_NODE: calls(_begin_node),
+    internals.LEAVE_LOOP: before(TurnHandle.current, _read_loop_exit),
 }

@@ -1,4 +1,4 @@
-"""Patches for methods that every subclass overrides. Each class is patched when we first meet an instance of it."""
+"""Holds the patches for methods that every subclass overrides. A class is patched when we first meet an instance."""
 
 from ..._patching import Patches
 

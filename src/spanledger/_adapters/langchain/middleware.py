@@ -1,4 +1,4 @@
-"""Agent middleware that ends a run quietly, answers for a tool, or would retry a refusal."""
+"""Follows the agent middleware that ends a run quietly, answers for a tool, or would retry a refusal."""
 
 from functools import partial
 from typing import Any
@@ -12,60 +12,87 @@ from ..._patching import READING_OUTCOME, Arguments, Keywords, Table, Wrapper, a
 from ..._recorder import ToolHandle, TurnHandle
 from ..formats.json_values import field
 from . import internals
-from .graphs import HOOK_STATE
+from .graphs import HOOK_STATE_KEY
 from .messages import asked_with
 
-_COUNTS = ("thread_count", "run_count", "thread_limit", "run_limit")
 _REJECTED = outcome.cancelled("rejected")
 
 
-def _limit_reached(dimension: str) -> Wrapper:
-    def read(turn: TurnHandle, _: Any, args: Arguments, kwargs: Keywords) -> None:
-        thread, run, thread_limit, run_limit = (argument(args, kwargs, *place) for place in enumerate(_COUNTS))
-        limits = [(used - most, most) for used, most in ((run, run_limit), (thread, thread_limit)) if most is not None]
-        if limits:  # The one that is furthest past its maximum has ended the run.
-            most = max(limits, key=lambda limit: limit[0])[1]
-            turn.hit_limit(most, most, dimension)
+def _limit_wrapper(dimension: str) -> Wrapper:
+    """Build the wrapper that reports a limit when middleware words its message for too many model or tool calls."""
 
-    return before(TurnHandle.current, read)
+    def report_limit(turn: TurnHandle, _: Any, args: Arguments, kwargs: Keywords) -> None:
+        limit = _limit_that_ended_run(args, kwargs)
+        if limit is not None:
+            turn.hit_limit(limit, limit, dimension)
+
+    return before(TurnHandle.current, report_limit)
+
+
+def _limit_that_ended_run(args: Arguments, kwargs: Keywords) -> Any:
+    """Return the run's limit or the thread's, whichever its count is further past. Return None if neither is set."""
+    thread_count = argument(args, kwargs, 0, "thread_count")
+    run_count = argument(args, kwargs, 1, "run_count")
+    thread_limit = argument(args, kwargs, 2, "thread_limit")
+    run_limit = argument(args, kwargs, 3, "run_limit")
+
+    if thread_limit is None:
+        return run_limit
+    if run_limit is None:
+        return thread_limit
+    if thread_count - thread_limit > run_count - run_limit:
+        return thread_limit
+    return run_limit
 
 
 def _should_retry(wrapped: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:
-    """Raise a refusal, which would only be refused again. Older releases make an answer of what they do not retry."""
+    """Keep middleware from retrying a refused call, which would only be refused again.
+
+    We raise the refusal. Returning False would not do, as older releases make an answer of what they do not retry.
+    """
     error = argument(args, kwargs, 0, "exc")
     if any(isinstance(cause, SpanledgerError) for cause in classify.causes(error)):
         raise error
     return wrapped(*args, **kwargs)
 
 
-def _decided(wrapped: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:
-    """A call that a person rejects, or answers for the tool, reaches no tool."""
+def _process_decision(wrapped: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:
+    """Record a tool call that a person has rejected, or has answered for the tool. Such a call reaches no tool."""
     result = wrapped(*args, **kwargs)
     with READING_OUTCOME:
-        call, message = argument(args, kwargs, 1, "tool_call"), result[1]
-        if message is not None and (turn := TurnHandle.current()):
-            siblings = partial(asked_with, field(otel_context.get_value(HOOK_STATE), "messages"), call["id"])
-            turn.tool_skipped(call["name"], call["id"], siblings, _ending_of(message))
+        call = argument(args, kwargs, 1, "tool_call")
+        answer = result[1]  # It is None if the tool is to run.
+        turn = TurnHandle.current()
+        if answer is not None and turn:
+            state = otel_context.get_value(HOOK_STATE_KEY)
+            siblings = partial(asked_with, field(state, "messages"), call["id"])
+            turn.tool_skipped(call["name"], call["id"], siblings, _ending_of(answer))
     return result
 
 
-def _decided_in_call(wrapped: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:
-    """With `interrupt_mode="per_call"` the person is asked inside the tool call."""
+def _process_decision_in_call(wrapped: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:
+    """Record a person's rejection or answer under `interrupt_mode="per_call"`, which asks inside the tool call."""
     result = wrapped(*args, **kwargs)
     with READING_OUTCOME:
-        if not isinstance(result, tuple) and (tool := ToolHandle.current()):
+        is_answer = not isinstance(result, tuple)
+        tool = ToolHandle.current()
+        if is_answer and tool:
             tool.never_ran(_ending_of(result))
     return result
 
 
 def _ending_of(answer: Any) -> Ending:
+    """Return how a tool call ended, given the message that was written for a person's decision."""
     return _REJECTED if answer.status == "error" else COMPLETED
 
 
 PATCHES: Table = {
-    internals.MODEL_LIMIT: _limit_reached("model_calls"),
-    **dict.fromkeys((internals.TOOL_LIMIT, internals.OLD_TOOL_LIMIT), _limit_reached("tool_calls")),
-    **dict.fromkeys((internals.MODEL_RETRY, internals.TOOL_RETRY, internals.OLD_TOOL_RETRY), _should_retry),
-    internals.DECISION: _decided,
-    internals.DECISION_IN_CALL: _decided_in_call,
+    internals.MODEL_LIMIT: _limit_wrapper("model_calls"),
+    internals.TOOL_LIMIT: _limit_wrapper("tool_calls"),
+    internals.OLD_TOOL_LIMIT: _limit_wrapper("tool_calls"),
+    internals.MODEL_RETRY: _should_retry,
+    internals.TOOL_RETRY: _should_retry,
+    internals.OLD_TOOL_RETRY: _should_retry,
+    internals.DECISION: _process_decision,
+    internals.DECISION_IN_CALL: _process_decision_in_call,
 }

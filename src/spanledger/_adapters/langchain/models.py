@@ -1,4 +1,4 @@
-"""Chat, text and decision models of any provider."""
+"""Traces the calls of LangChain's chat, text and decision models, whatever their provider."""
 
 import sys
 from collections.abc import Mapping
@@ -15,12 +15,12 @@ from ..formats import output_types
 from ..formats.base import is_forced
 from ..formats.json_values import count, integer, items, number, text
 from . import cache, internals
-from .internals import CHAT, TEXT, UNCOUNTED
+from .internals import CHAT_MODULE, TEXT_MODULE, UNCOUNTED
 from .messages import answers_in, as_prompt
 from .model_results import DecisionHandle, EventsHandle, ModelHandle
-from .run_config import keys_of, own
+from .run_config import keys_of, own_config
 
-# LangChain's names for providers, where the conventions have another.
+# OpenTelemetry's names for providers, by LangChain's names, where the two differ.
 _PROVIDERS = {
     "azure": AZURE,
     "amazon_bedrock": BEDROCK,
@@ -29,49 +29,68 @@ _PROVIDERS = {
     "mistral": "mistral_ai",
     "xai": "x_ai",
 }
-_TIMEOUTS = ("request_timeout", "default_request_timeout", "timeout")  # as the integrations name that field
-_STRUCTURED = "ls_structured_output_format"  # `with_structured_output` adds this keyword
+_TIMEOUT_FIELDS = ("request_timeout", "default_request_timeout", "timeout")  # The integrations differ in the name.
+_STRUCTURED_KEYWORD = "ls_structured_output_format"  # `with_structured_output` adds this keyword to a call.
+_HTTPS_PORT = 443
 
 
-class _Caller(NamedTuple):
-    """What `invoke` knows and does not pass down."""
+class _Invocation(NamedTuple):
+    """The facts that a model's `invoke` has, and does not pass down to the method where we begin the call."""
 
     model: object = None
     config: object = None
-    structured: bool = False
-    ancestry: tuple[int, ...] | None = None  # Each prompt gets a task, but a loop is known by the task that drives it.
+    is_structured: bool = False
+    # The task that called `ainvoke`. LangChain gives each prompt a task, but a loop is known by the one that drives it.
+    ancestry: tuple[int, ...] | None = None
 
 
-_NOBODY = _Caller()
-_caller: ContextVar[_Caller] = ContextVar("spanledger.caller", default=_NOBODY)
+_NO_INVOCATION = _Invocation()
+_invocation: ContextVar[_Invocation] = ContextVar("spanledger.caller", default=_NO_INVOCATION)
 
 
 def _invoke(wrapped: Any, model: Any, args: Arguments, kwargs: Keywords) -> Any:
-    token = _caller.set(_Caller(model, argument(args, kwargs, 1, "config"), _STRUCTURED in kwargs))
+    """Keep the facts of an `invoke` in the context while it runs."""
+    config = argument(args, kwargs, 1, "config")
+    is_structured = _STRUCTURED_KEYWORD in kwargs
+    token = _invocation.set(_Invocation(model, config, is_structured))
     try:
         return wrapped(*args, **kwargs)
     finally:
-        _caller.reset(token)
+        _invocation.reset(token)
 
 
 async def _invoke_async(wrapped: Any, model: Any, args: Arguments, kwargs: Keywords) -> Any:
-    outer = _caller.get()
-    _caller.set(_Caller(model, argument(args, kwargs, 1, "config"), _STRUCTURED in kwargs, task_ancestry()))
+    config = argument(args, kwargs, 1, "config")
+    is_structured = _STRUCTURED_KEYWORD in kwargs
+    outer = _invocation.get()
+    _invocation.set(_Invocation(model, config, is_structured, task_ancestry()))
     try:
         return await wrapped(*args, **kwargs)
     finally:
-        _caller.set(outer)  # Not `reset`, which fails when a pending task is destroyed.
+        _invocation.set(outer)  # `reset` would fail when a pending task is destroyed.
 
 
-def _request(about: Mapping[str, Any], prompt: object, kwargs: Keywords, keys: dict[str, Any]) -> Request:
-    provider, tools = text(about.get("ls_provider")) or "unknown", kwargs.get("tools")
+def _describe(model: Any, kwargs: Keywords) -> dict[str, Any]:
+    """Return a model's description in LangChain's `ls_*` fields, for a call that has none in its run's metadata."""
+    return {
+        "ls_provider": type(model).__name__.lower(),
+        **internals.describe(model, kwargs),
+        **(model.metadata or {}),
+    }
+
+
+def _read_request(description: Mapping[str, Any], prompt: object, kwargs: Keywords, keys: dict[str, Any]) -> Request:
+    """Return the request of a call, from the model's description and the call's arguments."""
+    provider = text(description.get("ls_provider")) or "unknown"
+    is_text_model = description.get("ls_model_type") == "llm"
+    tools = kwargs.get("tools")
     return Request(
-        operation="text_completion" if about.get("ls_model_type") == "llm" else "chat",
+        operation="text_completion" if is_text_model else "chat",
         endpoint=Endpoint(_PROVIDERS.get(provider, provider)),
-        model=text(about.get("ls_model_name")),
+        model=text(description.get("ls_model_name")),
         prompt=Prompt(prompt, None, tools),
-        max_output=count(kwargs.get("max_completion_tokens")) or count(about.get("ls_max_tokens")),
-        temperature=number(about.get("ls_temperature")),
+        max_output=count(kwargs.get("max_completion_tokens")) or count(description.get("ls_max_tokens")),
+        temperature=number(description.get("ls_temperature")),
         seed=integer(kwargs.get("seed")),
         output_type=output_types.of_format(kwargs.get("response_format")),
         offers_tools=bool(tools),
@@ -81,97 +100,130 @@ def _request(about: Mapping[str, Any], prompt: object, kwargs: Keywords, keys: d
     )
 
 
-def _locate(request: Request, model: Any, kwargs: Keywords) -> Request:
-    """Add what sets the price and is not in LangChain's account of a model: its server, profile and tier.
+def _add_model_fields(request: Request, model: Any, kwargs: Keywords) -> None:
+    """Add to a request what the model's description leaves out.
 
-    Its timeout is added too, as that ends a wait for room.
+    The server, the inference profile and the tier set the price. The timeout ends a wait for room in a budget.
     """
-    fields, provider = vars(model), request.endpoint.provider
+    fields = vars(model)
     request.tier = text(kwargs.get("service_tier")) or text(fields.get("service_tier"))
-    request.timeout = kwargs.get("timeout") or next(filter(None, map(fields.get, _TIMEOUTS)), None)
+    timeouts_set = filter(None, map(fields.get, _TIMEOUT_FIELDS))
+    request.timeout = kwargs.get("timeout") or next(timeouts_set, None)
+
+    provider = request.endpoint.provider
     if provider == BEDROCK:
         request.model = text(fields.get("model_id")) or request.model
     elif provider == GEMINI and internals.uses_vertex(model):
         region = text(fields.get("location")) or "global"
-        request.endpoint = Endpoint(VERTEX, None, f"{region}-aiplatform.googleapis.com".removeprefix("global-"), 443)
-    return request
+        host = f"{region}-aiplatform.googleapis.com".removeprefix("global-")
+        request.endpoint = Endpoint(VERTEX, host=host, port=_HTTPS_PORT)
 
 
-def _describe(model: Any, kwargs: Keywords) -> dict[str, Any]:
-    """The model's account of itself, where no run's metadata holds it."""
-    return {"ls_provider": type(model).__name__.lower(), **internals.describe(model, kwargs), **(model.metadata or {})}
+def _begin_call(handle_class: type[ModelHandle], request: Request, invocation: _Invocation) -> ModelHandle:
+    if invocation.is_structured:
+        # Some providers cannot force a tool. The schema's tool call is still output, which nobody will answer.
+        request.forces_tool = True
+    is_internal = invocation.is_structured or "lc_internal_call" in (request.keys or ())
+    return handle_class(request, internal=is_internal, ancestry=invocation.ancestry)
 
 
-def _begin(kind: type[ModelHandle], request: Request, caller: _Caller) -> ModelHandle:
-    # Some providers cannot force a tool. The schema's call is still output, which nobody will answer.
-    request.forces_tool |= caller.structured
-    return kind(request, caller.structured or "lc_internal_call" in (request.keys or ()), caller.ancestry)
+def _begin_in_run(
+    handle_class: type[ModelHandle], model: Any, prompt: object, run_manager: object, kwargs: Keywords
+) -> ModelHandle:
+    """Begin a call for which LangChain has started a run. The run's metadata usually describes the model."""
+    metadata = getattr(run_manager, "metadata", None) or {}
+    description = metadata
+    if "ls_provider" not in metadata or "ls_model_type" not in metadata:
+        description = _describe(model, kwargs)
+
+    invocation = _invocation.get()
+    if invocation.model is model:
+        keys = keys_of(own_config(model), invocation.config)
+    else:  # The call did not come through this model's `invoke`.
+        invocation = _NO_INVOCATION
+        keys = keys_of({"metadata": metadata})
+
+    request = _read_request(description, prompt, kwargs, keys)
+    _add_model_fields(request, model, kwargs)
+    request.stream = handle_class is EventsHandle
+    return _begin_call(handle_class, request, invocation)
 
 
-def _in_run(kind: type[ModelHandle], model: Any, prompt: object, run: object, kwargs: Keywords) -> ModelHandle:
-    caller = _caller.get()
-    caller = caller if caller.model is model else _NOBODY
-    metadata = getattr(run, "metadata", None) or {}
-    about = metadata if "ls_provider" in metadata and "ls_model_type" in metadata else _describe(model, kwargs)
-    keys = keys_of(own(model), caller.config) if caller.model is model else keys_of({"metadata": metadata})
-    request = _locate(_request(about, prompt, kwargs, keys), model, kwargs)
-    request.stream = kind is EventsHandle
-    return _begin(kind, request, caller)
+def _begin_chat(model: Any, args: Arguments, kwargs: Keywords) -> ModelHandle:
+    prompt = argument(args, kwargs, 0, "messages")
+    run_manager = argument(args, kwargs, 2, "run_manager")
+    handle = _begin_in_run(ModelHandle, model, prompt, run_manager, kwargs)
+    cache.watch(model, handle, uses_cache=True)
+    return handle
 
 
-def _generate(model: Any, args: Arguments, kwargs: Keywords) -> ModelHandle:
-    prompt, run = argument(args, kwargs, 0, "messages"), argument(args, kwargs, 2, "run_manager")
-    return cache.watch(model, _in_run(ModelHandle, model, prompt, run, kwargs), cache=True)
+def _begin_events(model: Any, args: Arguments, kwargs: Keywords) -> ModelHandle:
+    prompt = argument(args, kwargs, 0, "messages")
+    return _begin_in_run(EventsHandle, model, prompt, kwargs.get("run_manager"), kwargs)
 
 
-def _events(model: Any, args: Arguments, kwargs: Keywords) -> ModelHandle:
-    return _in_run(EventsHandle, model, argument(args, kwargs, 0, "messages"), kwargs.get("run_manager"), kwargs)
+def _begin_completion(model: Any, args: Arguments, kwargs: Keywords) -> ModelHandle:
+    prompts = argument(args, kwargs, 0, "prompts")
+    run_managers = items(argument(args, kwargs, 2, "run_managers"))
+    first_run_manager = run_managers[0] if run_managers else None
+    return _begin_in_run(ModelHandle, model, prompts, first_run_manager, kwargs)
 
 
-def _complete(model: Any, args: Arguments, kwargs: Keywords) -> ModelHandle:
-    run = next(iter(items(argument(args, kwargs, 2, "run_managers"))), None)
-    return _in_run(ModelHandle, model, argument(args, kwargs, 0, "prompts"), run, kwargs)
-
-
-def _stream(model: Any, args: Arguments, kwargs: Keywords, *, is_async: bool = False) -> ModelHandle | None:
-    """A model that cannot stream falls back to `invoke`, and is traced there, with its cache."""
-    is_chat = isinstance(model, getattr(sys.modules.get(CHAT), "BaseChatModel", ()))
+def _begin_stream(model: Any, args: Arguments, kwargs: Keywords, *, is_async: bool = False) -> ModelHandle | None:
+    """Begin a streamed call. A model that cannot stream falls back to `invoke`, and is traced there, with its cache."""
+    chat_model_class = getattr(sys.modules.get(CHAT_MODULE), "BaseChatModel", None)
+    is_chat = chat_model_class is not None and isinstance(model, chat_model_class)
     if not internals.will_stream(model, kwargs, is_chat=is_chat, is_async=is_async):
         return None
-    keys = keys_of(own(model), argument(args, kwargs, 1, "config"))
-    request = _request(_describe(model, kwargs), as_prompt(argument(args, kwargs, 0, "input")), kwargs, keys)
+
+    keys = keys_of(own_config(model), argument(args, kwargs, 1, "config"))
+    description = _describe(model, kwargs)
+    prompt = as_prompt(argument(args, kwargs, 0, "input"))
+    request = _read_request(description, prompt, kwargs, keys)
     request.stream = True
-    handle = _begin(ModelHandle, _locate(request, model, kwargs), _Caller(structured=_STRUCTURED in kwargs))
-    return cache.watch(model, handle, cache=False) if is_chat else handle
+    _add_model_fields(request, model, kwargs)
+
+    invocation = _Invocation(is_structured=_STRUCTURED_KEYWORD in kwargs)
+    handle = _begin_call(ModelHandle, request, invocation)
+    if is_chat:
+        cache.watch(model, handle, uses_cache=False)
+    return handle
 
 
-def _decide(model: Any, args: Arguments, kwargs: Keywords) -> ModelHandle:
-    about = {"ls_provider": internals.provider_of(model), "ls_model_name": model.model}
-    request = _request(about, argument(args, kwargs, 0, "request")["state"], {}, keys_of())
+def _begin_decision(model: Any, args: Arguments, kwargs: Keywords) -> ModelHandle:
+    description = {"ls_provider": internals.provider_of(model), "ls_model_name": model.model}
+    prompt = argument(args, kwargs, 0, "request")["state"]
+    request = _read_request(description, prompt, kwargs={}, keys=keys_of())
     request.operation = "classify"
-    return _begin(DecisionHandle, request, _Caller(structured=True))
+    return _begin_call(DecisionHandle, request, _Invocation(is_structured=True))
 
 
-def _new_token(wrapped: Any, run: Any, args: Arguments, kwargs: Keywords) -> Any:
-    """A call that streams within `invoke` has spent these tokens, should it never return."""
+def _on_new_token(wrapped: Any, run_manager: Any, args: Arguments, kwargs: Keywords) -> Any:
+    """Read a chunk of a call that streams inside `invoke`. Those tokens are spent even if the call never returns."""
     handle = CallHandle.enclosing()
     if isinstance(handle, ModelHandle) and not handle.joined and not handle.streams:
         with READING_OUTCOME:
-            handle.yielded(getattr(kwargs.get("chunk"), "message", None) or argument(args, kwargs, 0, "token"))
+            chunk = getattr(kwargs.get("chunk"), "message", None) or argument(args, kwargs, 0, "token")
+            handle.yielded(chunk)
     return wrapped(*args, **kwargs)
 
 
-_NEW_TOKEN = "CallbackManagerForLLMRun.on_llm_new_token AsyncCallbackManagerForLLMRun.on_llm_new_token"
-_NO_KEYS, _STREAMS = "a call's metadata may not reach its budgets", streams(_stream, partial(_stream, is_async=True))
+_NO_KEYS = "a call's metadata may not reach its budgets"
+_NEW_TOKEN = Target(
+    "langchain_core.callbacks.manager",
+    "CallbackManagerForLLMRun.on_llm_new_token AsyncCallbackManagerForLLMRun.on_llm_new_token",
+    lost="a call that is cut short is estimated low",
+)
+_stream_wrappers = streams(_begin_stream, partial(_begin_stream, is_async=True))
 
 PATCHES: Table = {
-    Target(CHAT, "BaseChatModel.invoke BaseChatModel.ainvoke", _NO_KEYS): (_invoke, _invoke_async),
-    Target(TEXT, "BaseLLM.invoke BaseLLM.ainvoke", _NO_KEYS): (_invoke, _invoke_async),
-    Target(CHAT, "BaseChatModel.stream BaseChatModel.astream", UNCOUNTED): _STREAMS,
-    Target(TEXT, "BaseLLM.stream BaseLLM.astream", UNCOUNTED): _STREAMS,
-    Target("langchain_core.callbacks.manager", _NEW_TOKEN, "a call that is cut short is estimated low"): _new_token,
-    internals.GENERATE: calls(_generate),
-    internals.EVENTS: streams(_events),
-    internals.COMPLETE: calls(_complete),
-    internals.DECIDE: calls(_decide),
+    Target(CHAT_MODULE, "BaseChatModel.invoke BaseChatModel.ainvoke", _NO_KEYS): (_invoke, _invoke_async),
+    Target(TEXT_MODULE, "BaseLLM.invoke BaseLLM.ainvoke", _NO_KEYS): (_invoke, _invoke_async),
+    Target(CHAT_MODULE, "BaseChatModel.stream BaseChatModel.astream", UNCOUNTED): _stream_wrappers,
+    Target(TEXT_MODULE, "BaseLLM.stream BaseLLM.astream", UNCOUNTED): _stream_wrappers,
+    _NEW_TOKEN: _on_new_token,
+    internals.GENERATE: calls(_begin_chat),
+    internals.EVENTS: streams(_begin_events),
+    internals.COMPLETE: calls(_begin_completion),
+    internals.DECIDE: calls(_begin_decision),
 }

@@ -1,4 +1,4 @@
-"""Reads budget keys and the conversation from a run's configuration."""
+"""Reads budget keys and the conversation's id from a run's configuration."""
 
 import sys
 from collections.abc import Mapping
@@ -7,36 +7,50 @@ from typing import Any
 from ..._core.facts import CONVERSATION
 
 _CONVERSATION_KEYS = ("thread_id", "session_id", "conversation_id")
-_PLAIN = (str, int)
+_PLAIN_TYPES = (str, int)
 
 
 def keys_of(*configs: object) -> dict[str, Any]:
-    """The metadata of these configurations, and of the runnable that the caller is in. Later ones win."""
+    """Return the keys that budgets can be kept by, such as a tenant, and the conversation's id.
+
+    They come from the configuration of the runnable that the caller is in, and then from `configs`. Later ones win.
+    """
     inherited = sys.modules["langchain_core.runnables.config"].var_child_runnable_config.get()
     keys: dict[str, Any] = {}
     conversation = None
     for config in (inherited, *configs):
         if not isinstance(config, dict):
             continue
-        metadata, configurable = config.get("metadata"), config.get("configurable")
-        if not (metadata or configurable):
+        metadata = config.get("metadata")
+        configurable = config.get("configurable")
+        if not metadata and not configurable:
             continue
-        metadata = metadata if isinstance(metadata, (dict, Mapping)) else {}
-        configurable = configurable if isinstance(configurable, dict) else {}
-        # Some releases copy these into the metadata of a run's children, and some do not.
-        if configurable:
-            keys |= {name: value for name, value in configurable.items() if type(value) in _PLAIN}
+        if not isinstance(metadata, (dict, Mapping)):
+            metadata = {}
+        if not isinstance(configurable, dict):
+            configurable = {}
+
+        # Some releases copy the plain values of `configurable` into the metadata of a run's children, and some do not.
+        for name, value in configurable.items():
+            if type(value) in _PLAIN_TYPES:
+                keys[name] = value
         keys.update(metadata)
+
         for name in _CONVERSATION_KEYS:
-            # Metadata that was copied from an outer graph can still name that graph's thread.
-            if (named := configurable.get(name)) is not None or (named := metadata.get(name)) is not None:
-                conversation = named
+            # `configurable` comes first, as metadata that was copied from an outer graph can name that graph's thread.
+            conversation_id = configurable.get(name)
+            if conversation_id is None:
+                conversation_id = metadata.get(name)
+            if conversation_id is not None:
+                conversation = conversation_id
                 break
+
     if conversation is not None:
         keys[CONVERSATION] = conversation
     return keys
 
 
-def own(runnable: object) -> dict[str, Any]:
-    """The metadata that a runnable was built with, as a configuration. `getattr` may be passed on to another."""
+def own_config(runnable: object) -> dict[str, Any]:
+    """Return a configuration that holds the metadata which a runnable was built with."""
+    # A runnable may pass `getattr` on to another runnable, so we read its own fields.
     return {"metadata": vars(runnable).get("metadata")}

@@ -1,4 +1,8 @@
-"""Tools, wherever they are run from: a ToolNode, an AgentExecutor or the app's own code."""
+"""Traces tool calls, whether a `ToolNode`, an `AgentExecutor` or the app's own code runs them.
+
+A call that a model asked for passes two wrappers: one where the node or executor takes the request, and one on the tool
+object. The second handle joins the first, so the call gets one span.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -12,39 +16,47 @@ from ..._support import Target
 from ..formats.json_values import as_dict, field, items, text
 from . import internals
 from .messages import asked_with
-from .refusals import answering
-from .run_config import keys_of, own
+from .refusals import answer_refused_calls
+from .run_config import keys_of, own_config
 
-_PLUMBING = ("ExceptionTool", "InvalidTool")  # AgentExecutor's ways of telling the model of its own mistake
+# `AgentExecutor` runs these tools to tell the model of the model's own mistake.
+_FEEDBACK_TOOLS = ("ExceptionTool", "InvalidTool")
 
 
-class _RunHandle(ToolHandle):
-    """A run of a tool object."""
+class _LangChainToolCall(ToolHandle):
+    """A call of a tool object. If the tool returns a list or a `Command`, the call's result is the message inside."""
 
     def returned(self, value: object) -> None:
         call_id = self.call_id
         if call_id and not hasattr(value, "tool_call_id") and (isinstance(value, list) or hasattr(value, "goto")):
-            value = next((m for m in _results_in(value) if field(m, "tool_call_id") == call_id), value)
+            for result in _results_in(value):
+                if field(result, "tool_call_id") == call_id:
+                    value = result
+                    break
         super().returned(value)
 
 
 def _results_in(value: object) -> Iterator[object]:
-    """A tool can return Commands, which carry its message inside, under any key of the state."""
-    for result in items(value) or [value]:
+    """Yield each item of a tool's result, and the messages that each `Command` carries under any key of the state."""
+    results = items(value) or [value]
+    for result in results:
         yield result
-        update = getattr(result, "update", None) if hasattr(result, "goto") else None
-        for messages in as_dict(update).values() or [update]:
-            yield from items(messages)
+        is_command = hasattr(result, "goto")
+        if is_command:
+            update = getattr(result, "update", None)
+            message_lists = as_dict(update).values() or [update]
+            for messages in message_lists:
+                yield from items(messages)
 
 
-class _RequestHandle(_RunHandle):
+class _RequestedToolCall(_LangChainToolCall):
     """A call that the model asked for. It may never reach a tool: the name can be unknown, or middleware can answer."""
 
-    known = True
+    is_known = True  # whether the node or executor has a tool of this name
 
     def returned(self, value: object) -> None:
         super().returned(value)
-        if not self.known:
+        if not self.is_known:
             self.not_found()
 
     def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
@@ -53,76 +65,89 @@ class _RequestHandle(_RunHandle):
         super().end(error, ending)
 
 
-class _ActionHandle(_RequestHandle):
-    """An action of an `AgentExecutor`."""
+class _ExecutorToolCall(_RequestedToolCall):
+    """A call that an `AgentExecutor` makes for one of its agent's actions."""
 
     def returned(self, step: Any) -> None:
-        if not self.known:
+        if not self.is_known:
             self.returned_error()
         super().returned(getattr(step, "observation", step))
 
 
-def _node_request(node: Any, args: Arguments, kwargs: Keywords) -> ToolHandle:
+def _begin_node_request(node: Any, args: Arguments, kwargs: Keywords) -> ToolHandle:
     call = argument(args, kwargs, 0, "call")
-    siblings = partial(_siblings, node, argument(args, kwargs, 2, "tool_runtime"), call.get("id"))
-    known = call["name"] in node.tools_by_name
-    handle = _RequestHandle(
-        "request", call["name"], call.get("id"), call.get("args"), siblings=siblings, is_apps_name=known
-    )
-    handle.known = known
+    runtime = argument(args, kwargs, 2, "tool_runtime")
+    name = call["name"]
+    call_id = call.get("id")
+    is_known = name in node.tools_by_name
+
+    siblings = partial(_siblings, node, runtime, call_id)
+    handle = _RequestedToolCall("request", name, call_id, call.get("args"), siblings=siblings, is_apps_name=is_known)
+    handle.is_known = is_known
     return handle
 
 
 def _siblings(node: Any, runtime: Any, call_id: str | None) -> Sequence[ToolRequest]:
-    state, key = internals.state_of(node, runtime)
-    return asked_with(items(state) or field(state, key), call_id)
+    """Return all the tool calls of the reply that asked for this one."""
+    return asked_with(internals.messages_of(node, runtime), call_id)
 
 
-def _executor_request(executor: Any, args: Arguments, kwargs: Keywords) -> ToolHandle:
+def _begin_executor_request(executor: Any, args: Arguments, kwargs: Keywords) -> ToolHandle:
+    tools_by_name = argument(args, kwargs, 0, "name_to_tool_map")
     action = argument(args, kwargs, 2, "agent_action")
     call_id = text(field(action, "tool_call_id"))
-    known = action.tool in argument(args, kwargs, 0, "name_to_tool_map")
-    handle = _ActionHandle("request", action.tool, call_id, action.tool_input, is_apps_name=known)
-    handle.known = known
+    is_known = action.tool in tools_by_name
+
+    handle = _ExecutorToolCall("request", action.tool, call_id, action.tool_input, is_apps_name=is_known)
+    handle.is_known = is_known
     return handle
 
 
-def _run(tool: Any, args: Arguments, kwargs: Keywords) -> ToolHandle | None:
-    if type(tool).__name__ in _PLUMBING:
+def _begin_tool(tool: Any, args: Arguments, kwargs: Keywords) -> ToolHandle | None:
+    if type(tool).__name__ in _FEEDBACK_TOOLS:
         return None
+
     arguments = argument(args, kwargs, 0, "tool_input")
-    keys = partial(keys_of, own(tool), kwargs.get("config"), {"metadata": kwargs.get("metadata")})
-    return _RunHandle("tool", tool.name, text(kwargs.get("tool_call_id")), arguments, keys=keys)
+    call_id = text(kwargs.get("tool_call_id"))
+    read_keys = partial(keys_of, own_config(tool), kwargs.get("config"), {"metadata": kwargs.get("metadata")})
+    return _LangChainToolCall("tool", tool.name, call_id, arguments, keys=read_keys)
 
 
 def _parse_input(wrapped: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:
-    """A tool whose arguments are refused has had no effects."""
+    """Parse a tool's arguments. If they are invalid, record that the tool never ran, and so had no effects."""
     try:
         return wrapped(*args, **kwargs)
     except Exception:
         with READING_OUTCOME:
-            if tool := ToolHandle.current():
+            tool = ToolHandle.current()
+            if tool:
                 tool.never_ran()
         raise
 
 
-def _handled(tool: ToolHandle, _: Any, args: Arguments, kwargs: Keywords) -> None:
+def _report_handled_error(tool: ToolHandle, _: Any, args: Arguments, kwargs: Keywords) -> None:
     tool.returned_error(argument(args, kwargs, 0, "e"))
 
 
 def _format_output(wrapped: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:
-    if not isinstance(result := args[0] if args else kwargs.get("content"), str):
+    """Read a tool's result before LangChain makes a string of it, which would hide that the result is an error."""
+    result = args[0] if args else kwargs.get("content")
+    if not isinstance(result, str):
         with READING_OUTCOME:
-            if tool := ToolHandle.current():
+            tool = ToolHandle.current()
+            if tool:
                 tool.returned(result)
     return wrapped(*args, **kwargs)
 
 
+_node_request_wrappers = answer_refused_calls(calls(_begin_node_request))
+
 PATCHES: Table = {
-    Target("langchain_core.tools.base", "BaseTool.run BaseTool.arun", "some tools get no span"): calls(_run),
+    Target("langchain_core.tools.base", "BaseTool.run BaseTool.arun", "some tools get no span"): calls(_begin_tool),
     internals.PARSE_INPUT: _parse_input,
-    internals.HANDLE_ERROR: before(ToolHandle.current, _handled),
+    internals.HANDLE_ERROR: before(ToolHandle.current, _report_handled_error),
     internals.FORMAT_OUTPUT: _format_output,
-    **dict.fromkeys((internals.NODE_REQUEST, internals.OLD_NODE_REQUEST), answering(calls(_node_request))),
-    internals.EXECUTOR_REQUEST: calls(_executor_request),
+    internals.NODE_REQUEST: _node_request_wrappers,
+    internals.OLD_NODE_REQUEST: _node_request_wrappers,
+    internals.EXECUTOR_REQUEST: calls(_begin_executor_request),
 }
