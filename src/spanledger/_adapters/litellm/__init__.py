@@ -1,4 +1,7 @@
-"""LiteLLM. Most of its calls are metered by the clients and transports below it, so little is left to do here."""
+"""Covers what the clients and transports below LiteLLM cannot, as they meter most of its calls.
+
+`refusals.py` brings a refusal out of LiteLLM unchanged. `native.py` traces the calls that LiteLLM sends from Rust.
+"""
 
 from . import native, refusals
 
