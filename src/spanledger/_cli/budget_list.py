@@ -1,11 +1,12 @@
-"""What `spanledger budgets` prints: the keys that are nearest their limits first."""
+"""The output of `spanledger budgets`: what each key has used, with the keys nearest their limits first."""
 
 import json
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import fields
 from datetime import datetime
-from operator import attrgetter, itemgetter
+from operator import attrgetter
+from typing import NamedTuple
 
 from .._budgets import accounts
 from .._budgets.accounts import BudgetStatus
@@ -16,71 +17,147 @@ from .._core.outcome import used_of
 from .._core.variants import Variants
 from .._report.layout import Gauge, Page
 
-VERSION = 1
-_FIELDS = [field.name for field in fields(BudgetStatus)]
-_values_of = attrgetter(*_FIELDS)
+_JSON_VERSION = 1
+_STATUS_FIELDS = [field.name for field in fields(BudgetStatus)]
+_status_values = attrgetter(*_STATUS_FIELDS)
 
 
-class Listing:
-    """Records with their budgets, in order. `unknown` counts those whose limits neither the settings nor they give."""
+class _ListedAccount(NamedTuple):
+    """One key's record in the store, with the budget that gives its limits."""
+
+    record: Record
+    budget: Budget
+
+
+class BudgetListing:
+    """A store's records, sorted for printing as text or as JSON.
+
+    A record whose limits are known neither from the settings nor from the store is left out. `left_out` counts those of
+    them that have used something or have limits of their own.
+    """
 
     def __init__(self, records: Sequence[Record], configured: Iterable[Variants]) -> None:
-        by_name = {variants[0].name: variants for variants in configured}
-        of_others = {record.id[:3]: record.budget for record in records if record.budget}
-        self._rows: list[tuple[float, Record, Budget]] = []
-        self.unknown = 0
+        configured_by_name = {variants[0].name: variants for variants in configured}
+
+        # A record that does not hold its budget can borrow it from another key's record.
+        stored_budgets = {}
         for record in records:
-            if budget := accounts.budget_for(record, by_name.get(record.id.name, ())) or of_others.get(record.id[:3]):
-                self._rows.append((_nearness(record, budget), record, budget))
-            else:
-                self.unknown += any(record.used) or bool(record.overrides)
-        self._rows.sort(key=lambda row: (row[1].id.name, row[1].id.key or ""))
-        self._rows.sort(key=itemgetter(0), reverse=True)
+            if record.budget:
+                stored_budgets[record.id.name, record.id.per, record.id.window] = record.budget
+
+        self.left_out = 0
+        self._accounts: list[_ListedAccount] = []
+        for record in records:
+            budget = accounts.budget_for(record, configured_by_name.get(record.id.name, ()))
+            if budget is None:
+                budget = stored_budgets.get((record.id.name, record.id.per, record.id.window))
+
+            if budget is not None:
+                self._accounts.append(_ListedAccount(record, budget))
+            elif any(record.used) or record.overrides:
+                self.left_out += 1
+
+        # Sorting is stable, so keys that are equally near their limits stay in the order of their names.
+        self._accounts.sort(key=lambda account: (account.record.id.name, account.record.id.key or ""))
+        self._accounts.sort(key=_nearness_to_limit, reverse=True)
 
     def print_json(self) -> None:
-        statuses = (status for _, record, budget in self._rows for status in accounts.statuses(record, budget))
-        items = [dict(zip(_FIELDS, _values_of(status), strict=True)) for status in statuses]
-        sys.stdout.write(json.dumps({"version": VERSION, "budgets": items}, default=datetime.isoformat) + "\n")
+        """Print one JSON object that has every limit of every key."""
+        items = []
+        for record, budget in self._accounts:
+            for status in accounts.statuses(record, budget):
+                items.append(dict(zip(_STATUS_FIELDS, _status_values(status), strict=True)))
 
-    def show(self, page: Page, top: int) -> None:
-        if not self._rows:
+        document = {"version": _JSON_VERSION, "budgets": items}
+        sys.stdout.write(json.dumps(document, default=datetime.isoformat) + "\n")
+
+    def show(self, page: Page, *, top: int) -> None:
+        """Print a block of gauges for each budget, with its first `top` keys, or with all of them if `top` is 0."""
+        if not self._accounts:
             page.say("No key has spent anything in the current windows.")
             return
-        by_budget: dict[str, list[tuple[Record, Budget]]] = {}
-        for _, record, budget in self._rows:
-            by_budget.setdefault(record.id.name, []).append((record, budget))
-        for number, rows in enumerate(by_budget.values()):
-            shown = [(status, row[1]) for row in rows[: top or None] for status in accounts.statuses(*row)]
-            page.gauges(_title(shown[0][0]), [_gauge(*each) for each in shown], apart=number > 0)
-            if top and len(rows) > top:
-                page.say(f"Showing {top:,} of {len(rows):,} keys. --top 0 shows all.", "dim")
+
+        by_budget_name: dict[str, list[_ListedAccount]] = {}
+        for account in self._accounts:
+            by_budget_name.setdefault(account.record.id.name, []).append(account)
+
+        for index, listed in enumerate(by_budget_name.values()):
+            shown = listed[:top] if top else listed
+            _show_gauges(page, shown, blank_line_first=index > 0)
+            if len(shown) < len(listed):
+                page.say(f"Showing {top:,} of {len(listed):,} keys. --top 0 shows all.", "dim")
 
 
-def _nearness(record: Record, budget: Budget) -> float:
-    """A key that is being refused comes before one that merely has used more."""
-    limits, nearest = limits_for(budget, record.overrides), 0.0
+def _nearness_to_limit(account: _ListedAccount) -> float:
+    """Return the largest share that a key has used of any of its limits.
+
+    An exhausted limit adds 1 to its share, so that a key that is being refused sorts before the others.
+    """
+    record, budget = account
+    limits = limits_for(budget, record.overrides)
+    nearness = 0.0
     for limit in limits:
-        share = record.used.of(limit.dimension) / limit.max if limit.max else 1
-        nearest = max(nearest, share + accounts.is_exhausted(record, limit, limits))
-    return nearest
+        share = _share(record.used.of(limit.dimension), limit.max)
+        if accounts.is_exhausted(record, limit, limits):
+            share += 1
+        nearness = max(nearness, share)
+    return nearness
+
+
+def _share(used: float, limit: float) -> float:
+    """Return the share of a limit that is used. A limit of zero is always full."""
+    return used / limit if limit else 1
+
+
+def _show_gauges(page: Page, listed: Sequence[_ListedAccount], *, blank_line_first: bool) -> None:
+    """Print one budget's title, and a gauge for each limit of each of these keys."""
+    statuses = []
+    gauges = []
+    for record, budget in listed:
+        for status in accounts.statuses(record, budget):
+            statuses.append(status)
+            gauges.append(_gauge(status, budget))
+    page.gauges(_title(statuses[0]), gauges, apart=blank_line_first)
 
 
 def _title(status: BudgetStatus) -> str:
     scope = "for all calls" if status.per == "all" else f"per {status.per}"
-    window = f", each {status.window}; resets at {_utc(status.resets_at)}" if status.resets_at else ""
-    return f"{status.name}: {scope}{window}"
+    title = f"{status.name}: {scope}"
+    if status.resets_at:
+        title += f", each {status.window}; resets at {_format_utc(status.resets_at)}"
+    return title
 
 
 def _gauge(status: BudgetStatus, budget: Budget) -> Gauge:
-    share, notes = status.used / status.max if status.max else 1, []
+    share = _share(status.used, status.max)
+    if status.exhausted:
+        style = "red"
+    elif share >= budget.warn_at:
+        style = "yellow"
+    else:
+        style = "green"
+
+    figures = used_of(status.used, status.max, status.dimension)
+    return Gauge(label=_label(status), share=share, figures=figures, note=_note(status), style=style)
+
+
+def _label(status: BudgetStatus) -> str:
+    if status.key:
+        return status.key
+    return "all" if status.per == "all" else "(no key)"
+
+
+def _note(status: BudgetStatus) -> str:
+    notes = []
     if status.exhausted:
         notes.append("exhausted" if status.action == "stop" else "exhausted, only alerts")
-    if status.overridden:
-        notes.append("own limit" + (f" until {_utc(status.overridden_until)}" if status.overridden_until else ""))
-    label = status.key or ("all" if status.per == "all" else "(no key)")
-    style = "red" if status.exhausted else "yellow" if share >= budget.warn_at else "green"
-    return Gauge(label, share, used_of(status.used, status.max, status.dimension), ", ".join(notes), style)
+
+    if status.overridden and status.overridden_until:
+        notes.append(f"own limit until {_format_utc(status.overridden_until)}")
+    elif status.overridden:
+        notes.append("own limit")
+    return ", ".join(notes)
 
 
-def _utc(moment: datetime) -> str:
+def _format_utc(moment: datetime) -> str:
     return f"{moment:%Y-%m-%d %H:%M} UTC"

@@ -1,9 +1,9 @@
-"""`spanledger check`: validates the settings, and shows what is in force. It contacts nothing."""
+"""`spanledger check` validates the settings and shows what is in force. It makes no network request."""
 
 import argparse
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from decimal import Decimal
 
 from .._budgets.shared import MEMORY
@@ -15,13 +15,14 @@ from .._core import price_list
 from .._core.budget import DIMENSIONS, SCOPES_WITHOUT_KEY, Budget
 from .._core.facts import Endpoint
 from .._core.variants import patterns
+from .._instrument import LIBRARIES
 from .._launch import otlp_env
+from .._patching import Patches
 from .._process.sdk import SDK_PATCHES
 from .._report.layout import Page, Terminal
 from .._support import contained
 from .._support.targets import describe_loss, find_gone
-from ..instrumentors import INSTRUMENTORS
-from . import coverage
+from . import coverage, exit_codes
 
 _ON_MISSING_KEY = {"share": "shares one total", "refuse": "is refused", "skip": "is not counted"}
 
@@ -31,71 +32,110 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
+    """Print the settings that are in force and what is wrong with them, and return the exit code."""
     settings, problems = load(config=args.config)
-    found, export_problems = otlp_env.read(os.environ)
+    destinations, export_problems = otlp_env.read(os.environ)
     problems += export_problems
+
     sections = {
-        "Budgets": [_budget(budget) for budget in settings.budgets] or ["none"],
-        "Own prices, in dollars for a million tokens": list(_prices(settings)) or ["none"],
-        "Tools, in dollars for a run": [f"{name}: {_plain(cost)}" for name, cost in settings.tool_costs.items()],
-        "Routes, in dollars for a request": [f"{name}: {_plain(cost)}" for name, cost in settings.route_costs.items()],
-        "Price list": [price_list.describe() + ", updated every hour" * settings.update_prices],
+        "Budgets": [_describe_budget(budget) for budget in settings.budgets] or ["none"],
+        "Own prices, in dollars for a million tokens": list(_describe_own_prices(settings)) or ["none"],
+        "Tools, in dollars for a run": _describe_costs(settings.tool_costs),
+        "Routes, in dollars for a request": _describe_costs(settings.route_costs),
+        "Price list": [_describe_price_list(settings)],
         "Gateways' routes": [f"{pattern}: {wire_format}" for pattern, wire_format in settings.routes],
-        "Store": list(_store(settings)),
-        "Options": list(_options(settings, args.config)),
-        "Clients": [*coverage.of_installed_libraries(), *_losses()],
-        "Export under `spanledger run`": list(_export(found)),
+        "Store": list(_describe_store(settings)),
+        "Options": list(_describe_options(settings, args.config)),
+        "Clients": [*coverage.describe_installed_libraries(), *_losses()],
+        "Export under `spanledger run`": list(_describe_export(destinations)),
     }
-    page, errors = Page(Terminal()), Page(Terminal(stderr=True))
-    for title, lines in filter(lambda section: section[1], sections.items()):
-        page.say_unbroken(title, "bold")
+
+    page = Page(Terminal())
+    for title, lines in sections.items():
+        if lines:
+            page.say_unbroken(title, "bold")
         for line in lines:
             page.say_unbroken(f"  {line}")
-    errors.complain([*settings.warnings, *_cache_warnings(settings)], "yellow")
-    if not problems:
-        page.say_unbroken("The settings are valid.", "green")
-    errors.complain(problems, "red")
-    return 2 if problems else 0
+
+    errors = Page(Terminal(stderr=True))
+    errors.complain([*settings.warnings, *_cache_price_warnings(settings)], "yellow")
+    if problems:
+        errors.complain(problems, "red")
+        return exit_codes.BAD_INPUT
+
+    page.say_unbroken("The settings are valid.", "green")
+    return 0
 
 
-def _plain(number: float | Decimal) -> str:
+def _format_number(number: float | Decimal) -> str:
+    """Format a number with no exponent and no trailing zeros."""
     return f"{Decimal(str(number)).normalize():f}"
 
 
-def _budget(budget: Budget) -> str:
-    limits = ", ".join(f"{name}={_plain(most)}" for name in DIMENSIONS if (most := getattr(budget, name)) is not None)
+def _describe_budget(budget: Budget) -> str:
+    limits = []
+    for dimension in DIMENSIONS:
+        limit = getattr(budget, dimension)
+        if limit is not None:
+            limits.append(f"{dimension}={_format_number(limit)}")
+
     scope = "for all calls" if budget.per == "all" else f"per {budget.per}"
-    window = f", each {budget.window} (UTC)" if budget.window else ""
-    kept = f", keeps back {budget.keep_back * 100:g}%" if budget.keep_back else ""
-    conditions = (f"{key} is {' or '.join(patterns(budget, key))}" for key in budget.when or ())
-    when = f", when {' and '.join(conditions)}" if budget.when else ""
-    missing = "" if budget.per in SCOPES_WITHOUT_KEY else f"; work with no key {_ON_MISSING_KEY[budget.on_missing_key]}"
-    action = f"{budget.action}s, warns at {budget.warn_at * 100:g}%"
-    return f"{budget.name}: {limits} {scope}{window}{when}; {action}{kept}{missing}"
+    text = f"{budget.name}: {', '.join(limits)} {scope}"
+    if budget.window:
+        text += f", each {budget.window} (UTC)"
+    if budget.when:
+        conditions = [f"{key} is {' or '.join(patterns(budget, key))}" for key in budget.when]
+        text += f", when {' and '.join(conditions)}"
+
+    text += f"; {budget.action}s, warns at {budget.warn_at * 100:g}%"
+    if budget.keep_back:
+        text += f", keeps back {budget.keep_back * 100:g}%"
+    if budget.per not in SCOPES_WITHOUT_KEY:
+        text += f"; work with no key {_ON_MISSING_KEY[budget.on_missing_key]}"
+    return text
 
 
-def _prices(settings: Settings) -> Iterator[str]:
+def _describe_own_prices(settings: Settings) -> Iterator[str]:
     for model, rates in settings.prices.items():
-        yield f"{model}: " + ", ".join(f"{name}={_plain(rate)}" for name, rate in rates.items())
+        listed_rates = ", ".join(f"{name}={_format_number(rate)}" for name, rate in rates.items())
+        yield f"{model}: {listed_rates}"
 
 
-def _cache_warnings(settings: Settings) -> Iterator[str]:
-    """Only some providers bill for writing to the cache, so that is left out unless the list has such a rate."""
+def _describe_costs(costs: Mapping[str, float | Decimal]) -> list[str]:
+    return [f"{name}: {_format_number(cost)}" for name, cost in costs.items()]
+
+
+def _describe_price_list(settings: Settings) -> str:
+    if settings.update_prices:
+        return f"{price_list.describe()}, updated every hour"
+    return price_list.describe()
+
+
+def _cache_price_warnings(settings: Settings) -> Iterator[str]:
+    """Yield a warning for each of the app's own prices that has a rate for input but lacks one for cached tokens."""
     for model, rates in settings.prices.items():
-        if rates.get("input_mtok"):
-            listing = price_list.find(Endpoint("openai"), [model], None, price_list.Served(), time.time())
-            billed = ["cache_read_mtok", *{"cache_write_mtok"}.intersection(listing.rates if listing else ())]
-            if missing := " and no ".join(name for name in billed if name not in rates):
-                yield (
-                    f"the price of {model!r} has no {missing}, so those tokens cost the full input_mtok. "
-                    "If its provider bills cached tokens at another rate, give that too."
-                )
+        if not rates.get("input_mtok"):
+            continue
+
+        # Only some providers bill for writing to the cache, so that rate is expected only if the price list has one.
+        expected_rates = ["cache_read_mtok"]
+        listed = price_list.find(Endpoint("openai"), [model], None, price_list.Served(), time.time())
+        if listed and "cache_write_mtok" in listed.rates:
+            expected_rates.append("cache_write_mtok")
+
+        missing = [name for name in expected_rates if name not in rates]
+        if missing:
+            yield (
+                f"the price of {model!r} has no {' and no '.join(missing)}, so those tokens cost the full input_mtok. "
+                "If its provider bills cached tokens at another rate, give that too."
+            )
 
 
-def _store(settings: Settings) -> Iterator[str]:
+def _describe_store(settings: Settings) -> Iterator[str]:
     if settings.store_url == MEMORY:
         yield "in each process, so processes do not share budgets"
         return
+
     if settings.store_url is None:
         file = Family.find().default_file(settings)
         yield f"budgets with a window: {file.path} (on_outage={settings.on_outage})"
@@ -103,43 +143,68 @@ def _store(settings: Settings) -> Iterator[str]:
         yield "budgets with no window: shared by a process and those that it starts, until they end"
     else:
         yield f"{hide_password(settings.store_url)} (on_outage={settings.on_outage})"
+
     if settings.store_namespace:
         yield f"namespace: {settings.store_namespace}"
 
 
-def _options(settings: Settings, config: str | None) -> Iterator[str]:
-    yield f"file: {config or os.environ.get(CONFIG, '').strip() or 'none'}"
+def _describe_options(settings: Settings, config_option: str | None) -> Iterator[str]:
+    config_file = config_option or os.environ.get(CONFIG, "").strip()
+    yield f"file: {config_file or 'none'}"
     yield f"require_usage: {str(settings.require_usage).lower()}"
     yield f"on_unpriced: {settings.on_unpriced}"
-    yield f"max_wait: {_plain(settings.max_wait)} s"
+    yield f"max_wait: {_format_number(settings.max_wait)} s"
     yield f"stream_usage: {str(settings.stream_usage).lower()}"
     yield f"normal_finish_reasons: {', '.join(settings.normal_finish_reasons) or 'the known ones'}"
     yield f"span_attributes: {', '.join(settings.span_attributes) or 'none'}"
-    captured = settings.content != "no_content"
-    yield f"prompts and replies: {f'exported ({settings.content})' if captured else 'not exported'}"
+    if settings.content == "no_content":
+        yield "prompts and replies: not exported"
+    else:
+        yield f"prompts and replies: exported ({settings.content})"
 
 
 def _losses() -> Iterator[str]:
-    """What cannot be traced, because an installed release lacks something that we patch."""
-    of_clients = [patches for kind in INSTRUMENTORS if not is_disabled(kind.library) for patches in kind.patches]
-    for patches in (*of_clients, SDK_PATCHES):
+    """Yield a line for each thing that cannot be traced because an installed release lacks what we patch."""
+    tables: list[Patches] = []
+    for library in LIBRARIES:
+        if not is_disabled(library.name):
+            tables.extend(library.patches)
+    tables.append(SDK_PATCHES)
+
+    for patches in tables:
         for module, targets in patches.targets.items():
             with contained("look for what we patch"):
-                yield from filter(None, [describe_loss(module, find_gone(module, targets))])
+                loss = describe_loss(module, find_gone(module, targets))
+                if loss:
+                    yield loss
 
 
-def _export(found: dict[str, otlp_env.Destination]) -> Iterator[str]:
+def _describe_export(destinations: Mapping[str, otlp_env.Destination]) -> Iterator[str]:
     if otlp_env.sdk_disabled(os.environ):
         yield "nothing, as OTEL_SDK_DISABLED is true"
         return
+
     for signal in otlp_env.SIGNALS:
-        if signal not in found:
-            yield f"{signal}: not sent" + "; only the receipt and --out have them" * (signal == "traces")
-            continue
-        # Any part of a query or a header could be a key, so neither is shown.
-        address, query, _ = hide_password(found[signal].endpoint).partition("?")
-        headers = otlp_env.setting(os.environ, signal, "HEADERS")
-        how = found[signal].protocol + (f", with the headers in {headers}" if headers else "")
-        yield f"{signal}: {address}{query and '?***'} ({how})"
-    if sampler := os.environ.get("OTEL_TRACES_SAMPLER"):
+        if signal in destinations:
+            yield _describe_destination(signal, destinations[signal])
+        elif signal == "traces":
+            yield f"{signal}: not sent; only the receipt and --out have them"
+        else:
+            yield f"{signal}: not sent"
+
+    sampler = os.environ.get("OTEL_TRACES_SAMPLER")
+    if sampler:
         yield f"sampler: {sampler} {os.environ.get('OTEL_TRACES_SAMPLER_ARG', '')}"
+
+
+def _describe_destination(signal: str, destination: otlp_env.Destination) -> str:
+    """Describe where a signal is sent. The URL's query and the headers' values are hidden, as they may hold a key."""
+    address, question_mark, _ = hide_password(destination.endpoint).partition("?")
+    if question_mark:
+        address += "?***"
+
+    details = destination.protocol
+    headers_variable = otlp_env.setting(os.environ, signal, "HEADERS")
+    if headers_variable:
+        details += f", with the headers in {headers_variable}"
+    return f"{signal}: {address} ({details})"

@@ -1,50 +1,87 @@
-"""Says for each installed library whether its calls are counted, flagged or out of our sight."""
+"""Says for each installed library whether spanledger counts its calls, only flags them, or cannot see them."""
 
 from collections.abc import Iterator
 from importlib import metadata
+from typing import NamedTuple
 
 from .._config.settings import is_disabled
 
-_COUNTED, _FLAGGED = "counted", "flagged as unmetered"
+_COUNTED = "counted"
+_FLAGGED = "flagged as unmetered"
+_RUNS_ARE_TURNS = "each run is a turn"
 _UNSEEN = "cannot be seen, but through LangChain or another instrumentor"
+_TURNED_OFF = "turned off by OTEL_PYTHON_DISABLED_INSTRUMENTATIONS"
 
-_ALWAYS_LISTED = ("openai", "anthropic", "langchain-core", "langchain", "langgraph")
-# By distribution: what becomes of its calls, and the instrumentors that this takes.
-_LIBRARIES = {
-    "openai": (_COUNTED, "openai"),
-    "anthropic": (_COUNTED, "anthropic"),
-    **dict.fromkeys(("langchain-core", "langchain", "langgraph"), (_COUNTED, "langchain")),
-    **dict.fromkeys(
-        (
-            *("openai-agents", "pydantic-ai-slim", "crewai", "smolagents", "llama-index-core", "autogen-agentchat"),
-            *("strands-agents", "google-adk"),
-        ),
-        ("each run is a turn", "frameworks"),
-    ),
-    "groq": (_COUNTED, "groq"),
-    "litellm": (_COUNTED, "litellm httpx openai"),
-    "google-genai": (_COUNTED, "httpx aiohttp"),
-    **dict.fromkeys(("ollama", "mistralai", "huggingface-hub", "together", "cerebras-cloud-sdk"), (_COUNTED, "httpx")),
-    **dict.fromkeys(("botocore", "aiobotocore"), (_COUNTED, "botocore")),
-    **dict.fromkeys(("httpx", "httpx2"), (_COUNTED, "httpx")),
-    **{name: (_COUNTED, name) for name in ("aiohttp", "requests", "websockets")},
-    **dict.fromkeys(("cohere", "elevenlabs", "deepgram-sdk", "replicate", "fal-client"), (_FLAGGED, "httpx")),
-    "voyageai": (_FLAGGED, "requests aiohttp"),
-    # These use gRPC, AWS's C runtime or libcurl.
-    **dict.fromkeys(("xai-sdk", "google-cloud-aiplatform", "google-generativeai"), (_UNSEEN, "")),
-    **dict.fromkeys(("aws-sdk-bedrock-runtime", "curl-cffi", "pycurl"), (_UNSEEN, "")),
+
+class _Coverage(NamedTuple):
+    """What spanledger does with a library's calls, and which of its instrumentors have to be on for that."""
+
+    description: str
+    instrumentors: tuple[str, ...] = ()
+
+
+_COVERAGE_BY_DISTRIBUTION = {
+    "openai": _Coverage(_COUNTED, ("openai",)),
+    "anthropic": _Coverage(_COUNTED, ("anthropic",)),
+    "langchain-core": _Coverage(_COUNTED, ("langchain",)),
+    "langchain": _Coverage(_COUNTED, ("langchain",)),
+    "langgraph": _Coverage(_COUNTED, ("langchain",)),
+    "openai-agents": _Coverage(_RUNS_ARE_TURNS, ("frameworks",)),
+    "pydantic-ai-slim": _Coverage(_RUNS_ARE_TURNS, ("frameworks",)),
+    "crewai": _Coverage(_RUNS_ARE_TURNS, ("frameworks",)),
+    "smolagents": _Coverage(_RUNS_ARE_TURNS, ("frameworks",)),
+    "llama-index-core": _Coverage(_RUNS_ARE_TURNS, ("frameworks",)),
+    "autogen-agentchat": _Coverage(_RUNS_ARE_TURNS, ("frameworks",)),
+    "strands-agents": _Coverage(_RUNS_ARE_TURNS, ("frameworks",)),
+    "google-adk": _Coverage(_RUNS_ARE_TURNS, ("frameworks",)),
+    "groq": _Coverage(_COUNTED, ("groq",)),
+    "litellm": _Coverage(_COUNTED, ("litellm", "httpx", "openai")),
+    "google-genai": _Coverage(_COUNTED, ("httpx", "aiohttp")),
+    "ollama": _Coverage(_COUNTED, ("httpx",)),
+    "mistralai": _Coverage(_COUNTED, ("httpx",)),
+    "huggingface-hub": _Coverage(_COUNTED, ("httpx",)),
+    "together": _Coverage(_COUNTED, ("httpx",)),
+    "cerebras-cloud-sdk": _Coverage(_COUNTED, ("httpx",)),
+    "botocore": _Coverage(_COUNTED, ("botocore",)),
+    "aiobotocore": _Coverage(_COUNTED, ("botocore",)),
+    "httpx": _Coverage(_COUNTED, ("httpx",)),
+    "httpx2": _Coverage(_COUNTED, ("httpx",)),
+    "aiohttp": _Coverage(_COUNTED, ("aiohttp",)),
+    "requests": _Coverage(_COUNTED, ("requests",)),
+    "websockets": _Coverage(_COUNTED, ("websockets",)),
+    "cohere": _Coverage(_FLAGGED, ("httpx",)),
+    "elevenlabs": _Coverage(_FLAGGED, ("httpx",)),
+    "deepgram-sdk": _Coverage(_FLAGGED, ("httpx",)),
+    "replicate": _Coverage(_FLAGGED, ("httpx",)),
+    "fal-client": _Coverage(_FLAGGED, ("httpx",)),
+    "voyageai": _Coverage(_FLAGGED, ("requests", "aiohttp")),
+    # These send their requests through gRPC, AWS's C runtime or libcurl.
+    "xai-sdk": _Coverage(_UNSEEN),
+    "google-cloud-aiplatform": _Coverage(_UNSEEN),
+    "google-generativeai": _Coverage(_UNSEEN),
+    "aws-sdk-bedrock-runtime": _Coverage(_UNSEEN),
+    "curl-cffi": _Coverage(_UNSEEN),
+    "pycurl": _Coverage(_UNSEEN),
 }
+_LISTED_EVEN_IF_MISSING = ("openai", "anthropic", "langchain-core", "langchain", "langgraph")
 
 
-def of_installed_libraries() -> Iterator[str]:
-    for package, (verdict, instrumentors) in _LIBRARIES.items():
+def describe_installed_libraries() -> Iterator[str]:
+    """Yield a line for each known library that is installed, with its version and what happens to its calls."""
+    for distribution, coverage in _COVERAGE_BY_DISTRIBUTION.items():
         try:
-            version = metadata.version(package)
+            version = metadata.version(distribution)
         except metadata.PackageNotFoundError:
-            if package in _ALWAYS_LISTED:
-                yield f"{package}: not installed"
+            if distribution in _LISTED_EVEN_IF_MISSING:
+                yield f"{distribution}: not installed"
             continue
-        off = [is_disabled(name) for name in instrumentors.split()]
-        if any(off):
-            verdict = "partly " * (not all(off)) + "turned off by OTEL_PYTHON_DISABLED_INSTRUMENTATIONS"
-        yield f"{package}: {version}, {verdict}"
+        yield f"{distribution}: {version}, {_describe(coverage)}"
+
+
+def _describe(coverage: _Coverage) -> str:
+    disabled = [name for name in coverage.instrumentors if is_disabled(name)]
+    if not disabled:
+        return coverage.description
+    if len(disabled) < len(coverage.instrumentors):
+        return f"partly {_TURNED_OFF}"
+    return _TURNED_OFF

@@ -1,10 +1,9 @@
-"""`spanledger reconcile`: holds trace files against a provider's own figures. It contacts nothing."""
+"""`spanledger reconcile` compares trace files with a provider's own figures. It makes no network request."""
 
 import argparse
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import partial
 from pathlib import Path
 
 from rich.console import Console
@@ -20,17 +19,23 @@ from .._report.layout import Page
 from .._report.linking import walk
 from .._report.period import Period
 from .._report.receipt import BY_MODEL, losses
+from .._report.span import Span
 from .._report.summary import Summary
 from .._support import parsing
-from . import trace_input
+from . import exit_codes, trace_input
 
-DIFFERENT = 1
-_MODELS_NAMED = 5
+_MAX_MODELS_IN_NOTE = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    what = "OpenAI's or Anthropic's usage or cost: saved API pages, a CSV file or a folder. Repeat it for more"
-    parser.add_argument("--export", metavar="FILE", type=Path, action="append", required=True, help=what)
+    parser.add_argument(
+        "--export",
+        metavar="FILE",
+        type=Path,
+        action="append",
+        required=True,
+        help="OpenAI's or Anthropic's usage or cost: saved API pages, a CSV file or a folder. Repeat it for more",
+    )
     trace_input.add_arguments(parser)
     parser.add_argument("--tolerance", metavar="SHARE", default="0.01", help="of each billed figure (default: 0.01)")
     parser.add_argument("--net", action="store_true", help="take Anthropic's cost after discounts, not its list price")
@@ -38,77 +43,133 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    return trace_input.reporting_errors(partial(_reconcile, args))
+    """Print the comparison, and return the exit code."""
+    return trace_input.run_command(_reconcile, args)
 
 
-def _reconcile(args: argparse.Namespace, errors: Console) -> int:
-    try:
-        tolerance = parsing.share(args.tolerance, "--tolerance", most=1)
-    except ValueError as error:
-        raise BadInput(f"{error}.") from None
-    within, settings = period.between(args.since, args.until), trace_input.settings_of(args)
-    billed = statements([export for path in args.export for export in export_files.read(path, net=args.net)])
-    for statement in billed:
-        statement.refuse_cuts(within)
-    comparisons, others = [Comparison(statement) for statement in billed], Counter[str]()
+def _reconcile(args: argparse.Namespace, stderr: Console) -> int:
+    tolerance = _parse_tolerance(args.tolerance)
+    within = period.between(args.since, args.until)
+    settings = trace_input.load_settings(args)
+    comparisons = [Comparison(statement) for statement in _read_statements(args.export, within, net=args.net)]
+
     summary = Summary(BY_MODEL, groups=None, turns=0)
-    with trace_input.reading(args, settings, errors, "turns") as reader:
+    uncompared_calls: Counter[str] = Counter()  # The calls that no export counts, by model.
+    with trace_input.read_traces(args, settings, stderr, detail="turns") as reader:
         for root in reader.trees(within):
             summary.add(root)
-            for call in (span for span in walk([root]) if span.charges):
-                taken = [comparison.add(call) for comparison in comparisons]
-                if not any(taken) and call.kind != "charge" and call.own_spend.tokens:
-                    others[call.charges[0][0] or "(unknown model)"] += 1
+            _add_calls(root, comparisons, uncompared_calls)
     if not reader.last:
         raise BadInput("the trace files have no spans.")
     summary.skipped = reader.files.skipped
+
     # Within a period that the user has named, days without traces are a gap, as when the Collector was down.
-    traced = Period(within.start if args.since else reader.first, within.end if args.until else reader.last + 1)
+    traced_start = within.start if args.since else reader.first
+    traced_end = within.end if args.until else reader.last + 1
+    traced = Period(traced_start, traced_end)
 
     results = [_result(comparison, traced, tolerance) for comparison in comparisons]
     if not any(result.rows for result in results):
         raise BadInput(f"neither side has anything to compare for {results[0].period} UTC.")
-    notes = [*dict.fromkeys([*_notes(comparisons, results, traced, others), *losses(summary)])]
+
+    notes: list[str] = []
+    for comparison, result in zip(comparisons, results, strict=True):
+        notes += _notes_on_statement(comparison, result, traced)
+    if uncompared_calls:
+        notes.append(_note_on_uncompared_calls(uncompared_calls))
+    notes += losses(summary)
+    distinct_notes = list(dict.fromkeys(notes))
+
     if args.json:
-        output.write_json(sys.stdout, results, tolerance, notes)
+        output.write_json(sys.stdout, results, tolerance, distinct_notes)
     else:
-        output.show(Page(Console()), results, tolerance, notes, Prices(settings.prices))
-    Page(errors).complain([*reader.files.warnings, *summary.repriced.warnings()], "yellow")
-    return 0 if output.agree(results) else DIFFERENT
+        output.show(Page(Console()), results, tolerance, distinct_notes, Prices(settings.prices))
+    Page(stderr).complain([*reader.files.warnings, *summary.repriced.warnings()], "yellow")
+    return 0 if output.agree(results) else exit_codes.BILL_DIFFERS
+
+
+def _parse_tolerance(text: str) -> float:
+    try:
+        return parsing.share(text, "--tolerance", most=1)
+    except ValueError as error:
+        raise BadInput(f"{error}.") from None
+
+
+def _read_statements(paths: Sequence[Path], within: Period, *, net: bool) -> Sequence[Statement]:
+    """Read the provider's exports. Raise `BadInput` if the chosen period cuts through one of their time buckets."""
+    exports = []
+    for path in paths:
+        exports.extend(export_files.read(path, net=net))
+
+    billed = statements(exports)
+    for statement in billed:
+        statement.refuse_cuts(within)
+    return billed
+
+
+def _add_calls(root: Span, comparisons: Sequence[Comparison], uncompared_calls: Counter[str]) -> None:
+    """Offer each call in a tree to every comparison, and count in `uncompared_calls` those that none accepts."""
+    for span in walk([root]):
+        if not span.charges:
+            continue
+
+        accepted = [comparison.add(span) for comparison in comparisons]
+        if not any(accepted) and span.kind != "charge" and span.own_spend.tokens:
+            model = span.charges[0][0]
+            uncompared_calls[model or "(unknown model)"] += 1
 
 
 def _result(comparison: Comparison, traced: Period, tolerance: float) -> Result:
+    """Compare one statement with the traces over the time that both cover."""
     statement = comparison.statement
-    if (common := comparison.common_period(traced)) is None:
-        raise BadInput(
-            f"{statement.title} is of {_span(statement)} and the traces of {traced}: no time is left that both cover."
-        )
+    common = comparison.common_period(traced)
+    if common is None:
+        billed = _describe_time_of(statement)
+        raise BadInput(f"{statement.title} is of {billed} and the traces of {traced}: no time is left that both cover.")
     return Result(statement, common, comparison.rows(common, tolerance))
 
 
-def _span(statement: Statement) -> str:
-    return str(Period(statement.periods[0].start, statement.periods[-1].end)) if statement.periods else "no time"
+def _describe_time_of(statement: Statement) -> str:
+    if not statement.periods:
+        return "no time"
+    return str(Period(statement.periods[0].start, statement.periods[-1].end))
 
 
-def _notes(
-    comparisons: Sequence[Comparison], results: Sequence[Result], traced: Period, others: Counter[str]
-) -> Iterator[str]:
-    for comparison, (statement, common, rows) in zip(comparisons, results, strict=True):
-        yield from statement.notes
-        before = [line.period for line in statement.lines if line.period.end <= common.start]
-        after = [line.period for line in statement.lines if line.period.start >= common.end]
-        for periods in filter(None, (before, after)):
+def _notes_on_statement(comparison: Comparison, result: Result, traced: Period) -> Iterator[str]:
+    """Yield a statement's own notes, and notes on the times that only one of the two sides covers."""
+    statement = result.statement
+    yield from statement.notes
+
+    before = [line.period for line in statement.lines if line.period.end <= result.period.start]
+    after = [line.period for line in statement.lines if line.period.start >= result.period.end]
+    for periods in (before, after):
+        if periods:
             left_out = Period(min(periods).start, max(periods).end)
             yield f"Not compared: {statement.title} of {left_out}, which is outside the time of the traces."
-        if comparison.uncovered:
-            yield f"Not compared: {wording.count(comparison.uncovered, 'call')} at times that {statement.title} lacks."
-        short = [row.day for row in rows if not row.agrees and any(figure.gap > 0 for figure in row.figures.values())]
-        if any(day.start < traced.start or traced.end < day.end for day in short):
-            yield (
-                f"The traces cover {traced}. Calls earlier on the first day or later on the last would show as a "
-                "gap; --since and --until leave those days out."
-            )
-    if others:
-        named = [model for model, _ in others.most_common(_MODELS_NAMED)]
-        models = wording.listed(*named, "..." if len(others) > len(named) else None)
-        yield f"Not compared: {wording.count(others.total(), 'call')} that these exports do not count ({models})."
+
+    if comparison.uncovered:
+        yield f"Not compared: {wording.count(comparison.uncovered, 'call')} at times that {statement.title} lacks."
+
+    if _has_gap_on_a_partly_traced_day(result, traced):
+        yield (
+            f"The traces cover {traced}. Calls earlier on the first day or later on the last would show as a "
+            "gap; --since and --until leave those days out."
+        )
+
+
+def _has_gap_on_a_partly_traced_day(result: Result, traced: Period) -> bool:
+    """Return whether more was billed than traced on a day that the traces cover only in part."""
+    for row in result.rows:
+        is_partly_traced = row.day.start < traced.start or traced.end < row.day.end
+        if is_partly_traced and not row.agrees and any(figure.gap > 0 for figure in row.figures.values()):
+            return True
+    return False
+
+
+def _note_on_uncompared_calls(calls_by_model: Counter[str]) -> str:
+    models = [model for model, _ in calls_by_model.most_common(_MAX_MODELS_IN_NOTE)]
+    if len(calls_by_model) > len(models):
+        models.append("...")
+
+    calls = wording.count(calls_by_model.total(), "call")
+    return f"Not compared: {calls} that these exports do not count ({wording.listed(*models)})."

@@ -1,9 +1,8 @@
-"""`spanledger report`: the receipt, or grouped spend, from trace files."""
+"""`spanledger report` prints the receipt, or grouped spend, from trace files."""
 
 import argparse
 import sys
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
@@ -23,7 +22,11 @@ from .._report.summary import Summary
 from .._report.tree_rows import Tree
 from . import trace_input
 
-_GROUP_ROWS, _DAY_ROWS, _TURN_ROWS, _HTML_TURN_ROWS = 20, 62, 5, 10
+# The number of rows in each kind of table, unless `--rows` is given.
+_GROUP_ROWS = 20
+_DAY_ROWS = 62
+_TURN_ROWS = 5
+_HTML_TURN_ROWS = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,102 +34,175 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--by", metavar="KEYS", help=f"group spend by {keys}")
     parser.add_argument("--trace", metavar="ID", help="only this trace; a unique prefix of its id will do")
     trace_input.add_arguments(parser)
-    usual = f"{TREE_ROWS} in the tree, {_GROUP_ROWS} groups, {_TURN_ROWS} turns"
-    parser.add_argument("--rows", metavar="N", type=_positive, help=f"rows in each table (default: {usual})")
+
+    default_rows = f"{TREE_ROWS} in the tree, {_GROUP_ROWS} groups, {_TURN_ROWS} turns"
+    parser.add_argument("--rows", metavar="N", type=_positive_int, help=f"rows in each table (default: {default_rows})")
+
     output = parser.add_mutually_exclusive_group()
     output.add_argument("--json", action="store_true", help="print one JSON object, for scripts")
     output.add_argument("--csv", action="store_true", help="print every group as CSV, for a spreadsheet")
     parser.add_argument("--html", metavar="FILE", type=Path, help="also write a page that needs no network")
 
 
-def main(args: argparse.Namespace) -> int:
-    return trace_input.reporting_errors(partial(_report, args))
-
-
-def _report(args: argparse.Namespace, errors: Console) -> int:
-    grouping = BY_MODEL if args.by is None else Grouping.parse(args.by)
-    within = period.between(args.since, args.until)
-    each_call = args.csv and "call" in grouping.names
-    rows = args.rows or (_DAY_ROWS if grouping.names[0] in TIMES else _GROUP_ROWS)
-    shown, turns = None if args.json else rows, args.rows or _TURN_ROWS
-    summary = Summary(BY_MODEL if each_call else grouping, groups=shown, turns=turns, all_trouble=args.json)
-    tree = None if args.json or args.csv or args.by or args.html else Tree(args.rows or TREE_ROWS)
-    settings = trace_input.settings_of(args) if args.html or args.reprice else Settings()
-    page = HtmlReport(grouping, args.rows or _HTML_TURN_ROWS, Prices(settings.prices)) if args.html else None
-    whole: list[Span] | None = [] if args.json and args.trace is not None else None
-    _check_output(args.html)
-
-    detail: Detail = "tools" if each_call or "tool" in grouping.names else "turns"
-    if tree or page or whole is not None:
-        detail = "all"
-    with trace_input.reading(args, settings, errors, detail, grouping.attributes) as reader:
-        takers = [each.add for each in (summary, tree, page) if each] + ([] if whole is None else [whole.append])
-        roots = _shown_to(takers, _chosen(reader, within, args.trace))
-        if each_call:
-            csv_report.write_calls(sys.stdout.buffer, grouping, roots, whole=not reader.files.skipped)
-        for _ in roots:
-            pass
-    summary.skipped = reader.files.skipped
-    warnings = reader.files.warnings
-    warnings += [unknown_key(name, reader.names_seen) for name in reader.unseen_attributes if reader.spans]
-    warnings += summary.repriced.warnings()
-    if reader.first <= reader.last and not summary.calls and within != period.ALL_TIME:
-        warnings.append(f"no call is in that period. The files are of {period.Period(reader.first, reader.last)} UTC.")
-
-    if page:
-        _save(args.html, page.render(reader.files))
-    if args.json:
-        json_report.write(sys.stdout, reader, summary, whole)
-    elif args.csv:
-        if not each_call:
-            csv_report.write_groups(sys.stdout.buffer, summary.groups, whole=summary.whole)
-        warnings += losses(summary)
-    elif tree:
-        show_receipt(Page(Console()), summary, tree)
-    else:
-        show_groups(Page(Console()), summary, rows)
-    sys.stdout.flush()
-    Page(errors).complain(warnings, "yellow")
-    Page(errors).complain([f"wrote {args.html}"] if page else [])
-    return 0
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or not int(text):
+def _positive_int(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError("must be a whole number above 0")
     return int(text)
 
 
-def _shown_to(takers: list[Callable[[Span], None]], roots: Iterator[Span]) -> Iterator[Span]:
-    for root in roots:
-        for take in takers:
-            take(root)
-        yield root
+def main(args: argparse.Namespace) -> int:
+    """Print the report, and return the exit code."""
+    return trace_input.run_command(_report, args)
 
 
-def _chosen(reader: Reader, within: period.Period, prefix: str | None) -> Iterator[Span]:
-    if prefix is None:
+def _report(args: argparse.Namespace, stderr: Console) -> int:
+    grouping = BY_MODEL if args.by is None else Grouping.parse(args.by)
+    within = period.between(args.since, args.until)
+    settings = Settings()
+    if args.html or args.reprice:
+        settings = trace_input.load_settings(args)
+
+    outputs = _Outputs(args, grouping, settings)
+    if args.html:
+        _check_html_path(args.html)
+
+    detail = outputs.needed_detail()
+    with trace_input.read_traces(args, settings, stderr, detail=detail, attributes=grouping.attributes) as reader:
+        outputs.collect(_selected_trees(reader, within, args.trace), reader)
+
+    warnings = _warnings(reader, outputs.summary, within)
+    outputs.write(reader)
+    sys.stdout.flush()
+
+    if args.csv:  # The other formats have room for these notes themselves.
+        warnings += losses(outputs.summary)
+    Page(stderr).complain(warnings, "yellow")
+    if args.html:
+        Page(stderr).complain([f"wrote {args.html}"])
+    return 0
+
+
+class _Outputs:
+    """The outputs that the options ask for. They are all filled in one pass over the trees of spans."""
+
+    def __init__(self, args: argparse.Namespace, grouping: Grouping, settings: Settings) -> None:
+        self._args = args
+        self._grouping = grouping
+        self._has_csv_row_per_call = args.csv and "call" in grouping.names
+
+        default_rows = _DAY_ROWS if grouping.names[0] in TIMES else _GROUP_ROWS
+        self._group_rows = args.rows or default_rows
+        self.summary = Summary(
+            BY_MODEL if self._has_csv_row_per_call else grouping,
+            groups=None if args.json else self._group_rows,
+            turns=args.rows or _TURN_ROWS,
+            all_trouble=args.json,
+        )
+
+        self._receipt_tree: Tree | None = None
+        if not (args.json or args.csv or args.by or args.html):
+            self._receipt_tree = Tree(args.rows or TREE_ROWS)
+
+        self._html: HtmlReport | None = None
+        if args.html:
+            self._html = HtmlReport(grouping, args.rows or _HTML_TURN_ROWS, Prices(settings.prices))
+
+        self._json_trees: list[Span] | None = None  # The JSON of a single trace has all of its spans.
+        if args.json and args.trace is not None:
+            self._json_trees = []
+
+    def needed_detail(self) -> Detail:
+        """Return which spans the reader has to keep in full for these outputs."""
+        if self._receipt_tree is not None or self._html is not None or self._json_trees is not None:
+            return "all"
+        if self._has_csv_row_per_call or "tool" in self._grouping.names:
+            return "tools"
+        return "turns"
+
+    def collect(self, roots: Iterator[Span], reader: Reader) -> None:
+        """Add each tree to every output. A CSV with a row for each call is printed as the trees go by."""
+        added_roots = self._add_each(roots)
+        if self._has_csv_row_per_call:
+            csv_report.write_calls(sys.stdout.buffer, self._grouping, added_roots, whole=not reader.files.skipped)
+        for _ in added_roots:  # The generator adds a tree only when it is asked for that tree.
+            pass
+        self.summary.skipped = reader.files.skipped
+
+    def _add_each(self, roots: Iterator[Span]) -> Iterator[Span]:
+        for root in roots:
+            self.summary.add(root)
+            if self._receipt_tree is not None:
+                self._receipt_tree.add(root)
+            if self._html is not None:
+                self._html.add(root)
+            if self._json_trees is not None:
+                self._json_trees.append(root)
+            yield root
+
+    def write(self, reader: Reader) -> None:
+        """Save the HTML page, if there is one, and print the report."""
+        if self._html is not None:
+            _save_html(self._args.html, self._html.render(reader.files))
+
+        if self._args.json:
+            json_report.write(sys.stdout, reader, self.summary, self._json_trees)
+        elif self._args.csv:
+            if not self._has_csv_row_per_call:
+                csv_report.write_groups(sys.stdout.buffer, self.summary.groups, whole=self.summary.whole)
+        elif self._receipt_tree is not None:
+            show_receipt(Page(Console()), self.summary, self._receipt_tree)
+        else:
+            show_groups(Page(Console()), self.summary, self._group_rows)
+
+
+def _selected_trees(reader: Reader, within: period.Period, trace_prefix: str | None) -> Iterator[Span]:
+    """Return the root of each tree in the period. With `--trace`, return only those of that trace."""
+    if trace_prefix is None:
         return reader.trees(within)
+
+    trace_id = _find_trace_id(reader, trace_prefix)
+    return (root for root in reader.trees(within) if root.trace_id == trace_id)
+
+
+def _find_trace_id(reader: Reader, prefix: str) -> str:
+    """Return the id of the only trace that starts with the prefix. Raise `BadInput` if there is none, or several."""
     wanted = prefix.strip().lower().removeprefix("0x")
-    matching = (trace_id for trace_id in reader.trace_ids() if trace_id.startswith(wanted))
-    if not (found := list(islice(matching, 2))):
+    matches = (trace_id for trace_id in reader.trace_ids() if trace_id.startswith(wanted))
+    first_two = list(islice(matches, 2))
+    if not first_two:
         raise BadInput(f"no trace id starts with '{prefix}' in the files.")
-    if len(found) > 1:
-        count = len(found) + sum(1 for _ in matching)
-        raise BadInput(f"{count:,} trace ids start with '{prefix}', such as {found[0]} and {found[1]}.")
-    return (root for root in reader.trees(within) if root.trace_id == found[0])
+    if len(first_two) > 1:
+        count = len(first_two) + sum(1 for _ in matches)
+        raise BadInput(f"{count:,} trace ids start with '{prefix}', such as {first_two[0]} and {first_two[1]}.")
+    return first_two[0]
 
 
-def _check_output(path: Path | None) -> None:
-    """Before the reading, which can take long. `--html *.jsonl` must not cost a trace file."""
-    if path and path.is_file() and path.stat().st_size and path.suffix.lower() not in (".html", ".htm"):
+def _warnings(reader: Reader, summary: Summary, within: period.Period) -> list[str]:
+    """Return the warnings about the input. They are added to the reader's list, which HTML and JSON show."""
+    warnings = reader.files.warnings
+    if reader.spans:
+        for name in reader.unseen_attributes:
+            warnings.append(unknown_key(name, reader.names_seen))
+    warnings += summary.repriced.warnings()
+
+    files_have_spans = reader.first <= reader.last
+    if files_have_spans and not summary.calls and within != period.ALL_TIME:
+        warnings.append(f"no call is in that period. The files are of {period.Period(reader.first, reader.last)} UTC.")
+    return warnings
+
+
+def _check_html_path(path: Path) -> None:
+    """Raise `BadInput` if the page cannot go to this path. Reading can take long, so this is checked first."""
+    # With `--html *.jsonl`, the shell would make the first trace file the page's name.
+    has_content = path.is_file() and path.stat().st_size > 0
+    if has_content and path.suffix.lower() not in (".html", ".htm"):
         raise BadInput(f"--html would overwrite {path}, which is not a page. Give it a name such as spend.html.")
-    if path and not path.absolute().parent.is_dir():
+    if not path.absolute().parent.is_dir():
         raise BadInput(f"--html: the folder {path.parent} does not exist.")
 
 
-def _save(path: Path, text: str) -> None:
+def _save_html(path: Path, html: str) -> None:
     try:
-        path.write_text(text, "utf-8")
+        path.write_text(html, "utf-8")
     except OSError as error:
         raise BadInput(f"--html: cannot write {path}: {error.strerror}.") from None

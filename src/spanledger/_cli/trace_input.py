@@ -1,10 +1,10 @@
-"""The options that say which calls to read and how to price them, for `report` and `reconcile`."""
+"""What `spanledger report` and `spanledger reconcile` share: the options for trace files, and reading those files."""
 
 import argparse
 import gc
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -18,60 +18,82 @@ from .._report.file_search import FileSearch
 from .._report.layout import Page
 from .._report.reader import Detail, Reader
 from .._report.reprice import Repricer
+from . import exit_codes
 
-BAD_INPUT = 2
 LARGE_INPUT = 8 * 2**20
-_OBJECTS_BETWEEN_COLLECTIONS = 20_000  # At the usual 700, a fifth of the time goes on collecting.
+"""The size in bytes from which a terminal shows a progress bar."""
+
+_GC_THRESHOLD = 20_000  # At Python's default of 700, a fifth of the time goes on garbage collection.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    files = "OTLP JSON lines, plain or gzip, or a folder of such files"
-    parser.add_argument("files", metavar="FILE", nargs="+", type=Path, help=files)
+    parser.add_argument(
+        "files", metavar="FILE", nargs="+", type=Path, help="OTLP JSON lines, plain or gzip, or a folder of such files"
+    )
     parser.add_argument("--since", metavar="TIME", help="only calls from then on: 2026-11-01, 2026-11-01T09:00 or 7d")
     parser.add_argument("--until", metavar="TIME", help="only calls before then. Times are in UTC unless they say so")
     parser.add_argument("--reprice", action="store_true", help="price the recorded usage with today's list and yours")
     parser.add_argument("--config", metavar="FILE", help=f"a TOML file with your prices (default: {CONFIG})")
 
 
-def reporting_errors(command: Callable[[Console], int]) -> int:
-    """`command` is given the console for warnings."""
-    errors, usual = Console(stderr=True), gc.get_threshold()
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+def run_command(command: Callable[[argparse.Namespace, Console], int], args: argparse.Namespace) -> int:
+    """Run a command that reads trace files, print any `BadInput` that it raises, and return the exit code.
+
+    The command is called with its arguments and the console for its warnings.
+    """
+    stderr = Console(stderr=True)
+    previous_thresholds = gc.get_threshold()
+    gc.set_threshold(_GC_THRESHOLD)
     try:
-        return command(errors)
+        return command(args, stderr)
     except BadInput as error:
-        Page(errors).complain([str(error)], "red")
+        Page(stderr).complain([str(error)], "red")
+        return exit_codes.BAD_INPUT
     finally:
-        gc.set_threshold(*usual)
-    return BAD_INPUT
+        gc.set_threshold(*previous_thresholds)
 
 
-def settings_of(args: argparse.Namespace) -> Settings:
+def load_settings(args: argparse.Namespace) -> Settings:
+    """Load the settings from the environment and `--config`. Raise `BadInput` if any is malformed."""
     settings, problems = load(config=args.config)
     if problems:
-        raise BadInput(" ".join(f"{problem.rstrip('.')}." for problem in problems))
+        sentences = [problem.rstrip(".") + "." for problem in problems]
+        raise BadInput(" ".join(sentences))
     return settings
 
 
 @contextmanager
-def reading(
-    args: argparse.Namespace, settings: Settings, console: Console, detail: Detail, attributes: Sequence[str] = ()
+def read_traces(
+    args: argparse.Namespace, settings: Settings, stderr: Console, *, detail: Detail, attributes: Sequence[str] = ()
 ) -> Iterator[Reader]:
-    """A reader that has read the files."""
+    """Read the trace files that the arguments name, and yield the reader that holds their spans.
+
+    `detail` says which spans to keep in full, and `attributes` which attributes' values to keep for grouping.
+    """
     if args.config is not None and not args.reprice:
         raise BadInput("--config gives the prices for --reprice. Add that, or leave it out for the recorded costs.")
-    with Reader(attributes, Repricer(settings.prices) if args.reprice else None, detail) as reader:
-        if args.reprice and settings.update_prices:
-            advice = "Upgrade that package for the newest."
-            reader.files.warnings.append(f"--reprice downloads no prices, and uses {price_list.describe()}. {advice}")
-        search = FileSearch(args.files)
-        size = sum(os.path.getsize(path) for path in search.files if os.path.isfile(path))
-        with ExitStack() as stack:
-            if size >= LARGE_INPUT and console.is_terminal:
-                from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
-                columns = "{task.description}", BarColumn(), DownloadColumn(), TimeRemainingColumn()
-                progress = stack.enter_context(Progress(*columns, console=console, transient=True))
-                reader.files.advance = partial(progress.advance, progress.add_task("Reading", total=size))
+    repricer = Repricer(settings.prices) if args.reprice else None
+    with Reader(attributes, repricer, detail) as reader:
+        if args.reprice and settings.update_prices:
+            reader.files.warnings.append(
+                f"--reprice downloads no prices, and uses {price_list.describe()}. Upgrade that package for the newest."
+            )
+
+        search = FileSearch(args.files)
+        total_bytes = sum(os.path.getsize(path) for path in search.files if os.path.isfile(path))
+        if total_bytes >= LARGE_INPUT and stderr.is_terminal:
+            _read_with_progress_bar(reader, search, total_bytes, stderr)
+        else:
             reader.read_all(search)
         yield reader
+
+
+def _read_with_progress_bar(reader: Reader, search: FileSearch, total_bytes: int, stderr: Console) -> None:
+    from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
+
+    columns = ("{task.description}", BarColumn(), DownloadColumn(), TimeRemainingColumn())
+    with Progress(*columns, console=stderr, transient=True) as progress:
+        task = progress.add_task("Reading", total=total_bytes)
+        reader.files.advance = partial(progress.advance, task)
+        reader.read_all(search)
