@@ -1,4 +1,4 @@
-"""The baseline file, and what has grown past it."""
+"""Reads and writes the baseline file, and compares a test's spend with its entry there."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -15,13 +15,18 @@ FIGURES = (
     "cost_usd",
     "unpriced_calls",
 )
+_AMOUNT_BOUND = 2**63
+_FLOAT_ROUNDING = 1e-12
 
 Figures = dict[str, float]
-"""By the names above. One that is zero is left out."""
+"""Amounts by the names in `FIGURES`. An amount of zero is left out."""
 
 
 class Spent(TypedDict):
-    """What one test has spent. A tool's figures are its runs and the model calls in it."""
+    """What one test has spent: in total, by model and by tool.
+
+    A tool's figures cover its own runs and the model calls that were made inside it.
+    """
 
     total: Figures
     models: dict[str, Figures]
@@ -32,63 +37,96 @@ NOTHING = Spent(total={}, models={}, tools={})
 
 
 def load(path: Path) -> dict[str, Spent]:
-    """Raises `OSError`, or `ValueError` with the cause."""
+    """Read a baseline file, and return its entries by test name.
+
+    Raise `OSError` if the file cannot be read, and `ValueError`, with the reason, if it is not a valid baseline.
+    """
     try:
         document = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
         raise ValueError(f"it is not valid JSON, as after a merge conflict: {error}") from None
-    if not isinstance(document, dict) or not isinstance(tests := document.get("tests"), dict):
+
+    if not isinstance(document, dict) or not isinstance(document.get("tests"), dict):
         raise ValueError("it is not a baseline: it has no object named tests")
     if document.get("version") != VERSION:
         raise ValueError(f"this release reads only version {VERSION}")
-    return {name: _checked(name, spent) for name, spent in tests.items()}
+    return {name: _validated_entry(name, entry) for name, entry in document["tests"].items()}
 
 
-def _checked(name: str, given: Spent) -> Spent:
+def _validated_entry(test_name: str, entry: Spent) -> Spent:
+    """Return a test's entry with its missing parts filled in. Raise `ValueError` if it has the wrong shape."""
     try:
-        spent = Spent(total=given["total"], models=given.get("models", {}), tools=given.get("tools", {}))
-        parts = spent["total"], *spent["models"].values(), *spent["tools"].values()
-        if all(0 <= amount < 2**63 for figures in parts for amount in figures.values()):
+        spent = Spent(total=entry["total"], models=entry.get("models", {}), tools=entry.get("tools", {}))
+        parts = [spent["total"], *spent["models"].values(), *spent["tools"].values()]
+        if all(_has_valid_amounts(figures) for figures in parts):
             return spent
     except (KeyError, TypeError, AttributeError):
         pass
-    raise ValueError(f"the entry of {name!r} is not a total, models and tools with numbers in them")
+    raise ValueError(f"the entry of {test_name!r} is not a total, models and tools with numbers in them")
+
+
+def _has_valid_amounts(figures: Figures) -> bool:
+    return all(0 <= amount < _AMOUNT_BOUND for amount in figures.values())
 
 
 def save(path: Path, tests: Mapping[str, Spent]) -> None:
-    """One figure to a line, in a fixed order and with no time in it, so that a diff shows only what changed."""
-    entries = {name: {part: figures for part, figures in tests[name].items() if figures} for name in sorted(tests)}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps({"version": VERSION, "tests": entries}, indent=2) + "\n", "ascii", newline="\n")
+    """Write a baseline file.
 
-
-def excess(before: Spent, now: Spent, tolerance: float) -> list[str]:
-    """Lines that say what is past the baseline, and which models and tools grew. None if nothing is.
-
-    A call with no price is never tolerated, as it could cost anything.
+    The file has one figure to a line, a fixed order and no timestamp, so that a diff shows only what changed.
     """
-    allowed = {name: before["total"].get(name, 0) * (1 + tolerance * (name != "unpriced_calls")) for name in FIGURES}
-    over = [name for name in FIGURES if now["total"].get(name, 0) > allowed[name] + 1e-12]
-    lines = [_change(name, before["total"], now["total"]) for name in over]
-    if over:
-        lines += (*_growth("model", before["models"], now["models"]), *_growth("tool", before["tools"], now["tools"]))
+    entries = {}
+    for name in sorted(tests):
+        entries[name] = {part: figures for part, figures in tests[name].items() if figures}
+
+    text = json.dumps({"version": VERSION, "tests": entries}, indent=2) + "\n"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text, "ascii", newline="\n")
+
+
+def describe_excess(recorded: Spent, spent: Spent, tolerance: float) -> list[str]:
+    """Return lines that say which totals are over the baseline, and which models and tools grew.
+
+    The list is empty if every total is within the tolerance.
+    """
+    lines = []
+    for name in FIGURES:
+        allowed = recorded["total"].get(name, 0)
+        if name != "unpriced_calls":  # A call with no price gets no tolerance, because it could cost anything.
+            allowed *= 1 + tolerance
+        if spent["total"].get(name, 0) > allowed + _FLOAT_ROUNDING:
+            lines.append(_describe_change(name, recorded["total"], spent["total"]))
+
+    if lines:
+        lines += _describe_growth("model", recorded["models"], spent["models"])
+        lines += _describe_growth("tool", recorded["tools"], spent["tools"])
     return lines
 
 
-def _growth(kind: str, before: Mapping[str, Figures], now: Mapping[str, Figures]) -> Iterator[str]:
-    for name, figures in now.items():
-        was = before.get(name, {})
-        if grown := [
-            _change(figure, was, figures) for figure in FIGURES if figures.get(figure, 0) > was.get(figure, 0)
-        ]:
-            yield f"{kind} {name!r} {'grew' if was else 'is new'}: {', '.join(grown)}"
+def _describe_growth(kind: str, recorded: Mapping[str, Figures], spent: Mapping[str, Figures]) -> Iterator[str]:
+    """Yield a line for each model or tool that is new or has a larger figure than in the baseline."""
+    for name, after in spent.items():
+        before = recorded.get(name, {})
+        changes = []
+        for figure in FIGURES:
+            if after.get(figure, 0) > before.get(figure, 0):
+                changes.append(_describe_change(figure, before, after))
+
+        if changes:
+            verb = "grew" if before else "is new"
+            yield f"{kind} {name!r} {verb}: {', '.join(changes)}"
 
 
-def _change(name: str, before: Figures, now: Figures) -> str:
-    was, amount = before.get(name, 0), now.get(name, 0)
-    share = f" ({amount / was - 1:+.0%})" if was else ""
-    return f"{name} {shown(name, was)} -> {shown(name, amount)}{share}"
+def _describe_change(figure: str, before: Figures, after: Figures) -> str:
+    old_amount = before.get(figure, 0)
+    new_amount = after.get(figure, 0)
+    text = f"{figure} {format_amount(figure, old_amount)} -> {format_amount(figure, new_amount)}"
+    if old_amount:
+        text += f" ({new_amount / old_amount - 1:+.0%})"
+    return text
 
 
-def shown(name: str, amount: float) -> str:
-    return f"${amount:,.6f}" if name == "cost_usd" else f"{amount:,.0f}"
+def format_amount(figure: str, amount: float) -> str:
+    """Format a cost in dollars, and any other figure as a whole number."""
+    if figure == "cost_usd":
+        return f"${amount:,.6f}"
+    return f"{amount:,.0f}"

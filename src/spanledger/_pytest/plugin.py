@@ -1,6 +1,9 @@
-"""The entry point. pytest loads it in every run, so it imports the rest only when its option is given."""
+"""The pytest plugin's entry point.
 
-from __future__ import annotations  # An old pytest lacks these types, and must still start.
+pytest loads this module in every run, so it imports the rest of spanledger only if `--spend-baseline` is given.
+"""
+
+from __future__ import annotations  # An old pytest lacks the types in the annotations, and must still start.
 
 import sys
 
@@ -18,23 +21,33 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    """Keep the tests' spend out of the app's default file, and the app's out of the tests."""
+    """Keep the tests away from the app's default budget store, so that neither counts the other's spend."""
     was_isolated = defaults.is_isolated
-    early_config.add_cleanup(lambda: setattr(defaults, "is_isolated", was_isolated))
+
+    def restore() -> None:
+        defaults.is_isolated = was_isolated
+
+    early_config.add_cleanup(restore)
     defaults.is_isolated = True
+
+    # If tracing began before pytest did, it has already chosen its store and has to choose again.
     state = sys.modules.get("spanledger._operations.state")
-    if state and state.existing():  # Tracing began before pytest did.
+    if state and state.existing():
         state.configure(state.existing().settings, None, None)
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    if config.getoption("spend_baseline") is not None:
-        import pluggy
+    """Register the hooks that check each test's spend, if `--spend-baseline` is given."""
+    if config.getoption("spend_baseline") is None:
+        if config.getoption("spend_update") or config.getoption("spend_tolerance") is not None:
+            raise pytest.UsageError("--spend-update and --spend-tolerance need --spend-baseline FILE")
+        return
 
-        if not hasattr(pluggy, "Result"):
-            raise pytest.UsageError("--spend-baseline needs pluggy 1.3 or later, as pytest 8 has. Upgrade it")
-        from .guard import SpendGuard
+    import pluggy
 
-        config.pluginmanager.register(SpendGuard(config), "spanledger-guard")
-    elif config.getoption("spend_update") or config.getoption("spend_tolerance") is not None:
-        raise pytest.UsageError("--spend-update and --spend-tolerance need --spend-baseline FILE")
+    if not hasattr(pluggy, "Result"):
+        raise pytest.UsageError("--spend-baseline needs pluggy 1.3 or later, as pytest 8 has. Upgrade it")
+
+    from .guard import SpendGuard
+
+    config.pluginmanager.register(SpendGuard(config), "spanledger-guard")

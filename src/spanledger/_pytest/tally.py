@@ -1,7 +1,7 @@
 """Adds up what one test spends, in any thread or task."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from .._core.facts import PICO
@@ -15,61 +15,94 @@ from .baseline import Figures, Spent
 
 
 class Tally(Listener):
-    """Counts the work that begins while it is open, and not paused."""
+    """A listener that counts one test's model calls, charges and tools, from its creation until it is closed."""
 
     def __init__(self) -> None:
         self._entries: list[Entry] = []
-        self._tools: list[str] = []
-        self._earlier = set(state.open_operations.copy())  # By identity, as a test may have frozen the clock.
-        self._pauses = 0
+        self._tool_names: list[str] = []  # There is an item for each run of a tool.
+        # Earlier tests' work is known by identity and not by its start time, as a test may have frozen the clock.
+        self._earlier_operations = set(state.open_operations.copy())
+        self._pause_depth = 0
         LISTENERS.append(self)
 
     def close(self) -> None:
+        """Stop counting."""
         LISTENERS.remove(self)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        self._pauses += 1
+        """Count nothing inside a `with` block."""
+        self._pause_depth += 1
         try:
             yield
         finally:
-            self._pauses -= 1
+            self._pause_depth -= 1
 
     def on_entry(self, operation: Operation, entry: Entry) -> None:
-        if self._counts(operation):
+        if self._should_count(operation):
             self._entries.append(entry)
 
     def on_tool(self, operation: Operation, name: str) -> None:
-        if self._counts(operation):
-            self._tools.append(name)
+        if self._should_count(operation):
+            self._tool_names.append(name)
 
-    def _counts(self, operation: Operation) -> bool:
-        """An earlier test can leave a stream open, or a loop whose tools are counted only when it is given up."""
+    def _should_count(self, operation: Operation) -> bool:
+        """Return whether an operation is this test's own work."""
+        if self._pause_depth:
+            return False
+
+        if operation in self._earlier_operations:  # An earlier test has left it open, as can happen with a stream.
+            return False
+
+        # An earlier test can also leave an inferred loop open, whose tools are counted only when the loop is given up.
         turn = operation.turn
-        left_over = operation.inferred and turn is not None and turn.inferred and turn in self._earlier
-        return not (self._pauses or operation in self._earlier or left_over)
+        if operation.inferred and turn is not None and turn.inferred:
+            return turn not in self._earlier_operations
+        return True
 
     def spent(self) -> Spent:
-        """A stream that is still open counts as far as it has come, so that the garbage collector has no say."""
+        """Return what the test has spent so far."""
         deferred.drain()
-        with LOCK:
-            running = [work for work in [*state.open_operations] if isinstance(work, ModelCall) and work.in_flight]
-        total, models, tools = Totals(), defaultdict[str, Totals](Totals), defaultdict[str, Totals](Totals)
-        for entry in [*self._entries, *(call.entry_so_far() for call in running if self._counts(call))]:
-            entry = entry._replace(counted=entry.operation != CHARGE)  # Here an embedding is a call too.
+        entries = self._entries + self._entries_in_flight()
+
+        total = Totals()
+        by_model: defaultdict[str, Totals] = defaultdict(Totals)
+        by_tool: defaultdict[str, Totals] = defaultdict(Totals)
+        for entry in entries:
+            entry = entry._replace(counted=entry.operation != CHARGE)  # In a baseline, an embedding is a model call.
             total.add(entry)
             if entry.tool:
-                tools[entry.tool].add(entry)
-            for model in {charge.model for charge in entry.charges} or {entry.model or "unknown"}:
-                models[model].add(entry, [charge for charge in entry.charges if charge.model == model])
-        for name in self._tools:
+                by_tool[entry.tool].add(entry)
+            for model in _models_of(entry):
+                charges = [charge for charge in entry.charges if charge.model == model]
+                by_model[model].add(entry, charges)
+
+        for name in self._tool_names:
             total.tool_calls += 1
-            tools[name].tool_calls += 1
-        return Spent(total=_figures(total), models=_each(models), tools=_each(tools))
+            by_tool[name].tool_calls += 1
+        return Spent(total=_figures(total), models=_figures_by_name(by_model), tools=_figures_by_name(by_tool))
+
+    def _entries_in_flight(self) -> list[Entry]:
+        """Return an entry for each of the test's calls that has not ended, with its usage so far.
+
+        Without these, an abandoned stream would count only if the garbage collector had already ended it.
+        """
+        calls = []
+        with LOCK:
+            for operation in list(state.open_operations):
+                if isinstance(operation, ModelCall) and operation.in_flight:
+                    calls.append(operation)
+        return [call.entry_so_far() for call in calls if self._should_count(call)]
 
 
-def _each(parts: dict[str, Totals]) -> dict[str, Figures]:
-    return {name: _figures(parts[name]) for name in sorted(parts)}
+def _models_of(entry: Entry) -> set[str]:
+    if entry.charges:
+        return {charge.model for charge in entry.charges}
+    return {entry.model or "unknown"}
+
+
+def _figures_by_name(totals_by_name: Mapping[str, Totals]) -> dict[str, Figures]:
+    return {name: _figures(totals_by_name[name]) for name in sorted(totals_by_name)}
 
 
 def _figures(totals: Totals) -> Figures:
