@@ -17,3 +17,7 @@ from ._core.report import Report as Report
 from ._instrument import instrument as instrument
 from ._instrument import uninstrument as uninstrument
 from ._operations.foreign_spans import BudgetSpanProcessor as BudgetSpanProcessor
+from ._process.install import install_basics
+
+# Turns and budgets need the fork and exit handlers even in an app that never calls `instrument()`.
+install_basics()
