@@ -3,7 +3,7 @@
     spanledger run --budget model_calls=4 python examples/demo.py
 
 It takes three turns. The first finishes, with a side call on a cheaper model. The second fails in a tool, after its
-model calls were billed. The third takes five model calls, and so passes the budget.
+model calls were billed. The third takes five model calls, and so goes over the budget.
 
 A scripted provider on loopback plays the model. With `--real` the agent uses OpenAI and your OPENAI_API_KEY, which
 costs a few cents, and the model decides how each turn goes.
@@ -48,13 +48,13 @@ def script(asked):
 
 @tool
 def find_order(number: int) -> str:
-    """The state of an order."""
+    """Look up the state of an order."""
     return f"Order {number} was shipped on Monday."
 
 
 @tool
 def search_help(topic: str) -> str:
-    """What the help centre says about a topic."""
+    """Find what the help centre says about a topic."""
     article = "Parcels take two to four working days. One that is five days late is sent again at no charge."
     return ChatOpenAI(model="gpt-4o-mini").invoke(f"Shorten this to what it says about {topic}: {article}").text
 

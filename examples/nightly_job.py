@@ -2,8 +2,9 @@
 
     spanledger run --fail-incomplete python examples/nightly_job.py
 
-The app exits 0 and the summary sounds finished. Our notice comes before it, and the command exits 3, so cron sees it.
-A scripted provider plays the model. With `--real` it is OpenAI's, on your OPENAI_API_KEY.
+The app exits with 0 and the summary sounds finished. But spanledger's notice is printed before the summary, and the
+command exits with 3, so cron sees the failure.
+A scripted provider plays the model. With `--real` the job uses OpenAI and your OPENAI_API_KEY.
 """
 
 import json

@@ -2,8 +2,8 @@
 
     spanledger run python examples/pruning_loop.py
 
-The loop shows as one turn, and each pruning call stands in its round, priced as gpt-4o-mini.
-A scripted provider plays the models. With `--real` they are OpenAI's, on your OPENAI_API_KEY.
+The loop shows as one turn, and each pruning call shows under its tool round, priced as gpt-4o-mini.
+A scripted provider plays the models. With `--real` the loop uses OpenAI and your OPENAI_API_KEY.
 """
 
 import json

@@ -14,9 +14,9 @@ __all__ = ["Reply", "scripted_unless"]
 
 @contextmanager
 def scripted_unless(real, script, bill=None):
-    """Sends this process's clients to a scripted provider, unless the user asked for a real one.
+    """Send this process's clients to a scripted provider, unless the user asked for a real one.
 
-    `bill` is a file for what that provider has billed, in the form of OpenAI's usage export.
+    If `bill` is a path, what the scripted provider has billed is saved there, in the form of OpenAI's usage export.
     """
     if real:
         yield

@@ -3,9 +3,9 @@
     python examples/tenant_service.py
     curl -i http://127.0.0.1:8000/ask -H 'x-api-key: acme-key' --json '{"question": "Where is order 1042?"}'
 
-`/stream` takes the same and streams its answer. Near its limit a tenant is served by a cheaper model. At the limit it
-gets 429 until midnight UTC, and the others are still served. The totals outlast the process: run `spanledger budgets`
-in the same folder to show and change them.
+`/stream` takes the same request and streams its answer. Near its limit a tenant is served by a cheaper model. At the
+limit the tenant gets 429 until midnight UTC, while other tenants are still served. The totals outlast the process: run
+`spanledger budgets` in the same folder to show and change them.
 
 A scripted provider on loopback plays the model. With `--real` the service uses OpenAI and your OPENAI_API_KEY.
 """
@@ -49,7 +49,7 @@ async def model_request(question: Annotated[str, Body(embed=True)], x_api_key: A
         model = "gpt-4o-mini" if today.used > 0.8 * today.max else "gpt-4o"
     except ConnectionError:  # The store is out, and `on_outage` decides whether the call goes ahead.
         model = "gpt-4o-mini"
-    # The cap is reserved before the call, so that requests in parallel cannot pass the budget together.
+    # The reply's token limit is reserved before the call, so parallel requests cannot pass the budget together.
     return {"model": model, "messages": [{"role": "user", "content": question}], "max_completion_tokens": 300}
 
 

@@ -2,7 +2,7 @@
 
     spanledger run python examples/two_services.py
 
-The agent never stops asking. The trace's budget ends that after five calls, of which the agent's own turn sees three.
+The agent keeps asking until the trace's budget stops it after five calls, of which the agent's own turn sees three.
 One process starts the other, so they share budgets. Services that are started apart need the same SPANLEDGER_STORE_URL.
 
 A scripted provider on loopback plays the model. With `--real` both use OpenAI and your OPENAI_API_KEY.
