@@ -1,7 +1,7 @@
 # Each target installs the Python packages that it uses into .venv. CONTRIBUTING.md says what else it needs.
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4
+PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
 # The tests start hundreds of Python processes, and without cached bytecode each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE

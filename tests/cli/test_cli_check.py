@@ -1,6 +1,7 @@
 import sys
 from importlib.metadata import version
 
+import pytest
 from cli_apps import finish, started
 
 from spanledger._cli.main import main
@@ -85,6 +86,7 @@ def test_it_says_which_libraries_are_flagged_unseen_or_turned_off(tmp_path, monk
     }
 
 
+@pytest.mark.slow
 def test_it_imports_no_client():
     clients = "{'openai', 'anthropic', 'langchain_core', 'langgraph', 'litellm', 'botocore', 'aiohttp', 'groq'}"
     source = f"import sys; from spanledger._cli.main import main; main(['check']); print({clients} & {{*sys.modules}})"
@@ -121,6 +123,7 @@ when = { plan = ["free", "trial"] }
 """
 
 
+@pytest.mark.slow
 def test_it_warns_of_settings_that_do_not_do_what_they_seem_to(tmp_path, capsys):
     (tmp_path / "own.toml").write_text(TRAPS)
     assert main(["check", "--config", str(tmp_path / "own.toml")]) == 0

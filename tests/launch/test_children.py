@@ -128,6 +128,7 @@ def test_a_parent_that_uses_no_model_still_hands_the_run_to_its_own_python(step,
     assert len(of_kind(spans_in(tmp_path / "t"), "model_call")) == 3
 
 
+@pytest.mark.slow
 def test_the_processes_of_one_run_share_it_and_the_next_run_starts_afresh(step, provider, tmp_path, temp):
     (tmp_path / "own.toml").write_text('[[budget]]\nper = "all"\nmodel_calls = 3\naction = "stop"')
     script = f"{' '.join(step)} 2; exec {' '.join(step)} 2"

@@ -49,7 +49,9 @@ class Project:
 
 
 @pytest.fixture
-def project(tmp_path, provider):
+def project(tmp_path, provider, monkeypatch):
+    # These two plugins take most of the time that pytest needs to start.
+    monkeypatch.setenv("PYTEST_ADDOPTS", "-p no:hypothesispytest -p no:langsmith_plugin")
     provider.script = lambda asked: Reply(input=1000, output=100)
     made = Project(tmp_path)
     made.write(AGENT)

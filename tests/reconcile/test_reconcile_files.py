@@ -225,6 +225,7 @@ def test_a_file_that_cannot_be_used_exits_2_and_names_the_cause(run, exports, me
     assert message in found.text
 
 
+@pytest.mark.slow
 @settings(derandomize=True, database=None, deadline=None, max_examples=150)
 @given(
     st.sampled_from([CONSOLE, OPENAI, analytics(({}, "1"))]),

@@ -10,6 +10,8 @@ from report_spans import call, line, mixed_spans, ours, receipt, run, write
 from spanledger._report.reader import Reader
 from spanledger._report.tree_rows import Tree
 
+pytestmark = pytest.mark.slow
+
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=80)
 SAMPLE = line(*mixed_spans())
 json_values = st.recursive(

@@ -13,7 +13,7 @@ QUICK='not slow and not integration'
 NOT_QUICK='slow or integration'
 
 run_pytest() {
-    "$work/venv/bin/pytest" --quiet -rfE --numprocesses=auto --maxprocesses=4 "$@"
+    "$work/venv/bin/pytest" --quiet -rfE --numprocesses=auto --maxprocesses=4 --dist=worksteal "$@"
 }
 
 # Each set runs only the tests whose results its versions could change.

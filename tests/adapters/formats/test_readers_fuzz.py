@@ -114,6 +114,7 @@ def test_no_request_breaks_a_reader(wire_format, data):
     assert prompts.measure(request.prompt).size >= 0
 
 
+@pytest.mark.slow
 @each_wire
 @seeded
 @given(step=st.integers(1, 300), compact=st.integers(1, 500))

@@ -79,6 +79,7 @@ def test_a_refusal_that_anthropics_middleware_hides_is_billed(provider, traces):
     traces.check_bill(provider)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", formats.FORMATS)
 @seeded
 @given(data=st.data())
