@@ -1,4 +1,4 @@
-"""Hands the app's settings on to the processes that it starts, and shares its budgets before the first of them."""
+"""Hands the app's settings on to the processes that it starts, and shares its budgets before it starts the first."""
 
 import os
 import shlex
@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Mapping
 from contextlib import suppress
 from itertools import islice
+from types import FrameType
 from typing import Any
 
 from .._config import defaults
@@ -19,38 +20,50 @@ from .._support import Target, contained
 from . import distro
 
 _HANDING_ON = contained("hand the settings to a child process")
-# These ask a program about the system, as `platform` runs `uname` for the first request of OpenAI's client.
+# These modules run a program only to ask about the system. `platform` runs `uname` for OpenAI's first request.
 _SYSTEM_PROBES = ("platform", "ctypes.util", "uuid")
 _FRAMES_TO_A_PROBE = 8
-# The places of these among the arguments of `Popen`.
-_EXECUTABLE = 2
-_SHELL = 8
-_CWD = 9
-_ENV = 10
+_MAX_SHEBANG_BYTES = 4096
 
-_handed_on: dict[str, str] = {}  # what an environment that the app spelled out gets, if it gets anything
-_replaced: dict[str, str | None] = {}  # what the variables that we have set were before
+# The positions of these arguments of `Popen`.
+_POPEN_EXECUTABLE = 2
+_POPEN_SHELL = 8
+_POPEN_CWD = 9
+_POPEN_ENV = 10
+# The position of the environment in `os.execve` and `os.posix_spawn`.
+_OS_ENV = 2
+
+_child_variables: dict[str, str] = {}
+"""What we add to an environment that the app spells out for a Python child or an MCP server."""
+_previous_values: dict[str, str | None] = {}
+"""The earlier value of each variable that we have set in `os.environ`, or None if it was unset."""
 
 
 def hand_on(settings: Settings) -> None:
-    """Tell later children of these settings. It is done at once, as the app may copy its environment at any time."""
+    """Put the settings into the environment for later children, at once, as the app may copy it at any time."""
     PATCHES.apply()
     if defaults.is_isolated:
         return
+
     with _HANDING_ON:
-        for name, value in (state.family().environment() | for_inheriting(settings)).items():
+        variables = state.family().environment() | for_inheriting(settings)
+        for name, value in variables.items():
             if os.environ.get(name) != value:
-                _replaced.setdefault(name, os.environ.get(name))
+                _previous_values.setdefault(name, os.environ.get(name))
                 os.environ[name] = value
-        _handed_on.update(for_spelled_out(os.environ))
-        _handed_on.pop(distro.SETS_UP_SDK, None)  # The exporters' settings are not handed on, as they can hold keys.
+
+        _child_variables.update(for_spelled_out(os.environ))
+        # Such a child has no exporter to set up. Their settings are not handed on, as they can hold keys.
+        _child_variables.pop(distro.SETS_UP_SDK, None)
 
 
 def take_back() -> None:
+    """Undo `hand_on`. A variable that the app has removed since stays removed."""
     PATCHES.remove()
-    _handed_on.clear()
-    while _replaced:
-        name, value = _replaced.popitem()
+    _child_variables.clear()
+
+    while _previous_values:
+        name, value = _previous_values.popitem()
         if value is None:
             os.environ.pop(name, None)
         elif name in os.environ:
@@ -58,95 +71,120 @@ def take_back() -> None:
 
 
 def _start(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> Any:
+    """Wrap a function that starts a process with the app's own environment."""
     state.share_budgets()
     return wrapped(*args, **kwargs)
 
 
-def _popen(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> Any:
-    with _HANDING_ON:
-        callers = islice(traceback.walk_stack(sys._getframe()), _FRAMES_TO_A_PROBE)
-        if not any(frame.f_globals.get("__name__") in _SYSTEM_PROBES for frame, _line in callers):
-            state.share_budgets()
-        command = argument(args, kwargs, 0, "args")
-        program = argument(args, kwargs, _EXECUTABLE, "executable")
-        if argument(args, kwargs, _SHELL, "shell") or program is None:
-            program = _first_word(command)
-        env = _env_for(program, argument(args, kwargs, _ENV, "env"), argument(args, kwargs, _CWD, "cwd"))
-        if env is not None:
-            args, kwargs = _with_argument(args, kwargs, _ENV, "env", env)
-    return wrapped(*args, **kwargs)
-
-
 def _start_with_env(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> Any:
-    """Wrap a function of `os` whose arguments are a program, its arguments and its environment."""
+    """Wrap a function of `os` that takes a program, its arguments and its environment."""
     with _HANDING_ON:
-        env = _env_for(argument(args, kwargs, 0, "path"), argument(args, kwargs, 2, "env"), None)
+        program = argument(args, kwargs, 0, "path")
+        given_env = argument(args, kwargs, _OS_ENV, "env")
+        env = _completed_env(program, given_env, cwd=None)
         if env is not None:
-            args, kwargs = _with_argument(args, kwargs, 2, "env", env)
+            args, kwargs = _with_env(args, kwargs, _OS_ENV, env)
     return _start(wrapped, None, args, kwargs)
 
 
+def _popen(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> Any:
+    with _HANDING_ON:
+        if not _is_a_system_probe(sys._getframe()):
+            state.share_budgets()
+
+        program = argument(args, kwargs, _POPEN_EXECUTABLE, "executable")
+        if argument(args, kwargs, _POPEN_SHELL, "shell") or program is None:
+            program = _first_word(argument(args, kwargs, 0, "args"))
+
+        given_env = argument(args, kwargs, _POPEN_ENV, "env")
+        cwd = argument(args, kwargs, _POPEN_CWD, "cwd")
+        env = _completed_env(program, given_env, cwd)
+        if env is not None:
+            args, kwargs = _with_env(args, kwargs, _POPEN_ENV, env)
+    return wrapped(*args, **kwargs)
+
+
 def _mcp_environment(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> Any:
-    return {**_handed_on, **wrapped(*args, **kwargs)}
+    """Add our variables to the few that the `mcp` package gives a server."""
+    return {**_child_variables, **wrapped(*args, **kwargs)}
 
 
-def _with_argument(args: Arguments, kwargs: Keywords, position: int, name: str, value: object) -> tuple[Any, Any]:
+def _is_a_system_probe(frame: FrameType) -> bool:
+    """Return whether one of the nearest callers is in a module of `_SYSTEM_PROBES`."""
+    callers = islice(traceback.walk_stack(frame), _FRAMES_TO_A_PROBE)
+    return any(caller.f_globals.get("__name__") in _SYSTEM_PROBES for caller, _line in callers)
+
+
+def _with_env(args: Arguments, kwargs: Keywords, position: int, env: object) -> tuple[Arguments, Keywords]:
+    """Return a call's arguments and keywords with `env` replaced, whichever way it was passed."""
     if len(args) > position:
-        return (*args[:position], value, *args[position + 1 :]), kwargs
-    return args, {**kwargs, name: value}
+        return (*args[:position], env, *args[position + 1 :]), kwargs
+    return args, {**kwargs, "env": env}
 
 
 def _first_word(command: Any) -> Any:
+    """Return the program of a command that is a list, a path or a line for the shell."""
     if isinstance(command, list | tuple):
         command = next(iter(command), None)
+
     if isinstance(command, str) and not os.path.exists(command):
         with suppress(ValueError, IndexError):
             return shlex.split(command, posix=os.name == "posix")[0]
     return command
 
 
-def _env_for(program: Any, env: Any, cwd: Any) -> dict[Any, Any] | None:
-    """Return the environment with what it lacks of ours, or None to leave it as it is."""
-    given = os.environ if env is None else env
+def _completed_env(program: Any, env: Any, cwd: Any) -> dict[Any, Any] | None:
+    """Return a child's environment with the variables of ours that it lacks, or None to leave it as it is."""
+    if env is None:
+        env = os.environ
+
     # Bad arguments are for the real function to complain of.
     with suppress(AttributeError, OSError, TypeError, ValueError):
-        names = {os.fsdecode(name) for name in given}
-        if names.issuperset(name for name in _handed_on if name.startswith("_")):
-            return None  # It comes from the app's own, and what it lacks was taken out on purpose.
-        if _is_own_python(os.fsdecode(program), given, os.fsdecode(cwd or "")):
-            return {**given, **{name: value for name, value in _handed_on.items() if name not in names}}
+        names = {os.fsdecode(name) for name in env}
+        private_names = [name for name in _child_variables if name.startswith("_")]
+        if names.issuperset(private_names):
+            return None  # The environment comes from the app's own, so what it lacks was taken out on purpose.
+
+        if _is_own_python(os.fsdecode(program), env, os.fsdecode(cwd or "")):
+            missing = {name: value for name, value in _child_variables.items() if name not in names}
+            return {**env, **missing}
     return None
 
 
 def _is_own_python(program: str, env: Mapping[str, str], cwd: str) -> bool:
-    """Return whether a program is this environment's interpreter, or a script whose first line names that."""
-    if os.path.dirname(program):
-        path = os.path.join(cwd, program)
-    else:
-        path = shutil.which(program, path=os.pathsep.join(os.get_exec_path(env))) or ""
-    if _is_interpreter(path):
+    """Return whether a program is this environment's interpreter, or a script whose first line names it."""
+    path = os.path.join(cwd, program) if os.path.dirname(program) else _find_on_path(program, env)
+    if _is_own_interpreter(path):
         return True
     if not os.path.isfile(path):
         return False
+
     with open(path, "rb") as script:
-        line = os.fsdecode(script.readline(4096))
-    if not line.startswith("#!"):
+        first_line = os.fsdecode(script.readline(_MAX_SHEBANG_BYTES))
+    if not first_line.startswith("#!"):
         return False
-    interpreter, *rest = line[2:].split()
-    if os.path.basename(interpreter) == "env" and rest:
-        interpreter = shutil.which(rest[0], path=os.pathsep.join(os.get_exec_path(env))) or ""
-    return _is_interpreter(interpreter)
+
+    interpreter, *arguments = first_line.removeprefix("#!").split()
+    if os.path.basename(interpreter) == "env" and arguments:
+        interpreter = _find_on_path(arguments[0], env)
+    return _is_own_interpreter(interpreter)
 
 
-def _is_interpreter(path: str) -> bool:
-    """The folders are compared too, since the interpreters of all virtual environments link to one file."""
+def _find_on_path(program: str, env: Mapping[str, str]) -> str:
+    """Return where the PATH of `env` finds a program, or an empty string."""
+    search_path = os.pathsep.join(os.get_exec_path(env))
+    return shutil.which(program, path=search_path) or ""
+
+
+def _is_own_interpreter(path: str) -> bool:
+    # The folders are compared too, since the interpreters of all virtual environments link to one file.
     folder = os.path.dirname(os.path.abspath(path))
     return os.path.samefile(folder, os.path.dirname(sys.executable)) and os.path.samefile(path, sys.executable)
 
 
 _UNSHARED = "a child process may not share its parent's budgets"
 _MCP = Target("mcp.client.stdio", "get_default_environment", "an MCP server is not traced", package="mcp")
-_STARTS = {
+_OS_WRAPPERS = {
     "system": _start,
     "execv": _start,
     "execve": _start_with_env,
@@ -158,5 +196,5 @@ PATCHES = Patches({
     Target("gevent.subprocess", "Popen.__init__", _UNSHARED): _popen,
     Target("multiprocessing.process", "BaseProcess.start", _UNSHARED): _start,
     _MCP: _mcp_environment,
-    **{Target("os", name, _UNSHARED): wrapper for name, wrapper in _STARTS.items() if hasattr(os, name)},
+    **{Target("os", name, _UNSHARED): wrapper for name, wrapper in _OS_WRAPPERS.items() if hasattr(os, name)},
 })  # fmt: skip

@@ -1,7 +1,7 @@
-"""Runs functions in an OpenTelemetry context, and keeps our entries in it where a vendor would drop them.
+"""Runs functions in an OpenTelemetry context, and keeps our entries in the context where a vendor would drop them.
 
-The turn and its budgets travel in that context. Datadog's, as of ddtrace 4.16, keeps only the span and the baggage,
-and its `detach` does nothing. OpenTelemetry has no public way to extend the implementation that is in use.
+The turn and its budgets travel in that context. Datadog's implementation, as of ddtrace 4.16, keeps only the span and
+the baggage, and its `detach` does nothing. OpenTelemetry has no public way to extend the implementation that is in use.
 """
 
 from collections.abc import Callable
@@ -14,46 +14,53 @@ from opentelemetry.context import Context
 from .._patching import Arguments, Keywords
 from .._support import Target
 
-_OUR_KEYS = "spanledger."  # The name that `create_key` is given begins the key that it makes.
-_PROBE = otel_context.create_key("spanledger.probe")
+_OUR_KEY_PREFIX = "spanledger."  # A key from `create_key` begins with the name that it was given.
+_PROBE_KEY = otel_context.create_key("spanledger.probe")
 _LOST = "calls can lose their turn in a generator, or under a vendor's tracer"
 _IMPLEMENTATION = Target("opentelemetry.context", "_RUNTIME_CONTEXT", _LOST)
 
-_entries: ContextVar[dict[str, object]] = ContextVar("spanledger.context_entries")
+_our_entries: ContextVar[dict[str, object]] = ContextVar("spanledger.context_entries")
 
 
 class _Token(NamedTuple):
     """What `detach` needs to undo one `attach`."""
 
-    vendors: object
-    entries: dict[str, object]  # ours, as they were before
-    outer: Context | None  # what to make current again, if we attached the context
+    vendor_token: object
+    previous_entries: dict[str, object]
+    outer_context: Context | None  # The context to make current again, if the attach changed our entries.
 
 
-class _KeepingOurEntries:
-    """Stands before the vendor's implementation, and adds our entries to each context that it gives."""
+class _EntryKeepingImplementation:
+    """A wrapper around a vendor's context implementation, which adds our entries to each context that it returns."""
 
-    def __init__(self, vendors: Any) -> None:
-        self._vendors = vendors
+    def __init__(self, vendor: Any) -> None:
+        self._vendor = vendor
 
     def attach(self, context: Context) -> _Token:
-        before = _entries.get({})
-        entries = {key: value for key, value in context.items() if key.startswith(_OUR_KEYS)}
-        outer = self._vendors.get_current() if entries and entries != before else None
-        _entries.set(entries)
-        return _Token(self._vendors.attach(context), before, outer)
+        previous_entries = _our_entries.get({})
+        entries = {key: value for key, value in context.items() if key.startswith(_OUR_KEY_PREFIX)}
+
+        outer_context = None
+        if entries and entries != previous_entries:
+            outer_context = self._vendor.get_current()
+
+        _our_entries.set(entries)
+        vendor_token = self._vendor.attach(context)
+        return _Token(vendor_token, previous_entries, outer_context)
 
     def detach(self, token: object) -> None:
-        if not isinstance(token, _Token):  # It was attached before we stood here.
-            self._vendors.detach(token)
+        if not isinstance(token, _Token):  # The context was attached before this wrapper was installed.
+            self._vendor.detach(token)
             return
-        _entries.set(token.entries)  # Not `reset`, which fails in another task where the vendor's would not.
-        self._vendors.detach(token.vendors)
-        if token.outer is not None:  # A stream's span is still open, and would stay current.
-            self._vendors.attach(token.outer)
+
+        # `reset` would fail in another task, where the vendor's `detach` does not.
+        _our_entries.set(token.previous_entries)
+        self._vendor.detach(token.vendor_token)
+        if token.outer_context is not None:  # A stream's span is still open, and would otherwise stay current.
+            self._vendor.attach(token.outer_context)
 
     def get_current(self) -> Context:
-        return Context({**self._vendors.get_current(), **_entries.get({})})
+        return Context({**self._vendor.get_current(), **_our_entries.get({})})
 
 
 def within(context: Context, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -70,23 +77,24 @@ def within(context: Context, function: Callable[..., Any]) -> Callable[..., Any]
 
 
 def outside_any_turn(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> Any:
-    """Wrap a call that may start something which goes on to serve other callers."""
+    """Make a wrapped call in an empty context, as it may start something that goes on to serve other callers."""
     if not otel_context.get_current():
         return wrapped(*args, **kwargs)
     return within(Context(), wrapped)(*args, **kwargs)
 
 
-def stand_before(make: Callable[[Any], object]) -> None:
-    """Put what `make` gives for the context's implementation in that one's place."""
+def wrap_implementation(wrapper_class: Callable[[Any], object]) -> None:
+    """Replace OpenTelemetry's context implementation with a wrapper around it."""
     implementation = _IMPLEMENTATION.read(otel_context)
     if implementation is not None:
-        setattr(otel_context, _IMPLEMENTATION.names, make(implementation))
+        setattr(otel_context, _IMPLEMENTATION.names, wrapper_class(implementation))
 
 
 def keep_our_entries() -> None:
-    """Stand before the context's implementation, if it does not give back what was attached."""
-    token = otel_context.attach(Context({_PROBE: True}))
-    keeps_entries = _PROBE in otel_context.get_current()
+    """Wrap the context implementation if it does not give back the entries that were attached."""
+    token = otel_context.attach(Context({_PROBE_KEY: True}))
+    keeps_entries = _PROBE_KEY in otel_context.get_current()
     otel_context.detach(token)
+
     if not keeps_entries:
-        stand_before(_KeepingOurEntries)
+        wrap_implementation(_EntryKeepingImplementation)

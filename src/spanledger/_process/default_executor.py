@@ -1,7 +1,8 @@
 """Keeps calls that wait in asyncio's default executor from holding up the async calls that they wait for.
 
-Sync calls under `asyncio.to_thread` can fill that executor while they wait for room. An async call that holds the room
-needs one of its threads too, to look up a host name. So such a job is one that `stalls` can start elsewhere.
+Sync calls under `asyncio.to_thread` can fill that executor while they wait for room in a budget. An async call that has
+reserved the room needs one of the executor's threads too, to look up a host name. So its job is made a `PoolJob`, which
+`stalls` can start on another thread.
 """
 
 import asyncio
@@ -19,11 +20,14 @@ from .context import within
 
 
 def _run_in_executor(wrapped: Any, loop: asyncio.AbstractEventLoop, args: Arguments, kwargs: Keywords) -> Any:
+    """Make a `PoolJob` of a job for the default executor, if it comes from an open call that others may wait for."""
     call = get_value(OPERATION_KEY)
-    uses_the_default = len(args) > 1 and args[0] is None
-    if not (uses_the_default and isinstance(call, ModelCall) and call.progress.ticket and call.open):
+    uses_default_executor = len(args) > 1 and args[0] is None
+    if not (uses_default_executor and isinstance(call, ModelCall) and call.progress.ticket and call.open):
         return wrapped(*args, **kwargs)
-    job = PoolJob(within(get_current(), partial(args[1], *args[2:])))
+
+    function = partial(args[1], *args[2:])
+    job = PoolJob(within(get_current(), function))
     wrapped(None, job.run)
     call.progress.pool_job = job
     return asyncio.wrap_future(job.future, loop=loop)

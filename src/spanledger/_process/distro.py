@@ -1,6 +1,6 @@
-"""Sets up the SDK under `opentelemetry-instrument`, where no distro is installed to do that.
+"""Sets up the SDK under `opentelemetry-instrument`, if no distro is installed to do that.
 
-That command uses the first distro that it finds, so one that came with spanledger could displace a vendor's. The set-up
+That command uses the first distro that it finds, so one that came with spanledger could displace a vendor's. Our set-up
 waits for the first span, by which time an app that makes its own tracer provider has set it.
 """
 
@@ -17,7 +17,7 @@ from .._patching import Arguments, Keywords, Patches
 from .._support import Target, contained
 
 _CONFIGURATOR = Target("opentelemetry.sdk._configuration", "_OTelSDKConfigurator", "nothing is exported with no distro")
-# As opentelemetry-distro has them.
+# These are the defaults of opentelemetry-distro.
 _DEFAULTS = {
     "OTEL_TRACES_EXPORTER": "otlp",
     "OTEL_METRICS_EXPORTER": "otlp",
@@ -26,28 +26,30 @@ _DEFAULTS = {
 }
 
 SETS_UP_SDK = "_SPANLEDGER_SETS_UP_SDK"
-"""Tells a child whose PYTHONPATH was replaced that the app was started by `opentelemetry-instrument`."""
+"""The variable that tells a child whose PYTHONPATH was replaced that `opentelemetry-instrument` started the app."""
 
 _lock = threading.RLock()
 _has_tried = False
 
 
 def stand_in() -> None:
-    """The entry point that `opentelemetry-instrument` calls before it loads any instrumentor."""
+    """Do a distro's job if none is installed. `opentelemetry-instrument` calls this before loading instrumentors."""
     os.environ[SETS_UP_SDK] = "1"
     if not entry_points(group="opentelemetry_configurator"):
         set_up_sdk()
 
 
 def set_up_sdk() -> None:
+    """Have the SDK set up from the environment: at the first span, or at once under gevent."""
     if "gevent.monkey" in sys.modules:
-        # The SDK's fork hooks let greenlets run on in a subprocess. A set-up amid the app's first calls invites that.
+        # The SDK's fork hooks let greenlets run on in a subprocess, which a set-up amid the app's first calls invites.
         _configure_once()
     else:
         Patches({GET_PROXY_TRACER: _get_tracer}).apply()
 
 
 def _get_tracer(wrapped: Any, provider: object, args: Arguments, kwargs: Keywords) -> FallbackTracer:
+    """Return a tracer that sets up the SDK when it is first used, unless the app has set a provider by then."""
     return FallbackTracer(_configure_once, *args, **kwargs)
 
 
@@ -60,8 +62,10 @@ def _configure_once() -> None:
 
 
 def _configure() -> None:
-    configurator = _CONFIGURATOR.read(import_module(_CONFIGURATOR.module))
-    if configurator is not None:
-        for name, value in _DEFAULTS.items():
-            os.environ.setdefault(name, value)
-        configurator().configure()
+    configurator_class = _CONFIGURATOR.read(import_module(_CONFIGURATOR.module))
+    if configurator_class is None:
+        return
+
+    for name, value in _DEFAULTS.items():
+        os.environ.setdefault(name, value)
+    configurator_class().configure()

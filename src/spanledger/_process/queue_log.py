@@ -8,45 +8,57 @@ from opentelemetry.context import Context
 
 from .._support.event_loops import current_runner
 from .._support.lock import RLock
-from .workers import Sent
+from .workers import SentItem
 
-_MAX_LENT = 256
+_MAX_TAKERS = 256
 _MAX_STALE = 1024
 
 
 class QueueLog:
-    """Who has sent the items that are in one queue."""
+    """The senders of the items that are in one queue, and the takers of the latest items that have left it."""
 
     def __init__(self) -> None:
-        self._lock = RLock()  # not the shared one, whose holder may be waiting to log through a queue
-        self._sent: OrderedDict[int, list[Sent]] = OrderedDict()  # by id; one object can be in a queue several times
-        self._lent: OrderedDict[int, Hashable] = OrderedDict()  # who took each of the latest items
+        self._lock = RLock()  # This is not the shared lock, whose holder may be waiting to log through a queue.
+        # Both tables go by the item's id. One object can be in a queue several times.
+        self._sent: OrderedDict[int, list[SentItem]] = OrderedDict()
+        self._takers: OrderedDict[int, Hashable] = OrderedDict()
 
-    def add(self, item: object, sender: Context | None, size: Callable[[], int] | None) -> Sent:
-        # The app may have emptied the queue behind the back of its methods.
-        has_stale = len(self._sent) > _MAX_STALE and size is not None and len(self._sent) > size() + _MAX_STALE
+    def add(self, item: object, sender: Context | None, queue_size: Callable[[], int] | None) -> SentItem:
+        """Record an item that is about to be put, and return its record."""
+        # The app may have emptied the queue without calling its methods, which leaves stale records here.
+        has_too_many_stale = False
+        if len(self._sent) > _MAX_STALE and queue_size is not None:
+            has_too_many_stale = len(self._sent) > queue_size() + _MAX_STALE
+
         with self._lock:
-            if has_stale and self._sent:
+            if has_too_many_stale and self._sent:
                 self._sent.popitem(last=False)
-            taker = self._lent.pop(id(item), None)
-            sent = Sent(item, sender, time.time_ns(), taker is not None and taker == current_runner())
+
+            last_taker = self._takers.pop(id(item), None)
+            sent_at = time.time_ns()
+            is_given_back = last_taker is not None and last_taker == current_runner()
+            sent = SentItem(item, sender, sent_at, is_given_back)
             self._sent.setdefault(id(item), []).append(sent)
         return sent
 
-    def withdraw(self, sent: Sent) -> None:
+    def withdraw(self, sent: SentItem) -> None:
+        """Forget an item that could not be put after all."""
         with self._lock:
-            others = [each for each in self._sent.pop(id(sent.item), ()) if each is not sent]
+            records = self._sent.pop(id(sent.item), ())
+            others = [record for record in records if record is not sent]
             if others:
                 self._sent[id(sent.item)] = others
 
-    def take(self, item: object, runner: Hashable) -> Sent | None:
+    def take(self, item: object, runner: Hashable) -> SentItem | None:
+        """Record that a thread or task has taken an item. Return the item's record, or None if it has none."""
         with self._lock:
-            self._lent[id(item)] = runner
-            if len(self._lent) > _MAX_LENT:
-                self._lent.popitem(last=False)
-            waiting = self._sent.get(id(item))
-            if waiting is None:
+            self._takers[id(item)] = runner
+            if len(self._takers) > _MAX_TAKERS:
+                self._takers.popitem(last=False)
+
+            records = self._sent.get(id(item))
+            if records is None:
                 return None
-            if len(waiting) == 1:
+            if len(records) == 1:
                 del self._sent[id(item)]
-            return waiting.pop(0)
+            return records.pop(0)

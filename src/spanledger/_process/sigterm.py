@@ -125,8 +125,8 @@ def install() -> None:
     if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
         _real_signal(signal.SIGTERM, _Handler())
 
-    # One statement, so that no signal handler of the app's runs with only one of the two replaced.
-    _builtin.signal, _builtin.getsignal = _signal, _getsignal
+    _builtin.signal = _signal
+    _builtin.getsignal = _getsignal
     if isinstance(signal.getsignal(signal.SIGTERM), _Handler):
         warn_once("signal", "this Python's `signal` does not call `_signal`, so the app can see our SIGTERM handler.")
     vars(signal).update(set_wakeup_fd=wakeup.set_wakeup_fd)

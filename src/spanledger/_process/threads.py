@@ -1,6 +1,6 @@
 """Carries the OpenTelemetry context, and so the turn and its budgets, into work that is handed to another thread.
 
-opentelemetry-instrumentation-threading pins one SDK release, and has none for 1.46.
+We cannot use opentelemetry-instrumentation-threading, which pins one SDK release and has none for 1.46.
 """
 
 import contextvars
@@ -21,16 +21,18 @@ from .._patching.imports import when_imported
 from .._support import Target, contained
 from . import queues
 from .context import outside_any_turn, within
-from .queue_code import is_library, opaque_queue_of
+from .queue_code import is_library, opaque_queue_scope
 
 _POOL_METHODS = ("apply_async", "map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered")
-_OUR_THREADS = ("spanledger", "spanledger-flush")  # A generator's turn would reach them through the call stack.
+# These threads are ours, and get no context. A generator's turn would otherwise reach them through the call stack.
+_OUR_THREADS = ("spanledger", "spanledger-flush")
 _CARRYING = contained("carry a turn to another thread")
 # `spanledger run` has the app's own spans in its receipt. Elsewhere they keep the parents that they have without us.
 _CARRIES_EVERY_CONTEXT = "_SPANLEDGER_RUN" in os.environ
 
 
 def _context_to_carry() -> Context | None:
+    """Return the current context if work that is handed to another thread should get it, or else None."""
     context = otel_context.get_current()
     if context:
         with _CARRYING:
@@ -41,36 +43,48 @@ def _context_to_carry() -> Context | None:
 
 
 def _context_to_start_in(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Context | None:
-    """Return the context for a new thread or greenlet: its starter's, unless it serves an opaque queue."""
+    """Return the context for a new thread or greenlet: its starter's, unless `function` serves an opaque queue."""
     context = _context_to_carry()
     with _CARRYING:
-        if context is None and is_library(getattr(getattr(function, "__code__", None), "co_filename", "")):
-            return None
-        reach = opaque_queue_of(function, args, kwargs)
-        if reach is not None:
+        if context is None:
+            code = getattr(function, "__code__", None)
+            if is_library(getattr(code, "co_filename", "")):
+                return None
+
+        queue_scope = opaque_queue_scope(function, args, kwargs)
+        if queue_scope is not None:
             starter = context or Context()
-            return Context({JOB_KEY: UnknownJobs(starter, work_of(starter), is_shared=reach == "shared")})
+            jobs = UnknownJobs(starter, work_of(starter), is_shared=queue_scope == "shared")
+            return Context({JOB_KEY: jobs})
     return context
 
 
-def _start(wrapped: Any, thread: threading.Thread, args: Arguments, kwargs: Keywords) -> Any:
+def _start_thread(wrapped: Any, thread: threading.Thread, args: Arguments, kwargs: Keywords) -> Any:
     attributes = vars(thread)
-    if thread.ident is not None or attributes.get("_name") in _OUR_THREADS:
+    was_started_before = thread.ident is not None
+    if was_started_before or attributes.get("_name") in _OUR_THREADS:
         return outside_any_turn(wrapped, thread, args, kwargs)
+
     function = attributes.get("_target") or thread.run
     context = _context_to_start_in(function, attributes.get("_args", ()), attributes.get("_kwargs", {}))
     if context is not None:
-        own = attributes.get("run")
-        carried = within(context, thread.run)
-
-        def run() -> None:
-            del attributes["run"]  # The thread object may live on, and must not keep the turn.
-            if own:
-                attributes["run"] = own
-            carried()
-
-        attributes["run"] = run
+        _make_run_in(thread, context)
     return wrapped(*args, **kwargs)
+
+
+def _make_run_in(thread: threading.Thread, context: Context) -> None:
+    """Shadow a thread's `run` method with one that runs it in `context`."""
+    attributes = vars(thread)
+    instances_own_run = attributes.get("run")
+    run_in_context = within(context, thread.run)
+
+    def run() -> None:
+        del attributes["run"]  # The thread object may live on, and must not keep the turn.
+        if instances_own_run:
+            attributes["run"] = instances_own_run
+        run_in_context()
+
+    attributes["run"] = run
 
 
 def _as_a_job(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -78,13 +92,19 @@ def _as_a_job(function: Callable[..., Any]) -> Callable[..., Any]:
     context = _context_to_carry()
     if context is not None:
         return within(context, function)
-    return lambda *args, **kwargs: within(otel_context.get_current(), function)(*args, **kwargs)
+
+    def run_and_restore(*args: Any, **kwargs: Any) -> Any:
+        pool_threads_context = otel_context.get_current()
+        return within(pool_threads_context, function)(*args, **kwargs)
+
+    return run_and_restore
 
 
 def _submit(wrapped: Any, pool: object, args: Arguments, kwargs: Keywords) -> Any:
-    # Python 3.14's pool of interpreters is a subclass, but has to pickle its work.
+    # Python 3.14's pool of interpreters is a subclass of the thread pool, but has to pickle its work.
     if type(pool).__module__ == "concurrent.futures.interpreter":
-        return _to_another_process(wrapped, pool, args, kwargs)
+        return _submit_to_another_process(wrapped, pool, args, kwargs)
+
     if args:
         job = args[0]
         with _CARRYING:
@@ -94,97 +114,110 @@ def _submit(wrapped: Any, pool: object, args: Arguments, kwargs: Keywords) -> An
 
 
 def _add_done_callback(wrapped: Any, future: object, args: Arguments, kwargs: Keywords) -> Any:
-    """A callback is run by whoever finishes the future, and that may be another caller's job."""
+    """Keep a callback in the turn of whoever adds it. It is run by whoever finishes the future, which may differ."""
     callback = args[0] if args else kwargs.get("fn")
     if not callable(callback):
         return wrapped(*args, **kwargs)
+
     context = _context_to_carry()
     if context is not None:
         return wrapped(within(context, callback))
 
-    def run(done: object) -> object:
+    def run_outside_any_turn(done: object) -> object:
         if _context_to_carry() is None:
             return callback(done)
         return within(Context(), callback)(done)
 
-    return wrapped(run)
+    return wrapped(run_outside_any_turn)
 
 
 def _hand_to_pool(wrapped: Any, pool: object, args: Arguments, kwargs: Keywords) -> Any:
-    carried = ["callback", "error_callback"]
+    """Wrap a method of a `multiprocessing` pool. Its callbacks run in this process, and so do a `ThreadPool`'s jobs."""
+    carried_keywords = ["callback", "error_callback"]
     if isinstance(pool, sys.modules["multiprocessing.pool"].ThreadPool):
-        carried.append("func")
+        carried_keywords.append("func")
         if args:
             args = (_as_a_job(args[0]), *args[1:])
     else:
-        _note_unfollowed()
-    jobs = {name: _as_a_job(kwargs[name]) for name in carried if kwargs.get(name) is not None}
-    return wrapped(*args, **{**kwargs, **jobs})
+        _note_work_in_another_process()
+
+    kwargs = dict(kwargs)
+    for keyword in carried_keywords:
+        if kwargs.get(keyword) is not None:
+            kwargs[keyword] = _as_a_job(kwargs[keyword])
+    return wrapped(*args, **kwargs)
 
 
-def _to_another_process(wrapped: Any, pool: object, args: Arguments, kwargs: Keywords) -> Any:
-    _note_unfollowed()
+def _submit_to_another_process(wrapped: Any, pool: object, args: Arguments, kwargs: Keywords) -> Any:
+    _note_work_in_another_process()
     return outside_any_turn(wrapped, pool, args, kwargs)
 
 
 def _start_process(wrapped: Any, process: object, args: Arguments, kwargs: Keywords) -> Any:
-    _note_unfollowed()
+    _note_work_in_another_process()
     return wrapped(*args, **kwargs)
 
 
-def _note_unfollowed() -> None:
-    """The caller's turn will not hear of the calls that are made in another process."""
+def _note_work_in_another_process() -> None:
+    """Mark the caller's turn as not exact, since it will not hear of the calls that another process makes."""
     with _CARRYING:
         withdraw_exactness(current_position().parent)
 
 
 def _carry_into(greenlet: Any, context: Context | None) -> None:
+    """Give a new greenlet this context, unless it has context variables already."""
     if context is not None and greenlet.gr_context is None:
         greenlet.gr_context = contextvars.Context()
         greenlet.gr_context.run(otel_context.attach, context)
 
 
-def _gevent_spawned(greenlet: Any) -> None:
-    if PATCHES.active:
-        with _CARRYING:
-            function = getattr(greenlet, "_run", None)
-            # A thread is such a greenlet too, and has been given its context.
-            if not isinstance(getattr(function, "__self__", None), threading.Thread):
-                _carry_into(greenlet, _context_to_start_in(function, greenlet.args or (), greenlet.kwargs or {}))
+def _on_gevent_spawn(greenlet: Any) -> None:
+    if not PATCHES.active:
+        return
+
+    with _CARRYING:
+        function = getattr(greenlet, "_run", None)
+        # Under gevent a thread is a greenlet too, and `_start_thread` has given it its context.
+        is_a_thread = isinstance(getattr(function, "__self__", None), threading.Thread)
+        if not is_a_thread:
+            context = _context_to_start_in(function, greenlet.args or (), greenlet.kwargs or {})
+            _carry_into(greenlet, context)
 
 
 def _eventlet_spawn(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> Any:
     greenlet = wrapped(*args, **kwargs)
     if args:
         with _CARRYING:
-            _carry_into(greenlet, _context_to_start_in(args[0], args[1:], kwargs))
+            context = _context_to_start_in(args[0], args[1:], kwargs)
+            _carry_into(greenlet, context)
     return greenlet
 
 
-class _ContextPatches(Patches):
-    """The patches of threads, queues and servers, with the hook that gevent offers in place of one."""
+class _ThreadPatches(Patches):
+    """The patches of threads and queues, together with the hook that gevent offers in place of a patch."""
 
     def apply(self) -> None:
         super().apply()
         when_imported("gevent", _hook_into_gevent)
 
     def wrap(self, owner: object, name: str, wrapper: Wrapper) -> None:
-        """gevent and eventlet put their own classes in place of `queue.Queue`, and those count as opaque."""
-        if not (isinstance(owner, type) and owner.__module__.startswith(("gevent.", "eventlet."))):
+        """Skip the classes that gevent and eventlet put in place of `queue.Queue`, which count as opaque queues."""
+        is_green_class = isinstance(owner, type) and owner.__module__.startswith(("gevent.", "eventlet."))
+        if not is_green_class:
             super().wrap(owner, name, wrapper)
 
 
 def _hook_into_gevent(gevent: Any) -> None:
     with contained("patch a library"):
-        gevent.Greenlet.add_spawn_callback(_gevent_spawned)
+        gevent.Greenlet.add_spawn_callback(_on_gevent_spawn)
 
 
 _LOST = "work on another thread or process has the wrong turn"
-PATCHES = _ContextPatches({
-    Target("threading", "Thread.start", _LOST): _start,
+PATCHES = _ThreadPatches({
+    Target("threading", "Thread.start", _LOST): _start_thread,
     Target("concurrent.futures", "Future.add_done_callback", _LOST): _add_done_callback,
     Target("concurrent.futures.thread", "ThreadPoolExecutor.submit", _LOST): _submit,
-    Target("concurrent.futures.process", "ProcessPoolExecutor.submit", _LOST): _to_another_process,
+    Target("concurrent.futures.process", "ProcessPoolExecutor.submit", _LOST): _submit_to_another_process,
     Target("multiprocessing.process", "BaseProcess.start", _LOST): _start_process,
     Target("multiprocessing.pool", "Pool.__init__", _LOST): outside_any_turn,
     **{Target("multiprocessing.pool", f"Pool.{method}", _LOST): _hand_to_pool for method in _POOL_METHODS},
