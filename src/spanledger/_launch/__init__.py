@@ -1,1 +1,1 @@
-"""What `spanledger run` does inside the app's processes."""
+"""What `spanledger run` does inside the app's processes, and the files through which they report to the command."""

@@ -1,4 +1,4 @@
-"""What passes between `spanledger run` and the app's processes: the options one way, spans and markers back."""
+"""What passes between `spanledger run` and the app's processes: the options one way, and spans and markers back."""
 
 import json
 import os
@@ -14,25 +14,30 @@ from .._support.processes import is_root
 from .shared_file import SharedFile
 
 MAX_SPOOL_BYTES = 128 << 20
-_VARIABLE = "_SPANLEDGER_RUN"
-# These two are for the start-up code, which cannot afford to load a JSON parser.
-_MARKERS = "_SPANLEDGER_MARKERS"
-_NOTICES = "_SPANLEDGER_NOTICES"
+
+_RUN_VARIABLE = "_SPANLEDGER_RUN"
+# These two variables are for the bootstrap code, which cannot afford to load a JSON parser.
+_MARKERS_VARIABLE = "_SPANLEDGER_MARKERS"
+_NOTICES_VARIABLE = "_SPANLEDGER_NOTICES"
+
+_OWNER_ONLY = 0o600
+_OTHERS_MAY_WRITE = 0o622
+_OTHERS_MAY_ENTER = 0o711
 
 
 class Marker(StrEnum):
-    """Something that has happened in one of the app's processes."""
+    """Something that has happened in one of the app's processes, and that the command needs to know."""
 
-    STARTED = "started"
-    SAMPLED = "sampled"
-    UNFINISHED = "unfinished"
+    STARTED = "started"  # A Python process that can be traced has started.
+    SAMPLED = "sampled"  # The sampler has dropped a span.
+    UNFINISHED = "unfinished"  # A turn, or a call outside any turn, was incomplete or has failed.
 
 
 def identity_of(stream: TextIO) -> str | None:
     """Return a text that is equal for two streams if they write to the same file, pipe or terminal."""
     try:
         status = os.fstat(stream.fileno())
-    except (AttributeError, OSError, ValueError):  # It is closed, or is no file.
+    except (AttributeError, OSError, ValueError):  # The stream is closed, or is no file.
         return None
     return f"{status.st_dev}:{status.st_ino}"
 
@@ -41,40 +46,49 @@ def identity_of(stream: TextIO) -> str | None:
 class Channel:
     """The options of one run, and the files through which its processes answer."""
 
-    directory: str  # private, and removed when the command ends
-    out: str | None
-    receipt: bool
-    stderr: str | None  # what `identity_of` gives for the command's
+    directory: str  # A private directory, which is removed when the command ends.
+    out: str | None  # The path of `--out`.
+    receipt: bool  # Whether the command will print a receipt.
+    stderr: str | None  # What `identity_of` returns for the command's stderr.
 
     @classmethod
     def create(cls, temporary: str, out: str | None, *, receipt: bool) -> Self:
-        """In the private directory `temporary`.
+        """Make a run's files inside the private directory `temporary`.
 
-        An app that is run as root may go on as any user. So then anyone may append to the files, but only those who
+        An app that is run as root may go on as any user. In that case anyone may append to the files, but only if they
         know the name of their directory, which cannot be listed and is passed in the environment.
         """
-        channel = cls(tempfile.mkdtemp(secrets.token_hex(16), dir=temporary), out, receipt, identity_of(sys.stderr))
+        directory = tempfile.mkdtemp(suffix=secrets.token_hex(16), dir=temporary)
+        channel = cls(directory=directory, out=out, receipt=receipt, stderr=identity_of(sys.stderr))
+
+        file_mode = _OTHERS_MAY_WRITE if is_root() else _OWNER_ONLY
         for path in (channel.spool, channel.markers, channel.notices, channel.late_out):
             path.touch()
-            path.chmod(0o622 if is_root() else 0o600)
-        for directory in (channel.directory, temporary) if is_root() else ():
-            os.chmod(directory, 0o711)
+            path.chmod(file_mode)
+
+        if is_root():
+            os.chmod(directory, _OTHERS_MAY_ENTER)
+            os.chmod(temporary, _OTHERS_MAY_ENTER)
         return channel
 
     @classmethod
     def received(cls) -> Self | None:
-        return cls(**json.loads(text)) if (text := os.environ.get(_VARIABLE)) else None
+        """Return the channel of the run that this process is in, or None."""
+        text = os.environ.get(_RUN_VARIABLE)
+        if not text:
+            return None
+        return cls(**json.loads(text))
 
     def environment(self, *, name_untraced: bool) -> dict[str, str]:
         """Return the variables for the app. With `name_untraced`, a Python that cannot be traced leaves a notice."""
-        variables = {_VARIABLE: json.dumps(asdict(self)), _MARKERS: str(self.markers)}
+        variables = {_RUN_VARIABLE: json.dumps(asdict(self)), _MARKERS_VARIABLE: str(self.markers)}
         if name_untraced:
-            variables[_NOTICES] = str(self.notices)
+            variables[_NOTICES_VARIABLE] = str(self.notices)
         return variables
 
     @property
     def spool(self) -> Path:
-        """The spans for the receipt."""
+        """The file of spans from which the receipt is made."""
         return Path(self.directory, "spans.jsonl")
 
     @property
@@ -83,36 +97,43 @@ class Channel:
 
     @property
     def markers(self) -> Path:
+        """The file in which processes write each `Marker` on a line."""
         return Path(self.directory, "markers")
 
     @property
     def notices(self) -> Path:
-        """The lines that the command is to print for processes whose own output the app may be reading."""
+        """The file of lines that the command prints for processes whose own output the app may be reading."""
         return Path(self.directory, "notices")
 
     @property
     def late_out(self) -> Path:
-        """The spans of processes that may not write to `out`. They are added to it when the command ends."""
+        """The file for the spans of processes that may not write to `out`. It is added to `out` as the command ends."""
         return Path(self.directory, "out.jsonl")
 
     def note_only_process(self, pid: int) -> None:
-        """Say that nothing but the command's own process, and what it starts, shares the app's budgets."""
+        """Record that only the process which the command has started, and its descendants, share the app's budgets."""
         Path(self.directory, f"only-{pid}").touch()
 
     @property
     def is_only_process(self) -> bool:
+        """Whether `note_only_process` has named the current process."""
         return os.path.exists(os.path.join(self.directory, f"only-{os.getpid()}"))
 
     def open_trace_files(self) -> list[SharedFile]:
-        files = [SharedFile(self.spool, limit=MAX_SPOOL_BYTES, is_temporary=True)] if self.receipt else []
+        """Return the files to which a process of the app writes its spans."""
+        files = []
+        if self.receipt:
+            files.append(SharedFile(self.spool, limit=MAX_SPOOL_BYTES, is_temporary=True))
         if self.out:
-            files.append(SharedFile(self.out, instead=SharedFile(self.late_out)))
+            files.append(SharedFile(self.out, fallback=SharedFile(self.late_out)))
         return files
 
     def complete_out(self) -> None:
+        """Append the spans in `late_out` to `out`."""
         if self.out and self.late_out.stat().st_size:
             with self.late_out.open("rb") as lines, open(self.out, "ab", buffering=0) as out:
                 out.writelines(lines)
 
     def has(self, marker: Marker) -> bool:
-        return marker in self.markers.read_text("utf-8", "replace").split()
+        """Return whether any of the app's processes has written this marker."""
+        return marker in self.markers.read_text(encoding="utf-8", errors="replace").split()

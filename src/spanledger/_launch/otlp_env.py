@@ -1,4 +1,4 @@
-"""Where the standard OTEL_* variables send spans and metrics. With no endpoint among them, that is nowhere."""
+"""Reads where the standard OTEL_* variables send spans and metrics. With no endpoint among them, nothing is sent."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -12,23 +12,32 @@ _GRPC_PORT = 4317
 
 
 class Destination(NamedTuple):
-    """A collector, and how to talk to it."""
+    """A collector's endpoint, and the protocol by which to talk to it."""
 
     endpoint: str
     protocol: str
 
 
-def read(environ: Mapping[str, str]) -> tuple[dict[str, Destination], list[str]]:
-    """The destination of each signal that has one, and a message for each malformed variable."""
-    found, problems = {}, []
+class ExportSettings(NamedTuple):
+    """What the environment says about exporting."""
+
+    destinations: dict[str, Destination]  # By signal, for each signal that is exported.
+    problems: list[str]  # A message for each malformed variable.
+
+
+def read(environ: Mapping[str, str]) -> ExportSettings:
+    """Return where each signal is exported. A signal with a malformed variable has a problem and no destination."""
+    destinations = {}
+    problems = []
     for signal in SIGNALS:
-        exporters = environ.get(f"OTEL_{signal.upper()}_EXPORTER", "").strip().lower() or "otlp"
-        if setting(environ, signal, "ENDPOINT") and "otlp" in exporters and not sdk_disabled(environ):
-            try:
-                found[signal] = _destination(environ, signal)
-            except ValueError as error:
+        if not _is_exported(environ, signal):
+            continue
+        try:
+            destinations[signal] = _destination(environ, signal)
+        except ValueError as error:
+            if str(error) not in problems:  # Both signals may use the same variable.
                 problems.append(str(error))
-    return found, list(dict.fromkeys(problems))
+    return ExportSettings(destinations, problems)
 
 
 def sdk_disabled(environ: Mapping[str, str]) -> bool:
@@ -36,29 +45,53 @@ def sdk_disabled(environ: Mapping[str, str]) -> bool:
 
 
 def setting(environ: Mapping[str, str], signal: str, name: str) -> str | None:
-    """The name of the variable that rules: the signal's own, or else the one for all signals."""
-    variables = f"OTEL_EXPORTER_OTLP_{signal.upper()}_{name}", f"OTEL_EXPORTER_OTLP_{name}"
-    return next((variable for variable in variables if environ.get(variable, "").strip()), None)
+    """Return the name of the variable that gives a setting: the signal's own, or the one for all signals, or None."""
+    for variable in (f"OTEL_EXPORTER_OTLP_{signal.upper()}_{name}", f"OTEL_EXPORTER_OTLP_{name}"):
+        if environ.get(variable, "").strip():
+            return variable
+    return None
+
+
+def _is_exported(environ: Mapping[str, str], signal: str) -> bool:
+    if sdk_disabled(environ) or setting(environ, signal, "ENDPOINT") is None:
+        return False
+    exporters = environ.get(f"OTEL_{signal.upper()}_EXPORTER", "").strip().lower()
+    return not exporters or "otlp" in exporters
 
 
 def _destination(environ: Mapping[str, str], signal: str) -> Destination:
-    variable = setting(environ, signal, "ENDPOINT") or ""
-    endpoint = environ[variable].strip()
+    """Return the destination of a signal that has an endpoint. A malformed variable raises `ValueError`."""
+    endpoint_variable = setting(environ, signal, "ENDPOINT") or ""
+    endpoint = environ[endpoint_variable].strip()
     # The endpoint is left out of the message, as it may hold a password.
-    malformed = ValueError(f"{variable}: not a collector's URL. Write it like http://localhost:4318")
+    malformed = ValueError(f"{endpoint_variable}: not a collector's URL. Write it like http://localhost:4318")
+
     try:
-        parts = urlsplit(endpoint if "://" in endpoint else f"//{endpoint}")
-        protocol = "grpc" if parts.port == _GRPC_PORT else "http/protobuf"
+        url = urlsplit(endpoint if "://" in endpoint else f"//{endpoint}")
+        port = url.port
     except ValueError:
         raise malformed from None
-    if chosen := setting(environ, signal, "PROTOCOL"):
-        try:
-            protocol = parsing.one_of(environ[chosen], _PROTOCOLS, "protocol")
-        except ValueError as error:
-            raise ValueError(f"{chosen}: {error}") from None
-    if protocol != "grpc":  # gRPC has further forms of its own, such as host:port and unix:///path.
-        if parts.scheme not in ("http", "https") or not parts.hostname:
-            raise malformed
-        if signal.upper() not in variable:
-            endpoint = f"{endpoint.removesuffix('/')}/v1/{signal}"
+
+    protocol = _protocol(environ, signal, port)
+    if protocol == "grpc":  # gRPC has further forms of endpoint, such as host:port and unix:///path.
+        return Destination(endpoint, protocol)
+
+    if url.scheme not in ("http", "https") or not url.hostname:
+        raise malformed
+
+    is_for_all_signals = signal.upper() not in endpoint_variable
+    if is_for_all_signals:
+        endpoint = f"{endpoint.removesuffix('/')}/v1/{signal}"
     return Destination(endpoint, protocol)
+
+
+def _protocol(environ: Mapping[str, str], signal: str, port: int | None) -> str:
+    """Return the protocol that the environment names, or else the one that is usual for the port."""
+    variable = setting(environ, signal, "PROTOCOL")
+    if variable is None:
+        return "grpc" if port == _GRPC_PORT else "http/protobuf"
+
+    try:
+        return parsing.one_of(environ[variable], _PROTOCOLS, "protocol")
+    except ValueError as error:
+        raise ValueError(f"{variable}: {error}") from None

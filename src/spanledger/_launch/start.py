@@ -71,7 +71,7 @@ class _LaunchedProcess(Listener):
         self._initial_meter_provider = metrics.get_meter_provider()  # It stays the global one until the app sets one.
         self._our_metrics: Metrics | None = None
 
-        destinations, _problems = otlp_env.read(os.environ)
+        destinations = otlp_env.read(os.environ).destinations
         self._providers = Providers(self._files, destinations, OTELResourceDetector().detect())
 
     def start(self) -> None:

@@ -1,4 +1,7 @@
-"""`spanledger run --total`: one budget for all of a command's processes, in a SQLite file that lasts as they do."""
+"""Implements `spanledger run --total`: one budget for all of a command's processes.
+
+They count it in a SQLite file that lasts as long as any of them does.
+"""
 
 import json
 import os
@@ -18,6 +21,7 @@ _VARIABLE = "_SPANLEDGER_TOTALS"
 
 
 def budget_of(limits: str, run: str = "") -> RunBudget:
+    """Return the stop budget for the text of a `--total` option. Malformed text raises `ValueError`."""
     return RunBudget(**values.limits(limits), name=TOTAL, per="all", action="stop", run=run)
 
 
@@ -29,32 +33,37 @@ class RunTotal(NamedTuple):
 
     @classmethod
     def create(cls, limits: str) -> Self:
+        """Make the total of a new run, and its folder."""
         total = cls(limits, SharedFolder.new())
         total.folder.prepare()
         return total
 
     def environment(self) -> dict[str, str]:
-        """A run inside another keeps to both totals."""
-        return {_VARIABLE: json.dumps([*_received(), self])}
-
-    @property
-    def has_refused(self) -> bool:
-        return self._marker.exists()
+        """Return the variable that hands this total to the app. A run inside another run keeps to both totals."""
+        totals = [*_received(), self]
+        return {_VARIABLE: json.dumps(totals)}
 
     def put_in_force(self) -> None:
-        with suppress(OSError):  # The first call meets the same error, as an outage.
+        """Enforce this total in the current process."""
+        with suppress(OSError):  # The first call meets the same error, and treats it as an outage.
             self.folder.prepare()
-        budget = budget_of(self.limits, self.folder.outer)
+
+        budget = budget_of(self.limits, run=self.folder.outer)
         store = open_store_at(self.folder, "refuse")
         state.totals.append(state.Total(budget, store, self.folder))
         LISTENERS.append(_RefusalListener(self))
 
+    @property
+    def has_refused(self) -> bool:
+        """Whether this total has refused a call in any of the run's processes."""
+        return self._refusal_file.exists()
+
     def note_refusal(self) -> None:
-        with suppress(OSError):  # Another user's process has made it.
-            self._marker.touch()
+        with suppress(OSError):  # Another user's process has made the file already.
+            self._refusal_file.touch()
 
     @property
-    def _marker(self) -> Path:
+    def _refusal_file(self) -> Path:
         return self.folder.path / "refused"
 
 
@@ -70,10 +79,12 @@ class _RefusalListener(Listener):
 
 
 def put_in_force() -> None:
-    """In each of the app's processes."""
+    """Enforce the total of every run that this process is in."""
     for total in _received():
         total.put_in_force()
 
 
 def _received() -> list[RunTotal]:
-    return [RunTotal(limits, SharedFolder(*folder)) for limits, folder in json.loads(os.environ.get(_VARIABLE) or "[]")]
+    """Return the totals that the environment hands to this process, outermost run first."""
+    rows = json.loads(os.environ.get(_VARIABLE) or "[]")
+    return [RunTotal(limits, SharedFolder(*folder)) for limits, folder in rows]

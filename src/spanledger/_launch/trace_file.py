@@ -15,14 +15,17 @@ from opentelemetry.trace import Link, SpanContext
 from .._support import contained
 from .shared_file import SharedFile
 
-_KNOWS_IF_REMOTE, _IS_REMOTE = 0x100, 0x200
+# These are bits of OTLP's `SpanFlags`.
+_HAS_IS_REMOTE = 0x100
+_IS_REMOTE = 0x200
+
 _WRITING = contained("write the trace file")
 
 
 class FileProcessor(SpanProcessor):
-    """Appends each sampled span to files as it ends, so that a crash loses no ended span.
+    """A span processor that appends each sampled span to files as it ends, so that a crash loses no ended span.
 
-    It holds no lock for a fork or a signal to catch, and no provider's shutdown stops it.
+    It holds no lock that a fork or a signal could catch, and no provider's shutdown stops it.
     """
 
     def __init__(self, files: Sequence[SharedFile]) -> None:
@@ -32,62 +35,90 @@ class FileProcessor(SpanProcessor):
         files = [file for file in self._files if not file.full]
         if not (files and span.context and span.context.trace_flags.sampled):
             return
+
         with _WRITING:
-            line = json.dumps({"resourceSpans": [_resource_spans(span)]}, separators=(",", ":")).encode() + b"\n"
+            request = {"resourceSpans": [_resource_spans(span)]}
+            line = json.dumps(request, separators=(",", ":")).encode() + b"\n"
             for file in files:
-                with _WRITING:
+                with _WRITING:  # A failure of one file does not keep the span from the others.
                     file.append(line)
 
 
 def _resource_spans(span: ReadableSpan) -> dict[str, Any]:
-    scoped = _message(spans=[_span(span)])
-    if scope := span.instrumentation_scope:
-        named = _message(name=scope.name, version=scope.version, attributes=_pairs(scope.attributes))
-        scoped |= _message(scope=named, schemaUrl=scope.schema_url)
-    resource = {"attributes": _pairs(span.resource.attributes)}
-    return _message(resource=resource, scopeSpans=[scoped], schemaUrl=span.resource.schema_url)
+    """Return an OTLP `ResourceSpans` message that holds this one span."""
+    scope_spans = _message(spans=[_span(span)])
+    scope = span.instrumentation_scope
+    if scope:
+        scope_message = _message(name=scope.name, version=scope.version, attributes=_key_values(scope.attributes))
+        scope_spans |= _message(scope=scope_message, schemaUrl=scope.schema_url)
+
+    resource = {"attributes": _key_values(span.resource.attributes)}
+    return _message(resource=resource, scopeSpans=[scope_spans], schemaUrl=span.resource.schema_url)
 
 
 def _span(span: ReadableSpan) -> dict[str, Any]:
-    return _message(
-        **_ids(span.context),
-        traceState=span.context and span.context.trace_state.to_header(),
-        parentSpanId=span.parent and f"{span.parent.span_id:016x}",
-        flags=_flags(span.parent),
+    """Return an OTLP `Span` message."""
+    events = []
+    for event in span.events:
+        events.append(_message(timeUnixNano=str(event.timestamp), name=event.name, **_attribute_fields(event)))
+
+    links = []
+    for link in span.links:
+        links.append(_message(**_id_fields(link.context), **_attribute_fields(link), flags=_flags(link.context)))
+
+    context = span.context
+    parent = span.parent
+    message = _message(
+        **_id_fields(context),
+        traceState=context.trace_state.to_header() if context else None,
+        parentSpanId=f"{parent.span_id:016x}" if parent else None,
+        flags=_flags(parent),
         name=span.name,
-        kind=span.kind.value + 1,
+        kind=span.kind.value + 1,  # OTLP keeps 0 for "unspecified", which the API does not have.
         startTimeUnixNano=str(span.start_time),
         endTimeUnixNano=str(span.end_time),
-        **_attributes(span),
-        events=[_message(timeUnixNano=str(e.timestamp), name=e.name, **_attributes(e)) for e in span.events],
+        **_attribute_fields(span),
+        events=events,
         droppedEventsCount=span.dropped_events,
-        links=[_message(**_ids(link.context), **_attributes(link), flags=_flags(link.context)) for link in span.links],
+        links=links,
         droppedLinksCount=span.dropped_links,
-    ) | {"status": _message(code=span.status.status_code.value, message=span.status.description)}
+    )
+    # The status is written even if it is empty.
+    message["status"] = _message(code=span.status.status_code.value, message=span.status.description)
+    return message
 
 
 def _message(**fields: object) -> dict[str, Any]:
-    """Without the fields that have their default value."""
+    """Return an OTLP message with these fields, leaving out those that have their default value."""
     return {name: value for name, value in fields.items() if value}
 
 
-def _attributes(owner: ReadableSpan | Event | Link) -> dict[str, Any]:
-    return {"attributes": _pairs(owner.attributes), "droppedAttributesCount": owner.dropped_attributes}
+def _attribute_fields(owner: ReadableSpan | Event | Link) -> dict[str, Any]:
+    return {"attributes": _key_values(owner.attributes), "droppedAttributesCount": owner.dropped_attributes}
 
 
-def _flags(other: SpanContext | None) -> int:
-    return _KNOWS_IF_REMOTE | (_IS_REMOTE if other and other.is_remote else 0)
+def _flags(parent_or_linked: SpanContext | None) -> int:
+    """Return the flags that say whether a span's parent, or a link's span, is in another process."""
+    if parent_or_linked and parent_or_linked.is_remote:
+        return _HAS_IS_REMOTE | _IS_REMOTE
+    return _HAS_IS_REMOTE
 
 
-def _ids(context: SpanContext | None) -> dict[str, Any]:
-    return {"traceId": f"{context.trace_id:032x}", "spanId": f"{context.span_id:016x}"} if context else {}
+def _id_fields(context: SpanContext | None) -> dict[str, Any]:
+    if not context:
+        return {}
+    return {"traceId": f"{context.trace_id:032x}", "spanId": f"{context.span_id:016x}"}
 
 
-def _pairs(attributes: Mapping[str, Any] | None) -> list[dict[str, Any]]:
-    return [{"key": key, "value": _value(value)} for key, value in (attributes or {}).items()]
+def _key_values(attributes: Mapping[str, Any] | None) -> list[dict[str, Any]]:
+    """Return attributes as a list of OTLP `KeyValue` messages."""
+    if not attributes:
+        return []
+    return [{"key": key, "value": _any_value(value)} for key, value in attributes.items()]
 
 
-def _value(value: object) -> dict[str, Any]:
+def _any_value(value: object) -> dict[str, Any]:
+    """Return a value as an OTLP `AnyValue` message, which is empty for a type that OTLP lacks."""
     match value:
         case str():
             return {"stringValue": value}
@@ -96,11 +127,12 @@ def _value(value: object) -> dict[str, Any]:
         case int():
             return {"intValue": str(value)}
         case float():
+            # JSON has no number for NaN and the infinities, so OTLP writes their names as strings.
             return {"doubleValue": value if math.isfinite(value) else json.dumps(value)}
         case bytes():
             return {"bytesValue": base64.b64encode(value).decode()}
         case Mapping():
-            return {"kvlistValue": {"values": _pairs(value)}}
+            return {"kvlistValue": {"values": _key_values(value)}}
         case Sequence():
-            return {"arrayValue": {"values": [_value(item) for item in value]}}
+            return {"arrayValue": {"values": [_any_value(item) for item in value]}}
     return {}

@@ -1,10 +1,13 @@
 """Starts tracing when a process first needs it, so that a Python child which uses no model loads next to nothing.
 
-That is just before it imports one of `PACKAGES`, or does something after which tracing could not start whole:
+A process needs tracing just before it imports one of `PACKAGES`, or does something after which tracing could no longer
+start completely:
 
 - It starts a thread. Only the main thread can set a SIGTERM handler, and other threads would race with the patching.
 - It gives up root, after which it may no longer read the settings or open the trace file.
-- It starts a process with an environment that lacks our variables, which may have to be given them.
+- It starts a process with an environment that lacks our variables, and we may have to add them.
+
+Every Python that the app starts runs this file, so it imports little and uses only what old releases understand.
 """
 
 import _signal  # type: ignore[import-not-found]
@@ -22,37 +25,42 @@ if TYPE_CHECKING:
 
 # fmt: off
 PACKAGES = frozenset([
-    # Those that we patch.
+    # We patch these.
     "openai", "anthropic", "groq", "litellm", "langchain", "langchain_classic", "langchain_core", "langgraph",
     "agents", "autogen_agentchat", "autogen_core", "crewai", "google.adk", "llama_index", "pydantic_ai", "smolagents",
     "strands", "workflows", "aiobotocore", "aiohttp", "botocore", "httpx", "httpx2", "requests", "websockets",
     "mcp",
-    # Those with which the app makes spans. pytest loads spanledger through an import hook that goes ahead of ours.
+    # The app makes spans with these. pytest loads spanledger through an import hook that goes ahead of ours.
     "opentelemetry", "spanledger", "_pytest",
-    # Those that replace the threads and locks of which we need the real ones.
+    # These replace threads and locks, and we need the real ones.
     "eventlet", "gevent",
-    # One that we import as we start. It imports OpenTelemetry half-way through, when we could not use it yet.
+    # We import this as we start. It imports OpenTelemetry half-way through its own import, when we could not use it.
     "redis",
 ])
 # fmt: on
-_GIVING_UP_ROOT = ("setuid", "seteuid", "setreuid", "setresuid", "chroot")
-_FAMILY = "_SPANLEDGER_FAMILY"
-_SETTINGS = ("SPANLEDGER_", "_SPANLEDGER_", "OTEL_")
-# OpenTelemetry reads these once, as it loads. That may be at our start, and it must then see what the app has set.
+_FUNCTIONS_THAT_GIVE_UP_ROOT = ("setuid", "seteuid", "setreuid", "setresuid", "chroot")
+_FAMILY_VARIABLE = "_SPANLEDGER_FAMILY"
+_SETTING_PREFIXES = ("SPANLEDGER_", "_SPANLEDGER_", "OTEL_")
+# OpenTelemetry reads these variables once, as it loads. If our start is what loads it, it must see the values that the
+# app has set by then, and not those that the process began with.
 _THE_APPS_SETTINGS = (
     "OTEL_PROPAGATORS",
     "OTEL_PYTHON_CONTEXT",
     "OTEL_PYTHON_METER_PROVIDER",
     "OTEL_PYTHON_TRACER_PROVIDER",
 )
+_MAX_NOTICES_BYTES = 1 << 20
 
 
 def install() -> None:
-    if "spanledger" not in sys.modules and _find("spanledger", None) is None:
+    """Start tracing now if the process has imported one of `PACKAGES` already, and otherwise when it first needs to."""
+    if "spanledger" not in sys.modules and _ask_other_finders("spanledger", None) is None:
         _note_untraced("spanledger is not installed there")
         return
+
     _mark_started()
     _keep_simulated_signals_from_our_handler()
+
     autostart = _Autostart()
     if PACKAGES.isdisjoint(sys.modules):
         autostart.wait()
@@ -61,101 +69,122 @@ def install() -> None:
 
 
 class _Autostart:
-    """An import hook that starts tracing once, with the settings and the path that the process began with."""
+    """An import hook that starts tracing once, with the settings and the `sys.path` that the process began with."""
 
     def __init__(self) -> None:
-        self._waiting = True
-        self._settings, self._path = _settings(), sys.path[:]
-        self._finding: set[str] = set()  # Another hook may ask every finder in its turn, and so this one again.
-        self.run_hooks: Callable[[str, Any], None] = lambda name, module: None
-        self._at_exit: Callable[[], None] = lambda: None
-        atexit.register(lambda: self._at_exit())  # now, so that it runs after all of the app's handlers
+        self._is_waiting = True
+        self._initial_settings = _read_settings()
+        self._initial_path = sys.path[:]
+        self._finding: set[str] = set()  # Another hook may ask every finder in its turn, and so ask this one again.
+        self._run_import_hooks: Callable[[str, Any], None] | None = None
+        self._exit_handler: Callable[[], None] | None = None
+        atexit.register(self._at_exit)  # It is registered this early so that it runs after all of the app's handlers.
 
     def wait(self) -> None:
+        """Hook each of the events before which tracing has to start."""
         # `warnings` passes over frames with such a file name, so a package's warning still points at the app's import.
-        load = _StartingLoader.exec_module
-        load.__code__ = load.__code__.replace(co_filename="<spanledger, as importlib._bootstrap>")
+        exec_module = _StartingLoader.exec_module
+        exec_module.__code__ = exec_module.__code__.replace(co_filename="<spanledger, as importlib._bootstrap>")
         sys.meta_path.insert(0, self)
+
         self._start_before(threading.Thread, "start")
-        for name in _GIVING_UP_ROOT if hasattr(os, "geteuid") and os.geteuid() == 0 else ():
-            if hasattr(os, name):
-                self._start_before(os, name)
+
+        if hasattr(os, "geteuid") and os.geteuid() == 0:
+            for name in _FUNCTIONS_THAT_GIVE_UP_ROOT:
+                if hasattr(os, name):
+                    self._start_before(os, name)
+
         if "subprocess" in sys.modules:
             self._watch_environments(sys.modules["subprocess"])
 
     def find_spec(self, name: str, path: "Any", target: "Any" = None) -> "ModuleSpec | None":
-        """Python holds its global import lock here, so the work is left to the loader."""
-        if not self._waiting or (name not in PACKAGES and name != "subprocess") or name in self._finding:
+        """Give a watched module our loader. That does the work, because Python holds its global import lock here."""
+        is_watched = name in PACKAGES or name == "subprocess"
+        if not self._is_waiting or not is_watched or name in self._finding:
             return None
+
         try:
             self._finding.add(name)
-            spec = _find(name, path)
+            spec = _ask_other_finders(name, path)
         finally:
             self._finding.discard(name)
+
         if spec is not None:
             spec.loader = _StartingLoader(spec.loader, name, self)  # type: ignore[assignment]
         return spec
 
     def start(self) -> None:
-        if not self._waiting:
+        """Start tracing, unless that was tried before. If it fails, the process runs on untraced."""
+        if not self._is_waiting:
             return
-        self._waiting = False
-        settings, path = _settings(), sys.path[:]
+        self._is_waiting = False
+
+        apps_settings = _read_settings()
+        apps_path = sys.path[:]
         try:
-            _use(self._settings, self._path)
+            _put_in_place(self._initial_settings, self._initial_path)
             from spanledger._launch.start import start
             from spanledger._patching.imports import run_hooks
 
-            self.run_hooks = run_hooks
-            self._at_exit = start() or self._at_exit
+            self._run_import_hooks = run_hooks
+            self._exit_handler = start()
         except Exception as error:
             _note_untraced(repr(error))
         finally:
-            _use(settings, path)
+            _put_in_place(apps_settings, apps_path)
 
     def imported(self, name: str, module: "Any") -> None:
+        """Patch a module that our loader has just loaded. It was found before tracing had an import hook of its own."""
         if name == "subprocess":
             self._watch_environments(module)
-        self.run_hooks(name, module)
+        if self._run_import_hooks is not None:
+            self._run_import_hooks(name, module)
+
+    def _at_exit(self) -> None:
+        if self._exit_handler is not None:
+            self._exit_handler()
 
     def _watch_environments(self, subprocess: "Any") -> None:
+        """Have tracing start before `Popen` is called with an environment that lacks our variables."""
         from functools import wraps
 
-        original = subprocess.Popen.__init__
+        popen_class = subprocess.Popen
+        original = popen_class.__init__
 
         @wraps(original)
         def __init__(*args: "Any", **kwargs: "Any") -> "Any":
-            env: Any = kwargs.get("env")
-            if self._waiting and _FAMILY not in (map(str, env) if hasattr(env, "keys") else os.environ):
+            if self._is_waiting and _lacks_our_variables(kwargs.get("env")):
                 self.start()
-                return vars(popen)["__init__"].__get__(args[0])(*args[1:], **kwargs)  # as tracing has wrapped it
+                # Starting has wrapped the method again, and that wrapper adds the variables.
+                traced_init = vars(popen_class)["__init__"].__get__(args[0])
+                return traced_init(*args[1:], **kwargs)
             return original(*args, **kwargs)
 
-        popen = subprocess.Popen
-        popen.__init__ = __init__
+        popen_class.__init__ = __init__
 
     def _start_before(self, owner: object, name: str) -> None:
-        from functools import wraps  # `threading` has loaded it, except on the newest Pythons.
+        """Have tracing start before a function of a class or of `os` is called."""
+        from functools import wraps  # `threading` has loaded this module already, except on the newest Pythons.
 
         original = getattr(owner, name)
 
         @wraps(original)
-        def starting(*args: "Any", **kwargs: "Any") -> "Any":
+        def start_first(*args: "Any", **kwargs: "Any") -> "Any":
             self.start()
             return original(*args, **kwargs)
 
-        starting.__module__ = getattr(owner, "__module__", "os")  # so that it pickles by its name
-        setattr(owner, name, starting)
+        start_first.__module__ = getattr(owner, "__module__", "os")  # This lets it be pickled by its name.
+        setattr(owner, name, start_first)
 
 
 class _StartingLoader:
-    """Stands in for a package's loader until the package is loaded, and starts tracing just before that."""
+    """A proxy for a package's loader, which starts tracing just before the package is loaded and then steps aside."""
 
     def __init__(self, loader: "Any", name: str, autostart: _Autostart) -> None:
         self._loader = loader
         self._name = name
         self._autostart = autostart
-        self._imported: Any = None  # the package, if starting has imported it
+        self._imported_by_start: Any = None  # The package, if starting tracing has itself imported it.
 
     def __getattr__(self, name: str) -> "Any":
         return getattr(self._loader, name)
@@ -166,14 +195,16 @@ class _StartingLoader:
         return self._loader.__class__
 
     def create_module(self, spec: "Any") -> "Any":
-        imported_before = self._name in sys.modules
+        was_imported_before = self._name in sys.modules
         if self._name in PACKAGES:
             self._autostart.start()
-        if not imported_before and self._name in sys.modules:
-            self._imported = sys.modules[self._name]
-            self._loader = self._imported.__spec__.loader
-            return self._imported
-        if self._loader is None:  # A namespace package has none, and Python makes one for it.
+
+        if not was_imported_before and self._name in sys.modules:
+            self._imported_by_start = sys.modules[self._name]
+            self._loader = self._imported_by_start.__spec__.loader
+            return self._imported_by_start
+
+        if self._loader is None:  # A namespace package has no loader, and Python makes one for it.
             spec.loader = None
             return None
         return self._loader.create_module(spec)
@@ -183,62 +214,83 @@ class _StartingLoader:
             module.__loader__ = self._loader
         if module.__spec__ is not None and module.__spec__.loader is self:
             module.__spec__.loader = self._loader
-        if self._loader is not None and module is not self._imported:
+
+        if self._loader is not None and module is not self._imported_by_start:
             self._loader.exec_module(module)
             self._autostart.imported(self._name, module)
 
 
-def _find(name: str, path: "Any") -> "ModuleSpec | None":
-    finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
-    ours = [at + 1 for at, finder in enumerate(finders) if isinstance(finder, _Autostart)]
-    return next(filter(None, (finder.find_spec(name, path) for finder in finders[max(ours, default=0) :])), None)
+def _ask_other_finders(name: str, path: "Any") -> "ModuleSpec | None":
+    """Return a module's spec from the finders that come after ours, or from all if ours is not installed."""
+    finders: list[Any] = []
+    for finder in sys.meta_path:
+        if isinstance(finder, _Autostart):
+            finders.clear()
+        elif hasattr(finder, "find_spec"):
+            finders.append(finder)
+
+    for finder in finders:
+        spec: ModuleSpec | None = finder.find_spec(name, path)
+        if spec is not None:
+            return spec
+    return None
 
 
-def _settings() -> "dict[str, str]":
-    names = [name for name in os.environ if name.startswith(_SETTINGS) and name not in _THE_APPS_SETTINGS]
+def _lacks_our_variables(env: "Any") -> bool:
+    """Return whether a child that is given this `env` argument would not know that it belongs to a traced process."""
+    if hasattr(env, "keys"):
+        return _FAMILY_VARIABLE not in map(str, env)
+    return _FAMILY_VARIABLE not in os.environ
+
+
+def _read_settings() -> "dict[str, str]":
+    """Return the variables that configure spanledger and OpenTelemetry, except for `_THE_APPS_SETTINGS`."""
+    names = [name for name in os.environ if name.startswith(_SETTING_PREFIXES) and name not in _THE_APPS_SETTINGS]
     return {name: os.environ[name] for name in names}
 
 
-def _use(settings: "dict[str, str]", path: "list[str]") -> None:
-    for name in _settings():
+def _put_in_place(settings: "dict[str, str]", path: "list[str]") -> None:
+    """Replace the settings in the environment, and `sys.path`."""
+    for name in _read_settings():
         del os.environ[name]
     os.environ.update(settings)
     sys.path[:] = path
 
 
 def _keep_simulated_signals_from_our_handler() -> None:
-    """`_thread.interrupt_main` does nothing for a signal with no handler, and so must not run ours for SIGTERM.
+    """Keep `_thread.interrupt_main` from running our SIGTERM handler, as it does nothing for a signal with no handler.
 
     It is wrapped this early because the app may import it by name before tracing starts.
     """
     original = _thread.interrupt_main
 
     def interrupt_main(*signum: "Any") -> None:
-        if not signum or callable(_signal.getsignal(*signum)):  # Once we have a handler, this hides it.
+        # Once we have a handler, `getsignal` is ours too, and reports the default disposition in its place.
+        if not signum or callable(_signal.getsignal(*signum)):
             original(*signum)
 
-    interrupt_main.__module__ = "_thread"  # so that it pickles by its name
+    interrupt_main.__module__ = "_thread"  # These two names let it be pickled.
     interrupt_main.__qualname__ = "interrupt_main"
     _thread.interrupt_main = interrupt_main
 
 
 def _mark_started() -> None:
-    """Any content of the run's marker file says that."""
+    """Tell `spanledger run` that a Python has started. The first process to do so writes the file's first line."""
     _append("_SPANLEDGER_MARKERS", "started", max_bytes=1)
 
 
 def _note_untraced(cause: str) -> None:
-    """Leave the note for `spanledger run` to print. This process's own output may be what a tool hands to a model."""
-    note = sys.executable + " runs untraced and with no budget: " + cause + "."
-    _append("_SPANLEDGER_NOTICES", note, max_bytes=1 << 20)
+    """Leave a notice for `spanledger run` to print. This process's own output may be what a tool hands to a model."""
+    notice = sys.executable + " runs untraced and with no budget: " + cause + "."
+    _append("_SPANLEDGER_NOTICES", notice, max_bytes=_MAX_NOTICES_BYTES)
 
 
 def _append(variable: str, line: str, max_bytes: int) -> None:
-    """Add a line to the run's file that `variable` names. The file is gone if this process has outlived the command."""
+    """Add a line to the run's file that `variable` names, unless the file has `max_bytes` already."""
     try:
         descriptor = os.open(os.environ[variable], os.O_WRONLY | os.O_APPEND)
         with open(descriptor, "ab", buffering=0) as file:
             if file.tell() < max_bytes:
                 file.write(line.encode("utf-8", "replace") + b"\n")
-    except (KeyError, OSError):
+    except (KeyError, OSError):  # The variable is not set, or this process has outlived the command and its file.
         pass
