@@ -24,7 +24,7 @@ import atexit
 
 from opentelemetry.trace import TracerProvider
 
-from .._config.settings import Settings
+from .._config.settings import Settings, is_disabled
 from .._core.budget import SCOPES_WITHOUT_KEY
 from .._grouping import inferred
 from .._operations import background_calls, stalls, state
@@ -62,7 +62,8 @@ def install() -> None:
             context.keep_our_entries()
         sdk.SDK_PATCHES.apply()
         propagation.PATCHES.apply()
-        threads.PATCHES.apply()
+        if not is_disabled("threads"):  # The name `spanledger_threads` turns off the patches on queues too.
+            threads.PATCHES.apply()
         servers.PATCHES.apply()
         default_executor.PATCHES.apply()
         sdk.keep_exporters_off_the_apps_random_numbers()
