@@ -177,10 +177,6 @@ class _LibraryInstrumentor(_Instrumentor):
 
     _keywords = _PROVIDER_KEYWORDS
     library: ClassVar[str]  # The name of a row of `_instrument.LIBRARIES`.
-    patches: ClassVar[Any]
-
-    def __init_subclass__(cls) -> None:
-        cls.patches = _LIBRARIES_BY_NAME[cls.library].patches
 
     def _is_on(self) -> bool:
         return _LIBRARIES_BY_NAME[self.library].is_traced
@@ -313,6 +309,3 @@ class WebsocketsInstrumentor(_LibraryInstrumentor):
     """
 
     library = "websockets"
-
-
-INSTRUMENTORS = tuple(_LibraryInstrumentor.__subclasses__())
