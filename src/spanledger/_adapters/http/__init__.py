@@ -1,1 +1,1 @@
-"""Follows an HTTP response while the app reads it."""
+"""Holds what the clients and the transports share: which routes are model calls, and how a response is followed."""

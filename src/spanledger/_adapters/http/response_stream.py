@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -13,54 +13,76 @@ import wrapt
 from ..._recorder import CallHandle
 from ..._support.relaying import relaying, relaying_async
 from ..formats.base import REPLY_HEADERS, WireFormat
-from ..formats.body import Body
+from ..formats.body import Body, Decompress
 from ..formats.framing import SSE
-from .calls import REQUEST_IDS
-from .stream_state import Finish, Incoming, StreamState, follow
+from .calls import REQUEST_ID_HEADERS
+from .stream_state import Incoming, OnEnd, StreamState, follow_response
 
 streams: WeakKeyDictionary[Any, StreamState] = WeakKeyDictionary()
-"""By HTTP response. A state never refers to its response, so dropping that is noticed."""
+"""The state of each streamed response of a Stainless client, by the response.
 
-_HEADERS = {name.encode(): name for name in (*REPLY_HEADERS, *REQUEST_IDS)}
-_DECODE_BYTES = 1 << 14
+A state never refers to its response, so we notice when the app drops the response.
+"""
+
+_WANTED_HEADERS = {name.encode(): name for name in (*REPLY_HEADERS, *REQUEST_ID_HEADERS)}
+_DECOMPRESS_STEP_BYTES = 1 << 14
 _EVENT_END = re.compile(rb"(?<=\n\n)|(?<=\r\n\r\n)")
 
 
+def headers_of(response: Any) -> dict[str, str]:
+    """Return the few headers that we read from a successful response.
+
+    One pass over all the headers is quicker than a look-up for each.
+    """
+    headers = {}
+    for raw_name, raw_value in response.headers.raw:
+        name = _WANTED_HEADERS.get(raw_name.lower())
+        if name:
+            headers[name] = raw_value.decode("latin-1")
+    return headers
+
+
 def whole_body(wire_format: type[WireFormat], response: Any, headers: dict[str, str]) -> Body:
-    return Body.from_content(
-        wire_format, None if headers.keys().isdisjoint(REPLY_HEADERS) else headers, response.content
-    )
+    """Return the body of a response that the client has read in full."""
+    reply_headers = None if headers.keys().isdisjoint(REPLY_HEADERS) else headers
+    return Body.from_content(wire_format, reply_headers, response.content)
 
 
 def incoming_of(response: Any) -> Incoming:
+    """Describe an httpx response in terms that need no knowledge of httpx."""
     content = response.content if response.is_closed else None
     headers = headers_of(response) if response.status_code < 300 else response.headers
     return Incoming(response.status_code, headers, content, partial(_tap, response))
 
 
-def follow_parsed(call: CallHandle, wire_format: type[WireFormat], response: Any, finish: Finish) -> StreamState:
-    """For a client whose parsed stream we wrap too, and which finds the state in `streams`."""
-    state = streams[response] = follow(call, wire_format, incoming_of(response), finish)
+def follow_sdk_response(call: CallHandle, wire_format: type[WireFormat], response: Any, on_end: OnEnd) -> StreamState:
+    """Follow a response of a Stainless client, and put its state in `streams` for our patch on its parsed stream."""
+    state = follow_response(call, wire_format, incoming_of(response), on_end)
+    streams[response] = state
     return state
 
 
 def _tap(response: Any, state: StreamState) -> None:
-    if encoded := (encoding := response.headers.get("content-encoding", "identity")) != "identity":
-        state.body.decompress_with(_decoder(type(response), encoding))
-    response.stream = ResponseStream(response.stream, state, encoded=encoded)
+    """Wrap the response's byte stream, so that `state` is given what the app reads."""
+    encoding = response.headers.get("content-encoding", "identity")
+    is_compressed = encoding != "identity"
+    if is_compressed:
+        state.body.decompress_with(_decompressor(type(response), encoding))
+    response.stream = ResponseStream(response.stream, state, is_compressed=is_compressed)
 
 
 class _UsageFilter:
-    """Takes the usage event that we asked for out of a stream that the app reads as bytes."""
+    """A filter that takes the usage event that we asked for out of a stream that the app reads as bytes."""
 
     def __init__(self) -> None:
-        self.rest = b""
+        self.partial_event = b""  # Held back until the rest of the event arrives.
 
-    def __call__(self, chunk: bytes) -> bytes:
-        whole, self.rest = SSE.cut(self.rest + chunk)
-        if b"_tokens" not in whole:
-            return whole
-        return b"".join(event for event in _EVENT_END.split(whole) if not self._is_usage(event))
+    def apply(self, chunk: bytes) -> bytes:
+        """Return the events that `chunk` completes, without the usage event."""
+        whole_events, self.partial_event = SSE.cut(self.partial_event + chunk)
+        if b"_tokens" not in whole_events:
+            return whole_events
+        return b"".join(event for event in _EVENT_END.split(whole_events) if not self._is_usage(event))
 
     @staticmethod
     def _is_usage(event: bytes) -> bool:
@@ -69,58 +91,80 @@ class _UsageFilter:
 
 
 class ResponseStream(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    """The response's byte stream, passed through."""
+    """A proxy for a response's byte stream, which tells a `StreamState` what the app reads.
 
-    def __init__(self, stream: Any, state: StreamState, *, encoded: bool) -> None:
+    If the app reads parsed items, the bytes are only stored, because the wrapper on those items tells how the stream
+    ends. wrapt keeps an attribute on the proxy itself if its name starts with `_self_`.
+    """
+
+    def __init__(self, stream: Any, state: StreamState, *, is_compressed: bool) -> None:
         super().__init__(stream)
-        self._self_state, self._self_encoded = state, encoded
+        self._self_state = state
+        self._self_is_compressed = is_compressed
 
     def __iter__(self) -> Iterator[bytes]:
-        """Under a parsed stream the bytes are only kept, as its items tell how it ends."""
         state = self._self_state
-        return state.body.tee(self.__wrapped__, state.first_bytes) if state.parsed else self._self_relay()
+        if state.app_reads_items:
+            return state.body.tee(self.__wrapped__, state.bytes_arriving)
+        return self._self_relay()
 
     def __aiter__(self) -> AsyncIterator[bytes]:
         state = self._self_state
-        return state.body.tee_async(self.__wrapped__, state.first_bytes) if state.parsed else self._self_relay_async()
+        if state.app_reads_items:
+            return state.body.tee_async(self.__wrapped__, state.bytes_arriving)
+        return self._self_relay_async()
 
     def _self_relay(self) -> Iterator[bytes]:
-        state, hide, add = self._self_state, self._self_filter(), None
+        """Yield the chunks to an app that reads bytes, and tell the state of each chunk and of the end."""
+        state = self._self_state
+        usage_filter = self._self_usage_filter()
+        add_chunk = None
         state.in_read = True
         try:
             with relaying(self.__wrapped__) as source:
                 for chunk in source:
-                    (add := add or state.first_bytes())(chunk)
+                    if add_chunk is None:
+                        add_chunk = state.bytes_arriving()
+                    add_chunk(chunk)
                     state.in_read = False
-                    yield hide(chunk) if hide else chunk
-                    state.in_read = state.was_read = True
+                    yield usage_filter.apply(chunk) if usage_filter else chunk
+                    state.in_read = True
+                    state.was_read = True
         except BaseException as error:
             state.bytes_ended(error)
             raise
+
         state.bytes_ended(None)
-        if hide:
-            yield hide.rest
+        if usage_filter:
+            yield usage_filter.partial_event
 
     async def _self_relay_async(self) -> AsyncIterator[bytes]:
-        state, hide, add = self._self_state, self._self_filter(), None
+        state = self._self_state
+        usage_filter = self._self_usage_filter()
+        add_chunk = None
         state.in_read = True
         try:
             async with relaying_async(self.__wrapped__) as source:
                 async for chunk in source:
-                    (add := add or state.first_bytes())(chunk)
+                    if add_chunk is None:
+                        add_chunk = state.bytes_arriving()
+                    add_chunk(chunk)
                     state.in_read = False
-                    yield hide(chunk) if hide else chunk
-                    state.in_read = state.was_read = True
+                    yield usage_filter.apply(chunk) if usage_filter else chunk
+                    state.in_read = True
+                    state.was_read = True
         except BaseException as error:
             state.bytes_ended(error)
             raise
-        state.bytes_ended(None)
-        if hide:
-            yield hide.rest
 
-    def _self_filter(self) -> _UsageFilter | None:
-        state = self._self_state
-        return _UsageFilter() if state.hides_usage and not self._self_encoded else None
+        state.bytes_ended(None)
+        if usage_filter:
+            yield usage_filter.partial_event
+
+    def _self_usage_filter(self) -> _UsageFilter | None:
+        if self._self_state.hides_usage and not self._self_is_compressed:
+            return _UsageFilter()
+        return None
 
     def close(self) -> None:
         try:
@@ -135,24 +179,23 @@ class ResponseStream(wrapt.ObjectProxy):  # type: ignore[type-arg]
             self._self_state.closed()
 
     def __del__(self) -> None:
-        with suppress(AttributeError, ValueError):  # from wrapt, if an interrupt has cut `__init__` short
+        with suppress(AttributeError, ValueError):  # wrapt raises these if an interrupt has cut `__init__` short.
             self._self_state.closed()
 
 
-def headers_of(response: Any) -> dict[str, str]:
-    """The few that a successful response is read from. One pass over them is quicker than a look-up for each."""
-    return {name: value.decode("latin-1") for key, value in response.headers.raw if (name := _HEADERS.get(key.lower()))}
-
-
-def _decoder(response_type: Any, encoding: str) -> Callable[[bytes], Iterable[bytes]]:
-    """Our one use of a private name of httpx, whose public way to decode a body cannot be fed a piece at a time."""
+def _decompressor(response_type: Any, encoding: str) -> Decompress:
+    """Return a function that decompresses a body piece by piece, with httpx's own decoder for `encoding`."""
+    # The decoder is private, but httpx's public way to decode a body cannot be fed a piece at a time.
     decoder = response_type(200, headers={"content-encoding": encoding})._get_content_decoder()  # noqa: SLF001
-    damaged = sys.modules[response_type.__module__].DecodingError
+    decoding_error = sys.modules[response_type.__module__].DecodingError
 
-    def decode(data: bytes) -> Iterator[bytes]:
-        with suppress(damaged):  # That is the client's to complain of.
-            for at in range(0, len(data), _DECODE_BYTES):
-                parts = decoder.decode(data[at : at + _DECODE_BYTES])
-                yield from [parts] if isinstance(parts, bytes) else parts  # httpx2 gives several
+    def decompress(data: bytes) -> Iterator[bytes]:
+        with suppress(decoding_error):  # The client reports a damaged body itself.
+            for start in range(0, len(data), _DECOMPRESS_STEP_BYTES):
+                decoded = decoder.decode(data[start : start + _DECOMPRESS_STEP_BYTES])
+                if isinstance(decoded, bytes):
+                    yield decoded
+                else:  # httpx2 gives several pieces.
+                    yield from decoded
 
-    return decode
+    return decompress

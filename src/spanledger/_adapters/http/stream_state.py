@@ -1,7 +1,7 @@
 """Ends a streamed call once, however its stream ends.
 
-The app keeps the client's own objects. We stand on the response's bytes, which give the facts however they are read.
-For the clients that we wrap, we also stand on a parsed stream's iterator, which knows how the reading ended.
+The app keeps the client's own objects. We wrap the response's byte stream, so we see the usage whichever way the app
+reads it. For the Stainless clients we also wrap the iterator of parsed items, which knows how the reading ended.
 """
 
 import weakref
@@ -16,127 +16,177 @@ from ..._support.reading import ReadWatch
 from ..formats.base import REPLY_HEADERS, WireFormat
 from ..formats.body import Body
 
-Finish = Callable[[Body, BaseException | None, Ending | None], None]
+OnEnd = Callable[[Body, BaseException | None, Ending | None], None]
+"""Is called when the app stops reading a response, with the body so far and the error or ending, if there is one."""
 
-_ENDING, _READING = contained("end a stream", decides=True), contained("read usage")
+_ENDING = contained("end a stream", decides=True)
+_READING = contained("read usage")
 
 
 class StreamState(ReadWatch):
-    """How far the app has read a response whose body was still to come. `finish` is called when it stops."""
+    """The record of how far the app has read one response. It calls `on_end` when the app stops.
+
+    A wrapper on the response's bytes calls `add`, `bytes_ended` and `closed`. A wrapper on its parsed items calls
+    `answer_delivered` and `end`.
+    """
 
     ended = False
-    parsed = False  # whether the app reads items. It can also take the bytes from under a parsed stream.
-    delivered = False  # whether the app has been given the item that finishes the answer
-    usage_follows = hides_usage = False  # whether the request asked for a last chunk of usage, and whether we did
-    items: weakref.ref[Any] | None = None  # the generator that hands on a parsed stream's items
-    bytes_only = False  # whether a library that we do not know parses it
-    _watched = False
+    app_reads_items = False  # False if the app reads bytes, as it can even from under a parsed stream.
+    sees_only_bytes = False  # Whether the response is parsed by a library whose items we do not wrap.
+    usage_follows = False  # Whether a chunk of usage is due after the answer has finished.
+    hides_usage = False  # Whether we asked for that chunk ourselves, so that the app must not see it.
+    is_answer_delivered = False  # Whether the app has been given the item that finishes the answer.
+    item_generator: weakref.ref[Any] | None = None  # Our generator that passes on the parsed items, if there is one.
+    _is_check_scheduled = False  # Whether `end_if_complete` will run when the app begins other work.
 
-    def __init__(self, call: CallHandle | None, body: Body, finish: Finish, *, unread: bool) -> None:
-        """A poll has no call."""
-        self.call, self.body, self.finish, self.unread = call, body, finish, unread
+    def __init__(self, call: CallHandle | None, body: Body, on_end: OnEnd, *, arrived_unread: bool) -> None:
+        self.call = call  # None for a poll.
+        self.body = body
+        self.on_end = on_end
+        self.arrived_unread = arrived_unread  # False if the library had read all of the body before it returned.
 
     @property
-    def reading(self) -> bool:
-        items = self.items and self.items()
-        return getattr(items, "gi_running", False) or getattr(items, "ag_running", False)
+    def is_reading_an_item(self) -> bool:
+        """Whether the app is waiting for the next parsed item at this moment."""
+        generator = self.item_generator() if self.item_generator else None
+        return getattr(generator, "gi_running", False) or getattr(generator, "ag_running", False)
 
     def is_in_read(self) -> bool:
-        return self.in_read or self.reading
+        return self.in_read or self.is_reading_an_item
 
-    def first_bytes(self) -> Callable[[bytes], object]:
-        """Returns what each chunk is to be given to."""
+    def bytes_arriving(self) -> Callable[[bytes], object]:
+        """Record the time of the first chunk, if this is it. Return the function that each chunk must be given to."""
         if self.call:
             self.call.first_chunk()
-        return self._add_and_watch if self.bytes_only else self.body.add
+        return self._add_and_schedule_check if self.sees_only_bytes else self.body.add
 
     def add(self, chunk: bytes) -> None:
+        """Take a chunk that the app has read."""
         self.was_read = True
         if chunk and not self.ended:
-            self.first_bytes()(chunk)
+            add_chunk = self.bytes_arriving()
+            add_chunk(chunk)
 
-    def watch(self) -> None:
-        """Where we see only bytes, the call ends when the app begins other work and they hold all of the reply."""
-        self._watched = True
-        deferred.also_when_moved_on(partial(_end_if_whole, weakref.ref(self)))
+    def end_when_app_moves_on(self) -> None:
+        """End the stream when the app next begins other work, if the bytes hold all of the reply by then.
 
-    def end_if_whole(self) -> None:
-        self._watched = False
-        if not self.ended and (reply := self.body.reply()).complete and (reply.final_usage or not self.usage_follows):
+        This is for a library that we see only through bytes. It may stop at the last event and never close the stream.
+        """
+        self._is_check_scheduled = True
+        deferred.also_when_moved_on(partial(_end_if_complete, weakref.ref(self)))
+
+    def end_if_complete(self) -> None:
+        """End the stream if the bytes so far hold all of the reply, with any usage that is due."""
+        self._is_check_scheduled = False
+        if self.ended:
+            return
+
+        reply = self.body.reply()
+        if reply.complete and (reply.final_usage or not self.usage_follows):
             self.end()
 
     def answer_delivered(self) -> None:
-        """Many apps stop reading here, and keep the stream. So the call ends when they begin other work."""
-        self.delivered = True
+        """Note that the app has been given the item that finishes the answer.
+
+        Many apps stop reading there and keep the stream, so the call ends when they begin other work.
+        """
+        self.is_answer_delivered = True
         if self.call:
             self.call.answer_delivered()
-        deferred.when_moved_on(partial(_end_if_alive, weakref.ref(self)))
+        deferred.when_moved_on(partial(_end_unless_reading, weakref.ref(self)))
 
     def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
+        """Call `on_end`, unless the stream has ended already. During a garbage collection, do so just afterwards."""
         if isinstance(error, GeneratorExit):
-            error, ending = None, ABANDONED
-        if ending is ABANDONED and self.delivered:
+            error = None
+            ending = ABANDONED
+        if ending is ABANDONED and self.is_answer_delivered:
             ending = None
+
         if deferred.collecting():
             deferred.defer(partial(self.end, None, ABANDONED))
-        elif not self.ended:
-            try:
-                self.ended = True
-                with _ENDING:
-                    self.finish(self.body, error, ending)
-                    return
-                if self.call:
-                    self.call.end_regardless(error, ending)  # A fault must not leave the call open.
-            except BaseException as interrupt:
-                self.finish(self.body, error or interrupt, ending)  # Its reservation must still be settled.
-                raise
+            return
+        if self.ended:
+            return
+
+        try:
+            self.ended = True
+            with _ENDING:
+                self.on_end(self.body, error, ending)
+                return
+            # The guard has swallowed a fault, which must not leave the call open.
+            if self.call:
+                self.call.end_regardless(error, ending)
+        except BaseException as interrupt:
+            self.on_end(self.body, error or interrupt, ending)  # The call's reservation must still be settled.
+            raise
 
     def closed(self) -> None:
-        """The client closes the response before it raises a read's error, so a running read decides for itself."""
-        if not (self.ended or self.reading):
-            self._stopped()
+        """Note that the response has been closed or dropped.
+
+        The client closes the response before it raises a read's error, so a read in progress ends the stream itself.
+        """
+        if not (self.ended or self.is_reading_an_item):
+            self._app_stopped_reading()
 
     def bytes_ended(self, error: BaseException | None) -> None:
-        if self.parsed:
+        """Note that the bytes have run out, or that reading them raised `error`."""
+        if self.app_reads_items:
             return
+
         if isinstance(error, GeneratorExit):
-            self._stopped()
+            self._app_stopped_reading()
         elif error is not None:
             self.end(error)
         elif not self.ended:
             self.body.ended()
             self.end()
-            if self.bytes_only and self.call:
+            if self.sees_only_bytes and self.call:
                 self.call.raise_after_call(None)
 
-    def _add_and_watch(self, chunk: bytes) -> None:
+    def _add_and_schedule_check(self, chunk: bytes) -> None:
         self.body.add(chunk)
-        if not self._watched:
-            self.watch()
+        if not self._is_check_scheduled:
+            self.end_when_app_moves_on()
 
-    def _stopped(self) -> None:
-        """For an app that reads bytes, only they can tell whether it had all of the reply."""
-        whole = False
+    def _app_stopped_reading(self) -> None:
+        """End the stream as abandoned, unless the app reads bytes and those that it read hold all of the reply."""
+        ending: Ending | None = ABANDONED
         with _READING:
-            whole = not self.parsed and self.body.reply().complete
-        self.end(None, None if whole else ABANDONED)
+            if not self.app_reads_items and self.body.reply().complete:
+                ending = None
+        self.end(None, ending)
 
 
 class Incoming(NamedTuple):
-    """A response, in no transport's terms."""
+    """An HTTP response, described in the same way for every transport."""
 
     status: int
-    headers: Any  # with a `get` that takes a name in lower case
-    content: bytes | None = None  # if all of it has come
-    tap: Callable[[StreamState], None] = lambda state: None  # Otherwise this has its bytes given to the state.
+
+    headers: Any
+    """An object whose `get` takes a header's name in lower case."""
+
+    content: bytes | None = None
+    """The whole body, decompressed, or None if the app has yet to read it."""
+
+    tap: Callable[[StreamState], None] = lambda state: None
+    """Is called if `content` is None. It wraps the response so that `state` is told what the app reads."""
 
 
-def follow(call: CallHandle | None, wire_format: type[WireFormat], incoming: Incoming, finish: Finish) -> StreamState:
-    """For a response that the app reads as a stream, or has yet to read."""
-    headers = {name: value for name in REPLY_HEADERS if (value := incoming.headers.get(name))}
+def follow_response(
+    call: CallHandle | None, wire_format: type[WireFormat], incoming: Incoming, on_end: OnEnd
+) -> StreamState:
+    """Return a new state for a successful response, and tap the response's bytes if the app has yet to read them."""
+    headers = {}
+    for name in REPLY_HEADERS:
+        value = incoming.headers.get(name)
+        if value:
+            headers[name] = value
+
     read_all_events = call is None or call.wants_content or call.request.choices > 1
     body = Body(wire_format, headers, read_all_events=read_all_events)
-    state = StreamState(call, body, finish, unread=incoming.content is None)
+    state = StreamState(call, body, on_end, arrived_unread=incoming.content is None)
+
     if incoming.content is None:
         deferred.start()
         if call:
@@ -148,11 +198,13 @@ def follow(call: CallHandle | None, wire_format: type[WireFormat], incoming: Inc
     return state
 
 
-def _end_if_whole(reference: weakref.ref[StreamState]) -> None:
-    if stream := reference():
-        stream.end_if_whole()
+def _end_if_complete(reference: weakref.ref[StreamState]) -> None:
+    state = reference()
+    if state:
+        state.end_if_complete()
 
 
-def _end_if_alive(reference: weakref.ref[StreamState]) -> None:
-    if (stream := reference()) and not stream.reading:
-        stream.end()
+def _end_unless_reading(reference: weakref.ref[StreamState]) -> None:
+    state = reference()
+    if state and not state.is_reading_an_item:
+        state.end()

@@ -1,1 +1,1 @@
-"""The OpenAI and Anthropic clients, which Stainless generates from one design."""
+"""Meters the clients of OpenAI, Anthropic and Groq, which Stainless generates from one design."""

@@ -1,9 +1,13 @@
-"""The wrappers on a Stainless client's base classes."""
+"""Wraps the methods of a Stainless client's base classes.
+
+The wrapper on `request` begins an `SdkRequest` and puts it in `current_request`. The other wrappers run inside that
+method, and tell the `SdkRequest` of each attempt and of the response.
+"""
 
 import io
 import sys
 from functools import partial
-from typing import IO, Any, cast
+from typing import IO, Any, NamedTuple, cast
 from urllib.parse import urlsplit
 
 from opentelemetry import propagate
@@ -15,155 +19,211 @@ from ..formats import batch_plans
 from ..formats.json_values import as_dict, parse, text
 from ..formats.unmetered import Unmetered
 from ..http import routes
-from ..http.calls import metered, metered_async
+from ..http.calls import call_as_metered, call_as_metered_async
 from ..http.polls import Poll
 from ..http.response_stream import incoming_of, streams
 from . import internals
 from .chunks import wrap_chunks
 from .middleware import MiddlewareRequest
-from .request import SdkRequest, body_of, current
+from .request import SdkRequest, body_of, current_request
 from .sdks import Sdk
 
-_OBSERVING, _ATTEMPTING = contained("observe a response", decides=True), contained("record an attempt")
-_PREPARING, _SPLITTING = contained("prepare a request"), contained("begin a span", decides=True)
+_OBSERVING = contained("observe a response", decides=True)
+_ATTEMPTING = contained("record an attempt")
+_PREPARING = contained("prepare a request")
+_SPLITTING = contained("begin a span", decides=True)
 
 
 def table(sdk: Sdk) -> Table:
-    client, targets = _ClientPatches(sdk), internals.Targets(sdk.package)
-    return {
-        targets.request: (client.request, client.request_async),
+    """Return the patches for one client library."""
+    wrappers = _ClientWrappers(sdk)
+    targets = internals.ClientTargets(sdk.package)
+    patches: Table = {
+        targets.request: (wrappers.request, wrappers.request_async),
         targets.build_request: _build_request,
         targets.should_retry: _should_retry,
         targets.sleep_for_retry: (_sleep_for_retry, _sleep_for_retry_async),
-        targets.process_response: client.process_response,
+        targets.process_response: wrappers.process_response,
         targets.stream: _init_stream,
-        **({internals.ATTEMPT: (client.attempt, client.attempt_async)} if sdk.has_middleware else {}),
     }
+    if sdk.has_middleware:
+        patches[internals.ATTEMPT] = (wrappers.attempt, wrappers.attempt_async)
+    return patches
 
 
-class _ClientPatches:
-    """The wrappers that need to know which library they are on."""
+class _MiddlewareAttempt(NamedTuple):
+    """An HTTP request that a client with middleware is about to send."""
+
+    request: MiddlewareRequest  # The logical request that it belongs to.
+    needs_admission: bool
+
+
+class _ClientWrappers:
+    """The wrappers that need to know which client library they are on."""
 
     def __init__(self, sdk: Sdk) -> None:
         self._sdk = sdk
         self._traced, self._traced_async = calls(self._begin)
 
     def request(self, wrapped: Any, client: Any, args: Arguments, kwargs: Keywords) -> Any:
-        send, token = partial(_send, wrapped) if kwargs.get("stream") else wrapped, current.set(None)
+        send = partial(_send_stream_request, wrapped) if kwargs.get("stream") else wrapped
+        token = current_request.set(None)
         try:
-            return metered(self._traced, send, client, args, kwargs)
+            return call_as_metered(self._traced, send, client, args, kwargs)
         finally:
-            current.reset(token)
+            current_request.reset(token)
 
     async def request_async(self, wrapped: Any, client: Any, args: Arguments, kwargs: Keywords) -> Any:
-        send, outer = partial(_send_async, wrapped) if kwargs.get("stream") else wrapped, current.get()
-        current.set(None)
+        send = partial(_send_stream_request_async, wrapped) if kwargs.get("stream") else wrapped
+        outer = current_request.get()
+        current_request.set(None)
         try:
-            return await metered_async(self._traced_async, send, client, args, kwargs)
+            return await call_as_metered_async(self._traced_async, send, client, args, kwargs)
         finally:
-            current.set(outer)  # Not `reset`, which fails when a pending task is destroyed.
+            current_request.set(outer)  # `reset` would fail when a pending task is destroyed.
 
     def attempt(self, wrapped: Any, client: Any, args: Arguments, kwargs: Keywords) -> Any:
-        """The last place at which a request that middleware makes can be refused."""
-        request, to_admit = self._request_for(client, args, kwargs)
-        if request is None:
-            return metered(wrapped, *args, **kwargs)
-        if to_admit:
-            request.admit()
-        token = current.set(request)
+        """Wrap the sending of one HTTP request. This is the last place to refuse a request that middleware makes."""
+        attempt = self._middleware_attempt(client, args, kwargs)
+        if attempt is None:
+            return call_as_metered(wrapped, *args, **kwargs)
+
+        if attempt.needs_admission:
+            attempt.request.admit()
+        token = current_request.set(attempt.request)
         try:
-            return metered(wrapped, *args, **kwargs)
+            return call_as_metered(wrapped, *args, **kwargs)
         finally:
-            current.reset(token)
+            current_request.reset(token)
 
     async def attempt_async(self, wrapped: Any, client: Any, args: Arguments, kwargs: Keywords) -> Any:
-        (request, to_admit), outer = self._request_for(client, args, kwargs), current.get()
-        if request is None:
-            return await metered_async(wrapped, *args, **kwargs)
-        if to_admit:
-            await request.admit_async()
-        current.set(request)
+        attempt = self._middleware_attempt(client, args, kwargs)
+        if attempt is None:
+            return await call_as_metered_async(wrapped, *args, **kwargs)
+
+        outer = current_request.get()
+        if attempt.needs_admission:
+            await attempt.request.admit_async()
+        current_request.set(attempt.request)
         try:
-            return await metered_async(wrapped, *args, **kwargs)
+            return await call_as_metered_async(wrapped, *args, **kwargs)
         finally:
-            current.set(outer)
+            current_request.set(outer)
 
     def process_response(self, wrapped: Any, client: Any, args: Arguments, kwargs: Keywords) -> Any:
         with _OBSERVING:
             self._observe(client, kwargs["options"], kwargs["response"], kwargs["stream"])
         return wrapped(*args, **kwargs)
 
-    def _route(self, client: Any, options: Any) -> routes.Route | None:
-        """Of a request that can be billed."""
+    def _billable_route(self, client: Any, options: Any) -> routes.Route | None:
+        """Return the route of a request, or None if the request is free or a poll."""
         route = routes.of_sdk(options.method, options.url)
-        if route and issubclass(route.wire_format, Unmetered) and gateways():
-            base = urlsplit(self._sdk.endpoint(client).url or "")
-            path = f"{base.path.rstrip('/')}/{options.url.partition('?')[0].lstrip('/')}"
-            return routes.of_sdk_gateway(route, base.hostname or "", path)
-        return route if route and route.poll_id is None else None
+        if route is None or route.poll_id is not None:
+            return None
 
-    def _request_for(self, client: Any, args: Arguments, kwargs: Keywords) -> tuple[SdkRequest | None, bool]:
-        """The logical request that an HTTP one belongs to, and whether the budgets have yet to admit that."""
+        if issubclass(route.wire_format, Unmetered) and gateways():
+            base_url = urlsplit(self._sdk.endpoint(client).url or "")
+            base_path = base_url.path.rstrip("/")
+            relative_path = options.url.partition("?")[0].lstrip("/")
+            return routes.override_from_settings(route, base_url.hostname or "", f"{base_path}/{relative_path}")
+        return route
+
+    def _middleware_attempt(self, client: Any, args: Arguments, kwargs: Keywords) -> _MiddlewareAttempt | None:
+        """Tell a `MiddlewareRequest` that one of its HTTP requests is leaving. Return None if it belongs to none."""
         with _SPLITTING:
             options = args[0] if args else kwargs["options"]
-            if self._route(client, options) and (request := MiddlewareRequest.of(options)):
-                return request, request.go_on(options)
-        return None, False
+            if not self._billable_route(client, options):
+                return None
+            request = MiddlewareRequest.find(options)
+            if request:
+                needs_admission = request.prepare_next_attempt(options)
+                return _MiddlewareAttempt(request, needs_admission)
+        return None
 
     def _begin(self, client: Any, args: Arguments, kwargs: Keywords) -> SdkRequest | None:
-        options, stream = args[1] if len(args) > 1 else kwargs["options"], bool(kwargs.get("stream"))
-        if (route := self._route(client, options)) is None:
+        """Begin the model call for a call of the client's `request`, or return None if it cannot be billed."""
+        sdk = self._sdk
+        options = args[1] if len(args) > 1 else kwargs["options"]
+        stream = bool(kwargs.get("stream"))
+        route = self._billable_route(client, options)
+        if route is None:
             return None
-        kind = MiddlewareRequest if self._sdk.has_middleware and internals.has_middleware(client) else SdkRequest
-        request = kind(self._sdk, route, client, options, stream)
-        current.set(request)
-        if stream or self._sdk.prepare:
+
+        has_middleware = sdk.has_middleware and internals.has_middleware(client)
+        request_class = MiddlewareRequest if has_middleware else SdkRequest
+        request = request_class(sdk, route, client, options, stream)
+        current_request.set(request)
+
+        if stream or sdk.prepare:
             with _PREPARING:
-                request.propagates = bool(self._sdk.prepare and self._sdk.prepare(client, options))
-                if stream and request.wire_format.needs_usage_option and self._sdk.asks_for_usage:
+                if sdk.prepare and sdk.prepare(client, options):
+                    request.send_trace_context()
+                if stream and request.wire_format.needs_usage_option and sdk.needs_usage_option:
                     request.ask_for_usage(options)
         return request
 
     def _observe(self, client: Any, options: Any, response: Any, stream: bool) -> None:
-        request = current.get() or (MiddlewareRequest.of(options) if self._sdk.has_middleware else None)
-        if isinstance(request, MiddlewareRequest) and not (self._route(client, options) and request.open):
+        """Give a response that the client is about to parse to the request that waits for it, if there is one."""
+        request = current_request.get()
+        if request is None and self._sdk.has_middleware:
+            request = MiddlewareRequest.find(options)
+        if isinstance(request, MiddlewareRequest) and not (self._billable_route(client, options) and request.open):
             request = None
-        if not 200 <= response.status_code < 300:
-            if request and not request.billed:
-                request.saw(response)
-        elif request and not request.billed:
-            request.receive(response, stream)
-        elif options.files and body_of(options).get("purpose") == "batch":
+
+        succeeded = 200 <= response.status_code < 300
+        if request and not request.billed:
+            if succeeded:
+                request.receive(response, stream)
+            else:
+                request.record_response(response)
+        elif succeeded:
+            self._observe_unclaimed(client, options, response, stream)
+
+    def _observe_unclaimed(self, client: Any, options: Any, response: Any, stream: bool) -> None:
+        """Read a successful response for which no model call waits: an upload, a poll or a call that we missed."""
+        if options.files and body_of(options).get("purpose") == "batch":
             _note_batch_file(options, response)
-        elif enabled() and (route := routes.of_sdk(options.method, options.url)) and route.poll_id:
+            return
+        if not enabled():
+            return
+
+        route = routes.of_sdk(options.method, options.url)
+        if route and route.poll_id:
             Poll(route, self._sdk.endpoint(client)).receive(incoming_of(response))
-        elif enabled() and (route := self._route(client, options)):
-            # No budget was asked about this one, as when middleware sends two requests at once.
-            extra = SdkRequest(self._sdk, route, client, options, stream)
-            extra.went_unasked()
-            extra.attempt_started()
-            extra.receive(response, stream)
-            extra.end()
+            return
+
+        route = self._billable_route(client, options)
+        if route:
+            # No budget was asked about this request, as when middleware sends two at once.
+            request = SdkRequest(self._sdk, route, client, options, stream)
+            request.went_unasked()
+            request.attempt_started()
+            request.receive(response, stream)
+            request.end()
 
 
 def _note_batch_file(options: Any, response: Any) -> None:
-    """Look at the requests in a file that was uploaded for a batch. The client has read any path into bytes by now."""
+    """Sample the requests in a file that was uploaded for a batch. The client has read any path into bytes by now."""
     content = dict(options.files).get("file")
-    if isinstance(content, tuple):  # its name comes first
+    if isinstance(content, tuple):  # The file's name comes first.
         content = content[1]
+
     can_be_read_again = isinstance(content, bytes) or (isinstance(content, io.IOBase) and content.seekable())
-    file_id = text(as_dict(parse(response.content)).get("id")) if response.is_closed else None
-    if file_id and can_be_read_again:
+    if not (can_be_read_again and response.is_closed):
+        return
+
+    file_id = text(as_dict(parse(response.content)).get("id"))
+    if file_id:
         batch_plans.note_upload(file_id, cast(bytes | IO[bytes], content))
 
 
 def _must_resend(error: Exception) -> bool:
-    request = current.get()
+    request = current_request.get()
     return request is not None and request.take_back_usage_option(error)
 
 
-def _send(wrapped: Any, *args: Any, **kwargs: Any) -> Any:
-    """Once more as the app made it, if the server refuses the usage option that we add to a stream."""
+def _send_stream_request(wrapped: Any, *args: Any, **kwargs: Any) -> Any:
+    """Send a request for a stream. If the server refuses the usage option that we added, send it again without."""
     try:
         return wrapped(*args, **kwargs)
     except Exception as error:
@@ -172,7 +232,7 @@ def _send(wrapped: Any, *args: Any, **kwargs: Any) -> Any:
     return wrapped(*args, **kwargs)
 
 
-async def _send_async(wrapped: Any, *args: Any, **kwargs: Any) -> Any:
+async def _send_stream_request_async(wrapped: Any, *args: Any, **kwargs: Any) -> Any:
     try:
         return await wrapped(*args, **kwargs)
     except Exception as error:
@@ -182,50 +242,57 @@ async def _send_async(wrapped: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _build_request(wrapped: Any, client: Any, args: Arguments, kwargs: Keywords) -> Any:
+    """Start an attempt, as the client builds a new HTTP request for each."""
     http_request = wrapped(*args, **kwargs)
-    if request := current.get():
+    request = current_request.get()
+    if request:
         with _ATTEMPTING:
             if not request.billed:
                 request.sending(args[0] if args else kwargs["options"])
-            if request.propagates:
+            if request.sends_trace_context:
                 propagate.inject(http_request.headers, request.context)
     return http_request
 
 
 def _should_retry(wrapped: Any, client: Any, args: Arguments, kwargs: Keywords) -> Any:
-    if (request := current.get()) and not request.billed:
+    """Record the failed response that the client is deciding whether to retry."""
+    request = current_request.get()
+    if request and not request.billed:
         with _ATTEMPTING:
-            request.saw(args[0] if args else kwargs["response"])
+            request.record_response(args[0] if args else kwargs["response"])
     return wrapped(*args, **kwargs)
 
 
-def _retrying() -> SdkRequest | None:
-    """Record the try that has failed. Returns its request if the budgets have to admit the next try."""
-    request = current.get()
+def _record_failed_attempt() -> SdkRequest | None:
+    """Record the attempt that has failed. Return its request if the budgets have to admit the next attempt."""
+    request = current_request.get()
     if request:
         with _ATTEMPTING:
-            # For a try that had no status, the client sleeps in the `except` block that holds the cause.
+            # After an attempt that got no status, the client sleeps inside the `except` block that holds the cause.
             request.retrying(sys.exception())
-            return request if request.waiting else None
+            if request.waiting:
+                return request
     return None
 
 
 def _sleep_for_retry(wrapped: Any, client: Any, args: Arguments, kwargs: Keywords) -> Any:
-    request = _retrying()
-    if request:
-        request.admit()
+    request_to_admit = _record_failed_attempt()
+    if request_to_admit:
+        request_to_admit.admit()
     return wrapped(*args, **kwargs)
 
 
 async def _sleep_for_retry_async(wrapped: Any, client: Any, args: Arguments, kwargs: Keywords) -> Any:
-    request = _retrying()
-    if request:
-        await request.admit_async()
+    request_to_admit = _record_failed_attempt()
+    if request_to_admit:
+        await request_to_admit.admit_async()
     return await wrapped(*args, **kwargs)
 
 
 def _init_stream(wrapped: Any, stream: Any, args: Arguments, kwargs: Keywords) -> None:
+    """Wrap the items of a new parsed stream, if we follow its response."""
     wrapped(*args, **kwargs)
     with _OBSERVING:
-        if (state := streams.get(stream.response)) and not state.items:
+        state = streams.get(stream.response)
+        if state and not state.item_generator:
             internals.wrap_items(stream, partial(wrap_chunks, state))

@@ -1,4 +1,4 @@
-"""aiohttp's client."""
+"""Meters the model calls that are sent with aiohttp's client."""
 
 from functools import partial
 from typing import Any
@@ -10,69 +10,83 @@ from ..http import routes
 from ..http.calls import Exchange
 from ..http.stream_state import Incoming, StreamState
 from . import internals, websockets
-from .outgoing import Transport, host_and_path, read_body
+from .outgoing import Transport, parse_request_body, route_for_url
 from .replayers import wrapping_a_replayer
-from .taps import inflater, tap_aiohttp
+from .taps import gzip_decompressor, tap_aiohttp
 
 
 class _Aiohttp(Transport):
-    """Its response is always unread, unless the app's middleware has read it or it is replayed."""
+    """The adapter for `ClientSession._request`.
+
+    That method returns a response unread, unless the app's middleware has read it or a test library has replayed it.
+    """
 
     def route(self, client: Any, args: Arguments, kwargs: Keywords) -> routes.Route | None:
-        address = host_and_path(self.url(client, args, kwargs))
-        return routes.find((args[0] if args else kwargs["method"]).upper(), *address) if address else None
+        method = args[0] if args else kwargs["method"]
+        return route_for_url(method.upper(), self.url(client, args, kwargs))
 
     def url(self, client: Any, args: Arguments, kwargs: Keywords) -> str:
-        return _absolute(client, args[1] if len(args) > 1 else kwargs["str_or_url"])
+        url = args[1] if len(args) > 1 else kwargs["str_or_url"]
+        return _absolute_url(client, url)
 
     def body(self, args: Arguments, kwargs: Keywords) -> Json | None:
-        if (data := kwargs.get("data")) is None:
+        data = kwargs.get("data")
+        if data is None:
             return as_dict(kwargs.get("json"))
         if type(data).__name__ == "FormData":
             return internals.form_fields(data)
-        return data if isinstance(data, dict) else read_body(data)
+        if isinstance(data, dict):
+            return data
+        return parse_request_body(data)
 
     def incoming(self, client: Any, response: Any, kwargs: Keywords) -> Incoming:
-        body = internals.body_already_read(response)
-        if body or response.content.at_eof():
-            return Incoming(response.status, response.headers, body)
-        decompresses = client.auto_decompress if (asked := kwargs.get("auto_decompress")) is None else asked
-        compressed = not decompresses and response.headers.get("content-encoding", "identity") != "identity"
-        return Incoming(response.status, response.headers, None, partial(_tap, response, compressed))
+        content = internals.body_already_read(response)
+        if content or response.content.at_eof():
+            return Incoming(response.status, response.headers, content)
+
+        decompresses = kwargs.get("auto_decompress")
+        if decompresses is None:
+            decompresses = client.auto_decompress
+        is_compressed = not decompresses and response.headers.get("content-encoding", "identity") != "identity"
+        return Incoming(response.status, response.headers, tap=partial(_tap, response, is_compressed))
 
     def failed(self, call: Exchange, error: BaseException) -> None:
-        if type(error).__name__ == "ClientResponseError":  # under `raise_for_status`
-            call.saw(vars(error)["status"], vars(error)["headers"] or {})
+        if type(error).__name__ == "ClientResponseError":  # The option `raise_for_status` raises this.
+            details = vars(error)
+            call.saw(details["status"], details["headers"] or {})
 
 
-def _absolute(session: Any, url: object) -> str:
-    if "://" in (given := str(url)):
-        return given
+def _absolute_url(session: Any, url: object) -> str:
+    """Return `url` as text, joined to the session's base URL if it is relative."""
+    url_text = str(url)
+    if "://" in url_text:
+        return url_text
     try:
         return internals.absolute_url(session, url)
-    except (ValueError, TypeError):  # aiohttp is about to say what is wrong with it.
-        return given
+    except (ValueError, TypeError):  # aiohttp is about to tell the app what is wrong with the URL.
+        return url_text
 
 
-def _tap(response: Any, compressed: bool, state: StreamState) -> None:
-    if compressed:
-        state.body.decompress_with(inflater())
+def _tap(response: Any, is_compressed: bool, state: StreamState) -> None:
+    if is_compressed:
+        state.body.decompress_with(gzip_decompressor())
     tap_aiohttp(response, state)
 
 
 def _ws_connect(wrapped: Any, session: Any, args: Arguments, kwargs: Keywords) -> Any:
-    return websockets.connect_aiohttp(wrapped, _absolute(session, args[0] if args else kwargs["url"]), args, kwargs)
+    url = args[0] if args else kwargs["url"]
+    return websockets.connect_aiohttp(wrapped, _absolute_url(session, url), args, kwargs)
 
 
-_METHODS = Target(
+_PUBLIC_METHODS = Target(
     "aiohttp.client",
     "ClientSession.request ClientSession.get ClientSession.post",
     "a response that VCR.py replays is not counted",
 )
-_request = _Aiohttp().wrappers()[1]
+_request = _Aiohttp().async_wrapper()
 
 PATCHES: Table = {
     internals.AIOHTTP_REQUEST: _request,
     internals.AIOHTTP_SOCKET: _ws_connect,
-    _METHODS: wrapping_a_replayer(internals.AIOHTTP_REQUEST, _request),
+    _PUBLIC_METHODS: wrapping_a_replayer(internals.AIOHTTP_REQUEST, _request),
 }

@@ -1,7 +1,8 @@
 """Follows the file from which the app reads a response of requests or botocore, such as urllib3's `HTTPResponse`.
 
-The app keeps that very object. Its class becomes a subclass of the same name, which overrides only the few methods that
-take bytes from the connection. Every other way to read, such as `data`, `readline` or `with`, goes through those.
+The app keeps the very same object. We change its class to a subclass of the same name, which overrides only the few
+methods that take bytes from the connection. Every other way to read, such as `data`, `readline` or `with`, goes through
+those methods.
 """
 
 import weakref
@@ -10,60 +11,69 @@ from functools import lru_cache
 from io import BytesIO
 from typing import Any
 
-from ..._patching import Arguments, Keywords
-from ..._patching.observers import argument
+from ..._patching import Arguments, Keywords, argument
 from ..._support.relaying import relaying
 from ..http.stream_state import StreamState
-from .taps import inflater
+from .taps import gzip_decompressor
 
-_TAP = "_spanledger_tap"
+_TAP_ATTRIBUTE = "_spanledger_tap"
 
 
 def tap_file(file: object, state: StreamState) -> None:
-    """Give the bytes that the app reads from `file` to `state`. The call ends at the latest as the file is dropped."""
-    base: type = type(file)
+    """Give `state` the bytes that the app reads from `file`. The call ends, at the latest, when the file is dropped."""
+    file_class: type = type(file)
     try:
-        file.__class__ = _tapped_class(base)
-    except TypeError:  # A transport adapter has answered with a built-in file.
+        file.__class__ = _tapped_class(file_class)
+    except TypeError:  # A transport adapter has answered with a built-in file, whose class cannot be changed.
         if isinstance(file, BytesIO):
             state.add(file.getvalue())
         weakref.finalize(file, state.closed)
     else:
-        setattr(file, _TAP, _FileTap(file, state))
+        setattr(file, _TAP_ATTRIBUTE, _FileTap(file, state))
 
 
 class _FileTap:
-    """Tells a `StreamState` what is read from one file. It does not refer to the file, and is dropped with it."""
+    """The wrappers that tell a `StreamState` what is read from one file. Each is given the file's own method.
+
+    The file refers to its tap and not the reverse, so the tap is dropped along with the file.
+    """
 
     def __init__(self, file: Any, state: StreamState) -> None:
         self._state = state
-        self._is_encoded = getattr(file, "headers", {}).get("content-encoding", "identity") != "identity"
+        encoding = getattr(file, "headers", {}).get("content-encoding", "identity")
+        self._may_need_decompressing = encoding != "identity"
 
     def __del__(self) -> None:
         self._state.closed()
 
     def read(self, file: Any, read: Any, args: Arguments, kwargs: Keywords) -> Any:
-        if self._state.in_read:  # One of the file's methods reads through another.
+        if self._state.in_read:  # One of the file's methods is reading through another.
             return read(file, *args, **kwargs)
-        self._choose_decoding(file, args, kwargs)
-        data = self._step(lambda: read(file, *args, **kwargs))
+
+        self._set_up_decompression(file, args, kwargs)
+        data = self._run_read(lambda: read(file, *args, **kwargs))
         self._state.add(data)
+
         amount = argument(args, kwargs, 0, "amt")
         asked_for_all = amount in (None, -1) and read.__name__ == "read"
-        if asked_for_all or (amount != 0 and not data):
+        is_exhausted = amount != 0 and not data
+        if asked_for_all or is_exhausted:
             self._state.bytes_ended(None)
         return data
 
     def read_chunked(self, file: Any, read_chunked: Any, args: Arguments, kwargs: Keywords) -> Iterator[bytes]:
-        self._choose_decoding(file, args, kwargs)
+        self._set_up_decompression(file, args, kwargs)
         with relaying(read_chunked(file, *args, **kwargs)) as chunks:
-            while (chunk := self._step(lambda: next(chunks, None))) is not None:
+            while True:
+                chunk = self._run_read(lambda: next(chunks, None))
+                if chunk is None:
+                    break
                 self._state.add(chunk)
                 yield chunk
         self._state.bytes_ended(None)
 
     def stream(self, file: Any, stream: Any, args: Arguments, kwargs: Keywords) -> Iterator[bytes]:
-        """Its bytes come through the two methods above, which cannot tell that it has ended or was left."""
+        """Report that the stream has ended or was left. Its bytes pass `read` or `read_chunked`, which cannot tell."""
         try:
             yield from stream(file, *args, **kwargs)
         except BaseException as error:
@@ -78,7 +88,8 @@ class _FileTap:
             if not self._state.in_read:  # urllib3 closes the file before it raises a read's error.
                 self._state.closed()
 
-    def _step(self, read: Callable[[], Any]) -> Any:
+    def _run_read(self, read: Callable[[], Any]) -> Any:
+        """Call `read` with the state marked as being read, and end the stream if it raises."""
         try:
             self._state.in_read = True
             return read()
@@ -88,15 +99,17 @@ class _FileTap:
         finally:
             self._state.in_read = False
 
-    def _choose_decoding(self, file: Any, args: Arguments, kwargs: Keywords) -> None:
-        """The first read says whether urllib3 is to decompress."""
-        if self._is_encoded:
-            self._is_encoded = False
-            decodes = argument(args, kwargs, 1, "decode_content")
-            if decodes is None:
-                decodes = getattr(file, "decode_content", False)
-            if not decodes:
-                self._state.body.decompress_with(inflater())
+    def _set_up_decompression(self, file: Any, args: Arguments, kwargs: Keywords) -> None:
+        """Decompress our copy of a compressed body, unless the app's first read tells urllib3 to do that."""
+        if not self._may_need_decompressing:
+            return
+        self._may_need_decompressing = False
+
+        urllib3_decompresses = argument(args, kwargs, 1, "decode_content")
+        if urllib3_decompresses is None:
+            urllib3_decompresses = getattr(file, "decode_content", False)
+        if not urllib3_decompresses:
+            self._state.body.decompress_with(gzip_decompressor())
 
 
 _OVERRIDES = {
@@ -110,15 +123,17 @@ _OVERRIDES = {
 
 @lru_cache(maxsize=32)
 def _tapped_class(base: type) -> type:
+    """Return a subclass of `base`, with the same name, whose ways to read go through the file's `_FileTap`."""
     members: dict[str, object] = {"__module__": base.__module__, "__qualname__": base.__qualname__}
     for name, wrapper in _OVERRIDES.items():
-        if hasattr(base, name):  # requests asks whether there is a `stream`.
+        if hasattr(base, name):  # No method is added, because requests checks whether the file has `stream`.
             members[name] = _override(getattr(base, name), wrapper)
     return type(base.__name__, (base,), members)
 
 
 def _override(original: Any, wrapper: Any) -> Callable[..., Any]:
     def method(file: Any, *args: Any, **kwargs: Any) -> Any:
-        return wrapper(getattr(file, _TAP), file, original, args, kwargs)
+        tap = getattr(file, _TAP_ATTRIBUTE)
+        return wrapper(tap, file, original, args, kwargs)
 
     return method

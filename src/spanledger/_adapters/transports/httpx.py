@@ -1,4 +1,4 @@
-"""httpx and httpx2."""
+"""Meters the model calls that are sent with httpx or httpx2."""
 
 from typing import Any
 
@@ -9,38 +9,47 @@ from ..http.calls import Exchange
 from ..http.response_stream import incoming_of
 from ..http.stream_state import Incoming
 from . import internals
-from .outgoing import Transport, read_body
+from .outgoing import Transport, parse_request_body
 
 
 class _Httpx(Transport):
-    """Its response is still unread, also where the app did not ask for a stream."""
+    """The adapter for `_send_handling_auth`, which returns a response unread even if the app asked for no stream."""
 
     def route(self, client: Any, args: Arguments, kwargs: Keywords) -> routes.Route | None:
         request = args[0] if args else kwargs["request"]
         return routes.find(request.method, request.url.host, request.url.path)
 
     def url(self, client: Any, args: Arguments, kwargs: Keywords) -> str:
-        return str((args[0] if args else kwargs["request"]).url)
+        request = args[0] if args else kwargs["request"]
+        return str(request.url)
 
     def body(self, args: Arguments, kwargs: Keywords) -> Json | None:
         request = args[0] if args else kwargs["request"]
-        if isinstance(fields := getattr(request.stream, "fields", None), list):  # a multipart form
-            return {field.name: getattr(field, "value", None) for field in fields}
+        form_fields = getattr(request.stream, "fields", None)
+        if isinstance(form_fields, list):  # The body is a multipart form.
+            return {field.name: getattr(field, "value", None) for field in form_fields}
+
         try:
-            return read_body(request.content)
-        except RuntimeError:  # `RequestNotRead`
+            return parse_request_body(request.content)
+        except RuntimeError:  # httpx raises `RequestNotRead` for a body that is streamed.
             return None
 
     def timeout(self, client: Any, args: Arguments, kwargs: Keywords) -> object:
-        return (args[0] if args else kwargs["request"]).extensions.get("timeout")
+        request = args[0] if args else kwargs["request"]
+        return request.extensions.get("timeout")
 
     def incoming(self, client: Any, response: Any, kwargs: Keywords) -> Incoming:
         return incoming_of(response)
 
     def failed(self, call: Exchange, error: BaseException) -> None:
-        if type(error).__name__ == "HTTPStatusError":  # from one of the app's event hooks
+        if type(error).__name__ == "HTTPStatusError":  # One of the app's event hooks has raised this.
             response = vars(error)["response"]
             call.saw(response.status_code, response.headers)
 
 
-PATCHES: Table = {internals.httpx_send(package): _Httpx().wrappers() for package in ("httpx", "httpx2")}
+_transport = _Httpx()
+
+PATCHES: Table = {
+    internals.httpx_send("httpx"): (_transport.sync_wrapper(), _transport.async_wrapper()),
+    internals.httpx_send("httpx2"): (_transport.sync_wrapper(), _transport.async_wrapper()),
+}

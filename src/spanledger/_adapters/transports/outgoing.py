@@ -1,4 +1,4 @@
-"""What the HTTP transports share: telling a model call from other traffic, and wrapping the function that sends it."""
+"""Defines `Transport`, the base class of an HTTP library's adapter, and the helpers that read an outgoing request."""
 
 import re
 import sys
@@ -16,122 +16,188 @@ from ..._recorder import CallHandle, Handle
 from ..._support import contained
 from ..formats.json_values import Json, as_dict, parse
 from ..formats.unmetered import Unmetered
-from ..http.calls import Exchange, already_metered, metered, metered_async
+from ..http import routes
+from ..http.calls import Exchange, already_metered, call_as_metered, call_as_metered_async
 from ..http.polls import Poll
-from ..http.routes import Route, model_in
+from ..http.routes import Route
 from ..http.stream_state import Incoming
 
 MAX_REQUEST_BYTES = 1 << 25
 
 untraced = {"openai", "anthropic", "groq", "aiobotocore"}
-"""Of the packages that have instrumentors of their own, those that are turned off. Their requests are left alone."""
+"""The packages that have an instrumentor of their own, which is off. The transports leave their requests alone."""
 
-_SENDERS = ("_base_client", "httpsession")  # the modules from which those packages send
-_URL = re.compile(r"\w+://(?:[^/@]*@)?([^/:?#]*)[^/?#]*([^?#]*)")
+_SENDING_MODULES = ("_base_client", "httpsession")  # Those packages send from modules of these names.
+_RESPONSE_OPTIONS = ("stream", "auto_decompress")  # These keyword arguments decide in which state a response returns.
+_HOST_AND_PATH = re.compile(r"\w+://(?:[^/@]*@)?([^/:?#]*)[^/?#]*([^?#]*)")
 _FORM_FIELD = re.compile(rb'name="(model|prompt|stream)"\r\n(?:[^\r]++\r\n)*+\r\n([^\r]{0,4096})')
-_OPTIONS = ("stream", "auto_decompress")  # those that say in which state a response is returned
 _ROUTING = contained("prepare a request")
 
-_Read = Callable[[Any], Incoming]
+_DescribeResponse = Callable[[Any], Incoming]
 
 
 class Transport:
-    """One HTTP library. Its methods are given the patched function's instance and arguments."""
+    """The adapter for one HTTP library, which meters the model calls of every client that sends through that library.
+
+    A subclass only translates the library's objects. This class decides whether a request is a model call, puts it to
+    the budgets, and follows its response. In every method, `client`, `args` and `kwargs` are the instance and the
+    arguments of the library's function that is wrapped. An exception in one of these methods never reaches the app.
+
+    To add a library:
+
+    1. Find the function that every request goes through, and name it in a `Target`. A private function's target
+       belongs in `internals.py`.
+    2. Subclass this class in a new file of this package, and implement `route`, `url`, `body` and `incoming`. Override
+       `timeout` and `failed` if their defaults do not fit.
+    3. In that file's `PATCHES`, map the target to `sync_wrapper()` or `async_wrapper()`.
+    4. Give `PATCHES` an instrumentor in `instrumentors.py`, and that an entry point in `pyproject.toml`.
+
+    `requests.py` is a small example. A client that sends through a library that has an adapter needs none of this. It
+    needs at most a `WireFormat` and a rule in `http/routes.py`.
+    """
 
     def route(self, client: Any, args: Arguments, kwargs: Keywords) -> Route | None:
-        """Called for every request that the process makes, so it does very little."""
+        """Return the request's route, from `routes.find` or `route_for_url`. None leaves the request alone.
+
+        This runs for every request that the process makes, so it must do very little.
+        """
         raise NotImplementedError
 
     def url(self, client: Any, args: Arguments, kwargs: Keywords) -> str:
+        """Return the request's absolute URL."""
         raise NotImplementedError
 
     def body(self, args: Arguments, kwargs: Keywords) -> Json | None:
-        """`None` if reading would use it up."""
+        """Return the fields of the request's JSON or form, or None if reading the body would use it up."""
         raise NotImplementedError
 
     def incoming(self, client: Any, response: Any, kwargs: Keywords) -> Incoming:
+        """Describe the response that the function returned, without reading any of its body that is still unread.
+
+        `kwargs` has only the arguments that `_RESPONSE_OPTIONS` names.
+        """
         raise NotImplementedError
 
     def timeout(self, client: Any, args: Arguments, kwargs: Keywords) -> object:
-        """Return the request's timeout, as the library takes it."""
+        """Return the request's timeout, in the form that the library takes it."""
         return kwargs.get("timeout") or getattr(client, "timeout", None)
 
     def failed(self, call: Exchange, error: BaseException) -> None:
-        """Tell the call what the error shows of how far the request got."""
+        """Tell `call` what an error of the library shows: that a response came, or that the request never left.
 
-    def wrappers(self) -> tuple[Wrapper, Wrapper]:
-        """For the function and its async twin. Neither is a coroutine, so other traffic passes through none of ours."""
-        traced, traced_async = calls(self._begin)
-        return self._wrapper(metered, traced), self._wrapper(metered_async, traced_async)
+        That decides whether the call is charged an estimate. By default, the call is told nothing.
+        """
 
-    def _wrapper(self, run: Callable[..., Any], traced: Wrapper) -> Wrapper:
+    def sync_wrapper(self) -> Wrapper:
+        """Return the wrapper for a function that returns the response."""
+        traced, _ = calls(self._begin)
+        return self._wrapper(call_as_metered, traced)
+
+    def async_wrapper(self) -> Wrapper:
+        """Return the wrapper for a coroutine function.
+
+        The wrapper is a plain function, so that a request that is not a model call passes through no coroutine of ours.
+        """
+        _, traced_async = calls(self._begin)
+        return self._wrapper(call_as_metered_async, traced_async)
+
+    def _wrapper(self, call_metered: Callable[..., Any], traced: Wrapper) -> Wrapper:
         def send(wrapped: Any, client: Any, args: Arguments, kwargs: Keywords) -> Any:
             route = None
             if not already_metered.get():
                 with _ROUTING:
                     route = self.route(client, args, kwargs)
-            if route is None or (untraced and _is_untraced(sys._getframe())):  # noqa: SLF001
+
+            if route is None or (untraced and _is_sent_by_untraced_package(sys._getframe())):  # noqa: SLF001
                 return wrapped(*args, **kwargs)
-            return run(traced, wrapped, (client, route), args, kwargs)
+            # `traced` hands its second argument to `_begin`, which needs the route as well as the client.
+            return call_metered(traced, wrapped, (client, route), args, kwargs)
 
         return send
 
-    def _begin(self, sender: tuple[Any, Route], args: Arguments, kwargs: Keywords) -> Handle[Any] | None:
-        client, route = sender
+    def _begin(self, client_and_route: tuple[Any, Route], args: Arguments, kwargs: Keywords) -> Handle[Any] | None:
+        """Return the handle for a request that has a route, or None if the request is to be left alone after all."""
+        client, route = client_and_route
         url = urlsplit(self.url(client, args, kwargs))
         endpoint = endpoint_at(url.scheme, url.hostname, url.port, route.base, route.wire_format.provider)
-        options = {name: kwargs[name] for name in _OPTIONS if name in kwargs}  # An open stream must not keep the body.
-        incoming = partial(self.incoming, client, kwargs=options)
+
+        # Only these arguments are kept, so that an open stream does not keep the request's body alive.
+        response_options = {name: kwargs[name] for name in _RESPONSE_OPTIONS if name in kwargs}
+        describe_response = partial(self.incoming, client, kwargs=response_options)
         if route.poll_id:
-            return _Polling(Poll(route, endpoint), incoming)
+            return _TransportPoll(Poll(route, endpoint), describe_response)
+
         body = self.body(args, kwargs)
-        model = route.model or (body or {}).get("model") or model_in(route.base)
-        named = {**(body or {}), "model": model} if model else body or {}
-        if not route.fits(None if body is None else named) or not (request := request_to(route, endpoint, named)):
+        fields = body or {}
+        model = route.model or fields.get("model") or routes.model_in_path(route.base)
+        if model:
+            fields = {**fields, "model": model}
+        if not route.is_confirmed_by(None if body is None else fields):
+            return None
+
+        request = read_request(route, endpoint, fields)
+        if request is None:
             return None
         request.timeout = self.timeout(client, args, kwargs)
-        asked = bool(as_dict(named.get("stream_options")).get("include_usage"))
-        return _Sending(route, request, asked, incoming, self.failed)
+        usage_follows = bool(as_dict(fields.get("stream_options")).get("include_usage"))
+        return _TransportCall(self, route, request, describe_response, usage_follows=usage_follows)
 
 
-class _Sending(Exchange):
-    """A model call by one of the transports."""
+class _TransportCall(Exchange):
+    """A model call that a `Transport` has found."""
 
     def __init__(
         self,
+        transport: Transport,
         route: Route,
         request: Request,
-        asked: bool,
-        read: _Read,
-        failed: Callable[[Exchange, BaseException], None],
+        describe_response: _DescribeResponse,
+        *,
+        usage_follows: bool,
     ) -> None:
-        self._read, self._failed = read, failed
-        super().__init__(route.wire_format, request, usage_follows=asked)
+        self._transport = transport
+        self._describe_response = describe_response
+        super().__init__(route.wire_format, request, usage_follows=usage_follows)
 
     def incoming(self, response: Any) -> Incoming:
-        return self._read(response)
+        return self._describe_response(response)
 
     def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
         if error is not None and not self.billed:
-            self._failed(self, error)
+            self._transport.failed(self, error)
         super().end(error, ending)
 
 
-class _Polling(Handle[Any]):
-    """A poll by one of the transports. It has no span of its own."""
+class _TransportPoll(Handle[Any]):
+    """A poll that a `Transport` has found. It has no span of its own."""
 
-    def __init__(self, poll: Poll, read: _Read) -> None:
-        self._poll, self._read = poll, read
+    def __init__(self, poll: Poll, describe_response: _DescribeResponse) -> None:
+        self._poll = poll
+        self._describe_response = describe_response
 
     def returned(self, response: Any) -> None:
-        self._poll.receive(self._read(response))
+        self._poll.receive(self._describe_response(response))
 
 
-def request_to(route: Route, endpoint: Endpoint, body: Json) -> Request | None:
-    """`None` for one that we cannot read and that a framework or another instrumentor above can."""
-    request = route.wire_format.request(body, endpoint, route.stream or body.get("stream") in (True, "true"))
+def route_for_url(method: str, url: str) -> Route | None:
+    """Return the route of a request whose URL is text, or None. A relative URL has none."""
+    match = _HOST_AND_PATH.match(url)  # This is several times quicker than `urlsplit`.
+    if match is None:
+        return None
+    host, path = match.groups()
+    return routes.find(method, host.lower(), path)
+
+
+def read_request(route: Route, endpoint: Endpoint, body: Json) -> Request | None:
+    """Return what a request asks for.
+
+    Return None if we cannot read its usage and a framework or another instrumentor above it counts it.
+    """
+    stream = route.stream or body.get("stream") in (True, "true")
+    request = route.wire_format.request(body, endpoint, stream)
     if request.operation == OTHER and CallHandle.is_counted_above():
         return None
+
     if issubclass(route.wire_format, Unmetered) and provider_at(endpoint.host) is None:
         request.endpoint = endpoint._replace(provider=endpoint.host or "unknown")
     request.route = route.template
@@ -139,23 +205,24 @@ def request_to(route: Route, endpoint: Endpoint, body: Json) -> Request | None:
 
 
 @lru_cache(maxsize=256)
-def endpoint_at(scheme: str, host: str | None, port: int | None, base: str, default: str) -> Endpoint:
-    if "/openai/deployments/" in base:
-        default = AZURE
-    elif "/locations/" in base or (default == GEMINI and "/publishers/" in base):
-        default = VERTEX
-    secure = scheme in ("https", "wss")
-    url = f"{'https' if secure else 'http'}://{host}{base}/"
-    return Endpoint(provider_at(host) or default, url, host, port or (443 if secure else 80))
+def endpoint_at(scheme: str, host: str | None, port: int | None, base_path: str, default_provider: str) -> Endpoint:
+    """Return the endpoint at an address. Its provider is found from the host, or else from the base path."""
+    if "/openai/deployments/" in base_path:
+        default_provider = AZURE
+    elif "/locations/" in base_path or (default_provider == GEMINI and "/publishers/" in base_path):
+        default_provider = VERTEX
+    provider = provider_at(host) or default_provider
+
+    if scheme in ("https", "wss"):
+        return Endpoint(provider, f"https://{host}{base_path}/", host, port or 443)
+    return Endpoint(provider, f"http://{host}{base_path}/", host, port or 80)
 
 
-def host_and_path(url: str) -> tuple[str, str] | None:
-    """Several times quicker than `urlsplit`. `None` for a relative URL."""
-    return (found[1].lower(), found[2]) if (found := _URL.match(url)) else None
+def parse_request_body(content: object) -> Json | None:
+    """Return the JSON in a request's body, or the few fields that we use of a multipart form.
 
-
-def read_body(content: object) -> Json | None:
-    """A request's JSON, or of a multipart form the few fields that we use."""
+    Return None for a body that is too large, or that is not bytes or text, such as a file or an iterator.
+    """
     if not isinstance(content, bytes | bytearray | str) or len(content) > MAX_REQUEST_BYTES:
         return None
     if isinstance(content, bytes | bytearray) and content.startswith(b"--"):
@@ -163,10 +230,11 @@ def read_body(content: object) -> Json | None:
     return as_dict(parse(content))
 
 
-def _is_untraced(frame: FrameType | None) -> bool:
+def _is_sent_by_untraced_package(frame: FrameType | None) -> bool:
+    """Return whether the sending module of one of the `untraced` packages is on the stack, at or above `frame`."""
     while frame is not None:
         package, _, module = str(frame.f_globals.get("__name__")).partition(".")
-        if module in _SENDERS and package in untraced:
+        if module in _SENDING_MODULES and package in untraced:
             return True
         frame = frame.f_back
     return False

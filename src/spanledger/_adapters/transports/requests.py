@@ -1,4 +1,4 @@
-"""requests."""
+"""Meters the model calls that are sent with requests."""
 
 from functools import partial
 from typing import Any
@@ -6,46 +6,56 @@ from typing import Any
 from ..._patching import Arguments, Keywords, Table
 from ..._support import Target
 from ..formats.json_values import Json
-from ..http import routes
 from ..http.calls import Exchange
+from ..http.routes import Route
 from ..http.stream_state import Incoming
 from .file_tap import tap_file
-from .outgoing import Transport, host_and_path, read_body
+from .outgoing import Transport, parse_request_body, route_for_url
 from .replayers import wrapping_a_replayer
 
-_NEVER_SENT = ("NewConnectionError", "NameResolutionError")
+_NEVER_CONNECTED_ERRORS = ("NewConnectionError", "NameResolutionError")
 
 
 class _Requests(Transport):
-    """`Session.send`, which calls itself for a redirect, and reads the body unless it is asked for a stream."""
+    """The adapter for `Session.send`, which calls itself for a redirect, and reads the body unless told to stream."""
 
-    def route(self, client: Any, args: Arguments, kwargs: Keywords) -> routes.Route | None:
+    def route(self, client: Any, args: Arguments, kwargs: Keywords) -> Route | None:
         request = args[0] if args else kwargs["request"]
-        address = host_and_path(request.url or "")
-        return routes.find(request.method, *address) if address else None
+        return route_for_url(request.method, request.url or "")
 
     def url(self, client: Any, args: Arguments, kwargs: Keywords) -> str:
-        return str((args[0] if args else kwargs["request"]).url)
+        request = args[0] if args else kwargs["request"]
+        return str(request.url)
 
     def body(self, args: Arguments, kwargs: Keywords) -> Json | None:
-        return read_body(getattr(args[0] if args else kwargs["request"], "body", None))
+        request = args[0] if args else kwargs["request"]
+        return parse_request_body(getattr(request, "body", None))
 
     def incoming(self, client: Any, response: Any, kwargs: Keywords) -> Incoming:
-        unread = kwargs.get("stream", client.stream) and not getattr(response.raw, "closed", True)
-        if unread:
-            return Incoming(response.status_code, response.headers, None, partial(tap_file, response.raw))
+        is_streamed = kwargs.get("stream", client.stream)
+        if is_streamed and not getattr(response.raw, "closed", True):
+            return Incoming(response.status_code, response.headers, tap=partial(tap_file, response.raw))
         return Incoming(response.status_code, response.headers, response.content or b"")
 
     def failed(self, call: Exchange, error: BaseException) -> None:
-        """One `ConnectionError` stands for a connection that was never made and for one that broke."""
-        if type(getattr(next(iter(error.args), None), "reason", None)).__name__ in _NEVER_SENT:
+        # requests raises the same `ConnectionError` for a connection that was never made and for one that broke.
+        # The error of urllib3 that it wraps tells them apart.
+        urllib3_error = error.args[0] if error.args else None
+        reason = getattr(urllib3_error, "reason", None)
+        if type(reason).__name__ in _NEVER_CONNECTED_ERRORS:
             call.not_sent()
-        elif (response := getattr(error, "response", None)) is not None:  # from one of the app's hooks
+            return
+
+        response = getattr(error, "response", None)
+        if response is not None:  # One of the app's hooks has raised the error.
             call.saw(response.status_code, response.headers)
 
 
 _SEND = Target("requests.sessions", "Session.send", "model calls through it are not traced, and no budget stops them")
 _REQUEST = Target("requests.sessions", "Session.request", "a response that requests-mock replays may not be counted")
-_send = _Requests().wrappers()[0]
+_send = _Requests().sync_wrapper()
 
-PATCHES: Table = {_SEND: _send, _REQUEST: wrapping_a_replayer(_SEND, _send)}
+PATCHES: Table = {
+    _SEND: _send,
+    _REQUEST: wrapping_a_replayer(_SEND, _send),
+}

@@ -1,7 +1,7 @@
-"""Passes an aiohttp response's bytes on to the app, and gives them to its `StreamState` too."""
+"""Defines taps: proxies that pass a response's bytes on to the app, and give them to its `StreamState` too."""
 
 import zlib
-from collections.abc import AsyncIterator, Awaitable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -12,65 +12,78 @@ from ..formats.body import COMPACT_BYTES, Decompress
 from ..http.stream_state import StreamState
 
 _READING = contained("read usage")
+_DETECT_GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 
 
-def inflater() -> Decompress:
-    """For an app that takes the bytes still compressed by gzip or deflate, as a proxy does."""
-    stream = zlib.decompressobj(wbits=zlib.MAX_WBITS | 32)
+def gzip_decompressor() -> Decompress:
+    """Return a decompressor for gzip or deflate. It is for an app, such as a proxy, that reads compressed bytes."""
+    decompressor = zlib.decompressobj(wbits=_DETECT_GZIP_OR_ZLIB)
 
-    def decode(data: bytes) -> Iterator[bytes]:
-        with suppress(zlib.error):  # That is the app's to complain of.
-            while part := stream.decompress(data, COMPACT_BYTES):
-                yield part
-                data = stream.unconsumed_tail
+    def decompress(data: bytes) -> Iterator[bytes]:
+        with suppress(zlib.error):  # A damaged body is the app's to report.
+            while True:
+                piece = decompressor.decompress(data, COMPACT_BYTES)
+                if not piece:
+                    return
+                yield piece
+                data = decompressor.unconsumed_tail
 
-    return decode
+    return decompress
 
 
 class Tap(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    """A stream that is passed through. The call ends, at the latest, when the app drops it."""
+    """A proxy for a stream, whose call ends at the latest when the app drops it. A subclass reports what is read.
+
+    wrapt keeps an attribute on the proxy itself if its name starts with `_self_`.
+    """
 
     def __init__(self, stream: Any, state: StreamState) -> None:
         super().__init__(stream)
         self._self_state = state
 
     def __del__(self) -> None:
-        with suppress(AttributeError, ValueError):  # from wrapt, if an interrupt has cut `__init__` short
+        with suppress(AttributeError, ValueError):  # wrapt raises these if an interrupt has cut `__init__` short.
             self._self_state.closed()
 
 
-class AiohttpTap(Tap):
-    """The `content` of an aiohttp response."""
+class _AiohttpTap(Tap):
+    """The tap on the `content` of an aiohttp response."""
 
     def __getattr__(self, name: str) -> Any:
-        found = getattr(self.__wrapped__, name)
+        original = getattr(self.__wrapped__, name)
         if name in ("read", "readany", "readline", "readuntil", "readexactly", "readchunk"):
-            return lambda *args, **kwargs: self._self_read(found(*args, **kwargs))
+            return lambda *args, **kwargs: self._self_read(original(*args, **kwargs))
         if name in ("iter_any", "iter_chunked", "iter_chunks"):
-            return lambda *args, **kwargs: _Chunks(self, found(*args, **kwargs))
-        return found
+            return lambda *args, **kwargs: _TappedIterator(original(*args, **kwargs), self._self_read)
+        return original
 
     def __aiter__(self) -> AsyncIterator[bytes]:
-        return _Chunks(self, aiter(self.__wrapped__))
+        return _TappedIterator(aiter(self.__wrapped__), self._self_read)
 
     def read_nowait(self, n: int = -1) -> Any:
-        return self._self_saw(self.__wrapped__.read_nowait(n))
+        data = self.__wrapped__.read_nowait(n)
+        self._self_record(data)
+        return data
 
     def set_exception(self, *args: Any, **kwargs: Any) -> None:
-        """How the response says that it is released or closed. What has come and is unread is then thrown away."""
+        """End the stream, as aiohttp calls this when the response is released or closed.
+
+        Bytes that have arrived unread are then thrown away, so we take them first.
+        """
         try:
             if not self._self_state.ended:
-                with _READING, suppress(RuntimeError, TimeoutError):  # Another task is reading, or time is up.
+                # aiohttp raises these errors if another task is reading, or if the time is up.
+                with _READING, suppress(RuntimeError, TimeoutError):
                     self._self_state.add(self.__wrapped__.read_nowait())
             self.__wrapped__.set_exception(*args, **kwargs)
         finally:
             self._self_state.closed()
 
-    async def _self_read(self, reading: Awaitable[Any]) -> Any:
-        """A read that is cancelled loses nothing, and the app may read on."""
+    async def _self_read(self, pending_read: Awaitable[Any]) -> Any:
+        """Await one read, and record its result. A cancelled read does not end the stream, as the app may read on."""
         try:
             self._self_state.in_read = True
-            data = await reading
+            data = await pending_read
         except StopAsyncIteration:
             self._self_state.bytes_ended(None)
             raise
@@ -79,27 +92,31 @@ class AiohttpTap(Tap):
             raise
         finally:
             self._self_state.in_read = False
-        return self._self_saw(data)
 
-    def _self_saw(self, data: Any) -> Any:
-        self._self_state.add(data[0] if isinstance(data, tuple) else data)
-        if self.__wrapped__.at_eof():
-            self._self_state.bytes_ended(None)
+        self._self_record(data)
         return data
 
+    def _self_record(self, data: Any) -> None:
+        chunk = data[0] if isinstance(data, tuple) else data  # `readchunk` gives the bytes and a flag.
+        self._self_state.add(chunk)
+        if self.__wrapped__.at_eof():
+            self._self_state.bytes_ended(None)
 
-class _Chunks:
-    """One of the iterators over an aiohttp response."""
 
-    def __init__(self, tap: AiohttpTap, chunks: AsyncIterator[Any]) -> None:
-        self._read, self._chunks = tap._self_read, chunks  # noqa: SLF001
+class _TappedIterator:
+    """An iterator over an aiohttp response, each of whose reads is awaited by the response's tap."""
 
-    def __aiter__(self) -> "_Chunks":
+    def __init__(self, chunks: AsyncIterator[Any], await_read: Callable[[Awaitable[Any]], Any]) -> None:
+        self._chunks = chunks
+        self._await_read = await_read
+
+    def __aiter__(self) -> "_TappedIterator":
         return self
 
     def __anext__(self) -> Any:
-        return self._read(anext(self._chunks))
+        return self._await_read(anext(self._chunks))
 
 
 def tap_aiohttp(response: Any, state: StreamState) -> None:
-    response.content = AiohttpTap(response.content, state)
+    """Give `state` the bytes that the app reads from an aiohttp response."""
+    response.content = _AiohttpTap(response.content, state)
