@@ -1,4 +1,4 @@
-"""Sets the traced calls beside a statement, for each day and model."""
+"""Compares the traced calls with a provider's statement, for each day and model."""
 
 import time
 from collections import defaultdict
@@ -11,21 +11,24 @@ from .._core.facts import BATCH, EMBEDDINGS, OTHER, PICO, TEXT_OPERATIONS, Endpo
 from .._core.providers import is_model_host, provider_at
 from .._report.period import Period
 from .._report.span import Span
-from .._report.spend import Spend, Sum
-from .bill import PROVIDERS, Line, model_key
+from .._report.spend import Spend, SpendSum
+from .._report.wording import UNKNOWN_MODEL
+from .bill import PROVIDER_NAMES, BilledLine, model_key
 from .statement import Statement
 
-ALL_MODELS, NO_MODEL = "(all models)", "(fees and other items)"
+ALL_MODELS = "(all models)"
+NO_MODEL = "(fees and other items)"
 
-_HOSTS = {"openai": "api.openai.com", "anthropic": "api.anthropic.com"}
-_LEAST_COST = PICO // 10**6  # Costs that went through floating point are no finer.
+_API_HOSTS = {"openai": "api.openai.com", "anthropic": "api.anthropic.com"}
+_OPERATIONS_IN_USAGE_EXPORTS = (*TEXT_OPERATIONS, BATCH, OTHER, None)
+_MIN_ROUNDING = PICO // 10**6  # Costs that went through floating point are no finer than this.
 
 
-class Figure(NamedTuple):
-    """One figure of a row, on both sides. A cost is in picodollars."""
+class ComparedFigure(NamedTuple):
+    """One figure of a row, which is a count of tokens or a cost, as it was billed and as it was traced."""
 
     billed: int
-    traced: int  # estimates included
+    traced: int  # including estimates
     explained: int  # the part of the gap that our estimates and flags can account for
     agrees: bool
 
@@ -34,12 +37,12 @@ class Figure(NamedTuple):
         return self.billed - self.traced
 
 
-class Row(NamedTuple):
-    """One day and model."""
+class ComparedRow(NamedTuple):
+    """The result of the comparison for one day and model."""
 
     day: Period
     model: str
-    figures: dict[str, Figure]  # by the names in a report's JSON
+    figures: dict[str, ComparedFigure]  # by the names that the figures have in a report's JSON
     traced: Spend
 
     @property
@@ -47,153 +50,223 @@ class Row(NamedTuple):
         return all(figure.agrees for figure in self.figures.values())
 
 
-@dataclass
-class _Sides:
-    """What is known of one day and model."""
+class _Uncertainty(NamedTuple):
+    """The range by which a billed figure may differ from the traced one, given the calls that are not exact.
 
-    lines: list[Line] = field(default_factory=list)
-    traced: Sum = field(default_factory=Sum)
-    estimated: Sum = field(default_factory=Sum)
-    uncertain: Sum = field(default_factory=Sum)  # whose earlier attempt may have been billed as much again
-    has_fees: bool = False
-    moved: int = 0  # traced cost that the export shows in another row
-
-    def cost(self, tolerance: float, least_rounding: int) -> Figure:
-        traced, estimated = self.traced.value, self.estimated.value.cost
-        billed, rounding = sum(line.cost for line in self.lines), sum(line.rounding for line in self.lines)
-        doubt = _Doubt(estimated, estimated + self.uncertain.value.cost, _unread(traced) or traced.unpriced_calls > 0)
-        return doubt.figure(billed, traced.cost - self.moved, tolerance * abs(billed) + max(rounding, least_rounding))
-
-    def tokens(self, tolerance: float) -> dict[str, Figure]:
-        traced, estimated, uncertain = self.traced.value, self.estimated.value, self.uncertain.value
-
-        def figure(billed: int, ours: int, less: int, more: int) -> Figure:
-            return _Doubt(less, more, _unread(traced)).figure(billed, ours, tolerance * billed)
-
-        given, written = sum(line.input for line in self.lines), sum(line.output for line in self.lines)
-        more_input, more_output = estimated.all_input + uncertain.all_input, estimated.all_output + uncertain.all_output
-        figures = {
-            "input_tokens": figure(given, traced.all_input, estimated.all_input, more_input),
-            "output_tokens": figure(written, traced.all_output, estimated.all_output, more_output),
-        }
-        if not self.lines or any(line.cached is not None for line in self.lines):
-            # An estimate does not say how much of its input was cached.
-            cached = sum(line.cached or 0 for line in self.lines)
-            figures["cache_read_tokens"] = figure(cached, traced.cache_read_tokens, 0, more_input)
-        return figures
-
-
-class _Doubt(NamedTuple):
-    """How far our flags let the bill be from the traces.
-
-    An estimate can be off by its own size, and an uncertain call billed twice. What is unknown has no bound, so it
-    explains a gap and does not excuse it.
+    An estimate can be off by its own size in either direction, and an uncertain call can have been billed twice.
     """
 
-    less: int
-    more: int
-    unknown: bool
+    less: int  # The bill may be lower by up to so much.
+    more: int  # The bill may be higher by up to so much.
+    unbounded: bool  # Some usage or price is unknown. That explains any higher bill, but does not make it agree.
 
-    def figure(self, billed: int, traced: int, allowance: float) -> Figure:
+    def compare(self, *, billed: int, traced: int, allowance: float) -> ComparedFigure:
+        """Compare two figures. They agree if the part of their gap outside this range is within `allowance`."""
         gap = billed - traced
-        excused = max(min(gap, self.more), -self.less)
-        return Figure(billed, traced, gap if self.unknown and gap > 0 else excused, abs(gap - excused) <= allowance)
+        gap_within_range = max(min(gap, self.more), -self.less)
+        agrees = abs(gap - gap_within_range) <= allowance
+
+        explained = gap_within_range
+        if self.unbounded and gap > 0:
+            explained = gap
+        return ComparedFigure(billed, traced, explained, agrees)
 
 
-def _unread(spend: Spend) -> bool:
+@dataclass
+class _RowTotals:
+    """The billed lines and the traced spend of one day and model, from which a `ComparedRow` is made."""
+
+    lines: list[BilledLine] = field(default_factory=list)
+    traced: SpendSum = field(default_factory=SpendSum)
+    estimated: SpendSum = field(default_factory=SpendSum)  # the part of `traced` that is an estimate
+    uncertain: SpendSum = field(default_factory=SpendSum)  # the part whose earlier attempt may have been billed too
+    has_fees: bool = False
+    moved_cost: int = 0  # traced cost that the export shows in another row; negative in the row that receives it
+
+    @property
+    def billed_cost(self) -> int:
+        return sum(line.cost for line in self.lines)
+
+    def add_traced(self, spend: Spend, has_fees: bool) -> None:
+        self.traced.add(spend)
+        self.has_fees |= has_fees
+        if spend.estimated_calls:
+            self.estimated.add(spend)
+        if spend.uncertain_calls:
+            self.uncertain.add(spend)
+
+    def compare_cost(self, tolerance: float, min_rounding: int) -> ComparedFigure:
+        traced = self.traced.value
+        estimated_cost = self.estimated.value.cost
+        uncertainty = _Uncertainty(
+            less=estimated_cost,
+            more=estimated_cost + self.uncertain.value.cost,
+            unbounded=_has_unknown_usage(traced) or traced.unpriced_calls > 0,
+        )
+
+        billed = self.billed_cost
+        rounding = sum(line.rounding for line in self.lines)
+        allowance = tolerance * abs(billed) + max(rounding, min_rounding)
+        return uncertainty.compare(billed=billed, traced=traced.cost - self.moved_cost, allowance=allowance)
+
+    def compare_tokens(self, tolerance: float) -> dict[str, ComparedFigure]:
+        traced = self.traced.value
+        estimated = self.estimated.value
+        uncertain = self.uncertain.value
+        unbounded = _has_unknown_usage(traced)
+
+        def compare(*, billed_tokens: int, traced_tokens: int, less: int, more: int) -> ComparedFigure:
+            uncertainty = _Uncertainty(less, more, unbounded)
+            return uncertainty.compare(billed=billed_tokens, traced=traced_tokens, allowance=tolerance * billed_tokens)
+
+        figures = {
+            "input_tokens": compare(
+                billed_tokens=sum(line.input_tokens for line in self.lines),
+                traced_tokens=traced.all_input,
+                less=estimated.all_input,
+                more=estimated.all_input + uncertain.all_input,
+            ),
+            "output_tokens": compare(
+                billed_tokens=sum(line.output_tokens for line in self.lines),
+                traced_tokens=traced.all_output,
+                less=estimated.all_output,
+                more=estimated.all_output + uncertain.all_output,
+            ),
+        }
+        if not self.lines or any(line.cached_tokens is not None for line in self.lines):
+            # An estimate does not say how much of its input was cached, so all of it may have been.
+            figures["cache_read_tokens"] = compare(
+                billed_tokens=sum(line.cached_tokens or 0 for line in self.lines),
+                traced_tokens=traced.cache_read_tokens,
+                less=0,
+                more=estimated.all_input + uncertain.all_input,
+            )
+        return figures
+
+    def model_name(self, key: str) -> str:
+        """Return the export's own name for the model if it uses only one, or else the model's `key`."""
+        exported_names = {line.model for line in self.lines}
+        if len(exported_names) == 1:
+            return exported_names.pop() or key
+        return key
+
+
+def _has_unknown_usage(spend: Spend) -> bool:
     return bool(spend.unmetered_calls or spend.unknown_usage_calls)
 
 
 class Comparison:
-    """Collects the calls that belong in one statement."""
+    """The comparison of one statement with the traces. Add every traced call, and then ask for the rows."""
 
     def __init__(self, statement: Statement) -> None:
         self.statement = statement
-        self.uncovered = 0  # calls of this provider, at a time that the export does not have
-        self._sides: defaultdict[tuple[Period, str], _Sides] = defaultdict(_Sides)
-        self._by_model = bool(statement.models) or not statement.lines
+        self.uncovered = 0  # the number of this provider's calls at times that the statement does not cover
+        self._totals: defaultdict[tuple[Period, str], _RowTotals] = defaultdict(_RowTotals)  # by day and model key
+        self._by_model = bool(statement.model_keys) or not statement.lines
 
     def add(self, call: Span) -> bool:
-        """Whether any of it is for this statement."""
-        found = False
+        """Add the charges of a call that the statement should count, and return whether the call has any."""
+        belongs = False
         for model, spend in call.charges:
-            if (spend.tokens or spend.cost or not spend.exact) and not spend.app_charges and self._bills(call, model):
-                found = True
-                if self.statement.covers(call.start):
-                    self._add(call, model or "(unknown model)", spend)
-                else:
-                    self.uncovered += 1
-        return found
+            may_have_been_billed = spend.tokens or spend.cost or not spend.exact
+            if not may_have_been_billed or spend.app_charges or not self._should_count(call, model or ""):
+                continue
 
-    def _bills(self, call: Span, model: str | None) -> bool:
-        provider, measure = self.statement.provider, self.statement.measure
-        exported = model_key(model or "") in self.statement.models
+            belongs = True
+            if self.statement.covers(call.start):
+                self._totals_for(call.start, model or UNKNOWN_MODEL).add_traced(spend, call.has_units)
+            else:
+                self.uncovered += 1
+        return belongs
+
+    def common_period(self, traced: Period) -> Period | None:
+        """Return the time that both sides cover, widened to whole buckets of the statement, or None if there is none.
+
+        `traced` is the time for which the traces should have every call.
+        """
+        if traced.start >= traced.end:
+            return None
+        shared = [period for period in self.statement.periods if period.overlaps(traced)]
+        if not shared:
+            return None
+
+        covered = Period(shared[0].start, shared[-1].end)
+        first_bucket = self.statement.bucket_at(max(traced.start, covered.start))
+        last_bucket = self.statement.bucket_at(min(traced.end, covered.end) - 1)
+        return Period(max(first_bucket.start, covered.start), min(last_bucket.end, covered.end))
+
+    def rows(self, common: Period, tolerance: float) -> list[ComparedRow]:
+        """Return a row for each day and model, in that order. Call this once, after the last call has been added."""
+        for line in self.statement.lines:
+            if line.period.overlaps(common):
+                self._totals_for(line.period.start, line.model).lines.append(line)
+        self._move_fees()
+
+        rows = []
+        for day, key in sorted(self._totals):
+            totals = self._totals[day, key]
+            figures = self._compare(totals, tolerance)
+            rows.append(ComparedRow(day, totals.model_name(key), figures, totals.traced.value))
+        return rows
+
+    def _should_count(self, call: Span, model: str) -> bool:
+        """Return whether the statement's provider bills a call's use of `model`, under the statement's measure."""
+        provider = self.statement.provider
+        is_in_statement = model_key(model) in self.statement.model_keys
+
         if call.host and is_model_host(call.host):
             if provider_at(call.host) != provider:
                 return False
-        elif (call.provider or "").lower() not in PROVIDERS or not (exported or _sells(provider, model or "")):
-            return False  # A gateway may lead to the provider, and a server of the user's own speaks its protocol too.
-        embedding = call.operation == EMBEDDINGS or "embedding" in (model or "")
-        if measure == "tokens":
-            return exported or (not embedding and call.operation in (*TEXT_OPERATIONS, BATCH, OTHER, None))
-        return embedding or measure == "cost"
+        else:
+            # An unknown host may be a gateway to the provider, or a server of the user's own that speaks the same
+            # protocol. Only the model tells them apart.
+            if (call.provider or "").lower() not in PROVIDER_NAMES:
+                return False
+            if not is_in_statement and not _provider_sells(provider, model):
+                return False
 
-    def _add(self, call: Span, model: str, spend: Spend) -> None:
-        sides = self._at(call.start, model)
-        sides.traced.add(spend)
-        sides.has_fees |= call.has_units
-        if spend.estimated_calls:
-            sides.estimated.add(spend)
-        if spend.uncertain_calls:
-            sides.uncertain.add(spend)
+        is_embedding = call.operation == EMBEDDINGS or "embedding" in model
+        if self.statement.measure == "cost":
+            return True
+        if self.statement.measure == "embeddings":
+            return is_embedding
+        return is_in_statement or (not is_embedding and call.operation in _OPERATIONS_IN_USAGE_EXPORTS)
 
-    def _at(self, at: int, model: str | None) -> _Sides:
-        key = ALL_MODELS if not self._by_model else model_key(model) if model else NO_MODEL
-        return self._sides[self.statement.day_of(at), key]
-
-    def common_period(self, traced: Period) -> Period | None:
-        """Whole periods of the export. `traced` is the time for which the traces should have every call."""
-        start, end = traced
-        shared = [period for period in self.statement.periods if start < end and period.overlaps(Period(start, end))]
-        if not shared:
-            return None
-        first = self.statement.bucket_at(max(start, shared[0].start))
-        last = self.statement.bucket_at(min(end, shared[-1].end) - 1)
-        return Period(max(first.start, shared[0].start), min(last.end, shared[-1].end))
-
-    def rows(self, common: Period, tolerance: float) -> list[Row]:
-        """Call it once, after the last call."""
-        for line in self.statement.lines:
-            if line.period.overlaps(common):
-                self._at(line.period.start, line.model).lines.append(line)
-        self._move_fees()
-        return [
-            Row(day, _name(key, sides), self._figures(sides, tolerance), sides.traced.value)
-            for (day, key), sides in sorted(self._sides.items(), key=lambda item: item[0])
-        ]
+    def _totals_for(self, at: int, model: str | None) -> _RowTotals:
+        if not self._by_model:
+            key = ALL_MODELS
+        elif model:
+            key = model_key(model)
+        else:
+            key = NO_MODEL
+        return self._totals[self.statement.day_of(at), key]
 
     def _move_fees(self) -> None:
-        """A trace has a tool's fee in the cost of the model's call. An export can have it in a row with no model."""
-        for (day, _), sides in self._sides.items():
-            if sides.has_fees and (fees := self._sides.get((day, NO_MODEL))):
-                excess = sides.traced.value.cost - sum(line.cost for line in sides.lines)
-                sides.moved = max(min(excess, sum(line.cost for line in fees.lines) + fees.moved), 0)
-                fees.moved -= sides.moved
+        """Move traced cost from each model's row to the day's row without a model, as far as that row has billed it.
 
-    def _figures(self, sides: _Sides, tolerance: float) -> dict[str, Figure]:
+        A trace has a tool's fee in the cost of the model's call, but an export can have it in a row with no model.
+        """
+        for (day, _), totals in self._totals.items():
+            fees = self._totals.get((day, NO_MODEL))
+            if not totals.has_fees or fees is None:
+                continue
+
+            excess = totals.traced.value.cost - totals.billed_cost
+            unmatched_fees = fees.billed_cost + fees.moved_cost
+            totals.moved_cost = max(min(excess, unmatched_fees), 0)
+            fees.moved_cost -= totals.moved_cost
+
+    def _compare(self, totals: _RowTotals, tolerance: float) -> dict[str, ComparedFigure]:
         if self.statement.measure == "cost":
-            return {"cost_usd": sides.cost(tolerance, max(self.statement.rounding, _LEAST_COST))}
-        return sides.tokens(tolerance)
-
-
-def _name(key: str, sides: _Sides) -> str:
-    """The export's own name for the model, if it has only one."""
-    exported = {line.model for line in sides.lines}
-    return (exported.pop() or key) if len(exported) == 1 else key
+            min_rounding = max(self.statement.max_rounding, _MIN_ROUNDING)
+            return {"cost_usd": totals.compare_cost(tolerance, min_rounding)}
+        return totals.compare_tokens(tolerance)
 
 
 @lru_cache(maxsize=1024)
-def _sells(provider: str, model: str) -> bool:
-    at = Endpoint(provider, f"https://{_HOSTS[provider]}/", _HOSTS[provider])
-    listing = price_list.find(at, [model.lower(), model_key(model)], None, price_list.Served(), time.time())
+def _provider_sells(provider: str, model: str) -> bool:
+    """Return whether the price list has a model under this provider."""
+    host = _API_HOSTS[provider]
+    endpoint = Endpoint(provider, f"https://{host}/", host)
+    listing = price_list.find(endpoint, [model.lower(), model_key(model)], None, price_list.Served(), time.time())
     return listing is not None and listing.provider == provider

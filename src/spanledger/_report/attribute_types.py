@@ -1,4 +1,4 @@
-"""The types that reports expect of the attributes of our own spans, and what happens to a value of another."""
+"""Checks the attributes of our own spans against the types that reports expect, and clears the bad values."""
 
 import json
 from collections.abc import Mapping
@@ -9,15 +9,15 @@ from msgspec import Meta, Struct
 
 from .._core.facts import Usage
 from .._otel import names
-from .otlp import UNREADABLE
-from .spend import amount
+from .otlp import DECODE_ERRORS
+from .spend import as_amount
 
-_MOST = 10**12  # No call has as many tokens, or costs as many dollars.
-_Count = Annotated[int, Meta(ge=0, le=_MOST)] | Annotated[float, Meta(ge=0, le=_MOST, multiple_of=1)]
-_Amount = Annotated[float, Meta(ge=0, le=_MOST)]
+_MAX_AMOUNT = 10**12  # No call has as many tokens, or costs as many dollars.
+_Count = Annotated[int, Meta(ge=0, le=_MAX_AMOUNT)] | Annotated[float, Meta(ge=0, le=_MAX_AMOUNT, multiple_of=1)]
+_Amount = Annotated[float, Meta(ge=0, le=_MAX_AMOUNT)]
 _Limit = Annotated[float, Meta(ge=0)]
 
-OF_SPEND: Mapping[str, Any] = {
+SPEND_TYPES: Mapping[str, Any] = {
     names.USAGE_SOURCE: str,
     names.COST: _Amount,
     names.UNPRICED: bool,
@@ -29,9 +29,10 @@ OF_SPEND: Mapping[str, Any] = {
     names.ESTIMATED_INPUT_TOKENS: _Count,
     names.ESTIMATED_OUTPUT_TOKENS: _Count,
 }
-"""Without one of these, a call's own figures are in doubt."""
-_TYPES: Mapping[str, Any] = {
-    **OF_SPEND,
+"""The attributes that a call's spend is read from. If one has a bad value, the call's figures are not exact."""
+
+_ALL_TYPES: Mapping[str, Any] = {
+    **SPEND_TYPES,
     names.KIND: str,
     names.DEPTH: _Count,
     names.PATH: str,
@@ -69,17 +70,19 @@ _TYPES: Mapping[str, Any] = {
     names.BUDGET_USED: _Limit,
     names.BUDGET_MAX: _Limit,
 }
-# One conversion checks them all, which is several times as fast as a loop.
-_Checked = msgspec.defstruct(
-    "_Checked",
-    [(f"field_{place}", kind, None) for place, kind in enumerate(_TYPES.values())],
-    rename={f"field_{place}": name for place, name in enumerate(_TYPES)},
+
+# This struct has an optional field for each attribute. One conversion to it checks them all, which is several times as
+# fast as a loop.
+_AllAttributes = msgspec.defstruct(
+    "_AllAttributes",
+    [(f"field_{index}", expected_type, None) for index, expected_type in enumerate(_ALL_TYPES.values())],
+    rename={f"field_{index}": name for index, name in enumerate(_ALL_TYPES)},
     gc=False,
 )
 
 
-class _Share(Struct):
-    """One model's part of a call that billed several."""
+class _ModelShare(Struct):
+    """One model's part of a call that billed several models."""
 
     input_tokens: _Count
     output_tokens: _Count
@@ -90,8 +93,8 @@ class _Share(Struct):
     cost_usd: _Amount | None = None
 
 
-class _Pricing(Struct):
-    """What a call's price depends on beyond its other attributes."""
+class _PricingFacts(Struct):
+    """The facts that a call's price depends on, beyond its other attributes."""
 
     stated: bool = False
     tier: str | None = None
@@ -101,46 +104,57 @@ class _Pricing(Struct):
     parts: list[Usage] = []
 
 
-_IN_JSON: Mapping[str, Any] = {
-    names.USAGE_BY_MODEL: dict[str, _Share],
+# These attributes are strings that hold JSON of the given type.
+_JSON_TYPES: Mapping[str, Any] = {
+    names.USAGE_BY_MODEL: dict[str, _ModelShare],
     names.USAGE_UNITS: dict[str, _Amount],
-    names.USAGE_PRICING: _Pricing,
+    names.USAGE_PRICING: _PricingFacts,
 }
 
 
 def clear_bad_values(attributes: dict[str, Any]) -> list[str]:
     """Set each of a span's attributes that is of the wrong type or size to None, and return their names."""
-    bad = []
-    if not _is_a(_Checked, attributes):
-        bad = [name for name, kind in _TYPES.items() if name in attributes and not _is_a(kind, attributes[name])]
+    bad_names = []
+    if not _has_type(attributes, _AllAttributes):
+        for name, expected_type in _ALL_TYPES.items():
+            if name in attributes and not _has_type(attributes[name], expected_type):
+                bad_names.append(name)
+
     if isinstance(attributes.get(names.USAGE_BY_MODEL), str) and has_bad_json(attributes, names.USAGE_BY_MODEL):
-        bad.append(names.USAGE_BY_MODEL)
-    for name in bad:
+        bad_names.append(names.USAGE_BY_MODEL)
+
+    for name in bad_names:
         attributes[name] = None
-    return bad
+    return bad_names
 
 
 def has_bad_json(attributes: Mapping[str, Any], name: str) -> bool:
     """Return whether an attribute that holds JSON is there and cannot be used, as when a length limit has cut it."""
     if name not in attributes:
         return False
+
     try:
-        plain = json.loads(attributes[name], parse_int=_number, parse_float=_number, parse_constant=_number)
-    except (TypeError, *UNREADABLE):
+        parsed = json.loads(
+            attributes[name],
+            parse_int=_parse_amount,
+            parse_float=_parse_amount,
+            parse_constant=_parse_amount,
+        )
+    except (TypeError, *DECODE_ERRORS):
         return True
-    return not _is_a(_IN_JSON[name], plain)
+    return not _has_type(parsed, _JSON_TYPES[name])
 
 
-def _number(text: str) -> object:
+def _parse_amount(text: str) -> object:
     number = json.loads(text)
-    if amount(number) is None:
+    if as_amount(number) is None:
         raise ValueError("not a count or a price")
     return number
 
 
-def _is_a(kind: Any, value: object) -> bool:
+def _has_type(value: object, expected_type: Any) -> bool:
     try:
-        msgspec.convert(value, kind)
-    except UNREADABLE:
+        msgspec.convert(value, expected_type)
+    except DECODE_ERRORS:
         return False
     return True

@@ -1,5 +1,5 @@
-"""The error for a file or an option that cannot be used."""
+"""Defines the error for a file or an option that cannot be used."""
 
 
 class BadInput(Exception):
-    """The message names the cause, and may hold untrusted text."""
+    """A file or an option that cannot be used. The message names the cause, and may hold untrusted text."""

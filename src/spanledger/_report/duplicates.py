@@ -1,4 +1,4 @@
-"""Finds the spans that are a second record of some call: another instrumentor's, or another process's."""
+"""Finds the spans that are a second record of some call, written by another instrumentor or by another process."""
 
 import pickle
 from collections.abc import Iterable
@@ -7,93 +7,145 @@ from .._otel.third_party_spans import OurCall, same_call
 from . import scratch
 from .span import Span
 
-# Calls are indexed by the power of two above their length, which bounds how early one that overlaps can have begun.
-_OVERLAPPING = """
-    SELECT seen FROM scales CROSS JOIN calls USING (scale)
-    WHERE service = :service AND start BETWEEN :start - (1 << scale) AND :end AND end >= :start AND seen IS NOT NULL
+# A call's `scale` is the exponent of the power of two above its duration. Among the calls of one scale, that bounds how
+# early an overlapping call can have started, so the index on the start time can be used.
+_MAX_SCALE = 62  # `1 << scale` must fit SQLite's integers.
+_CREATE_TABLE = "CREATE TABLE calls (response, service, scale, start, end, facts)"
+_CREATE_INDEXES = """
+    CREATE INDEX by_response ON calls (response);
+    CREATE INDEX by_time ON calls (scale, service, start);
+    CREATE TABLE scales AS SELECT DISTINCT scale FROM calls;
+"""
+_SELECT_BY_RESPONSE = "SELECT 1 FROM calls WHERE response = ?"
+_SELECT_OVERLAPPING = """
+    SELECT facts FROM scales CROSS JOIN calls USING (scale)
+    WHERE service = :service AND start BETWEEN :start - (1 << scale) AND :end AND end >= :start AND facts IS NOT NULL
 """
 
+# These grade the usage in a record of a response, best first.
+_REPORTED_USAGE = 0
+_ESTIMATED_OR_UNMETERED = 1
+_NO_USAGE = 2
 
-class OurCalls:
-    """Our model-call spans, indexed on disk by response id and by time."""
+_Rank = tuple[int, int, str, str]
+"""A sort key for the records of one response: the grade of usage, the end time, the trace id and the span id."""
+
+
+class OurCallIndex:
+    """An index on disk of our model-call spans, by response id and by time, to look third-party spans up in."""
 
     def __init__(self, spans: Iterable[Span]) -> None:
-        self._disk = scratch.database("CREATE TABLE calls (response, service, scale, start, end, seen)")
-        self._disk.executemany("INSERT INTO calls VALUES (?, ?, ?, ?, ?, ?)", map(_row, spans))
-        self._disk.executescript("""
-            CREATE INDEX by_response ON calls (response);
-            CREATE INDEX by_time ON calls (scale, service, start);
-            CREATE TABLE scales AS SELECT DISTINCT scale FROM calls;
-        """)
+        self._disk = scratch.database(_CREATE_TABLE)
+        self._disk.executemany("INSERT INTO calls VALUES (?, ?, ?, ?, ?, ?)", map(_index_row, spans))
+        self._disk.executescript(_CREATE_INDEXES)
 
-    def repeated_by(self, span: Span) -> bool:
+    def has_same_call(self, span: Span) -> bool:
+        """Return whether one of our spans records the same call as a third-party span."""
         assert span.third_party is not None
-        by_id = "SELECT 1 FROM calls WHERE response = ?"
-        if span.response_id and self._disk.execute(by_id, [span.response_id]).fetchone():
+        if span.response_id and self._disk.execute(_SELECT_BY_RESPONSE, [span.response_id]).fetchone():
             return True
-        when = {"service": span.service, "start": span.start, "end": span.end}
-        return any(
-            same_call(span.third_party, pickle.loads(seen)) for (seen,) in self._disk.execute(_OVERLAPPING, when)
-        )
+
+        parameters = {"service": span.service, "start": span.start, "end": span.end}
+        overlapping = self._disk.execute(_SELECT_OVERLAPPING, parameters)
+        return any(same_call(span.third_party, pickle.loads(facts)) for (facts,) in overlapping)
 
     def close(self) -> None:
         self._disk.close()
 
 
-def _row(call: Span) -> tuple[object, ...]:
-    scale, seen = min((call.end - call.start).bit_length(), 62), _as_seen(call)
-    return call.response_id, call.service, scale, call.start, call.end, seen and pickle.dumps(seen)
+def _index_row(call: Span) -> tuple[object, ...]:
+    duration = call.end - call.start
+    scale = min(duration.bit_length(), _MAX_SCALE)
+    facts = _facts_to_compare(call)
+    pickled_facts = None if facts is None else pickle.dumps(facts)
+    return call.response_id, call.service, scale, call.start, call.end, pickled_facts
 
 
-class Polls:
-    """Our records of background responses and batches. Of those with one id, the first that has its usage stands."""
-
-    def __init__(self) -> None:
-        self._retrievable: set[str] = set()
-        self._best: dict[str, tuple[int, int, str, str]] = {}
-
-    def note(self, call: Span) -> None:
-        if call.response_id and call.kind == "model_call" and (rank := _rank(call)):
-            self._best[call.response_id] = min(rank, self._best.get(call.response_id, rank))
-            if call.retrievable:
-                self._retrievable.add(call.response_id)
-
-    def drop_repeated(self, order: list[Span]) -> None:
-        for call in order if self._retrievable else ():
-            polled = call.response_id in self._retrievable and call.kind == "model_call"
-            if polled and _rank(call) not in (None, self._best[call.response_id or ""]):
-                call.leave_out()
-
-
-def _rank(call: Span) -> tuple[int, int, str, str] | None:
-    """`None` for a call that cannot be such a record. The first release did not mark an estimate as retrievable."""
+def _facts_to_compare(call: Span) -> OurCall | None:
+    """Return what `same_call` needs of one of our calls, or None if the call was refused or failed unbilled."""
     spend = call.own_spend
-    doubt = 1 if spend.estimated_calls or spend.unmetered_calls else 0 if spend.tokens else 2
-    return (doubt, call.end, call.trace_id, call.span_id) if call.retrievable or doubt else None
-
-
-def drop_repeated_charges(order: list[Span], ours: OurCalls) -> None:
-    """`order` is one tree, each span before those below it. Of nested records, the innermost with usage stands."""
-    under_ours: set[Span | None] = set()
-    under_theirs: set[Span | None] = set()
-    for span in order:
-        if span.kind == "model_call" or span.parent in under_ours:
-            under_ours.add(span)
-        if span.third_party or span.parent in under_theirs:
-            under_theirs.add(span)
-    over_a_call: set[Span | None] = set()
-    for span in reversed(order):
-        if span.third_party and not span.third_party.has_usage and span.parent in under_theirs:
-            span.charges = ()
-        if any(not (spend.unmetered_calls or spend.app_charges) for _, spend in span.charges) or span in over_a_call:
-            over_a_call.add(span.parent)
-        if span.third_party and (span in under_ours or span in over_a_call or ours.repeated_by(span)):
-            span.charges = ()
-
-
-def _as_seen(call: Span) -> OurCall | None:
-    """`None` for a call that was refused, or failed unbilled."""
-    spend, models = call.own_spend, (call.requested, *(model for model, _ in call.charges))
+    models = (call.requested_model, *(model for model, _ in call.charges))
     if spend.estimated_calls or spend.cache_hits:
         return OurCall(models, call.response_id)
-    return OurCall(models, call.response_id, spend.input_tokens, spend.output_tokens) if spend.tokens else None
+    if spend.tokens:
+        return OurCall(models, call.response_id, spend.input_tokens, spend.output_tokens)
+    return None
+
+
+class PolledResponses:
+    """The best record of each background response or batch, which several processes may have polled and recorded.
+
+    Of our records with one response id, only the first that has the usage is charged.
+    """
+
+    def __init__(self) -> None:
+        self._retrievable_ids: set[str] = set()
+        self._best_rank_by_id: dict[str, _Rank] = {}
+
+    def add(self, call: Span) -> None:
+        if not call.response_id or call.kind != "model_call":
+            return
+        rank = _rank(call)
+        if rank is None:
+            return
+
+        best_so_far = self._best_rank_by_id.get(call.response_id, rank)
+        self._best_rank_by_id[call.response_id] = min(rank, best_so_far)
+        if call.retrievable:
+            self._retrievable_ids.add(call.response_id)
+
+    def drop_duplicates(self, tree: list[Span]) -> None:
+        """Exclude each record in a tree that is not the best of its response. All calls must have been added."""
+        if not self._retrievable_ids:
+            return
+
+        for call in tree:
+            if call.response_id in self._retrievable_ids and call.kind == "model_call":
+                rank = _rank(call)
+                if rank is not None and rank != self._best_rank_by_id[call.response_id]:
+                    call.exclude_from_report()
+
+
+def _rank(call: Span) -> _Rank | None:
+    """Return a call's rank among the records of its response, or None if it cannot be the record of a polled one."""
+    spend = call.own_spend
+    if spend.estimated_calls or spend.unmetered_calls:
+        grade = _ESTIMATED_OR_UNMETERED
+    elif spend.tokens:
+        grade = _REPORTED_USAGE
+    else:
+        grade = _NO_USAGE
+
+    # A call without reported usage needs no mark, as the first release did not mark an estimate as retrievable.
+    if grade == _REPORTED_USAGE and not call.retrievable:
+        return None
+    return grade, call.end, call.trace_id, call.span_id
+
+
+def drop_third_party_duplicates(tree: list[Span], our_calls: OurCallIndex) -> None:
+    """Drop the charges of each third-party span in a tree whose call another span records too.
+
+    `tree` has each span before those below it. Our own record of a call always wins. Of nested third-party records, the
+    innermost that has usage wins.
+    """
+    within_our_call: set[Span | None] = set()  # Both sets include the calls themselves.
+    within_their_call: set[Span | None] = set()
+    for span in tree:
+        if span.kind == "model_call" or span.parent in within_our_call:
+            within_our_call.add(span)
+        if span.third_party or span.parent in within_their_call:
+            within_their_call.add(span)
+
+    above_metered_call: set[Span | None] = set()
+    for span in reversed(tree):
+        if span.third_party and not span.third_party.has_usage and span.parent in within_their_call:
+            span.charges = ()
+
+        is_metered_call = any(not (spend.unmetered_calls or spend.app_charges) for _, spend in span.charges)
+        if is_metered_call or span in above_metered_call:
+            above_metered_call.add(span.parent)
+
+        if not span.third_party:
+            continue
+        if span in within_our_call or span in above_metered_call or our_calls.has_same_call(span):
+            span.charges = ()

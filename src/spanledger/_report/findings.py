@@ -1,7 +1,10 @@
-"""What to fix: spend that a change to the app could save. The findings can overlap, so their sum means nothing."""
+"""Finds spend that a change to the app could save, for the section "What to fix" of the HTML page.
+
+The findings can overlap, so their sum means nothing.
+"""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import NamedTuple
@@ -9,198 +12,274 @@ from typing import NamedTuple
 from .._core.facts import TEXT_OPERATIONS, Usage
 from .._core.prices import Prices
 from . import wording
-from .linking import in_time, walk
+from .linking import by_start_time, walk
 from .period import MINUTE
 from .reprice import endpoint_of, usage_of
 from .span import Span
 
-MIN_CACHED_PROMPT = 1024  # No provider caches a shorter one.
+MIN_CACHED_PROMPT = 1024  # tokens. No provider caches a shorter prompt.
 CACHE_LIFETIME = 5 * MINUTE
 LOW_HIT_RATE = 0.5
-MIN_GROWTH = 500  # tokens for each call
-MAX_CASES = 3
-_LOST = ("failed", "incomplete", "cancelled")
+MIN_GROWTH = 500  # tokens that a prompt gains with each call, on average
+MAX_EXAMPLES = 3
+_WASTED_OUTCOMES = ("failed", "incomplete", "cancelled")
 
 
-class Case(NamedTuple):
-    """One place where it happens."""
+class WasteExample(NamedTuple):
+    """One place where a kind of waste happens, such as one tool in the turns of one name."""
 
     subject: str
     detail: str
-    cost: int  # 0 where it is not known
+    cost: int  # 0 if it is not known
 
 
-class Finding(NamedTuple):
-    """One kind of waste, with its worst cases."""
+class WasteFinding(NamedTuple):
+    """One kind of waste, with its worst examples."""
 
     title: str
     advice: str
-    cost: int
-    at_most: bool  # whether `cost` is a bound on the saving
-    cases: Sequence[Case]
+    cost: int  # of all examples, including those that are not kept
+    is_upper_bound: bool  # The saving may be less than `cost`.
+    examples: Sequence[WasteExample]
 
 
 @dataclass(slots=True)
-class _Tally:
-    """The sums behind one case."""
+class _WasteTotals:
+    """The sums behind one example. Each kind of waste uses only some of them."""
 
     count: int = 0
     cost: int = 0
     tokens: int = 0
-    cached: int = 0
-    causes: Counter[str] = field(default_factory=Counter)
+    cached_tokens: int = 0
+    tokens_by_tool: Counter[str] = field(default_factory=Counter)
 
 
-class Findings:
-    """Looks at one tree after another."""
+_CallAndTools = tuple[Span, list[Span]]
+"""A model call, and the tool calls that it asked for."""
+
+
+class WasteFinder:
+    """A collector of the four kinds of waste. Add each tree, and then ask for the findings."""
 
     def __init__(self, prices: Prices) -> None:
         self._prices = prices
-        self._unfinished: defaultdict[tuple[str, str], _Tally] = defaultdict(_Tally)  # by turn and cause
-        self._caching: defaultdict[tuple[str, str], _Tally] = defaultdict(_Tally)  # by turn and model
-        self._growth: defaultdict[str, _Tally] = defaultdict(_Tally)  # by turn
-        self._repeats: defaultdict[tuple[str, str], _Tally] = defaultdict(_Tally)  # by turn and tool
+        self._unfinished: defaultdict[tuple[str, str], _WasteTotals] = defaultdict(_WasteTotals)  # by turn and cause
+        self._caching: defaultdict[tuple[str, str], _WasteTotals] = defaultdict(_WasteTotals)  # by caller and model
+        self._growth: defaultdict[str, _WasteTotals] = defaultdict(_WasteTotals)  # by turn
+        self._repeats: defaultdict[tuple[str, str], _WasteTotals] = defaultdict(_WasteTotals)  # by turn and tool
 
     def add(self, root: Span) -> None:
         for span in walk([root]):
             if span.kind == "turn":
                 self._add_turn(span)
             elif _is_text_call(span) and span.own_spend.input_tokens >= MIN_CACHED_PROMPT:
-                self._add_prompt(span)
+                self._add_long_prompt(span)
 
-    def _add_turn(self, turn: Span) -> None:
-        name = turn.turn_name or ""
-        if turn.turn is turn and turn.outcome in _LOST and (turn.total.cost or turn.total.tokens):
-            tally = self._unfinished[name, wording.listed(turn.outcome, turn.reason)]
-            tally.count, tally.cost = tally.count + 1, tally.cost + turn.total.cost
-        calls: list[tuple[Span, list[Span]]] = []  # each with the tools that it asked for
-        for span in _own_work(turn):
-            if span.kind == "model_call":
-                calls.append((span, []))
-            elif calls:
-                calls[-1][1].append(span)
-        self._add_growth(name, calls)
-        for call, tools in calls:
-            for tool in (tool for tool in tools if tool.repeats):
-                tally = self._repeats[name, tool.tool or ""]
-                tally.count += 1
-                tally.cost += tool.total.cost + call.own_spend.cost // len(tools)
-
-    def _add_prompt(self, call: Span) -> None:
-        spend, usage = call.own_spend, usage_of(call.own_spend)
-        if self._saving(call, replace(usage, cache_read=0), replace(usage, cache_read=usage.input, cache_write=0)) == 0:
-            return  # Its provider charges as much for a cached token.
-        tally = self._caching[_cache_key(call)]
-        tally.count += 1
-        tally.tokens, tally.cached = tally.tokens + spend.input_tokens, tally.cached + spend.cache_read_tokens
-
-    def _add_growth(self, name: str, calls: Sequence[tuple[Span, Sequence[Span]]]) -> None:
-        """A call is taken to continue the one before it if it has the same model and no shorter a prompt.
-
-        Its prompt then begins with that call's, which a cache could have held.
-        """
-        opening = calls[0][0].own_spend.input_tokens if calls else 0
-        for (before, tools), (call, _) in pairwise(calls):
-            earlier, usage = before.own_spend.input_tokens, usage_of(call.own_spend)
-            if _model(call) != _model(before) or not 0 < earlier <= usage.input:
-                opening = usage.input
-                continue
-            tally = self._growth[name]
-            tally.count, tally.tokens = tally.count + 1, tally.tokens + usage.input - earlier
-            saving = self._saving(call, usage, replace(usage, input=opening))
-            if saving is None:  # Without rates, every token weighs the same.
-                saving = call.own_spend.cost * (usage.input - opening) // call.own_spend.tokens
-            tally.cost += saving
-            for tool in tools:
-                tally.causes[tool.tool or ""] += (usage.input - earlier) // len(tools)
-            cacheable = earlier >= MIN_CACHED_PROMPT and call.start - before.start <= CACHE_LIFETIME
-            if cacheable and (missed := self._saving(call, usage, replace(usage, cache_read=earlier))):
-                self._caching[_cache_key(call)].cost += missed
-
-    def _saving(self, call: Span, usage: Usage, better: Usage) -> int | None:
-        """The share that the list's rates give, of the cost that the call has. `None` if it has no such rates."""
-        was, would_be = (self._prices.price(each, endpoint_of(call), _model(call)).cost for each in (usage, better))
-        return call.own_spend.cost * max(was - would_be, 0) // was if was and would_be is not None else None
-
-    def found(self) -> list[Finding]:
-        """Most costly first."""
-        unfinished = [
-            Case(turn, f"{wording.count(tally.count, 'turn')}: {cause}", tally.cost)
-            for (turn, cause), tally in self._unfinished.items()
-        ]
-        caching = [
-            Case(f"{turn}, {model}", f"{t.cached / t.tokens:.0%} cached, of {t.tokens:,} input tokens", t.cost)
-            for (turn, model), t in self._caching.items()
-            if t.count > 1 and t.cached < LOW_HIT_RATE * t.tokens
-        ]
-        fastest_first = sorted(self._growth.items(), key=lambda item: -item[1].tokens / item[1].count)
-        growth = [Case(turn, _growth(t), t.cost) for turn, t in fastest_first if t.tokens >= MIN_GROWTH * t.count]
-        repeats = [
-            Case(f"{turn}, {tool}", wording.count(tally.count, "repeat"), tally.cost)
-            for (turn, tool), tally in self._repeats.items()
-        ]
+    def findings(self) -> list[WasteFinding]:
+        """Return each kind of waste that has an example, most costly first."""
         findings = [
             _finding(
-                "Turns that did not finish",
-                "Paid for, with no verified result. Start with the costliest cause.",
-                _worst(unfinished),
+                title="Turns that did not finish",
+                advice="Paid for, with no verified result. Start with the costliest cause.",
+                examples=self._unfinished_examples(),
             ),
             _finding(
-                "Low cache hit rates",
-                "Keep the start of the prompt the same, and turn caching on where the provider needs that.",
-                _worst(caching),
-                at_most=True,
+                title="Low cache hit rates",
+                advice="Keep the start of the prompt the same, and turn caching on where the provider needs that.",
+                examples=self._caching_examples(),
+                is_upper_bound=True,
             ),
             _finding(
-                "Context that grows fast",
-                "Each call pays again for all that came before. Shorten tool results, or trim the history.",
-                growth,
-                at_most=True,
+                title="Context that grows fast",
+                advice="Each call pays again for all that came before. Shorten tool results, or trim the history.",
+                examples=self._growth_examples(),
+                is_upper_bound=True,
             ),
             _finding(
-                "Identical tool calls",
-                "The model asked again with the same arguments. Tell it what it has, or limit the tool.",
-                _worst(repeats),
+                title="Identical tool calls",
+                advice="The model asked again with the same arguments. Tell it what it has, or limit the tool.",
+                examples=self._repeat_examples(),
             ),
         ]
-        return sorted((finding for finding in findings if finding.cases), key=lambda finding: -finding.cost)
+        with_examples = [finding for finding in findings if finding.examples]
+        return sorted(with_examples, key=lambda finding: -finding.cost)
+
+    def _add_turn(self, turn: Span) -> None:
+        turn_name = turn.turn_name or ""
+        is_outermost = turn.turn is turn
+        if is_outermost and turn.outcome in _WASTED_OUTCOMES and (turn.total.cost or turn.total.tokens):
+            totals = self._unfinished[turn_name, wording.listed(turn.outcome, turn.reason)]
+            totals.count += 1
+            totals.cost += turn.total.cost
+
+        calls = _main_calls(turn)
+        if calls:
+            self._add_growth(turn_name, calls)
+            self._add_repeats(turn_name, calls)
+
+    def _add_long_prompt(self, call: Span) -> None:
+        """Count a prompt that is long enough to be cached towards its caller's hit rate."""
+        spend = call.own_spend
+        usage = usage_of(spend)
+        uncached = replace(usage, cache_read=0)
+        fully_cached = replace(usage, cache_read=usage.input, cache_write=0)
+        if self._saving(call, uncached, fully_cached) == 0:
+            return  # The provider charges as much for a cached token.
+
+        totals = self._caching[_caller_and_model(call)]
+        totals.count += 1
+        totals.tokens += spend.input_tokens
+        totals.cached_tokens += spend.cache_read_tokens
+
+    def _add_growth(self, turn_name: str, calls: Sequence[_CallAndTools]) -> None:
+        """Add up what a turn paid for the growth of its prompt, and for not caching the previous prompt.
+
+        A call is taken to continue the previous call if it has the same model and a prompt that is no shorter. Its
+        prompt then begins with the previous prompt, which a cache could have held.
+        """
+        first_call, _ = calls[0]
+        initial_input = first_call.own_spend.input_tokens  # of the call that began the present conversation
+        for (previous, tools), (call, _) in pairwise(calls):
+            previous_input = previous.own_spend.input_tokens
+            usage = usage_of(call.own_spend)
+            if _main_model(call) != _main_model(previous) or not 0 < previous_input <= usage.input:
+                initial_input = usage.input
+                continue
+
+            saving = self._saving(call, usage, replace(usage, input=initial_input))
+            if saving is None:  # Without rates, every token weighs the same.
+                saving = call.own_spend.cost * (usage.input - initial_input) // call.own_spend.tokens
+
+            added_tokens = usage.input - previous_input
+            totals = self._growth[turn_name]
+            totals.count += 1
+            totals.tokens += added_tokens
+            totals.cost += saving
+            for tool in tools:
+                totals.tokens_by_tool[tool.tool or ""] += added_tokens // len(tools)
+
+            if previous_input >= MIN_CACHED_PROMPT and call.start - previous.start <= CACHE_LIFETIME:
+                cache_saving = self._saving(call, usage, replace(usage, cache_read=previous_input))
+                if cache_saving:
+                    self._caching[_caller_and_model(call)].cost += cache_saving
+
+    def _add_repeats(self, turn_name: str, calls: Sequence[_CallAndTools]) -> None:
+        """Charge each repeated tool call with its own cost, and its share of the model call that asked for it."""
+        for call, tools in calls:
+            for tool in tools:
+                if tool.repeats:
+                    totals = self._repeats[turn_name, tool.tool or ""]
+                    totals.count += 1
+                    totals.cost += tool.total.cost + call.own_spend.cost // len(tools)
+
+    def _saving(self, call: Span, usage: Usage, better_usage: Usage) -> int | None:
+        """Return what a call would save with `better_usage` in place of `usage`, or None if its model has no rates.
+
+        The rates give only the share that would be saved. That share is taken of the cost that the call really has.
+        """
+        endpoint = endpoint_of(call)
+        model = _main_model(call)
+        list_cost = self._prices.price(usage, endpoint, model).cost
+        better_list_cost = self._prices.price(better_usage, endpoint, model).cost
+        if not list_cost or better_list_cost is None:
+            return None
+        return call.own_spend.cost * max(list_cost - better_list_cost, 0) // list_cost
+
+    def _unfinished_examples(self) -> list[WasteExample]:
+        examples = []
+        for (turn_name, cause), totals in self._unfinished.items():
+            detail = f"{wording.count(totals.count, 'turn')}: {cause}"
+            examples.append(WasteExample(turn_name, detail, totals.cost))
+        return _most_costly_first(examples)
+
+    def _caching_examples(self) -> list[WasteExample]:
+        examples = []
+        for (caller, model), totals in self._caching.items():
+            if totals.count > 1 and totals.cached_tokens < LOW_HIT_RATE * totals.tokens:
+                detail = f"{totals.cached_tokens / totals.tokens:.0%} cached, of {totals.tokens:,} input tokens"
+                examples.append(WasteExample(f"{caller}, {model}", detail, totals.cost))
+        return _most_costly_first(examples)
+
+    def _growth_examples(self) -> list[WasteExample]:
+        """Return the turns whose prompts grow fast, fastest first."""
+
+        def growth_per_call(turn_name: str) -> float:
+            totals = self._growth[turn_name]
+            return totals.tokens / totals.count
+
+        examples = []
+        for turn_name in sorted(self._growth, key=growth_per_call, reverse=True):
+            totals = self._growth[turn_name]
+            if totals.tokens < MIN_GROWTH * totals.count:
+                continue
+
+            detail = f"+{totals.tokens // totals.count:,} tokens a call"
+            if totals.tokens_by_tool:
+                tool, _ = totals.tokens_by_tool.most_common(1)[0]
+                detail += f", most after {tool}"
+            examples.append(WasteExample(turn_name, detail, totals.cost))
+        return examples
+
+    def _repeat_examples(self) -> list[WasteExample]:
+        examples = []
+        for (turn_name, tool), totals in self._repeats.items():
+            examples.append(WasteExample(f"{turn_name}, {tool}", wording.count(totals.count, "repeat"), totals.cost))
+        return _most_costly_first(examples)
 
 
-def _finding(title: str, advice: str, cases: Sequence[Case], *, at_most: bool = False) -> Finding:
-    return Finding(title, advice, sum(case.cost for case in cases), at_most, cases[:MAX_CASES])
+def _finding(
+    *, title: str, advice: str, examples: Sequence[WasteExample], is_upper_bound: bool = False
+) -> WasteFinding:
+    cost = sum(example.cost for example in examples)
+    return WasteFinding(title, advice, cost, is_upper_bound, examples[:MAX_EXAMPLES])
 
 
-def _worst(cases: Sequence[Case]) -> list[Case]:
-    return sorted(cases, key=lambda case: (-case.cost, case))
+def _most_costly_first(examples: Sequence[WasteExample]) -> list[WasteExample]:
+    return sorted(examples, key=lambda example: (-example.cost, example.subject, example.detail))
 
 
-def _growth(tally: _Tally) -> str:
-    tools = [f"most after {tool}" for tool, _ in tally.causes.most_common(1)]
-    return wording.listed(f"+{tally.tokens // tally.count:,} tokens a call", *tools)
+def _main_calls(turn: Span) -> list[_CallAndTools]:
+    """Return a turn's own model calls in the order of time, each with the tool calls that follow it.
 
-
-def _own_work(turn: Span) -> Iterator[Span]:
-    """Its model calls and tools in the order of time, without those inside a tool or another turn."""
-    found, stack = [], list(turn.children)
+    Work inside a tool or an inner turn is left out, and so is a model call directly under a tool round.
+    """
+    work = []
+    stack = list(turn.children)
     while stack:
         span = stack.pop()
-        if span.kind == "tool_call" or (_is_text_call(span) and not (span.parent and span.parent.kind == "tool_round")):
-            found.append(span)
+        in_tool_round = span.parent is not None and span.parent.kind == "tool_round"
+        if span.kind == "tool_call" or (_is_text_call(span) and not in_tool_round):
+            work.append(span)
         elif span.kind != "turn":
             stack += span.children
-    yield from sorted(found, key=in_time)
+
+    calls: list[_CallAndTools] = []
+    for span in sorted(work, key=by_start_time):
+        if span.kind == "model_call":
+            calls.append((span, []))
+        elif calls:
+            _, tools = calls[-1]
+            tools.append(span)
+    return calls
 
 
 def _is_text_call(span: Span) -> bool:
+    """Return whether a span is one of our calls that generate text, and has used tokens."""
     return span.operation in TEXT_OPERATIONS and bool(span.charges) and span.own_spend.tokens > 0
 
 
-def _model(call: Span) -> str | None:
-    return call.charges[0][0]
+def _main_model(call: Span) -> str | None:
+    model, _ = call.charges[0]
+    return model
 
 
-def _cache_key(call: Span) -> tuple[str, str]:
-    above = call.parent
-    while above and above.kind not in ("turn", "tool_call"):
-        above = above.parent
-    return (above and (above.turn_name or above.tool)) or "(outside any turn)", _model(call) or "(unknown model)"
+def _caller_and_model(call: Span) -> tuple[str, str]:
+    """Return the name of the nearest turn or tool above a call, and the name of the call's model."""
+    ancestor = call.parent
+    while ancestor and ancestor.kind not in ("turn", "tool_call"):
+        ancestor = ancestor.parent
+
+    caller = None
+    if ancestor is not None:
+        caller = ancestor.turn_name or ancestor.tool
+    return caller or wording.OUTSIDE_ANY_TURN, _main_model(call) or wording.UNKNOWN_MODEL

@@ -1,4 +1,4 @@
-"""What `--by` can name, and spend grouped by it."""
+"""Defines the keys that `--by` can name, and groups spend by them."""
 
 from collections.abc import Callable, Sequence
 from difflib import get_close_matches
@@ -7,41 +7,68 @@ from typing import NamedTuple
 from . import period
 from .bad_input import BadInput
 from .span import Span
-from .spend import Spend, Sum, add_up
+from .spend import Spend, SpendSum, add_up
+from .wording import OUTSIDE_ANY_TURN, UNKNOWN_MODEL
 
 MAX_KEYS = 16
-TIMES, OF_TURNS = ("day", "month"), ("turn", "outcome")
+TIMES = ("day", "month")
+_TURN_KEYS = ("turn", "outcome")
+_ATTRIBUTE_PREFIX = "attribute:"  # With this, a key can name an attribute that has the name of a built-in key.
 
-Key = tuple[str | None, ...]
-_Getter = Callable[[Span, str | None], str | None]  # from a call, and the model of one of its charges
+_MAX_SUGGESTIONS = 3
+_MAX_NAME_TO_MATCH = 100  # characters
+_SPARE_GROUPS = 1000  # So many groups gather beyond twice those shown, so that they are not sorted for each call.
 
-_BUILT_IN: dict[str, _Getter] = {
+GroupKey = tuple[str | None, ...]
+"""A group's value for each key of the grouping, with None where its calls have no value."""
+
+_KeyGetter = Callable[[Span, str | None], str | None]
+"""A function that returns one key's value, given a call and the model of one of its charges."""
+
+_BUILT_IN_KEYS: dict[str, _KeyGetter] = {
     "model": lambda call, model: model,
     "provider": lambda call, model: call.provider,
     "turn": lambda call, model: call.turn.turn_name if call.turn else None,
     "outcome": lambda call, model: call.turn.outcome if call.turn else None,
     "tool": lambda call, model: call.tool,
     "day": lambda call, model: period.day_of(call.start) if call.start else None,
-    "month": lambda call, model: period.day_of(call.start)[:7] if call.start else None,
+    "month": lambda call, model: period.day_of(call.start)[:7] if call.start else None,  # 2031-01 of 2031-01-31
     "call": lambda call, model: f"{call.trace_id}-{call.span_id}",
 }
-_UNSET = {"model": "(unknown model)", "tool": "(outside any tool)", **dict.fromkeys(OF_TURNS, "(outside any turn)")}
-_ATTRIBUTE = "attribute:"
+_LABELS_FOR_NO_VALUE = {
+    "model": UNKNOWN_MODEL,
+    "tool": "(outside any tool)",
+    "turn": OUTSIDE_ANY_TURN,
+    "outcome": OUTSIDE_ANY_TURN,
+}
 
 
 class Grouping:
-    """The keys to group by, in order."""
+    """The keys to group by, in order. Each is a built-in key or the name of an attribute.
+
+    `attributes` lists the attributes whose values the reader keeps on each span, in the order of `Span.group_values`.
+    By default they are those that `names` needs.
+    """
 
     def __init__(self, names: Sequence[str], attributes: Sequence[str] | None = None) -> None:
+        if attributes is None:
+            attributes = [name.removeprefix(_ATTRIBUTE_PREFIX) for name in names if name not in _BUILT_IN_KEYS]
         self.names = names
-        own = [name.removeprefix(_ATTRIBUTE) for name in names if name not in _BUILT_IN]
-        self.attributes = own if attributes is None else attributes  # whose values the reader keeps on each span
-        self._getters = [_BUILT_IN.get(name) or self._getter(name.removeprefix(_ATTRIBUTE)) for name in names]
+        self.attributes = attributes
+        self._getters = [self._getter_for(name) for name in names]
 
     @classmethod
     def parse(cls, text: str) -> "Grouping":
-        words = filter(None, (word.strip() for word in text.split(",")))
-        names = [*dict.fromkeys(word.lower() if word.lower() in _BUILT_IN else word for word in words)]
+        """Parse the value of `--by`. A built-in key may be in any case, and a repeated key counts once."""
+        given = []
+        for word in text.split(","):
+            name = word.strip()
+            if name.lower() in _BUILT_IN_KEYS:
+                given.append(name.lower())
+            elif name:
+                given.append(name)
+
+        names = list(dict.fromkeys(given))
         if not 0 < len(names) <= MAX_KEYS:
             raise BadInput(f"--by takes 1 to {MAX_KEYS} keys with commas between them, such as tenant.id,day,model.")
         return cls(names)
@@ -50,86 +77,133 @@ class Grouping:
         return ",".join(self.names)
 
     def with_names(self, names: Sequence[str]) -> "Grouping":
-        """Other keys, for spans that were read for this one."""
+        """Return a grouping by other keys, which works on the spans that were read for this grouping."""
         return Grouping(names, self.attributes)
 
-    def key(self, call: Span, model: str | None) -> Key:
+    def key(self, call: Span, model: str | None) -> GroupKey:
+        """Return the key of the group that a call's spend on `model` belongs to."""
         return tuple([getter(call, model) for getter in self._getters])
 
-    def split(self, call: Span) -> list[tuple[Key, Spend]]:
-        """A call that billed several models is one item, unless the model is a key."""
+    def split(self, call: Span) -> list[tuple[GroupKey, Spend]]:
+        """Return a call's spend by group. A call that billed several models is split only if the model is a key."""
         if "model" in self.names:
             return [(self.key(call, model), spend) for model, spend in call.charges]
         return [(self.key(call, None), call.own_spend)]
 
-    def label(self, key: Key) -> str:
-        parts = zip(self.names, key, strict=True)
-        return " / ".join(_UNSET.get(name, "(not set)") if value is None else value or '""' for name, value in parts)
+    def label(self, key: GroupKey) -> str:
+        """Return the text that shows a group's key to people."""
+        parts = []
+        for name, value in zip(self.names, key, strict=True):
+            if value is None:
+                parts.append(_LABELS_FOR_NO_VALUE.get(name, "(not set)"))
+            else:
+                parts.append(value or '""')
+        return " / ".join(parts)
 
-    def _getter(self, attribute: str) -> _Getter:
-        place = self.attributes.index(attribute)
+    def _getter_for(self, name: str) -> _KeyGetter:
+        if name in _BUILT_IN_KEYS:
+            return _BUILT_IN_KEYS[name]
 
-        def get(call: Span, model: str | None) -> str | None:
-            if call.values and (value := call.values[place]) is not None:
-                return value
-            return call.resource_values[place] if call.resource_values else None
+        index = self.attributes.index(name.removeprefix(_ATTRIBUTE_PREFIX))
 
-        return get
+        def get_attribute(call: Span, model: str | None) -> str | None:
+            if call.group_values and call.group_values[index] is not None:
+                return call.group_values[index]
+            if call.resource_group_values:
+                return call.resource_group_values[index]
+            return None
+
+        return get_attribute
 
 
 def unknown_key(name: str, seen: set[str]) -> str:
-    """The message for an attribute that no span has."""
-    known = {key.lower(): key for key in (*sorted(seen), *_BUILT_IN)}
-    containing = sorted((key for key in known if name.lower() in key), key=len)
-    nearest = [*dict.fromkeys([*get_close_matches(name.lower()[:100], known, 3, 0.6), *containing])][:3]
-    hint = f"The nearest keys are: {', '.join(known[key] for key in nearest)}."
-    if not nearest:
-        hint = f"Use one of {', '.join(_BUILT_IN)}, or name it in SPANLEDGER_SPAN_ATTRIBUTES where the app runs."
+    """Return the warning for an attribute that no span has. It suggests similar built-in keys and `seen` attributes."""
+    wanted = name.lower()
+    keys_by_lower_case = {key.lower(): key for key in (*sorted(seen), *_BUILT_IN_KEYS)}
+    similar = get_close_matches(wanted[:_MAX_NAME_TO_MATCH], keys_by_lower_case, n=_MAX_SUGGESTIONS, cutoff=0.6)
+    containing = sorted((key for key in keys_by_lower_case if wanted in key), key=len)
+    candidates = list(dict.fromkeys([*similar, *containing]))
+    nearest = [keys_by_lower_case[key] for key in candidates[:_MAX_SUGGESTIONS]]
+
+    if nearest:
+        hint = f"The nearest keys are: {', '.join(nearest)}."
+    else:
+        hint = f"Use one of {', '.join(_BUILT_IN_KEYS)}, or name it in SPANLEDGER_SPAN_ATTRIBUTES where the app runs."
     return f"no span or resource has the attribute '{name}'. {hint}"
 
 
 class Group(NamedTuple):
-    key: Key
+    """The spend of the calls that have one key."""
+
+    key: GroupKey
     spend: Spend
 
 
-class Groups:
-    """The spend of each key."""
+class LeadingGroups(NamedTuple):
+    """The groups that get a row each, and a sum of the others."""
 
-    def __init__(self, grouping: Grouping, most: int | None = None) -> None:
-        """With `most`, groups that cannot grow any more are summed into the rest when they fall out of the first."""
-        self.grouping, self._most = grouping, most if "call" in grouping.names else None
-        self._sums: dict[Key, Sum] = {}
-        self._shows_idle_turns = set(grouping.names) <= set(OF_TURNS)
-        self._dropped, self._dropped_count = Sum(), 0
+    groups: list[Group]
+    other_count: int
+    other_spend: Spend
+
+
+class GroupTotals:
+    """The running total of each group of a grouping.
+
+    `max_shown` is the number of groups that the report will show, or None for all. If each call is a group of its own,
+    no group can grow, so those that fall behind the first `max_shown` are merged to save memory.
+    """
+
+    def __init__(self, grouping: Grouping, max_shown: int | None = None) -> None:
+        self.grouping = grouping
+        self._max_kept = max_shown if "call" in grouping.names else None
+        self._shows_idle_turns = set(grouping.names) <= set(_TURN_KEYS)
+        self._sums: dict[GroupKey, SpendSum] = {}
+        self._merged_sum = SpendSum()
+        self._merged_count = 0
 
     def add(self, call: Span) -> None:
         for key, spend in self.grouping.split(call):
-            if (known := self._sums.get(key)) is None:
-                known = self._sums[key] = Sum()
-            known.add(spend)
-        if self._most and len(self._sums) > 2 * self._most + 1000:
-            for key, spend in self.by_cost()[self._most :]:
-                self._dropped.add(spend)
-                self._dropped_count += 1
+            group_sum = self._sums.get(key)
+            if group_sum is None:
+                group_sum = SpendSum()
+                self._sums[key] = group_sum
+            group_sum.add(spend)
+
+        if self._max_kept and len(self._sums) > 2 * self._max_kept + _SPARE_GROUPS:
+            for key, spend in self.by_cost()[self._max_kept :]:
+                self._merged_sum.add(spend)
+                self._merged_count += 1
                 del self._sums[key]
 
     def add_turn(self, turn: Span) -> None:
-        """So that one which ended before its first call has a row too."""
+        """Give a turn a group even if it ended before its first call, provided that all keys are about turns."""
         if self._shows_idle_turns:
-            self._sums.setdefault(self.grouping.key(turn, None), Sum())
+            self._sums.setdefault(self.grouping.key(turn, None), SpendSum())
 
     def by_cost(self) -> list[Group]:
-        groups = (Group(key, total.value) for key, total in self._sums.items())
-        return sorted(groups, key=lambda g: (-g.spend.cost, -g.spend.tokens, [value or "" for value in g.key]))
+        """Return the groups, most costly first."""
+        groups = [Group(key, group_sum.value) for key, group_sum in self._sums.items()]
+        return sorted(groups, key=_most_costly_group_first)
 
     def in_order(self) -> list[Group]:
-        """Most costly first. If the first key is a time, in the order of that."""
+        """Return the groups in the report's order: by time if the first key is a time, and then most costly first."""
         groups = self.by_cost()
-        return sorted(groups, key=lambda group: group.key[0] or "") if self.grouping.names[0] in TIMES else groups
+        if self.grouping.names[0] in TIMES:
+            groups.sort(key=lambda group: group.key[0] or "")
+        return groups
 
-    def first(self, limit: int) -> tuple[list[Group], int, Spend]:
-        """That many of `in_order`, how many others there are, and their spend."""
+    def leading(self, limit: int) -> LeadingGroups:
+        """Return the first `limit` groups in the report's order, and a sum of the others."""
         groups = self.in_order()
-        rest = [group.spend for group in groups[limit:]]
-        return groups[:limit], len(rest) + self._dropped_count, add_up([self._dropped.value, *rest])
+        others = [group.spend for group in groups[limit:]]
+        return LeadingGroups(
+            groups=groups[:limit],
+            other_count=len(others) + self._merged_count,
+            other_spend=add_up([self._merged_sum.value, *others]),
+        )
+
+
+def _most_costly_group_first(group: Group) -> tuple[int, int, list[str]]:
+    sortable_key = [value or "" for value in group.key]
+    return -group.spend.cost, -group.spend.tokens, sortable_key

@@ -1,32 +1,34 @@
-"""The report for scripts. Adding a key keeps the version; changing or removing one raises it."""
+"""Writes the report as JSON, for scripts."""
 
 import json
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import TextIO
 
 from .grouping import Group
 from .linking import walk
 from .reader import Reader
 from .span import Span
-from .spend import FIGURES, Spend
-from .summary import Summary, TurnFigures
+from .spend import EXPORTED_FIGURES, Spend
+from .summary import BudgetSpan, Summary, TurnFigures
 
 VERSION = 1
+"""The version of the format. Adding a key keeps it; changing or removing a key raises it."""
 
 
 def write(out: TextIO, reader: Reader, summary: Summary, roots: Sequence[Span] | None) -> None:
-    """`roots` are those of the trees to give in full."""
+    """Write the report as one JSON object. If `roots` is given, the object also lists every span of those trees."""
     grouping = summary.groups.grouping
-    events = sorted(summary.budget_events or (), key=lambda item: item[:3])
+    budget_spans = sorted(summary.budget_spans, key=attrgetter("start", "trace_id", "span_id"))
     document: dict[str, object] = {
         "version": VERSION,
-        "total": _spend(summary.total) | {"exact": summary.total.exact and summary.whole},
+        "total": _spend_json(summary.total, whole=summary.whole),
         "by": str(grouping),
-        "groups": [_group(grouping.names, group, whole=summary.whole) for group in summary.groups.in_order()],
+        "groups": [_group_json(grouping.names, group, whole=summary.whole) for group in summary.groups.in_order()],
         "turns": dict(sorted(summary.outcomes.items())),
         "most_costly_turns": summary.turns.items,
         "unfinished_turns": summary.unfinished.items,
-        "budget_events": [_ids(trace_id, span_id) | event._asdict() for _, trace_id, span_id, event in events],
+        "budget_events": [_budget_json(span) for span in budget_spans],
         "input": {
             "spans": reader.spans,
             "duplicate_spans": reader.duplicates,
@@ -38,31 +40,48 @@ def write(out: TextIO, reader: Reader, summary: Summary, roots: Sequence[Span] |
         },
     }
     if roots is not None:
-        document["spans"] = [_span(span) for span in walk(roots)]
-    print(json.dumps(document, default=_turn), file=out)  # A turn becomes a dictionary only while it is written.
+        document["spans"] = [_span_json(span) for span in walk(roots)]
+
+    # With `default`, each turn becomes a dictionary only while it is being written.
+    print(json.dumps(document, default=_turn_json), file=out)
 
 
-def _group(names: Sequence[str], group: Group, *, whole: bool) -> dict[str, object]:
-    """Unless the input is `whole`, no group is exact, as what was lost could belong to any."""
-    key = group.key[0] if len(names) == 1 else group.key
-    figures = _spend(group.spend) | {"exact": group.spend.exact and whole}
-    return {"key": key, "keys": dict(zip(names, group.key, strict=True)), **figures}
+def _spend_json(spend: Spend, *, whole: bool) -> dict[str, object]:
+    """Return a sum's figures. Unless its input was `whole`, it is not exact, as the lost spend could belong to it."""
+    figures = {name: getattr(spend, name) for name in EXPORTED_FIGURES}
+    if not whole:
+        figures["exact"] = False
+    return figures
 
 
-def _spend(spend: Spend) -> dict[str, object]:
-    return {name: getattr(spend, name) for name in FIGURES}
+def _group_json(names: Sequence[str], group: Group, *, whole: bool) -> dict[str, object]:
+    return {
+        "key": group.key[0] if len(names) == 1 else group.key,
+        "keys": dict(zip(names, group.key, strict=True)),
+        **_spend_json(group.spend, whole=whole),
+    }
 
 
-def _ids(trace_id: str, span_id: str) -> dict[str, object]:
-    return {"trace_id": trace_id, "span_id": span_id}
+def _turn_json(turn: TurnFigures) -> dict[str, object]:
+    return {
+        "trace_id": turn.trace_id,
+        "span_id": turn.span_id,
+        "name": turn.name,
+        "outcome": turn.outcome,
+        "reason": turn.reason,
+        **_spend_json(turn.total, whole=turn.whole),
+    }
 
 
-def _turn(turn: TurnFigures) -> dict[str, object]:
-    facts = {"name": turn.name, "outcome": turn.outcome, "reason": turn.reason}
-    exact = turn.total.exact and turn.whole
-    return {**_ids(turn.trace_id, turn.span_id), **facts, **_spend(turn.total), "exact": exact}
+def _span_json(span: Span) -> dict[str, object]:
+    """Return the keys that a turn has, for a span of any kind, and also the span's kind and parent."""
+    return {
+        **_turn_json(TurnFigures.of(span)),
+        "name": span.name,
+        "kind": span.kind,
+        "parent_span_id": span.parent.span_id if span.parent else None,
+    }
 
 
-def _span(span: Span) -> dict[str, object]:
-    parent = span.parent and span.parent.span_id
-    return {**_turn(TurnFigures.of(span)), "name": span.name, "kind": span.kind, "parent_span_id": parent}
+def _budget_json(span: BudgetSpan) -> dict[str, object]:
+    return {"trace_id": span.trace_id, "span_id": span.span_id, **span.event._asdict()}

@@ -1,222 +1,291 @@
-"""Lays rows out in columns. All text reaches the console through here: escaped, and with no figure ever cut."""
+"""Lays text and tables out on a console. All output for people passes through here, so that it is always escaped.
+
+A label may be cut to fit its column, but a figure never is.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.text import Text
 
-from .._core.facts import PICO
-from .spend import NOTHING, Spend
-from .wording import printable
+from .money import decimals_for, format_cost
+from .spend import NO_SPEND, Spend
+from .wording import printable, shortened
 
 _ASCII_GUIDES = str.maketrans("├└│─", "|`|-")
-_STYLES = {"completed": "green", "failed": "bold red", "incomplete": "bold red", "exhausted": "bold red"}
-_LONGEST_TEXT = 400
-_LONGEST_MESSAGE = 4000
-_NARROWEST_LABEL = 24
-_WIDEST_KEY, _BAR = 36, 20
+_OUTCOME_STYLES = {"completed": "green", "failed": "bold red", "incomplete": "bold red", "exhausted": "bold red"}
+_FIGURE_HEADINGS = ("tokens in", "out", "cost ")  # A cost ends in a space or in a `+`.
+_COLUMN_GAP = "  "
+_ELLIPSIS = "..."
 
-GridRow = tuple[Sequence[str], bool, Sequence[str]]
-"""Its cells, whether it differs, and lines to go below it."""
+# These are in characters.
+_MIN_PAGE_WIDTH = 60
+_MAX_PAGE_WIDTH = 120
+_MAX_TEXT_LENGTH = 400
+_MAX_MESSAGE_LENGTH = 4000
+_MAX_OUTCOME_LENGTH = 20
+_MIN_LABEL_ROOM = 24
+_MAX_GAUGE_LABEL_WIDTH = 36
+_BAR_WIDTH = 20
+
+_MAX_GAUGE_SHARE = 9.99  # A gauge's percentage has three digits.
 
 
 @dataclass
-class Row:
-    """One line of a table."""
+class TableRow:
+    """One row of a table of spend. Its parts are printed in the order guide, label, figures, outcome, detail, note."""
 
     label: str
-    spend: Spend = NOTHING
+    spend: Spend = NO_SPEND
     outcome: str = ""
-    note: str = ""
+    note: str = ""  # It is highlighted, as a cause for concern.
     guide: str = ""  # the tree's lines before the label
-    guide_below: str = ""  # and before a note that needs a line of its own
+    guide_below: str = ""  # the tree's lines before a note that needs a line of its own
     style: str = ""
-    detail: str = ""  # goes before the note, and is no cause for concern
-    across: bool = False  # It has no figures, so its note follows its label.
+    detail: str = ""  # Unlike the note, it is not highlighted.
+    text_only: bool = False  # The row has no figures, so the rest of it directly follows its label.
 
 
 @dataclass
 class Table:
-    """Rows under a title."""
+    """A table of spend: a title, and the rows under it."""
 
     title: str
-    rows: list[Row]
+    rows: list[TableRow]
+
+
+class GridRow(NamedTuple):
+    """One row of a grid, which is a table with any columns."""
+
+    cells: Sequence[str]
+    differs: bool = False  # The row is flagged with the word "differs".
+    notes: Sequence[str] = ()  # Each gets a line below the row.
 
 
 @dataclass
 class Gauge:
-    """A line with a bar."""
+    """A line with a bar that shows how much of a limit has been used."""
 
     label: str
-    share: float  # of the bar that is full, and over 1 past its end
+    share: float  # the part of the bar that is full; above 1 if the limit has been passed
     figures: str
     note: str
     style: str
 
 
 class Terminal(Console):
-    """A console that outlives its reader."""
+    """A console that falls silent if its pipe is closed.
+
+    Rich would exit with status 1, but `spanledger run` must exit with the app's own status.
+    """
 
     def on_broken_pipe(self) -> None:
-        """Rich would exit with 1, where `spanledger run` owes the app's own exit code."""
         self.quiet = True
 
 
 class Page:
-    """A console's text and tables, at a width that reads well."""
+    """A printer of text and tables on a console, at a width that reads well."""
 
     def __init__(self, console: Console) -> None:
         self._console = console
-        self._width = min(max(console.width, 60), 120)
+        self._width = min(max(console.width, _MIN_PAGE_WIDTH), _MAX_PAGE_WIDTH)
 
     def say(self, text: str, style: str = "") -> None:
-        for line in Text(self._escape(text), style).wrap(self._console, self._width):
+        """Print a text, wrapped to the page's width."""
+        styled = Text(self._escape(text), style)
+        for line in styled.wrap(self._console, self._width):
             self._print(line)
 
-    def notes(self, lines: Sequence[str]) -> None:
-        """Prints a paragraph of footnotes, if there are any."""
-        if lines:
-            self._print(Text())
-        for line in lines:
-            self.say(line)
-
     def say_unbroken(self, text: str, style: str = "") -> None:
-        """For a message that holds a path or a command."""
-        self._print(Text(self._escape(text, _LONGEST_MESSAGE), style))
+        """Print a text on one line, so that a path or a command in it can be copied."""
+        self._print(Text(self._escape(text, _MAX_MESSAGE_LENGTH), style))
 
     def complain(self, messages: Iterable[str], style: str = "") -> None:
+        """Print each message on one line, after the program's name."""
         for message in messages:
             self.say_unbroken(f"spanledger: {message}", style)
 
+    def notes(self, lines: Sequence[str]) -> None:
+        """Print a paragraph of footnotes, if there are any."""
+        if lines:
+            self._print_blank_line()
+        for line in lines:
+            self.say(line)
+
     def tables(self, tables: Sequence[Table]) -> None:
-        """Prints tables on shared columns."""
+        """Print tables of spend, with the same column widths for all of them."""
         rows = [row for table in tables for row in table.rows]
         decimals = decimals_for(row.spend for row in rows)
-        heads = ("tokens in", "out", "cost ")
-        cells = [heads, *(_figures(row.spend, decimals) for row in rows)]
-        widths = [max(map(len, column)) + 2 for column in zip(*cells, strict=True)]
-        outcomes = max(cell_len(self._outcome(row)) for row in rows)
-        room = max(self._width - sum(widths) - 1 - outcomes, _NARROWEST_LABEL)
-        longest = max(len(row.guide) + cell_len(self._escape(row.label)) for row in rows)
-        label_width = min(room, max(longest, *(len(table.title) for table in tables)))
 
-        def columns(figures: Sequence[str]) -> str:
-            return "".join(cell.rjust(width) for cell, width in zip(figures, widths, strict=True))
+        figure_cells = [_FIGURE_HEADINGS, *(_figure_cells(row.spend, decimals) for row in rows)]
+        figure_widths = [width + len(_COLUMN_GAP) for width in _column_widths(figure_cells)]
+        outcome_width = 1 + max(cell_len(self._outcome(row)) for row in rows)  # A space goes before the outcome.
+
+        room_for_labels = max(self._width - sum(figure_widths) - outcome_width, _MIN_LABEL_ROOM)
+        longest_label = max(len(row.guide) + cell_len(self._escape(row.label)) for row in rows)
+        longest_title = max(len(table.title) for table in tables)
+        label_width = min(room_for_labels, max(longest_label, longest_title))
 
         for table in tables:
-            self._print(Text())
-            self._print(Text(self._fit(self._escape(table.title), label_width) + columns(heads), "dim"))
+            title = _fit(self._escape(table.title), label_width)
+            self._print_blank_line()
+            self._print(Text(title + _right_aligned(_FIGURE_HEADINGS, figure_widths), "dim"))
             for row in table.rows:
-                self._row(row, label_width, columns(_figures(row.spend, decimals)))
+                figures = _right_aligned(_figure_cells(row.spend, decimals), figure_widths)
+                self._print_table_row(row, label_width, figures)
 
-    def grid(self, title: str, heads: Sequence[str], rows: Sequence[GridRow], *, labels: int) -> None:
-        """The first `labels` columns are text, and the others figures. No cell is cut."""
-        table = [[self._escape(cell) for cell in cells] for cells in (heads, *(cells for cells, _, _ in rows))]
-        widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
+    def grid(self, title: str, headings: Sequence[str], rows: Sequence[GridRow], *, text_columns: int) -> None:
+        """Print a grid in which no cell is cut. The first `text_columns` columns are text, and the others figures."""
+        heading_cells = self._escape_all(headings)
+        cells_by_row = [self._escape_all(row.cells) for row in rows]
+        widths = _column_widths([heading_cells, *cells_by_row])
 
-        def line(cells: Sequence[str]) -> str:
-            sized = enumerate(zip(cells, widths, strict=True))
-            return "  ".join(
-                set_cell_size(cell, width) if n < labels else cell.rjust(width) for n, (cell, width) in sized
-            )
-
-        self._print(Text())
+        self._print_blank_line()
         self.say(title, "bold")
-        self._print(Text(line(table[0]), "dim"))
-        for cells, (_, differs, notes) in zip(table[1:], rows, strict=True):
-            self._print(Text.assemble(line(cells), ("  differs" * differs, "bold red")))
-            for note in notes:
+        self._print(Text(_grid_line(heading_cells, widths, text_columns), "dim"))
+        for row, cells in zip(rows, cells_by_row, strict=True):
+            line = Text(_grid_line(cells, widths, text_columns))
+            if row.differs:
+                line.append("  differs", "bold red")
+            self._print(line)
+            for note in row.notes:
                 self.say_unbroken(f"  {note}", "yellow")
 
     def gauges(self, title: str, rows: Sequence[Gauge], *, apart: bool) -> None:
-        """A label is never cut, as it is what a reader types next."""
+        """Print gauges under a title, after a blank line if `apart` is true.
+
+        A long label gets a line of its own. It is never cut, as the user may need to type it in the next command.
+        """
         if apart:
-            self._print(Text())
+            self._print_blank_line()
         self.say_unbroken(title, "bold")
-        labels = [self._escape(row.label) for row in rows]
-        width = min(max(map(cell_len, labels)), _WIDEST_KEY)
+
+        labels = self._escape_all(row.label for row in rows)
+        label_width = min(max(map(cell_len, labels)), _MAX_GAUGE_LABEL_WIDTH)
         figures_width = max(len(row.figures) for row in rows)
-        full, empty = "#." if self._console.options.ascii_only else "█░"
+        full_mark, empty_mark = "#." if self._console.options.ascii_only else "█░"
+
         for row, label in zip(rows, labels, strict=True):
-            if cell_len(label) > width:
+            if cell_len(label) > label_width:
                 self._print(Text(f"  {label}"))
                 label = ""
-            cells = int(min(row.share, 1) * _BAR)
-            bar = (full * cells, row.style), (empty * (_BAR - cells), "dim")
-            figures = f" {int(min(row.share, 9.99) * 100 + 1e-9):3}%  {row.figures:{figures_width}}  "
-            self._print(Text.assemble(f"  {set_cell_size(label, width)}  ", *bar, figures, (row.note, row.style)))
 
-    def _row(self, row: Row, label_width: int, figures: str) -> None:
-        label, outcome = self._escape(row.label), self._outcome(row)
-        line = Text.assemble((self._guide(row.guide), "dim"))
-        if not row.guide and cell_len(label) > label_width:  # Outside the tree, a cut name could pass for another.
+            full_cells = int(min(row.share, 1) * _BAR_WIDTH)
+            percent = int(min(row.share, _MAX_GAUGE_SHARE) * 100 + 1e-9)  # In floats, 0.29 * 100 is just below 29.
+            line = Text.assemble(
+                f"  {set_cell_size(label, label_width)}  ",
+                (full_mark * full_cells, row.style),
+                (empty_mark * (_BAR_WIDTH - full_cells), "dim"),
+                f" {percent:3}%  {row.figures:{figures_width}}  ",
+                (row.note, row.style),
+            )
+            self._print(line)
+
+    def _print_table_row(self, row: TableRow, label_width: int, figures: str) -> None:
+        label = self._escape(row.label)
+        if not row.guide and cell_len(label) > label_width:
+            # Outside the tree, a cut name could pass for another, so it gets a line of its own.
             self._print(Text(label, row.style))
             label = ""
-        line.append(label if row.across else self._fit(label, label_width - len(row.guide)) + figures, row.style)
-        if outcome:
-            line.append(f" {outcome}", _STYLES.get(outcome, "yellow"))
-        parts = (Text(self._escape(row.detail)), Text(self._escape(row.note), "yellow"))
-        note = Text(", ").join(part for part in parts if part)
-        if not note:
-            self._print(line)
-        elif (whole := Text.assemble(line, ": " if outcome else " ", note)).cell_len <= self._width:
-            self._print(whole)
-        else:
-            self._print(line)
-            indent = self._guide(row.guide_below) + "  "
-            for part in note.wrap(self._console, self._width - len(indent)):
-                self._print(Text.assemble((indent, "dim"), part))
 
-    def _outcome(self, row: Row) -> str:
-        return self._escape(row.outcome[:20])
+        line = Text.assemble((self._guide(row.guide), "dim"))
+        if row.text_only:
+            line.append(label, row.style)
+        else:
+            line.append(_fit(label, label_width - len(row.guide)) + figures, row.style)
+
+        outcome = self._outcome(row)
+        if outcome:
+            line.append(f" {outcome}", _OUTCOME_STYLES.get(outcome, "yellow"))
+
+        remark_parts = [Text(self._escape(row.detail)), Text(self._escape(row.note), "yellow")]
+        remark = Text(", ").join(part for part in remark_parts if part)
+        if not remark:
+            self._print(line)
+            return
+
+        separator = ": " if outcome else " "
+        line_with_remark = Text.assemble(line, separator, remark)
+        if line_with_remark.cell_len <= self._width:
+            self._print(line_with_remark)
+            return
+
+        self._print(line)
+        indent = self._guide(row.guide_below) + "  "
+        for remark_line in remark.wrap(self._console, self._width - len(indent)):
+            self._print(Text.assemble((indent, "dim"), remark_line))
+
+    def _outcome(self, row: TableRow) -> str:
+        return self._escape(row.outcome[:_MAX_OUTCOME_LENGTH])
 
     def _guide(self, guide: str) -> str:
-        return guide.translate(_ASCII_GUIDES) if self._console.options.ascii_only else guide
+        """Return a tree's lines in characters that the console can show."""
+        if self._console.options.ascii_only:
+            return guide.translate(_ASCII_GUIDES)
+        return guide
 
-    def _escape(self, text: str, longest: int = _LONGEST_TEXT) -> str:
-        text = text if len(text) <= longest else text[:longest] + "..."
-        return printable(text).encode(self._console.encoding, "backslashreplace").decode(self._console.encoding)
+    def _escape(self, text: str, max_length: int = _MAX_TEXT_LENGTH) -> str:
+        """Shorten an untrusted text, and spell out its control characters and those that the console cannot encode."""
+        text = printable(shortened(text, max_length))
+        encoding = self._console.encoding
+        return text.encode(encoding, "backslashreplace").decode(encoding)
 
-    def _fit(self, text: str, width: int) -> str:
-        return set_cell_size(text, width) if cell_len(text) <= width else set_cell_size(text, max(width - 3, 0)) + "..."
+    def _escape_all(self, texts: Iterable[str]) -> list[str]:
+        return [self._escape(text) for text in texts]
+
+    def _print_blank_line(self) -> None:
+        self._print(Text())
 
     def _print(self, line: Text) -> None:
         line.rstrip()
         self._console.print(line, soft_wrap=True)
 
 
-def decimals_for(spends: Iterable[Spend]) -> int:
-    return 6 if any(0 < spend.cost < PICO // 10_000 for spend in spends) else 4
+def _fit(text: str, width: int) -> str:
+    """Pad a text to `width`, or cut it and end it with an ellipsis."""
+    if cell_len(text) <= width:
+        return set_cell_size(text, width)
+    return set_cell_size(text, max(width - len(_ELLIPSIS), 0)) + _ELLIPSIS
 
 
-def money(spend: Spend, decimals: int) -> str:
-    """`~` marks an estimate, and `+` a sum that leaves something out."""
-    if spend.cost_usd is None:
-        return "unpriced" if spend.unpriced_calls else "unmetered"
-    figure = f"${spend.cost_usd:,.{decimals}f}"
-    if 0 < spend.cost_usd < 10**-decimals:
-        figure = f"<${10**-decimals:.{decimals}f}"
-    return (
-        "~" * bool(spend.estimated_calls)
-        + figure
-        + "+" * bool(spend.unpriced_calls or spend.uncertain_calls or spend.unmetered_calls)
-    )
+def _column_widths(rows: Sequence[Sequence[str]]) -> list[int]:
+    return [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
 
 
-def _figures(spend: Spend, decimals: int) -> tuple[str, str, str]:
-    if spend == NOTHING:
+def _right_aligned(cells: Sequence[str], widths: Sequence[int]) -> str:
+    return "".join(cell.rjust(width) for cell, width in zip(cells, widths, strict=True))
+
+
+def _grid_line(cells: Sequence[str], widths: Sequence[int], text_columns: int) -> str:
+    aligned = []
+    for column, cell in enumerate(cells):
+        if column < text_columns:
+            aligned.append(set_cell_size(cell, widths[column]))
+        else:
+            aligned.append(cell.rjust(widths[column]))
+    return _COLUMN_GAP.join(aligned)
+
+
+def _figure_cells(spend: Spend, decimals: int) -> tuple[str, str, str]:
+    """Return the cells that go under `_FIGURE_HEADINGS`."""
+    if spend == NO_SPEND:
         return "", "", ""
 
-    def tokens(reported: int, estimated: int) -> str:
-        if spend.unknown_usage_calls and not reported + estimated:
-            return "?"
-        return f"{'~' * bool(estimated)}{reported + estimated:,}"
+    has_unknown_usage = bool(spend.unknown_usage_calls)
+    tokens_in = _format_tokens(spend.input_tokens, spend.estimated_input_tokens, has_unknown_usage)
+    tokens_out = _format_tokens(spend.output_tokens, spend.estimated_output_tokens, has_unknown_usage)
 
-    cost = money(spend, decimals)
-    return (
-        tokens(spend.input_tokens, spend.estimated_input_tokens),
-        tokens(spend.output_tokens, spend.estimated_output_tokens),
-        cost if cost.endswith("+") else cost + " ",
-    )
+    cost = format_cost(spend, decimals)
+    if not cost.endswith("+"):
+        cost += " "  # This keeps the digits in line with those of a cost that ends in `+`.
+    return tokens_in, tokens_out, cost
+
+
+def _format_tokens(reported: int, estimated: int, has_unknown_usage: bool) -> str:
+    total = reported + estimated
+    if has_unknown_usage and not total:
+        return "?"
+    return f"~{total:,}" if estimated else f"{total:,}"

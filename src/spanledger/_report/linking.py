@@ -1,78 +1,124 @@
-"""Joins one trace's spans into trees, whatever is missing or circular. Nothing here recurses."""
+"""Joins one trace's spans into trees, even if parents are missing or form a cycle. Nothing here recurses."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
 
-from .span import MISSING, Link, Span
+from .span import MISSING, ParentLink, Span
 
-_ABSENT = "(span not in the file)"
-in_time = attrgetter("start", "span_id")
+_PLACEHOLDER_NAME = "(span not in the file)"
+
+by_start_time = attrgetter("start", "span_id")
+"""A sort key for spans."""
 
 
-def linked(trace_id: str, spans: dict[str, Span], links: dict[str, Link]) -> list[list[Span]]:
-    """Each tree as `walk` gives it. Both tables are by span id, and no link is in a tree."""
-    # A remote parent is normal. One of our own spans that is missing means that work never ended, or was lost.
-    wanted = [(span.parent_id, span.start) for span in spans.values() if span.nested]
-    wanted += [(parent_id, start) for _, parent_id, start, nested in links.values() if nested]
-    for parent_id, start in wanted:
-        if parent_id not in spans and parent_id not in links and parent_id.strip("0"):
-            spans[parent_id] = Span(trace_id, parent_id, "", _ABSENT, start, kind=MISSING, outcome=MISSING)
-    ordered = sorted(spans.values(), key=in_time)
+def link_trees(trace_id: str, spans: dict[str, Span], links: dict[str, ParentLink]) -> list[list[Span]]:
+    """Set each span's parent and children, and return each tree as the list that `walk` gives.
+
+    `spans` and `links` are by span id, and both are changed. A link is in no tree: its children go to its nearest
+    ancestor that is in `spans`.
+    """
+    _add_placeholders(trace_id, spans, links)
+
+    ordered = sorted(spans.values(), key=by_start_time)
     for span in ordered:
-        span.parent = spans.get(span.parent_id) or spans.get(_past_links(span.parent_id, links))
-    trees = [walk([root]) for root in _adopt(ordered)]
-    if sum(map(len, trees)) < len(ordered):  # No root leads to the others.
+        parent = spans.get(span.parent_id)
+        if parent is None:
+            parent = spans.get(_skip_links(span.parent_id, links))
+        span.parent = parent
+
+    trees = [walk([root]) for root in _assign_children(ordered)]
+    if sum(map(len, trees)) < len(ordered):  # The spans that no root leads to are in a cycle, or below one.
         _cut_cycles(ordered)
-        trees = [walk([root]) for root in _adopt(ordered)]
+        trees = [walk([root]) for root in _assign_children(ordered)]
     return trees
 
 
 def walk(roots: Iterable[Span]) -> list[Span]:
-    """Each span before those below it."""
-    order, stack = [], list(roots)[::-1]
+    """Return all spans of some trees, depth first, with each span before those below it."""
+    visited = []
+    stack = list(roots)[::-1]
     while stack:
         span = stack.pop()
-        order.append(span)
+        visited.append(span)
         if span.children:
             stack += span.children[::-1]
-    return order
+    return visited
 
 
-def _past_links(span_id: str, links: dict[str, Link]) -> str:
-    passed = set()
-    while span_id in links and span_id not in passed:
-        passed.add(span_id)
-        span_id = links[span_id][1]
-    for link_id in passed:  # so that a long chain is climbed once
-        links[link_id] = (link_id, span_id, 0, False)
+def _add_placeholders(trace_id: str, spans: dict[str, Span], links: dict[str, ParentLink]) -> None:
+    """Add a placeholder to `spans` for each missing parent of a span that says that one of ours is above it.
+
+    Other missing parents are normal, as they can be remote. If one of our own spans is missing, its work never ended or
+    its span was lost.
+    """
+    children: list[Span | ParentLink] = [*spans.values(), *links.values()]
+    for child in children:
+        if not child.nested:
+            continue
+        parent_id = child.parent_id
+        if parent_id in spans or parent_id in links:
+            continue
+        if parent_id.strip("0"):  # An id that is empty or all zeros stands for no parent.
+            spans[parent_id] = Span(
+                trace_id=trace_id,
+                span_id=parent_id,
+                parent_id="",
+                name=_PLACEHOLDER_NAME,
+                start=child.start,
+                kind=MISSING,
+                outcome=MISSING,
+            )
+
+
+def _skip_links(span_id: str, links: dict[str, ParentLink]) -> str:
+    """Climb from `span_id` through the links, and return the first id that is not a link's, or that closes a cycle."""
+    climbed = set()
+    while span_id in links and span_id not in climbed:
+        climbed.add(span_id)
+        span_id = links[span_id].parent_id
+
+    # Point each link straight at the result, so that a long chain is climbed only once.
+    for link_id in climbed:
+        links[link_id].parent_id = span_id
     return span_id
 
 
-def _adopt(ordered: list[Span]) -> list[Span]:
-    """Gives each span its children, and returns the roots."""
-    children: defaultdict[Span | None, list[Span]] = defaultdict(list)
+def _assign_children(ordered: list[Span]) -> list[Span]:
+    """Give each span its children, and return the roots."""
+    children_by_parent: defaultdict[Span | None, list[Span]] = defaultdict(list)
     for span in ordered:
         span.children = ()
-        children[span.parent].append(span)
-    for parent, below in children.items():
-        if parent:  # Tools that run side by side begin in any order.
-            parent.children = _in_order_asked(below) if len(below) > 1 and parent.kind == "tool_round" else below
-    return children[None]
+        children_by_parent[span.parent].append(span)
+
+    for parent, children in children_by_parent.items():
+        if parent is None:
+            continue
+        if len(children) > 1 and parent.kind == "tool_round":
+            parent.children = _in_requested_order(children)
+        else:
+            parent.children = children
+    return children_by_parent[None]
 
 
-def _in_order_asked(children: Sequence[Span]) -> list[Span]:
-    """The tools change places among themselves, and anything else stays where it is."""
-    tools = iter(sorted((span for span in children if span.number), key=attrgetter("number")))
-    return [next(tools) if span.number else span for span in children]
+def _in_requested_order(children: Sequence[Span]) -> list[Span]:
+    """Put a round's tool calls in the order in which the model asked for them, and leave other spans where they are.
+
+    Tools that run in parallel can start in any order.
+    """
+    tools = [span for span in children if span.tool_number]
+    sorted_tools = iter(sorted(tools, key=attrgetter("tool_number")))
+    return [next(sorted_tools) if span.tool_number else span for span in children]
 
 
 def _cut_cycles(spans: list[Span]) -> None:
-    reached_by: dict[Span, int] = {}
-    for climb, start in enumerate(spans):
-        span: Span | None = start
-        while span and span not in reached_by:
-            reached_by[span] = climb
+    """Make one span of each cycle of parents a root."""
+    climb_by_span: dict[Span, int] = {}  # the number of the climb that first reached each span
+    for climb, first_span in enumerate(spans):
+        span: Span | None = first_span
+        while span and span not in climb_by_span:
+            climb_by_span[span] = climb
             span = span.parent
-        if span and reached_by[span] == climb:  # This climb met its own trail.
+
+        if span and climb_by_span[span] == climb:  # This climb came back to a span that it had passed.
             span.parent = None

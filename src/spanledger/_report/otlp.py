@@ -1,4 +1,4 @@
-"""One line of OTLP JSON, decoded into the fields that reports use."""
+"""Decodes one line of OTLP JSON. The classes mirror OTLP's messages, with only the fields that reports use."""
 
 from typing import Annotated, Any
 
@@ -9,11 +9,13 @@ LAST_TIME = 2**63 - 1
 _Time = Annotated[int, msgspec.Meta(ge=0, le=LAST_TIME)]
 
 
-class _Message(Struct, gc=False, rename="camel"):
-    """In OTLP JSON any field may be missing or null, and a number may be in quotes."""
+class _OtlpMessage(Struct, gc=False, rename="camel"):
+    """The base of all messages. In OTLP JSON any field may be missing or null, and a number may be in quotes."""
 
 
-class AnyValue(_Message):
+class AnyValue(_OtlpMessage):
+    """An attribute's value, which is in the field for its type."""
+
     string_value: str | None = None
     int_value: int | None = None
     double_value: float | None = None
@@ -23,24 +25,34 @@ class AnyValue(_Message):
     kvlist_value: "KeyValueList | None" = None
 
 
-class ArrayValue(_Message):
+class ArrayValue(_OtlpMessage):
+    """An attribute's value that is a list."""
+
     values: list[AnyValue] | None = None
 
 
-class KeyValue(_Message):
+class KeyValue(_OtlpMessage):
+    """One attribute."""
+
     key: str = ""
     value: AnyValue | None = None
 
 
-class KeyValueList(_Message):
+class KeyValueList(_OtlpMessage):
+    """An attribute's value that is a mapping."""
+
     values: list[KeyValue] | None = None
 
 
-class Status(_Message):
+class SpanStatus(_OtlpMessage):
+    """A span's status. Exporters write its code as a number or as a name."""
+
     code: int | str | None = None
 
 
-class RawSpan(_Message):
+class RawSpan(_OtlpMessage):
+    """A span as the file has it, before the reader reduces it to a `Span`."""
+
     trace_id: str | None = None
     span_id: str | None = None
     parent_span_id: str | None = None
@@ -48,69 +60,82 @@ class RawSpan(_Message):
     start_time_unix_nano: _Time | None = None
     end_time_unix_nano: _Time | None = None
     attributes: list[KeyValue] | None = None
-    status: Status | None = None
+    status: SpanStatus | None = None
 
 
-class Scope(_Message):
+class InstrumentationScope(_OtlpMessage):
+    """The library that wrote some spans."""
+
     name: str | None = None
     version: str | None = None
 
 
-class ScopeSpans(_Message):
-    scope: Scope | None = None
+class ScopeSpans(_OtlpMessage):
+    """The spans that one library wrote."""
+
+    scope: InstrumentationScope | None = None
     spans: list[RawSpan] | None = None
 
 
-class Resource(_Message):
+class Resource(_OtlpMessage):
+    """The attributes of the service that some spans came from."""
+
     attributes: list[KeyValue] | None = None
 
 
-class ResourceSpans(_Message):
-    resource: Raw = Raw(b"null")  # Most lines repeat the one before, so it is decoded apart.
+class ResourceSpans(_OtlpMessage):
+    """The spans of one resource."""
+
+    resource: Raw = Raw(b"null")  # Most lines repeat the previous line's resource, so the reader decodes and caches it.
     scope_spans: list[ScopeSpans] | None = None
 
 
-class Request(_Message):
+class ExportRequest(_OtlpMessage):
+    """One batch from an exporter, which is one line of a file. Metrics and logs are recognised but not decoded."""
+
     resource_spans: list[ResourceSpans] | None = None
     resource_metrics: Raw = Raw()
     resource_logs: Raw = Raw()
 
 
-UNREADABLE = (ValueError, RecursionError, msgspec.DecodeError)  # In msgspec 0.19 the last is no ValueError.
-_decode = msgspec.json.Decoder(Request, strict=False).decode
+DECODE_ERRORS = (ValueError, RecursionError, msgspec.DecodeError)  # In msgspec 0.19, DecodeError is no ValueError.
+_decode_request = msgspec.json.Decoder(ExportRequest, strict=False).decode
 
 
-def decode(line: bytes) -> Request | None:
-    """Return the export on a line, or None unless the line is just that and all its values are right."""
+def decode(line: bytes) -> ExportRequest | None:
+    """Return the export request on a line, or None if the line holds anything else or has a bad value."""
     try:
-        request = _decode(line)
-    except UNREADABLE:
+        request = _decode_request(line)
+    except DECODE_ERRORS:
         return None
+
     if request.resource_spans is not None or request.resource_metrics or request.resource_logs:
         return request
     return None
 
 
 def as_dict(pairs: list[KeyValue] | None) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+    """Convert OTLP attributes to a dictionary of plain Python values."""
+    attributes: dict[str, Any] = {}
     for pair in pairs or ():
         value = pair.value
         if value is None:
-            found[pair.key] = None
-        else:  # Most values are simple and not zero, and then need no call.
-            simple = value.string_value or value.int_value or value.double_value or value.bool_value
-            found[pair.key] = simple or _plain(value)
-    return found
+            attributes[pair.key] = None
+        else:
+            # Most values are scalars that are not zero or empty. This finds those without a function call.
+            scalar = value.string_value or value.int_value or value.double_value or value.bool_value
+            attributes[pair.key] = scalar or _plain_value(value)
+    return attributes
 
 
-def _plain(value: AnyValue) -> object:
+def _plain_value(value: AnyValue) -> object:
     if value.double_value is not None:
         return value.double_value
     if value.array_value:
-        return [_plain(item) for item in value.array_value.values or ()]
+        return [_plain_value(item) for item in value.array_value.values or ()]
     if value.kvlist_value:
         return as_dict(value.kvlist_value.values)
-    for simple in (value.string_value, value.int_value, value.bool_value):
-        if simple is not None:
-            return simple
+    for scalar in (value.string_value, value.int_value, value.bool_value):
+        if scalar is not None:
+            return scalar
     return value.bytes_value

@@ -1,185 +1,269 @@
-"""From trace files to trees of spans, one trace at a time."""
+"""Turns trace files into trees of spans, one trace at a time."""
 
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from msgspec import Raw
 
 from .._otel import names
 from . import attribute_types, otlp, salvage, scratch
-from .duplicates import OurCalls, Polls
+from .duplicates import OurCallIndex, PolledResponses
 from .file_search import FileSearch
-from .files import Files
-from .linking import linked
+from .files import TraceFiles
+from .linking import link_trees
 from .period import ALL_TIME, PLAUSIBLE, Period
 from .reprice import Repricer
-from .span import Span, Values
+from .span import GroupValues, ParentLink, Span
 from .trace_store import TraceStore
 from .traces import assemble
 
-_TRACE_ID, _SPAN_ID = "[0-9a-fA-F]{32}", "[0-9a-fA-F]{16}"
-_ARE_IDS = re.compile(f"{_TRACE_ID} {_SPAN_ID} (?:{_SPAN_ID})?").fullmatch
-_EARLIEST, _LATEST = PLAUSIBLE
-_ERROR = (2, "STATUS_CODE_ERROR")
-_MAX_NAMES, _MAX_RESOURCES = 10_000, 256
+_TRACE_ID = "[0-9a-fA-F]{32}"
+_SPAN_ID = "[0-9a-fA-F]{16}"
+# One match checks a span's trace id, its own id and its optional parent id, joined by spaces.
+_match_ids = re.compile(f"{_TRACE_ID} {_SPAN_ID} (?:{_SPAN_ID})?").fullmatch
+
+_EARLIEST_TIME = PLAUSIBLE.start
+_LATEST_TIME = PLAUSIBLE.end
+_ERROR_STATUS_CODES = (2, "STATUS_CODE_ERROR")
+_MAX_NAMES_SEEN = 10_000
+_MAX_CACHED_RESOURCES = 256
 
 Detail = Literal["all", "tools", "turns"]
-"""What the trees have beside calls and budget spans: every span, tools and turns, or turns. Less is faster."""
-_ONLY_LINKS = {
+"""The spans that trees have beside calls and budget spans: all spans, tools and turns, or turns. Fewer is faster."""
+
+# At each level of detail, a span of these kinds is kept only as a `ParentLink`.
+_LINK_ONLY_KINDS = {
     "all": (),
     "tools": ("tool_round", "step", "attempt"),
     "turns": ("tool_call", "tool_round", "step", "attempt"),
 }
 
 
+class _ResourceFacts(NamedTuple):
+    """The facts that a report keeps of a resource."""
+
+    service: str
+    group_values: GroupValues
+    problems: list[str]  # the causes of whatever had to be left out
+
+
 class Reader:
-    """Collects the spans of any number of files, and then gives each once. Use it in a `with` block."""
+    """A reader that collects the spans of any number of trace files, and then yields them as trees, each span once.
+
+    Use it in a `with` block, which removes its temporary databases. `attributes` names the attributes whose values it
+    keeps, to group by.
+    """
 
     def __init__(
         self, attributes: Sequence[str] = (), repricer: Repricer | None = None, detail: Detail = "all"
     ) -> None:
-        """`attributes` are those whose values are kept, to group by."""
-        self._only_links = _ONLY_LINKS[detail]
-        self.files = Files()
-        self.spans = self.duplicates = 0  # known once `trees` has ended
-        self.first, self.last = otlp.LAST_TIME, 0  # the earliest start and the latest end, of any span
-        self.names_seen: set[str] = set()  # of attributes, until each of `attributes` has been seen
-        self._attributes, self._unseen, self._repricer = attributes, set(attributes), repricer
-        self._store, self._polls = TraceStore(), Polls()
-        self._ours: OurCalls | None = None
+        self.files = TraceFiles()
+        self.spans = 0  # the number of distinct spans, known once `trees` has ended
+        self.duplicates = 0  # the number of further copies of them, known at the same time
+        self.first = otlp.LAST_TIME  # the earliest start of any span
+        self.last = 0  # the latest end of any span
+        self.names_seen: set[str] = set()  # attribute names, collected until each of `attributes` has been seen
+
+        self._group_attributes = attributes
+        self._unseen_attributes = set(attributes)
+        self._repricer = repricer
+        self._link_only_kinds = _LINK_ONLY_KINDS[detail]
+        self._store = TraceStore()
+        self._polled = PolledResponses()
+        self._our_calls: OurCallIndex | None = None
         self._has_third_party = False
-        self._resource = lru_cache(_MAX_RESOURCES)(self._read_resource)
+        self._cached_resource = lru_cache(_MAX_CACHED_RESOURCES)(self._read_resource)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+    def __exit__(self, error_type: object, error: object, traceback: object) -> None:
         self._store.close()
-        if self._ours:
-            self._ours.close()
-        scratch.explain(error)
+        if self._our_calls is not None:
+            self._our_calls.close()
+        scratch.raise_if_disk_error(error)
 
     @property
     def unseen_attributes(self) -> list[str]:
-        return [name for name in self._attributes if name in self._unseen]
+        """The attributes to group by that no span or resource has had so far."""
+        return [name for name in self._group_attributes if name in self._unseen_attributes]
 
     def read(self, path: Path) -> None:
-        self.files.read(path, self._add)
+        """Collect the spans of one file. Raise `BadInput` if it is unreadable or in another format."""
+        self.files.read(path, self._add_spans)
 
     def read_all(self, search: FileSearch) -> None:
-        self.files.read_all(search, self._add)
+        """Collect the spans of the files that a search has found. Raise `BadInput` if none of them can be used."""
+        self.files.read_all(search, self._add_spans)
 
     def trace_ids(self) -> Iterator[str]:
         return (trace_id for trace_id, _ in self._store)
 
     def trees(self, period: Period = ALL_TIME) -> Iterator[Span]:
-        """The roots of each trace, in the order of the traces' ids. Call it once, after the last file.
+        """Yield the assembled roots of each trace, in the order of the trace ids. Call this once, after the last file.
 
-        With less than all detail, a tree is whole only until the next trace is asked for.
+        Unless the detail is "all", the spans of a tree lose their `parent` and `turn` when the next trace is asked for.
         """
         if self._has_third_party:
-            self._ours = OurCalls(span for _, trace in self._store for span in trace.spans if span.kind == "model_call")
+            self._our_calls = OurCallIndex(self._our_model_calls())
+
         for trace_id, trace in self._store:
-            spans = {span.span_id: span for span in reversed(trace.spans)}
+            spans = {span.span_id: span for span in reversed(trace.spans)}  # The first copy of each span wins.
             if len(spans) < len(trace.spans):
                 spans |= _other_calls_with_the_same_ids(trace.spans, spans)
-            links = {link[0]: link for link in trace.links if link[0] not in spans}
-            self.spans += len(spans) + len(links)
-            self.duplicates += len(trace.spans) + len(trace.links) - len(spans) - len(links)
+            links = {link.span_id: link for link in trace.links if link.span_id not in spans}
+
+            distinct_count = len(spans) + len(links)
+            self.spans += distinct_count
+            self.duplicates += len(trace.spans) + len(trace.links) - distinct_count
             if period != ALL_TIME:
-                undated = (span for span in spans.values() if span.charges and not PLAUSIBLE.has(span.start))
-                self.files.skipped.undated_calls += sum(1 for _ in undated)
-            for order in linked(trace_id, spans, links):
-                if root := assemble(order, self._ours, self._polls, period):
+                for span in spans.values():
+                    if span.charges and not PLAUSIBLE.contains(span.start):
+                        self.files.skipped.undated_calls += 1
+
+            for tree in link_trees(trace_id, spans, links):
+                root = assemble(tree, self._our_calls, self._polled, period)
+                if root is not None:
                     yield root
-            for span in spans.values() if self._only_links else ():
-                span.parent = span.turn = None  # With no cycle left, the garbage collector need not run.
 
-    def _add(self, request: otlp.Request, problems: list[str]) -> int:
-        taken = 0
-        for batch in request.resource_spans or ():
-            for scoped in batch.scope_spans or ():
-                for raw in scoped.spans or ():
-                    taken += self._add_span(raw, scoped.scope, batch.resource, problems)
-        return taken
+            if self._link_only_kinds:
+                # Break the reference cycles, so that the spans are freed without a run of the garbage collector.
+                for span in spans.values():
+                    span.parent = None
+                    span.turn = None
 
-    def _add_span(self, raw: otlp.RawSpan, scope: otlp.Scope | None, resource: Raw, problems: list[str]) -> bool:
+    def _our_model_calls(self) -> Iterator[Span]:
+        for _, trace in self._store:
+            for span in trace.spans:
+                if span.kind == "model_call":
+                    yield span
+
+    def _add_spans(self, request: otlp.ExportRequest, problems: list[str]) -> int:
+        """Store the spans of an export request, and return how many were usable."""
+        added = 0
+        for resource_spans in request.resource_spans or ():
+            for scope_spans in resource_spans.scope_spans or ():
+                for raw in scope_spans.spans or ():
+                    added += self._add_span(raw, scope_spans.scope, resource_spans.resource, problems)
+        return added
+
+    def _add_span(
+        self, raw: otlp.RawSpan, scope: otlp.InstrumentationScope | None, resource: Raw, problems: list[str]
+    ) -> bool:
+        """Store a span, in full or as a `ParentLink`, and return whether it was usable.
+
+        This runs for every span in the files, so its steps are not split into further calls.
+        """
         ids = f"{raw.trace_id} {raw.span_id} {raw.parent_span_id or ''}".lower()
-        if not _ARE_IDS(ids):
-            problems.append(_bad_id(raw))
-            ids = f"{raw.trace_id} {raw.span_id} ".lower()
-            if not _ARE_IDS(ids):
+        if not _match_ids(ids):
+            problems.append(_describe_bad_id(raw))
+            ids = f"{raw.trace_id} {raw.span_id} ".lower()  # If only the parent id is bad, do without it.
+            if not _match_ids(ids):
                 return False  # Without ids of its own, a span could not be told from a copy of it.
         trace_id, span_id, parent_id = ids.split(" ")
+
         end = raw.end_time_unix_nano or 0
         start = raw.start_time_unix_nano or end
-        if _EARLIEST <= start < self.first and start < _LATEST:
+        if _EARLIEST_TIME <= start < self.first and start < _LATEST_TIME:
             self.first = start
-        if self.last < end < _LATEST:
+        if self.last < end < _LATEST_TIME:
             self.last = end
-        trace = self._store.place_for(trace_id)
+
+        trace = self._store.reserve(trace_id)
         attributes = otlp.as_dict(raw.attributes)
         nested = bool(attributes.get(names.DEPTH))
-        values = self._values(attributes) if self._attributes else None
-        if values or attributes.get(names.KIND) not in self._only_links:
-            cleared = attribute_types.clear_bad_values(attributes) if names.KIND in attributes else ()
-            span = Span(trace_id, span_id, parent_id, raw.name or "(no name)", start, end, nested, values)
-            span.service, span.resource_values, of_resource = self._resource(bytes(resource))
-            span.describe(attributes, error=raw.status is not None and raw.status.code in _ERROR)
-            if cleared or of_resource:
-                problems += [*map(salvage.wrong_type, cleared), *of_resource]
-                if not attribute_types.OF_SPEND.keys().isdisjoint(cleared):
-                    span.doubt_usage()
-            if span.kind or span.charges or values or not self._only_links:
-                self._note(span, attributes, scope, problems)
-                trace.spans.append(span)
-                return True
-        trace.links.append((span_id, parent_id, start, nested))
-        return True
+        group_values = self._group_values(attributes) if self._group_attributes else None
 
-    def _note(self, span: Span, attributes: Mapping[str, Any], scope: otlp.Scope | None, problems: list[str]) -> None:
-        if self._repricer:
+        # A span with a value to group by is kept in full at any detail, as the calls below it inherit the value.
+        if not group_values and attributes.get(names.KIND) in self._link_only_kinds:
+            trace.links.append(ParentLink(span_id, parent_id, start, nested))
+            return True
+
+        cleared_names: Sequence[str] = ()
+        if names.KIND in attributes:
+            cleared_names = attribute_types.clear_bad_values(attributes)
+
+        span = Span(trace_id, span_id, parent_id, raw.name or "(no name)", start, end, nested, group_values)
+        resource_facts = self._cached_resource(bytes(resource))
+        span.service = resource_facts.service
+        span.resource_group_values = resource_facts.group_values
+        has_error = raw.status is not None and raw.status.code in _ERROR_STATUS_CODES
+        span.read_attributes(attributes, error=has_error)
+
+        if cleared_names or resource_facts.problems:
+            problems.extend(map(salvage.wrong_type, cleared_names))
+            problems.extend(resource_facts.problems)
+            if any(name in attribute_types.SPEND_TYPES for name in cleared_names):
+                span.mark_usage_unknown()
+
+        # Only a report with all detail needs the app's own spans in full.
+        if self._link_only_kinds and not (span.kind or span.charges or group_values):
+            trace.links.append(ParentLink(span_id, parent_id, start, nested))
+            return True
+
+        if self._repricer is not None:
             first_release = scope is not None and scope.name == names.SCOPE and not scope.version
             self._repricer.reprice(span, attributes, problems, first_release=first_release)
         if span.third_party:
             self._has_third_party = True
         elif span.response_id:
-            self._polls.note(span)
+            self._polled.add(span)
+        trace.spans.append(span)
+        return True
 
-    def _read_resource(self, raw: bytes) -> tuple[str, Values, list[str]]:
-        """Return the service's name, the values to group by, and the causes of what was left out."""
+    def _read_resource(self, raw: bytes) -> _ResourceFacts:
         problems: list[str] = []
         attributes = salvage.resource_attributes(raw, problems)
-        return str(attributes.get("service.name")), self._values(attributes), problems
+        service = str(attributes.get("service.name"))
+        return _ResourceFacts(service, self._group_values(attributes), problems)
 
-    def _values(self, attributes: Mapping[str, Any]) -> Values:
-        if self._unseen:
-            self._unseen.difference_update(attributes)
-            if len(self.names_seen) < _MAX_NAMES:
+    def _group_values(self, attributes: Mapping[str, Any]) -> GroupValues:
+        """Return the values to group by, as text, and note which attribute names have been seen."""
+        if self._unseen_attributes:
+            self._unseen_attributes.difference_update(attributes)
+            if len(self.names_seen) < _MAX_NAMES_SEEN:
                 self.names_seen.update(attributes)
-        if attributes.keys().isdisjoint(self._attributes):
+
+        if attributes.keys().isdisjoint(self._group_attributes):
             return None
-        found = map(attributes.get, self._attributes)
-        return tuple(value if value is None or isinstance(value, str) else json.dumps(value) for value in found)
+
+        values = []
+        for name in self._group_attributes:
+            value = attributes.get(name)
+            if value is not None and not isinstance(value, str):
+                value = json.dumps(value)
+            values.append(value)
+        return tuple(values)
 
 
-def _bad_id(raw: otlp.RawSpan) -> str:
-    ids = (("traceId", raw.trace_id, _TRACE_ID), ("spanId", raw.span_id, _SPAN_ID))
-    wrong = ((key, value or "") for key, value, pattern in ids if not re.fullmatch(pattern, value or ""))
-    key, value = next(wrong, ("parentSpanId", raw.parent_span_id or ""))
-    return (
-        f"{key} is base64, not hex" if value.endswith("=") else f"{key} is missing, or not a hex id of the right length"
-    )
+def _describe_bad_id(raw: otlp.RawSpan) -> str:
+    """Return the cause to report for the first of a span's three ids that is bad."""
+    if not re.fullmatch(_TRACE_ID, raw.trace_id or ""):
+        key = "traceId"
+        value = raw.trace_id
+    elif not re.fullmatch(_SPAN_ID, raw.span_id or ""):
+        key = "spanId"
+        value = raw.span_id
+    else:
+        key = "parentSpanId"
+        value = raw.parent_span_id
+
+    if value and value.endswith("="):
+        return f"{key} is base64, not hex"
+    return f"{key} is missing, or not a hex id of the right length"
 
 
-def _other_calls_with_the_same_ids(spans: Sequence[Span], first: Mapping[str, Span]) -> dict[str, Span]:
+def _other_calls_with_the_same_ids(spans: Sequence[Span], first_by_id: Mapping[str, Span]) -> dict[str, Span]:
     """Return the billed spans that share an id with another but began at another time, each under a key of its own.
 
-    They are no copies. An app that seeds `random` makes an id generator of its own repeat itself.
+    These are not copies. If an app seeds `random` and has an id generator of its own, its ids repeat.
     """
-    others = (span for span in spans if span.charges and span.start != first[span.span_id].start)
-    return {f"{span.span_id} {span.start}": span for span in others}
+    others = {}
+    for span in spans:
+        if span.charges and span.start != first_by_id[span.span_id].start:
+            others[f"{span.span_id} {span.start}"] = span
+    return others

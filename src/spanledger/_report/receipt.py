@@ -1,4 +1,4 @@
-"""Reports for people: the receipt, grouped spend, and the turns worth a look."""
+"""Prints the reports for people: the receipt with its call tree, grouped spend, and the turns worth a look."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,10 +8,11 @@ from rich.console import Console
 from . import wording
 from .bad_input import BadInput
 from .grouping import Grouping
-from .layout import Page, Row, Table, decimals_for, money
+from .layout import Page, Table, TableRow
+from .money import decimals_for, format_cost
 from .reader import Reader
 from .spend import Spend
-from .summary import Summary, Top, TurnFigures
+from .summary import CostliestTurns, Summary
 from .tree_rows import Tree
 
 TREE_ROWS = 36
@@ -22,8 +23,10 @@ BY_MODEL = Grouping(["model"])
 
 
 def print_receipt(path: Path, console: Console) -> Summary | None:
-    """Prints the receipt for a file. A bad file costs the receipt, and never raises."""
-    page, summary, tree = Page(console), Summary(BY_MODEL, groups=MODEL_ROWS, turns=0), Tree(TREE_ROWS)
+    """Print the receipt for a trace file, and return its summary. For a bad file, print why and return None."""
+    page = Page(console)
+    summary = Summary(BY_MODEL, groups=MODEL_ROWS, turns=0)
+    tree = Tree(TREE_ROWS)
     try:
         with Reader() as reader:
             reader.read(path)
@@ -33,6 +36,7 @@ def print_receipt(path: Path, console: Console) -> Summary | None:
     except BadInput as error:
         page.say_unbroken(f"spanledger: no receipt: {error}", "red")
         return None
+
     summary.skipped = reader.files.skipped
     show_receipt(page, summary, tree)
     page.complain(reader.files.warnings, "yellow")
@@ -40,82 +44,121 @@ def print_receipt(path: Path, console: Console) -> Summary | None:
 
 
 def show_receipt(page: Page, summary: Summary, tree: Tree) -> None:
-    """Of several turns it also lists the most costly and the unfinished, if the summary has kept them."""
+    """Print the call tree and the groups. If there are several turns, also list those that the summary has kept."""
     if not summary.calls:
-        _no_calls(page, summary)
+        _show_no_calls(page, summary)
         return
-    _headline(page, summary)
-    turn_lists = _turn_lists(summary) if summary.turns.count > 1 else []
-    page.tables([Table("Calls", tree.rows()), _groups(summary, MODEL_ROWS), *turn_lists])
-    shows_budgets = sum(span.budget is not None for span in tree.shown) == summary.budget_counts.total()
-    notes = [] if shows_budgets else list(budget_notes(summary))
+
+    _show_headline(page, summary)
+    tables = [Table("Calls", tree.rows()), _groups_table(summary, MODEL_ROWS)]
+    if summary.turns.count > 1:
+        tables += _turn_tables(summary)
+    page.tables(tables)
+
+    notes: list[str] = []
+    budget_spans_shown = sum(span.budget is not None for span in tree.shown)
+    if budget_spans_shown != summary.budget_counts.total():
+        notes += budget_notes(summary)
     if summary.spans > len(tree.shown):
         notes.append(
             f"Showing {len(tree.shown):,} of {summary.spans:,} spans, favouring the unfinished and the costly."
         )
-    page.notes([*notes, *footnotes(summary)])
+    notes += footnotes(summary)
+    page.notes(notes)
 
 
 def show_groups(page: Page, summary: Summary, rows: int) -> None:
+    """Print the first `rows` groups, and the lists of turns."""
     if not summary.calls:
-        _no_calls(page, summary)
+        _show_no_calls(page, summary)
         return
-    _headline(page, summary)
-    page.tables([_groups(summary, rows), *_turn_lists(summary)])
+
+    _show_headline(page, summary)
+    page.tables([_groups_table(summary, rows), *_turn_tables(summary)])
     page.notes([*budget_notes(summary), *footnotes(summary)])
 
 
-def _no_calls(page: Page, summary: Summary) -> None:
+def _show_no_calls(page: Page, summary: Summary) -> None:
     page.say_unbroken(NO_CALLS)
     page.notes(list(losses(summary)))
 
 
-def _headline(page: Page, summary: Summary) -> None:
+def _show_headline(page: Page, summary: Summary) -> None:
     total = summary.total
-    cost = "cost unknown" if total.cost_usd is None else money(total, decimals_for([total]))
+    cost = "cost unknown"
+    if total.cost_usd is not None:
+        cost = format_cost(total, decimals_for([total]))
     page.say(f"spanledger: {cost} for {wording.calls(total, 'model call')}", "bold")
+
     if summary.turns.count:
-        over = summary.over_budget_turns
-        outcomes = wording.outcomes(summary.outcomes) + f"; {over:,} exhausted a budget" * bool(over)
-        page.say(f"{wording.count(summary.turns.count, 'turn')}: {outcomes}")
+        line = turn_outcomes(summary)
+        if summary.over_budget_turns:
+            line += f"; {summary.over_budget_turns:,} exhausted a budget"
+        page.say(line)
 
 
-def _groups(summary: Summary, limit: int) -> Table:
-    grouping, (groups, others, rest) = summary.groups.grouping, summary.groups.first(limit)
-    rows = [Row(grouping.label(key), spend) for key, spend in groups]
-    if others:
-        rows.append(Row(f"... {others:,} more", rest, style="dim"))
-    for row in rows:
-        row.detail = wording.listed(wording.calls(row.spend), wording.cached(row.spend))
-        row.note = wording.doubts(row.spend)
+def _groups_table(summary: Summary, limit: int) -> Table:
+    grouping = summary.groups.grouping
+    leading = summary.groups.leading(limit)
+
+    rows = [_group_row(grouping.label(group.key), group.spend) for group in leading.groups]
+    if leading.other_count:
+        rows.append(_group_row(f"... {leading.other_count:,} more", leading.other_spend, style="dim"))
     if len(rows) > 1:
-        rows.append(Row("Total", summary.total, note=wording.doubts(summary.total), style="bold"))
+        rows.append(TableRow("Total", summary.total, note=wording.inexact_calls(summary.total), style="bold"))
     return Table(f"By {' / '.join(grouping.names)}", rows)
 
 
-def _turn_lists(summary: Summary) -> list[Table]:
-    def table(title: str, turns: Top[TurnFigures]) -> Table:
-        rows = []
-        for turn in turns.items:
-            note = wording.listed(turn.cause, wording.doubts(turn.total))
-            rows.append(Row(f"{turn.trace_id[: summary.id_digits]} {turn.name}", turn.total, turn.outcome or "", note))
-        if turns.count > len(rows):
-            rows.append(Row(f"... {turns.count - len(rows):,} more", style="dim"))
-        return Table(title, rows)
+def _group_row(label: str, spend: Spend, style: str = "") -> TableRow:
+    detail = wording.listed(wording.calls(spend), wording.cached_share(spend))
+    return TableRow(label, spend, detail=detail, note=wording.inexact_calls(spend), style=style)
 
-    lists = {"Most costly turns": summary.turns, "Unfinished turns": summary.unfinished}
-    return [table(title, turns) for title, turns in lists.items() if turns.items]
+
+def _turn_tables(summary: Summary) -> list[Table]:
+    tables = []
+    for title, turns in summary.turn_lists().items():
+        if turns.items:
+            tables.append(Table(title, _turn_rows(turns, summary.id_digits)))
+    return tables
+
+
+def _turn_rows(turns: CostliestTurns, id_digits: int) -> list[TableRow]:
+    rows = []
+    for turn in turns.items:
+        label = f"{turn.trace_id[:id_digits]} {turn.name}"
+        note = wording.listed(turn.cause, wording.inexact_calls(turn.total))
+        rows.append(TableRow(label, turn.total, outcome=turn.outcome or "", note=note))
+
+    if turns.count > len(rows):
+        rows.append(TableRow(f"... {turns.count - len(rows):,} more", style="dim"))
+    return rows
+
+
+def turn_outcomes(summary: Summary) -> str:
+    """Describe how the turns ended, as in "3 turns: 2 completed, 1 failed"."""
+    return f"{wording.count(summary.turns.count, 'turn')}: {wording.outcomes(summary.outcomes)}"
 
 
 def budget_notes(summary: Summary) -> Iterator[str]:
-    ranked = sorted(summary.budget_counts.items(), key=lambda item: (item[0][0] == "warning", -item[1], item[0]))
-    for (state, name, dimension), times in ranked[:BUDGET_LINES]:
-        yield f"Budget {state}: {name} ({dimension}), {wording.count(times, 'time')}"
-    if rest := ranked[BUDGET_LINES:]:
-        yield f"... and {wording.count(sum(times for _, times in rest), 'more budget span')}"
+    """Yield a line for each of the most frequent budget events. Mere warnings come last."""
+    counts = summary.budget_counts
+
+    def rank(event: tuple[str, str, str]) -> tuple[object, ...]:
+        state, _, _ = event
+        return state == "warning", -counts[event], event
+
+    ranked = sorted(counts, key=rank)
+    for event in ranked[:BUDGET_LINES]:
+        state, name, dimension = event
+        yield f"Budget {state}: {name} ({dimension}), {wording.count(counts[event], 'time')}"
+
+    not_listed = sum(counts[event] for event in ranked[BUDGET_LINES:])
+    if not_listed:
+        yield f"... and {wording.count(not_listed, 'more budget span')}"
 
 
 def footnotes(summary: Summary) -> Iterator[str]:
+    """Yield the lines that explain the marks `~` and `+`, the effect of repricing, and the losses."""
     total = summary.total
     if total.estimated_calls:
         yield f"~ estimated: the provider reported no usage for {wording.count(total.estimated_calls, 'call')}."
@@ -126,16 +169,21 @@ def footnotes(summary: Summary) -> Iterator[str]:
     if total.uncertain_calls:
         calls = wording.count(total.uncertain_calls, "call")
         yield f"+ uncertain: an earlier attempt of {calls} may have been billed too."
-    if (repriced := summary.repriced).changed:
-        before = money(Spend(total.cost - repriced.change), decimals_for([total]))
-        yield f"Repricing changed {wording.count(repriced.changed, 'call')}. As recorded, the total was {before}."
+
+    repriced = summary.repriced
+    if repriced.changed_calls:
+        calls = wording.count(repriced.changed_calls, "call")
+        recorded = format_cost(Spend(cost=total.cost - repriced.cost_change), decimals_for([total]))
+        yield f"Repricing changed {calls}. As recorded, the total was {recorded}."
+
     yield from losses(summary)
 
 
 def losses(summary: Summary) -> Iterator[str]:
+    """Yield a warning for each way in which spend may be missing from the totals."""
+    skipped = summary.skipped
     if summary.missing_spans:
         yield f"The totals may be too low: at least {wording.count(summary.missing_spans, 'span')} never arrived."
-    skipped = summary.skipped
     if skipped.lines:
         yield f"The totals may be too low: {wording.count(skipped.lines, 'line')} could not be read in full."
     if skipped.files:
@@ -143,6 +191,6 @@ def losses(summary: Summary) -> Iterator[str]:
     if skipped.undated_calls:
         calls = wording.count(skipped.undated_calls, "call")
         yield f"The totals for this period may be wrong: no time is known for {calls}."
-    if faulted := summary.faulted_turns:
-        turns = wording.count(faulted, "turn")
+    if summary.faulted_turns:
+        turns = wording.count(summary.faulted_turns, "turn")
         yield f"The totals may be too low: some work in {turns} could not be followed or recorded."

@@ -1,4 +1,4 @@
-"""Disk for what would not fit in memory."""
+"""Provides temporary SQLite databases for data that would not fit in memory."""
 
 import sys
 from typing import TYPE_CHECKING
@@ -8,19 +8,19 @@ from .bad_input import BadInput
 if TYPE_CHECKING:
     from sqlite3 import Connection
 
+_PRAGMAS = "PRAGMA page_size = 16384; PRAGMA journal_mode = OFF; PRAGMA cache_size = -16000;"
+
 
 def database(schema: str) -> "Connection":
-    """A private file in the temporary directory, which SQLite removes however the process ends."""
-    import sqlite3  # Only here, so that a receipt works on a Python that was built without it.
+    """Open a private database in the temporary directory. SQLite removes its file however the process ends."""
+    import sqlite3  # Imported here, so that a receipt works on a Python that was built without SQLite.
 
     connection = sqlite3.connect("")
-    connection.executescript(
-        f"PRAGMA page_size = 16384; PRAGMA journal_mode = OFF; PRAGMA cache_size = -16000; {schema}"
-    )
+    connection.executescript(f"{_PRAGMAS} {schema}")
     return connection
 
 
-def explain(error: object) -> None:
-    """Raises `BadInput` in place of such a database's error, as for a full disk."""
+def raise_if_disk_error(error: object) -> None:
+    """Raise `BadInput` if `error` is the failure of a temporary database, such as a full disk."""
     if "sqlite3" in sys.modules and isinstance(error, sys.modules["sqlite3"].OperationalError):
         raise BadInput(f"cannot use the temporary directory: {error}. TMPDIR names another.") from None

@@ -1,15 +1,15 @@
-"""What a report had to leave out of its input."""
+"""Counts what a report had to leave out of its input."""
 
 from dataclasses import dataclass
 
 
 @dataclass
-class Skipped:
+class SkippedInput:
     """Counts of what was left out. Any of it may have held spend, so it makes the report not exact."""
 
-    lines: int = 0  # in whole or in part
-    files: int = 0  # or folders
-    undated_calls: int = 0  # of which nobody can say whether they are in the report's period
+    lines: int = 0  # skipped in whole or in part
+    files: int = 0  # Folders count too.
+    undated_calls: int = 0  # These have no usable time, so they may or may not be in the report's period.
 
     def __bool__(self) -> bool:
         return bool(self.lines or self.files or self.undated_calls)

@@ -1,4 +1,4 @@
-"""The little that a report keeps of each span. Prompts and other attributes are dropped as they are read."""
+"""Defines the little that a report keeps of each span. Prompts and other attributes are dropped as they are read."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -7,19 +7,29 @@ from msgspec import Struct
 
 from .._otel import names, third_party_spans
 from .._otel.third_party_spans import ThirdPartyCall
-from .spend import NOTHING, Charges, Spend, add_up, amount, app_charges, own_charges, third_party_charges
+from .charges import app_charges, own_charges, third_party_charges
+from .spend import NO_SPEND, Charges, Spend, add_up, as_amount
 
-MISSING = "missing"  # The kind and the outcome of a stand-in for a parent that is not in the files.
-_MAX_DIGITS = 10
+MISSING = "missing"
+"""The kind and the outcome of a placeholder for a parent span that is not in the files."""
 
-Link = tuple[str, str, int, bool]
-"""A span that is needed only to find the parents of others: its id, its parent's, its start, and `Span.nested`."""
-Values = tuple[str | None, ...] | None
-"""Those of the attributes to group by, or `None` for none of them."""
+_MAX_TOOL_NUMBER_DIGITS = 9
+
+GroupValues = tuple[str | None, ...] | None
+"""The value of each attribute that the report groups by, or None if none of those attributes is set."""
+
+
+class ParentLink(Struct, array_like=True, gc=False):
+    """A span that the report will not show, kept only to find the ancestors of other spans."""
+
+    span_id: str
+    parent_id: str
+    start: int
+    nested: bool  # The span says that one of our spans is above it.
 
 
 class BudgetEvent(NamedTuple):
-    """What a budget span says."""
+    """The attributes of a budget span."""
 
     state: str | None
     name: str | None
@@ -28,141 +38,181 @@ class BudgetEvent(NamedTuple):
     key: str | None
     used: int | float | None
     max: int | float | None
-    cause: str | None = None  # for which it refuses work
+    cause: str | None = None  # why the budget refuses work
 
 
-class Repriced(NamedTuple):
-    """What `--reprice` did with a call."""
+class RepriceResult(NamedTuple):
+    """A record of what `--reprice` did with a call."""
 
-    recorded: int  # its cost before
-    kept: bool = False  # for want of a price
-    assumed: bool = False  # to be an ordinary call, as its span is too old to say
+    recorded_cost: int  # the cost that the call's span has
+    kept: bool = False  # The call could not be priced, so its recorded cost stays.
+    assumed_ordinary: bool = False  # Its span is too old to say whether anything special affected its price.
 
 
 class Span(Struct, eq=False, array_like=True, omit_defaults=True):
-    """A span from a trace file, and later its place and totals in the tree.
+    """A span from a trace file, as a record that the steps of the pipeline fill in.
 
-    On disk it ends at its last field that is set, so the rare fields come last.
+    The reader sets the span's own facts, `linking.py` its place in a tree, and `traces.py` what it inherits and its
+    totals. On disk, a span ends at its last field that is set, so the rare fields come last.
     """
 
     trace_id: str
     span_id: str
-    parent_id: str  # empty for none
+    parent_id: str  # empty if it has no parent
     name: str
     start: int
     end: int = 0
-    nested: bool = False  # It says that one of our spans is above it.
-    values: Values = None  # Once assembled: the nearest at or above it.
+    nested: bool = False  # The span says that one of our spans is above it.
+    group_values: GroupValues = None  # Assembly fills each gap from the nearest ancestor that has a value.
     kind: str | None = None  # None on a span that is not ours
     outcome: str | None = None
     service: str | None = None
-    resource_values: Values = None
-    reason: str | None = None
+    resource_group_values: GroupValues = None
+    reason: str | None = None  # why it did not complete
 
-    tool: str | None = None  # Once assembled: the nearest at or above it.
-    number: int = 0  # a tool call's place among its siblings
-    repeats: int = 0  # identical tool calls before it in its turn
+    # Tool calls have these.
+    tool: str | None = None  # Assembly also gives the name to the spans below the tool call.
+    tool_number: int = 0  # the call's position among its siblings, or 0 if that is unknown
+    repeats: int = 0  # how many identical tool calls came before it in its turn
 
+    # Model calls have these. The app's own charges have `charges` too.
     charges: Charges = ()
     response_id: str | None = None
-    requested: str | None = None  # the model that one of our calls asked for
+    requested_model: str | None = None  # only on our own calls
     provider: str | None = None
     host: str | None = None
     operation: str | None = None
-    has_units: bool = False  # It was billed for more than text tokens.
+    has_units: bool = False  # The call was billed for more than text tokens.
     retrievable: bool = False  # Another process may have recorded the same response.
-    repriced: Repriced | None = None
+    repriced: RepriceResult | None = None
     third_party: ThirdPartyCall | None = None
 
+    # Turns have these.
     turn_name: str | None = None
-    stated_calls: int = 0  # A turn's own count, used only to notice that calls are missing.
-    stated_models: str | None = None  # A turn's own figures by model, used only to price other instrumentors' calls.
+    stated_calls: int = 0  # the turn's own count of model calls, used only to notice that calls are missing
+    stated_models: str | None = None  # the turn's own totals by model, as JSON, used only to price third-party calls
     over_budget: bool = False
     faulted: bool = False  # A fault of spanledger's own may have left something out of the turn.
+
+    # Budget spans have this.
     budget: BudgetEvent | None = None
 
-    # Set when the trace is assembled.
+    # These are set when the trace is assembled.
     parent: "Span | None" = None
     children: "Sequence[Span]" = ()
-    turn: "Span | None" = None  # the outermost at or above it
-    total: Spend = NOTHING
-    size: int = 1  # spans at or below it
-    alarm: int = 0  # how much the worst span at or below it needs to be seen
+    turn: "Span | None" = None  # the outermost turn at or above this span
+    total: Spend = NO_SPEND  # of this span and all below it
+    size: int = 1  # the number of spans at or below this one
+    severity: int = 0  # how much the worst span at or below this one needs to be seen; 0 if all is well
 
     @property
     def unfinished(self) -> bool:
+        """Whether the span has an outcome other than `completed`."""
         return self.outcome not in (None, "completed")
 
     @property
     def absent_calls(self) -> int:
+        """The number of model calls that a turn has counted, but that are not in the files."""
         return max(self.stated_calls - self.total.model_calls, 0)
 
     @property
     def own_spend(self) -> Spend:
-        return self.charges[0][1] if len(self.charges) == 1 else add_up(spend for _, spend in self.charges)
+        """The spend of this span alone, without the spans below it."""
+        if len(self.charges) == 1:
+            return self.charges[0][1]
+        return add_up(spend for _, spend in self.charges)
 
-    def leave_out(self) -> None:
-        """Drops a call's spend. The turns above have counted it, and must not seem to have lost a span."""
-        counted, self.charges, above = self.own_spend.model_calls, (), self.parent
-        while above:
-            above.stated_calls, above = above.stated_calls - counted, above.parent
+    def exclude_from_report(self) -> None:
+        """Drop a call's spend, and take it off the counts of the turns above, so that it does not seem to be lost."""
+        model_calls = self.own_spend.model_calls
+        self.charges = ()
 
-    def doubt_usage(self) -> None:
+        ancestor = self.parent
+        while ancestor:
+            ancestor.stated_calls -= model_calls
+            ancestor = ancestor.parent
+
+    def mark_usage_unknown(self) -> None:
         """Mark a call as not exact, because one of its figures could not be read."""
         if self.charges and self.own_spend.exact:
-            (model, spend), *others = self.charges
-            self.charges = ((model, spend._replace(unknown_usage_calls=1)), *others)
+            model, spend = self.charges[0]
+            marked = (model, spend._replace(unknown_usage_calls=1))
+            self.charges = (marked, *self.charges[1:])
 
-    def describe(self, attributes: Mapping[str, object], *, error: bool) -> None:
-        """Takes what reports need from the span's attributes and status."""
+    def read_attributes(self, attributes: Mapping[str, object], *, error: bool) -> None:
+        """Take what reports need from the span's attributes. `error` says whether the span's status is an error."""
         get = attributes.get
-        self.kind = _word(get(names.KIND))
-        self.outcome = _word(get(names.OUTCOME)) or ("failed" if error and self.kind != "budget" else None)
+        self.kind = _as_text(get(names.KIND))
+        self.outcome = _as_text(get(names.OUTCOME))
+        if error and not self.outcome and self.kind != "budget":
+            self.outcome = "failed"
         if self.unfinished:
-            status = amount(get(names.HTTP_STATUS))
-            self.reason = (
-                _word(get(names.FAILURE_REASON))
-                or _word(get(names.ERROR_TYPE))
-                or (f"HTTP {status}" if status else None)
-            )
+            self.reason = _failure_reason(attributes)
+
         match self.kind:
             case "model_call":
-                self.charges, self.requested = own_charges(attributes), _word(get(names.REQUEST_MODEL))
+                self.charges = own_charges(attributes)
+                self.requested_model = _as_text(get(names.REQUEST_MODEL))
                 self.retrievable = get(names.USAGE_RETRIEVABLE) is True
-                self.provider, self.operation = _word(get(names.PROVIDER)), _word(get(names.OPERATION))
+                self.provider = _as_text(get(names.PROVIDER))
+                self.operation = _as_text(get(names.OPERATION))
                 self.has_units = names.USAGE_UNITS in attributes
+
             case "charge":
                 self.charges = app_charges(attributes)
+
             case None:
-                if call := third_party_spans.read(attributes, failed=error):
-                    self.third_party, self.charges, self.provider = call, third_party_charges(call), call.provider
+                call = third_party_spans.read(attributes, failed=error)
+                if call is not None:
+                    self.third_party = call
+                    self.charges = third_party_charges(call)
+                    self.provider = call.provider
+
             case "tool_call":
-                self.tool = _word(get(names.TOOL_NAME)) or self.name.removeprefix("execute_tool ")
-                self.repeats = int(amount(get(names.TOOL_REPEATS)) or 0)
-                number = str(get(names.PATH)).rpartition(".")[2]
-                self.number = int(number) if number.isdecimal() and len(number) < _MAX_DIGITS else 0
+                self.tool = _as_text(get(names.TOOL_NAME)) or self.name.removeprefix("execute_tool ")
+                self.repeats = int(as_amount(get(names.TOOL_REPEATS)) or 0)
+                last_in_path = str(get(names.PATH)).rpartition(".")[2]
+                if last_in_path.isdecimal() and len(last_in_path) <= _MAX_TOOL_NUMBER_DIGITS:
+                    self.tool_number = int(last_in_path)
+
             case "turn":
-                self.turn_name = _word(get(names.AGENT_NAME)) or _word(get(names.WORKFLOW_NAME)) or self.name
+                self.turn_name = _as_text(get(names.AGENT_NAME)) or _as_text(get(names.WORKFLOW_NAME)) or self.name
                 self.outcome = self.outcome or "unknown"
-                self.stated_calls = int(amount(get(names.TOTAL_MODEL_CALLS)) or 0)
+                self.stated_calls = int(as_amount(get(names.TOTAL_MODEL_CALLS)) or 0)
                 self.over_budget = get(names.BUDGET_EXHAUSTED) is True
                 self.faulted = get(names.TOTAL_FAULTED) is True
-                if not self.nested and isinstance(models := get(names.TOTAL_BY_MODEL), str):
-                    self.stated_models = models
+                totals_by_model = get(names.TOTAL_BY_MODEL)
+                if not self.nested and isinstance(totals_by_model, str):
+                    self.stated_models = totals_by_model
+
             case "budget":
                 self.budget = BudgetEvent(
-                    _word(get(names.BUDGET_STATE)),
-                    _word(get(names.BUDGET_NAME)),
-                    _word(get(names.BUDGET_DIMENSION)),
-                    _word(get(names.BUDGET_ACTION)),
-                    _word(get(names.BUDGET_KEY)),
-                    amount(get(names.BUDGET_USED)),
-                    amount(get(names.BUDGET_MAX)),
-                    _word(get(names.BUDGET_CAUSE)),
+                    state=_as_text(get(names.BUDGET_STATE)),
+                    name=_as_text(get(names.BUDGET_NAME)),
+                    dimension=_as_text(get(names.BUDGET_DIMENSION)),
+                    action=_as_text(get(names.BUDGET_ACTION)),
+                    key=_as_text(get(names.BUDGET_KEY)),
+                    used=as_amount(get(names.BUDGET_USED)),
+                    max=as_amount(get(names.BUDGET_MAX)),
+                    cause=_as_text(get(names.BUDGET_CAUSE)),
                 )
+
         if self.charges:
-            self.response_id, self.host = _word(get(names.RESPONSE_ID)), _word(get(names.SERVER_ADDRESS))
+            self.response_id = _as_text(get(names.RESPONSE_ID))
+            self.host = _as_text(get(names.SERVER_ADDRESS))
 
 
-def _word(value: object) -> str | None:
-    return value if value and type(value) is str else None
+def _failure_reason(attributes: Mapping[str, object]) -> str | None:
+    reason = _as_text(attributes.get(names.FAILURE_REASON)) or _as_text(attributes.get(names.ERROR_TYPE))
+    if reason:
+        return reason
+
+    status = as_amount(attributes.get(names.HTTP_STATUS))
+    return f"HTTP {status}" if status else None
+
+
+def _as_text(value: object) -> str | None:
+    """Return `value` if it is a string that is not empty, or else None."""
+    if value and type(value) is str:
+        return value
+    return None

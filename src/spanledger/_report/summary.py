@@ -1,23 +1,25 @@
-"""The figures of a report, apart from how they are shown. It keeps no more of the spans than it will show."""
+"""Collects the figures of a report, apart from how they are shown. It keeps no more of the spans than will be shown."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import NamedTuple
 
 from . import wording
-from .grouping import Grouping, Groups
+from .grouping import Grouping, GroupTotals
 from .linking import walk
-from .skipped import Skipped
+from .skipped import SkippedInput
 from .span import MISSING, BudgetEvent, Span
-from .spend import Spend, Sum
+from .spend import Spend, SpendSum
 
-T = TypeVar("T")
+_MIN_ID_DIGITS = 8
+_ID_DIGITS_STEP = 4
+_SPARE_TURNS = 100  # So many turns gather beyond twice a list's limit, so that it is not sorted for each turn.
 
 
 @dataclass(slots=True)
 class TurnFigures:
-    """What a list of turns shows of one, without the tree below it."""
+    """The facts that a list of turns shows of one turn, without the tree below it."""
 
     trace_id: str
     span_id: str
@@ -25,56 +27,81 @@ class TurnFigures:
     name: str
     outcome: str | None
     reason: str | None
-    cause: str
+    cause: str  # the reason, as it is worded for people
     total: Spend
-    whole: bool
+    whole: bool  # The files hold every call that the turn counted.
 
     @classmethod
     def of(cls, span: Span) -> "TurnFigures":
-        where = span.trace_id, span.span_id, span.start
-        ending = span.outcome, span.reason, wording.cause(span)
-        return cls(*where, span.turn_name or span.name, *ending, span.total, not span.absent_calls)
+        name = span.turn_name or span.name
+        cause = wording.cause(span)
+        whole = not span.absent_calls
+        return cls(span.trace_id, span.span_id, span.start, name, span.outcome, span.reason, cause, span.total, whole)
 
 
 def most_costly_first(item: Span | TurnFigures) -> tuple[int, int, int, str]:
-    """A sort key. Tokens order what has no price."""
+    """Return a sort key that puts the highest cost first. Items without a price are ordered by their tokens."""
     return -item.total.cost, -item.total.tokens, item.start, item.span_id
 
 
-class Top(Generic[T]):
-    """The first `limit` of any number of items, or with `None` all of them."""
+class CostliestTurns:
+    """The `limit` most costly of any number of turns, or all of them if `limit` is None."""
 
-    def __init__(self, limit: int | None, key: Callable[[T], Any]) -> None:
-        self._limit, self._key, self.count = limit, key, 0
-        self._items: list[T] = []
+    def __init__(self, limit: int | None) -> None:
+        self.count = 0  # of all turns that were added
+        self._limit = limit
+        self._candidates: list[TurnFigures] = []
 
-    def add(self, item: T) -> None:
-        self._items.append(item)
+    def add(self, turn: TurnFigures) -> None:
+        self._candidates.append(turn)
         self.count += 1
-        if self._limit is not None and len(self._items) > 2 * self._limit + 100:
-            self._items = self.items
+        if self._limit is not None and len(self._candidates) > 2 * self._limit + _SPARE_TURNS:
+            self._candidates = self.items
 
     @property
-    def items(self) -> list[T]:
-        return sorted(self._items, key=self._key)[: self._limit]
+    def items(self) -> list[TurnFigures]:
+        """The turns to show, most costly first."""
+        return sorted(self._candidates, key=most_costly_first)[: self._limit]
+
+
+class BudgetSpan(NamedTuple):
+    """A budget event, with the time and the ids of its span."""
+
+    start: int
+    trace_id: str
+    span_id: str
+    event: BudgetEvent
 
 
 class Summary:
-    """Totals, groups and the turns worth a look, of trees that come in the order of their traces' ids."""
+    """A report's totals, its groups and the turns worth a look. Trees must be added in the order of their trace ids.
+
+    `groups` and `turns` are the numbers of groups and of turns that will be shown; None stands for all groups.
+    `all_trouble` keeps every unfinished turn and every budget span.
+    """
 
     def __init__(self, grouping: Grouping, *, groups: int | None, turns: int, all_trouble: bool = False) -> None:
-        """`groups` and `turns` will be shown. `all_trouble` keeps every unfinished turn and budget span."""
-        self.groups = Groups(grouping, groups)
-        self.calls = self.spans = self.missing_spans = self.faulted_turns = self.over_budget_turns = 0
-        self.skipped = Skipped()
-        self.outcomes: Counter[str] = Counter()  # of the outermost turns, whose spend does not overlap
-        self.turns: Top[TurnFigures] = Top(turns, most_costly_first)
-        self.unfinished: Top[TurnFigures] = Top(None if all_trouble else turns, most_costly_first)
-        self.budget_counts: Counter[tuple[str, str, str]] = Counter()  # by state, name and dimension
-        self.budget_events: list[tuple[int, str, str, BudgetEvent]] | None = [] if all_trouble else None
-        self.id_digits = 8  # enough to tell the traces apart
+        self.groups = GroupTotals(grouping, max_shown=groups)
+        self.calls = 0
+        self.spans = 0
+        self.missing_spans = 0
+        self.skipped = SkippedInput()  # The caller replaces this with the reader's counts.
         self.repriced = RepricedCalls()
-        self._total, self._trace_id = Sum(), ""
+        self.id_digits = _MIN_ID_DIGITS  # So many digits of a trace id are enough to tell the traces apart.
+
+        # These count only the outermost turns, whose spend does not overlap.
+        self.turns = CostliestTurns(turns)
+        self.outcomes: Counter[str] = Counter()
+        self.faulted_turns = 0
+        self.over_budget_turns = 0
+
+        self.unfinished = CostliestTurns(None if all_trouble else turns)
+        self.budget_counts: Counter[tuple[str, str, str]] = Counter()  # by state, name and dimension
+        self.budget_spans: list[BudgetSpan] = []  # only with `all_trouble`
+
+        self._keeps_budget_spans = all_trouble
+        self._total = SpendSum()
+        self._previous_trace_id = ""
 
     @property
     def total(self) -> Spend:
@@ -82,15 +109,23 @@ class Summary:
 
     @property
     def whole(self) -> bool:
-        """False when some of the input was skipped, or the files show signs of lost spans."""
+        """Whether nothing of the input was skipped, and the files show no sign of lost spans."""
         return not (self.skipped or self.missing_spans or self.faulted_turns)
+
+    def turn_lists(self) -> dict[str, CostliestTurns]:
+        """Return the lists of turns that reports for people show, by title."""
+        return {"Most costly turns": self.turns, "Unfinished turns": self.unfinished}
 
     def add(self, root: Span) -> None:
         self._total.add(root.total)
         self.spans += root.size
-        while root.trace_id != self._trace_id and self._trace_id.startswith(root.trace_id[: self.id_digits]):
-            self.id_digits += 4
-        self._trace_id = root.trace_id
+
+        # The ids come sorted, so the previous id is the one that shares the longest prefix with this one.
+        if root.trace_id != self._previous_trace_id:
+            while self._previous_trace_id.startswith(root.trace_id[: self.id_digits]):
+                self.id_digits += _ID_DIGITS_STEP
+            self._previous_trace_id = root.trace_id
+
         for span in walk([root]):
             if span.charges:
                 self.calls += 1
@@ -99,48 +134,56 @@ class Summary:
                     self.repriced.add(span)
             elif span.kind == "turn":
                 self._add_turn(span)
-            elif event := span.budget:
+            elif span.budget:
+                event = span.budget
                 self.budget_counts[event.state or "event", event.name or "budget", event.dimension or "?"] += 1
-                if self.budget_events is not None:
-                    self.budget_events.append((span.start, span.trace_id, span.span_id, event))
+                if self._keeps_budget_spans:
+                    self.budget_spans.append(BudgetSpan(span.start, span.trace_id, span.span_id, event))
             elif span.kind == MISSING:
                 self.missing_spans += 1
 
     def _add_turn(self, turn: Span) -> None:
-        assert turn.turn
+        outermost = turn.turn
+        assert outermost is not None
         figures = TurnFigures.of(turn)
-        if turn.turn is turn:
+
+        if turn is outermost:
             self.turns.add(figures)
             self.groups.add_turn(turn)
             self.outcomes[turn.outcome or "unknown"] += 1
             self.missing_spans += turn.absent_calls
             self.faulted_turns += turn.faulted
             self.over_budget_turns += turn.over_budget
-        # An inner turn is news only when the outermost one does not show the trouble.
-        if turn.unfinished and (turn.turn is turn or not turn.turn.unfinished):
+
+        # An unfinished inner turn is listed only if its outermost turn does not show the trouble.
+        if turn.unfinished and (turn is outermost or not outermost.unfinished):
             self.unfinished.add(figures)
 
 
 class RepricedCalls:
-    """What `--reprice` has done."""
+    """The counts of what `--reprice` has done to a report's calls."""
 
-    changed = kept = assumed = 0  # calls
-    change = 0  # picodollars
+    def __init__(self) -> None:
+        self.changed_calls = 0
+        self.cost_change = 0
+        self._kept_calls = 0
+        self._assumed_ordinary_calls = 0
 
     def add(self, call: Span) -> None:
         assert call.repriced
-        change = call.own_spend.cost - call.repriced.recorded
-        self.change += change
-        self.changed += abs(change) > 1
-        self.kept += call.repriced.kept
-        self.assumed += call.repriced.assumed
+        change = call.own_spend.cost - call.repriced.recorded_cost
+        self.cost_change += change
+        self.changed_calls += abs(change) > 1  # A difference of one picodollar does not count.
+        self._kept_calls += call.repriced.kept
+        self._assumed_ordinary_calls += call.repriced.assumed_ordinary
 
     def warnings(self) -> Iterable[str]:
-        if self.kept:
-            calls = wording.count(self.kept, "call")
+        if self._kept_calls:
+            calls = wording.count(self._kept_calls, "call")
             yield f"--reprice could not price {calls}, so the recorded cost stays. Give the prices with --config."
-        if self.assumed:
+        if self._assumed_ordinary_calls:
+            calls = wording.count(self._assumed_ordinary_calls, "call")
             yield (
-                f"--reprice took {wording.count(self.assumed, 'call')} from the first release as ordinary ones. Such "
+                f"--reprice took {calls} from the first release as ordinary ones. Such "
                 "spans do not record a stated cost, a region, fees, or tiers other than OpenAI's."
             )

@@ -1,84 +1,131 @@
-"""Decides which spans of a tree are charged, and sums their spend upwards."""
+"""Assembles a linked tree: decides which of its spans are charged, and sums their spend upwards."""
 
-from .duplicates import OurCalls, Polls, drop_repeated_charges
+from .charges import price_from_turn_totals
+from .duplicates import OurCallIndex, PolledResponses, drop_third_party_duplicates
 from .period import ALL_TIME, Period
 from .span import MISSING, Span
-from .spend import add_up, share_of_stated
+from .spend import ModelSpend, add_up
+
+# These are the values of `Span.severity`. When not all spans fit the call tree, the more severe get rows first.
+_SEVERITY_UNFINISHED_TURN = 5  # also for a span that is missing
+_SEVERITY_BUDGET_EXHAUSTED = 4  # also for a budget that refused work
+_SEVERITY_UNFINISHED_WORK = 3
+_SEVERITY_BUDGET_WARNING = 2
+_SEVERITY_MINOR = 1  # for a failed attempt, or a call whose figures are not exact
 
 
-def assemble(order: list[Span], ours: OurCalls | None, polls: Polls, period: Period) -> Span | None:
-    """The root of a tree, without the branches that hold neither our spans nor spend, or that are out of `period`.
+def assemble(tree: list[Span], our_calls: OurCallIndex | None, polled: PolledResponses, period: Period) -> Span | None:
+    """Fill in a tree's totals and return its root, or None if nothing in the tree belongs in the report.
 
-    `order` has each span before those below it. `ours` is `None` if no other instrumentor has recorded a call.
+    Branches are pruned if they hold neither our spans nor spend, or if they are outside `period`. `tree` has each span
+    before those below it. `our_calls` is None if no other instrumentor has recorded a call.
     """
-    if has_third_party := ours and any(span.third_party for span in order):
-        drop_repeated_charges(order, ours)
-    polls.drop_repeated(order)
-    _inherit(order)
+    has_third_party = False
+    if our_calls is not None and any(span.third_party for span in tree):
+        has_third_party = True
+        drop_third_party_duplicates(tree, our_calls)
+    polled.drop_duplicates(tree)
+
+    _inherit_from_parents(tree)
     if has_third_party:
-        _price_third_party_calls(order)
-    for span in order if period != ALL_TIME else ():
-        if span.charges and not period.has(span.start):
-            span.leave_out()
-    _sum_upwards(order, period)
-    return order[0] if _matters(order[0], period) else None
+        _price_third_party_calls(tree)
+
+    if period != ALL_TIME:
+        for span in tree:
+            if span.charges and not period.contains(span.start):
+                span.exclude_from_report()
+
+    _prune_and_sum(tree, period)
+    root = tree[0]
+    return root if _belongs_in_report(root, period) else None
 
 
-def _inherit(order: list[Span]) -> None:
-    for span in order:
-        if parent := span.parent:
-            span.turn, span.tool = parent.turn, span.tool or parent.tool
-            if span.values and parent.values:
-                pairs = zip(span.values, parent.values, strict=True)
-                span.values = tuple(above if own is None else own for own, above in pairs)
-            elif parent.values:
-                span.values = parent.values
-        if span.kind == "turn" and not span.turn:
+def _inherit_from_parents(tree: list[Span]) -> None:
+    """Give each span its outermost turn, its nearest tool, and the nearest value of each attribute to group by."""
+    for span in tree:
+        parent = span.parent
+        if parent is not None:
+            span.turn = parent.turn
+            span.tool = span.tool or parent.tool
+            if span.group_values and parent.group_values:
+                pairs = zip(span.group_values, parent.group_values, strict=True)
+                span.group_values = tuple(inherited if own is None else own for own, inherited in pairs)
+            elif parent.group_values:
+                span.group_values = parent.group_values
+
+        if span.kind == "turn" and span.turn is None:
             span.turn = span
 
 
-def _price_third_party_calls(order: list[Span]) -> None:
-    """Their spans had ended when the ledger priced them, so the cost stands only in their turn's totals."""
-    calls: dict[Span, list[Span]] = {}
-    for span in order:
+def _price_third_party_calls(tree: list[Span]) -> None:
+    """Price the third-party calls in each turn from that turn's totals.
+
+    Their spans had already ended when the ledger priced them, so their cost is recorded nowhere else.
+    """
+    calls_by_turn: dict[Span, list[Span]] = {}
+    for span in tree:
         if span.charges and span.turn:
-            calls.setdefault(span.turn, []).append(span)
-    for turn, below in calls.items():
-        third_party = [span for span in below if not span.kind]
-        ours = [charge for span in below if span.kind for charge in span.charges]
-        priced = share_of_stated(turn.stated_models, ours, [span.charges[0] for span in third_party])
-        for span, charge in zip(third_party, priced, strict=True):
-            span.charges = (charge,)
+            calls_by_turn.setdefault(span.turn, []).append(span)
+
+    for turn, calls in calls_by_turn.items():
+        our_charges: list[ModelSpend] = []
+        their_calls = []
+        for call in calls:
+            if call.kind:
+                our_charges += call.charges
+            else:
+                their_calls.append(call)
+
+        their_charges = [call.charges[0] for call in their_calls]
+        priced = price_from_turn_totals(turn.stated_models, our_charges, their_charges)
+        for call, charge in zip(their_calls, priced, strict=True):
+            call.charges = (charge,)
 
 
-def _sum_upwards(order: list[Span], period: Period) -> None:
-    for span in reversed(order):
+def _prune_and_sum(tree: list[Span], period: Period) -> None:
+    """Drop the children that do not belong, and set each span's total, size and severity, from the leaves up."""
+    for span in reversed(tree):
         if span.charges:
             span.total = span.own_spend
+        # Most spans are fine, and this test spares them a function call.
         if span.outcome != "completed" or (span.charges and not span.total.exact):
-            span.alarm = _alarm(span)
-        if span.children:
-            kept, spends = [], [span.total]
-            for child in span.children:
-                if _matters(child, period):
-                    kept.append(child)
-                    spends.append(child.total)
-                    span.size += child.size
-                    if child.alarm > span.alarm:
-                        span.alarm = child.alarm
-            span.children, span.total = kept, add_up(spends)
+            span.severity = _own_severity(span)
+        if not span.children:
+            continue
+
+        kept_children = []
+        spends = [span.total]
+        for child in span.children:
+            if _belongs_in_report(child, period):
+                kept_children.append(child)
+                spends.append(child.total)
+                span.size += child.size
+                if child.severity > span.severity:
+                    span.severity = child.severity
+        span.children = kept_children
+        span.total = add_up(spends)
 
 
-def _matters(span: Span, period: Period) -> bool:
-    return bool(span.charges or span.children or (span.kind and period.start <= span.start < period.end))
+def _belongs_in_report(span: Span, period: Period) -> bool:
+    """Return whether a span has spend, has children left after pruning, or is one of ours that started in `period`."""
+    if span.charges or span.children:
+        return True
+    return span.kind is not None and period.start <= span.start < period.end
 
 
-def _alarm(span: Span) -> int:
-    """Before its total includes what is below it."""
-    if (unfinished := span.unfinished) and span.kind in ("turn", MISSING):
-        return 5
+def _own_severity(span: Span) -> int:
+    """Return the severity of a span alone. Its total must not include its children yet."""
+    unfinished = span.unfinished
+    if unfinished and span.kind in ("turn", MISSING):
+        return _SEVERITY_UNFINISHED_TURN
+
     if span.budget:
-        return 4 if span.budget.state in ("exhausted", "refused") else 2
+        if span.budget.state in ("exhausted", "refused"):
+            return _SEVERITY_BUDGET_EXHAUSTED
+        return _SEVERITY_BUDGET_WARNING
+
     if unfinished:
-        return 1 if span.kind == "attempt" else 3
-    return 1 if span.charges and not span.total.exact else 0
+        return _SEVERITY_MINOR if span.kind == "attempt" else _SEVERITY_UNFINISHED_WORK
+    if span.charges and not span.total.exact:
+        return _SEVERITY_MINOR
+    return 0

@@ -1,29 +1,51 @@
-"""Chooses the rows of the call tree. What does not fit is summed into a row that says so."""
+"""Chooses the rows of the call tree. The spans that do not fit are summed into a row that says so."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, zip_longest
+from itertools import zip_longest
+from typing import NamedTuple
 
 from . import wording
-from .layout import Row
-from .linking import in_time, walk
+from .layout import TableRow
+from .linking import by_start_time, walk
 from .span import Span
-from .spend import Sum
+from .spend import SpendSum
 from .summary import most_costly_first
 
 MAX_DEPTH = 6  # Deeper than this, the tree's lines leave no room for names in 80 columns.
-_ROWS_EACH = 6  # enough for a span to show why it was chosen
-_NOUNS = {"turn": "turn", "model_call": "call", "tool_call": "tool call", "tool_round": "tool round", "step": "step"}
+_ROWS_PER_SPAN = 6  # enough for a span to show why it was chosen
+_MIN_SPANS_SHOWN = 3  # of one level, if there are rows for so many
+_SPARE_ROOTS = 100  # So many roots gather beyond four times the limit, so that they are not sorted for each root.
+_NOUNS_BY_KIND: dict[str | None, str] = {
+    "turn": "turn",
+    "model_call": "call",
+    "tool_call": "tool call",
+    "tool_round": "tool round",
+    "step": "step",
+}
 
 
-class _Rest:
-    """The spans of one level that get no row of their own."""
+class _Guides(NamedTuple):
+    """The lines that one level of the tree draws to the left of a span."""
+
+    beside: str  # in the span's own row
+    below: str  # in the rows under it
+
+
+_ROOT_GUIDES = _Guides("", "")
+_MIDDLE_GUIDES = _Guides("├─ ", "│  ")
+_LAST_GUIDES = _Guides("└─ ", "   ")
+
+
+class _OmittedSpans:
+    """The spans of one level that get no row of their own, and share a row such as "... 12 more calls"."""
 
     def __init__(self) -> None:
-        self.count, self._total = 0, Sum()
+        self.count = 0
+        self._total = SpendSum()
         self._kinds: set[str | None] = set()
-        self._unfinished: Counter[str] = Counter()
-        self._inside: Counter[str] = Counter()
+        self._unfinished: Counter[str] = Counter()  # by outcome
+        self._unfinished_inside: Counter[str] = Counter()  # by outcome, below the spans that did finish
 
     def add(self, span: Span) -> None:
         self.count += 1
@@ -31,132 +53,203 @@ class _Rest:
         self._kinds.add(span.kind)
         if span.unfinished:
             self._unfinished[span.outcome or ""] += 1
-        elif span.alarm:
-            self._inside += _unfinished_below(span)
+        elif span.severity:
+            self._unfinished_inside += _count_unfinished_below(span)
 
-    def row(self, *, more: bool) -> Row:
-        noun = _NOUNS.get(next(iter(self._kinds)) or "", "span") if len(self._kinds) == 1 else "span"
+    def row(self, *, follows_siblings: bool) -> TableRow:
+        noun = "span"
+        if len(self._kinds) == 1:
+            (kind,) = self._kinds
+            noun = _NOUNS_BY_KIND.get(kind, "span")
+        if follows_siblings:
+            noun = f"more {noun}"
+
         total = self._total.value
-        note = wording.listed(wording.outcomes(self._unfinished), _inside(self._inside), wording.doubts(total))
-        return Row(f"... {wording.count(self.count, 'more ' * more + noun)}", total, note=note, style="dim")
+        note = wording.listed(
+            wording.outcomes(self._unfinished),
+            _describe_inside(self._unfinished_inside),
+            wording.inexact_calls(total),
+        )
+        return TableRow(f"... {wording.count(self.count, noun)}", total, note=note, style="dim")
 
 
 class Tree:
-    """The call tree in at most `limit` rows. It keeps only the roots that may get one."""
+    """A report's call tree, in at most `limit` rows. It keeps only the roots that may get a row."""
 
     def __init__(self, limit: int) -> None:
-        self._limit, self._rest = limit, _Rest()
+        self.shown: set[Span] = set()  # the spans that have a row, once `rows` has been called
+        self._limit = limit
         self._roots: list[Span] = []
-        self.shown: set[Span] = set()
+        self._omitted_roots = _OmittedSpans()
 
     def add(self, root: Span) -> None:
         self._roots.append(root)
-        if len(self._roots) > 4 * self._limit + 100:
-            kept = _picks(self._roots, self._limit + _ROWS_EACH)  # so many that they cannot all fit
-            for dropped in self._roots:
-                if dropped not in kept:
-                    self._rest.add(dropped)
-            self._roots = list(kept)
+        if len(self._roots) > 4 * self._limit + _SPARE_ROOTS:
+            self._drop_surplus_roots()
 
-    def rows(self) -> list[Row]:
-        """Call it once, after the last root."""
-        return list(self._level(sorted(self._roots, key=in_time), self._limit, "", 0))
+    def rows(self) -> list[TableRow]:
+        """Return the rows. Call this once, after the last root has been added."""
+        roots = sorted(self._roots, key=by_start_time)
+        return list(self._rows_of_level(roots, self._limit, indent="", depth=0))
 
-    def _level(self, spans: Sequence[Span], limit: int, guide: str, depth: int) -> Iterator[Row]:
-        shares, rest = _share(spans, limit), _Rest() if depth else self._rest
-        for span in spans:
-            if span not in shares:
-                rest.add(span)
-        chosen = [span for span in spans if span in shares]
+    def _drop_surplus_roots(self) -> None:
+        # Keep so many that they cannot all fit, so that a row is still set aside for the omitted roots.
+        kept = _most_notable(self._roots, self._limit + _ROWS_PER_SPAN)
+        for root in self._roots:
+            if root not in kept:
+                self._omitted_roots.add(root)
+        self._roots = list(kept)
+
+    def _rows_of_level(self, siblings: Sequence[Span], limit: int, indent: str, depth: int) -> Iterator[TableRow]:
+        """Yield at most `limit` rows for some siblings and the spans below them. `indent` has the ancestors' guides."""
+        rows_by_span = _allot_rows(siblings, limit)
+        chosen = []
+        omitted = _OmittedSpans() if depth else self._omitted_roots
+        for span in siblings:
+            if span in rows_by_span:
+                chosen.append(span)
+            else:
+                omitted.add(span)
+
         for span in chosen:
-            last = span is chosen[-1] and not rest.count
-            branch, below = ("", "") if not depth else ("└─ ", "   ") if last else ("├─ ", "│  ")
-            children = span.children if shares[span] > 1 and depth < MAX_DEPTH else ()
-            row = _row(span, folded=bool(span.children and not children))
-            if children and depth + 1 >= MAX_DEPTH:
-                children, between = _flatten(span)
-                if between:
-                    left_out = f"{wording.count(len(between), 'span')} in between left out"
-                    row.note = wording.listed(row.note, left_out, wording.outcomes(_unfinished(between)))
-            row.guide, row.guide_below = guide + branch, guide + below + ("│" if children else "")
-            self.shown.add(span)
-            yield row
-            if children:
-                yield from self._level(children, shares[span] - 1, guide + below, depth + 1)
-        if rest.count:
-            row = rest.row(more=bool(chosen))
-            row.guide, row.guide_below = (guide + "└─ ", guide + "   ") if depth else ("", "")
+            is_last = span is chosen[-1] and not omitted.count
+            yield from self._rows_of_span(span, rows_by_span[span], indent, depth, is_last=is_last)
+
+        if omitted.count:
+            guides = _guides_for(depth, is_last=True)
+            row = omitted.row(follows_siblings=bool(chosen))
+            row.guide = indent + guides.beside
+            row.guide_below = indent + guides.below
             yield row
 
+    def _rows_of_span(self, span: Span, limit: int, indent: str, depth: int, *, is_last: bool) -> Iterator[TableRow]:
+        """Yield a span's own row, and then at most `limit - 1` rows for the spans below it."""
+        children: Sequence[Span] = ()
+        if limit > 1 and depth < MAX_DEPTH:
+            children = span.children
+        row = _row_for(span, folded=bool(span.children and not children))
 
-def _picks(spans: Sequence[Span], limit: int) -> dict[Span, None]:
-    """The alarming and the costly pick in turn, so that neither can crowd the other out."""
-    costly = sorted(spans, key=most_costly_first)
-    alarming = sorted((span for span in costly if span.alarm), key=lambda span: span.alarm, reverse=True)
-    return dict.fromkeys(filter(None, chain.from_iterable(zip_longest(alarming[:limit], costly[:limit]))))
+        if children and depth + 1 >= MAX_DEPTH:
+            children, skipped = _flatten(span)
+            if skipped:
+                left_out = f"{wording.count(len(skipped), 'span')} in between left out"
+                row.note = wording.listed(row.note, left_out, wording.outcomes(_count_unfinished(skipped)))
+
+        guides = _guides_for(depth, is_last=is_last)
+        row.guide = indent + guides.beside
+        row.guide_below = indent + guides.below
+        if children:
+            row.guide_below += "│"
+
+        self.shown.add(span)
+        yield row
+        if children:
+            yield from self._rows_of_level(children, limit - 1, indent + guides.below, depth + 1)
 
 
-def _share(spans: Sequence[Span], limit: int) -> dict[Span, int]:
-    """Gives out `limit` rows."""
-    if sum(span.size for span in spans) <= limit or len(spans) == 1:
-        return {span: min(span.size, limit) for span in spans}
-    picks = _picks(spans, limit)
-    # A few spans are all shown, if only as one row each. Of many, a few are shown in some depth.
-    if len(spans) <= max(limit // 2, min(limit, 3)):
-        shares, left = dict.fromkeys(picks, 1), limit - len(spans)
+def _guides_for(depth: int, *, is_last: bool) -> _Guides:
+    if depth == 0:
+        return _ROOT_GUIDES
+    return _LAST_GUIDES if is_last else _MIDDLE_GUIDES
+
+
+def _most_notable(spans: Sequence[Span], limit: int) -> dict[Span, None]:
+    """Return the `limit` most severe and the `limit` most costly spans, as an ordered set.
+
+    The two lists alternate, so that neither can crowd the other out.
+    """
+    by_cost = sorted(spans, key=most_costly_first)
+    by_severity = [span for span in by_cost if span.severity]
+    by_severity.sort(key=lambda span: span.severity, reverse=True)
+
+    notable: dict[Span, None] = {}
+    for pair in zip_longest(by_severity[:limit], by_cost[:limit]):
+        for span in pair:
+            if span is not None:
+                notable[span] = None
+    return notable
+
+
+def _allot_rows(siblings: Sequence[Span], limit: int) -> dict[Span, int]:
+    """Share `limit` rows among siblings. Return the rows for each span that is shown, including the spans below it."""
+    if sum(span.size for span in siblings) <= limit or len(siblings) == 1:
+        return {span: min(span.size, limit) for span in siblings}
+
+    notable = _most_notable(siblings, limit)
+    if len(siblings) <= max(limit // 2, min(limit, _MIN_SPANS_SHOWN)):
+        # A few siblings are all shown, if only as one row each.
+        rows_by_span = dict.fromkeys(notable, 1)
+        rows_left = limit - len(siblings)
     else:
-        shares, left = {}, limit - 1
-        for span in picks:
-            if left and len(shares) < max(limit // 3, 3):
-                shares[span] = min(span.size, _ROWS_EACH, max(left // 2, 1))
-                left -= shares[span]
-    for most in (_ROWS_EACH, limit // 2, limit):
-        for span, share in shares.items():
-            extra = max(min(min(span.size, most) - share, left), 0)
-            shares[span] += extra
-            left -= extra
-    return shares
+        # Of many siblings, a few are shown in some depth. One row is set aside for the others.
+        rows_by_span = {}
+        rows_left = limit - 1
+        max_shown = max(limit // 3, _MIN_SPANS_SHOWN)
+        for span in notable:
+            if rows_left and len(rows_by_span) < max_shown:
+                rows_by_span[span] = min(span.size, _ROWS_PER_SPAN, max(rows_left // 2, 1))
+                rows_left -= rows_by_span[span]
+
+    # Hand out the remaining rows under a rising cap, so that the first span does not take them all.
+    for cap in (_ROWS_PER_SPAN, limit // 2, limit):
+        for span, rows in rows_by_span.items():
+            wanted = min(span.size, cap) - rows
+            extra = max(min(wanted, rows_left), 0)
+            rows_by_span[span] += extra
+            rows_left -= extra
+    return rows_by_span
 
 
 def _flatten(top: Span) -> tuple[list[Span], list[Span]]:
-    """The calls and leaves below `top`, which hold all its spend, and the spans in between."""
-    found, between, stack = [], [], list(top.children)
+    """Return the calls and leaves below `top`, which hold all its spend, and the spans between them and `top`."""
+    calls_and_leaves = []
+    in_between = []
+    stack = list(top.children)
     while stack:
         span = stack.pop()
         if span.charges or not span.children:
-            found.append(span)
+            calls_and_leaves.append(span)
         else:
-            between.append(span)
+            in_between.append(span)
             stack.extend(span.children)
-    return sorted(found, key=in_time), between
+    return sorted(calls_and_leaves, key=by_start_time), in_between
 
 
-def _row(span: Span, *, folded: bool) -> Row:
+def _row_for(span: Span, *, folded: bool) -> TableRow:
+    """Return a span's row. `folded` says that the span has children, and that they get no rows."""
     if span.budget:
-        return Row("budget", outcome=span.budget.state or "", note=wording.budget(span.budget), across=True)
-    notes: list[str | None] = [wording.cause(span)]
+        return TableRow("budget", outcome=span.budget.state or "", note=wording.budget(span.budget), text_only=True)
+
+    notes = [wording.cause(span)]
     if span.charges:
-        notes.append(wording.call_marks(span))
+        notes.append(wording.call_flags(span))
     elif span.kind == "turn" or folded:
-        notes.append(wording.doubts(span.total))
+        notes.append(wording.inexact_calls(span.total))
     if span.absent_calls:
         notes.append(f"{wording.count(span.absent_calls, 'call')} not in the file")
+    if folded and not span.unfinished:
+        notes.append(_describe_inside(_count_unfinished_below(span)))
+
+    row = TableRow(span.name, span.total, note=wording.listed(*notes))
+    # Inside a turn, only a bad outcome is shown, so that it stands out.
+    if span.unfinished or span.kind == "turn" or span.turn is None:
+        row.outcome = span.outcome or ""
+    if span.kind == "turn":
+        row.style = "bold"
     if folded:
-        notes.append(_inside(_unfinished_below(span)) if not span.unfinished else None)
-    # Inside a turn only trouble is spelt out, so that it stands out.
-    outcome = span.outcome if span.unfinished or span.kind == "turn" or span.turn is None else None
-    row = Row(span.name, span.total, outcome or "", wording.listed(*notes), style="bold" * (span.kind == "turn"))
-    row.detail = f"+{wording.count(span.size - 1, 'span')}" if folded else ""
+        row.detail = f"+{wording.count(span.size - 1, 'span')}"
     return row
 
 
-def _unfinished(spans: Iterable[Span]) -> Counter[str]:
+def _count_unfinished(spans: Iterable[Span]) -> Counter[str]:
+    """Count the unfinished spans by outcome."""
     return Counter(span.outcome or "" for span in spans if span.unfinished)
 
 
-def _unfinished_below(top: Span) -> Counter[str]:
-    return _unfinished(span for span in walk([top]) if span.kind != "attempt")
+def _count_unfinished_below(top: Span) -> Counter[str]:
+    """Count the unfinished spans of a tree by outcome, leaving out the failed attempts of calls."""
+    return _count_unfinished(span for span in walk([top]) if span.kind != "attempt")
 
 
-def _inside(outcomes: Counter[str]) -> str:
+def _describe_inside(outcomes: Counter[str]) -> str:
     return f"{wording.outcomes(outcomes)} inside" if outcomes else ""

@@ -1,4 +1,7 @@
-"""A turn's `Report` as a receipt, for `print` and for notebooks."""
+"""Shows a turn's `Report` as a receipt, for `print` and for notebooks.
+
+The entries of the turn's ledger are made into spans, which then go through the same steps as spans from a file.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from io import StringIO
@@ -11,98 +14,146 @@ from .._core.ledger import CHARGE, Entry
 from .._core.report import BudgetUse, Report, UsageTotals
 from .._otel import attributes, names
 from . import wording
-from .duplicates import Polls
+from .duplicates import PolledResponses
 from .layout import Page
-from .linking import linked
+from .linking import link_trees
 from .period import ALL_TIME
 from .receipt import BY_MODEL, MODEL_ROWS, TREE_ROWS, show_receipt
 from .span import BudgetEvent, Span
-from .spend import Charge, Spend, add_up
+from .spend import ModelSpend, Spend, add_up
 from .summary import Summary
 from .traces import assemble
 from .tree_rows import Tree
 
 _WIDTH = 100
-_TURN = "turn"
+_TRACE_ID = ""
+_TURN_SPAN_ID = "turn"
 
 
 def as_text(report: Report, entries: Sequence[Entry]) -> str:
-    _show(report, entries, Console(file=(out := StringIO()), width=_WIDTH, force_terminal=False, force_jupyter=False))
+    out = StringIO()
+    console = Console(file=out, width=_WIDTH, force_terminal=False, force_jupyter=False)
+    _show(report, entries, console)
     return out.getvalue().rstrip()
 
 
 def as_html(report: Report, entries: Sequence[Entry]) -> str:
-    _show(report, entries, console := Console(file=StringIO(), width=_WIDTH, record=True, force_jupyter=False))
+    console = Console(file=StringIO(), width=_WIDTH, record=True, force_jupyter=False)
+    _show(report, entries, console)
     return console.export_html(inline_styles=True, code_format='<pre style="line-height:1.25">{code}</pre>')
 
 
 def _show(report: Report, entries: Sequence[Entry], console: Console) -> None:
-    page, summary, tree = Page(console), Summary(BY_MODEL, groups=MODEL_ROWS, turns=0), Tree(TREE_ROWS)
-    (order,) = linked("", {span.span_id: span for span in _spans(report, entries)}, {})
-    root = assemble(order, None, Polls(), ALL_TIME)
-    assert root
+    spans = {span.span_id: span for span in _make_spans(report, entries)}
+    (linked,) = link_trees(_TRACE_ID, spans, links={})
+    root = assemble(linked, our_calls=None, polled=PolledResponses(), period=ALL_TIME)
+    assert root is not None
+
+    summary = Summary(BY_MODEL, groups=MODEL_ROWS, turns=0)
     summary.add(root)
+    tree = Tree(TREE_ROWS)
     tree.add(root)
+
+    page = Page(console)
     if summary.calls:
         show_receipt(page, summary, tree)
     else:
         page.say(f"spanledger: no finished model call in the turn {report.name} ({root.outcome})")
-    notes = [*map(_budget, report.budgets), report.notice]
+
+    notes = [_describe_budget(use) for use in report.budgets]
+    if report.notice:
+        notes.append(report.notice)
     if summary.total.exact and not report.usage.exact:
         notes.append("The totals may be too low: a call was still in flight, or some work could not be followed.")
-    page.notes([note for note in notes if note])
+    page.notes(notes)
 
 
-def _spans(report: Report, entries: Sequence[Entry]) -> Iterator[Span]:
-    """A ledger knows each call's nearest tool, and no other span in between."""
-    times, listed = count(1), list[Charge]()
+def _make_spans(report: Report, entries: Sequence[Entry]) -> Iterator[Span]:
+    """Yield spans for the turn, its calls, and each call's nearest tool. A ledger knows no other span in between."""
+    start_times = count(1)  # The times only keep the spans in order.
 
-    def span(span_id: str, parent_id: str, name: str, kind: str) -> Span:
-        return Span("", span_id, parent_id, name, next(times), kind=kind)
+    def new_span(span_id: str, *, parent_id: str, name: str, kind: str) -> Span:
+        return Span(_TRACE_ID, span_id, parent_id, name, start=next(start_times), kind=kind)
 
-    turn = span(_TURN, "", report.name, "turn")
-    turn.turn_name, turn.outcome = report.name, report.outcome or "running"
+    turn = new_span(_TURN_SPAN_ID, parent_id="", name=report.name, kind="turn")
+    turn.turn_name = report.name
+    turn.outcome = report.outcome or "running"
     turn.reason = report.reason or report.error_type
     turn.over_budget = any(use.exhausted for use in report.budgets)
     yield turn
-    tools: dict[tuple[str, str], str] = {}
+
+    tool_span_ids: dict[tuple[str, str], str] = {}  # by the tool's name and the path above the call
+    listed_charges: list[ModelSpend] = []
     for number, entry in enumerate(entries):
-        if entry.tool and (place := (entry.tool, entry.path.rpartition(".")[0])) not in tools:
-            tools[place] = f"tool {number}"
-            yield span(tools[place], _TURN, f"execute_tool {entry.tool}", "tool_call")
-        name = entry.charges[0].model if entry.operation == CHARGE else f"{entry.operation} {entry.model or ''}".strip()
-        call = span(str(number), tools[place] if entry.tool else _TURN, name, "model_call")
-        call.describe(_attributes(entry), error=False)
-        listed += call.charges
+        parent_id = _TURN_SPAN_ID
+        if entry.tool:
+            tool_key = (entry.tool, entry.path.rpartition(".")[0])
+            if tool_key not in tool_span_ids:
+                tool_span_ids[tool_key] = f"tool {number}"
+                tool_name = f"execute_tool {entry.tool}"
+                yield new_span(tool_span_ids[tool_key], parent_id=_TURN_SPAN_ID, name=tool_name, kind="tool_call")
+            parent_id = tool_span_ids[tool_key]
+
+        call = new_span(str(number), parent_id=parent_id, name=_span_name(entry), kind="model_call")
+        call.read_attributes(_span_attributes(entry), error=False)
+        listed_charges += call.charges
         yield call
+
     if report.dropped_events:
-        rest = span("rest", _TURN, f"{report.dropped_events:,} later calls", "model_call")
-        rest.charges = tuple(_unlisted(report.by_model, listed))
-        yield rest
+        name = f"{report.dropped_events:,} later calls"
+        later_calls = new_span("rest", parent_id=_TURN_SPAN_ID, name=name, kind="model_call")
+        later_calls.charges = tuple(_unlisted_charges(report.by_model, listed_charges))
+        yield later_calls
 
 
-def _attributes(entry: Entry) -> attributes.Attributes:
-    found = attributes.of_usage(entry) | {names.OUTCOME: entry.outcome.replace("_", " ")}
+def _span_name(entry: Entry) -> str:
     if entry.operation == CHARGE:
-        name = entry.charges[0].model.removeprefix(f"{CHARGE} ")
-        return found | {names.KIND: CHARGE, names.CHARGE_NAME: name}
-    about = {names.OPERATION: entry.operation, names.USAGE_SOURCE: entry.source, names.USAGE_UNCERTAIN: entry.uncertain}
-    return found | about | {names.KIND: "model_call", names.RESPONSE_MODEL: entry.model}
+        return entry.charges[0].model
+    return f"{entry.operation} {entry.model or ''}".strip()
 
 
-def _unlisted(by_model: Mapping[str, UsageTotals], listed: Sequence[Charge]) -> Iterator[Charge]:
-    """What the totals hold beyond the entries that the ledger has kept."""
+def _span_attributes(entry: Entry) -> attributes.Attributes:
+    common = attributes.of_usage(entry) | {names.OUTCOME: entry.outcome.replace("_", " ")}
+    if entry.operation == CHARGE:
+        charge_name = entry.charges[0].model.removeprefix(f"{CHARGE} ")
+        return common | {names.KIND: CHARGE, names.CHARGE_NAME: charge_name}
+
+    return common | {
+        names.KIND: "model_call",
+        names.OPERATION: entry.operation,
+        names.RESPONSE_MODEL: entry.model,
+        names.USAGE_SOURCE: entry.source,
+        names.USAGE_UNCERTAIN: entry.uncertain,
+    }
+
+
+def _unlisted_charges(by_model: Mapping[str, UsageTotals], listed: Sequence[ModelSpend]) -> Iterator[ModelSpend]:
+    """Yield what each model's totals hold beyond the entries that the ledger has kept."""
     for model, usage in by_model.items():
-        known = add_up(spend for name, spend in listed if name == model)
-        whole = known._replace(
+        listed_spend = add_up(spend for name, spend in listed if name == model)
+
+        # A counter that the totals lack keeps its listed value, so its difference is 0.
+        shared_counters = {name: getattr(usage, name) for name in Spend._fields if hasattr(usage, name)}
+        total_spend = listed_spend._replace(
             cost=round((usage.cost_usd or 0) * PICO),
-            estimated_input_tokens=usage.estimated_tokens - known.estimated_output_tokens,
-            priced_calls=known.priced_calls + (usage.cost_usd is not None),
-            **{name: getattr(usage, name) for name in Spend._fields if hasattr(usage, name)},
+            estimated_input_tokens=usage.estimated_tokens - listed_spend.estimated_output_tokens,
+            priced_calls=listed_spend.priced_calls + int(usage.cost_usd is not None),
+            **shared_counters,
         )
-        yield model, Spend(*(max(total - part, 0) for total, part in zip(whole, known, strict=True)))
+
+        differences = [max(total - part, 0) for total, part in zip(total_spend, listed_spend, strict=True)]
+        yield model, Spend(*differences)
 
 
-def _budget(use: BudgetUse) -> str:
-    event = BudgetEvent(None, use.name, use.dimension, use.action, use.key, use.used, use.max)
-    return f"Budget{' exhausted' * use.exhausted}: {wording.budget(event)}"
+def _describe_budget(use: BudgetUse) -> str:
+    event = BudgetEvent(
+        state=None,
+        name=use.name,
+        dimension=use.dimension,
+        action=use.action,
+        key=use.key,
+        used=use.used,
+        max=use.max,
+    )
+    heading = "Budget exhausted" if use.exhausted else "Budget"
+    return f"{heading}: {wording.budget(event)}"

@@ -1,52 +1,79 @@
-"""The words that go beside the figures."""
+"""Builds the phrases that go beside a report's figures."""
 
 from collections.abc import Mapping
 
 from .span import BudgetEvent, Span
 from .spend import Spend
 
+# These labels stand in where a call has no such name.
+UNKNOWN_MODEL = "(unknown model)"
+OUTSIDE_ANY_TURN = "(outside any turn)"
+
+_MAX_BUDGET_TEXT = 80  # characters of a budget's name, key or cause
+
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    """Return a number with its noun, such as "1 call" or "1,200 calls"."""
+    if number == 1:
+        return f"{number:,} {noun}"
+    return f"{number:,} {noun}s"
 
 
 def listed(*parts: str | None) -> str:
+    """Join the parts with commas, leaving out those that are empty or None."""
     return ", ".join(part for part in parts if part)
 
 
 def printable(text: str) -> str:
-    """With control characters spelt out, so that they cannot move a cursor or reorder a line."""
-    return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    """Spell out the control characters in a text, so that they cannot move a cursor or reorder a line."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def shortened(text: str, max_length: int) -> str:
+    """Cut a text after `max_length` characters, and mark the cut with an ellipsis."""
+    if len(text) <= max_length:
+        return text
+    return text[:max_length] + "..."
 
 
 def outcomes(counts: Mapping[str, int]) -> str:
-    """Such as "2 completed, 1 failed"."""
-    return listed(*(f"{number:,} {outcome}" for outcome, number in sorted(counts.items())))
+    """Describe counts by outcome, as in "2 completed, 1 failed"."""
+    parts = [f"{number:,} {outcome}" for outcome, number in sorted(counts.items())]
+    return listed(*parts)
 
 
 def cause(span: Span) -> str:
-    """Why it ended as it did. A budget that only alerts lets a turn complete, which must not hide it."""
-    said = span.reason in ("budget_exhausted", "iteration_limit")
-    return listed(span.reason, "over budget" if span.over_budget and not said else None)
+    """Say why a span ended as it did. A turn can complete over a budget that only alerts, so that is said too."""
+    if span.over_budget and span.reason not in ("budget_exhausted", "iteration_limit"):
+        return listed(span.reason, "over budget")
+    return span.reason or ""
 
 
 def calls(spend: Spend, noun: str = "call") -> str:
-    counts = {noun: spend.model_calls, "embedding": spend.embedding_calls, "cache hit": spend.cache_hits}
-    counts["charge"] = spend.app_charges
-    refused = f"{spend.refused_calls:,} refused" if spend.refused_calls else None
-    return listed(*(count(number, name) for name, number in counts.items() if number), refused)
+    """Describe the calls in a sum, as in "3 calls, 1 embedding, 1 refused". `noun` is the word for a model call."""
+    counts = {
+        noun: spend.model_calls,
+        "embedding": spend.embedding_calls,
+        "cache hit": spend.cache_hits,
+        "charge": spend.app_charges,
+    }
+    parts = [count(number, name) for name, number in counts.items() if number]
+    if spend.refused_calls:
+        parts.append(f"{spend.refused_calls:,} refused")
+    return listed(*parts)
 
 
-def cached(spend: Spend) -> str | None:
-    return (
-        f"{spend.cache_read_tokens / spend.input_tokens:.0%} cached"
-        if 0 < spend.cache_read_tokens <= spend.input_tokens
-        else None
-    )
+def cached_share(spend: Spend) -> str | None:
+    """Describe the share of the input that was read from a cache, as in "40% cached". Return None if none was."""
+    if 0 < spend.cache_read_tokens <= spend.input_tokens:
+        return f"{spend.cache_read_tokens / spend.input_tokens:.0%} cached"
+    return None
 
 
-def doubts(spend: Spend) -> str:
-    """Why a sum is not exact."""
+def inexact_calls(spend: Spend) -> str:
+    """Say why a sum is not exact, as in "2 estimated, 1 unpriced". The text is empty for an exact sum."""
     counts = {
         "estimated": spend.estimated_calls,
         "unpriced": spend.unpriced_calls,
@@ -54,12 +81,14 @@ def doubts(spend: Spend) -> str:
         "without usage": spend.unknown_usage_calls,
         "unmetered": spend.unmetered_calls,
     }
-    return listed(*(f"{number:,} {word}" for word, number in counts.items() if number))
+    parts = [f"{number:,} {word}" for word, number in counts.items() if number]
+    return listed(*parts)
 
 
-def call_marks(call: Span) -> str:
+def call_flags(call: Span) -> str:
+    """Say what is unusual about one call, as in "estimated, uncertain"."""
     spend = call.total
-    marks = {
+    flags = {
         "cache hit": spend.cache_hits,
         "refused": spend.refused_calls,
         "estimated": spend.estimated_calls,
@@ -68,22 +97,37 @@ def call_marks(call: Span) -> str:
         "without usage": spend.unknown_usage_calls,
         "unmetered": spend.unmetered_calls,
     }
-    return listed(*(mark for mark, present in marks.items() if present))
+    present = [flag for flag, applies in flags.items() if applies]
+    return listed(*present)
 
 
 def budget(event: BudgetEvent) -> str:
-    """Such as "$20.12 of $20.00 (daily [acme], stop)"."""
+    """Describe a budget's state, as in "$20.12 of $20.00 (daily [acme], stop)"."""
+    name = (event.name or "budget")[:_MAX_BUDGET_TEXT]
+    if event.key:
+        name += f" [{event.key[:_MAX_BUDGET_TEXT]}]"
+    name_and_action = listed(name, event.action)
 
-    def figure(value: float | None) -> str:
-        if value is None:
-            return "?"
-        digits = f"{value:,.9f}".rstrip("0")
-        if event.dimension != "cost_usd":
-            return digits.rstrip(".")
-        return "$" + digits + "0" * (2 - len(digits.partition(".")[2]))
-
-    name = (event.name or "budget")[:80] + (f" [{event.key[:80]}]" if event.key else "")
     if event.state == "refused":
-        return f"{(event.cause or '?')[:80]} ({listed(name, event.action)})"
-    unit = "" if event.dimension in ("cost_usd", None) else f" {event.dimension}".replace("_", " ")
-    return f"{figure(event.used)} of {figure(event.max)}{unit} ({listed(name, event.action)})"
+        why = (event.cause or "?")[:_MAX_BUDGET_TEXT]
+        return f"{why} ({name_and_action})"
+
+    used = _budget_figure(event.used, event.dimension)
+    limit = _budget_figure(event.max, event.dimension)
+    unit = ""
+    if event.dimension is not None and event.dimension != "cost_usd":
+        unit = " " + event.dimension.replace("_", " ")
+    return f"{used} of {limit}{unit} ({name_and_action})"
+
+
+def _budget_figure(value: float | None, dimension: str | None) -> str:
+    """Format a budget's use or limit without trailing zeros, except that dollars keep at least two decimals."""
+    if value is None:
+        return "?"
+
+    digits = f"{value:,.9f}".rstrip("0")
+    if dimension != "cost_usd":
+        return digits.rstrip(".")
+
+    decimals = len(digits.partition(".")[2])
+    return "$" + digits + "0" * (2 - decimals)

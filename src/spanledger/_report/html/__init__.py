@@ -1,1 +1,1 @@
-"""The page that `spanledger report --html` writes."""
+"""Builds the page that `spanledger report --html` writes."""

@@ -1,70 +1,104 @@
-"""The cost flame graph: spend by turn, then tool, then model."""
+"""Builds the cost flame graph, which splits spend by turn, then by tool, then by model."""
 
 from collections.abc import Iterator
 
 from .. import wording
 from ..span import Span
-from ..spend import Spend, Sum, add_up
-from .markup import Markup, Scale, tag
+from ..spend import Spend, SpendSum, add_up
+from .markup import Markup, tag
+from .scale import SpendScale
 
-MAX_DEPTH = 8
-MAX_NAMES = 2000  # below one frame
-_NARROWEST = 0.002  # as a share of the total
-_MAX_ABREAST = 24
+MAX_DEPTH = 8  # of turns and tools
+MAX_CHILDREN = 2000  # So many names are told apart below one frame. Any further names share a frame.
+_MAX_CHILDREN_SHOWN = 24
+_MIN_SHARE_SHOWN = 0.002  # of the page's total
 
-Name = tuple[str, str]  # a kind of frame, and its name
-_NO_TURN, _OTHERS = ("turn", "(outside any turn)"), ("others", "others")
+FrameKey = tuple[str, str]
+"""A frame's kind (`turn`, `tool`, `model` or `others`) and its name. It is a plain tuple, for speed."""
+FramePath = tuple[FrameKey, ...]
+
+_NO_TURN = ("turn", wording.OUTSIDE_ANY_TURN)
+_OTHERS = ("others", "others")
 
 
-class Frame:
-    """All that was spent at one path, such as in one tool of the turns of one name."""
+class FlameFrame:
+    """One box of the flame graph, with all that was spent at its path, such as in one tool of the turns of one name.
+
+    Trees are added to the root frame, which stands for the whole graph and has no box of its own.
+    """
 
     def __init__(self) -> None:
-        self._sum = Sum()
-        self._below: dict[Name, Frame] = {}
+        self._sum = SpendSum()
+        self._children: dict[FrameKey, FlameFrame] = {}
 
     @property
     def spend(self) -> Spend:
         return self._sum.value
 
     def add(self, root: Span) -> None:
-        stack: list[tuple[Span, tuple[Name, ...]]] = [(root, ())]
+        stack: list[tuple[Span, FramePath]] = [(root, ())]
         while stack:
             span, path = stack.pop()
-            if len(path) < MAX_DEPTH and span.kind in ("turn", "tool_call"):
-                name = ("turn", span.turn_name or "") if span.kind == "turn" else ("tool", span.tool or "")
-                path = (*path, name) if path or span.kind == "turn" else (_NO_TURN, name)
-            for model, spend in span.charges:
-                self._charge([*(path or [_NO_TURN]), ("model", model or "(unknown model)")], spend)
-            stack += ((child, path) for child in span.children)
+            if span.kind == "turn" and len(path) < MAX_DEPTH:
+                path += (("turn", span.turn_name or ""),)
+            elif span.kind == "tool_call" and len(path) < MAX_DEPTH:
+                path = path or (_NO_TURN,)
+                path += (("tool", span.tool or ""),)
 
-    def _charge(self, path: list[Name], spend: Spend) -> None:
+            for model, spend in span.charges:
+                caller_path = path or (_NO_TURN,)
+                model_key = ("model", model or wording.UNKNOWN_MODEL)
+                self._add_spend((*caller_path, model_key), spend)
+
+            for child in span.children:
+                stack.append((child, path))
+
+    def _add_spend(self, path: FramePath, spend: Spend) -> None:
+        """Add spend to this frame and to each frame along `path`, creating those that are new."""
         frame = self
         frame._sum.add(spend)
-        for name in path:
-            known = name if name in frame._below or len(frame._below) < MAX_NAMES else _OTHERS
-            frame = frame._below.get(known) or frame._below.setdefault(known, Frame())
+        for key in path:
+            children = frame._children
+            if key not in children:
+                if len(children) >= MAX_CHILDREN:
+                    key = _OTHERS
+                children.setdefault(key, FlameFrame())
+            frame = children[key]
             frame._sum.add(spend)
 
-    def leaves(self, path: tuple[Name, ...] = ()) -> Iterator[tuple[tuple[Name, ...], Spend]]:
-        if path and not self._below:
+    def leaves(self, path: FramePath = ()) -> Iterator[tuple[FramePath, Spend]]:
+        """Yield the path and the spend of each frame that has no children. `path` is this frame's own."""
+        if path and not self._children:
             yield path, self.spend
-        for name, frame in self._below.items():
-            yield from frame.leaves((*path, name))
+        for key, child in self._children.items():
+            yield from child.leaves((*path, key))
 
-    def render(self, scale: Scale) -> Markup | None:
-        """The frames below this one. A click zooms in on one, through the style sheet alone."""
-        ranked = sorted(self._below.items(), key=lambda item: (-scale.size(item[1].spend), item[0]))
-        wide = [item for item in ranked[:_MAX_ABREAST] if scale.share(item[1].spend) >= _NARROWEST] or ranked[:1]
-        frames = [self._frame(*name, frame.spend, scale, frame.render(scale)) for name, frame in wide]
-        if scale.size(rest := add_up(frame.spend for _, frame in ranked[len(wide) :])):
-            frames.append(self._frame("others", wording.count(len(ranked) - len(wide), "other"), rest, scale, None))
-        return tag("div.frames", frames) if frames else None
+    def render(self, scale: SpendScale) -> Markup | None:
+        """Return the boxes of all frames below this one. A click zooms in on a box, through the style sheet alone."""
+        spends = {key: child.spend for key, child in self._children.items()}
+        ranked = sorted(spends, key=lambda key: (-scale.size(spends[key]), key))
+        shown = [key for key in ranked[:_MAX_CHILDREN_SHOWN] if scale.share(spends[key]) >= _MIN_SHARE_SHOWN]
+        if not shown:
+            shown = ranked[:1]
 
-    def _frame(self, kind: str, name: str, spend: Spend, scale: Scale, below: Markup | None) -> Markup:
-        figures = f"{scale.amount(spend)} · {scale.percent(spend)}"
-        title = wording.listed(f"{name}: {figures}", wording.calls(spend), wording.doubts(spend))
-        label = tag(f"div.label.{kind}", tag("b", name), tag("span", figures), title=title, tabindex="0")
-        return tag(
-            "div.frame", label, below, style=f"--share:{1000 * scale.size(spend) / (scale.size(self.spend) or 1):.1f}"
-        )
+        boxes = []
+        for key in shown:
+            boxes_below = self._children[key].render(scale)
+            boxes.append(self._render_child(key, spends[key], scale, boxes_below))
+
+        hidden = ranked[len(shown) :]
+        hidden_spend = add_up(spends[key] for key in hidden)
+        if scale.size(hidden_spend):
+            others_key = ("others", wording.count(len(hidden), "other"))
+            boxes.append(self._render_child(others_key, hidden_spend, scale, boxes_below=None))
+
+        return tag("div.frames", boxes) if boxes else None
+
+    def _render_child(self, key: FrameKey, spend: Spend, scale: SpendScale, boxes_below: Markup | None) -> Markup:
+        kind, name = key
+        figures = f"{scale.format_size(spend)} · {scale.format_share(spend)}"
+        tooltip = wording.listed(f"{name}: {figures}", wording.calls(spend), wording.inexact_calls(spend))
+        label = tag(f"div.label.{kind}", tag("b", name), tag("span", figures), title=tooltip, tabindex="0")
+
+        thousandths_of_parent = 1000 * scale.size(spend) / (scale.size(self.spend) or 1)
+        return tag("div.frame", label, boxes_below, style=f"--share:{thousandths_of_parent:.1f}")

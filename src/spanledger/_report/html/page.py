@@ -1,169 +1,240 @@
-"""Puts the page together. It has no script, and loads nothing."""
+"""Puts the HTML page together. The page has no script, and loads nothing."""
 
 from collections.abc import Iterator, Sequence
 from importlib.resources import files
 
 from ..._core.prices import Prices
 from .. import period, wording
-from ..files import Files
-from ..findings import Finding, Findings
-from ..grouping import TIMES, Group, Grouping, Groups
+from ..files import TraceFiles
+from ..findings import WasteFinder, WasteFinding
+from ..grouping import TIMES, Group, Grouping, GroupTotals, LeadingGroups
 from ..linking import walk
-from ..receipt import BY_MODEL, budget_notes, footnotes, losses
+from ..receipt import BY_MODEL, budget_notes, footnotes, losses, turn_outcomes
 from ..span import Span
 from ..spend import Spend
-from ..summary import Summary, Top, TurnFigures
-from .flame import Frame
-from .markup import Content, Markup, Scale, joined, tag
+from ..summary import CostliestTurns, Summary, TurnFigures
+from .flame import FlameFrame
+from .markup import Content, Markup, tag
+from .scale import SpendScale
 from .timeline import Timeline
 
-SERIES = 7  # as many as the style sheet has colours for
-_INEXACT_ROWS = 20
-_HEAD = Markup(
+MAX_SERIES = 7  # The style sheet has colours for so many groups.
+_MAX_INEXACT_ROWS = 20
+_META_TAGS = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
     """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
 )
+_FLAME_LEGEND = Markup('<i class="turn"></i>turn <i class="tool"></i>tool <i class="model"></i>model · click to zoom')
 
 
 class HtmlReport:
-    """Collects what the page shows from one tree after another."""
+    """A collector of all that the page shows. Add each tree, and then render the page.
+
+    `turns` is the number of rows in each list of turns. `prices` serves to estimate what could be saved.
+    """
 
     def __init__(self, grouping: Grouping, turns: int, prices: Prices) -> None:
-        # Time has the axis, and a single call is too little for a colour.
-        self._by = grouping.with_names([name for name in grouping.names if name not in (*TIMES, "call")] or ["model"])
-        self._summary, self._inexact = Summary(self._by, groups=None, turns=turns), Groups(BY_MODEL)
-        self._timeline, self._flame, self._findings = Timeline(self._by), Frame(), Findings(prices)
+        # The charts do not group by time, which has an axis, or by call, as one call is too little for a colour.
+        names = [name for name in grouping.names if name not in (*TIMES, "call")]
+        self._grouping = grouping.with_names(names or ["model"])
+        self._grouping_title = " / ".join(self._grouping.names)
+
+        self._summary = Summary(self._grouping, groups=None, turns=turns)
+        self._inexact_calls = GroupTotals(BY_MODEL)
+        self._timeline = Timeline(self._grouping)
+        self._flame = FlameFrame()
+        self._waste = WasteFinder(prices)
 
     def add(self, root: Span) -> None:
         self._summary.add(root)
         self._flame.add(root)
-        self._findings.add(root)
+        self._waste.add(root)
         for span in walk([root]):
             if span.charges:
                 self._timeline.add(span)
                 if not span.own_spend.exact:
-                    self._inexact.add(span)
+                    self._inexact_calls.add(span)
 
-    def render(self, read: Files) -> str:
-        self._summary.skipped = read.skipped
-        scale = Scale(self._summary.total)
+    def render(self, trace_files: TraceFiles) -> str:
+        """Return the whole page, which also tells of the losses and the warnings of `trace_files`."""
+        self._summary.skipped = trace_files.skipped
+        scale = SpendScale(self._summary.total)
+
         style = Markup(files(__package__).joinpath("style.css").read_text("utf-8"))
-        head = tag("head", _HEAD, tag("title", f"Model spend: {scale.amount(scale.total)}"), tag("style", style))
+        title = f"Model spend: {scale.format_size(scale.total)}"
+        head = tag("head", _META_TAGS, tag("title", title), tag("style", style))
+
         content = self._sections(scale) if self._summary.calls else self._no_calls()
-        notes = tag("footer", (tag("p", line) for line in (*budget_notes(self._summary), *read.warnings)))
-        return "<!doctype html>\n" + tag("html", head, tag("body", tag("main", content, notes)), lang="en") + "\n"
+        notes = [*budget_notes(self._summary), *trace_files.warnings]
+        footer = tag("footer", [tag("p", note) for note in notes])
+        body = tag("body", tag("main", content, footer))
 
-    def _no_calls(self) -> Iterator[Content]:
+        return "<!doctype html>\n" + tag("html", head, body, lang="en") + "\n"
+
+    def _no_calls(self) -> Iterator[Markup]:
         yield tag("h1", "No model calls were traced.")
-        yield (tag("p.muted", note) for note in losses(self._summary))
+        for note in losses(self._summary):
+            yield tag("p.muted", note)
 
-    def _sections(self, scale: Scale) -> Iterator[Content]:
-        summary, timeline, by = self._summary, self._timeline, " / ".join(self._by.names)
-        groups, others, rest = summary.groups.first(SERIES)
-        yield self._header(scale, groups[0])
-        chart = timeline.render([group.key for group in groups], scale) if timeline.first else None
-        yield tag(
-            "div.pair.charts",
-            _section(f"By {by}", self._ranking(scale, groups, others, rest)),
-            _section("Over time", chart, hint=f"for each {timeline.unit}, in UTC"),
-        )
-        hint = Markup('<i class="turn"></i>turn <i class="tool"></i>tool <i class="model"></i>model · click to zoom')
-        yield _section("Where it went", tag("div.flame", self._flame.render(scale)), hint=hint)
-        cards = [_card(finding, scale) for finding in self._findings.found()]
-        nothing = tag("p.muted", "No unfinished turn, low cache hit rate, fast growth or repeated tool call was found.")
-        yield _section(
-            "What to fix", tag("div.cards", cards) if cards else nothing, hint="these can overlap" * (len(cards) > 1)
-        )
-        lists = {"Most costly turns": summary.turns, "Unfinished turns": summary.unfinished}
-        yield tag("div.pair", (self._turns(title, turns, scale) for title, turns in lists.items() if turns.count))
-        yield self._exactness(scale)
+    def _sections(self, scale: SpendScale) -> Iterator[Markup]:
+        leading = self._summary.groups.leading(MAX_SERIES)
+        yield self._header(scale, biggest_group=leading.groups[0])
+        yield tag("div.pair.charts", self._ranking_section(scale, leading), self._timeline_section(scale, leading))
+        yield _section("Where it went", tag("div.flame", self._flame.render(scale)), hint=_FLAME_LEGEND)
+        yield self._waste_section(scale)
 
-    def _header(self, scale: Scale, biggest: Group) -> Markup:
-        summary, total, (first, last) = self._summary, scale.total, (self._timeline.first, self._timeline.last)
-        days = period.Period(first - first % period.DAY, last - last % period.DAY + period.DAY)
-        facts = [wording.calls(total, "model call"), wording.cached(total)]
-        if summary.turns.count:
-            facts.append(f"{wording.count(summary.turns.count, 'turn')}: {wording.outcomes(summary.outcomes)}")
-        path, spend = min(self._flame.leaves(), key=lambda leaf: (-scale.size(leaf[1]), leaf[0]))
+        turn_sections = []
+        for title, turns in self._summary.turn_lists().items():
+            if turns.count:
+                turn_sections.append(self._turns_section(title, turns, scale))
+        yield tag("div.pair", turn_sections)
 
-        def answer(question: str, name: Content, spend: Spend) -> Markup:
-            figures = tag("p", tag("b", scale.amount(spend)), f" · {scale.percent(spend)} of the total")
-            return tag("div.answer", tag("p.eyebrow", question), tag("h2", name), figures)
+        yield self._exactness_section(scale)
 
+    def _header(self, scale: SpendScale, biggest_group: Group) -> Markup:
+        def biggest_first(leaf: tuple[object, Spend]) -> tuple[object, ...]:
+            path, spend = leaf
+            return -scale.size(spend), path
+
+        path, spend = min(self._flame.leaves(), key=biggest_first)
+        path_labels = [tag("span", tag("small", kind), name) for kind, name in path]
+        group_label = self._grouping.label(biggest_group.key)
         return tag(
             "header",
-            tag(
-                "div.total",
-                tag("p.eyebrow", wording.listed("Model spend", str(days) if first else None)),
-                tag("h1", scale.amount(total)),
-                None if total.exact and summary.whole else tag("a", "not exact", href="#exactness"),
-                (tag("p.muted", fact) for fact in (wording.listed(*facts[:2]), *facts[2:])),
-            ),
-            answer("Biggest cost", [tag("span", tag("small", kind), name) for kind, name in path], spend),
-            answer(f"Biggest {' / '.join(self._by.names)}", self._by.label(biggest.key), biggest.spend),
+            self._total_box(scale),
+            _highlight_box("Biggest cost", path_labels, spend, scale),
+            _highlight_box(f"Biggest {self._grouping_title}", group_label, biggest_group.spend, scale),
         )
 
-    def _ranking(self, scale: Scale, groups: Sequence[Group], others: int, rest: Spend) -> Markup:
-        rows = [(f"s{place}", self._by.label(key), spend) for place, (key, spend) in enumerate(groups)]
-        rows += [("others", wording.count(others, "other"), rest)] if others else []
-        longest = max(scale.size(spend) for _, _, spend in rows) or 1
-        items = (
-            tag(
+    def _total_box(self, scale: SpendScale) -> Markup:
+        total = scale.total
+        caption = "Model spend"
+        if self._timeline.first_start:
+            first_day = period.whole_day(self._timeline.first_start)
+            last_day = period.whole_day(self._timeline.last_start)
+            caption += f", {period.Period(first_day.start, last_day.end)}"
+
+        parts = [tag("p.eyebrow", caption), tag("h1", scale.format_size(total))]
+        if not (total.exact and self._summary.whole):
+            parts.append(tag("a", "not exact", href="#exactness"))
+        parts.append(tag("p.muted", wording.listed(wording.calls(total, "model call"), wording.cached_share(total))))
+        if self._summary.turns.count:
+            parts.append(tag("p.muted", turn_outcomes(self._summary)))
+        return tag("div.total", parts)
+
+    def _ranking_section(self, scale: SpendScale, leading: LeadingGroups) -> Markup:
+        sizes = [scale.size(group.spend) for group in leading.groups]
+        longest_bar = max(*sizes, scale.size(leading.other_spend)) or 1
+
+        def item(label: str, spend: Spend, colour_class: str) -> Markup:
+            bar = tag(f"i.{colour_class}", style=f"width:{scale.size(spend) / longest_bar:.1%}")
+            return tag(
                 "li",
                 tag("span.name", label, title=label),
-                tag("b", scale.amount(spend)),
-                tag("span.muted", scale.percent(spend)),
-                tag("span.bar", tag(f"i.{colour}", style=f"width:{scale.size(spend) / longest:.1%}")),
+                tag("b", scale.format_size(spend)),
+                tag("span.muted", scale.format_share(spend)),
+                tag("span.bar", bar),
             )
-            for colour, label, spend in rows
-        )
-        return tag("ol.ranking", items)
 
-    def _turns(self, title: str, turns: Top[TurnFigures], scale: Scale) -> Markup:
-        def row(turn: TurnFigures) -> list[Content]:
-            trace = tag("code", turn.trace_id[: self._summary.id_digits], title=turn.trace_id)
-            ending = tag("span.muted" if turn.outcome == "completed" else "span.trouble", turn.outcome)
-            when = period.minute_of(turn.start) if turn.start else None
-            name = tag("div", turn.name), tag("small", trace, " ", tag("time", when))
-            return [name, (tag("div", ending), tag("small", turn.cause)), tag("b", scale.money(turn.total))]
+        items = []
+        for index, group in enumerate(leading.groups):
+            items.append(item(self._grouping.label(group.key), group.spend, f"s{index}"))
+        if leading.other_count:
+            items.append(item(wording.count(leading.other_count, "other"), leading.other_spend, "others"))
+        return _section(f"By {self._grouping_title}", tag("ol.ranking", items))
 
-        shown = turns.items
-        hint = f"{len(shown):,} of {turns.count:,}" * (len(shown) < turns.count)
-        return _section(title, _table(["Turn and trace", "Outcome", "Cost"], [*map(row, shown)]), hint=hint)
+    def _timeline_section(self, scale: SpendScale, leading: LeadingGroups) -> Markup:
+        chart = None
+        if self._timeline.first_start:
+            series = [group.key for group in leading.groups]
+            chart = self._timeline.render(series, scale)
+        return _section("Over time", chart, hint=f"for each {self._timeline.unit}, in UTC")
 
-    def _exactness(self, scale: Scale) -> Markup:
-        inexact = self._inexact.by_cost()
-        rows: list[list[Content]] = [
-            [BY_MODEL.label(key), wording.doubts(spend), f"{spend.tokens:,}", scale.money(spend)]
-            for key, spend in inexact[:_INEXACT_ROWS]
-        ]
-        notes = [*footnotes(self._summary), *self._summary.repriced.warnings()]
-        if scale.total.exact and self._summary.whole:
-            notes.insert(0, "Nothing. Every call has its provider's own token counts, and a price.")
+    def _waste_section(self, scale: SpendScale) -> Markup:
+        cards = [_waste_card(finding, scale) for finding in self._waste.findings()]
+        if cards:
+            content = tag("div.cards", cards)
+        else:
+            message = "No unfinished turn, low cache hit rate, fast growth or repeated tool call was found."
+            content = tag("p.muted", message)
+
+        hint = "these can overlap" if len(cards) > 1 else ""
+        return _section("What to fix", content, hint=hint)
+
+    def _turns_section(self, title: str, turns: CostliestTurns, scale: SpendScale) -> Markup:
+        rows = [self._turn_cells(turn, scale) for turn in turns.items]
+        hint = ""
+        if len(rows) < turns.count:
+            hint = f"{len(rows):,} of {turns.count:,}"
+        return _section(title, _table(["Turn and trace", "Outcome", "Cost"], rows), hint=hint)
+
+    def _turn_cells(self, turn: TurnFigures, scale: SpendScale) -> list[Content]:
+        trace_id = tag("code", turn.trace_id[: self._summary.id_digits], title=turn.trace_id)
+        start = period.minute_of(turn.start) if turn.start else None
+        name_cell = [tag("div", turn.name), tag("small", trace_id, " ", tag("time", start))]
+
+        outcome_class = "muted" if turn.outcome == "completed" else "trouble"
+        outcome_cell = [tag("div", tag(f"span.{outcome_class}", turn.outcome)), tag("small", turn.cause)]
+
+        return [name_cell, outcome_cell, tag("b", scale.format_cost(turn.total))]
+
+    def _exactness_section(self, scale: SpendScale) -> Markup:
+        models = self._inexact_calls.by_cost()
+        rows = []
+        for key, spend in models[:_MAX_INEXACT_ROWS]:
+            calls = wording.inexact_calls(spend)
+            rows.append([BY_MODEL.label(key), calls, f"{spend.tokens:,}", scale.format_cost(spend)])
         table = _table(["Model", "Calls", "Tokens", "Cost"], rows) if rows else None
-        hint = f"{len(rows)} of {len(inexact):,} models" * (len(rows) < len(inexact))
-        content = table, (tag("p.muted", note) for note in notes)
-        return _section("Estimated or unpriced", content, hint=hint, anchor="exactness")
+
+        notes = []
+        if scale.total.exact and self._summary.whole:
+            notes.append("Nothing. Every call has its provider's own token counts, and a price.")
+        notes += footnotes(self._summary)
+        notes += self._summary.repriced.warnings()
+        paragraphs = [tag("p.muted", note) for note in notes]
+
+        hint = ""
+        if len(rows) < len(models):
+            hint = f"{len(rows)} of {len(models):,} models"
+        return _section("Estimated or unpriced", [table, paragraphs], hint=hint, anchor="exactness")
 
 
 def _section(title: str, content: Content, *, hint: str = "", anchor: str | None = None) -> Markup:
-    return tag("section", tag("h3", title, tag("small", hint) if hint else None), content, id=anchor)
+    """Return a section of the page. `hint` is small print beside its title."""
+    small_print = tag("small", hint) if hint else None
+    return tag("section", tag("h3", title, small_print), content, id=anchor)
 
 
-def _table(heads: Sequence[str], rows: Sequence[Sequence[Content]]) -> Markup:
-    body = (tag("tr", (tag("td", cell) for cell in row)) for row in rows)
-    return tag("table", tag("thead", tag("tr", (tag("th", head) for head in heads))), tag("tbody", body))
+def _table(headings: Sequence[str], rows: Sequence[Sequence[Content]]) -> Markup:
+    heading_row = tag("tr", [tag("th", heading) for heading in headings])
+    body_rows = []
+    for row in rows:
+        body_rows.append(tag("tr", [tag("td", cell) for cell in row]))
+    return tag("table", tag("thead", heading_row), tag("tbody", body_rows))
 
 
-def _card(finding: Finding, scale: Scale) -> Markup:
-    def dollars(cost: int) -> str | None:
-        return scale.money(Spend(cost)) if cost else None
+def _highlight_box(caption: str, name: Content, spend: Spend, scale: SpendScale) -> Markup:
+    """Return a box for the header that names one large part of the spend, with its share of the total."""
+    figures = tag("p", tag("b", scale.format_size(spend)), f" · {scale.format_share(spend)} of the total")
+    return tag("div.answer", tag("p.eyebrow", caption), tag("h2", name), figures)
 
-    cases = (
-        tag("li", tag("span.name", case.subject), tag("b", dollars(case.cost) or "?"), tag("small", case.detail))
-        for case in finding.cases
-    )
-    amount = joined([tag("small", "up to ") if finding.at_most and finding.cost else None, dollars(finding.cost)])
+
+def _waste_card(finding: WasteFinding, scale: SpendScale) -> Markup:
+    saving: list[Content] = []
+    if finding.cost:
+        if finding.is_upper_bound:
+            saving.append(tag("small", "up to "))
+        saving.append(scale.format_cost(Spend(cost=finding.cost)))
+
+    items = []
+    for example in finding.examples:
+        cost = scale.format_cost(Spend(cost=example.cost)) if example.cost else "?"
+        items.append(tag("li", tag("span.name", example.subject), tag("b", cost), tag("small", example.detail)))
+
     return tag(
-        "article", tag("h4", finding.title), tag("p.saving", amount), tag("ul", cases), tag("p.muted", finding.advice)
+        "article",
+        tag("h4", finding.title),
+        tag("p.saving", saving),
+        tag("ul", items),
+        tag("p.muted", finding.advice),
     )
