@@ -10,8 +10,9 @@ To add a framework:
 2. Write a module with a `PATCHES` table, which maps each of the framework's functions to a wrapper. The builders of
    wrappers, and what they do with a handle, are described in `_patching/wrappers.py`.
 3. Add the module to `FRAMEWORKS` below.
-4. Add `tests/frameworks/test_acme.py` with a class that inherits `Contract`, and add `acme` to the list in
-   `tests/frameworks/run.sh`.
+4. Add the name that the framework is imported by to `PACKAGES` in `_launch/bootstrap/_spanledger_autostart.py`.
+5. Add `tests/frameworks/test_acme.py` with a class that inherits `Contract`. The file's first line lists the packages
+   to install, as in `# needs: acme-agents`.
 
 This would be a whole module:
 
