@@ -174,7 +174,7 @@ class BudgetedOperation(Operation):
 
         `asked_at` is when the app or the model decided on the work.
         """
-        if self.budgets:
+        if self.budgets and self.turn:
             for turn in turns_around(self):
                 turn.refusals.note_admitted(self.kind, asked_at)
 

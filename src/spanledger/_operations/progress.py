@@ -57,13 +57,13 @@ class _Attempt(Operation):
 
 
 class Progress:
-    """A model call's state, and what its latest HTTP attempt has shown. `CallHandle` documents the events."""
+    """A model call's state, and what its latest HTTP attempt has shown."""
 
     state = WAITING
     read: ReplySource | None = None  # returns as much of the reply as has come
     attempts = 0
     uncertain = False  # whether an earlier attempt may have been billed
-    status: int | None = None
+    status: int | None = None  # the HTTP status of the latest attempt
     request_id: str | None = None
     _retry_after: float | None = None
     _should_retry: bool | None = None  # what the server's headers said about retrying
@@ -78,6 +78,11 @@ class Progress:
     in_background = False
     pool_job: PoolJob | None = None  # the latest job that the call has given to asyncio's default executor
 
+    @property
+    def cached(self) -> bool:
+        """Whether a cache has answered the call."""
+        return self.state is CACHED
+
     def stalled_for(self, now: float) -> float:
         """Return for how many seconds the app has kept the call from coming nearer to its end."""
         if self.in_background:
@@ -87,14 +92,17 @@ class Progress:
         return self.reader.unread_for(now)
 
     def admitted(self) -> None:
+        """Record that the budgets have let the call go."""
         if self.state is WAITING:
             self.state = ADMITTED
 
     def not_sent(self) -> None:
+        """Record that the call stopped short of the provider, so that nothing is estimated for it."""
         if self.state in (ADMITTED, SENT):
             self.state = UNBILLED
 
     def cache_hit(self) -> None:
+        """Record that a cache has answered, so that the call is not billed."""
         self.state = CACHED
 
     def attempt_started(self) -> None:
@@ -147,10 +155,15 @@ class Progress:
         attempt.end(ending=self.explain(ending, error, own_ids))
         return ending if may_be_billed else None
 
-    def responded(self, read: ReplySource, streaming: bool) -> None:
+    def responded(self, read: ReplySource, *, streaming: bool = False) -> None:
+        """Record that the provider has taken the request. `read` returns as much of the reply as has come."""
         self.read = read
         if self.state is not CACHED:
             self.state = STREAMING if streaming else RESPONDED
+
+    def is_read_by(self, reader: ReadWatch) -> None:
+        """Record that the call ends only when the app has read it all. `reader` tells whether the app is reading."""
+        self.reader = reader
 
     def forget_reply(self) -> None:
         """Let go of all that could keep the reply's content alive."""

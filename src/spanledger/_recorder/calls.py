@@ -9,7 +9,7 @@ from opentelemetry.context import Context, create_key, get_value
 
 from .._budgets import batches, claims
 from .._core.budget import TOOLS
-from .._core.facts import BATCH, TEXT_OPERATIONS, Prompt, Reply, ReplySource, Request, ToolRequest
+from .._core.facts import BATCH, TEXT_OPERATIONS, Prompt, Reply, Request, ToolRequest
 from .._core.outcome import Ending
 from .._grouping.place import place_call
 from .._operations import admission, background_calls, state
@@ -17,7 +17,7 @@ from .._operations.budget_uses import budget_uses
 from .._operations.model_call import ModelCall
 from .._operations.operation import Position
 from .._operations.position import AppSpan, current_position, mark_counted
-from .._operations.progress import CACHED, WAITING
+from .._operations.progress import WAITING, Progress
 from .._support import LOCK, deferred
 from .._support.reading import ReadWatch
 from .handle import BudgetedHandle
@@ -29,7 +29,7 @@ class CallHandle(BudgetedHandle[ModelCall]):
     """A model call as one library sees it. The first call that is made directly inside a framework's joins that one.
 
     After `admit`, an adapter reports each HTTP attempt with `attempt_started`, `attempt_answered` and, if another
-    follows, `attempt_failed`. It calls `responded` once the provider has taken the request, and `end` at the last.
+    follows, `attempt_failed`. It tells `progress` of a reply or a cache hit, and calls `end` last.
     """
 
     joined = False  # whether a handle below has joined the call. That one sees the reply better.
@@ -99,12 +99,17 @@ class CallHandle(BudgetedHandle[ModelCall]):
             _charge_to_poll(request, reply)
             sender.progress.charged_elsewhere()
         else:
-            sender.progress.responded(lambda: reply, streaming=False)
+            sender.progress.responded(lambda: reply)
         sender.end()
 
     @property
     def request(self) -> Request:
         return self._operation.request
+
+    @property
+    def progress(self) -> Progress:
+        """How far the call has got with its provider. Do not keep it, as `split_off` gives the call a new one."""
+        return self._operation.progress
 
     @property
     def open(self) -> bool:
@@ -114,16 +119,6 @@ class CallHandle(BudgetedHandle[ModelCall]):
     def waiting(self) -> bool:
         """Whether the budgets have yet to admit the call, or its next attempt."""
         return self._operation.progress.state is WAITING or self._operation.has_lost_a_try
-
-    @property
-    def cached(self) -> bool:
-        """Whether a cache has answered the call."""
-        return self._operation.progress.state is CACHED
-
-    @property
-    def status(self) -> int | None:
-        """The HTTP status of the latest attempt."""
-        return self._operation.progress.status
 
     @property
     def by_transport(self) -> bool:
@@ -151,14 +146,6 @@ class CallHandle(BudgetedHandle[ModelCall]):
         self._operation.reserve(enforce=False)
         self._operation.go_ahead()
 
-    def cache_hit(self) -> None:
-        """Record that a cache has answered, so that the call is not billed."""
-        self._operation.progress.cache_hit()
-
-    def not_sent(self) -> None:
-        """Record that the call stopped short of the provider, so that nothing is estimated for it."""
-        self._operation.progress.not_sent()
-
     def attempt_started(self, prompt: Prompt | None = None) -> None:
         """Record that an HTTP request is leaving. `prompt` replaces one that could not be read before."""
         call = self._operation
@@ -175,14 +162,6 @@ class CallHandle(BudgetedHandle[ModelCall]):
     def attempt_failed(self, error: BaseException | None) -> None:
         """Record that the latest attempt has failed, and that another will follow."""
         self._operation.attempt_failed(error)
-
-    def responded(self, read: ReplySource, *, streaming: bool = False) -> None:
-        """Record that the provider has taken the request. `read` returns as much of the reply as has come."""
-        self._operation.progress.responded(read, streaming)
-
-    def is_read_by(self, reader: ReadWatch) -> None:
-        """Record that the call ends only when the app has read it all. `reader` tells whether the app is reading."""
-        self._operation.progress.reader = reader
 
     def paused_at_yield(self, paused: bool) -> None:
         call = self._operation
@@ -294,5 +273,5 @@ def _charge_to_poll(request: Request, reply: Reply) -> None:
     handle = CallHandle(request, framework=False)
     handle._operation.claim = claim
     handle.went_unasked()
-    handle.responded(lambda: reply)
+    handle.progress.responded(lambda: reply)
     handle.end()

@@ -60,13 +60,13 @@ class HttpCall(CallHandle):
     def _responded_with(self, body: Body) -> None:
         """Record that the provider has taken the request, and that the reply is to be read from `body`."""
         self._possibly_queued_body = body if self.wire_format.can_run_in_background else None
-        self.responded(body.reply, streaming=self._stream is not None or self.request.stream)
+        self.progress.responded(body.reply, streaming=self._stream is not None or self.request.stream)
 
     def _responded_unmetered(self, headers: Any) -> None:
         """Record that the provider has taken an unmetered request. Only the response's headers are read."""
         reply = Reply(complete=True)
         WireFormat.read_headers(reply, headers, streamed=False)
-        self.responded(lambda: reply)
+        self.progress.responded(lambda: reply)
 
     def _stream_ended(self, body: Body, error: BaseException | None, ending: Ending | None) -> None:
         self._end_unless_queued(error, ending)
@@ -78,7 +78,7 @@ class HttpCall(CallHandle):
             with contained("read usage"):
                 reply = body.reply()
                 if reply.queued and reply.id:
-                    self.responded(body.reply)
+                    self.progress.responded(body.reply)
                     self.runs_in_background(reply.id)
                     return
         super().end(error, ending)

@@ -190,7 +190,7 @@ def follow_response(
     if incoming.content is None:
         deferred.start()
         if call:
-            call.is_read_by(state)
+            call.progress.is_read_by(state)
         incoming.tap(state)
     else:
         body.add(incoming.content)

@@ -50,7 +50,7 @@ def _lookup(wrapped: Any, cache: Any, args: Arguments, kwargs: Keywords) -> Any:
     handle = _call_awaiting(cache)
     generations = wrapped(*args, **kwargs)
     if handle and isinstance(generations, list):
-        handle.cache_hit()
+        handle.progress.cache_hit()
     elif handle:
         handle.admit()
     return generations
@@ -60,7 +60,7 @@ async def _lookup_async(wrapped: Any, cache: Any, args: Arguments, kwargs: Keywo
     handle = _call_awaiting(cache)
     generations = await wrapped(*args, **kwargs)
     if handle and isinstance(generations, list):
-        handle.cache_hit()
+        handle.progress.cache_hit()
     elif handle:
         await handle.admit_async()
     return generations
@@ -74,5 +74,5 @@ async def _acquire_async(wrapped: Any, limiter: Any, args: Arguments, kwargs: Ke
         with READING_OUTCOME:
             handle = CallHandle.enclosing()
             if handle and not handle.joined:
-                handle.not_sent()
+                handle.progress.not_sent()
         raise

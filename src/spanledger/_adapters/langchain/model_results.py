@@ -115,7 +115,7 @@ class ModelHandle(CallHandle):
         if self._reply is None:
             reply = Reply()
             self._reply = reply
-            self.responded(lambda: reply, streaming=self.streams)
+            self.progress.responded(lambda: reply, streaming=self.streams)
         return self._reply
 
     def _read_result(self, choice_lists: list[list[Any]], message: Any, llm_output: object) -> None:
@@ -151,7 +151,7 @@ class ModelHandle(CallHandle):
             for choice in first_choices:
                 usage = as_dict(choice.generation_info).get("usage_metadata")
                 messages.add_usage(reply, as_dict(usage))
-        if self.cached:
+        if self.progress.cached:
             reply.usage = ()
 
     def _read_fees(self, metadata: object) -> None:

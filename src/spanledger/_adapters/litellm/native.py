@@ -127,7 +127,7 @@ class _NativeCall(Exchange):
         if isinstance(status, int) and status != _STATUS_TIMEOUT:
             self.saw(status, {})
         elif type(error).__name__ in _ERRORS_BEFORE_SENDING:
-            self.not_sent()
+            self.progress.not_sent()
         super().end(error, ending)
 
     def result_for_app(self, result: Any) -> Any:
@@ -260,7 +260,7 @@ def _finalize(wrapped: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:
     """Record that the current call was answered by LiteLLM's cache, if it was."""
     request = _current_request.get()
     if request and request.call and argument(args, kwargs, 5, "cache_hit"):
-        request.call.cache_hit()
+        request.call.progress.cache_hit()
     return wrapped(*args, **kwargs)
 
 

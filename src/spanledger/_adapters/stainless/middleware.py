@@ -52,7 +52,7 @@ class MiddlewareRequest(SdkRequest):
         """Note that an HTTP request is about to be sent. Return whether the budgets have yet to admit it."""
         if self.billed:
             self._split_off_billed_request(options)
-        elif self._was_split and self.status is not None:
+        elif self._was_split and self.progress.status is not None:
             self.retrying(None)  # The middleware is retrying by itself.
         return self._was_split and self.waiting
 

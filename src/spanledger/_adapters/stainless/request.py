@@ -148,5 +148,5 @@ class SdkRequest(HttpCall):
     def _record_response_in(self, error: BaseException | None) -> None:
         """Record the response that an error of the client carries, unless the attempt has its status already."""
         response = getattr(error, "response", None)
-        if self.status is None and isinstance(getattr(response, "status_code", None), int):
+        if self.progress.status is None and isinstance(getattr(response, "status_code", None), int):
             self.record_response(response)

@@ -31,12 +31,12 @@ class _TranscriptionCall(CallHandle):
         super().__init__(request, framework=False)
         self._seconds = seconds
         self.went_unasked()
-        self.responded(lambda: Reply(audio_seconds=seconds), streaming=True)
+        self.progress.responded(lambda: Reply(audio_seconds=seconds), streaming=True)
 
     def finish(self, reply: Reply) -> None:
         """End the call with the server's reply."""
         reply.audio_seconds = self._seconds
-        self.responded(lambda: reply)
+        self.progress.responded(lambda: reply)
         self.end()
 
 

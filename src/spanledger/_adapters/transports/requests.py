@@ -43,7 +43,7 @@ class _Requests(Transport):
         urllib3_error = error.args[0] if error.args else None
         reason = getattr(urllib3_error, "reason", None)
         if type(reason).__name__ in _NEVER_CONNECTED_ERRORS:
-            call.not_sent()
+            call.progress.not_sent()
             return
 
         response = getattr(error, "response", None)

@@ -56,7 +56,7 @@ class SocketCall(CallHandle):
     def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
         """Note that the socket's `send` has returned or raised. If it returned, the call stays open until `finish`."""
         if error is not None:
-            self.not_sent()
+            self.progress.not_sent()
             self.finish(error)
 
     def finish(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
@@ -147,7 +147,7 @@ class SocketSession:
 
         with self._in_a_turn():
             call = SocketCall(request, self._wire_format(), create_event, self._open_calls)
-        call.is_read_by(self.read_watch)
+        call.progress.is_read_by(self.read_watch)
         return call
 
     def _begin_unasked(self, stream_id: object) -> SocketCall:
@@ -185,7 +185,7 @@ class SocketSession:
             return
 
         call.response_id = call.response_id or response_id
-        call.responded(call.reader.reply, streaming=True)
+        call.progress.responded(call.reader.reply, streaming=True)
         call.first_chunk()
         call.reader.read_event(event)
         if event_type in _LAST_EVENTS:
@@ -222,7 +222,7 @@ class SocketSession:
 
             if is_about_call:
                 if call.response_id is None:
-                    call.not_sent()
+                    call.progress.not_sent()
                 call.finish(ending=failed("provider_error", "provider"))
                 return
 
