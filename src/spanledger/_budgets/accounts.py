@@ -1,6 +1,9 @@
-"""Turns a store's records into what operators see, and checks what they ask for."""
+"""Turns a store's records into what operators see, and checks the changes that they ask for.
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+An account is one budget and key, through all of the budget's windows.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import lru_cache
@@ -13,71 +16,137 @@ from .records import Change, Record
 from .rules import Override, limits_for, revision_of
 from .store import Store
 
-_MAX_YEARS = 100
+_MAX_YEARS = 100  # how far ahead an override may end
+_LONGEST_YEAR_S = 366 * 86400
+_MAX_NAMES_LISTED = 15
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class BudgetStatus(BudgetUse):
-    """One limit of one account, as the store has it."""
+    """One limit of one account, as the store has it. `Account.status()` returns one for each limit.
+
+    Amounts are in the unit of the limit: dollars for `cost_usd`, and otherwise tokens, calls or rounds.
+
+    Attributes:
+        name: The budget's name.
+        per: What the budget is counted per, such as `"tenant.id"` or `"all"`.
+        key: The account's key, such as a tenant's id. It is None for a budget per `"all"`, and for the total of the
+            work that lacks the budget's key.
+        action: `"stop"` if the budget refuses work that does not fit, or `"alert"` if it only reports that.
+        dimension: What is limited, such as `"cost_usd"` or `"model_calls"`.
+        used: How much has been used in the current window. Estimates for calls in flight are not included.
+        max: The limit in force.
+        left: How much of the limit is left. It is never negative.
+        exhausted: Whether the limit has been passed, or has refused work since the account was last changed.
+        window: The budget's window, such as `"day"`, or None if it has none.
+        resets_at: When the current window ends, in UTC, or None if the budget has no window.
+        overridden: Whether `max` was set for this account, in place of the budget's own limit.
+        overridden_until: When that override ends, in UTC. It is None if there is no override, or it has no end.
+    """
 
     used: float
     left: float
     window: str | None
     resets_at: datetime | None
-    overridden: bool  # whether `max` is the account's own, and not the budget's
+    overridden: bool
     overridden_until: datetime | None
 
 
 def find(name: str, configured: Sequence[Variants], store: Store) -> Variants:
-    """The budget of that name. One that the settings lack is known by what its calls have left in the store."""
-    if found := next((variants for variants in configured if variants[0].name == name), None):
-        if found[0].per == "turn":
+    """Return the variants of the budget with this name.
+
+    A budget that the settings lack is rebuilt from the terms that its calls have left in the store.
+
+    Raises:
+        ValueError: If no budget has the name, if the budget is per turn, or if the store has several that differ in
+            `per` or window.
+    """
+    for variants in configured:
+        if variants[0].name != name:
+            continue
+        if variants[0].per == "turn":
             raise ValueError(f"budget {name!r} is per turn, so it keeps no accounts")
-        return found
-    stored = tuple(dict.fromkeys(record.budget for record in store.scan(name) if record.budget))
-    if len(scopes := {(budget.per, budget.window) for budget in stored}) > 1:
+        return variants
+
+    stored = [record.budget for record in store.scan(name) if record.budget]
+    if not stored:
+        raise ValueError(_unknown_name_message(name, configured, store))
+
+    scopes = {(budget.per, budget.window) for budget in stored}
+    if len(scopes) > 1:
         raise ValueError(f"the store has {len(scopes)} budgets named {name!r}. Name the settings that are in force")
-    if stored:
-        return stored
+    return tuple(dict.fromkeys(stored))
+
+
+def _unknown_name_message(name: str, configured: Sequence[Variants], store: Store) -> str:
     names = {str(variants[0].name) for variants in configured if variants[0].per != "turn"}
-    names |= {record.id.name for record in store.scan(None) if record.budget}
-    guess = parsing.nearest(name.lower(), by_case := {known.lower(): known for known in names})
-    hint = f"Did you mean {by_case[guess]!r}? " if guess else ""
-    known = f"There are: {', '.join(sorted(names)[:15])}" if names else "Neither the settings nor the store have one"
-    raise ValueError(f"no budget is named {parsing.quote(name)}. {hint}{known}")
+    names.update(record.id.name for record in store.scan(None) if record.budget)
+
+    by_lower_case = {known.lower(): known for known in names}
+    guess = parsing.nearest(name.lower(), by_lower_case)
+    hint = f"Did you mean {by_lower_case[guess]!r}? " if guess else ""
+
+    if names:
+        listing = "There are: " + ", ".join(sorted(names)[:_MAX_NAMES_LISTED])
+    else:
+        listing = "Neither the settings nor the store have one"
+    return f"no budget is named {parsing.quote(name)}. {hint}{listing}"
 
 
 def checked_key(variants: Variants, key: str | None) -> str | None:
-    """For a budget that has keys, `None` is the total of the work that lacks one."""
+    """Return the key, or raise `ValueError` if the budget takes none.
+
+    For a budget that takes keys, None names the total of the work that lacks one.
+    """
     if variants[0].per == "all" and key is not None:
         raise ValueError(f"budget {variants[0].name!r} has one total for all calls, so it takes no key")
     return key
 
 
 def record_in(answer: Completion[Record | ConnectionError]) -> Record:
-    if isinstance(answer.result, Record):
-        return answer.result
-    raise answer.result or ConnectionError("the budget store gave no answer")
+    """Return the record in a store's answer, or raise `ConnectionError` if the answer has none."""
+    result = answer.result
+    if isinstance(result, Record):
+        return result
+    if result is None:
+        raise ConnectionError("the budget store gave no answer")
+    raise result
 
 
 def budget_for(record: Record, variants: Variants) -> Budget | None:
-    """Which variant applies depends on the call, so it is the one that applied last, or else the most general."""
-    alike = [budget for budget in variants if (budget.per, budget.window) == (record.id.per, record.id.window)]
-    return alike[0] if len(alike) == 1 else record.budget or (alike[-1] if alike else None)
+    """Return the variant whose limits to show for a record, or None if none is known.
+
+    Which of several variants applies depends on the call. So this is the one that applied last, or else the most
+    general one.
+    """
+    matching = [budget for budget in variants if budget.per == record.id.per and budget.window == record.id.window]
+    if len(matching) == 1:
+        return matching[0]
+    if record.budget is not None:
+        return record.budget
+    return matching[-1] if matching else None
 
 
 def is_exhausted(record: Record, limit: Limit, limits: Sequence[Limit]) -> bool:
-    passed = record.used.of(limit.dimension) > limit.max
-    return passed or (
-        bool(record.refused) and record.refused == f"{limit.dimension}:{revision_of(record.changes, limits)}"
-    )
+    """Return whether one of the `limits` has been passed, or has refused work under the present revision."""
+    if record.used.of(limit.dimension) > limit.max:
+        return True
+    if not record.refused:
+        return False
+    return record.refused == f"{limit.dimension}:{revision_of(record.changes, limits)}"
 
 
 def statuses(record: Record, budget: Budget) -> Iterator[BudgetStatus]:
+    """Yield the status of each limit that is in force for a record."""
     name, per, window, start, key = record.id
-    limits, ends = limits_for(budget, record.overrides), {name: until for name, _, until in record.overrides}
+    limits = limits_for(budget, record.overrides)
+    override_ends = {override.dimension: override.until for override in record.overrides}
+    resets_at = _end_of(window, start) if window else None
+
     for limit in limits:
-        dimension, used = limit.dimension, record.used.of(limit.dimension)
+        dimension = limit.dimension
+        used = record.used.of(dimension)
+        until = override_ends.get(dimension)
         yield BudgetStatus(
             name=name,
             per=per,
@@ -89,32 +158,51 @@ def statuses(record: Record, budget: Budget) -> Iterator[BudgetStatus]:
             left=shown(dimension, max(0, limit.max - used)),
             exhausted=is_exhausted(record, limit, limits),
             window=window,
-            resets_at=_end_of(window, start) if window else None,
-            overridden=dimension in ends,
-            overridden_until=datetime.fromtimestamp(until, UTC) if (until := ends.get(dimension)) else None,
+            resets_at=resets_at,
+            overridden=dimension in override_ends,
+            overridden_until=datetime.fromtimestamp(until, UTC) if until else None,
         )
 
 
 def setting(variants: Variants, limits: Mapping[str, object], until: object, now: float) -> Change:
-    own = list(limited_by(variants))
+    """Return the change that gives an account these limits, up to the moment `until` if that is not None.
+
+    Raises:
+        ValueError: If no limit is given, if a limit or `until` is not valid, or if the budget has no limit of that
+            dimension to override.
+    """
+    limited = _limited_dimensions(variants)
     if not limits:
-        raise ValueError(f"give a limit, such as {own[0]}=100")
-    end = None if until is None else round(parsing.moment(until, now, "until"), 3)
-    if end is not None and not now < end < now + _MAX_YEARS * 366 * 86400:
-        raise ValueError(f"until must be in the future, and within {_MAX_YEARS} years")
+        raise ValueError(f"give a limit, such as {limited[0]}=100")
+
+    end = None
+    if until is not None:
+        end = round(parsing.moment(until, now, "until"), 3)
+        if not now < end < now + _MAX_YEARS * _LONGEST_YEAR_S:
+            raise ValueError(f"until must be in the future, and within {_MAX_YEARS} years")
+
     overrides = []
     for name, value in limits.items():
+        dimension = parsing.one_of(name, DIMENSIONS, "limit")
         # Workers ask the store only about work that a budget limits, so they could miss a limit of a new kind.
-        if (dimension := parsing.one_of(name, DIMENSIONS, "limit")) not in own:
-            raise ValueError(f"budget {variants[0].name!r} has no limit on {dimension}, only on {', '.join(own)}")
-        overrides.append(Override(dimension, counted(dimension, limit_of(dimension, value)), end))
+        if dimension not in limited:
+            raise ValueError(f"budget {variants[0].name!r} has no limit on {dimension}, only on {', '.join(limited)}")
+        maximum = counted(dimension, limit_of(dimension, value))
+        overrides.append(Override(dimension=dimension, max=maximum, until=end))
     return Change("set", tuple(overrides))
 
 
-def limited_by(variants: Variants) -> Iterable[str]:
-    return {limit.dimension: None for budget in variants for limit in limits_for(budget)}
+def _limited_dimensions(variants: Variants) -> list[str]:
+    """Return the dimensions that any of the variants limits."""
+    dimensions = []
+    for budget in variants:
+        for limit in limits_for(budget):
+            if limit.dimension not in dimensions:
+                dimensions.append(limit.dimension)
+    return dimensions
 
 
 @lru_cache(maxsize=16)
 def _end_of(window: str, start: int) -> datetime:
-    return datetime.fromtimestamp(window_of(window, start)[1], UTC)
+    _, end = window_of(window, start)
+    return datetime.fromtimestamp(end, UTC)

@@ -1,4 +1,8 @@
-"""Decides who charges usage that can be seen more than once, as a background response's or a batch's is."""
+"""Decides who charges usage that can be seen more than once, such as a background response's or a batch's.
+
+Any process may poll such a response, any number of times. Before it charges anything, it claims that part of the
+response's id in the store. Only the first claim of each part succeeds.
+"""
 
 import json
 import uuid
@@ -7,38 +11,54 @@ from typing import NamedTuple
 
 from .._core.budget import NOTHING, Amounts
 from .._support.event_loops import current_task
-from .store import ON_A_LOOP_S, STORE_TIMEOUT_S, USING_STORE, Store
+from .store import STORE_TIMEOUT_S, USING_STORE, Store
 
-# What can be charged under one id, each once: the usage itself, the estimate of a sender that gave up waiting for it,
-# and the flag of a reader that could not make it out.
-USAGE, ESTIMATE, FLAG = "usage", "estimate", "flag"
+# These are the parts that can be claimed under one id.
+USAGE = "usage"
+"""The usage that the provider reported."""
+ESTIMATE = "estimate"
+"""The estimate of a sender that gave up waiting for the usage."""
+FLAG = "flag"
+"""The flag of a reader that could not make out the usage."""
+
+EVENT_LOOP_TIMEOUT_S = 0.25
+"""How long an event loop may be blocked for an answer that is needed at once, and seldom."""
 
 
 class Claim(NamedTuple):
-    """Whether the caller is the one to charge."""
+    """The outcome of claiming a part."""
 
-    due: bool
-    paid: Amounts = NOTHING  # an estimate that shared budgets already hold for it
+    due: bool  # whether the caller is the one to charge it
+    paid: Amounts = NOTHING  # an estimate of the usage that shared budgets have already been charged
 
 
 def claim(store: Store, id_: str, part: str, amounts: Amounts = NOTHING) -> Claim:
-    """If the store gives no answer, the charge is due: too much is safer than too little."""
+    """Claim the right to charge one part of an id. `amounts` is what the caller would charge for it.
+
+    If the store gives no answer, the charge is due, because counting too much is safer than counting too little.
+    """
     with USING_STORE:
-        mine = json.dumps([uuid.uuid4().hex, *amounts.metered()])
-        known = store.claim(id_, part, mine, patience_s())
+        token = uuid.uuid4().hex
+        own_value = json.dumps([token, *amounts.metered()])
+        parts = store.claim(id_, part, own_value, patience_s())
+        is_first = parts[part] == own_value
+
         if part != USAGE:
-            return Claim(known[part] == mine and USAGE not in known)
-        return Claim(known[part] == mine, Amounts(*json.loads(known[ESTIMATE])[1:]) if ESTIMATE in known else NOTHING)
-    return Claim(True)
+            return Claim(due=is_first and USAGE not in parts)
+        if ESTIMATE not in parts:
+            return Claim(due=is_first)
+        _, *estimate = json.loads(parts[ESTIMATE])
+        return Claim(due=is_first, paid=Amounts(*estimate))
+    return Claim(due=True)
 
 
 def patience_s() -> float:
-    """Return how long the caller may be held up for an answer that it cannot do without."""
-    return ON_A_LOOP_S if current_task() else STORE_TIMEOUT_S
+    """Return how long the caller may be blocked for an answer that it cannot do without."""
+    return EVENT_LOOP_TIMEOUT_S if current_task() else STORE_TIMEOUT_S
 
 
 def charged(store: Store, ids: Sequence[str]) -> Sequence[str]:
-    """Those whose usage some process has charged."""
+    """Return those of the ids whose usage some process has charged."""
     with USING_STORE:
         return store.claimed(ids, USAGE)
     return ()

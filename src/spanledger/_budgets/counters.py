@@ -1,4 +1,4 @@
-"""The table of budget counters that a process holds, with its bounds."""
+"""The table of budget counters that a process holds, and the rules that keep it bounded."""
 
 import math
 from collections import OrderedDict
@@ -7,125 +7,185 @@ from collections.abc import Callable, Iterator
 from .._core.budget import Budget
 from .._support import LOCK, drop, warn_once
 from . import uptime
-from .records import CounterId, lifetime_of, span_of
+from .records import CounterId, lifetime_of, period_of
 from .rules import BudgetCounter, in_force
 
 MAX_KEYS = 50_000
+"""How many keys one budget may have in one window."""
 OVERFLOW = "(overflow)"
-STEP_BACK_S = 30  # A clock that steps back by no more than this does not reopen a window.
+"""The key that further keys share, where no counter can be evicted for them."""
+STEP_BACK_S = 30
+"""A clock that steps back by no more than this does not reopen a window."""
 
-_Identity = tuple[str, str, str | None]
+_MIN_SIZE_TO_SWEEP = 16
+
+_BudgetId = tuple[str, str, str | None]
+"""A budget's name, `per` and window, which are the first fields of a `CounterId`."""
+
+
+def next_sweep_size(size: int) -> int:
+    """Return the size at which to sweep a table again, given its size after a sweep."""
+    return max(_MIN_SIZE_TO_SWEEP, 2 * size)
 
 
 class _Window:
-    """One budget's counters in one window, least recently used first."""
+    """One budget's counters in one window. A budget that has no window has one of these, which never ends.
 
-    def __init__(self, identity: _Identity, now: float) -> None:
-        _, per, window = identity
-        self.start, end = span_of(per, window, now)
+    Attributes:
+        start: The Unix time at which it starts.
+        expires: The Unix time at which it ends.
+        lifetime_s: How long a counter is kept after its last use.
+        kept_until: The uptime at which the whole window may be forgotten.
+        last_used: The latest Unix time at which it was used.
+        counters: Its counters by key, least recently used first.
+        former: The windows that were current before this one, by their start. A clock that is put right may come back
+            to one of them.
+    """
+
+    def __init__(self, budget_id: _BudgetId, now: float) -> None:
+        _, per, window = budget_id
+        start, end = period_of(per, window, now)
+        self.start = start
         self.expires = end if window else math.inf
-        self.lifetime_s = lifetime_of(per, window, self.start)
-        self.kept_until = 0.0  # by the uptime
-        self.latest = now  # the latest date at which it was used
+        self.lifetime_s = lifetime_of(per, window, start)
+        self.kept_until = 0.0
+        self.last_used = now
         self.counters: OrderedDict[str | None, BudgetCounter] = OrderedDict()
-        self.left: dict[int, _Window] = {}  # by start: those that a clock which is put right may come back to
+        self.former: dict[int, _Window] = {}
 
     def covers(self, now: float) -> bool:
         return self.start - STEP_BACK_S <= now < self.expires
 
+    def with_former(self) -> list["_Window"]:
+        """Return the former windows, and then this one."""
+        return [*self.former.values(), self]
 
-class Counters:
-    """Makes counters as they are needed, and forgets those of past windows and keys that have long been idle.
+
+class CounterTable:
+    """A process's counters. It makes them as they are needed, and forgets those of past windows and long idle keys.
 
     The date only picks the window. What is forgotten goes by the uptime, so a wrong date loses nothing.
-    `are_copies` says that a shared store has them too, so that forgetting one loses nothing.
+
+    Args:
+        new_counter: Makes the counter for an id.
+        are_copies: Whether a shared store has the counters too, so that forgetting one loses nothing.
     """
 
     def __init__(self, new_counter: Callable[[CounterId], BudgetCounter], *, are_copies: bool) -> None:
         self._new_counter = new_counter
         self._are_copies = are_copies
-        self._sweep_at = 16
+        self._windows: dict[_BudgetId, _Window] = {}  # the current window of each budget
+        self._sweep_size = next_sweep_size(0)
         self._uptime = 0.0
-        self._uptime_date = -math.inf  # when the uptime was read
-        self._windows: dict[_Identity, _Window] = {}
+        self._uptime_read_at = -math.inf  # in Unix time
 
     def get(self, budget: Budget, key: str | None, now: float) -> BudgetCounter:
-        identity = (str(budget.name), budget.per, budget.window)
+        """Return the counter of a budget and key at the date `now`, and make it if there is none."""
+        budget_id = (str(budget.name), budget.per, budget.window)
         with LOCK:
-            if not 0 <= now - self._uptime_date < 1:  # Reading the uptime is a system call.
+            # Reading the uptime is a system call, so one reading serves for a second.
+            if not 0 <= now - self._uptime_read_at < 1:
                 self._uptime = uptime.seconds()
-                self._uptime_date = now
-            seconds = self._uptime
-            window = self._windows.get(identity)
+                self._uptime_read_at = now
+            uptime_s = self._uptime
+
+            window = self._windows.get(budget_id)
             if window is None or not window.covers(now):
-                window = self._change_window(identity, now, seconds)
-            if now >= window.latest:
-                window.latest = now
-            elif now < window.latest - STEP_BACK_S:
-                self._renew_overrides(identity, window)
-                window.latest = now
+                window = self._change_window(budget_id, now, uptime_s)
+            if now >= window.last_used:
+                window.last_used = now
+            elif now < window.last_used - STEP_BACK_S:
+                self._restore_overrides(budget_id, window)
+                window.last_used = now
+
             counters = window.counters
-            while counters and not budget.window and (oldest := next(iter(counters.values()))).kept_until <= seconds:
-                del counters[oldest.key]
+            if not budget.window:  # No new window will clear these keys, so idle ones are forgotten here.
+                while counters:
+                    oldest = next(iter(counters.values()))
+                    if oldest.kept_until > uptime_s:
+                        break
+                    del counters[oldest.key]
+
             if key not in counters and len(counters) >= MAX_KEYS:
-                key = self._make_room(budget, counters, key)
+                key = self._make_room(budget, window, key)
             if key not in counters:
-                counters[key] = self._new_counter(CounterId(*identity, window.start, key))
+                counters[key] = self._new_counter(CounterId(*budget_id, window.start, key))
             counters.move_to_end(key)
+
             counter = counters[key]
+            kept_until = uptime_s + window.lifetime_s
             counter.expires = window.expires
-            counter.kept_until = window.kept_until = seconds + window.lifetime_s
+            counter.kept_until = kept_until
+            window.kept_until = kept_until
             if counter.overrides:
                 counter.overrides = in_force(counter.overrides, now)
             return counter
 
     def find(self, id_: CounterId, now: float) -> BudgetCounter | None:
+        """Return the counter with this id, or None if the table has none. This does not count as a use of it."""
         window = self._windows.get((id_.name, id_.per, id_.window))
-        if window and not window.covers(now):
-            window = window.left.get(id_.start)
-        counter = window.counters.get(id_.key) if window else None
-        return counter if counter and (id_.window or counter.kept_until > uptime.seconds()) else None
+        if window is not None and not window.covers(now):
+            window = window.former.get(id_.start)
+        if window is None:
+            return None
+
+        counter = window.counters.get(id_.key)
+        if counter is None or _is_idle(id_, counter, uptime.seconds()):
+            return None
+        return counter
 
     def items(self) -> Iterator[tuple[CounterId, BudgetCounter]]:
-        seconds = uptime.seconds()
-        for identity, current in self._windows.items():
-            for window in (*current.left.values(), current):
+        """Yield each counter with its id, including those of former windows."""
+        uptime_s = uptime.seconds()
+        for budget_id, current in self._windows.items():
+            for window in current.with_former():
                 for key, counter in window.counters.items():
-                    id_ = CounterId(*identity, window.start, key)
-                    if id_.window or counter.kept_until > seconds:
+                    id_ = CounterId(*budget_id, window.start, key)
+                    if not _is_idle(id_, counter, uptime_s):
                         yield id_, counter
 
-    def _change_window(self, identity: _Identity, now: float, seconds: float) -> _Window:
-        known: dict[int, _Window] = {}
-        last = self._windows.get(identity)
-        if last:
-            known = {each.start: each for each in (*last.left.values(), last) if each.kept_until > seconds}
-            last.left = {}
-        window = _Window(identity, now)
-        if window.start in known:
-            window = known.pop(window.start)
-            self._renew_overrides(identity, window)
-        window.left = known
-        if len(self._windows) >= self._sweep_at:
-            self._windows = {name: kept for name, kept in self._windows.items() if kept.kept_until > seconds}
-            self._sweep_at = max(16, 2 * len(self._windows))
-        self._windows[identity] = window
-        return window
+    def _change_window(self, budget_id: _BudgetId, now: float, uptime_s: float) -> _Window:
+        """Make the window around `now` the budget's current one, and return it. It may be a former window."""
+        former: dict[int, _Window] = {}
+        previous = self._windows.get(budget_id)
+        if previous is not None:
+            former = {window.start: window for window in previous.with_former() if window.kept_until > uptime_s}
+            previous.former = {}
 
-    def _renew_overrides(self, identity: _Identity, window: _Window) -> None:
-        """Bring back overrides that ended only by a wrong date. A copy gets its own with the store's next answer."""
-        if not self._are_copies:
-            for key, counter in window.counters.items():
-                counter.overrides = self._new_counter(CounterId(*identity, window.start, key)).overrides
+        current = _Window(budget_id, now)
+        if current.start in former:
+            current = former.pop(current.start)
+            self._restore_overrides(budget_id, current)
+        current.former = former
 
-    def _make_room(
-        self, budget: Budget, counters: OrderedDict[str | None, BudgetCounter], key: str | None
-    ) -> str | None:
+        if len(self._windows) >= self._sweep_size:
+            self._windows = {id_: window for id_, window in self._windows.items() if window.kept_until > uptime_s}
+            self._sweep_size = next_sweep_size(len(self._windows))
+        self._windows[budget_id] = current
+        return current
+
+    def _restore_overrides(self, budget_id: _BudgetId, window: _Window) -> None:
+        """Bring back the overrides that ended only because the date was wrong."""
+        if self._are_copies:  # A copy gets its overrides with the store's next answer.
+            return
+        for key, counter in window.counters.items():
+            fresh = self._new_counter(CounterId(*budget_id, window.start, key))
+            counter.overrides = fresh.overrides
+
+    def _make_room(self, budget: Budget, window: _Window, key: str | None) -> str | None:
+        """Return the key to count a new key under in a full window: itself after an eviction, or else `OVERFLOW`."""
         drop("budget_keys")
         # Traces and conversations come without end, and no window clears them: one bucket would soon refuse them all.
-        if self._are_copies or (budget.per in ("trace", "conversation") and not budget.window):
-            counters.popitem(last=False)
+        has_endless_keys = budget.per in ("trace", "conversation") and not budget.window
+        if self._are_copies or has_endless_keys:
+            window.counters.popitem(last=False)
             return key
+
         message = "budget %r has over %d keys; new ones share one bucket. A shared store has no such bound."
         warn_once(("keys", budget.name), message, budget.name, MAX_KEYS)
         return OVERFLOW
+
+
+def _is_idle(id_: CounterId, counter: BudgetCounter, uptime_s: float) -> bool:
+    """Return whether a counter with no window has gone unused for so long that it counts as forgotten."""
+    return not id_.window and counter.kept_until <= uptime_s

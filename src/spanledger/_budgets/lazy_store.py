@@ -15,131 +15,152 @@ from .store import STORE_TIMEOUT_S, Done, Store, claim_in_each, claimed_in_any
 if TYPE_CHECKING:
     from .shared.store import SharedStore
 
-_NO_FILE = (
+_NO_FOLDER_WARNING = (
     "there is no folder to keep budgets in (%s), so each process counts for itself and forgets when it exits. "
     "Set TMPDIR or SPANLEDGER_STORE_URL."
 )
 
 
 class Place(Protocol):
-    """Where a SQLite file is, or will be once it is needed."""
+    """The location of a SQLite file, which need not exist until it is needed."""
 
-    def exists(self) -> bool: ...
+    def exists(self) -> bool:
+        """Return whether some process has prepared this location."""
 
     def prepare(self) -> str:
-        """Make the file if it is missing, and return its path. Raises `OSError` if it cannot be made."""
+        """Make the file if it is missing, and return its path. Raise `OSError` if it cannot be made."""
 
 
 class LazyStore:
-    """A `Store` that touches no file until it is both told to `share` and used.
+    """A `Store` that touches no file until it has both been told to `share` and been used.
 
-    Its counters in memory are fit to be copies of shared ones, so calls in flight keep theirs when it moves.
+    Its counters in memory are already `SharedCounter`s, so calls in flight keep their counters when it moves to the
+    file.
     """
 
-    def __init__(self, place: Place, open_file: Callable[[Place], "SharedStore"]) -> None:
+    def __init__(self, location: Place, open_file: Callable[[Place], "SharedStore"]) -> None:
         self.clock: Callable[[], float] = time.time
-        self._place = place
+        self._location = location
         self._open_file = open_file
-        self._memory = MemoryStore(_own_counter)
-        self._store: Store | None = None  # until it is first used
-        self._shares = False
-        self._is_expected = False
-        self._moved: Completion[None] | None = None
+        self._memory = MemoryStore(_new_counter)
+        self._store: Store | None = None  # the store in use, which is chosen on first use
+        self._is_shared = False
+        self._expects_use = False
+        self._move: Completion[None] | None = None  # the move from memory to the file, once that has begun
 
     def expect_use(self) -> None:
-        """Note that a budget will be kept here, so that claims go to the file also before its first call."""
-        self._is_expected = True
+        """Note that a budget will be kept here, so that claims go to the file even before that budget's first call."""
+        self._expects_use = True
 
     def share(self) -> None:
-        """Count in the file from now on. What was spent and reserved so far is there when this returns."""
+        """Count in the file from now on. What was spent and reserved so far is in the file when this returns."""
         with LOCK:
-            must_move = self._store is self._memory and not self._shares
-            self._shares = True
+            must_move = self._store is self._memory and not self._is_shared
+            self._is_shared = True
             if must_move:
-                self._moved = Completion()
-            moved = self._moved
-        if moved and must_move:
-            moved.run("share budgets with a child process", self._move)
-        elif moved:
-            moved.wait(STORE_TIMEOUT_S)  # Another thread is starting a process too.
+                self._move = Completion()
+            move = self._move
+
+        if move is None:
+            return
+        if must_move:
+            move.run("share budgets with a child process", self._move_to_file)
+        else:
+            move.wait(STORE_TIMEOUT_S)  # Another thread is starting a process too.
 
     def keeper_of(self, budget: Budget) -> "LazyStore":
         return self
 
+    # Each call runs the next three methods, so they skip `_choose_store` once it has chosen.
+
     def counter(self, budget: Budget, key: str | None) -> BudgetCounter:
-        return (self._store or self._choose()).counter(budget, key)
+        store = self._store or self._choose_store()
+        return store.counter(budget, key)
 
     def reserve(self, lines: Sequence[ReservationLine], need: Need, done: Done) -> None:
-        (self._store or self._choose()).reserve(lines, need, done)
+        store = self._store or self._choose_store()
+        store.reserve(lines, need, done)
 
     def publish(self, lines: Sequence[ReservationLine], done: Done) -> None:
-        (self._store or self._choose()).publish(lines, done)
+        store = self._store or self._choose_store()
+        store.publish(lines, done)
 
     def refresh(self, lines: Sequence[ReservationLine], done: Done) -> None:
-        self._choose().refresh(lines, done)
+        self._choose_store().refresh(lines, done)
 
     def read(self, counter: CounterId) -> Completion[Record | ConnectionError]:
-        return self._choose().read(counter)
+        return self._choose_store().read(counter)
 
     def change(self, counter: CounterId, change: Change) -> Completion[Record | ConnectionError]:
-        return self._choose().change(counter, change)
+        return self._choose_store().change(counter, change)
 
     def scan(self, name: str | None) -> Iterable[Record]:
-        return self._choose().scan(name) if self._is_in_use() else ()
+        if not self._is_in_use():
+            return ()
+        return self._choose_store().scan(name)
 
     def claim(self, id_: str, part: str, value: str, timeout_s: float) -> Mapping[str, str]:
-        return claim_in_each(self._claim_keepers(), id_, part, value, timeout_s)
+        return claim_in_each(self._stores_for_claims(), id_, part, value, timeout_s)
 
     def claimed(self, ids: Sequence[str], part: str) -> Sequence[str]:
-        return claimed_in_any(self._claim_keepers(), ids, part)
+        return claimed_in_any(self._stores_for_claims(), ids, part)
 
     def flush(self) -> None:
         if self._store:
             self._store.flush()
 
     def after_fork(self) -> None:
-        self._moved = None
+        self._move = None
         if self._store:
             self._store.after_fork()
 
     def _is_in_use(self) -> bool:
-        return self._store is not None or (self._shares and self._place.exists())
+        """Return whether this process has used the store, or another process has made the file that they share."""
+        return self._store is not None or (self._is_shared and self._location.exists())
 
-    def _claim_keepers(self) -> list[Store]:
-        if self._is_expected or self._is_in_use():
-            return [*dict.fromkeys([self._memory, self._choose()])]
-        return [self._memory]
+    def _stores_for_claims(self) -> list[Store]:
+        """Return the stores that may hold claims. Those made before a move stay in memory."""
+        stores: list[Store] = [self._memory]
+        if self._expects_use or self._is_in_use():
+            chosen = self._choose_store()
+            if chosen is not self._memory:
+                stores.append(chosen)
+        return stores
 
-    def _choose(self) -> Store:
+    def _choose_store(self) -> Store:
+        """Return the store in use. On first use that becomes the file if it is shared and can be made, else memory."""
         with LOCK:
-            if self._store is None and not self._shares:
+            if self._store is None and not self._is_shared:
                 self._store = self._memory
+
         if self._store is None:
             opened = self._open() or self._memory
             with LOCK:
-                self._store = self._store or opened
+                if self._store is None:  # Another thread may have chosen meanwhile.
+                    self._store = opened
         return self._store
 
     def _open(self) -> "SharedStore | None":
+        """Return a store on the file, or warn and return None if the file cannot be made."""
         try:
-            self._place.prepare()
+            self._location.prepare()
         except OSError as error:
-            warn_once("no folder for budgets", _NO_FILE, error)
+            warn_once("no folder for budgets", _NO_FOLDER_WARNING, error)
             return None
-        return self._open_file(self._place)
+        return self._open_file(self._location)
 
-    def _move(self) -> None:
+    def _move_to_file(self) -> None:
         shared = self._open()
         if shared is None:
             return
+
         shared.start()
         with LOCK:
-            shared.adopt(*self._memory.contents())
+            shared.adopt(self._memory.current_counters(), self._memory.overrides_by_account())
             self._store = shared
         shared.flush()
 
 
-def _own_counter(id_: CounterId) -> SharedCounter:
-    counter = SharedCounter(id_)
-    counter.known = True
-    return counter
+def _new_counter(id_: CounterId) -> SharedCounter:
+    """Return a counter that can be shared later. Its figures are known, as no other process adds to it yet."""
+    return SharedCounter(id_, known=True)

@@ -1,6 +1,7 @@
-"""Counters of our own, kept beside a budget's, on which its processes agree that only one does something.
+"""Markers: counters of our own, on which a budget's processes agree that only one of them does something.
 
-They are reserved and settled as any counter is. So they have leases, expire, and block no event loop, on every store.
+A marker is kept in the same store as the budget, and is reserved and settled like any other counter. So on every store
+it has a lease, expires, and blocks no event loop.
 """
 
 from functools import lru_cache
@@ -13,10 +14,13 @@ from .resolve import AppliedBudget, Owner, key_from
 from .store import Store
 
 MAX_UNCLEAR_TRIALS = 3
+"""How many billed calls may fail to show a model's price before no more are let through to find it."""
 
-_ONCE = Amounts(model_calls=1)
-_ALONE = Amounts(input_tokens=1)
-# A call on trial reserves the one input token. `model_calls` counts trials, and is passed when there will be no more.
+_ONE_CALL = Amounts(model_calls=1)
+_ONE_INPUT_TOKEN = Amounts(input_tokens=1)
+
+# A price trial is a call that is let through to show what an unpriced model costs. It reserves this budget's one input
+# token, so only one trial runs at a time. `model_calls` counts trials, and is passed when there will be no more.
 _PRICE_TRIALS = Budget(
     name="spanledger.price-trials",
     per="attribute:model",
@@ -29,21 +33,27 @@ _PRICE_TRIALS = Budget(
 def first_refusal(applied: AppliedBudget, cause: Cause, store: Store) -> Reservation:
     """Return a reservation that only one process is granted for a budget, key, cause and window."""
     budget = applied.budget
+    marker = _refusals_budget(budget.per, budget.window)
     key = key_from(f"{cause} {budget.name} {applied.key or ''}")
-    return _reservation(_first_refusals(budget.per, budget.window), key, store.keeper_of(budget), _ONCE)
+    return _reservation(marker, key, store.keeper_of(budget), _ONE_CALL)
 
 
 def price_trial(name: str, beside: Budget, store: Store) -> Reservation:
-    """Return the reservation for the one call that may show what a model costs. Once that is known, it is `spent`."""
-    return _reservation(_PRICE_TRIALS, key_from(name), store.keeper_of(beside), _ALONE)
+    """Return the reservation for the one call that may show what a model costs.
+
+    The marker is kept in the store of the budget `beside`. Once the trials have ended, it refuses as `spent`.
+    """
+    return _reservation(_PRICE_TRIALS, key_from(name), store.keeper_of(beside), _ONE_INPUT_TOKEN)
 
 
 def end_trial(trial: Reservation, finding: PriceFinding | None, *, billed: bool) -> None:
     """Store what a trial has shown. With no `finding` the next call is on trial, unless too many have been billed."""
-    if finding is None:
-        trial.settle(_ONCE if billed else NOTHING)
-    else:
+    if finding is not None:
         trial.settle(Amounts(cost_usd=finding.cost, tokens=finding.tokens, model_calls=MAX_UNCLEAR_TRIALS))
+    elif billed:
+        trial.settle(_ONE_CALL)
+    else:
+        trial.settle(NOTHING)
 
 
 def finding_of(trial: Reservation) -> PriceFinding:
@@ -53,10 +63,24 @@ def finding_of(trial: Reservation) -> PriceFinding:
 
 
 def _reservation(budget: Budget, key: str | None, store: Store, amounts: Amounts) -> Reservation:
-    applied = AppliedBudget(budget, (budget,), (budget,), key, Owner(depth=0, inferred=False))
-    return Reservation([applied], store, Need(amounts, amounts))
+    """Return a reservation on one marker. It has an owner of its own, so its refusal stops no turn."""
+    applied = AppliedBudget(
+        budget=budget,
+        variants=(budget,),
+        candidates=(budget,),
+        key=key,
+        owner=Owner(depth=0, inferred=False),
+    )
+    return Reservation([applied], store, Need(expected=amounts, least=amounts))
 
 
 @lru_cache(maxsize=256)
-def _first_refusals(per: str, window: str | None) -> Budget:
-    return Budget(name="spanledger.refusals", per=per, window=window, model_calls=1, action="stop")  # type: ignore[arg-type]
+def _refusals_budget(per: str, window: str | None) -> Budget:
+    """Return the budget that has room for one refusal of each key, in each window."""
+    return Budget(
+        name="spanledger.refusals",
+        per=per,
+        window=window,  # type: ignore[arg-type]
+        model_calls=1,
+        action="stop",
+    )

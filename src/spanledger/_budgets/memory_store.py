@@ -1,4 +1,4 @@
-"""Budget counters in this process."""
+"""Keeps budget counters in this process."""
 
 import time
 from collections import OrderedDict
@@ -7,24 +7,28 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from .._core.budget import NOTHING, Budget, Need
 from .._support import LOCK, Completion, drop
 from . import rules
-from .counters import Counters
-from .records import Change, CounterId, Record, span_of
+from .counters import CounterTable, next_sweep_size
+from .records import Change, CounterId, Record
 from .rules import BudgetCounter, Override, ReservationLine
-from .store import INTERNAL, Done
+from .store import INTERNAL_PREFIX, Done
 
 MAX_CLAIMS = 50_000
 
 
-class MemoryStore:
-    """The `Store` for one process."""
+def _plain_counter(id_: CounterId) -> BudgetCounter:
+    return BudgetCounter(id_.key)
 
-    def __init__(self, make_counter: Callable[[CounterId], BudgetCounter] = lambda id_: BudgetCounter(id_.key)) -> None:
-        self._make_counter = make_counter
+
+class MemoryStore:
+    """The `Store` for one process. It runs the rules under the process lock, and answers at once."""
+
+    def __init__(self, make_counter: Callable[[CounterId], BudgetCounter] = _plain_counter) -> None:
         self.clock: Callable[[], float] = time.time
-        self._counters = Counters(self._new_counter, are_copies=False)
+        self._make_counter = make_counter
+        self._counters = CounterTable(self._new_counter, are_copies=False)
         self._overrides: dict[CounterId, tuple[Override, ...]] = {}  # by account
-        self._sweep_at = 16
-        self._claims: OrderedDict[str, dict[str, str]] = OrderedDict()
+        self._sweep_size = next_sweep_size(0)
+        self._claims: OrderedDict[str, dict[str, str]] = OrderedDict()  # each id's parts, least recently claimed first
 
     def keeper_of(self, budget: Budget) -> "MemoryStore":
         return self
@@ -49,41 +53,46 @@ class MemoryStore:
         done()
 
     def read(self, counter: CounterId) -> Completion[Record | ConnectionError]:
-        return Completion[Record | ConnectionError]().set(self._record(counter))
+        answer: Completion[Record | ConnectionError] = Completion()
+        return answer.set(self._record(counter))
 
     def change(self, counter: CounterId, change: Change) -> Completion[Record | ConnectionError]:
         now = self.clock()
         with LOCK:
-            overrides = change.applied_to(self._overrides.pop(counter.account, ()))
-            if len(self._overrides) >= self._sweep_at:
-                self._overrides = {id_: kept for id_, kept in self._overrides.items() if rules.in_force(kept, now)}
-                self._sweep_at = max(16, 2 * len(self._overrides))
+            before = self._overrides.pop(counter.account, ())
+            overrides = change.applied_to(before)
+            self._sweep_overrides(now)
             if overrides:
                 self._overrides[counter.account] = overrides
-            if found := self._counters.find(counter, now):
-                found.overrides, found.changes = overrides, found.changes + 1
-                found.alerted.clear()
-                if change.verb == "reset":
-                    found.used = NOTHING
+
+            found = self._counters.find(counter, now)
+            if found is not None:
+                found.overrides = overrides
+                found.note_change(is_reset=change.verb == "reset")
         return self.read(counter)
 
     def scan(self, name: str | None) -> Iterable[Record]:
         now = self.clock()
         with LOCK:
-            accounts = {id_.account: None for id_, counter in self._counters.items() if counter.expires > now}
-            accounts |= {id_: None for id_, overrides in self._overrides.items() if rules.in_force(overrides, now)}
-        ids = (id_._replace(start=span_of(id_.per, id_.window, now)[0]) for id_ in accounts)
-        return [self._record(id_) for id_ in ids if name in (None, id_.name) and not id_.name.startswith(INTERNAL)]
+            accounts = [id_.account for id_, counter in self._counters.items() if counter.expires > now]
+            accounts += [account for account, overrides in self._overrides.items() if rules.in_force(overrides, now)]
+
+        records = []
+        for account in dict.fromkeys(accounts):
+            is_wanted = name is None or account.name == name
+            if is_wanted and not account.name.startswith(INTERNAL_PREFIX):
+                records.append(self._record(account.in_window_at(now)))
+        return records
 
     def claim(self, id_: str, part: str, value: str, timeout_s: float = 0) -> Mapping[str, str]:
         with LOCK:
-            record = self._claims.setdefault(id_, {})
-            record.setdefault(part, value)
+            parts = self._claims.setdefault(id_, {})
+            parts.setdefault(part, value)
             self._claims.move_to_end(id_)
             if len(self._claims) > MAX_CLAIMS:
                 drop("charged_ids")
                 self._claims.popitem(last=False)
-            return dict(record)
+            return dict(parts)
 
     def claimed(self, ids: Sequence[str], part: str) -> Sequence[str]:
         return [id_ for id_ in ids if part in self._claims.get(id_, ())]
@@ -93,22 +102,42 @@ class MemoryStore:
 
     def after_fork(self) -> None:
         for _, counter in self._counters.items():
-            counter.reserved = counter.stalled = NOTHING
+            counter.reserved = NOTHING
+            counter.stalled = NOTHING
 
-    def contents(self) -> tuple[dict[CounterId, BudgetCounter], dict[CounterId, tuple[Override, ...]]]:
-        """Return the counters that are in force, and each account's overrides. Call it under the lock."""
+    def current_counters(self) -> dict[CounterId, BudgetCounter]:
+        """Return the counters whose window has not ended. The caller holds the process lock."""
         now = self.clock()
-        counters = {id_: counter for id_, counter in self._counters.items() if counter.expires > now}
-        return counters, dict(self._overrides)
+        return {id_: counter for id_, counter in self._counters.items() if counter.expires > now}
+
+    def overrides_by_account(self) -> dict[CounterId, tuple[Override, ...]]:
+        """Return each account's overrides. The caller holds the process lock."""
+        return dict(self._overrides)
 
     def _new_counter(self, id_: CounterId) -> BudgetCounter:
         counter = self._make_counter(id_)
         counter.overrides = self._overrides.get(id_.account, ())
         return counter
 
+    def _sweep_overrides(self, now: float) -> None:
+        """Forget the accounts whose overrides have all ended, if the table has grown enough since the last sweep."""
+        if len(self._overrides) < self._sweep_size:
+            return
+        self._overrides = {
+            account: overrides for account, overrides in self._overrides.items() if rules.in_force(overrides, now)
+        }
+        self._sweep_size = next_sweep_size(len(self._overrides))
+
     def _record(self, id_: CounterId) -> Record:
         now = self.clock()
         with LOCK:
             counter = self._counters.find(id_, now) or BudgetCounter()
-            overrides = rules.in_force(self._overrides.get(id_.account, ()), now)
-            return Record(id_, counter.used, overrides, counter.changes, counter.refused, counter.budget)
+            overrides = self._overrides.get(id_.account, ())
+            return Record(
+                id=id_,
+                used=counter.used,
+                overrides=rules.in_force(overrides, now),
+                changes=counter.changes,
+                refused=counter.refused,
+                budget=counter.budget,
+            )

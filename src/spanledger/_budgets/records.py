@@ -1,4 +1,4 @@
-"""What a store keeps of one budget and key, as operators read and change it."""
+"""The values that name a counter in a store, show what it holds, and describe an operator's change to it."""
 
 import json
 from functools import lru_cache
@@ -8,39 +8,58 @@ from .._core.budget import DIMENSIONS, NOTHING, Amounts, Budget, window_of
 from .rules import Override
 
 TRACE_IDLE_S = 3600
+"""How long the counter of a trace is kept after its last use, if its budget has no window."""
 IDLE_S = 30 * 86400
+"""How long any other counter with no window is kept after its last use."""
+
+_TERMS = (*DIMENSIONS, "action", "warn_at", "keep_back")
 
 
 class CounterId(NamedTuple):
-    """One budget, window and key. With a `start` of 0 it also names the account, which outlasts its windows."""
+    """The name of a counter: one budget, in one window, for one key."""
 
     name: str
     per: str
     window: str | None
-    start: int
+    start: int  # the Unix time at which the window starts, or 0 if the budget has no window
     key: str | None
 
     @classmethod
     def at(cls, budget: Budget, key: str | None, now: float) -> "CounterId":
-        return cls(str(budget.name), budget.per, budget.window, span_of(budget.per, budget.window, now)[0], key)
+        """Return the id of the counter that is in force for a budget and key at the date `now`."""
+        start, _ = period_of(budget.per, budget.window, now)
+        return cls(str(budget.name), budget.per, budget.window, start, key)
 
     @property
     def account(self) -> "CounterId":
+        """The id of the account, which is this budget and key through all windows. Its `start` is 0."""
         return CounterId(self.name, self.per, self.window, 0, self.key)
 
+    def in_window_at(self, now: float) -> "CounterId":
+        """Return the id of the same account's counter that is in force at the date `now`."""
+        start, _ = period_of(self.per, self.window, now)
+        return CounterId(self.name, self.per, self.window, start, self.key)
 
-def span_of(per: str, window: str | None, now: float) -> tuple[int, float]:
-    """When the counter that is in force began, and when it may be forgotten."""
-    return window_of(window, now) if window else (0, now + (TRACE_IDLE_S if per == "trace" else IDLE_S))
+
+def period_of(per: str, window: str | None, now: float) -> tuple[int, float]:
+    """Return the start and the end, in Unix time, of the counter that is in force at `now`.
+
+    A counter with no window starts at 0, and ends when it may be forgotten if it is not used after `now`.
+    """
+    if window:
+        return window_of(window, now)
+    idle_s = TRACE_IDLE_S if per == "trace" else IDLE_S
+    return 0, now + idle_s
 
 
 def lifetime_of(per: str, window: str | None, start: int) -> float:
     """Return how long a counter is kept after its last use. That is a whole window, as the date may be wrong."""
-    return span_of(per, window, start)[1] - start
+    _, end = period_of(per, window, start)
+    return end - start
 
 
 class Record(NamedTuple):
-    """A counter as its store has it. The fields are those of `BudgetCounter`."""
+    """A counter as its store has it. `BudgetCounter` describes the fields."""
 
     id: CounterId
     used: Amounts = NOTHING
@@ -51,27 +70,43 @@ class Record(NamedTuple):
 
 
 class Change(NamedTuple):
-    """Something that an operator does to an account."""
+    """An operator's change to an account: setting overrides, clearing them all, or resetting what was used."""
 
     verb: Literal["set", "clear", "reset"]
-    overrides: tuple[Override, ...] = ()
+    overrides: tuple[Override, ...] = ()  # the overrides to set
 
     def applied_to(self, overrides: tuple[Override, ...]) -> tuple[Override, ...]:
-        merged = {override.dimension: override for override in (*overrides, *self.overrides)}
-        return () if self.verb == "clear" else tuple(merged.values())
+        """Return the overrides that an account has after this change, given those that it had before."""
+        if self.verb == "clear":
+            return ()
+        by_dimension = {override.dimension: override for override in (*overrides, *self.overrides)}
+        return tuple(by_dimension.values())
 
 
 @lru_cache(maxsize=1024)
 def terms_of(budget: Budget) -> str:
-    """Stored with a counter, so that an operator's command needs no copy of the app's settings."""
-    terms = {name: getattr(budget, name) for name in (*DIMENSIONS, "action", "warn_at", "keep_back")}
-    return json.dumps({name: value for name, value in terms.items() if value is not None}, separators=(",", ":"))
+    """Return a budget's terms, which are its limits, its action and its thresholds, as JSON.
+
+    The terms are stored with a counter, so that an operator's command needs no copy of the app's settings.
+    """
+    terms = {}
+    for name in _TERMS:
+        value = getattr(budget, name)
+        if value is not None:
+            terms[name] = value
+    return json.dumps(terms, separators=(",", ":"))
 
 
 @lru_cache(maxsize=1024)
 def budget_from(name: str, per: str, window: str | None, terms: str | None) -> Budget | None:
-    """`None` for a counter that only the first release has written, or whose terms this release cannot read."""
+    """Return the budget that a counter's stored terms describe.
+
+    Return None if this release cannot read the terms, or if there are none because only the first release has written
+    the counter.
+    """
     try:
-        return Budget(**json.loads(terms or "{}") | {"name": name, "per": per, "window": window})
+        stored = json.loads(terms or "{}")
+        fields = stored | {"name": name, "per": per, "window": window}
+        return Budget(**fields)
     except (TypeError, ValueError):
         return None

@@ -1,4 +1,4 @@
-"""Room on budgets: asked for before some work begins, and settled however it ends."""
+"""Asks budgets for room before some work begins, and settles with them however the work ends."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,31 +9,47 @@ from .._support import LOCK, Completion
 from . import rules, waiting
 from .resolve import AppliedBudget
 from .rules import Denial, ReservationLine
-from .store import USE_STORE, USING_STORE, Done, Store
+from .store import STORE_STEP, USING_STORE, Done, Store
 from .verdict import Refusal, Verdict
+
+_TOOLS_AND_COST = (*TOOLS, "cost_usd")
 
 
 class Reservation:
-    """The room that one call, tool or round has on all its budgets.
+    """The room that one call, tool or round has on all its budgets. It has one line for each counter.
 
-    Keep it before calling `reserve`, so that whatever an interrupt has left can be settled.
+    After `reserve`, and after the pending verdict if `awaits_store` is set, the work is either refused, blocked or
+    granted. Call `settle` however the work ends. Keep a reference to the reservation before calling `reserve`, so that
+    whatever an interrupt leaves behind can still be settled.
+
+    Attributes:
+        budgets: The budgets that apply to the work.
+        need: The room that the work asks for.
+        basis: What the need was judged by, in words that a refusal can quote.
+        awaits_store: Whether the work may begin only when the pending verdict has come.
+        refusal: The first refusal of the work, or None.
+        refused_by: The budget that gave that refusal.
+        blocked: The lines on which only other calls are in the way, if the work may wait for those calls.
+        is_queued: Whether the work is blocked by earlier calls that are waiting, and so has not been judged.
     """
 
+    basis = ""
+    awaits_store = False
     refusal: Refusal | None = None
-    awaits_store = False  # whether the work may begin only when the pending verdict has come
     refused_by: AppliedBudget | None = None
-    blocked: Sequence[ReservationLine] = ()  # those on which only other calls are in its way, if it may wait for them
-    is_queued = False  # whether it is blocked by earlier calls that wait, and so has not been judged
-    basis = ""  # what its need was judged by, in the words of a refusal
+    blocked: Sequence[ReservationLine] = ()
+    is_queued = False
     _may_wait = False
-    _is_held = False
-    _spent: Amounts | None = None
+    _is_held = False  # whether `held_by` has shown it to waiting calls
+    _spent: Amounts | None = None  # is set by `settle`
 
     def __init__(self, budgets: Sequence[AppliedBudget], store: Store, need: Need) -> None:
-        self.budgets, self._store, self.need = budgets, store, need
+        self.budgets = budgets
+        self.need = need
+        self._store = store
         self._lines: dict[ReservationLine, AppliedBudget] = {}
-        self._local: list[ReservationLine] = []  # of budgets per turn, which answer at once
-        self._shared: list[ReservationLine] = []
+        self._turn_lines: list[ReservationLine] = []  # of budgets per turn, which answer at once
+        self._store_lines: list[ReservationLine] = []  # of budgets whose counters are in the store
 
     @property
     def lines(self) -> list[ReservationLine]:
@@ -41,12 +57,12 @@ class Reservation:
 
     @property
     def stops_others(self) -> bool:
-        """Whether another process could be refused for what this has spent."""
-        return any(line.budget.action == "stop" for line in self._shared)
+        """Whether another process could be refused because of what this work has spent."""
+        return any(line.budget.action == "stop" for line in self._store_lines)
 
     @property
     def unkeyed(self) -> list[AppliedBudget]:
-        """Those that count it in the total which is shared by all work that lacks their key."""
+        """The budgets whose key this work lacks. They count it in one total with all other such work."""
         return [applied for applied in self._lines.values() if applied.lacks_key]
 
     def reserve(
@@ -58,56 +74,84 @@ class Reservation:
         may_wait: bool = False,
         ticket: int | None = None,
     ) -> Verdict:
-        """Ask every budget for room. With `tools_cost`, a tool is put to the limits on cost too.
+        """Ask every budget for room, and return their answer. This does not wait for the store.
 
-        With `may_wait`, work that only other calls keep back is `blocked` and not refused. With a `ticket`, so is work
-        behind earlier tickets that are waiting.
+        Args:
+            enforce: Whether stop budgets may refuse the work. If not, it is only counted.
+            wrapping_up: Whether the work may spend what is kept back. Earlier refusals then do not apply to it.
+            tools_cost: Whether a tool call is checked against the limits on cost too.
+            may_wait: Whether work that only other calls keep back becomes `blocked`, instead of being refused.
+            ticket: The work's place in the order of arrival. With one, the work is also `blocked` behind waiting
+                calls that have earlier tickets.
         """
         self._may_wait = may_wait
         lifted: list[int] = []
-        asked_again: dict[object, Refusal] = {}
-        if enforce and not wrapping_up and (refusal := self._earlier_refusal(lifted, asked_again)):
-            self.refusal = refusal
-            return Verdict([refusal], exhausted=refusal.cause == "spent", lifted=lifted)
+        to_recheck: dict[object, Refusal] = {}
+        if enforce and not wrapping_up:
+            standing = self._standing_refusal(lifted, to_recheck)
+            if standing:
+                self.refusal = standing
+                return Verdict([standing], exhausted=standing.cause == "spent", lifted=lifted)
+
         requested = self.need.expected
-        for_tools = requested.tool_calls or requested.tool_rounds
-        of_tools = (*TOOLS, "cost_usd") if tools_cost and requested.tool_calls else TOOLS
+        is_for_tools = requested.tool_calls or requested.tool_rounds
+        tool_dimensions = _TOOLS_AND_COST if tools_cost and requested.tool_calls else TOOLS
         for applied in self.budgets:
-            earlier = asked_again.get(applied.identity) if asked_again else None
-            if earlier or not for_tools or applied.limits_any(*of_tools):  # This spares the store a round trip.
-                if enforce and applied.enforced and applied.budget.on_missing_key == "refuse" and applied.lacks_key:
-                    return self.refuse(applied, "missing_key")._replace(lifted=lifted)
-                with USING_STORE:
-                    self._add_line(applied, enforce, wrapping_up, earlier)
-        if ticket is not None and waiting.queues and self._is_behind_others(ticket):
+            earlier = to_recheck.get(applied.identity) if to_recheck else None
+            if is_for_tools and not earlier and not applied.limits_any(*tool_dimensions):
+                continue  # Leaving this budget out spares the store a round trip.
+            if enforce and applied.enforced and applied.budget.on_missing_key == "refuse" and applied.lacks_key:
+                verdict = self.refuse(applied, "missing_key")
+                return verdict._replace(lifted=lifted)
+            with USING_STORE:
+                self._add_line(applied, enforce, wrapping_up, earlier)
+
+        if ticket is not None and waiting.queues and self._block_behind_waiters(ticket):
             return Verdict(lifted=lifted)
-        self.awaits_store = any(line.enforced for line in self._shared)
+
+        # If no budget in the store can refuse, all the room is taken here, and the store is only told afterwards.
+        self.awaits_store = any(line.enforced for line in self._store_lines)
+        decided_here = self._turn_lines if self.awaits_store else [*self._lines]
         with LOCK:
-            granted = rules.reserve(self._local if self.awaits_store else [*self._lines], self.need)
+            granted = rules.reserve(decided_here, self.need)
+
         if granted and self.awaits_store:
-            pending = self._ask(lambda done: self._store.reserve(self._shared, self.need, done), self._answered)
-            return Verdict(lifted=lifted, pending=pending) if pending else self._verdict((), lifted)
-        return self._verdict(self._refusals(), lifted, self._publish() if granted and self._shared else None)
+            pending = self._ask_store(
+                lambda done: self._store.reserve(self._store_lines, self.need, done), self._finish_reserving
+            )
+            if pending is None:
+                return self._verdict((), lifted)
+            return Verdict(lifted=lifted, pending=pending)
+
+        refusals = self._record_denials()
+        pending = self._publish() if granted and self._store_lines else None
+        return self._verdict(refusals, lifted, pending)
 
     def refuse(self, applied: AppliedBudget, cause: Cause, detail: str = "") -> Verdict:
-        """For a reason that no counter shows. It is not remembered, as the next call may not have it."""
-        refusal = self._refusal(applied, rules.limits_for(applied.budget)[0], cause, 0, None)
-        self.refusal = refusal._replace(detail=detail)
+        """Refuse the work for a cause that no counter shows, such as a missing key or price.
+
+        The refusal does not refuse later work, because the next call may not have the same cause.
+        """
+        first_limit = rules.limits_for(applied.budget)[0]
+        refusal = self._new_refusal(applied, first_limit, cause, used=0, line=None, detail=detail)
+        self.refusal = refusal
         self.refused_by = applied
         if applied.owner.inferred and not refusal.selective:
-            applied.owner.refusals.setdefault(applied.identity, self.refusal)  # so that it is lifted
-        return Verdict([self.refusal])
+            # The owner keeps it only so that the next call finds it lapsed, and reports it as lifted.
+            applied.owner.refusals.setdefault(applied.identity, refusal)
+        return Verdict([refusal])
 
     def give_up(self, reason: str) -> Verdict:
-        """Refuse work that was `blocked`, as it cannot wait any longer."""
+        """Refuse work that was `blocked`, because it cannot wait any longer."""
         self._may_wait = False
-        return Verdict(self._refusals(reason))
+        return Verdict(self._record_denials(reason))
 
     def held_by(self, holder: waiting.Holder) -> None:
-        """Let the calls that this reservation may keep waiting see who holds it."""
+        """Record which call holds this reservation, for the calls that it may keep waiting."""
         reserved = self.need.expected.metered()
         if reserved == NOTHING:
             return
+
         with LOCK:
             self._is_held = True
             for line in self._lines:
@@ -115,48 +159,77 @@ class Reservation:
                     waiting.hold(line, waiting.Holding(holder, reserved, self._store))
 
     def estimate_to_charge(self) -> Amounts:
-        """Return what to charge for work whose usage is unknown. A guess at its output does not pass any limit."""
+        """Return what to charge for work whose usage is unknown.
+
+        That is what it was expected to need, cut down so that a guess at its output passes no enforced limit. It is
+        never less than the least that the work needed.
+        """
         amounts = list(self.need.expected)
         for line in self._lines:
-            for limit in line.limits if line.enforced else ():
-                at = POSITIONS[limit.dimension]
-                left = limit.max - line.counter.used[at]
-                amounts[at] = max(self.need.least[at], min(amounts[at], left))
+            if not line.enforced:
+                continue
+            for limit in line.limits:
+                position = POSITIONS[limit.dimension]
+                left = limit.max - line.counter.used[position]
+                within_limit = min(amounts[position], left)
+                amounts[position] = max(self.need.least[position], within_limit)
         return Amounts(*amounts)
 
     def settle(self, spent: Amounts) -> Verdict:
+        """Replace what was reserved with what was spent, and return the budgets' answer. Repeating it does no harm."""
         self._spent = spent
-        unpublished, verdict = self._settle_lines(), self._verdict()
-        return verdict._replace(pending=self._publish()) if unpublished else verdict
+        must_publish = self._settle_lines()
+        verdict = self._verdict()
+        if must_publish:
+            return verdict._replace(pending=self._publish())
+        return verdict
 
-    def _earlier_refusal(self, lifted: list[int], asked_again: dict[object, Refusal]) -> Refusal | None:
-        """In an inferred turn, only the store can say whether an operator has lifted one."""
+    def _standing_refusal(self, lifted: list[int], to_recheck: dict[object, Refusal]) -> Refusal | None:
+        """Return an earlier refusal in the turn that also refuses this work, or None.
+
+        In an inferred turn a refusal can end, so this also fills its two arguments.
+
+        Args:
+            lifted: Receives the depth of each owner whose last refusal has lapsed.
+            to_recheck: Receives, by `AppliedBudget.identity`, each refusal that an operator may have lifted. Only the
+                store can say whether that has happened.
+        """
         for applied in self.budgets:
             owner = applied.owner
-            refusal = owner.refusals.get(applied.identity) if owner.refusals and applied.enforced else None
+            if not (owner.refusals and applied.enforced):
+                continue
+            refusal = owner.refusals.get(applied.identity)
             if refusal is None:
                 continue
+
             if owner.inferred and refusal.until and refusal.until <= self._store.clock():
-                lifted += _lift(applied)
+                _lift_refusal(applied, lifted)
             elif rules.is_free(refusal.limit, self.need.least):
                 continue
             elif owner.inferred and refusal.revision:
-                asked_again[applied.identity] = refusal
+                to_recheck[applied.identity] = refusal
             else:
                 self.refused_by = applied
                 return refusal
         return None
 
-    def _is_behind_others(self, ticket: int) -> bool:
-        """Block the work if earlier calls wait for room that it would draw on, unless it is refused in any case."""
+    def _block_behind_waiters(self, ticket: int) -> bool:
+        """Block the work if earlier calls wait for room that it would draw on, and return whether it was blocked.
+
+        Work that would be refused in any case is not blocked.
+        """
+        enforced_lines = [line for line in self._lines if line.enforced]
         with LOCK:
-            denials = [rules.judge(line, self.need) for line in self._lines if line.enforced]
+            denials = [rules.judge(line, self.need) for line in enforced_lines]
         if any(denial and denial.cause != "reserved" for denial in denials):
             return False
-        for line in self._lines:
-            queue = waiting.queue_ahead(line.counter, ticket) if line.enforced else None
-            for limit in line.limits if queue else ():
-                if queue and limit.dimension == queue.dimension and self.need.least.of(limit.dimension):
+
+        for line in enforced_lines:
+            queue = waiting.queue_ahead(line.counter, ticket)
+            if queue is None:
+                continue
+            for limit in line.limits:
+                if limit.dimension == queue.dimension and self.need.least.of(limit.dimension):
                     line.denial = Denial(limit, "reserved")
                     self.blocked = [line]
                     self.is_queued = True
@@ -164,108 +237,173 @@ class Reservation:
         return False
 
     def _add_line(self, applied: AppliedBudget, enforce: bool, wrapping_up: bool, earlier: Refusal | None) -> None:
-        counter, enforced = (
-            applied.counter(self._store),
-            enforce and applied.enforced and applied.budget.action == "stop",
-        )
-        if all(line.counter is not counter for line in self._lines):  # Two keys can share the overflow.
-            line = ReservationLine(applied.budget, counter, enforced=enforced, wrapping_up=wrapping_up)
-            line.refused_under = earlier.revision if earlier else None
-            self._lines[line] = applied
-            (self._local if applied.own_counter else self._shared).append(line)
+        """Add the line for one budget. `earlier` is a refusal by that budget which the store is to check again."""
+        counter = applied.counter(self._store)
+        for existing in self._lines:
+            if existing.counter is counter:  # Two keys can share the overflow counter.
+                return
 
-    def _ask(self, request: Callable[[Done], None], then: Callable[[], Verdict]) -> Completion[Verdict] | None:
+        line = ReservationLine(
+            applied.budget,
+            counter,
+            enforced=enforce and applied.enforced and applied.budget.action == "stop",
+            wrapping_up=wrapping_up,
+            refused_under=earlier.revision if earlier else None,
+        )
+        self._lines[line] = applied
+        if applied.own_counter:
+            self._turn_lines.append(line)
+        else:
+            self._store_lines.append(line)
+
+    def _ask_store(self, request: Callable[[Done], None], then: Callable[[], Verdict]) -> Completion[Verdict] | None:
+        """Make a request of the store, and return the verdict that `then` will give when the store has answered.
+
+        Return None if a fault kept the request from being made.
+        """
         answer: Completion[Verdict] = Completion()
         with USING_STORE:
-            request(lambda: answer.run(USE_STORE, then))
+            request(lambda: answer.run(STORE_STEP, then))
             return answer
         return None
 
     def _publish(self) -> Completion[Verdict] | None:
-        return self._ask(lambda done: self._store.publish(self._shared, done), self._verdict)
+        return self._ask_store(lambda done: self._store.publish(self._store_lines, done), self._verdict)
 
-    def _answered(self) -> Verdict:
+    def _finish_reserving(self) -> Verdict:
+        """Act on the store's answer to a request for room, and return the verdict. It may run on the store's thread."""
         lifted: list[int] = []
-        for line in self._shared:
+        is_denied = False
+        for line in self._store_lines:
             if line.refused_under and line.refused_under != line.revision:
-                lifted += _lift(self._lines[line])
-        if any(line.denial for line in self._shared):
+                _lift_refusal(self._lines[line], lifted)
+            if line.denial:
+                is_denied = True
+
+        if is_denied:
             with LOCK:
-                rules.settle(self._local, NOTHING)
-        refusals = self._refusals()
-        # Its caller may have ended without waiting for the store.
-        return self._verdict(refusals, lifted, self._publish() if self._settle_lines() else None)
+                rules.settle(self._turn_lines, NOTHING)
+        refusals = self._record_denials()
+
+        # The work may have ended without waiting for the store. What the store has just granted is then settled now.
+        must_publish = self._settle_lines()
+        pending = self._publish() if must_publish else None
+        return self._verdict(refusals, lifted, pending)
 
     def _settle_lines(self) -> bool:
-        """True if the store has yet to hear of it."""
-        if self._spent is None:
+        """Settle each line if the work has ended, and return whether the store has to be told."""
+        spent = self._spent
+        if spent is None:
             return False
+
         with LOCK:
-            unpublished = any(line.taken is not None for line in self._shared)
+            must_publish = any(line.taken is not None for line in self._store_lines)
             for line, applied in self._lines.items():
                 if self._is_held:
                     waiting.release(line)
-                rules.settle([line], self._spent if applied.prepaid is NOTHING else applied.still_due(self._spent))
+                due = spent if applied.prepaid is NOTHING else applied.still_due(spent)
+                rules.settle([line], due)
+
         if waiting.queues:
             for line in self._lines:
                 waiting.wake_first(line.counter)
-        return unpublished
+        return must_publish
 
-    def _refusals(self, reason: str = "") -> list[Refusal]:
-        """Return the refusals, and leave each with its budget's owner, where it refuses later work."""
-        denied = [(line, line.denial) for line in self._lines if line.denial]
-        if not denied:
-            return []
-        final = [(line, denial) for line, denial in denied if denial.cause != "reserved"]
-        if self._may_wait and not final:
-            self.blocked = [line for line, _ in denied]
-            return []
-        refusals = []
-        for line, (limit, cause) in final or denied:
-            applied = self._lines[line]
-            used = line.counter.used.of(limit.dimension)
-            refusal = self._refusal(applied, limit, "spent" if cause == "earlier" else cause, used, line)
-            refusal = refusal._replace(detail=self.basis if cause == "spent" else reason)
-            first = applied.owner.refusals.setdefault(applied.identity, refusal)
-            refusals.append(first if cause == "earlier" else refusal)
-            if self.refusal is None:
-                self.refusal = refusals[-1]
-                self.refused_by = applied
-        return refusals
+    def _record_denials(self, reason: str = "") -> list[Refusal]:
+        """Turn the lines' denials into refusals and return those, or mark the work as `blocked` if it may wait.
 
-    def _refusal(
-        self, applied: AppliedBudget, limit: Limit, cause: Cause, used: int, line: ReservationLine | None
+        Each refusal is left with its budget's owner, where it refuses later work. `reason` says why the work cannot
+        wait for other calls.
+        """
+        denials = {line: line.denial for line in self._lines if line.denial}
+        if not denials:
+            return []
+
+        final_denials = {line: denial for line, denial in denials.items() if denial.cause != "reserved"}
+        if final_denials:
+            denials = final_denials
+        elif self._may_wait:
+            self.blocked = list(denials)
+            return []
+
+        return [self._refuse_line(line, denial, reason) for line, denial in denials.items()]
+
+    def _refuse_line(self, line: ReservationLine, denial: Denial, reason: str) -> Refusal:
+        """Record the refusal for one line's denial, and return it."""
+        applied = self._lines[line]
+        cause = "spent" if denial.cause == "earlier" else denial.cause
+        used = line.counter.used.of(denial.limit.dimension)
+        detail = self.basis if denial.cause == "spent" else reason
+        refusal = self._new_refusal(applied, denial.limit, cause, used=used, line=line, detail=detail)
+
+        owners_refusal = applied.owner.refusals.setdefault(applied.identity, refusal)
+        if denial.cause == "earlier":
+            refusal = owners_refusal
+
+        if self.refusal is None:
+            self.refusal = refusal
+            self.refused_by = applied
+        return refusal
+
+    def _new_refusal(
+        self,
+        applied: AppliedBudget,
+        limit: Limit,
+        cause: Cause,
+        *,
+        used: int,
+        line: ReservationLine | None,
+        detail: str,
     ) -> Refusal:
-        window_end = line.counter.expires if line and applied.budget.window else None
+        """Return a refusal by one limit of a budget. `line` is None if no counter had a part in it."""
+        until = None
+        if cause != "spent":
+            until = self._store.clock()
+        elif line and applied.budget.window:
+            until = line.counter.expires
+
+        revision = None
+        if line and not applied.own_counter:
+            revision = line.revision
+
         return Refusal(
-            applied.use(limit, used),
-            limit,
-            cause,
-            applied.owner.depth,
-            window_end if cause == "spent" else self._store.clock(),
-            self.need.least.of(limit.dimension),
-            line.revision if line and not applied.own_counter else None,
-            cause == "unpriced" or is_selective(applied.budget),
-            applied.budget,
+            use=applied.use(limit, used),
+            limit=limit,
+            cause=cause,
+            depth=applied.owner.depth,
+            until=until,
+            expected=self.need.least.of(limit.dimension),
+            revision=revision,
+            selective=cause == "unpriced" or is_selective(applied.budget),
+            budget=applied.budget,
+            detail=detail,
         )
 
     def _verdict(
         self, refusals: Sequence[Refusal] = (), lifted: Sequence[int] = (), pending: Completion[Verdict] | None = None
     ) -> Verdict:
+        """Return a verdict with the alerts that have come due, and remove those alerts from the lines."""
+        exhausted = False
+        for refusal in refusals:
+            if refusal.cause == "spent":
+                exhausted = True
+
         alerts = []
-        exhausted = any(refusal.cause == "spent" for refusal in refusals)
         with LOCK:
-            rules.review(self._local)
+            rules.review(self._turn_lines)
             for line, applied in self._lines.items():
-                exhausted = exhausted or line.passed() is not None
+                if not exhausted:
+                    exhausted = line.is_over_a_limit()
                 if line.alerts:
-                    alerts += [(state, applied.use(limit, used)) for state, limit, used in line.alerts]
+                    alerts += [(alert.state, applied.use(alert.limit, alert.used)) for alert in line.alerts]
                     line.alerts.clear()
         return Verdict(refusals, alerts, exhausted, lifted, pending)
 
 
-def _lift(applied: AppliedBudget) -> list[int]:
-    """The depth of its owner, if that now has no refusal left."""
+def _lift_refusal(applied: AppliedBudget, lifted: list[int]) -> None:
+    """Remove a budget's refusal from its owner. Add the owner's depth to `lifted` if nothing stops it any more."""
     refusals = applied.owner.refusals
     refusals.pop(applied.identity, None)
-    return [applied.owner.depth] if all(refusal.selective for refusal in [*refusals.values()]) else []
+    remaining = list(refusals.values())
+    if all(refusal.selective for refusal in remaining):
+        lifted.append(applied.owner.depth)

@@ -1,4 +1,11 @@
-"""Which budgets apply to some work, and under which keys."""
+"""Finds the budgets that apply to some work, and the key that each is counted under.
+
+Budgets that have one name and differ in `when` are variants, and share their totals. They are narrowed in two stages:
+
+1. When an operation begins, `inherit` takes over the budgets of the operation above it, and `add` adds its own. Both
+   bind each budget to its key, such as the tenant, and keep as candidates the variants that the keys allow.
+2. When a call or a tool asks for room, its model and tool are known, and `select` picks one candidate of each budget.
+"""
 
 import hashlib
 import uuid
@@ -6,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from .._core import variants as naming
+from .._core import variants as variant_rules
 from .._core.budget import NOTHING, Amounts, Budget, Limit, shown
 from .._core.facts import CONVERSATION
 from .._core.report import BudgetUse
@@ -17,16 +24,18 @@ from .store import USING_STORE, Store
 from .verdict import Refusal
 
 MAX_KEY_LENGTH = 200
+_KEPT_OF_LONG_KEY = 100  # how many characters of a longer key stand before its digest
 
 
 class Keys(NamedTuple):
-    """What budgets can be counted per, and what `when` can match."""
+    """The values around some work that a budget can be counted per, and that its `when` can match."""
 
-    attribute: Callable[[str], object]  # gives the nearest value, or `None`
+    attribute: Callable[[str], object]  # returns the nearest value of the attribute with this name, or None
     baggage: Mapping[str, object]
     trace_id: int
 
     def value_of(self, name: str) -> object:
+        """Return the value of a key, named as in a budget's `per` or `when`, or None if the work has no such key."""
         if name == "conversation":
             return self.attribute(CONVERSATION)
         if name.startswith("baggage:"):
@@ -36,124 +45,204 @@ class Keys(NamedTuple):
 
 @dataclass(slots=True)
 class Owner:
-    """The outermost turn that a budget applies to, or what stands in for one. A refusal lasts as long as this does."""
+    """The outermost turn that a budget applies to, or the operation that stands in for a turn.
+
+    A refusal is kept here, so that the rest of the turn is refused without asking the store.
+
+    Attributes:
+        depth: The turn's depth in the tree of operations.
+        inferred: Whether we inferred the turn. The app does not control the end of such a turn, so a refusal in it
+            also ends when the budget's window ends or its limit is changed.
+        refusals: The refusals that stand, by `AppliedBudget.identity`.
+    """
 
     depth: int
-    inferred: bool  # The app does not control its end, so here a refusal also ends with its window or its limit.
-    refusals: dict[object, Refusal] = field(default_factory=dict)  # by `AppliedBudget.identity`
+    inferred: bool
+    refusals: dict[object, Refusal] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
 class AppliedBudget:
-    """A budget, with the key that it is counted under."""
+    """A budget as it applies to some work, with the key that the work is counted under.
 
-    budget: Budget  # the first of its variants, until `select` has chosen one
+    Attributes:
+        budget: The variant that `select` has chosen, or the first variant until then.
+        variants: All the budgets of this name.
+        candidates: The variants that the work's keys allow.
+        key: The key that the work is counted under. It is None if the budget takes no key, or the work lacks it.
+        owner: The turn that keeps this budget's refusal.
+        own_counter: The counter of a budget per turn. The counter of any other budget is in the store.
+        enforced: Whether a stop budget may refuse the work. If not, it only counts the work.
+        prepaid: An estimate of this work that the budget has already been charged.
+        refunds: Whether `prepaid` was charged in the current window, so that any excess is given back.
+    """
+
+    budget: Budget
     variants: Variants
-    candidates: Variants  # those that the keys allow
+    candidates: Variants
     key: str | None
     owner: Owner
-    own_counter: BudgetCounter | None = None  # for a budget per turn; the store has the others
+    own_counter: BudgetCounter | None = None
     enforced: bool = True
-    prepaid: Amounts = NOTHING  # an estimate of this work that the budget has already been charged
-    refunds: bool = False  # whether that was in this window, so that what it was too high is given back
+    prepaid: Amounts = NOTHING
+    refunds: bool = False
 
     @property
     def identity(self) -> tuple[object, ...]:
+        """A hashable value that tells this budget, variant and key from all others. Refusals are kept under it."""
         budget = self.budget
         return self.own_counter, type(budget), budget.name, budget.per, budget.window, self.key, str(budget.when)
 
     @property
     def lacks_key(self) -> bool:
+        """Whether the budget is counted per a key that the work does not have."""
         return self.key is None and self.budget.per not in ("turn", "all")
 
     @property
     def is_skipped(self) -> bool:
+        """Whether the budget ignores the work, because the work lacks its key."""
         return self.budget.on_missing_key == "skip" and self.lacks_key
 
     def limits_any(self, *dimensions: str) -> bool:
-        """Of any variant, as an operator may give this key the limits of another."""
-        return any(limit.dimension in dimensions for budget in self.variants for limit in limits_for(budget))
+        """Return whether any variant limits one of these dimensions.
+
+        All variants count, because an operator may give this key a limit that only another variant has.
+        """
+        for budget in self.variants:
+            for limit in limits_for(budget):
+                if limit.dimension in dimensions:
+                    return True
+        return False
 
     def still_due(self, spent: Amounts) -> Amounts:
-        """Return what is to be added to the counter for work that has spent this much."""
+        """Return what to add to the counter for work that has spent this much, given what was prepaid."""
         due = spent.minus(self.prepaid)
         return due if self.refunds else not_negative(due)
 
     def counter(self, store: Store) -> BudgetCounter:
+        """Return the counter that the work draws on."""
         return self.own_counter or store.counter(self.budget, self.key)
 
     def use(self, limit: Limit, used: int | None) -> BudgetUse:
-        refusal = self.owner.refusals.get(self.identity) if self.owner.refusals else None
-        refused = refusal is not None and (refusal.limit, refusal.cause) == (limit, "spent")
+        """Return one limit's figures as the app sees them. `used` is None if the store has not been read."""
+        exhausted = False
+        if self.owner.refusals:
+            refusal = self.owner.refusals.get(self.identity)
+            exhausted = refusal is not None and refusal.limit == limit and refusal.cause == "spent"
+
+        shown_used = None
+        shown_left = None
+        if used is not None:
+            shown_used = shown(limit.dimension, used)
+            shown_left = shown(limit.dimension, max(0, limit.max - used))
+            if used > limit.max:
+                exhausted = True
+
         return BudgetUse(
             name=str(self.budget.name),
             per=self.budget.per,
             key=self.key,
             action=self.budget.action,
             dimension=limit.dimension,
-            used=None if used is None else shown(limit.dimension, used),
+            used=shown_used,
             max=shown(limit.dimension, limit.max),
-            left=None if used is None else shown(limit.dimension, max(0, limit.max - used)),
-            exhausted=refused or (used or 0) > limit.max,
+            left=shown_left,
+            exhausted=exhausted,
         )
 
     def each_candidate(self) -> list["AppliedBudget"]:
-        each = [self if budget is self.budget else replace(self, budget=budget) for budget in self.candidates]
-        return [applied for applied in each if not applied.is_skipped]
+        """Return this applied budget once for each candidate variant that does not skip the work."""
+        found = []
+        for budget in self.candidates:
+            applied = self if budget is self.budget else replace(self, budget=budget)
+            if not applied.is_skipped:
+                found.append(applied)
+        return found
 
     def uses(self, store: Store) -> list[BudgetUse]:
+        """Return the last known figures of every limit of every candidate variant."""
         uses = []
         for applied in self.each_candidate():
             with USING_STORE:
                 counter = applied.counter(store)
                 for limit in limits_for(applied.budget, counter.overrides):
-                    uses.append(applied.use(limit, counter.used.of(limit.dimension) if counter.known else None))
+                    used = counter.used.of(limit.dimension) if counter.known else None
+                    uses.append(applied.use(limit, used))
         return uses
 
 
 def inherit(above: Sequence[AppliedBudget], keys: Keys, owner: Owner, *, guessed: bool) -> list[AppliedBudget]:
-    """The nearest key says who pays. But a sub-agent with a thread of its own still works for the one above it.
+    """Return the budgets that an operation takes over from the operation above it.
 
-    Work whose place in a turn is `guessed` counts towards that turn, but is never refused for it.
+    The nearest key says who pays, so an operation with a key of its own is counted under that key instead. A
+    conversation is the exception: a sub-agent that has its own still works for the one above, so both are charged.
+
+    Args:
+        above: The budgets of the operation above.
+        keys: The keys of the new operation.
+        owner: The owner for each budget that is bound to a new key here.
+        guessed: Whether the operation's place in a turn is only a guess. It then counts towards the budgets of that
+            turn and its trace, but they never refuse it.
     """
     if guessed:
-        return [replace(each, enforced=False) for each in above if each.budget.per in ("turn", "trace")]
-    applied: list[AppliedBudget] = []
+        return [replace(outer, enforced=False) for outer in above if outer.budget.per in ("turn", "trace")]
+
+    inherited: list[AppliedBudget] = []
     for outer in above:
-        budget, variants = outer.budget, outer.variants
-        if budget.when and (candidates := naming.candidates(variants, keys.value_of)) != outer.candidates:
-            outer = replace(outer, candidates=candidates)
-        key = None if budget.per in ("turn", "trace") else _key(budget, keys)
-        if key is None or any(each.variants is variants and each.key == key for each in (*above, *applied)):
-            applied.append(outer)
+        budget = outer.budget
+        variants = outer.variants
+        if budget.when:
+            candidates = variant_rules.candidates(variants, keys.value_of)
+            if candidates != outer.candidates:
+                outer = replace(outer, candidates=candidates)
+
+        key = None if budget.per in ("turn", "trace") else _key_for(budget, keys)
+        if key is None or _is_bound_to(key, variants, (*above, *inherited)):
+            inherited.append(outer)
             continue
-        applied.append(AppliedBudget(budget, variants, outer.candidates, key, owner))
+
+        inherited.append(AppliedBudget(budget, variants, outer.candidates, key, owner))
         if budget.per == "conversation" and outer.key is not None:
-            applied.append(outer)
-    return applied
+            inherited.append(outer)
+    return inherited
 
 
 def add(applied: list[AppliedBudget], budgets: Sequence[Variants], keys: Keys, owner: Owner) -> None:
+    """Bind budgets that begin at an operation to their keys, and append them to `applied`.
+
+    A budget per turn always gets a new counter. Any other budget is left out if it is in `applied` already.
+
+    Args:
+        applied: The budgets that the operation has so far.
+        budgets: The budgets to add, each as its variants.
+        keys: The keys of the operation.
+        owner: The owner for the added budgets.
+    """
     for variants in budgets:
-        if (first := variants[0]).per != "turn":
-            if any(each.variants == variants for each in applied):
-                continue
+        first = variants[0]
+        own_counter = None
+        if first.per == "turn":
+            own_counter = BudgetCounter()
+        elif any(other.variants == variants for other in applied):
+            continue
+        else:
             # Other limits under a name that is already in force get a counter of their own, so that both hold.
-            alike = [each.budget.name for each in applied if _scope_of(each.budget) == _scope_of(first)]
-            if first.name in alike:
-                variants = naming.renamed(variants, name := naming.free_name(str(first.name), alike))
-                warn_once(("numbered", name), "%s", naming.numbered(str(first.name), name))
-        candidates = naming.candidates(variants, keys.value_of) if first.when else variants[:1]
-        own_counter = BudgetCounter() if first.per == "turn" else None
-        applied.append(AppliedBudget(variants[0], variants, candidates, _key(first, keys), owner, own_counter))
+            taken_names = [other.budget.name for other in applied if _scope_of(other.budget) == _scope_of(first)]
+            if first.name in taken_names:
+                variants = _with_free_name(variants, taken_names)
+
+        candidates = variant_rules.candidates(variants, keys.value_of) if first.when else variants[:1]
+        key = _key_for(first, keys)
+        applied.append(AppliedBudget(variants[0], variants, candidates, key, owner, own_counter))
 
 
 def select(budgets: Sequence[AppliedBudget], model: str | None, tool: str | None) -> list[AppliedBudget]:
-    """Those that apply to work with this model in this tool, each as its variant that does."""
+    """Return the budgets that apply to work with this model in this tool, each with its matching variant chosen."""
     selected = []
     for applied in budgets:
         if applied.budget.when:
-            if (variant := naming.choose(applied.candidates, model, tool)) is None:
+            variant = variant_rules.choose(applied.candidates, model, tool)
+            if variant is None:
                 continue
             applied = replace(applied, budget=variant)
         if not applied.is_skipped:
@@ -162,16 +251,50 @@ def select(budgets: Sequence[AppliedBudget], model: str | None, tool: str | None
 
 
 def unread(budgets: Sequence[AppliedBudget], store: Store) -> list[ReservationLine]:
-    """A line for each counter of which the store has said nothing yet."""
-    counters = ((applied.budget, applied.counter(store)) for applied in budgets if applied.each_candidate())
-    return [ReservationLine(budget, counter, enforced=False) for budget, counter in counters if not counter.known]
+    """Return a line, for `Store.refresh`, for each counter whose figures have not come from the store yet."""
+    lines = []
+    for applied in budgets:
+        if not applied.each_candidate():
+            continue
+        counter = applied.counter(store)
+        if not counter.known:
+            lines.append(ReservationLine(applied.budget, counter, enforced=False))
+    return lines
 
 
 def key_from(value: object) -> str | None:
-    if value is None or not (data := str(value).encode(errors="backslashreplace")):
+    """Return a value as a key that any store can hold, or None if the value is None or its text is empty.
+
+    Characters that UTF-8 cannot encode are escaped. A long key is cut short, and kept distinct by its digest.
+    """
+    if value is None:
         return None
-    key = data.decode()
-    return key if len(key) <= MAX_KEY_LENGTH else f"{key[:100]}...{hashlib.sha256(data).hexdigest()}"
+    encoded = str(value).encode(errors="backslashreplace")
+    if not encoded:
+        return None
+
+    key = encoded.decode()
+    if len(key) <= MAX_KEY_LENGTH:
+        return key
+    return f"{key[:_KEPT_OF_LONG_KEY]}...{hashlib.sha256(encoded).hexdigest()}"
+
+
+def _key_for(budget: Budget, keys: Keys) -> str | None:
+    """Return the key that a budget counts some work under, or None if it takes no key or the work lacks it."""
+    if budget.per in ("turn", "all"):
+        return None
+    if budget.per == "trace":
+        trace_id = keys.trace_id or uuid.uuid4().int
+        return f"{trace_id:032x}"
+    return key_from(keys.value_of(budget.per))
+
+
+def _is_bound_to(key: str, variants: Variants, budgets: Sequence[AppliedBudget]) -> bool:
+    """Return whether one of the budgets already counts these variants under this key."""
+    for applied in budgets:
+        if applied.variants is variants and applied.key == key:
+            return True
+    return False
 
 
 def _scope_of(budget: Budget) -> tuple[object, ...]:
@@ -179,7 +302,10 @@ def _scope_of(budget: Budget) -> tuple[object, ...]:
     return type(budget), budget.per, budget.window
 
 
-def _key(budget: Budget, keys: Keys) -> str | None:
-    if budget.per in ("turn", "all"):
-        return None
-    return f"{keys.trace_id or uuid.uuid4().int:032x}" if budget.per == "trace" else key_from(keys.value_of(budget.per))
+def _with_free_name(variants: Variants, taken_names: Sequence[str | None]) -> Variants:
+    """Return the variants with a number after their name, and warn that they were renamed."""
+    old_name = str(variants[0].name)
+    new_name = variant_rules.free_name(old_name, taken_names)
+    renamed = variant_rules.renamed(variants, new_name)
+    warn_once(("numbered", new_name), "%s", variant_rules.numbered(old_name, new_name))
+    return renamed

@@ -1,4 +1,20 @@
-"""The arithmetic of budgets: who may go ahead, and which alerts are due. `rules.lua` has the same rules."""
+"""The arithmetic of budgets: which work may go ahead, and which alerts are due.
+
+Work passes through three functions. `reserve` takes room from its counters before it begins, `settle` replaces that
+room with what it really spent, and `review` finds the alerts after either step. The caller makes each step atomic,
+with the process lock or a transaction.
+
+A dimension is a field of `Amounts`, and is of one of two kinds. A metered dimension (cost or tokens) is only an
+estimate until the call has ended, so it is reserved first and used afterwards. A count (of calls or rounds) is known
+beforehand, so it is used at once.
+
+`shared/rules.lua` has the same rules for Redis, so a change here must be made there too. To add a limit:
+
+1. Add its dimension to `Budget` and to `Amounts`, in `_core/budget.py`. It goes last in `Amounts`, because the stores
+   keep amounts by position.
+2. Fill it in where the work's `Need` and its spend are worked out. The functions here take it up from `DIMENSIONS`.
+3. Add it to `shared/rules.lua`, which spells out the dimensions and their number.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -9,6 +25,7 @@ from .._core.budget import DIMENSIONS, NOTHING, POSITIONS, TOOLS, Amounts, Budge
 from .._core.errors import Cause
 
 State = Literal["warning", "exhausted"]
+"""What an alert says: that a budget has reached its `warn_at`, or that it has been passed or has refused work."""
 
 _NO_CAUSES: frozenset[str] = frozenset()
 
@@ -17,34 +34,67 @@ class Override(NamedTuple):
     """A limit that an operator has set for one key, in place of the budget's."""
 
     dimension: str
-    max: int
-    until: float | None
+    max: int  # in the unit of `Amounts`
+    until: float | None  # the Unix time at which it ends, or None if it does not end
 
 
 def in_force(overrides: Iterable[Override], now: float) -> tuple[Override, ...]:
+    """Return the overrides that have not ended by `now`."""
     return tuple(override for override in overrides if override.until is None or now < override.until)
 
 
 @lru_cache(maxsize=1024)
 def limits_for(budget: Budget, overrides: tuple[Override, ...] = ()) -> tuple[Limit, ...]:
-    """The limits in force. Nothing else reads them from a budget."""
-    maxima = {name: counted(name, value) for name in DIMENSIONS if (value := getattr(budget, name)) is not None}
-    maxima |= {override.dimension: override.max for override in overrides}
+    """Return a budget's limits with the overrides applied, in the order of `DIMENSIONS`.
+
+    This is the only place that turns a budget's fields into limits.
+    """
+    overridden = {override.dimension: override.max for override in overrides}
     limits = []
-    for dimension in filter(maxima.__contains__, DIMENSIONS):
-        most = maxima[dimension]
-        kept = 0 if dimension in TOOLS else _part(most, budget.keep_back)
-        limits.append(Limit(dimension, most, max(1, _part(most, budget.warn_at)), most - kept))
+    for dimension in DIMENSIONS:
+        configured = getattr(budget, dimension)
+        if dimension in overridden:
+            maximum = overridden[dimension]
+        elif configured is not None:
+            maximum = counted(dimension, configured)
+        else:
+            continue
+
+        warn = max(1, _share_of(maximum, budget.warn_at))
+        kept_back = 0 if dimension in TOOLS else _share_of(maximum, budget.keep_back)
+        limits.append(Limit(dimension=dimension, max=maximum, warn=warn, soft_max=maximum - kept_back))
     return tuple(limits)
 
 
 def revision_of(changes: int, limits: Sequence[Limit]) -> str:
-    """What alerts and refusals are remembered under, so that a new limit or a reset arms them again."""
-    return f"{changes}:" + ",".join(f"{limit.dimension}={limit.max}" for limit in limits)
+    """Return a counter's revision: a text made of the number of changes by operators and the limits in force.
+
+    Alerts and refusals are remembered under the revision, so a new limit or a reset lets them happen again.
+    """
+    maxima = ",".join(f"{limit.dimension}={limit.max}" for limit in limits)
+    return f"{changes}:{maxima}"
 
 
 class BudgetCounter:
-    """What one budget has used and reserved, for one key in one window."""
+    """What one budget has used and reserved, for one key in one window.
+
+    Attributes:
+        key: The key that it counts for, such as a tenant's id, or None.
+        budget: The variant of the budget that applied last, or None before any work has been counted.
+        expires: The Unix time at which its window ends.
+        kept_until: The uptime at which it may be forgotten, unless it is used again.
+        known: Whether its figures mean anything. A shared counter's do not until its store has answered.
+        used: What has been spent, by all processes.
+        reserved: What this process has reserved for its calls in flight.
+        reserved_elsewhere: What other processes have reserved for theirs.
+        stalled: The part of `reserved` that will not end soon, such as that of a stream which nobody is reading.
+        stalled_elsewhere: The part of `reserved_elsewhere` that will not end soon.
+        overrides: The limits that an operator has set for its key.
+        changes: How many times operators have changed it.
+        alerted: The alerts that have been raised, each as `STATE:REVISION`.
+        announced: The causes, other than `spent`, for which a refusal has had its span.
+        refused: The latest refusal for lack of room, as `DIMENSION:REVISION`, or None.
+    """
 
     __slots__ = (
         "alerted", "announced", "budget", "changes", "expires", "kept_until", "key", "known", "overrides", "refused",
@@ -53,135 +103,227 @@ class BudgetCounter:
 
     def __init__(self, key: str | None = None) -> None:
         self.key = key
-        self.expires = 0.0  # the date at which its window ends
-        self.kept_until = 0.0  # the uptime at which it may be forgotten, unless it is used again
-        self.known = True  # false for a shared one, until its store has answered
-        self.used = self.reserved = self.reserved_elsewhere = NOTHING  # elsewhere: by other processes
-        # The parts of those reservations that will not end soon, such as a stream's that nobody is reading.
-        self.stalled = self.stalled_elsewhere = NOTHING
+        self.budget: Budget | None = None
+        self.expires = 0.0
+        self.kept_until = 0.0
+        self.known = True
+
+        self.used = NOTHING
+        self.reserved = NOTHING
+        self.reserved_elsewhere = NOTHING
+        self.stalled = NOTHING
+        self.stalled_elsewhere = NOTHING
+
         self.overrides: tuple[Override, ...] = ()
-        self.changes = 0  # by operators
-        self.alerted: set[str] = set()  # each is STATE:REVISION
-        self.announced = _NO_CAUSES  # of the refusals that have had their span, other than `spent`
-        self.refused: str | None = None  # DIMENSION:REVISION of the latest refusal for want of room
-        self.budget: Budget | None = None  # the variant that applied last
+        self.changes = 0
+        self.alerted: set[str] = set()
+        self.announced = _NO_CAUSES
+        self.refused: str | None = None
+
+    def note_change(self, *, is_reset: bool) -> None:
+        """Record that an operator has changed this counter, after which its alerts can be raised again."""
+        self.changes += 1
+        self.alerted.clear()
+        if is_reset:
+            self.used = NOTHING
 
 
 class Denial(NamedTuple):
-    """The limit that has no room for a request, and why."""
+    """The limit that has no room for some work, and why.
+
+    The cause is `spent` if the limit has too little left, and `reserved` if only calls in flight are in the way. It is
+    `earlier` if an earlier refusal still stands, and `outage` if the store cannot be reached.
+    """
 
     limit: Limit
     cause: Cause | Literal["earlier"]
 
 
+class Alert(NamedTuple):
+    """An alert that has come due, with the limit that caused it and how much of that limit was used."""
+
+    state: State
+    limit: Limit
+    used: int
+
+
 class ReservationLine:
-    """One budget's part of a reservation. Stores write their answers into it."""
+    """One budget's part of a reservation. The rules and the stores write their answers into it.
 
-    taken: Amounts | None = None  # until it is settled
+    Attributes:
+        budget: The variant of the budget that applies to the work.
+        counter: The counter that the work draws on.
+        enforced: Whether the budget may deny the work. If not, it only counts the work.
+        wrapping_up: Whether the work may spend the part of each limit that is kept back.
+        refused_under: The revision of an earlier refusal, which stands until the revision changes, or None.
+        taken: What was taken from the counter, from when the room is granted until it is settled.
+        denial: Why the budget has no room, or None.
+        alerts: The alerts that have come due and that the caller has yet to collect.
+    """
+
+    taken: Amounts | None = None
     denial: Denial | None = None
-    refused_under: str | None = None  # the revision of an earlier refusal, which stands until that changes
 
-    def __init__(self, budget: Budget, counter: BudgetCounter, *, enforced: bool, wrapping_up: bool = False) -> None:
-        self.budget, self.counter, self.enforced, self.wrapping_up = budget, counter, enforced, wrapping_up
-        self._own_limits = limits_for(budget)
-        self.alerts: list[tuple[State, Limit, int]] = []
+    def __init__(
+        self,
+        budget: Budget,
+        counter: BudgetCounter,
+        *,
+        enforced: bool,
+        wrapping_up: bool = False,
+        refused_under: str | None = None,
+    ) -> None:
+        self.budget = budget
+        self.counter = counter
+        self.enforced = enforced
+        self.wrapping_up = wrapping_up
+        self.refused_under = refused_under
+        self.alerts: list[Alert] = []
+        self._budget_limits = limits_for(budget)
 
     @property
     def limits(self) -> tuple[Limit, ...]:
-        return limits_for(self.budget, self.counter.overrides) if self.counter.overrides else self._own_limits
+        """The limits in force: the budget's, with the counter's overrides applied."""
+        if self.counter.overrides:
+            return limits_for(self.budget, self.counter.overrides)
+        return self._budget_limits
 
     @property
     def revision(self) -> str:
+        """The counter's revision under these limits. See `revision_of`."""
         return revision_of(self.counter.changes, self.limits)
 
-    def passed(self) -> Limit | None:
+    def is_over_a_limit(self) -> bool:
+        """Return whether the counter has used more than one of the limits allows."""
         for limit in self.limits:
             if self.counter.used.of(limit.dimension) > limit.max:
-                return limit
-        return None
+                return True
+        return False
+
+    def alert_id(self, state: str) -> str:
+        """Return the text under which the counter remembers an alert of this state."""
+        return f"{state}:{revision_of(self.counter.changes, self.limits)}"
 
     def alert_once(self, state: State, limit: Limit, used: int) -> None:
-        if (mark := f"{state}:{self.revision}") not in self.counter.alerted:
-            self.counter.alerted.add(mark)
-            self.alerts.append((state, limit, used))
+        """Add an alert, unless the counter has already raised one of this state under its present revision."""
+        alert_id = self.alert_id(state)
+        if alert_id not in self.counter.alerted:
+            self.counter.alerted.add(alert_id)
+            self.alerts.append(Alert(state, limit, used))
 
 
 def reserve(lines: Sequence[ReservationLine], need: Need) -> bool:
-    """Take what is expected from every counter or from none. Counts are used at once; the rest is reserved."""
+    """Take the expected amounts from the counters of all the lines or of none, and return whether they were taken.
+
+    Each enforced line that has no room gets its `denial`.
+    """
+    granted = True
     for line in lines:
         line.denial = judge(line, need) if line.enforced else None
-    if any(line.denial for line in lines):
-        return False
-    for line in lines:
-        take(line, need.expected)
-    return True
+        if line.denial:
+            granted = False
+
+    if granted:
+        for line in lines:
+            take(line, need.expected)
+    return granted
 
 
-# These two change a counter and its line in one assignment, which no interrupt can split. So whatever was taken can be
-# settled afterwards, and settling again does no harm.
+def judge(line: ReservationLine, need: Need) -> Denial | None:
+    """Return why a line's counter has no room for some work, or None if it has room. Nothing is changed.
+
+    Work is denied as `spent` if a limit has been passed, or if even the least that it needs does not fit. Otherwise it
+    is denied as `reserved` if what it is expected to need does not fit beside the reservations of calls in flight.
+    """
+    counter = line.counter
+    limits = line.limits
+    if line.refused_under and line.refused_under == line.revision:
+        return Denial(limits[0], "earlier")
+
+    blocked = None
+    for limit in limits:
+        position = POSITIONS[limit.dimension]
+        ceiling = limit.max if line.wrapping_up else limit.soft_max
+        used = counter.used[position]
+        least = need.least[position]
+
+        if used > limit.max:
+            # A last summary is still allowed after the tools have run over their own limit.
+            is_exempt = line.wrapping_up and not least
+            if not is_exempt and not is_free(limit, need.least):
+                return Denial(limit, "spent")
+        if not least:
+            continue
+        if used + least > ceiling:
+            return Denial(limit, "spent")
+
+        reserved = counter.reserved[position] + counter.reserved_elsewhere[position]
+        if blocked is None and reserved and used + reserved + need.expected[position] > ceiling:
+            blocked = Denial(limit, "reserved")
+    return blocked
 
 
 def take(line: ReservationLine, requested: Amounts) -> None:
+    """Take room from a line's counter without judging it. Counts are used at once, and the rest is reserved."""
     counter = line.counter
-    reserved, used = counter.reserved.plus(requested.metered()), counter.used.plus(requested.counts())
+    reserved = counter.reserved.plus(requested.metered())
+    used = counter.used.plus(requested.counts())
+    # This is one assignment so that no interrupt can split it. Whatever was taken can then be settled.
     counter.reserved, counter.used, line.taken = reserved, used, requested
 
 
 def settle(lines: Iterable[ReservationLine], spent: Amounts) -> None:
-    """Replace what `reserve` took with what was really spent."""
+    """Replace what was taken for each line with what was really spent. A line that holds nothing is left alone."""
     for line in lines:
-        if (taken := line.taken) is not None:
-            counter = line.counter
-            reserved, used = counter.reserved.minus(taken.metered()), counter.used.plus(spent).minus(taken.counts())
-            counter.reserved, counter.used, line.taken = reserved, used, None
-
-
-def not_negative(used: Amounts) -> Amounts:
-    """A call that never left gives its count back, though a reset may have taken that away already."""
-    return used if min(used) >= 0 else Amounts(*(max(0, amount) for amount in used))
+        taken = line.taken
+        if taken is None:
+            continue
+        counter = line.counter
+        reserved = counter.reserved.minus(taken.metered())
+        used = counter.used.plus(spent).minus(taken.counts())
+        # This is one assignment so that no interrupt can split it. Settling again then does no harm.
+        counter.reserved, counter.used, line.taken = reserved, used, None
 
 
 def review(lines: Sequence[ReservationLine]) -> None:
-    """Add the alerts that the counters have come to."""
+    """Add the alerts that are due to each line, and record its budget and any refusal on its counter."""
     for line in lines:
         counter = line.counter
         counter.budget = line.budget
-        passed = None
+
+        exhausted_limit = None
         for limit in line.limits:
             used = counter.used.of(limit.dimension)
             if used >= limit.warn:
                 line.alert_once("warning", limit, used)
-            if used > limit.max and passed is None:
-                passed = limit
-        refusing = line.denial.limit if line.denial and line.denial.cause == "spent" else None
-        if refusing:
-            counter.refused = f"{refusing.dimension}:{line.revision}"
-        exhausted = passed or refusing
-        if exhausted:
-            line.alert_once("exhausted", exhausted, counter.used.of(exhausted.dimension))
+            if used > limit.max and exhausted_limit is None:
+                exhausted_limit = limit
+
+        denial = line.denial
+        if denial and denial.cause == "spent":
+            counter.refused = f"{denial.limit.dimension}:{line.revision}"
+            if exhausted_limit is None:
+                exhausted_limit = denial.limit
+
+        if exhausted_limit is not None:
+            line.alert_once("exhausted", exhausted_limit, counter.used.of(exhausted_limit.dimension))
+
+
+def not_negative(amounts: Amounts) -> Amounts:
+    """Return the amounts with each negative one raised to zero.
+
+    A total can fall below zero when a call that was never sent gives its count back after a reset.
+    """
+    if min(amounts) >= 0:
+        return amounts
+    return Amounts(*(max(0, amount) for amount in amounts))
 
 
 def is_free(limit: Limit, requested: Amounts) -> bool:
-    """Whether this is a limit on cost, and the call is to a model whose tokens cost nothing."""
+    """Return whether the limit is on cost, and the call is to a model whose tokens cost nothing."""
     return limit.dimension == "cost_usd" and not requested.cost_usd and requested.tokens > 0
 
 
-def judge(line: ReservationLine, need: Need) -> Denial | None:
-    counter, limits, blocked = line.counter, line.limits, None
-    if line.refused_under and line.refused_under == line.revision:
-        return Denial(limits[0], "earlier")
-    for limit in limits:
-        at, ceiling = POSITIONS[limit.dimension], limit.max if line.wrapping_up else limit.soft_max
-        used, least = counter.used[at], need.least[at]
-        # A last summary is still allowed after the tools have run over their own limit.
-        passed = used > limit.max and (least or not line.wrapping_up) and not is_free(limit, need.least)
-        if passed or (least and used + least > ceiling):
-            return Denial(limit, "spent")
-        reserved = counter.reserved[at] + counter.reserved_elsewhere[at]
-        if least and reserved and used + reserved + need.expected[at] > ceiling:
-            blocked = blocked or Denial(limit, "reserved")
-    return blocked
-
-
-def _part(whole: int, share: float) -> int:
+def _share_of(whole: int, share: float) -> int:
+    """Return a share of a whole, rounded up. The first rounding keeps a float's error from adding one."""
     return math.ceil(round(whole * share, 6))

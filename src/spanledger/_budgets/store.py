@@ -1,4 +1,15 @@
-"""What a store of budget counters does. A budget per turn needs none."""
+"""The protocol of the stores that keep budget counters. A budget per turn keeps its own counter, and needs no store.
+
+There are four implementations:
+
+- `MemoryStore` counts in this process.
+- `SharedStore` counts in Redis or a SQLite file, together with other processes.
+- `LazyStore` begins in memory, and moves to a SQLite file when its counters have to be shared.
+- `RoutingStore` passes each budget on to one of several other stores.
+
+To support another database, implement `shared.backend.Backend` and not `Store`. `SharedStore` then provides the
+background thread, the batching, the renewal of leases and the behaviour in an outage.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Protocol
@@ -8,66 +19,103 @@ from .._support import Completion, contained
 from .records import Change, CounterId, Record
 from .rules import BudgetCounter, ReservationLine
 
-USE_STORE = "use the budget store"
-USING_STORE = contained(USE_STORE)
-STORE_TIMEOUT_S = 5.0  # how long a caller may have to wait for a store that answers, but slowly
-ON_A_LOOP_S = 0.25  # how long an event loop may be held up, for an answer that is needed at once and seldom
-INTERNAL = "spanledger."  # begins the names of our own counters, which no `scan` shows
+STORE_STEP = "use the budget store"
+"""The name under which a fault in a store is counted and logged."""
+USING_STORE = contained(STORE_STEP)
+"""The fault guard to put around a use of a store."""
+STORE_TIMEOUT_S = 5.0
+"""How long a caller may have to wait for a store that answers, but slowly."""
+INTERNAL_PREFIX = "spanledger."
+"""The start of the names of our own counters, which `Store.scan` leaves out. See `markers.py`."""
 
 Done = Callable[[], None]
+"""The callback by which a store says that it has finished a request."""
 
 
 class Store(Protocol):
-    """A store calls `done` when it has written its answer into the lines: at once, or later from its own thread."""
+    """Keeps the counters of the budgets that outlast a turn. Any thread may use it.
+
+    Each call and tool goes through `counter`, `reserve` and `publish`. These never wait for I/O, because the caller
+    may be on an event loop. The store writes its answer into the reservation lines and their counters, and then calls
+    `done`: either at once, or later from its own thread. It calls `done` even if its database cannot be reached.
+
+    `read`, `change` and `scan` serve operators, who look at accounts and change their limits. `claim` and `claimed`
+    let processes agree on which of them charges a response's usage.
+    """
 
     clock: Callable[[], float]
+    """Returns the Unix time, which picks a budget's window and ends overrides. Tests replace it."""
 
     def keeper_of(self, budget: Budget) -> "Store":
-        """Return the store that holds this budget's counters: this one, or one of those that it is made of."""
+        """Return the store that holds a budget's counters: this store, or one of the stores that it is made of."""
 
     def counter(self, budget: Budget, key: str | None) -> BudgetCounter:
-        """The one that is in force now, with its last known figures."""
+        """Return the counter of a budget and key in the current window, with its last known figures."""
 
     def reserve(self, lines: Sequence[ReservationLine], need: Need, done: Done) -> None:
-        """As `rules.reserve` and then `rules.review` do. At least one line is enforced."""
+        """Take room from the counters of all the lines or of none, and find the alerts that are due.
+
+        The effect is that of `rules.reserve` followed by `rules.review`: either each line's `taken` is set, or at
+        least one line's `denial` is. The caller passes at least one enforced line.
+        """
 
     def publish(self, lines: Sequence[ReservationLine], done: Done) -> None:
-        """Share counters that have changed here, and find the alerts that are due."""
+        """Share the lines' counters, which this process has changed, and add the alerts that are due to the lines.
+
+        The caller has already changed the counters, with `rules.reserve` or `rules.settle`.
+        """
 
     def refresh(self, lines: Sequence[ReservationLine], done: Done) -> None:
-        """Bring the figures of their counters up to date, and raise no alert."""
+        """Bring the figures of the lines' counters up to date, without raising any alert."""
 
     def read(self, counter: CounterId) -> Completion[Record | ConnectionError]:
-        """From the store itself, and not the last known figures."""
+        """Read a counter from the store itself, and not from the last known figures.
+
+        The result is a `ConnectionError` if the store cannot be reached.
+        """
 
     def change(self, counter: CounterId, change: Change) -> Completion[Record | ConnectionError]:
-        """The result is the record after the change."""
+        """Apply an operator's change to a counter. The result is as for `read`, after the change."""
 
     def scan(self, name: str | None) -> Iterable[Record]:
-        """Those of one budget, or of all, that are in force now. It waits for the store, and can raise."""
+        """Return the current records of the budget with this name, or of all budgets if `name` is None.
+
+        This waits for the store, and raises `ConnectionError` if the store cannot be reached.
+        """
 
     def claim(self, id_: str, part: str, value: str, timeout_s: float) -> Mapping[str, str]:
-        """Set a part of an id's record unless it is set, and return the record. See `claims.py`."""
+        """Set one part of an id's claims unless that part is already set, and return all the parts that are set.
+
+        The caller was the first to claim the part if it gets its own `value` back. A store that does not answer
+        within `timeout_s` returns only what this process has claimed. See `claims.py`.
+        """
 
     def claimed(self, ids: Sequence[str], part: str) -> Sequence[str]:
-        """Those whose record has the part."""
+        """Return those of the ids for which this part has been claimed."""
 
     def flush(self) -> None:
-        """Finish what was asked."""
+        """Wait, for a limited time, until the requests made so far are finished."""
 
     def after_fork(self) -> None:
-        """Called in the child, which has none of its parent's calls in flight."""
+        """Forget the parent's calls in flight. This is called in the child process after a fork."""
 
 
 def claim_in_each(stores: Iterable[Store], id_: str, part: str, value: str, timeout_s: float) -> Mapping[str, str]:
-    """Claim in one store after another until one has an earlier claim, as any may be the one that a poller shares."""
-    known: dict[str, str] = {}
+    """Claim a part in one store after another, until one has an earlier claim, and return all the parts found.
+
+    Every store is asked because another process that polls the same id may share any one of them.
+    """
+    parts: dict[str, str] = {}
     for store in stores:
-        known |= store.claim(id_, part, value, timeout_s)
-        if known[part] != value:
+        parts.update(store.claim(id_, part, value, timeout_s))
+        if parts[part] != value:
             break
-    return known
+    return parts
 
 
 def claimed_in_any(stores: Iterable[Store], ids: Sequence[str], part: str) -> Sequence[str]:
-    return [*{id_ for store in stores for id_ in store.claimed(ids, part)}]
+    """Return those of the ids for which this part has been claimed in any of the stores."""
+    found: set[str] = set()
+    for store in stores:
+        found.update(store.claimed(ids, part))
+    return list(found)

@@ -1,4 +1,4 @@
-"""What the budgets answer when they are asked for room, or told what was spent."""
+"""What the budgets answer when they are asked for room or told what was spent, and how a refusal is worded."""
 
 import shlex
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from .._support import Completion
 from .routing_store import RunBudget
 from .rules import State
 
-_WHY = {
+_REASONS = {
     "spent": "has no room for it",
     "reserved": "has the rest reserved for calls in flight",
     "outage": "cannot reach its store",
@@ -25,18 +25,32 @@ _CAUSES_WITH_FIGURES = ("spent", "reserved", "outage")
 
 
 class Refusal(NamedTuple):
-    """One budget's no, with all that the app is told of it."""
+    """One budget's refusal of some work, with all that the app is told about it.
+
+    Attributes:
+        use: The figures of the limit that refused.
+        limit: The limit that refused.
+        cause: Why it refused.
+        depth: The depth of the budget's owner. The turns from there down are stopped.
+        until: The Unix time at which the refusal lapses, or None if it never does. That is the end of the window for
+            a spent budget, and the moment of the refusal for any other cause.
+        expected: The least that the first refused call needed of the limit.
+        revision: The counter's revision, or None if no operator can lift the refusal by changing the counter.
+        selective: Whether other models or tools may still be used.
+        budget: The variant of the budget that refused.
+        detail: What was in the way, and what would clear it. For `spent`, it is what `expected` was judged by.
+    """
 
     use: BudgetUse
     limit: Limit
     cause: Cause
-    depth: int  # of the budget's owner. The turns from there down are stopped.
-    until: float | None  # when it lapses: for a spent budget, at the end of its window
-    expected: int  # what the first refused call was expected to use of the limit
-    revision: str | None  # of the limits, if an operator can change them
-    selective: bool  # whether other models or tools may still be used
+    depth: int
+    until: float | None
+    expected: int
+    revision: str | None
+    selective: bool
     budget: Budget
-    detail: str = ""  # what was in the way, and what would clear it. For `spent`, what `expected` was judged by.
+    detail: str = ""
 
     @property
     def is_of_total(self) -> bool:
@@ -44,13 +58,17 @@ class Refusal(NamedTuple):
         return isinstance(self.budget, RunBudget)
 
     def error(self) -> BudgetExhausted:
+        """Return a new exception that tells the app of this refusal."""
+        sentences = [self._headline(), self._explanation(), self._remedy()]
+        message = ". ".join(sentence for sentence in sentences if sentence)
+
+        resets_at = None
+        if self.cause == "spent" and self.until:
+            resets_at = datetime.fromtimestamp(self.until, UTC)
+
         use = self.use
-        why = f"refused: budget {use.name!r} {_WHY[self.cause].format(per=use.per)}"
-        if self.cause in _CAUSES_WITH_FIGURES:
-            why += f" ({use.dimension}: used {used_of(use.used or 0, use.max, use.dimension)})"
-        sentences = why, self._explanation(), self._remedy()
         return BudgetExhausted(
-            ". ".join(filter(None, sentences)),
+            message,
             budget=use.name,
             per=use.per,
             key=use.key,
@@ -58,20 +76,35 @@ class Refusal(NamedTuple):
             used=use.used,
             max=use.max,
             cause=self.cause,
-            resets_at=datetime.fromtimestamp(self.until, UTC) if self.cause == "spent" and self.until else None,
+            resets_at=resets_at,
         )
 
+    def _headline(self) -> str:
+        """Return the sentence that names the budget and the cause."""
+        use = self.use
+        reason = _REASONS[self.cause].format(per=use.per)
+        headline = f"refused: budget {use.name!r} {reason}"
+        if self.cause in _CAUSES_WITH_FIGURES:
+            figures = used_of(use.used or 0, use.max, use.dimension)
+            headline += f" ({use.dimension}: used {figures})"
+        return headline
+
     def _explanation(self) -> str:
+        """Return the sentence that says more about the cause, or an empty string."""
         use = self.use
         if self.cause != "spent":
             return self.detail
         if not (use.left and self.expected and use.dimension in METERED):
             return ""
-        # Without this, a refusal with nothing used yet looks like a mistake.
-        needed = f"A call needed {amount(shown(use.dimension, self.expected), use.dimension)}"
-        return f"{needed}, by {self.detail}" if self.detail else needed
+
+        # Without this sentence, a refusal with nothing used yet looks like a mistake.
+        needed = amount(shown(use.dimension, self.expected), use.dimension)
+        if self.detail:
+            return f"A call needed {needed}, by {self.detail}"
+        return f"A call needed {needed}"
 
     def _remedy(self) -> str:
+        """Return the sentence that says how to get past the refusal, or an empty string."""
         match self.cause:
             case "spent" | "reserved":
                 return self._how_to_raise()
@@ -88,26 +121,46 @@ class Refusal(NamedTuple):
 
     def _how_to_raise(self) -> str:
         use = self.use
-        more = f"{use.dimension}=AMOUNT"
+        setting = f"{use.dimension}=AMOUNT"
         if self.is_of_total:
-            return f"To raise the limit, run with --total {more}"
+            return f"To raise the limit, run with --total {setting}"
         if use.per == "turn" and use.name == "default":
-            return f"To raise the limit, set {more} in --budget, SPANLEDGER_BUDGET or wherever this budget is defined"
-        if not self.budget.window:  # It may end with the app's processes, where no command reaches it.
-            return f"To raise the limit, set {more} where this budget is defined"
-        words = [use.name] if use.per == "all" else [use.name, use.key or ""]
+            return (
+                f"To raise the limit, set {setting} in --budget, SPANLEDGER_BUDGET or wherever this budget is defined"
+            )
+
+        advice = f"To raise the limit, set {setting} where this budget is defined"
+        if not self.budget.window:  # Its counter may end with the app's processes, where no command reaches it.
+            return advice
+        return f"{advice}, or change it in its store: spanledger budgets set {self._account_arguments()} {setting}"
+
+    def _account_arguments(self) -> str:
+        """Return the arguments that name the refused account to `spanledger budgets`, quoted for a shell."""
+        use = self.use
+        words = [use.name]
+        if use.per != "all":
+            words.append(use.key or "")
+
         words = [word if word.isprintable() else "KEY" for word in words]
         if any(word.startswith("-") for word in words):
             words.insert(0, "--")
-        command = f"spanledger budgets set {shlex.join(words)} {more}"
-        return f"To raise the limit, set {more} where this budget is defined, or change it in its store: {command}"
+        return shlex.join(words)
 
 
 class Verdict(NamedTuple):
-    """What the caller has to act on. Each alert is in one verdict only."""
+    """The budgets' answer, which the caller has to act on.
+
+    Attributes:
+        refusals: One refusal for each budget that refused the work.
+        alerts: The alerts that have come due, each as its state and its limit's figures. An alert is in only one
+            verdict.
+        exhausted: Whether a budget has been passed, or has refused the work as `spent`.
+        lifted: The depths of the owners whose last refusal has lapsed.
+        pending: The store's part of the answer, which may come later.
+    """
 
     refusals: Sequence[Refusal] = ()
     alerts: Sequence[tuple[State, BudgetUse]] = ()
     exhausted: bool = False
-    lifted: Sequence[int] = ()  # the depths of owners whose last refusal has lapsed
-    pending: "Completion[Verdict] | None" = None  # the store's part, which may come later
+    lifted: Sequence[int] = ()
+    pending: "Completion[Verdict] | None" = None

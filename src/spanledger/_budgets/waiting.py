@@ -1,4 +1,4 @@
-"""The calls of this process that wait for room on a counter, and those whose reservations they wait for."""
+"""Tracks this process's calls that wait for room on a counter, and the calls whose reservations they wait for."""
 
 import bisect
 import time
@@ -13,15 +13,15 @@ from .store import Store
 
 
 class Holder(Protocol):
-    """A call in flight, as the calls that wait for it see it."""
+    """A call in flight that holds a reservation, as the calls that wait for it see it."""
 
     ticket: int  # its place in the order of arrival
-    runner: object  # the thread or task that is to read its stream, if it has one
-    is_stated_as_stalled: bool  # whether its reservations are in their counters' `stalled`
-    pool_job: PoolJob | None  # one that it may be waiting for
+    runner: object  # the thread or task that is to read its stream, if it has a stream
+    is_stated_as_stalled: bool  # whether its reservations are counted in their counters' `stalled`
+    pool_job: PoolJob | None  # a job in a thread pool that it may be waiting for
 
     def stalled_for(self, now: float) -> float:
-        """Return for how many seconds it has not come nearer to its end because of the app."""
+        """Return for how many seconds the app has kept the call from coming nearer to its end."""
 
 
 class Holding(NamedTuple):
@@ -33,11 +33,11 @@ class Holding(NamedTuple):
 
 
 class Waiter:
-    """One call's place in a queue. It is in one queue at most."""
+    """A call that waits for room. It is in one queue at most, where its ticket gives its place."""
 
     def __init__(self, ticket: int) -> None:
         self.ticket = ticket
-        self.woken: Completion[None] = Completion()
+        self.woken: Completion[None] = Completion()  # is completed when the call should ask for room again
         self.queue: Queue | None = None
 
     @property
@@ -46,9 +46,10 @@ class Waiter:
             return self.queue is not None and self.queue.waiters[0] is self
 
     def join(self, counter: BudgetCounter, dimension: str) -> "Queue":
-        """Move to this counter's queue, behind those that arrived earlier."""
+        """Move to a counter's queue, behind the calls that arrived earlier, and return that queue."""
         if self.queue is not None and self.queue.counter is counter:
             return self.queue
+
         self.leave(served=False)
         with LOCK:
             queue = queues.get(counter) or Queue(counter, dimension)
@@ -58,12 +59,16 @@ class Waiter:
             return queue
 
     def leave(self, *, served: bool) -> None:
-        """Leave the queue, and wake the next. A call that only gave up has not moved the queue."""
+        """Leave the queue, and wake the next call if this one was first.
+
+        The queue counts as having moved only if the call was `served`, and not if it gave up.
+        """
         with LOCK:
             queue = self.queue
             if queue is None:
                 return
-            was_first = queue.waiters[:1] == [self]
+
+            was_first = bool(queue.waiters) and queue.waiters[0] is self
             if self in queue.waiters:
                 queue.waiters.remove(self)
             if not queue.waiters:
@@ -71,6 +76,7 @@ class Waiter:
             if served:
                 queue.moved_at = time.monotonic()
             self.queue = None
+
         if was_first:
             wake_first(queue.counter)
 
@@ -86,7 +92,10 @@ class Queue:
         self._used = counter.used.metered()
 
     def note_spend(self, now: float) -> None:
-        """Count it as a move when a call has ended, as the calls of other processes are ahead of these too."""
+        """Count the queue as having moved if the counter's spend has changed, which shows that some call has ended.
+
+        That call may be another process's, and those are ahead of these waiters too.
+        """
         used = self.counter.used.metered()
         if used != self._used:
             self._used = used
@@ -94,47 +103,53 @@ class Queue:
 
 
 queues: dict[BudgetCounter, Queue] = {}
-"""A queue goes with its last waiter."""
+"""The queue of each counter that calls are waiting for. A queue is removed when its last waiter leaves."""
 holders: dict[BudgetCounter, dict[ReservationLine, Holding]] = {}
-"""An entry goes when its reservation is settled."""
+"""The reservations that are held on each counter. An entry is removed when its reservation is settled."""
 
 
 def queue_ahead(counter: BudgetCounter, ticket: int) -> Queue | None:
-    """Return the counter's queue if a call in it arrived before this ticket's."""
+    """Return the counter's queue if a call in it arrived before the call with this ticket, or else None."""
     with LOCK:
         queue = queues.get(counter)
-        return queue if queue and queue.waiters and queue.waiters[0].ticket < ticket else None
+        if queue and queue.waiters and queue.waiters[0].ticket < ticket:
+            return queue
+        return None
 
 
 def wake_first(counter: BudgetCounter) -> None:
+    """Wake the first call that waits for room on a counter, if there is one."""
     with LOCK:
         queue = queues.get(counter)
-        first = queue.waiters[0] if queue and queue.waiters else None
-    if first:
-        first.woken.set(None)
+        if queue is None or not queue.waiters:
+            return
+        first = queue.waiters[0]
+    first.woken.set(None)
 
 
 def hold(line: ReservationLine, holding: Holding) -> None:
-    """Record who holds a line's reservation. The caller has the lock."""
+    """Record who holds a line's reservation. The caller holds the process lock."""
     holders.setdefault(line.counter, {})[line] = holding
 
 
 def release(line: ReservationLine) -> None:
-    """Forget who held a line's reservation. The caller has the lock."""
+    """Forget who held a line's reservation. The caller holds the process lock."""
     counter = line.counter
-    held = holders.get(counter, {})
-    holding = held.pop(line, None)
-    if not held:
+    holdings = holders.get(counter, {})
+    holding = holdings.pop(line, None)
+    if not holdings:
         holders.pop(counter, None)
     if holding and holding.holder.is_stated_as_stalled:
         counter.stalled = not_negative(counter.stalled.minus(holding.reserved))
 
 
 def holdings_on(counter: BudgetCounter) -> list[Holding]:
+    """Return the reservations that this process's calls in flight hold on a counter."""
     with LOCK:
         return list(holders.get(counter, {}).values())
 
 
 def after_fork() -> None:
+    """Forget the parent's calls. This is called in the child process after a fork."""
     queues.clear()
     holders.clear()

@@ -1,55 +1,68 @@
-"""What a process and its shared store say to each other."""
+"""The protocol between a process and the database in which its counters are shared.
+
+Each process is a writer to the counters that it uses. It sends its whole state on a counter, never an increment, and
+the database keeps each writer's subtotal beside the counter's total. So a request that is repeated counts once, and a
+database that has lost its data gets it back from the writers that are still running.
+
+A writer's reservations are stored as a lease, which expires unless the writer renews it. So the room that a killed
+process held becomes free again.
+"""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from ..._core.budget import Amounts, Need
 from ..records import Change, CounterId, Record, lifetime_of
-from ..rules import Override, ReservationLine
+from ..rules import BudgetCounter, Override, ReservationLine
 
-GRACE_S = 3600  # a counter outlives its window, for calls in flight and clocks that differ
-CLAIM_S = 90 * 86400  # longer than providers keep a response or a batch's results
-# The stalled part of a writer's reservations is a lease of its own, under the writer's name with this ending.
-# Workers of earlier releases add it up like any other.
+GRACE_S = 3600
+"""How long a counter outlives its window, for the sake of calls in flight and of clocks that differ."""
+CLAIM_S = 90 * 86400
+"""How long a claim is kept. That is longer than providers keep a response or a batch's results."""
 STALLED = ":stalled"
+"""The suffix, after a writer's name, of the separate lease that holds the stalled part of its reservations.
+
+Workers of earlier releases add that lease up like any other.
+"""
 
 
 def ttl_of(counter: CounterId) -> int:
-    """Return for how many seconds a store keeps a counter after a write. No writer's clock has a part in it."""
-    return round(lifetime_of(counter.per, counter.window, counter.start)) + GRACE_S
+    """Return for how many seconds a store keeps a counter after a write. It depends on no writer's clock."""
+    lifetime_s = lifetime_of(counter.per, counter.window, counter.start)
+    return round(lifetime_s) + GRACE_S
 
 
-class Statement(NamedTuple):
-    """All that one writer has spent and holds on a counter. It is never a change, so it can be repeated."""
+class WriterState(NamedTuple):
+    """All that one writer has spent and holds on one counter. `rules.lua` reads the fields after `id` by position."""
 
     id: CounterId
     writer: str
     spent: Amounts
     reserved: Amounts
     stalled: Amounts  # the part of `reserved` that will not end soon
-    acknowledged: Amounts  # how much of `spent` the store had at its last answer
-    acknowledged_at: int  # by the store's clock, in milliseconds
+    acknowledged: Amounts  # how much of `spent` the store had at its last response
+    acknowledged_at: int  # the `at_ms` of that response
     ttl_s: int
-    alerted: Sequence[str]
+    alerted: Sequence[str]  # the alerts that the writer knows to have been raised
 
 
-class Ask(NamedTuple):
-    """One reservation's lines on one shard. With no `need` it only looks for alerts."""
+class ReservationRequest(NamedTuple):
+    """A request for room on those lines of one reservation that lie on one shard."""
 
     lines: Sequence[ReservationLine]
-    need: Need | None = None
-    tentative: bool = False  # Its counts are reserved and not yet used, as another shard may still refuse it.
+    need: Need | None = None  # With None, no room is taken, and the request only looks for alerts.
+    tentative: bool = False  # If so, even its counts are only reserved, as another shard may still refuse the work.
 
 
-class Exchange(NamedTuple):
-    """What one shard is to do at once: take in the statements, then answer the asks in order."""
+class ShardRequest(NamedTuple):
+    """What one shard is to do atomically: take in the writer's states, and then answer the reservations in order."""
 
-    statements: Mapping[object, Statement]  # by the counter of the asks' lines
-    asks: Sequence[Ask]
+    states: dict[BudgetCounter, WriterState]  # includes the counter of each of the reservations' lines
+    reservations: list[ReservationRequest]
 
 
-class Figures(NamedTuple):
-    """The answer to a statement, after the asks."""
+class CounterUpdate(NamedTuple):
+    """What other writers and operators have done to one counter, as it stands after the reservations."""
 
     spent_elsewhere: Amounts
     reserved_elsewhere: Amounts
@@ -58,44 +71,59 @@ class Figures(NamedTuple):
     overrides: tuple[Override, ...]
 
 
-class Finding(NamedTuple):
-    """A denial or an alert for one line of one ask. Most asks have none."""
+class LineResult(NamedTuple):
+    """A denial or an alert for one line of one reservation. Most reservations have none."""
 
-    ask: int
-    line: int
-    what: str  # a denial's cause or an alert's state
-    dimension: str | None  # `None` for an alert that another writer has raised
+    reservation: int  # an index into `ShardRequest.reservations`
+    line: int  # an index into that reservation's lines
+    kind: str  # a denial's cause or an alert's state
+    dimension: str | None  # None for an alert that has already been raised, which is only to be remembered
     used: int
 
 
-class Answer(NamedTuple):
-    """The answer to an `Exchange`."""
+class ShardResponse(NamedTuple):
+    """The response to a `ShardRequest`. A reservation with no denial among the results was granted."""
 
-    at_ms: int
-    figures: Sequence[Figures]
-    findings: Sequence[Finding]
+    at_ms: int  # by the store's own clock
+    updates: Sequence[CounterUpdate]  # one for each of the request's states, in their order
+    results: Sequence[LineResult]
 
 
 class Backend(Protocol):
-    """An open connection to a shared store, for one thread at a time. Each method raises if the store is out."""
+    """An open connection to a database of shared counters, for one thread at a time.
+
+    Its methods block, and may raise any exception if the database cannot be used. `SharedStore` treats that as an
+    outage. `now` is the caller's Unix time, which picks the current window and the overrides that are in force.
+    """
 
     def shard_of(self, counter: CounterId) -> Hashable:
-        """Counters on one shard can be changed together."""
+        """Return a value that is equal for counters which can be changed in one atomic step."""
 
-    def exchange(self, exchanges: Sequence[Exchange], sequence: int, now: float, lease_s: float) -> Sequence[Answer]:
-        """`sequence` grows with each call, so that a request which arrives late can be ignored."""
+    def execute(
+        self, requests: Sequence[ShardRequest], sequence: int, now: float, lease_s: float
+    ) -> Sequence[ShardResponse]:
+        """Carry out each shard's request by the rules of `rules.py`, and return the responses in the same order.
 
-    def read(self, counters: Sequence[CounterId], now: float) -> Sequence[Record]: ...
+        `sequence` grows with each call, so that a request which arrives after a later one can be ignored. `lease_s`
+        is how long the writer's reservations are to be kept unless it renews them.
+        """
 
-    def change(self, counter: CounterId, change: Change, now: float) -> None: ...
+    def read(self, counters: Sequence[CounterId], now: float) -> Sequence[Record]:
+        """Return a record for each counter, in order. A counter that is not stored has used nothing."""
 
-    def scan(self, name: str | None, now: float) -> Iterable[Record]: ...
+    def change(self, counter: CounterId, change: Change, now: float) -> None:
+        """Apply an operator's change to a counter and its account."""
 
-    def claim(self, id_: str, part: str, value: str) -> Mapping[str, str]: ...
+    def scan(self, name: str | None, now: float) -> Iterable[Record]:
+        """Return the current records of the budget with this name, or of all budgets if `name` is None."""
 
-    def claimed(self, ids: Sequence[str], part: str) -> Sequence[str]: ...
+    def claim(self, id_: str, part: str, value: str) -> Mapping[str, str]:
+        """Set one part of an id's claims unless that part is already set, and return all the parts that are set."""
+
+    def claimed(self, ids: Sequence[str], part: str) -> Sequence[str]:
+        """Return those of the ids for which this part has been claimed."""
 
     def probe(self) -> None:
-        """Try what a call would need, and change nothing."""
+        """Raise unless the database could serve a reservation now. Nothing is changed."""
 
     def close(self) -> None: ...

@@ -1,4 +1,4 @@
-"""The connection to a shared store: it never waits long, and knows whether the store is out."""
+"""The connection to a shared store. It never waits long, and knows whether the store is in an outage."""
 
 import time
 from collections.abc import Callable
@@ -12,75 +12,113 @@ from ..store import STORE_TIMEOUT_S
 from .backend import Backend
 
 PROBE_S = 0.25
+"""The pause between two tries to reach a store in an outage."""
 SLOW_S = 0.1
-_SLOW_IN_A_ROW = 8
-_STALE_S = 120  # Load balancers drop an idle connection without a word, which would look like an outage.
+"""An answer that takes longer than this is slow."""
+
+_SLOW_IN_A_ROW = 8  # After this many slow answers the store itself counts as slow.
+_MAX_IDLE_S = 120  # Load balancers drop an idle connection without a word, which would look like an outage.
 
 T = TypeVar("T")
 
 
 class Driver(NamedTuple):
-    """How to reach one store."""
+    """The means to reach one store.
+
+    Attributes:
+        name: The kind of store, as messages name it.
+        connect: Opens a new `Backend`.
+        explain: Describes an error of that backend, in words that hold no password.
+        is_remote: Whether slow answers can be an outage. A file's only mean that the machine is busy.
+    """
 
     name: str
     connect: Callable[[], Backend]
-    explain: Callable[[Exception], str]  # in words that hold no password
-    is_remote: bool = True  # A file's slow answers only mean that the machine is busy, which is no outage.
+    explain: Callable[[Exception], str]
+    is_remote: bool = True
 
 
 class Connection:
-    """Uses a backend, for one thread at a time, and stops asking while the store is out.
+    """A `Backend` that is opened when it is needed and watched for outages. It is for one thread at a time.
 
-    `outage_message` says in the log what happens meanwhile, and `on_back` is called when the outage ends.
+    After a failure `down` is true, until a background thread has reached the store again.
+
+    Args:
+        driver: Opens the backend.
+        outage_message: Says, for the log, what happens during an outage.
+        on_recovery: Is called from the background thread when an outage ends.
     """
 
-    def __init__(self, driver: Driver, outage_message: str, on_back: Callable[[], None]) -> None:
-        self._driver, self._outage_message, self._on_back = driver, outage_message, on_back
+    def __init__(self, driver: Driver, outage_message: str, on_recovery: Callable[[], None]) -> None:
+        self.down = False
+        self._driver = driver
+        self._outage_message = outage_message
+        self._on_recovery = on_recovery
         self._backend: Backend | None = None
-        self._asked_at, self._slow_answers, self._cause = 0.0, 0, ""
-        self.down = self._said_down = self._closed = False
+        self._used_at = 0.0
+        self._slow_answers = 0  # in a row
+        self._outage_cause = ""
+        self._has_logged_outage = False
+        self._is_closed = False
 
     @property
     def slow(self) -> bool:
+        """Whether a remote store's latest answers have all been slow."""
         return self._driver.is_remote and self._slow_answers >= _SLOW_IN_A_ROW
 
     def error(self, cause: str | None = None) -> ConnectionError:
-        return ConnectionError(f"the {self._driver.name} budget store is unavailable ({cause or self._cause})")
+        """Return the error which says that the store is unavailable, for this cause or that of the latest outage."""
+        return ConnectionError(f"the {self._driver.name} budget store is unavailable ({cause or self._outage_cause})")
 
     def use(self, work: Callable[[Backend], T]) -> T | None:
-        """`None` if the store gives no answer."""
+        """Run `work` on the backend and return its result. If it fails, begin an outage and return None."""
         try:
-            last, self._asked_at = self._asked_at, time.monotonic()
-            backend, self._backend = self._backend, None  # One that is interrupted may have replies left unread.
-            if backend is None or self._asked_at - last > _STALE_S:
-                backend = self._connect_aside().result(STORE_TIMEOUT_S)
-            result, self._backend = work(backend), backend
+            now = time.monotonic()
+            idle_s = now - self._used_at
+            self._used_at = now
+
+            # The backend is kept only if the work finishes, as one that is interrupted may have replies left unread.
+            backend = self._backend
+            self._backend = None
+            if backend is None or idle_s > _MAX_IDLE_S:
+                backend = self._connect_in_background().result(STORE_TIMEOUT_S)
+            result = work(backend)
+            self._backend = backend
         except Exception as error:  # Not only the library's own: a bad option in a URL raises TypeError or ValueError.
             log.debug("spanledger: no answer from the budget store", exc_info=error)
-            self.lose(self._driver.explain(error))
+            self.begin_outage(self._driver.explain(error))
             return None
-        self._slow_answers = self._slow_answers + 1 if time.monotonic() - self._asked_at > SLOW_S else 0
-        if self._said_down:
-            self._said_down = False
+
+        if time.monotonic() - self._used_at > SLOW_S:
+            self._slow_answers += 1
+        else:
+            self._slow_answers = 0
+
+        if self._has_logged_outage:
+            self._has_logged_outage = False
             log.info("spanledger: the %s budget store is back.", self._driver.name)
         return result
 
-    def lose(self, cause: str) -> None:
-        self._backend, self._cause = None, cause
-        if not self._said_down:
-            self._said_down = True
+    def begin_outage(self, cause: str) -> None:
+        """Drop the backend, log the outage once, and start probing the store in the background."""
+        self._backend = None
+        self._outage_cause = cause
+        if not self._has_logged_outage:
+            self._has_logged_outage = True
             faults["reach the budget store"] += 1
             log.warning("spanledger: %s. Until it is back, %s.", self.error(), self._outage_message)
+
         if not self.down:
             self.down = True
-            with suppress(RuntimeError):  # Python is exiting.
+            with suppress(RuntimeError):  # No thread can be started while Python is exiting.
                 start_daemon(self._probe, "spanledger-store-probe")
 
     def close(self) -> None:
-        self._closed = True
+        """Stop probing the store."""
+        self._is_closed = True
 
-    def _connect_aside(self) -> Future[Backend]:
-        """On a thread that can be left behind, because no socket timeout covers looking up a name."""
+    def _connect_in_background(self) -> Future[Backend]:
+        """Connect on a thread that can be left behind, because no socket timeout covers looking up a name."""
         connected: Future[Backend] = Future()
 
         def connect() -> None:
@@ -93,12 +131,13 @@ class Connection:
         return connected
 
     def _probe(self) -> None:
-        while not self._closed:
+        """Try the store until it works, and then end the outage."""
+        while not self._is_closed:
             time.sleep(PROBE_S)
             try:
                 self._driver.connect().probe()
             except Exception:
                 continue
             self.down = False
-            self._on_back()
+            self._on_recovery()
             return

@@ -1,4 +1,4 @@
-"""Folders in the temporary folder, which any user can write to."""
+"""Makes and removes our folders in the temporary folder, which takes care because any user can write there."""
 
 import os
 import re
@@ -12,31 +12,34 @@ from typing import NamedTuple, Self
 from ..._support import processes
 
 _PREFIX = "spanledger-shared-"
-_FOUNDER = re.compile(rf"{_PREFIX}(\d+\.\d+\.\d+)-\w+")
-_MEMBER = re.compile(r"member-(\d+\.\d+\.\d+)")
+# Each of these two captures a process's name, as `processes.name_of` gives it.
+_FOUNDED_FOLDER = re.compile(rf"{_PREFIX}(?P<process>\d+\.\d+\.\d+)-\w+")
+_MEMBER_FILE = re.compile(r"member-(?P<process>\d+\.\d+\.\d+)")
 # These helpers of `multiprocessing` end a moment after their parent, and would be too late to remove the folder.
-_HELPER = re.compile(rb"from multiprocessing\.(resource_tracker|forkserver) import")
+_HELPER_COMMAND = re.compile(rb"from multiprocessing\.(resource_tracker|forkserver) import")
 
 
 def temporary_folder() -> str:
     """Return the temporary folder. `tempfile` would write a file to find it, and keep its answer for the app."""
-    candidates = [*filter(None, map(os.environ.get, ("TMPDIR", "TEMP", "TMP"))), "/tmp", "/var/tmp"]
-    usable = (folder for folder in candidates if os.path.isdir(folder) and os.access(folder, os.W_OK))
-    return os.path.abspath(next(usable, "/tmp"))
+    from_environment = [os.environ.get(name) for name in ("TMPDIR", "TEMP", "TMP")]
+    for folder in (*from_environment, "/tmp", "/var/tmp"):
+        if folder and os.path.isdir(folder) and os.access(folder, os.W_OK):
+            return os.path.abspath(folder)
+    return os.path.abspath("/tmp")
 
 
 def is_own_folder(path: Path) -> bool:
-    """Return whether this user owns a folder, which is no link and which no other user can write to."""
+    """Return whether a path is a folder, and not a link, that this user owns and no other user can write to."""
     try:
         status = path.lstat()
     except OSError:
         return False
-    is_open = os.name == "posix" and status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-    return stat.S_ISDIR(status.st_mode) and status.st_uid == processes.user_id() and not is_open
+    others_can_write = os.name == "posix" and status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    return stat.S_ISDIR(status.st_mode) and status.st_uid == processes.user_id() and not others_can_write
 
 
 def create_file(path: Path, mode: int) -> None:
-    """Create a file with this mode. One that exists is not opened, as closing it would drop SQLite's locks."""
+    """Create a file with this mode. A file that exists is not opened, as closing it would drop SQLite's locks."""
     with suppress(FileExistsError):
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
         if hasattr(os, "fchmod"):
@@ -47,44 +50,48 @@ def create_file(path: Path, mode: int) -> None:
 class SharedFolder(NamedTuple):
     """The folder of a SQLite file that lasts as long as the processes that count in it, which are its members.
 
-    The first process to need it makes it, and the last to leave removes it. An app that is run as root may go on as
-    any user. So anyone may then write to the inner folder, but only the app's processes know its name.
+    The first process to need the folder makes it, and the last to leave removes it. Each member has an empty file in
+    it. An app that is started as root may go on as any user. So in that case anyone may write to the inner folder, but
+    only the app's processes know its name.
     """
 
-    outer: str
-    secret: str  # the inner folder's name, or empty if there is none
+    outer: str  # the outer folder's path
+    secret: str  # the inner folder's name, or empty if there is no inner folder
 
     @classmethod
     def new(cls) -> Self:
         """Return a folder that this process founds. It is not made yet."""
         name = f"{_PREFIX}{processes.name_of(os.getpid())}-{secrets.token_hex(6)}"
-        return cls(os.path.join(temporary_folder(), name), secrets.token_hex(16))
+        return cls(outer=os.path.join(temporary_folder(), name), secret=secrets.token_hex(16))
 
     @classmethod
     def of_workers(cls, master: int) -> Self:
-        """Return the folder on which the workers of a process agree, though it has told them nothing."""
+        """Return the folder on which the workers of the process `master` agree, though it has told them nothing."""
         name = f"{_PREFIX}{processes.name_of(master)}-{processes.user_id()}"
-        return cls(os.path.join(temporary_folder(), name), "")
+        return cls(outer=os.path.join(temporary_folder(), name), secret="")
 
     @property
     def path(self) -> Path:
+        """The folder that holds the files."""
         return Path(self.outer, self.secret)
 
     def exists(self) -> bool:
+        """Return whether the folder exists and can be trusted."""
         outer = Path(self.outer)
         with suppress(OSError):
             if is_own_folder(outer):
                 return self.path.is_dir()
             # Root and the user that it became trust each other's folder, as only they know the secret.
-            is_related = processes.is_root() or outer.lstat().st_uid == 0
-            return bool(self.secret) and is_related and self.path.is_dir()
+            involves_root = processes.is_root() or outer.lstat().st_uid == 0
+            return bool(self.secret) and involves_root and self.path.is_dir()
         return False
 
     def prepare(self) -> str:
-        """Become a member, and return the SQLite file's path. Raises `OSError` if the folder cannot be used."""
+        """Become a member, and return the SQLite file's path. Raise `OSError` if the folder cannot be used."""
         if not self.exists():
             self._create()
-        self._enrol(processes.name_of(os.getpid()))
+        self._add_member(processes.name_of(os.getpid()))
+
         database = self.path / "budgets.db"
         create_file(database, 0o666)  # The folders keep others out. SQLite gives its further files the same mode.
         return str(database)
@@ -94,11 +101,13 @@ class SharedFolder(NamedTuple):
         with suppress(OSError):
             if not self.exists():
                 return
+
             for child in processes.children():
-                if not _HELPER.search(processes.command_line(child)):
-                    self._enrol(processes.name_of(child))
-            (self.path / f"member-{processes.name_of(os.getpid())}").unlink(missing_ok=True)
-            if not _has_members(self.path):
+                if not _HELPER_COMMAND.search(processes.command_line(child)):
+                    self._add_member(processes.name_of(child))
+            self._member_file(processes.name_of(os.getpid())).unlink(missing_ok=True)
+
+            if not _has_living_members(self.path):
                 shutil.rmtree(self.path)
                 os.rmdir(self.outer)
 
@@ -108,27 +117,41 @@ class SharedFolder(NamedTuple):
         outer.mkdir(0o700, exist_ok=True)
         if not is_own_folder(outer):
             raise PermissionError(f"{outer} is not this user's own")
+
         self.path.mkdir(0o700, exist_ok=True)
         if self.secret and processes.is_root():
             self.path.chmod(0o777)
             outer.chmod(0o711)
-        founder = _FOUNDER.fullmatch(outer.name)
+
+        founder = _founder_of(outer)
         if founder:
-            self._enrol(founder[1])
+            self._add_member(founder)
 
-    def _enrol(self, process: str) -> None:
-        create_file(self.path / f"member-{process}", 0o600)
+    def _add_member(self, process: str) -> None:
+        create_file(self._member_file(process), 0o600)
+
+    def _member_file(self, process: str) -> Path:
+        return self.path / f"member-{process}"
 
 
-def _has_members(folder: Path) -> bool:
-    members = (_MEMBER.fullmatch(path.name) for path in folder.rglob("member-*"))
-    return any(not processes.has_ended(member[1]) for member in members if member)
+def _founder_of(outer: Path) -> str | None:
+    """Return the name of the process that an outer folder is named after, or None if its name has none."""
+    match = _FOUNDED_FOLDER.fullmatch(outer.name)
+    return match["process"] if match else None
+
+
+def _has_living_members(folder: Path) -> bool:
+    for path in folder.rglob("member-*"):
+        match = _MEMBER_FILE.fullmatch(path.name)
+        if match and not processes.has_ended(match["process"]):
+            return True
+    return False
 
 
 def _remove_abandoned(parent: Path) -> None:
     """Remove the folders whose last member was killed, or was another kind of program."""
     for outer in parent.glob(f"{_PREFIX}*"):
-        founder = _FOUNDER.fullmatch(outer.name)
+        founder = _founder_of(outer)
         with suppress(OSError):
-            if founder and is_own_folder(outer) and processes.has_ended(founder[1]) and not _has_members(outer):
+            if founder and is_own_folder(outer) and processes.has_ended(founder) and not _has_living_members(outer):
                 shutil.rmtree(outer)

@@ -1,4 +1,4 @@
-"""Closes SQLite's connections at exit, and for a fork: in a child, the parent's locks could corrupt the file."""
+"""Closes SQLite's connections at exit, and before a fork. In a child, the parent's locks could corrupt the file."""
 
 import atexit
 import weakref
@@ -7,29 +7,37 @@ from typing import Protocol
 from ..._support.lock import RLock
 
 
-class _Closes(Protocol):
+class _Closable(Protocol):
+    """An open SQLite file."""
+
     def close(self) -> None: ...
 
 
 GATE = RLock()
-"""Held while a connection is in use, and across a fork. The process lock is never taken under it."""
+"""The lock that is held while a connection is in use, and across a fork. Using a connection never takes `LOCK`."""
 
-open_files: weakref.WeakSet[_Closes] = weakref.WeakSet()
+open_files: weakref.WeakSet[_Closable] = weakref.WeakSet()
 
 
 def close_all() -> None:
-    """Before a fork. Each opens again when it is next used."""
+    """Acquire `GATE` and close every file, before a fork. The caller releases `GATE` after the fork.
+
+    Each file is opened again when it is next used.
+    """
     GATE.acquire()
-    for file in list(open_files):
-        file.close()
+    _close_files()
 
 
-# Registered on import, so that it runs after the exit handlers that still use a store.
+# This is registered on import, so that it runs after the exit handlers that still use a store.
 @atexit.register
 def _close_at_exit() -> None:
     if GATE.acquire(timeout=1):
         try:
-            for file in list(open_files):
-                file.close()
+            _close_files()
         finally:
             GATE.release()
+
+
+def _close_files() -> None:
+    for file in list(open_files):
+        file.close()

@@ -1,65 +1,119 @@
--- All that is not a reservation: operators' changes, reading and renaming, and the claims of claims.py.
+-- Does all the work in Redis that is not a reservation: operators' changes, reading, moving a hash to a new key, and
+-- the claims of claims.py.
 --
--- ARGV[1]: the request, as JSON, whose `verb` names one of these functions. Each can be repeated, and returns JSON.
+-- ARGV[1] is the request, as JSON. Its `verb` names one of the functions below, whose result is returned as JSON. Each
+-- of them is safe to repeat.
 
--- While a slot moves, only one key can be declared, and all of them follow the request.
-local KEYS = ARGV[2] and { unpack(ARGV, 2) } or KEYS
-local request, verbs = cjson.decode(ARGV[1]), {}
-
--- KEYS: a counter and its overrides.
-function verbs.change()
-  local counter, key = KEYS[1], KEYS[2]
-  if request.change == 'reset' then
-    -- The writers' lines stay, so that what they have stated is not added again.
-    for _, name in ipairs(request.dimensions) do redis.call('HSET', counter, name, 0) end
-  end
-  redis.call('HINCRBY', counter, 'changes', 1)
-  redis.call('EXPIRE', counter, request.ttl_s)
-
-  local stored, overrides, last = redis.call('HGETALL', key), request.overrides, 0
-  for f = 1, #stored, 2 do
-    if request.change ~= 'clear' then overrides[stored[f]] = overrides[stored[f]] or stored[f + 1] end
-  end
-  redis.call('HDEL', key, unpack(request.dimensions)) -- This removes the key, and its expiry with it.
-  for name, override in pairs(overrides) do
-    redis.call('HSET', key, name, override)
-    last = math.max(last, tonumber(string.match(override, ' (.*)') or math.huge))
-  end
-  local now = math.min(request.now, tonumber(redis.call('TIME')[1])) -- A clock that is ahead must not cut them short.
-  if last < math.huge then redis.call('EXPIRE', key, math.max(1, math.ceil(last - now) + request.grace_s)) end
-  return true
+-- While a slot moves, only one key can be declared, and all the keys follow the request in ARGV.
+local KEYS = KEYS
+if ARGV[2] then
+  KEYS = { unpack(ARGV, 2) }
 end
 
-function verbs.read()
-  local found = {}
-  for k, key in ipairs(KEYS) do found[k] = redis.call('HMGET', key, unpack(request.fields)) end
-  return found
-end
+local request = cjson.decode(ARGV[1])
+local verbs = {}
 
--- The three steps that move a hash to another name. Each has one key.
-function verbs.export()
-  local stored, fields = redis.call('HGETALL', KEYS[1]), {}
-  for f = 1, #stored, 2 do fields[stored[f]] = stored[f + 1] end
+-- Return a hash as a table of its fields.
+local function read_hash(key)
+  local flat = redis.call('HGETALL', key)
+  local fields = {}
+  for index = 1, #flat, 2 do
+    fields[flat[index]] = flat[index + 1]
+  end
   return fields
 end
 
+-- Apply an operator's change. KEYS are a counter and its account's overrides.
+function verbs.change()
+  local counter_key = KEYS[1]
+  local overrides_key = KEYS[2]
+
+  if request.change == 'reset' then
+    -- The writers' subtotals stay, so that what they have already sent is not added again.
+    for _, dimension in ipairs(request.dimensions) do
+      redis.call('HSET', counter_key, dimension, 0)
+    end
+  end
+  redis.call('HINCRBY', counter_key, 'changes', 1)
+  redis.call('EXPIRE', counter_key, request.ttl_s)
+
+  local stored = read_hash(overrides_key)
+  local overrides = request.overrides
+  if request.change ~= 'clear' then
+    for dimension, override in pairs(stored) do
+      if not overrides[dimension] then
+        overrides[dimension] = override
+      end
+    end
+  end
+
+  -- Deleting every field removes the key, and its expiry with it.
+  redis.call('HDEL', overrides_key, unpack(request.dimensions))
+  local last_end = 0
+  for dimension, override in pairs(overrides) do
+    redis.call('HSET', overrides_key, dimension, override)
+    -- An override is its limit, and then its end if it has one.
+    local end_text = string.match(override, ' (.*)')
+    last_end = math.max(last_end, tonumber(end_text or math.huge))
+  end
+
+  -- An operator's clock that is ahead must not cut the overrides short.
+  local server_now = tonumber(redis.call('TIME')[1])
+  local now = math.min(request.now, server_now)
+  if last_end < math.huge then
+    local ttl_s = math.ceil(last_end - now) + request.grace_s
+    redis.call('EXPIRE', overrides_key, math.max(1, ttl_s))
+  end
+  return true
+end
+
+-- Return the values of the request's `fields` in each of KEYS.
+function verbs.read()
+  local values = {}
+  for index, key in ipairs(KEYS) do
+    values[index] = redis.call('HMGET', key, unpack(request.fields))
+  end
+  return values
+end
+
+-- The next three functions are the steps that move a hash to a new key. Each has one key.
+
+function verbs.export()
+  return read_hash(KEYS[1])
+end
+
+-- Write the request's `fields`, unless the hash exists, and return whether they were written.
 function verbs.import()
-  if next(verbs.export()) then return false end
-  for name, value in pairs(request.fields) do redis.call('HSET', KEYS[1], name, value) end
-  if request.ttl_s then redis.call('EXPIRE', KEYS[1], request.ttl_s) end
+  local exists = next(read_hash(KEYS[1])) ~= nil
+  if exists then
+    return false
+  end
+
+  for name, value in pairs(request.fields) do
+    redis.call('HSET', KEYS[1], name, value)
+  end
+  if request.ttl_s then
+    redis.call('EXPIRE', KEYS[1], request.ttl_s)
+  end
   return true
 end
 
 function verbs.remove()
-  for name in pairs(verbs.export()) do redis.call('HDEL', KEYS[1], name) end
+  for name in pairs(read_hash(KEYS[1])) do
+    redis.call('HDEL', KEYS[1], name)
+  end
   return true
 end
 
--- Sets a part of the one key unless it is set, and returns the hash.
+-- Set one part of an id's claims unless it is already set, and return all the parts and values in one flat list.
 function verbs.claim()
-  if not redis.call('HGET', KEYS[1], request.part) then redis.call('HSET', KEYS[1], request.part, request.value) end
-  redis.call('EXPIRE', KEYS[1], request.ttl_s)
-  return redis.call('HGETALL', KEYS[1])
+  local key = KEYS[1]
+  if not redis.call('HGET', key, request.part) then
+    redis.call('HSET', key, request.part, request.value)
+  end
+  redis.call('EXPIRE', key, request.ttl_s)
+  return redis.call('HGETALL', key)
 end
 
-return cjson.encode(verbs[request.verb]())
+local verb = verbs[request.verb]
+return cjson.encode(verb())

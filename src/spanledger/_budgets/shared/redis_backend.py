@@ -1,34 +1,38 @@
-"""Budget counters in Redis."""
+"""Keeps budget counters in Redis. The work is done by two scripts, whose requests and replies are laid out here."""
 
 import re
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache, partial
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from functools import cache, lru_cache, partial
 from typing import Any
 
 from ..._core.budget import DIMENSIONS, NOTHING, POSITIONS, Amounts, Budget
-from ..records import Change, CounterId, Record, budget_from, span_of, terms_of
+from ..records import Change, CounterId, Record, budget_from, period_of, terms_of
 from ..rules import Override, in_force, limits_for
 from . import redis_keys
-from .backend import CLAIM_S, GRACE_S, Answer, Exchange, Figures, Finding, ttl_of
+from .backend import CLAIM_S, GRACE_S, CounterUpdate, LineResult, ShardRequest, ShardResponse, ttl_of
 from .connection import Driver
 from .redis_carry_over import CarryOver
-from .redis_servers import RECORDS, RULES, Call, RedisServers
+from .redis_servers import RECORDS, RULES, RedisServers, ScriptCall
 
-FORGET_S = 86400.0  # how long Redis keeps the line of a writer that has gone quiet; its spend stays in the total
+FORGET_S = 86400.0
+"""How long Redis keeps the subtotal of a writer that has gone quiet. Its spend stays in the counter's total."""
 SCAN_PAGE = 200
+"""How many keys a scan handles at a time, so that no server is kept busy for long."""
 
-_FIELDS = (*DIMENSIONS, "changes", "refused", "terms")
-_amounts = Amounts._make
+_RECORD_FIELDS = (*DIMENSIONS, "changes", "refused", "terms")
+_PERMISSION_ERROR = re.compile(r"NOPERM|no permissions|ACL failure|can't run this command")
 
 
 def driver(url: str) -> Driver:
-    return Driver("Redis", partial(RedisBackend, url), _explain)
+    """Return the driver for the Redis at a URL."""
+    return Driver(name="Redis", connect=partial(RedisBackend, url), explain=_explain)
 
 
 def _explain(error: Exception) -> str:
-    """Not in the server's words, which can quote a password."""
-    denied = re.search(r"NOPERM|no permissions|ACL failure|can't run this command", str(error))
-    return "its user lacks a permission" if denied else type(error).__name__
+    """Describe an error without the server's own words, which can quote a password."""
+    if _PERMISSION_ERROR.search(str(error)):
+        return "its user lacks a permission"
+    return type(error).__name__
 
 
 class RedisBackend:
@@ -39,61 +43,71 @@ class RedisBackend:
         self._carry_over = CarryOver(self._servers) if self._servers.hides_shards else None
 
     def shard_of(self, counter: CounterId) -> Hashable:
-        """Each account stands for a shard, as a proxy need not find a key's slot the way that a cluster does."""
-        return self._servers.is_sharded and counter.account
+        # Each account is treated as a shard, as a proxy need not find a key's slot the way that a cluster does.
+        return counter.account if self._servers.is_sharded else None
 
-    def exchange(self, exchanges: Sequence[Exchange], sequence: int, now: float, lease_s: float) -> Sequence[Answer]:
-        self._prepare((statement.id for each in exchanges for statement in each.statements.values()), now)
-        head = sequence, now, round(lease_s * 1000), round(FORGET_S * 1000)
-        return [*map(_answer, self._servers.run([self._call(exchange, head) for exchange in exchanges]))]
+    def execute(
+        self, requests: Sequence[ShardRequest], sequence: int, now: float, lease_s: float
+    ) -> Sequence[ShardResponse]:
+        if self._carry_over:
+            counters: list[CounterId] = []
+            for request in requests:
+                counters += [state.id for state in request.states.values()]
+            self._carry_over.move(counters, now)
+
+        calls = [self._rules_call(request, sequence, now, lease_s) for request in requests]
+        return [_response_from(reply) for reply in self._servers.run(calls)]
 
     def read(self, counters: Sequence[CounterId], now: float) -> Sequence[Record]:
-        self._prepare(counters, now)
-        request = {"verb": "read", "fields": _FIELDS}
-        calls = [Call(RECORDS, (keys.counter, keys.overrides), request) for keys in map(self._keys, counters)]
-        replies = zip(counters, self._servers.run(calls), strict=True)
-        return [_record(counter, fields, _overrides(overrides, now)) for counter, (fields, overrides) in replies]
+        if self._carry_over:
+            self._carry_over.move(counters, now)
+
+        request = {"verb": "read", "fields": _RECORD_FIELDS}
+        calls = [self._records_call(counter, request) for counter in counters]
+        records = []
+        for counter, reply in zip(counters, self._servers.run(calls), strict=True):
+            counter_fields, override_fields = reply
+            records.append(_record_from(counter, counter_fields, _overrides_from(override_fields, now)))
+        return records
 
     def change(self, counter: CounterId, change: Change, now: float) -> None:
-        self._prepare([counter], now)
-        keys = self._keys(counter)
+        if self._carry_over:
+            self._carry_over.move([counter], now)
+
         request = {
             "verb": "change",
             "change": change.verb,
-            "overrides": {
-                name: f"{most} {until:.3f}" if until else str(most) for name, most, until in change.overrides
-            },
+            "overrides": {override.dimension: _override_text(override) for override in change.overrides},
             "dimensions": DIMENSIONS,
             "now": now,
             "grace_s": GRACE_S,
             "ttl_s": ttl_of(counter),
         }
-        self._servers.run([Call(RECORDS, (keys.counter, keys.overrides), request)])
+        self._servers.run([self._records_call(counter, request)])
 
     def scan(self, name: str | None, now: float) -> Iterator[Record]:
-        start_of = lru_cache(None)(lambda per, window: span_of(per, window, now)[0])
-        has_totals: dict[CounterId, bool] = {}
-        for counter, is_overrides in self._stored(name):
-            start = start_of(counter.per, counter.window)
-            if is_overrides:
-                has_totals.setdefault(counter._replace(start=start), False)
-            elif counter.start == start:
-                has_totals[counter] = True
+        has_totals = self._current_counters(name, now)
         counters = list(has_totals)
-        for first in range(0, len(counters), SCAN_PAGE):  # A page at a time, so that no server is kept busy for long.
+        for first in range(0, len(counters), SCAN_PAGE):
             for record in self.read(counters[first : first + SCAN_PAGE], now):
                 if has_totals[record.id] or record.overrides:
                     yield record
 
     def claim(self, id_: str, part: str, value: str) -> Mapping[str, str]:
         request = {"verb": "claim", "part": part, "value": value, "ttl_s": CLAIM_S}
-        (fields,) = self._servers.run([Call(RECORDS, [redis_keys.claim_key(id_)], request)])
-        return dict(zip(fields[::2], fields[1::2], strict=True))
+        (reply,) = self._servers.run([ScriptCall(RECORDS, [redis_keys.claim_key(id_)], request)])
+        # The reply is a flat list, in which each part is followed by its value.
+        return dict(zip(reply[::2], reply[1::2], strict=True))
 
     def claimed(self, ids: Sequence[str], part: str) -> Sequence[str]:
         request = {"verb": "read", "fields": [part]}
-        found = self._servers.run([Call(RECORDS, [redis_keys.claim_key(id_)], request) for id_ in ids])
-        return [id_ for id_, [[value]] in zip(ids, found, strict=True) if value]
+        calls = [ScriptCall(RECORDS, [redis_keys.claim_key(id_)], request) for id_ in ids]
+        found = []
+        for id_, reply in zip(ids, self._servers.run(calls), strict=True):
+            value = reply[0][0]  # of the only key's only field
+            if value:
+                found.append(id_)
+        return found
 
     def probe(self) -> None:
         self._servers.probe()
@@ -101,70 +115,134 @@ class RedisBackend:
     def close(self) -> None:
         self._servers.close()
 
-    def _keys(self, counter: CounterId) -> redis_keys.Keys:
-        return redis_keys.keys_of(counter, self._servers.is_sharded)
+    def _current_counters(self, name: str | None, now: float) -> dict[CounterId, bool]:
+        """Return the current counter of each stored account, with whether it has totals and not only overrides."""
 
-    def _prepare(self, counters: Iterable[CounterId], now: float) -> None:
+        @cache
+        def current_start(per: str, window: str | None) -> int:
+            start, _ = period_of(per, window, now)
+            return start
+
+        has_totals: dict[CounterId, bool] = {}
+        for counter, is_overrides in self._stored_keys(name):
+            start = current_start(counter.per, counter.window)
+            if is_overrides:
+                has_totals.setdefault(counter._replace(start=start), False)
+            elif counter.start == start:
+                has_totals[counter] = True
+        return has_totals
+
+    def _stored_keys(self, name: str | None) -> Iterator[redis_keys.ParsedKey]:
+        """Yield the keys of counters and of overrides, including those that are still to be carried over."""
+        layouts = [self._servers.is_sharded]
         if self._carry_over:
-            self._carry_over.move(counters, now)
+            layouts.append(False)
 
-    def _stored(self, name: str | None) -> Iterator[tuple[CounterId, bool]]:
-        """Yield what `redis_keys.parse` makes of each key, also of those that are still to be carried over."""
-        layouts = (True, False) if self._carry_over else (self._servers.is_sharded,)
         for sharded in layouts:
             for key in self._servers.scan(redis_keys.pattern_for(name, sharded), SCAN_PAGE):
                 parsed = redis_keys.parse(key, sharded)
                 if parsed:
                     yield parsed
 
-    def _call(self, exchange: Exchange, head: tuple[object, ...]) -> Call:
-        """Lines name their statement and their budget by number, from 1. Lua's JSON has no null, so that is false."""
-        numbers = {counter: number for number, counter in enumerate(exchange.statements, 1)}
-        budgets: dict[int, tuple[int, object]] = {}
-        asks = []
-        for lines, need, tentative in exchange.asks:
-            described = []
-            for line in lines:
-                if (budget := budgets.get(id(line.budget))) is None:
-                    budget = budgets[id(line.budget)] = len(budgets) + 1, _describe(line.budget)
-                manner = (line.enforced, line.wrapping_up, line.refused_under or False) if need else ()
-                described.append((numbers[line.counter], budget[0], *manner))
-            asks.append((described, *need, tentative) if need else (described,))
-        keys = [self._keys(statement.id) for statement in exchange.statements.values()]
-        statements = [statement[1:] for statement in exchange.statements.values()]
-        request = *head, [budget for _, budget in budgets.values()], statements, asks
-        return Call(RULES, [key for of_counter in keys for key in of_counter], request)
+    def _records_call(self, counter: CounterId, request: object) -> ScriptCall:
+        """Return a call of `records.lua` on a counter and its overrides."""
+        keys = redis_keys.keys_of(counter, self._servers.is_sharded)
+        return ScriptCall(RECORDS, (keys.counter, keys.overrides), request)
+
+    def _rules_call(self, request: ShardRequest, sequence: int, now: float, lease_s: float) -> ScriptCall:
+        """Return the call of `rules.lua` for one shard's request. The head of that script describes the layout."""
+        keys: list[str] = []
+        states = []
+        for state in request.states.values():
+            keys += redis_keys.keys_of(state.id, self._servers.is_sharded)
+            states.append(state[1:])  # The keys stand for its id.
+
+        budgets, reservations = _encode_reservations(request)
+        lease_ms = round(lease_s * 1000)
+        forget_ms = round(FORGET_S * 1000)
+        return ScriptCall(RULES, keys, (sequence, now, lease_ms, forget_ms, budgets, states, reservations))
+
+
+def _encode_reservations(request: ShardRequest) -> tuple[list[object], list[object]]:
+    """Return the `budgets` and the `reservations` of a request to `rules.lua`.
+
+    A line names its state and its budget by their numbers, from 1, so that each is sent only once.
+    """
+    state_numbers = {counter: number for number, counter in enumerate(request.states, 1)}
+    budget_numbers: dict[int, int] = {}  # by the budget's `id()`
+    budgets: list[object] = []
+    reservations: list[object] = []
+
+    for lines, need, tentative in request.reservations:
+        encoded_lines: list[object] = []
+        for line in lines:
+            state_number = state_numbers[line.counter]
+            budget_number = budget_numbers.get(id(line.budget))
+            if budget_number is None:
+                budgets.append(_encode_budget(line.budget))
+                budget_number = len(budgets)
+                budget_numbers[id(line.budget)] = budget_number
+
+            if need:
+                refused_under = line.refused_under or False  # Lua would take a JSON null for true.
+                encoded_lines.append((state_number, budget_number, line.enforced, line.wrapping_up, refused_under))
+            else:
+                encoded_lines.append((state_number, budget_number))
+
+        if need:
+            reservations.append((encoded_lines, need.expected, need.least, tentative))
+        else:
+            reservations.append((encoded_lines,))
+    return budgets, reservations
 
 
 @lru_cache(maxsize=1024)
-def _describe(budget: Budget) -> object:
-    limits = [(POSITIONS[dimension] + 1, *figures) for dimension, *figures in limits_for(budget)]
+def _encode_budget(budget: Budget) -> object:
+    limits = []
+    for limit in limits_for(budget):
+        dimension_number = POSITIONS[limit.dimension] + 1
+        limits.append((dimension_number, limit.max, limit.warn, limit.soft_max))
     return limits, budget.warn_at, budget.keep_back, terms_of(budget)
 
 
-def _answer(reply: list[Any]) -> Answer:
-    at_ms, counters, findings = reply
-    figures = [
-        Figures(
-            _amounts(spent) if spent else NOTHING,
-            _amounts(reserved) if reserved else NOTHING,
-            _amounts(stalled) if stalled else NOTHING,
+def _response_from(reply: list[Any]) -> ShardResponse:
+    """Return the response in a reply of `rules.lua`, where 0 stands for amounts that are all zero."""
+    at_ms, encoded_updates, encoded_results = reply
+    updates = []
+    for spent, reserved, stalled, changes, overrides in encoded_updates:
+        update = CounterUpdate(
+            Amounts._make(spent) if spent else NOTHING,
+            Amounts._make(reserved) if reserved else NOTHING,
+            Amounts._make(stalled) if stalled else NOTHING,
             changes,
-            tuple(map(Override._make, overrides)) if overrides else (),
+            tuple(map(Override._make, overrides)),
         )
-        for spent, reserved, stalled, changes, overrides in counters
-    ]
-    return Answer(at_ms, figures, [*map(Finding._make, findings)])
+        updates.append(update)
+
+    results = list(map(LineResult._make, encoded_results))
+    return ShardResponse(at_ms, updates, results)
 
 
-def _record(counter: CounterId, fields: Sequence[Any], overrides: tuple[Override, ...]) -> Record:
-    *used, changes, refused, terms = fields
+def _record_from(counter: CounterId, fields: Sequence[Any], overrides: tuple[Override, ...]) -> Record:
+    """Return the record for a counter's `_RECORD_FIELDS`. A field that is not stored comes as False."""
+    *amounts, changes, refused, terms = fields
+    used = Amounts._make([int(amount) for amount in amounts])
     budget = budget_from(counter.name, counter.per, counter.window, terms)
-    return Record(counter, _amounts([int(amount) for amount in used]), overrides, int(changes), refused or None, budget)
+    return Record(counter, used, overrides, int(changes), refused or None, budget)
 
 
-def _overrides(fields: Sequence[Any], now: float) -> tuple[Override, ...]:
-    stored = ((dimension, *text.partition(" ")) for dimension, text in zip(DIMENSIONS, fields, strict=False) if text)
-    return in_force(
-        (Override(name, int(most), float(until) if until else None) for name, most, _, until in stored), now
-    )
+def _override_text(override: Override) -> str:
+    """Return an override as Redis stores it: its limit, and then its end if it has one."""
+    if override.until:
+        return f"{override.max} {override.until:.3f}"
+    return str(override.max)
+
+
+def _overrides_from(fields: Sequence[Any], now: float) -> tuple[Override, ...]:
+    """Return the overrides that are in force, given the `_RECORD_FIELDS` of an account's hash of overrides."""
+    overrides = []
+    for dimension, text in zip(DIMENSIONS, fields, strict=False):
+        if text:
+            maximum, _, until = text.partition(" ")
+            overrides.append(Override(dimension, int(maximum), float(until) if until else None))
+    return in_force(overrides, now)

@@ -1,21 +1,24 @@
-"""Reads what a Redis server means by an error, alike for every release of redis-py."""
+"""Reads what a Redis server means by an error, in the same way for every release of redis-py."""
 
 import re
 
 from redis import ResponseError
 from redis.exceptions import AskError, ClusterCrossSlotError, TryAgainError
 
-# Later releases turn an error's first word into a class. redis-py 5.0 leaves it in the message.
+# An error's code is its first word. redis-py 5.0 leaves that in the message, and later releases turn it into a class.
 _CODES: dict[type, str] = {AskError: "ASK", TryAgainError: "TRYAGAIN", ClusterCrossSlotError: "CROSSSLOT"}
-# Each maker of a proxy has its own sentence for it. One that only speaks of a shard, as being down, must not match.
-_KEYS_APART = re.compile(r"(cross|same|single|different|multiple)[ -]?(hash ?)?(slot|shard|node)", re.IGNORECASE)
+# Each proxy has its own wording for CROSSSLOT. A message that only mentions a shard, say as being down, must not match.
+_CROSS_SLOT_WORDING = re.compile(
+    r"(cross|same|single|different|multiple)[ -]?(hash ?)?(slot|shard|node)", re.IGNORECASE
+)
 
 
 def asked_address(reply: object) -> tuple[str, int] | None:
     """Return the host and port to which an ASK error points, or None for any other reply. The host may be empty."""
     if _code_of(reply) != "ASK":
         return None
-    host, _, port = str(reply).split()[-1].rpartition(":")
+    address = str(reply).split()[-1]
+    host, _, port = address.rpartition(":")
     return host, int(port)
 
 
@@ -26,10 +29,14 @@ def is_slot_moving(error: Exception) -> bool:
 
 def is_cross_slot(error: ResponseError) -> bool:
     """Return whether a script was refused because its keys are not stored together."""
-    return _code_of(error) == "CROSSSLOT" or _KEYS_APART.search(str(error)) is not None
+    return _code_of(error) == "CROSSSLOT" or _CROSS_SLOT_WORDING.search(str(error)) is not None
 
 
 def _code_of(reply: object) -> str | None:
+    """Return the code of a reply that is an error, or None for any other reply."""
     if not isinstance(reply, ResponseError):
         return None
-    return _CODES.get(type(reply)) or str(reply).partition(" ")[0]
+    if type(reply) in _CODES:
+        return _CODES[type(reply)]
+    first_word, _, _ = str(reply).partition(" ")
+    return first_word

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from importlib.resources import files
 from itertools import count
+from operator import itemgetter
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -20,50 +21,80 @@ from . import redis_errors, redis_keys
 from .redis_url import RedisUrl
 
 TIMEOUT_S = 1.0
-MOVING_S = STORE_TIMEOUT_S - TIMEOUT_S  # how long a script waits for its keys to reach their new shard
-_RESHARDING_PAUSE_S = 0.02
+"""How long a server may take to accept a connection, or to answer."""
+MOVING_S = STORE_TIMEOUT_S - TIMEOUT_S
+"""How long a script waits for its keys to reach their new shard."""
 
-RULES, RECORDS = (files(__package__).joinpath(name).read_text("utf-8") for name in ("rules.lua", "records.lua"))
-_NOTHING_TO_DO = 0, 0, 0, 0, (), (), ()  # a request for `RULES`
+RULES = files(__package__).joinpath("rules.lua").read_text("utf-8")
+RECORDS = files(__package__).joinpath("records.lua").read_text("utf-8")
+
+_RETRY_PAUSE_S = 0.02
+_EMPTY_REQUEST = (0, 0, 0, 0, (), (), ())  # a request for `RULES` that does nothing
 _SCATTERED_KEYS = [redis_keys.probe_key(number) for number in range(32)]  # too many to share a shard by chance
 
+_nodes_seen: dict[RedisUrl, list[str]] = {}
+"""The nodes that each cluster last had, so that it is found again even if the node in its URL has gone."""
 
-class Call(NamedTuple):
-    """One run of a script. It names at least one key, as managed services route by that, and all are in one slot."""
 
-    script: str
-    keys: Sequence[str]
-    request: object
+# An outage's message names the class of its error, so users see the names of these two.
+class UnknownService(redis.RedisError):
+    """The Sentinels watch no primary of the name in the URL."""
+
+
+class Resharded(redis.RedisError):
+    """The store has gained or lost its shards since we connected, so the next connection names its keys otherwise."""
+
+
+class ScriptCall(NamedTuple):
+    """One run of a Lua script."""
+
+    script: str  # its source
+    keys: Sequence[str]  # all in one slot, and at least one, as managed services route by the keys
+    request: object  # is passed to the script as JSON
 
 
 class _Server:
-    """A connection to one server. Not a `Redis` client, whose every command the app's tracing would make a trace."""
+    """A connection to one server.
+
+    It is not a `Redis` client, because the app's instrumentation would start a trace for each command of a client.
+    """
 
     def __init__(self, url: str) -> None:
-        timeouts = {"socket_timeout": TIMEOUT_S, "socket_connect_timeout": TIMEOUT_S}
-        pool = redis.ConnectionPool.from_url(url, **timeouts, retry=Retry(NoBackoff(), 0), decode_responses=True)
+        pool = redis.ConnectionPool.from_url(
+            url,
+            socket_timeout=TIMEOUT_S,
+            socket_connect_timeout=TIMEOUT_S,
+            retry=Retry(NoBackoff(), 0),
+            decode_responses=True,
+        )
         self.connection: Any = pool.make_connection()
-        self._digests: dict[str, str] = {}
+        self._digests: dict[str, str] = {}  # of the scripts that the server has loaded, by their source
 
     def command(self, *words: object) -> Any:
+        """Send one command and return its reply."""
         self.connection.send_command(*words)
         return self.connection.read_response()
 
     def send(self, commands: Sequence[Sequence[object]]) -> None:
+        """Send several commands at once. Each has a reply to `receive`."""
         self.connection.send_packed_command(self.connection.pack_commands(commands))
 
     def receive(self) -> Any:
-        """Return the next reply. An error is returned too, so that the replies behind it can still be read."""
+        """Return the next reply. An error is returned and not raised, so that the replies behind it can be read."""
         try:
             return self.connection.read_response()
         except redis.ResponseError as error:
             return error
 
-    def command_for(self, call: Call, *, declare_one_key: bool = False) -> Sequence[object]:
-        """Return the command that runs a call, after loading its script if need be."""
+    def command_for(self, call: ScriptCall, *, declare_one_key: bool = False) -> Sequence[object]:
+        """Return the command that runs a call, after loading its script if need be.
+
+        With `declare_one_key`, only the first key is passed as a key, and all the keys follow the request.
+        """
         if call.script not in self._digests:
             self._digests[call.script] = self.command("SCRIPT", "LOAD", call.script)
         digest = self._digests[call.script]
+
         request = json.dumps(call.request, separators=(",", ":"))
         if declare_one_key:
             return "EVALSHA", digest, 1, call.keys[0], request, *call.keys
@@ -71,32 +102,36 @@ class _Server:
 
 
 class _Topology(NamedTuple):
-    """Where the keys of a store are. A store with one address has one range of slots."""
+    """The map from a store's keys to its servers. A store with one address has one range of slots."""
 
     owners: Sequence[str]  # the URL of the server for each range of slots
-    first_slots: Sequence[int] = (0,)
+    first_slots: Sequence[int] = (0,)  # the first slot of each range, in order
     is_cluster: bool = False
-    hides_shards: bool = False  # It has shards behind its one address.
+    hides_shards: bool = False  # whether it has shards behind its one address
 
     @property
     def is_sharded(self) -> bool:
         return self.is_cluster or self.hides_shards
 
     def owner_of(self, key: str) -> str:
+        """Return the URL of the server that has a key."""
         if len(self.owners) == 1:
             return self.owners[0]
-        return self.owners[bisect_right(self.first_slots, key_slot(key.encode())) - 1]
+        slot = key_slot(key.encode())
+        return self.owners[bisect_right(self.first_slots, slot) - 1]
 
     def key_on_each_shard(self) -> Sequence[str]:
+        """Return keys for probing that between them reach every shard."""
         if self.hides_shards:
             return _SCATTERED_KEYS
-        primaries = len(set(self.owners))
-        found: dict[str, str] = {}
-        candidates = map(redis_keys.probe_key, count())
-        while len(found) < primaries:
-            key = next(candidates)
-            found.setdefault(self.owner_of(key), key)
-        return list(found.values())
+
+        primary_count = len(set(self.owners))
+        key_by_owner: dict[str, str] = {}
+        numbers = count()
+        while len(key_by_owner) < primary_count:
+            key = redis_keys.probe_key(next(numbers))
+            key_by_owner.setdefault(self.owner_of(key), key)
+        return list(key_by_owner.values())
 
 
 class RedisServers:
@@ -104,35 +139,39 @@ class RedisServers:
 
     def __init__(self, url: str) -> None:
         self._url = RedisUrl.parse(url)
-        self._servers: dict[str, _Server] = {}
+        self._servers: dict[str, _Server] = {}  # by URL
         self._topology = self._discover()
         self.is_sharded = self._topology.is_sharded
         self.hides_shards = self._topology.hides_shards
 
-    def run(self, calls: Sequence[Call]) -> list[Any]:
-        """Return the replies, read as JSON. A script is safe to repeat, so it follows a server that has moved."""
+    def run(self, calls: Sequence[ScriptCall]) -> list[Any]:
+        """Run the calls, and return their replies, read as JSON.
+
+        Our scripts are safe to repeat, so a call that fails is tried again, on the server that has its keys by then.
+        """
         replies: dict[int, str] = {}
-        started = time.monotonic()
-        tried = False
+        started_at = time.monotonic()
+        is_retry = False
         while True:
             try:
                 self._run_unanswered(calls, replies)
-                return [json.loads(replies[place]) for place in range(len(calls))]
+                return [json.loads(replies[index]) for index in range(len(calls))]
             except (redis.ConnectionError, redis.ResponseError) as error:
-                if tried and time.monotonic() - started >= self._patience_for(error):
+                if is_retry and time.monotonic() - started_at >= self._patience_for(error):
                     raise
-                is_moving = redis_errors.is_slot_moving(error)
-            time.sleep(_RESHARDING_PAUSE_S if tried else 0)
-            tried = True
-            if not is_moving:
+                is_slot_moving = redis_errors.is_slot_moving(error)
+
+            time.sleep(_RETRY_PAUSE_S if is_retry else 0)
+            is_retry = True
+            if not is_slot_moving:
                 self._rediscover()
 
     def probe(self) -> None:
-        """Run the script on each shard: a Redis that is failing over answers PING, yet holds back every write."""
-        self.run([Call(RULES, [key], _NOTHING_TO_DO) for key in self._topology.key_on_each_shard()])
+        """Run a script on each shard. A Redis that is failing over answers PING, yet holds back every write."""
+        self.run([ScriptCall(RULES, [key], _EMPTY_REQUEST) for key in self._topology.key_on_each_shard()])
 
     def scan(self, pattern: str, page_size: int) -> Iterator[str]:
-        """Yield the keys that match, some maybe twice. SCAN is no part of a script, where it would see one shard."""
+        """Yield the keys that match, some maybe twice. No script does this, as a script would see only one shard."""
         for url in dict.fromkeys(self._topology.owners):
             cursor = "0"
             while True:
@@ -143,7 +182,8 @@ class RedisServers:
 
     def close(self) -> None:
         while self._servers:
-            self._servers.popitem()[1].connection.disconnect()
+            _, server = self._servers.popitem()
+            server.connection.disconnect()
 
     def _patience_for(self, error: Exception) -> float:
         """Return for how many seconds a call is tried again after this error."""
@@ -153,44 +193,54 @@ class RedisServers:
             return TIMEOUT_S
         return 0
 
-    def _run_unanswered(self, calls: Sequence[Call], replies: dict[int, str]) -> None:
-        """Add to `replies`, by each call's place. All servers are sent their calls at once, for one round trip."""
-        places: defaultdict[_Server, list[int]] = defaultdict(list)
-        for place, call in enumerate(calls):
-            if place not in replies:
-                places[self._server(self._topology.owner_of(call.keys[0]))].append(place)
-        for server, its_places in places.items():
-            server.send([server.command_for(calls[place]) for place in its_places])
-        received = [(server, place, server.receive()) for server in places for place in places[server]]
+    def _run_unanswered(self, calls: Sequence[ScriptCall], replies: dict[int, str]) -> None:
+        """Run the calls that have no reply yet, and add their replies by index. Then raise the first error, if any."""
+        indexes_by_server: defaultdict[_Server, list[int]] = defaultdict(list)
+        for index, call in enumerate(calls):
+            if index not in replies:
+                server = self._server(self._topology.owner_of(call.keys[0]))
+                indexes_by_server[server].append(index)
+
+        # Every server is sent its calls before any reply is read, so that all of them take one round trip.
+        for server, indexes in indexes_by_server.items():
+            server.send([server.command_for(calls[index]) for index in indexes])
+        received = []
+        for server, indexes in indexes_by_server.items():
+            for index in indexes:
+                received.append((server, index, server.receive()))
+
         errors = []
-        for server, place, first_reply in received:
-            reply = self._follow_ask(server, calls[place], first_reply)
+        for server, index, first_reply in received:
+            reply = self._follow_ask(server, calls[index], first_reply)
             if isinstance(reply, redis.ResponseError):
                 errors.append(reply)
             else:
-                replies[place] = reply
+                replies[index] = reply
         if errors:
             raise errors[0]
 
-    def _follow_ask(self, source: _Server, call: Call, reply: Any) -> Any:
-        """If `reply` is an ASK, run the call on the shard that its slot is moving to. Return the last reply."""
+    def _follow_ask(self, source: _Server, call: ScriptCall, reply: Any) -> Any:
+        """Return a call's final reply. After an ASK, that is the reply of the shard that its slot is moving to."""
         address = redis_errors.asked_address(reply)
         if address is None:
             return reply
-        # Before Redis 7 one absent key is enough for an ASK, though the totals may still be at the source.
+
+        # Before Redis 7 one absent key is enough for an ASK, though the totals may still be at the source. So the
+        # source is asked about each key alone.
         source.send([("HGET", key, "") for key in call.keys])
         addresses = {redis_errors.asked_address(source.receive()) for _ in call.keys}
         if addresses != {address}:
             return reply
+
         host, port = address
         target = self._server(self._url.of_server(host or source.connection.host, port))
         # The target refuses a script that declares several keys unless all exist, and most accounts have only one.
         target.send([("ASKING",), target.command_for(call, declare_one_key=True)])
-        permission = target.receive()
-        answer = target.receive()
-        if isinstance(permission, redis.ResponseError) and isinstance(answer, redis.ResponseError):
+        asking_reply = target.receive()
+        script_reply = target.receive()
+        if isinstance(asking_reply, redis.ResponseError) and isinstance(script_reply, redis.ResponseError):
             return reply  # A user that may not send ASKING waits for the move to end.
-        return answer
+        return script_reply
 
     def _server(self, url: str) -> _Server:
         if url not in self._servers:
@@ -203,8 +253,10 @@ class RedisServers:
             raise Resharded
 
     def _discover(self) -> _Topology:
+        """Close all connections, and return the topology by the first known server that answers."""
         self.close()
-        *others, last = dict.fromkeys([*self._url.seeds, *_nodes_seen.get(self._url, ())])
+        known_urls = [*self._url.seeds, *_nodes_seen.get(self._url, ())]
+        *others, last = dict.fromkeys(known_urls)
         for url in others:
             try:
                 return self._discover_from(url)
@@ -213,27 +265,44 @@ class RedisServers:
         return self._discover_from(last)
 
     def _discover_from(self, url: str) -> _Topology:
-        if service := self._url.service:
-            if not (address := self._server(url).command("SENTINEL", "GET-MASTER-ADDR-BY-NAME", service)):
-                raise UnknownService
-            self.close()
-            return _Topology([self._url.of_server(address[0], int(address[1]))])
+        if self._url.service:
+            return self._ask_sentinel(url, self._url.service)
+
         try:
-            ranges = sorted(self._server(url).command("CLUSTER", "SLOTS"), key=lambda found: found[0])
-        except redis.ResponseError:  # It is no cluster, it does not say so, or our user may not ask.
+            slot_ranges = self._server(url).command("CLUSTER", "SLOTS")
+        except redis.ResponseError:  # The server is no cluster, or does not say so, or our user may not ask.
             return _Topology([url], hides_shards=_refuses_scattered_keys(self._server(url)))
-        if not ranges:
+        return self._cluster_topology(url, slot_ranges)
+
+    def _ask_sentinel(self, url: str, service: str) -> _Topology:
+        address = self._server(url).command("SENTINEL", "GET-MASTER-ADDR-BY-NAME", service)
+        if not address:
+            raise UnknownService
+        self.close()
+        return _Topology([self._url.of_server(host=address[0], port=int(address[1]))])
+
+    def _cluster_topology(self, url: str, slot_ranges: Sequence[Any]) -> _Topology:
+        """Return the topology in the reply of the node at `url` to CLUSTER SLOTS, and remember the cluster's nodes."""
+        if not slot_ranges:
             raise redis.ConnectionError("the cluster has no slots")
+
         own_host = str(urlsplit(url).hostname)  # A node that knows no address of its own gives none.
-        nodes = [[self._url.of_server(host or own_host, port) for host, port, *_ in found[2:]] for found in ranges]
-        _nodes_seen[self._url] = [node for of_range in nodes for node in of_range]
-        primaries = [primary for primary, *_ in nodes]
-        return _Topology(primaries, first_slots=[found[0] for found in ranges], is_cluster=True)
+        first_slots = []
+        primaries = []
+        all_nodes = []
+        for first_slot, _last_slot, *nodes in sorted(slot_ranges, key=itemgetter(0)):
+            node_urls = [self._url.of_server(host or own_host, port) for host, port, *_ in nodes]
+            first_slots.append(first_slot)
+            primaries.append(node_urls[0])  # Its replicas follow it.
+            all_nodes += node_urls
+
+        _nodes_seen[self._url] = all_nodes
+        return _Topology(primaries, first_slots=first_slots, is_cluster=True)
 
 
 def _refuses_scattered_keys(server: _Server) -> bool:
     """Return whether a script's keys must share a slot. Any other error is raised, as a guess could split a total."""
-    command = server.command_for(Call(RULES, _SCATTERED_KEYS, _NOTHING_TO_DO))
+    command = server.command_for(ScriptCall(RULES, _SCATTERED_KEYS, _EMPTY_REQUEST))
     try:
         server.command(*command)
     except redis.ResponseError as error:
@@ -241,15 +310,3 @@ def _refuses_scattered_keys(server: _Server) -> bool:
             return True
         raise
     return False
-
-
-class UnknownService(redis.RedisError):
-    """The Sentinels watch no primary of the name in the URL."""
-
-
-class Resharded(redis.RedisError):
-    """The store has gained or lost its shards since we connected, so the next connection names its keys otherwise."""
-
-
-_nodes_seen: dict[RedisUrl, list[str]] = {}
-"""The nodes that each cluster last had, so that it is found again though the one in its URL has gone."""

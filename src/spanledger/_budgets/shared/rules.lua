@@ -1,271 +1,523 @@
--- Takes in what a worker states of some counters, then answers its asks in order, by the rules of rules.py.
--- backend.py describes the request and the answer, and redis_backend.py their layout as JSON.
+-- Carries out one `ShardRequest` of backend.py, by the rules of rules.py: it takes in a writer's state on some
+-- counters, and then answers the writer's reservations in order.
 --
--- KEYS: for each statement, the counter, its reservations and its overrides. ARGV[1]: the request.
--- A writer always states all that it has spent and holds, never a change. So a request that is repeated counts once,
--- and a Redis that lost its data is given it again. Workers of the first release use the same totals and lines.
+-- A writer always sends all that it has spent and holds, never an increment. So a request that is repeated counts
+-- once, and a Redis that has lost its data is given it again. Workers of the first release use the same totals and
+-- subtotals.
+--
+-- KEYS has three hashes for each state:
+--   the counter       a total for each dimension, `changes`, `refused`, `terms`, `forgotten`, `first_revision`, a field
+--                     for each alert, and for each writer `writer:NAME`, which is "TIME_MS SEQUENCE AMOUNTS..."
+--   its reservations  for each holder a lease, which is "END_MS AMOUNTS..."
+--   its overrides     for each dimension "MAX", or "MAX END_S"
+--
+-- ARGV[1] is the request, which redis_backend.py writes as JSON lists. Amounts have a number for each dimension, and a
+-- dimension is its position in them, from 1.
+--   request      [sequence, now_s, lease_ms, forget_ms, budgets, states, reservations]
+--   budget       [limits, warn_at, keep_back, terms]
+--   limit        [dimension, max, warn, soft_max]
+--   state        the fields of `WriterState` after its id
+--   reservation  [lines, expected, least, tentative], or only [lines] to look for alerts
+--   line         [state number, budget number, enforced, wrapping_up, refused_under], or only the two numbers
+--
+-- The reply is a `ShardResponse` as JSON lists, or null if a later request of the writer's has already arrived.
 
--- While a slot moves, only one key can be declared, and all of them follow the request.
-local KEYS = ARGV[2] and { unpack(ARGV, 2) } or KEYS
-local sequence, worker_now, lease_ms, forget_ms, budgets, statements, asks = unpack(cjson.decode(ARGV[1]))
-local NAMES = { 'cost_usd', 'tokens', 'input_tokens', 'output_tokens', 'model_calls', 'tool_calls', 'tool_rounds' }
-local COST, TOKENS, METERED, MODEL_CALLS, DIMENSIONS = 1, 2, 4, 5, 7
+-- While a slot moves, only one key can be declared, and all the keys follow the request in ARGV.
+local KEYS = KEYS
+if ARGV[2] then
+  KEYS = { unpack(ARGV, 2) }
+end
+
+local sequence, worker_now_s, lease_ms, forget_ms, budgets, states, reservations = unpack(cjson.decode(ARGV[1]))
+
+local DIMENSION_NAMES = {
+  'cost_usd', 'tokens', 'input_tokens', 'output_tokens', 'model_calls', 'tool_calls', 'tool_rounds',
+}
+local DIMENSION_COUNT = 7
+local COST = 1
+local TOKENS = 2
+local LAST_METERED = 4 -- The dimensions after this one are counts.
+local MODEL_CALLS = 5 -- The dimensions after this one are of tools.
 local STALLED = ':stalled'
-local time = redis.call('TIME')
-local now = time[1] * 1000 + math.floor(time[2] / 1000)
+
 local format = string.format
+local time = redis.call('TIME')
+local now_ms = time[1] * 1000 + math.floor(time[2] / 1000)
 
-local function zeros() return { 0, 0, 0, 0, 0, 0, 0 } end
+-- The totals of each counter, by its key. Two writers of one process can name the same counter, and then share these.
+local totals_by_key = {}
+-- The denials and alerts for the reply, each as the JSON of a `LineResult`.
+local results = {}
 
-local function words(amounts) return format('%d %d %d %d %d %d %d', unpack(amounts)) end
+
+-- Amounts
+
+local function zeros()
+  return { 0, 0, 0, 0, 0, 0, 0 }
+end
+
+local function amounts_text(amounts)
+  return format('%d %d %d %d %d %d %d', unpack(amounts))
+end
+
+-- Return amounts as JSON, which is written by hand because cjson rounds numbers to 14 digits. Most amounts are all
+-- zeros, for which 0 stands.
+local function amounts_json(amounts)
+  if math.min(unpack(amounts)) == 0 and math.max(unpack(amounts)) == 0 then
+    return '0'
+  end
+  return format('[%d,%d,%d,%d,%d,%d,%d]', unpack(amounts))
+end
 
 local function numbers_in(text)
   local numbers = {}
-  for word in string.gmatch(text, '%S+') do numbers[#numbers + 1] = tonumber(word) end
+  for word in string.gmatch(text, '%S+') do
+    numbers[#numbers + 1] = tonumber(word)
+  end
   return numbers
 end
 
+
+-- Loading a counter
+
+-- Add a lease's amounts, which follow its end, to a sum.
 local function add_lease(sum, lease)
-  for d = 2, #lease do sum[d - 1] = sum[d - 1] + lease[d] end
+  for index = 2, #lease do
+    sum[index - 1] = sum[index - 1] + lease[index]
+  end
 end
 
--- Sums what other writers have reserved, and the part of it that is stalled.
+-- Add up what other writers have reserved and the part of it that is stalled, and delete the leases that have expired.
 local function read_leases(counter)
-  local leases = redis.call('HGETALL', counter.reservations)
-  for r = 1, #leases, 2 do
-    local holder = leases[r]
+  local flat = redis.call('HGETALL', counter.reservations_key)
+  for index = 1, #flat, 2 do
+    local holder = flat[index]
     if holder == counter.writer or holder == counter.writer .. STALLED then
-      counter.held[holder] = true
+      counter.own_leases[holder] = true
     else
-      local lease = numbers_in(leases[r + 1])
-      if lease[1] <= now then
-        redis.call('HDEL', counter.reservations, holder)
+      local lease = numbers_in(flat[index + 1])
+      local end_ms = lease[1]
+      if end_ms <= now_ms then
+        redis.call('HDEL', counter.reservations_key, holder)
       else
-        add_lease(counter.elsewhere, lease)
-        if string.sub(holder, -#STALLED) == STALLED then add_lease(counter.stalled_elsewhere, lease) end
+        add_lease(counter.reserved_elsewhere, lease)
+        if string.sub(holder, -#STALLED) == STALLED then
+          add_lease(counter.stalled_elsewhere, lease)
+        end
       end
     end
   end
 end
 
-local function save_lease(counter, holder, amounts)
-  if math.max(unpack(amounts)) > 0 then
-    redis.call('HSET', counter.reservations, holder, format('%d %s', now + lease_ms, words(amounts)))
-    redis.call('PEXPIRE', counter.reservations, lease_ms)
-  elseif counter.held[holder] then
-    redis.call('HDEL', counter.reservations, holder)
-  end
-end
-
--- By dimension, each as its limit and its end. Nil if there is none.
-local function overrides_in(key)
-  local fields, found = redis.call('HGETALL', key), nil
-  for f = 1, #fields, 2 do
-    local override = numbers_in(fields[f + 1])
-    if not override[2] or worker_now < override[2] then
-      found = found or {}
-      found[fields[f]] = override
+-- Return the overrides in force by their dimension's name, each as { max, end_s }, or nil if there are none.
+local function read_overrides(key)
+  local flat = redis.call('HGETALL', key)
+  local overrides = nil
+  for index = 1, #flat, 2 do
+    local override = numbers_in(flat[index + 1])
+    local end_s = override[2]
+    if not end_s or worker_now_s < end_s then
+      overrides = overrides or {}
+      overrides[flat[index]] = override
     end
   end
-  return found
+  return overrides
 end
 
-local totals = {} -- by key, because two writers of one process can name the same counter
-
--- Nil if its writer gave up waiting for this request, and has sent a later one.
-local function load(number, statement)
-  local writer, spent, reserved, stalled, acknowledged, acknowledged_at, ttl_s, alerted = unpack(statement)
+-- Return the counter of the state with this number, with the writer's new spend added to its totals. Return nil if the
+-- writer gave up waiting for this request, and a later one has already arrived.
+local function load_counter(number, state)
+  local writer, spent, reserved, stalled, acknowledged, acknowledged_at, ttl_s, alerted = unpack(state)
   local key = KEYS[3 * number - 2]
-  local stored = redis.call('HMGET', key, 'writer:' .. writer, 'forgotten', 'changes', 'terms', unpack(NAMES))
-  local forgotten = tonumber(stored[2]) or 0
-  local counted, skip = acknowledged_at < forgotten and acknowledged or zeros(), 0 -- what the totals hold of `spent`
-  if stored[1] then
-    counted, skip = numbers_in(stored[1]), 2
-    if counted[2] > sequence then return nil end
+  local reservations_key = KEYS[3 * number - 1]
+  local overrides_key = KEYS[3 * number]
+
+  local stored = redis.call('HMGET', key, 'writer:' .. writer, 'forgotten', 'changes', 'terms', unpack(DIMENSION_NAMES))
+  local subtotal_text = stored[1]
+  local forgotten_before = tonumber(stored[2]) or 0
+  local changes = tonumber(stored[3]) or 0
+  local stored_terms = stored[4]
+  local stored_totals = zeros()
+  for dimension = 1, DIMENSION_COUNT do
+    stored_totals[dimension] = tonumber(stored[4 + dimension]) or 0
   end
-  local before = zeros()
-  for d = 1, DIMENSIONS do before[d] = tonumber(stored[d + 4]) or 0 end
-  local used = totals[key] or { unpack(before) }
-  for d = 1, DIMENSIONS do
-    local amount = used[d] + (spent[d] - counted[d + skip]) -- in this order, it stays below 2^53
-    used[d] = amount > 0 and amount or 0
+
+  -- Find how much of the writer's spend the totals already hold. Its amounts begin after `offset` other numbers.
+  local counted
+  local offset = 0
+  if subtotal_text then
+    counted = numbers_in(subtotal_text)
+    offset = 2
+    local stored_sequence = counted[2]
+    if stored_sequence > sequence then
+      return nil
+    end
+  elseif acknowledged_at < forgotten_before then
+    counted = acknowledged
+  else
+    counted = zeros()
   end
-  totals[key] = used
+
+  local used = totals_by_key[key] or { unpack(stored_totals) }
+  for dimension = 1, DIMENSION_COUNT do
+    -- Subtracting first keeps the sum below 2^53, up to which Lua's numbers are exact.
+    local increase = spent[dimension] - counted[offset + dimension]
+    used[dimension] = used[dimension] + increase
+    if used[dimension] <= 0 then
+      used[dimension] = 0
+    end
+  end
+  totals_by_key[key] = used
+
+  -- Answering the reservations may also give it `terms` and `refused`.
   local counter = {
-    key = key, reservations = KEYS[3 * number - 1], overrides = overrides_in(KEYS[3 * number]), writer = writer,
-    spent = spent, reserved = reserved, used = used, ttl_s = ttl_s, forgotten = forgotten,
-    changes = tonumber(stored[3]) or 0, alerted = {}, stored = before, stored_terms = stored[4],
-    stalled = stalled, held = {}, elsewhere = zeros(), stalled_elsewhere = zeros(),
+    key = key,
+    reservations_key = reservations_key,
+    writer = writer,
+    ttl_s = ttl_s,
+    used = used,
+    spent = spent,
+    reserved = reserved,
+    stalled = stalled,
+    reserved_elsewhere = zeros(),
+    stalled_elsewhere = zeros(),
+    own_leases = {}, -- a set of the holders under which the writer has a stored lease
+    overrides = read_overrides(overrides_key),
+    changes = changes,
+    alerted = {}, -- for each alert's id, the writer that is to raise it, or 'sent' if this writer knows it was raised
+    forgotten_before = forgotten_before,
+    stored_totals = stored_totals,
+    stored_terms = stored_terms,
   }
   read_leases(counter)
-  for _, mark in ipairs(alerted) do counter.alerted[mark] = 'sent' end
+  for _, alert_id in ipairs(alerted) do
+    counter.alerted[alert_id] = 'sent'
+  end
   return counter
 end
 
-local function part(whole, share) return math.ceil(tonumber(format('%.6f', whole * share))) end
 
--- Each is its dimension, its maximum, where it warns, and its maximum less what is kept back.
+-- The rules. rules.py explains the functions of the same names.
+
+local function share_of(whole, share)
+  return math.ceil(tonumber(format('%.6f', whole * share)))
+end
+
 local function limits_for(counter, budget)
-  local own, warn_at, keep_back = unpack(budget)
-  if not counter.overrides then return own end
-  local by_dimension, limits = {}, {}
-  for _, limit in ipairs(own) do by_dimension[limit[1]] = limit end
-  for d = 1, DIMENSIONS do
-    local limit, override = by_dimension[d], counter.overrides[NAMES[d]]
+  local budget_limits, warn_at, keep_back = unpack(budget)
+  if not counter.overrides then
+    return budget_limits
+  end
+
+  local by_dimension = {}
+  for _, limit in ipairs(budget_limits) do
+    by_dimension[limit[1]] = limit
+  end
+
+  local limits = {}
+  for dimension = 1, DIMENSION_COUNT do
+    local override = counter.overrides[DIMENSION_NAMES[dimension]]
     if override then
-      local most = override[1]
-      limit = { d, most, math.max(1, part(most, warn_at)), most - (d > MODEL_CALLS and 0 or part(most, keep_back)) }
+      local max = override[1]
+      local warn = math.max(1, share_of(max, warn_at))
+      local kept_back = 0
+      if dimension <= MODEL_CALLS then
+        kept_back = share_of(max, keep_back)
+      end
+      limits[#limits + 1] = { dimension, max, warn, max - kept_back }
+    elseif by_dimension[dimension] then
+      limits[#limits + 1] = by_dimension[dimension]
     end
-    limits[#limits + 1] = limit
   end
   return limits
 end
 
 local function revision_of(counter, limits)
-  local parts = {}
-  for n, limit in ipairs(limits) do parts[n] = format('%s=%d', NAMES[limit[1]], limit[2]) end
-  return format('%d:%s', counter.changes, table.concat(parts, ','))
+  local maxima = {}
+  for index, limit in ipairs(limits) do
+    local dimension = limit[1]
+    local max = limit[2]
+    maxima[index] = format('%s=%d', DIMENSION_NAMES[dimension], max)
+  end
+  return format('%d:%s', counter.changes, table.concat(maxima, ','))
 end
 
--- The cause of a denial, and its dimension.
+-- Return the cause of a denial and its dimension, or nil if the counter has room.
 local function judge(counter, limits, expected, least, wrapping_up, refused_under)
-  if refused_under and refused_under == revision_of(counter, limits) then return 'earlier', limits[1][1] end
-  local blocked
-  for _, limit in ipairs(limits) do
-    local d, most = limit[1], limit[2]
-    local used, wanted, ceiling = counter.used[d], least[d], wrapping_up and most or limit[4]
-    local free = d == COST and least[COST] == 0 and least[TOKENS] > 0
-    local passed = used > most and (wanted > 0 or not wrapping_up) and not free
-    if passed or (wanted > 0 and used + wanted > ceiling) then return 'spent', d end
-    local reserved = counter.elsewhere[d] + counter.reserved[d]
-    if wanted > 0 and reserved > 0 and used + reserved + expected[d] > ceiling then blocked = blocked or d end
+  if refused_under and refused_under == revision_of(counter, limits) then
+    return 'earlier', limits[1][1]
   end
-  return blocked and 'reserved', blocked
+
+  local blocked_dimension = nil
+  for _, limit in ipairs(limits) do
+    local dimension = limit[1]
+    local max = limit[2]
+    local ceiling = limit[4]
+    if wrapping_up then
+      ceiling = max
+    end
+    local used = counter.used[dimension]
+    local is_needed = least[dimension] > 0
+
+    if used > max then
+      local is_exempt = wrapping_up and not is_needed
+      local is_free = dimension == COST and least[COST] == 0 and least[TOKENS] > 0
+      if not is_exempt and not is_free then
+        return 'spent', dimension
+      end
+    end
+
+    if is_needed then
+      if used + least[dimension] > ceiling then
+        return 'spent', dimension
+      end
+      local reserved = counter.reserved_elsewhere[dimension] + counter.reserved[dimension]
+      if not blocked_dimension and reserved > 0 and used + reserved + expected[dimension] > ceiling then
+        blocked_dimension = dimension
+      end
+    end
+  end
+
+  if blocked_dimension then
+    return 'reserved', blocked_dimension
+  end
+  return nil
 end
 
 local function take(counter, amounts, tentative)
-  for d = 1, DIMENSIONS do
-    if tentative or d <= METERED then
-      counter.reserved[d] = counter.reserved[d] + amounts[d]
+  for dimension = 1, DIMENSION_COUNT do
+    local amount = amounts[dimension]
+    if tentative or dimension <= LAST_METERED then
+      counter.reserved[dimension] = counter.reserved[dimension] + amount
     else
-      counter.used[d], counter.spent[d] = counter.used[d] + amounts[d], counter.spent[d] + amounts[d]
+      counter.used[dimension] = counter.used[dimension] + amount
+      counter.spent[dimension] = counter.spent[dimension] + amount
     end
   end
 end
 
--- The first release keeps an alert under its bare state, with no revision. That field serves the first limits to alert.
-local function field_of(counter, mark)
-  local state, revision = string.match(mark, '^(%a+):(0:.*)')
-  if not state or counter.overrides then return mark end
-  local first = redis.call('HGET', counter.key, 'first_revision')
-  if not first then redis.call('HSET', counter.key, 'first_revision', revision) end
-  return (first or revision) == revision and state or mark
+-- Add a denial or an alert to the reply. With no dimension, it is an alert that another writer has raised.
+local function add_result(reservation_number, line_number, kind, dimension, counter)
+  local dimension_json = 'null'
+  local used = 0
+  if dimension then
+    dimension_json = format('"%s"', DIMENSION_NAMES[dimension])
+    used = counter.used[dimension]
+  end
+  local result = format('[%d,%d,"%s",%s,%d]', reservation_number - 1, line_number - 1, kind, dimension_json, used)
+  results[#results + 1] = result
 end
 
-local findings = {}
+-- Return the field of the counter's hash that holds an alert. That is the alert's id, with one exception: the first
+-- release keeps an alert under its bare state, with no revision, so that field serves the first limits to alert.
+local function alert_field(counter, alert_id)
+  local state, revision = string.match(alert_id, '^(%a+):(0:.*)')
+  if not state or counter.overrides then
+    return alert_id
+  end
 
-local function find(a, l, what, d, counter)
-  local dimension, used = d and format('"%s"', NAMES[d]) or 'null', d and counter.used[d] or 0
-  findings[#findings + 1] = format('[%d,%d,"%s",%s,%d]', a - 1, l - 1, what, dimension, used)
+  local first_revision = redis.call('HGET', counter.key, 'first_revision')
+  if not first_revision then
+    first_revision = revision
+    redis.call('HSET', counter.key, 'first_revision', revision)
+  end
+  if first_revision == revision then
+    return state
+  end
+  return alert_id
 end
 
--- An alert is stored with the writer that is to raise it, so one whose reply was lost is told to that writer again.
-local function alert(a, l, counter, limits, state, d)
-  local mark = state .. ':' .. revision_of(counter, limits)
-  if counter.alerted[mark] then return end
-  local by = redis.call('HGET', counter.key, field_of(counter, mark)) or counter.writer
-  counter.alerted[mark] = by
-  find(a, l, state, by == counter.writer and d or nil, counter)
+-- An alert is stored with the writer that is to raise it, so that this writer is told again if a reply was lost.
+local function alert_once(reservation_number, line_number, counter, limits, state, dimension)
+  local alert_id = state .. ':' .. revision_of(counter, limits)
+  if counter.alerted[alert_id] then
+    return
+  end
+
+  local raised_by = redis.call('HGET', counter.key, alert_field(counter, alert_id)) or counter.writer
+  counter.alerted[alert_id] = raised_by
+  if raised_by == counter.writer then
+    add_result(reservation_number, line_number, state, dimension, counter)
+  else
+    add_result(reservation_number, line_number, state, nil, counter)
+  end
 end
 
-local function review(a, l, counter, limits, refusing)
-  local warning, passed
+-- `spent_dimension` is the dimension that has denied the line as spent, or nil.
+local function review(reservation_number, line_number, counter, limits, spent_dimension)
+  local warning_dimension = nil
+  local exhausted_dimension = nil
   for _, limit in ipairs(limits) do
-    local used = counter.used[limit[1]]
-    if used >= limit[3] then warning = warning or limit[1] end
-    if used > limit[2] then passed = passed or limit[1] end
-  end
-  if refusing then counter.refused = NAMES[refusing] .. ':' .. revision_of(counter, limits) end
-  if warning then alert(a, l, counter, limits, 'warning', warning) end
-  if passed or refusing then alert(a, l, counter, limits, 'exhausted', passed or refusing) end
-end
-
--- Workers come and go, and a counter with no window would keep a line for each for ever.
-local function forget_quiet_writers(counter)
-  local before = now - forget_ms
-  if before - counter.forgotten < forget_ms then return end
-  local fields = redis.call('HGETALL', counter.key)
-  for f = 1, #fields, 2 do
-    if string.find(fields[f], '^writer:') and numbers_in(fields[f + 1])[1] < before then
-      redis.call('HDEL', counter.key, fields[f])
+    local dimension = limit[1]
+    local max = limit[2]
+    local warn = limit[3]
+    local used = counter.used[dimension]
+    if used >= warn and not warning_dimension then
+      warning_dimension = dimension
+    end
+    if used > max and not exhausted_dimension then
+      exhausted_dimension = dimension
     end
   end
-  redis.call('HSET', counter.key, 'forgotten', format('%d', before))
+
+  if spent_dimension then
+    counter.refused = DIMENSION_NAMES[spent_dimension] .. ':' .. revision_of(counter, limits)
+    exhausted_dimension = exhausted_dimension or spent_dimension
+  end
+
+  if warning_dimension then
+    alert_once(reservation_number, line_number, counter, limits, 'warning', warning_dimension)
+  end
+  if exhausted_dimension then
+    alert_once(reservation_number, line_number, counter, limits, 'exhausted', exhausted_dimension)
+  end
 end
 
-local function save(counter)
-  local fields = { 'writer:' .. counter.writer, format('%d %d %s', now, sequence, words(counter.spent)) }
-  local function put(name, value) fields[#fields + 1] = name; fields[#fields + 1] = value end
-  for d = 1, DIMENSIONS do
-    if counter.used[d] ~= counter.stored[d] then put(NAMES[d], format('%d', counter.used[d])) end
+-- Take a reservation's room from all its counters or from none, and review each of its lines.
+local function reserve(reservation_number, reservation, counters)
+  local lines, expected, least, tentative = unpack(reservation)
+  local must_take = expected ~= nil
+  local limits_by_line = {}
+  local spent_dimension_by_line = {}
+
+  for line_number, line in ipairs(lines) do
+    local state_number, budget_number, enforced, wrapping_up, refused_under = unpack(line)
+    local counter = counters[state_number]
+    local budget = budgets[budget_number]
+    local limits = limits_for(counter, budget)
+    limits_by_line[line_number] = limits
+    counter.terms = budget[4]
+
+    if expected and enforced then
+      local cause, dimension = judge(counter, limits, expected, least, wrapping_up, refused_under)
+      if cause then
+        must_take = false
+        add_result(reservation_number, line_number, cause, dimension, counter)
+      end
+      if cause == 'spent' then
+        spent_dimension_by_line[line_number] = dimension
+      end
+    end
   end
-  if counter.terms and counter.terms ~= counter.stored_terms then put('terms', counter.terms) end
-  if counter.refused then put('refused', counter.refused) end
-  for mark, by in pairs(counter.alerted) do put(field_of(counter, mark), by) end
+
+  for line_number, line in ipairs(lines) do
+    local counter = counters[line[1]]
+    if must_take then
+      take(counter, expected, tentative)
+    end
+    review(reservation_number, line_number, counter, limits_by_line[line_number], spent_dimension_by_line[line_number])
+  end
+end
+
+
+-- Saving a counter
+
+local function save_lease(counter, holder, amounts)
+  if math.max(unpack(amounts)) > 0 then
+    redis.call('HSET', counter.reservations_key, holder, format('%d %s', now_ms + lease_ms, amounts_text(amounts)))
+    redis.call('PEXPIRE', counter.reservations_key, lease_ms)
+  elseif counter.own_leases[holder] then
+    redis.call('HDEL', counter.reservations_key, holder)
+  end
+end
+
+-- Delete the subtotals of writers that have been quiet for `forget_ms`, at most once in that time. Workers come and go,
+-- and a counter with no window would otherwise keep a subtotal for each of them for ever.
+local function forget_quiet_writers(counter)
+  local quiet_before = now_ms - forget_ms
+  if quiet_before - counter.forgotten_before < forget_ms then
+    return
+  end
+
+  local flat = redis.call('HGETALL', counter.key)
+  for index = 1, #flat, 2 do
+    local field = flat[index]
+    if string.find(field, '^writer:') then
+      local written_ms = numbers_in(flat[index + 1])[1]
+      if written_ms < quiet_before then
+        redis.call('HDEL', counter.key, field)
+      end
+    end
+  end
+  redis.call('HSET', counter.key, 'forgotten', format('%d', quiet_before))
+end
+
+local function save_counter(counter)
+  local subtotal_text = format('%d %d %s', now_ms, sequence, amounts_text(counter.spent))
+  local fields = { 'writer:' .. counter.writer, subtotal_text }
+  local function add_field(name, value)
+    fields[#fields + 1] = name
+    fields[#fields + 1] = value
+  end
+
+  for dimension = 1, DIMENSION_COUNT do
+    if counter.used[dimension] ~= counter.stored_totals[dimension] then
+      add_field(DIMENSION_NAMES[dimension], format('%d', counter.used[dimension]))
+    end
+  end
+  if counter.terms and counter.terms ~= counter.stored_terms then
+    add_field('terms', counter.terms)
+  end
+  if counter.refused then
+    add_field('refused', counter.refused)
+  end
+  for alert_id, raised_by in pairs(counter.alerted) do
+    add_field(alert_field(counter, alert_id), raised_by)
+  end
   redis.call('HSET', counter.key, unpack(fields))
   redis.call('EXPIRE', counter.key, counter.ttl_s)
-  local moving = zeros()
-  for d = 1, DIMENSIONS do moving[d] = counter.reserved[d] - counter.stalled[d] end
-  save_lease(counter, counter.writer, moving)
+
+  local not_stalled = zeros()
+  for dimension = 1, DIMENSION_COUNT do
+    not_stalled[dimension] = counter.reserved[dimension] - counter.stalled[dimension]
+  end
+  save_lease(counter, counter.writer, not_stalled)
   save_lease(counter, counter.writer .. STALLED, counter.stalled)
   forget_quiet_writers(counter)
 end
 
--- Written by hand, as cjson rounds numbers to 14 digits. Most are all zeros, for which 0 stands.
-local function json_of(amounts)
-  local lowest, highest = math.min(unpack(amounts)), math.max(unpack(amounts))
-  return lowest == 0 and highest == 0 and '0' or format('[%d,%d,%d,%d,%d,%d,%d]', unpack(amounts))
-end
+-- Return a counter's `CounterUpdate` as JSON.
+local function update_json(counter)
+  local spent_elsewhere = zeros()
+  for dimension = 1, DIMENSION_COUNT do
+    spent_elsewhere[dimension] = counter.used[dimension] - counter.spent[dimension]
+  end
 
-local function figures_of(counter)
-  local others, overrides = zeros(), {}
-  for d = 1, DIMENSIONS do others[d] = counter.used[d] - counter.spent[d] end
+  local overrides = {}
   for name, override in pairs(counter.overrides or {}) do
-    local ends = override[2] and format('%.3f', override[2]) or 'null'
-    overrides[#overrides + 1] = format('["%s",%d,%s]', name, override[1], ends)
-  end
-  return '[' .. json_of(others) .. ',' .. json_of(counter.elsewhere) .. ',' .. json_of(counter.stalled_elsewhere)
-    .. format(',%d,[', counter.changes) .. table.concat(overrides, ',') .. ']]'
-end
-
-local counters, figures = {}, {}
-for number, statement in ipairs(statements) do
-  counters[number] = load(number, statement)
-  if not counters[number] then return 'null' end
-end
-
-for a, ask in ipairs(asks) do
-  local lines, expected, least, tentative = unpack(ask)
-  local granted, limits, refusing = expected, {}, {}
-  for l, line in ipairs(lines) do
-    local counter, budget, enforced, wrapping_up, refused_under = counters[line[1]], budgets[line[2]], unpack(line, 3)
-    limits[l], counter.terms = limits_for(counter, budget), budget[4]
-    if expected and enforced then
-      local cause, d = judge(counter, limits[l], expected, least, wrapping_up, refused_under)
-      if cause then
-        granted, refusing[l] = nil, cause == 'spent' and d
-        find(a, l, cause, d, counter)
-      end
+    local max, end_s = unpack(override)
+    local end_json = 'null'
+    if end_s then
+      end_json = format('%.3f', end_s)
     end
+    overrides[#overrides + 1] = format('["%s",%d,%s]', name, max, end_json)
   end
-  for l, line in ipairs(lines) do
-    if granted then take(counters[line[1]], expected, tentative) end
-    review(a, l, counters[line[1]], limits[l], refusing[l])
+
+  return '[' .. amounts_json(spent_elsewhere)
+    .. ',' .. amounts_json(counter.reserved_elsewhere)
+    .. ',' .. amounts_json(counter.stalled_elsewhere)
+    .. format(',%d,', counter.changes)
+    .. '[' .. table.concat(overrides, ',') .. ']]'
+end
+
+
+-- The request itself
+
+local counters = {}
+for number, state in ipairs(states) do
+  counters[number] = load_counter(number, state)
+  if not counters[number] then
+    return 'null'
   end
 end
 
-for number, counter in ipairs(counters) do
-  save(counter)
-  figures[number] = figures_of(counter)
+for number, reservation in ipairs(reservations) do
+  reserve(number, reservation, counters)
 end
-return format('[%d,[', now) .. table.concat(figures, ',') .. '],[' .. table.concat(findings, ',') .. ']]'
+
+local updates = {}
+for number, counter in ipairs(counters) do
+  save_counter(counter)
+  updates[number] = update_json(counter)
+end
+return format('[%d,[', now_ms) .. table.concat(updates, ',') .. '],[' .. table.concat(results, ',') .. ']]'

@@ -1,4 +1,4 @@
-"""Budget counters in a SQLite file, for the processes of one machine."""
+"""Keeps budget counters in a SQLite file, for the processes of one machine."""
 
 import sqlite3
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
@@ -7,26 +7,45 @@ from typing import Any
 
 from ..._core.budget import NOTHING, Amounts
 from .. import rules
-from ..records import Change, CounterId, Record, budget_from, span_of
-from ..rules import Override, ReservationLine
-from .backend import CLAIM_S, STALLED, Answer, Ask, Exchange, Figures, Finding, ttl_of
+from ..records import Change, CounterId, Record, budget_from, period_of
+from ..rules import BudgetCounter, Override, ReservationLine
+from .backend import (
+    CLAIM_S,
+    STALLED,
+    CounterUpdate,
+    LineResult,
+    ReservationRequest,
+    ShardRequest,
+    ShardResponse,
+    WriterState,
+    ttl_of,
+)
 from .connection import Driver
 from .sqlite_file import SqliteFile, file_at
-from .sqlite_layout import ACCOUNT, COUNTER
-from .sqlite_rows import Row, amounts_from, overrides_of, values_of
-from .sqlite_sweep import Moment, Sweeper
+from .sqlite_layout import COUNTER_COLUMNS
+from .sqlite_rows import CounterRow, amounts_from, counter_values, read_overrides, write_overrides
+from .sqlite_sweep import ClockReading, Sweeper
 
-_OPERATOR = "operator"  # the writer whose line keeps a counter that has been changed
-_TOTALS = "used, changes, refused, terms"
+_OPERATOR = "operator"  # the writer whose subtotal keeps a changed counter from being swept
+_RECORD_COLUMNS = "used, changes, refused, terms"
+_OF_BUDGET = "WHERE ?1 IS NULL OR name = ?1"
 
 
 def driver(path: str) -> Driver:
-    connect = partial(SqliteBackend, file_at(path))
-    return Driver("SQLite", connect, lambda error: f"{path}: {error}", is_remote=False)
+    """Return the driver for the SQLite file at a path."""
+    return Driver(
+        name="SQLite",
+        connect=partial(SqliteBackend, file_at(path)),
+        explain=lambda error: f"{path}: {error}",
+        is_remote=False,
+    )
 
 
 class SqliteBackend:
-    """The `Backend` for a file. A caller's `now` picks its window and its overrides, and never removes anything."""
+    """The `Backend` for a file. Each method is one transaction.
+
+    A caller's `now` picks its window and its overrides, but never removes anything. That is left to the `Sweeper`.
+    """
 
     def __init__(self, file: SqliteFile) -> None:
         self._file = file
@@ -35,71 +54,74 @@ class SqliteBackend:
     def shard_of(self, counter: CounterId) -> Hashable:
         return None
 
-    def exchange(self, exchanges: Sequence[Exchange], sequence: int, now: float, lease_s: float) -> Sequence[Answer]:
-        def answer(db: sqlite3.Connection) -> list[Answer]:
-            moment = self._sweeper.now(db)
-            return [_exchange(db, exchange, now, moment, lease_s) for exchange in exchanges]
+    def execute(
+        self, requests: Sequence[ShardRequest], sequence: int, now: float, lease_s: float
+    ) -> Sequence[ShardResponse]:
+        def transaction(db: sqlite3.Connection) -> list[ShardResponse]:
+            clocks = self._sweeper.tick(db)
+            return [_execute(db, request, now, clocks, lease_s) for request in requests]
 
-        return self._file.run(answer, writes=True)
+        return self._file.run(transaction, writes=True)
 
     def read(self, counters: Sequence[CounterId], now: float) -> Sequence[Record]:
-        def read_one(db: sqlite3.Connection, counter: CounterId) -> Record:
-            query = f"SELECT {_TOTALS} FROM counters WHERE ({COUNTER}) = (?, ?, ?, ?, ?)"
-            totals = db.execute(query, values_of(counter)).fetchone()
-            return _record(counter, totals, rules.in_force(overrides_of(db, counter), now))
+        query = f"SELECT {_RECORD_COLUMNS} FROM counters WHERE ({COUNTER_COLUMNS}) = (?, ?, ?, ?, ?)"
 
-        return self._file.run(lambda db: [read_one(db, counter) for counter in counters], writes=False)
+        def transaction(db: sqlite3.Connection) -> list[Record]:
+            records = []
+            for counter in counters:
+                columns = db.execute(query, counter_values(counter)).fetchone()
+                overrides = rules.in_force(read_overrides(db, counter), now)
+                records.append(_record(counter, columns, overrides))
+            return records
+
+        return self._file.run(transaction, writes=False)
 
     def change(self, counter: CounterId, change: Change, now: float) -> None:
-        def make(db: sqlite3.Connection) -> None:
-            row = Row(db, counter, self._sweeper.now(db), _OPERATOR)
-            row.changes += 1
-            row.alerted.clear()
-            if change.verb == "reset":
-                row.used = NOTHING  # The writers' lines stay, so that what they have stated is not added again.
-            row.note_line(_OPERATOR, NOTHING)
+        def transaction(db: sqlite3.Connection) -> None:
+            row = CounterRow(db, counter, self._sweeper.tick(db), _OPERATOR)
+            # A reset leaves the writers' subtotals, so that what they have already sent is not added again.
+            row.note_change(is_reset=change.verb == "reset")
+            row.set_subtotal(_OPERATOR, NOTHING)
             row.save(ttl_of(counter))
-            account = values_of(counter)[:4]
-            db.execute(f"DELETE FROM overrides WHERE ({ACCOUNT}) = (?, ?, ?, ?)", account)
-            overrides = [(*account, name, str(most), until) for name, most, until in change.applied_to(row.overrides)]
-            db.executemany("INSERT INTO overrides VALUES (?, ?, ?, ?, ?, ?, ?)", overrides)
+            write_overrides(db, counter, change.applied_to(row.overrides))
 
-        self._file.run(make, writes=True)
+        self._file.run(transaction, writes=True)
 
     def scan(self, name: str | None, now: float) -> Iterable[Record]:
-        def fetch(db: sqlite3.Connection) -> tuple[list[Any], list[Any]]:
-            self._sweeper.now(db)  # so that keys which have long been idle are not listed
-            of_budget = "WHERE ?1 IS NULL OR name = ?1"
-            counters = db.execute(f"SELECT {COUNTER}, {_TOTALS} FROM counters {of_budget}", [name]).fetchall()
-            return counters, db.execute(f"SELECT * FROM overrides {of_budget}", [name]).fetchall()
+        def transaction(db: sqlite3.Connection) -> tuple[list[Any], list[Any]]:
+            self._sweeper.tick(db)  # This keeps long idle keys out of the list.
+            counters_query = f"SELECT {COUNTER_COLUMNS}, {_RECORD_COLUMNS} FROM counters {_OF_BUDGET}"
+            counters = db.execute(counters_query, [name]).fetchall()
+            overrides = db.execute(f"SELECT * FROM overrides {_OF_BUDGET}", [name]).fetchall()
+            return counters, overrides
 
-        counters, stored = self._file.run(fetch, writes=True)
-        overrides: dict[CounterId, tuple[Override, ...]] = {}
-        for *account, dimension, most, until in stored:
-            in_force = rules.in_force([Override(dimension, int(most), until)], now)
-            if in_force:
-                id_ = _current(account, now)
-                overrides[id_] = overrides.get(id_, ()) + in_force
-        for row in counters:
-            id_ = _current(row[:4], now)
-            if id_.start == row[4]:
-                yield _record(id_, row[5:], overrides.pop(id_, ()))
-        yield from (Record(id_, overrides=found) for id_, found in overrides.items())
+        counter_rows, override_rows = self._file.run(transaction, writes=True)
+        overrides_by_id = _current_overrides(override_rows, now)
+        for budget_name, per, window, key, start, *columns in counter_rows:
+            id_ = _current_id(budget_name, per, window, key, now)
+            if id_.start == start:
+                yield _record(id_, columns, overrides_by_id.pop(id_, ()))
+
+        # The remaining accounts have overrides, but have used nothing in this window.
+        for id_, overrides in overrides_by_id.items():
+            yield Record(id_, overrides=overrides)
 
     def claim(self, id_: str, part: str, value: str) -> Mapping[str, str]:
-        def make(db: sqlite3.Connection) -> dict[str, str]:
-            claim = ascii(id_), part, value, self._sweeper.now(db).date + CLAIM_S
-            db.execute("INSERT OR IGNORE INTO claims VALUES (?, ?, ?, ?)", claim)
-            return dict(db.execute("SELECT part, value FROM claims WHERE id = ?", claim[:1]))
+        stored_id = ascii(id_)
 
-        return self._file.run(make, writes=True)
+        def transaction(db: sqlite3.Connection) -> dict[str, str]:
+            expires = self._sweeper.tick(db).date + CLAIM_S
+            db.execute("INSERT OR IGNORE INTO claims VALUES (?, ?, ?, ?)", (stored_id, part, value, expires))
+            return dict(db.execute("SELECT part, value FROM claims WHERE id = ?", (stored_id,)))
+
+        return self._file.run(transaction, writes=True)
 
     def claimed(self, ids: Sequence[str], part: str) -> Sequence[str]:
-        def find(db: sqlite3.Connection) -> list[str]:
+        def transaction(db: sqlite3.Connection) -> list[str]:
             query = "SELECT 1 FROM claims WHERE id = ? AND part = ?"
             return [id_ for id_ in ids if db.execute(query, (ascii(id_), part)).fetchone()]
 
-        return self._file.run(find, writes=False)
+        return self._file.run(transaction, writes=False)
 
     def probe(self) -> None:
         self._file.run(lambda db: None, writes=True)
@@ -108,69 +130,116 @@ class SqliteBackend:
         self._file.close()
 
 
-def _exchange(db: sqlite3.Connection, exchange: Exchange, now: float, moment: Moment, lease_s: float) -> Answer:
-    """Run `rules.py` on the stored rows."""
-    stored: dict[CounterId, Row] = {}
-    rows: dict[object, Row] = {}
-    for counter, statement in exchange.statements.items():
-        row = stored.get(statement.id)
+def _execute(
+    db: sqlite3.Connection, request: ShardRequest, now: float, clocks: ClockReading, lease_s: float
+) -> ShardResponse:
+    """Load the request's counters, run `rules.py` on them, and save them."""
+    rows_by_id: dict[CounterId, CounterRow] = {}  # Two copies in one process can name the same counter.
+    rows: dict[BudgetCounter, CounterRow] = {}
+    for counter, state in request.states.items():
+        row = rows_by_id.get(state.id)
         if row is None:
-            row = stored[statement.id] = Row(db, statement.id, moment, statement.writer)
+            row = CounterRow(db, state.id, clocks, state.writer)
             if row.overrides:
                 row.overrides = rules.in_force(row.overrides, now)
-        row.take_in(statement)
+            rows_by_id[state.id] = row
+        row.apply_state(state)
         rows[counter] = row
-    taken: dict[object, Amounts] = {}
-    findings = [found for number, ask in enumerate(exchange.asks) for found in _answer(number, ask, rows, taken)]
-    figures = []
-    for counter, statement in exchange.statements.items():
-        row = rows[counter]
-        spent = statement.spent
-        reserved = statement.reserved
-        if counter in taken:
-            spent = spent.plus(taken[counter].counts())
-            reserved = reserved.plus(taken[counter].metered())
-        if any(statement.stalled):
-            reserved = reserved.minus(statement.stalled)
-            row.lease(statement.writer + STALLED, statement.stalled, lease_s)
-        row.lease(statement.writer, reserved, lease_s)
-        row.note_line(statement.writer, spent)
-        row.save(statement.ttl_s)
-        others = row.used.minus(spent)
-        figures.append(Figures(others, row.reserved_elsewhere, row.stalled_elsewhere, row.changes, row.overrides))
-    return Answer(1000 * moment.age, figures, findings)
+
+    taken: dict[BudgetCounter, Amounts] = {}
+    results: list[LineResult] = []
+    for index, reservation in enumerate(request.reservations):
+        lines = _reserve(reservation, rows, taken)
+        results += _results_of(index, lines)
+
+    updates = []
+    for counter, state in request.states.items():
+        updates.append(_save(rows[counter], state, taken.get(counter), lease_s))
+    return ShardResponse(1000 * clocks.age, updates, results)
 
 
-def _answer(number: int, ask: Ask, rows: Mapping[object, Row], taken: dict[object, Amounts]) -> Iterator[Finding]:
-    lines = []
-    for asked in ask.lines:
-        line = ReservationLine(
-            asked.budget, rows[asked.counter], enforced=asked.enforced, wrapping_up=asked.wrapping_up
+def _reserve(
+    reservation: ReservationRequest, rows: Mapping[BudgetCounter, CounterRow], taken: dict[BudgetCounter, Amounts]
+) -> list[ReservationLine]:
+    """Run one reservation on the stored rows, and return new lines that hold its denials and alerts.
+
+    The room that is granted is added to `taken`, under the writer's copy of each counter.
+    """
+    stored_lines = [
+        ReservationLine(
+            line.budget,
+            rows[line.counter],
+            enforced=line.enforced,
+            wrapping_up=line.wrapping_up,
+            refused_under=line.refused_under,
         )
-        line.refused_under = asked.refused_under
-        lines.append(line)
-    if ask.need and rules.reserve(lines, ask.need):
-        for asked in ask.lines:
-            before = taken.get(asked.counter)
-            taken[asked.counter] = before.plus(ask.need.expected) if before else ask.need.expected
-    rules.review(lines)
-    for place, line in enumerate(lines):
+        for line in reservation.lines
+    ]
+
+    need = reservation.need
+    if need and rules.reserve(stored_lines, need):
+        for line in reservation.lines:
+            before = taken.get(line.counter)
+            taken[line.counter] = before.plus(need.expected) if before else need.expected
+    rules.review(stored_lines)
+    return stored_lines
+
+
+def _results_of(reservation_index: int, lines: Sequence[ReservationLine]) -> Iterator[LineResult]:
+    """Yield the denials and alerts of one reservation's lines."""
+    for line_index, line in enumerate(lines):
         if line.denial:
-            yield Finding(number, place, line.denial.cause, line.denial.limit.dimension, 0)
-        yield from (Finding(number, place, state, limit.dimension, used) for state, limit, used in line.alerts)
-        for state in ("warning", "exhausted") if line.counter.alerted else ():
-            if f"{state}:{line.revision}" in line.counter.alerted:  # So an outage will not repeat it.
-                yield Finding(number, place, state, None, 0)
+            yield LineResult(reservation_index, line_index, line.denial.cause, line.denial.limit.dimension, 0)
+        for alert in line.alerts:
+            yield LineResult(reservation_index, line_index, alert.state, alert.limit.dimension, alert.used)
+
+        # The writer also learns of the alerts that were raised before, so that it does not repeat them in an outage.
+        if line.counter.alerted:
+            for state in ("warning", "exhausted"):
+                if line.alert_id(state) in line.counter.alerted:
+                    yield LineResult(reservation_index, line_index, state, None, 0)
 
 
-def _current(account: Sequence[str], now: float) -> CounterId:
-    name, per, window, key = account
-    return CounterId(name, per, window or None, span_of(per, window, now)[0], key or None)
+def _save(row: CounterRow, state: WriterState, taken: Amounts | None, lease_s: float) -> CounterUpdate:
+    """Save a row with a writer's subtotal and leases, which include the room just `taken`, and return the update."""
+    spent = state.spent
+    reserved = state.reserved
+    if taken is not None:
+        spent = spent.plus(taken.counts())
+        reserved = reserved.plus(taken.metered())
+
+    if any(state.stalled):
+        reserved = reserved.minus(state.stalled)
+        row.add_lease(state.writer + STALLED, state.stalled, lease_s)
+    row.add_lease(state.writer, reserved, lease_s)
+    row.set_subtotal(state.writer, spent)
+    row.save(state.ttl_s)
+
+    spent_elsewhere = row.used.minus(spent)
+    return CounterUpdate(spent_elsewhere, row.reserved_elsewhere, row.stalled_elsewhere, row.changes, row.overrides)
 
 
-def _record(id_: CounterId, totals: Sequence[Any] | None, overrides: tuple[Override, ...]) -> Record:
-    if totals is None:
+def _current_overrides(rows: Iterable[Sequence[Any]], now: float) -> dict[CounterId, tuple[Override, ...]]:
+    """Return those rows of the `overrides` table that are in force, by the id of their account's current counter."""
+    by_id: dict[CounterId, tuple[Override, ...]] = {}
+    for name, per, window, key, dimension, maximum, until in rows:
+        in_force = rules.in_force([Override(dimension, int(maximum), until)], now)
+        if in_force:
+            id_ = _current_id(name, per, window, key, now)
+            by_id[id_] = by_id.get(id_, ()) + in_force
+    return by_id
+
+
+def _current_id(name: str, per: str, window: str, key: str, now: float) -> CounterId:
+    """Return the id of a stored account's counter at the date `now`. The file has an empty string for None."""
+    start, _ = period_of(per, window, now)
+    return CounterId(name, per, window or None, start, key or None)
+
+
+def _record(id_: CounterId, columns: Sequence[Any] | None, overrides: tuple[Override, ...]) -> Record:
+    """Return the record for a counter's `_RECORD_COLUMNS`, which are None if the counter is not stored."""
+    if columns is None:
         return Record(id_, overrides=overrides)
-    used, changes, refused, terms = totals
+    used, changes, refused, terms = columns
     budget = budget_from(id_.name, id_.per, id_.window, terms)
     return Record(id_, amounts_from(used), overrides, changes, refused, budget)

@@ -1,4 +1,8 @@
-"""A connection to the SQLite file that notices when the files at its path are no longer those that it has open."""
+"""A connection to the SQLite file that notices when the files at its path are no longer those that it has open.
+
+SQLite keeps two side files beside a database: the -wal, which holds the latest transactions until a checkpoint copies
+them into the database, and the -shm, which is the -wal's index.
+"""
 
 import os
 import shutil
@@ -6,28 +10,42 @@ import sqlite3
 import sys
 import tempfile
 from contextlib import closing, suppress
+from typing import NamedTuple
 
 from . import sqlite_layout as layout
 from . import sqlite_locks as locks
-from .sqlite_layout import Header
+from .sqlite_layout import DatabaseHeader
 
 _FOR_READING = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+_PRIMARY_CODE_MASK = 0xFF  # An extended result code of SQLite's has the primary code in its lowest byte.
 
 
 class Disturbed(Exception):
     """Something has removed, replaced or damaged the files."""
 
 
+class _SidePaths(NamedTuple):
+    """The paths of a database's side files."""
+
+    wal: str
+    shm: str
+
+    @classmethod
+    def of(cls, database: str) -> "_SidePaths":
+        return cls(wal=f"{database}-wal", shm=f"{database}-shm")
+
+
 class OpenDatabase:
     """The database, its -wal and its -shm, as this process has them open. Use it under the `TransactionLock`."""
 
     db: sqlite3.Connection
-    _database: os.stat_result  # as it was when its generation was last checked
+    _database_status: os.stat_result  # as it was when its generation was last checked
+    _side_statuses: dict[str, os.stat_result]  # by path, as they were last seen
 
     def __init__(self, path: str) -> None:
         self._path = path
-        self._side_paths = _side_paths(path)
-        self._descriptors: list[int] = []
+        self._side_paths = _SidePaths.of(path)
+        self._descriptors: list[int] = []  # those that hold our read locks, with the database's first
         try:
             self._open()
         except BaseException:
@@ -37,33 +55,37 @@ class OpenDatabase:
     def is_current(self) -> bool:
         """Return whether the connection may still be used. Raise `Disturbed` if the database is another one now."""
         try:
-            found = os.stat(self._path)
+            status = os.stat(self._path)
         except PermissionError:  # The process has given up its rights, and can only go on with what it has open.
             return True
-        if found.st_ino != self._database.st_ino:
-            raise Disturbed("the file was replaced")
-        is_unchanged = found.st_mtime_ns == self._database.st_mtime_ns and found.st_size == self._database.st_size
-        if not self._has_current_side_files():
-            if is_unchanged and not os.path.exists(self._side_paths[0]):
-                self.checkpoint()  # Only those who have the -wal open can still save what was in it.
-            return False
-        if not is_unchanged:  # by a checkpoint, or by a backup that was copied over it
-            self._check_generation()
-            self._database = found
-        return True
 
-    def checkpoint(self) -> None:
-        self.db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+        known = self._database_status
+        if status.st_ino != known.st_ino:
+            raise Disturbed("the file was replaced")
+        is_unchanged = status.st_mtime_ns == known.st_mtime_ns and status.st_size == known.st_size
+
+        if not self._has_current_side_files():
+            if is_unchanged and not os.path.exists(self._side_paths.wal):
+                self._checkpoint()  # Only a process that has the removed -wal open can still save what was in it.
+            return False
+
+        if not is_unchanged:  # Either a checkpoint has changed it, or a backup was copied over it.
+            self._check_generation()
+            self._database_status = status
+        return True
 
     def close(self) -> None:
         """Close a current connection. SQLite removes the -wal and the -shm if nobody else has them open."""
         if self.db.total_changes:
-            self.checkpoint()  # No living worker would restore this one's share if the -wal were lost.
+            self._checkpoint()  # If the -wal were lost later, no living worker would restore this worker's spend.
         self._close_descriptors()
         self.db.close()
 
     def abandon(self) -> None:
-        """Close without writing to the files or removing any. On Linux our own marks of use keep SQLite from that."""
+        """Close the connection without writing to the files or removing any.
+
+        On Linux our own read locks keep SQLite from doing either, so they are released last.
+        """
         if hasattr(self, "db"):
             if sys.version_info >= (3, 12):
                 with suppress(sqlite3.Error):
@@ -72,25 +94,35 @@ class OpenDatabase:
         self._close_descriptors()
 
     def _open(self) -> None:
-        has_wal, has_index = map(os.path.exists, self._side_paths)
+        wal, shm = self._side_paths
+        has_wal = os.path.exists(wal)
+        has_shm = os.path.exists(shm)
         if not _header_at(self._path).uses_wal:
-            if has_wal or has_index:
+            if has_wal or has_shm:
                 raise Disturbed("the -wal or the -shm is left from another file")
             _set_up(self._path)
-        elif has_index and not has_wal:
+        elif has_shm and not has_wal:
             raise Disturbed("the -wal was removed")
-        self._database = self._keep_open(self._path, locks.IN_DATABASE)
+
+        self._database_status = self._hold_read_lock(self._path, locks.IN_DATABASE)
         self.db = layout.connect(self._path)
         layout.check_owner(self.db)
         self.db.execute("PRAGMA synchronous = NORMAL")  # A power cut can lose the last calls, but not harm the file.
-        self.db.execute("PRAGMA wal_autocheckpoint = 2000")  # pages, which is about 500 calls
-        self._side_files = [os.stat(self._side_paths[0]), self._keep_open(self._side_paths[1], locks.IN_INDEX)]
-        self._check_generation(complete=True)
+        self.db.execute("PRAGMA wal_autocheckpoint = 2000")  # This many pages are about 500 calls.
 
-    def _keep_open(self, path: str, span: tuple[int, int]) -> os.stat_result:
+        wal_status = os.stat(wal)
+        shm_status = self._hold_read_lock(shm, locks.IN_SHM)
+        self._side_statuses = {wal: wal_status, shm: shm_status}
+        self._check_generation(complete_schema=True)
+
+    def _checkpoint(self) -> None:
+        self.db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+
+    def _hold_read_lock(self, path: str, locked: locks.ByteRange) -> os.stat_result:
+        """Open a file and mark it as in use until this connection closes, and return the file's status."""
         descriptor = os.open(path, _FOR_READING)
         self._descriptors.append(descriptor)
-        locks.mark_in_use(descriptor, span)
+        locks.mark_in_use(descriptor, locked)
         return os.fstat(descriptor)
 
     def _close_descriptors(self) -> None:
@@ -98,53 +130,62 @@ class OpenDatabase:
             os.close(self._descriptors.pop())
 
     def _has_current_side_files(self) -> bool:
-        """A file that has shrunk is not current either: reading the mapped -shm past its end would kill the process."""
-        for number, path in enumerate(self._side_paths):
+        """Return whether the -wal and the -shm at the path are still those that the connection has open.
+
+        A file that has shrunk is not current either, as reading the mapped -shm past its end would kill the process.
+        """
+        for path in self._side_paths:
             try:
-                found = os.stat(path)
+                status = os.stat(path)
             except FileNotFoundError:
                 return False
-            known = self._side_files[number]
-            if found.st_ino != known.st_ino or found.st_size < known.st_size:
+            known = self._side_statuses[path]
+            if status.st_ino != known.st_ino or status.st_size < known.st_size:
                 return False
-            self._side_files[number] = found
+            self._side_statuses[path] = status
         return True
 
-    def _check_generation(self, *, complete: bool = False) -> None:
+    def _check_generation(self, *, complete_schema: bool = False) -> None:
+        """Raise `Disturbed` unless the -wal belongs to the database, and otherwise keep it one generation ahead."""
         with self.db:
             self.db.execute("BEGIN IMMEDIATE")
-            header = Header.read(self._descriptors[0])
+            header = DatabaseHeader.read(self._descriptors[0])
             if not (header.uses_wal and layout.wal_belongs(self.db, header)):
                 raise Disturbed("the file was overwritten")
-            if complete:
-                layout.complete(self.db)
+            if complete_schema:
+                layout.complete_schema(self.db)
             layout.keep_wal_ahead(self.db, header)
 
 
 def is_ours(path: str) -> bool:
+    """Return whether the file at a path is our database, or is blank or missing."""
     return _header_at(path).is_ours
 
 
 def repair(path: str) -> None:
-    """Go on from what the database holds without its -wal, or from nothing if it is damaged.
+    """Replace the database with a copy of what it holds without its -wal, or with an empty one if it is damaged.
 
-    It becomes a new file, so that whoever still has the old one open can neither lock this one nor write to it.
+    The result is a new file, so that whoever still has the old one open can neither lock it nor write to it. A damaged
+    database is kept beside it, with `-damaged` after its name.
     """
     descriptor, copy = tempfile.mkstemp(dir=os.path.dirname(path), prefix=f"{os.path.basename(path)}-new")
     try:
         with open(descriptor, "wb") as target, suppress(FileNotFoundError), open(path, "rb") as source:
             locks.copy_access(path, descriptor)
             shutil.copyfileobj(source, target)
+
         is_sound = _is_sound(copy)
         if not is_sound:
             os.truncate(copy, 0)
         _set_up(copy)
-        for side_path in _side_paths(path):
+
+        for side_path in _SidePaths.of(path):
             with suppress(FileNotFoundError):
                 os.remove(side_path)
         if not is_sound:
             os.replace(path, f"{path}-damaged")
-        if os.path.exists(path) or not is_sound:
+            os.replace(copy, path)
+        elif os.path.exists(path):
             os.replace(copy, path)
     finally:
         with suppress(FileNotFoundError):
@@ -152,28 +193,33 @@ def repair(path: str) -> None:
 
 
 def is_busy(error: Exception) -> bool:
-    return isinstance(error, locks.Busy) or _code_of(error) & 0xFF in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL)
+    """Return whether an error means only that another process has a lock."""
+    if isinstance(error, locks.Busy):
+        return True
+    primary_code = _code_of(error) & _PRIMARY_CODE_MASK
+    return primary_code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL)
 
 
 def is_damage(error: Exception) -> bool:
+    """Return whether an error means that the file is cut short, corrupt or no database."""
     code = _code_of(error)
-    return code == sqlite3.SQLITE_IOERR_SHORT_READ or code & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+    if code == sqlite3.SQLITE_IOERR_SHORT_READ:
+        return True
+    primary_code = code & _PRIMARY_CODE_MASK
+    return primary_code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
 def _code_of(error: Exception) -> int:
     return getattr(error, "sqlite_errorcode", 0)
 
 
-def _side_paths(path: str) -> tuple[str, str]:
-    return f"{path}-wal", f"{path}-shm"
-
-
-def _header_at(path: str) -> Header:
+def _header_at(path: str) -> DatabaseHeader:
+    """Return the header of the database at a path. A missing file is taken for a blank one."""
     try:
         with open(path, "rb", buffering=0) as file:
-            return Header.read(file.fileno())
+            return DatabaseHeader.read(file.fileno())
     except FileNotFoundError:
-        return Header(is_ours=True, uses_wal=False, generation=0)
+        return DatabaseHeader(is_ours=True, uses_wal=False, generation=0)
 
 
 def _set_up(path: str) -> None:
@@ -181,15 +227,17 @@ def _set_up(path: str) -> None:
         with closing(layout.connect(path)) as db:
             layout.set_up(db)
     except sqlite3.OperationalError as error:
-        if is_busy(error) and is_ours(path):  # Idle workers would keep their locks on it for ever.
+        if is_busy(error) and is_ours(path):  # Waiting would not help, as idle workers keep their locks for ever.
             raise Disturbed("the file was overwritten") from error
         raise
 
 
 def _is_sound(path: str) -> bool:
+    """Return whether a database passes SQLite's quick check."""
     try:
         with closing(layout.connect(path)) as db:
-            return bool(db.execute("PRAGMA quick_check(1)").fetchone()[0] == "ok")
+            (outcome,) = db.execute("PRAGMA quick_check(1)").fetchone()
+            return bool(outcome == "ok")
     except sqlite3.DatabaseError as error:
         if is_damage(error):
             return False

@@ -1,4 +1,7 @@
-"""Runs transactions on the SQLite file: it waits for its turn, and starts over when the file has been disturbed."""
+"""Runs transactions on the SQLite file. Each waits while the file is locked, and starts over if it is disturbed.
+
+The file is disturbed when something removes, replaces or damages it or the files beside it.
+"""
 
 import os
 import random
@@ -14,77 +17,89 @@ from ..._support import warn_once
 from . import forks
 from .sqlite_connection import Disturbed, OpenDatabase, is_busy, is_damage, is_ours, repair
 from .sqlite_locks import TransactionLock
-from .sqlite_place import Place
+from .sqlite_paths import PathSnapshot
 
-BUSY_S = 4.0  # how long the file may stay locked while nobody writes to it
-CROWDED_S = 25.0  # how long it may while others do. This is less than a lease.
-SETTLE_S = 0.2  # Whatever is removing or copying files gets this long to finish, before we make them anew.
-FOLLOW_LOCK_S = 1.0  # Until a worker notices that the lock file alone was removed, SQLite's own locks serve.
+BUSY_S = 4.0
+"""How long a transaction waits for a locked file to which nobody is writing."""
+CROWDED_S = 25.0
+"""How long a transaction waits while other processes keep writing to the file. This is less than a lease."""
+SETTLE_S = 0.2
+"""How long whatever is removing or copying the files gets to finish, before we make them anew."""
+LOCK_CHECK_S = 1.0
+"""How often a worker checks whether the lock file alone was removed. Until it notices, SQLite's own locks serve."""
 
-_DISTURBED = (
+_MIN_PAUSE_S = 0.0005
+_MAX_PAUSE_S = 0.004
+_DISTURBED_WARNING = (
     "the budget file %s was removed, replaced or damaged. Running workers add their own spend again, "
     "but limits that were set and the spend of workers that have ended may be lost."
 )
 
 T = TypeVar("T")
 
-_chance = random.Random()  # The app's own random numbers must stay as they were.
+_random = random.Random()  # This leaves the app's own random numbers as they were.
 _files: weakref.WeakValueDictionary[str, "SqliteFile"] = weakref.WeakValueDictionary()
 
 
 def file_at(path: str) -> "SqliteFile":
-    """Return this process's one `SqliteFile` for a path. A second connection would share a stale one's -shm."""
+    """Return this process's only `SqliteFile` for a path. A second connection would share a stale one's -shm."""
     path = os.path.realpath(path)
     return _files.setdefault(path, SqliteFile(path))
 
 
 class SqliteFile:
-    """Whichever database is at a path now. Any thread may use it."""
+    """The database at a path, which is opened again whenever another file takes its place. Any thread may use it."""
 
     def __init__(self, path: str) -> None:
         self._path = path
         self._lock = TransactionLock(path)
-        self._open: OpenDatabase | None = None
-        self._follow_lock_at = 0.0
-        self._was_ours = False
-        self._place = Place(path)
-        self._place.note()
+        self._next_lock_check = 0.0
+        self._database: OpenDatabase | None = None
+        self._has_been_opened = False
+        self._snapshot = PathSnapshot(path)
+        self._snapshot.update()
 
     def run(self, work: Callable[[sqlite3.Connection], T], *, writes: bool) -> T:
-        """Run `work` in a transaction, which may be rolled back and tried again."""
+        """Run `work` in a transaction and return its result. The work may be rolled back and run again."""
         wait: _Wait | None = None
         may_repair = False
         while True:
             try:
                 with forks.GATE:
-                    return self._run_locked(work, writes, may_repair)
+                    return self._run_locked(work, writes=writes, may_repair=may_repair)
             except Exception as error:
-                # We sleep with no lock held, so that forks and other greenlets go on.
-                wait = wait or _Wait(self._path)
+                if wait is None:
+                    wait = _Wait(self._path)
                 if wait.is_over():
                     raise
+
+                # We sleep with no lock held, so that forks and other greenlets go on.
                 if is_busy(error):
                     wait.pause()
                 elif isinstance(error, Disturbed):
-                    if self._was_ours:  # Else a worker of an earlier release may only be setting it up.
-                        self._warn()
+                    # A file that we have never opened may only be being set up, by a worker of an earlier release.
+                    if self._has_been_opened:
+                        self._warn_of_disturbance()
                     time.sleep(SETTLE_S)
                     may_repair = True
                 else:
                     raise
 
     def close(self) -> None:
-        """The file is opened again when it is next used."""
+        """Close the file. It is opened again when it is next used."""
         with forks.GATE:
             self._close()
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not is_finalizing():  # By then the modules are gone. `forks` closes the file before that.
-            self._close()  # Not under the gate, as the collector can strike while the process lock is held.
+        if is_finalizing():  # The modules are gone by then. `forks` closes the file before that.
+            return
+        # `GATE` is not taken, as the garbage collector can run while the process lock is held.
+        self._close()
 
-    def _run_locked(self, work: Callable[[sqlite3.Connection], T], writes: bool, may_repair: bool) -> T:
+    def _run_locked(self, work: Callable[[sqlite3.Connection], T], *, writes: bool, may_repair: bool) -> T:
+        """Run `work` under the transaction lock. With `may_repair`, repair a disturbed file and run it once more."""
         try:
-            self._acquire(may_repair)
+            self._acquire_lock(may_repair)
             try:
                 return self._transact(work, writes)
             except Disturbed:
@@ -94,27 +109,30 @@ class SqliteFile:
             result = self._transact(work, writes)
         finally:
             self._lock.release()
-        self._warn()
+
+        self._warn_of_disturbance()
         return result
 
-    def _warn(self) -> None:
-        warn_once(("disturbed", self._path), _DISTURBED, self._path)
+    def _warn_of_disturbance(self) -> None:
+        warn_once(("disturbed", self._path), _DISTURBED_WARNING, self._path)
 
-    def _acquire(self, may_repair: bool) -> None:
-        if self._open is None or time.monotonic() >= self._follow_lock_at:
-            self._follow_lock_at = time.monotonic() + FOLLOW_LOCK_S
-            self._lock.follow_path()
+    def _acquire_lock(self, may_repair: bool) -> None:
+        if self._database is None or time.monotonic() >= self._next_lock_check:
+            self._next_lock_check = time.monotonic() + LOCK_CHECK_S
+            self._lock.close_if_replaced()
             forks.open_files.add(self)
         if may_repair:
-            self._place.remake()
+            self._snapshot.restore()
+
         try:
             self._lock.acquire()
         except FileNotFoundError as error:
-            if not self._place.is_known:
+            if not self._snapshot.has_seen_folder:
                 raise
             raise Disturbed("the folder was removed") from error
 
     def _transact(self, work: Callable[[sqlite3.Connection], T], writes: bool) -> T:
+        """Run `work` in one transaction. Raise `Disturbed` for an error that repairing our own file could cure."""
         try:
             with self._connection() as db:
                 db.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
@@ -124,58 +142,63 @@ class SqliteFile:
                 raise
             self._abandon()
             is_disturbance = not isinstance(error, sqlite3.Error) or is_damage(error)
-            if is_disturbance and (self._was_ours or is_ours(self._path)):
+            if is_disturbance and (self._has_been_opened or is_ours(self._path)):
                 raise Disturbed(str(error)) from error
             raise sqlite3.DatabaseError(str(error)) from error
 
     def _connection(self) -> sqlite3.Connection:
-        if self._open and not self._open.is_current():
+        """Return a connection to the files that are at the path now."""
+        if self._database and not self._database.is_current():
             self._abandon()
-        if self._open is None:
-            self._open = OpenDatabase(self._path)
-            self._was_ours = True
-            self._place.note()
-        return self._open.db
+        if self._database is None:
+            self._database = OpenDatabase(self._path)
+            self._has_been_opened = True
+            self._snapshot.update()
+        return self._database.db
 
     def _close(self) -> None:
         try:
-            with suppress(Exception):  # The file is in use or disturbed, and others will tidy up.
-                if self._open:
+            with suppress(Exception):  # If the file is in use or disturbed, other processes will tidy up.
+                if self._database:
                     self._lock.acquire()
-                    if self._open.is_current():
-                        self._open.close()
+                    if self._database.is_current():
+                        self._database.close()
         finally:
             self._abandon()
             self._lock.close()
 
     def _abandon(self) -> None:
-        abandoned = self._open
-        self._open = None
+        """Drop the connection without writing to the files."""
+        abandoned = self._database
+        self._database = None
         if abandoned:
             abandoned.abandon()
 
 
 class _Wait:
-    """One transaction's wait for its turn. A file that others keep writing to is crowded, and not out."""
+    """One transaction's wait for the file. It is longer while others keep writing, as the file is then only crowded."""
 
     def __init__(self, path: str) -> None:
         self._wal = f"{path}-wal"
-        self._began = self._looked_at = time.monotonic()
+        self._began_at = time.monotonic()
+        self._checked_at = self._began_at
         self._written_at = self._last_write()
 
     def is_over(self) -> bool:
+        """Return whether to give up, as nobody has written for `BUSY_S` or the wait has lasted for `CROWDED_S`."""
         now = time.monotonic()
-        if now - self._looked_at < BUSY_S:
+        if now - self._checked_at < BUSY_S:
             return False
+
         written_at = self._last_write()
         is_stuck = written_at == self._written_at
-        self._looked_at = now
+        self._checked_at = now
         self._written_at = written_at
-        return is_stuck or now - self._began > CROWDED_S
+        return is_stuck or now - self._began_at > CROWDED_S
 
     def pause(self) -> None:
-        """The pauses do not grow, as then whoever had waited longest would have the least chance."""
-        time.sleep(_chance.uniform(0.0005, 0.004))
+        """Sleep briefly. The pauses do not grow, as whoever had waited longest would then have the least chance."""
+        time.sleep(_random.uniform(_MIN_PAUSE_S, _MAX_PAUSE_S))
 
     def _last_write(self) -> int:
         try:
