@@ -238,10 +238,13 @@ class SharedStore:
         Under gevent a signal's exception can land in either. Their callers are then answered as in an outage.
         """
         try:
+            # A read that arrives during the jobs' round trip waits for the next run. Otherwise it would overtake the
+            # jobs that arrived before it, and miss what they have settled.
+            waiting_reads = len(self._reads)
             if self._jobs or self._to_send:
-                self._serve_jobs(_take_batch(self._jobs))
-            if self._reads:
-                self._serve_reads(_take_batch(self._reads))
+                self._serve_jobs(_take_batch(self._jobs, len(self._jobs)))
+            if waiting_reads:
+                self._serve_reads(_take_batch(self._reads, waiting_reads))
         finally:
             if self._jobs or self._reads or self._to_send:
                 self._schedule_serve()
@@ -413,8 +416,9 @@ def _adopted_or_new(adopted: dict[CounterId, BudgetCounter], id_: CounterId) -> 
     return SharedCounter(id_)
 
 
-def _take_batch(queue: deque[T]) -> list[T]:
-    size = min(len(queue), MAX_BATCH)
+def _take_batch(queue: deque[T], count: int) -> list[T]:
+    """Remove and return the first `count` items of a queue, or as many of them as fit in one round trip."""
+    size = min(count, MAX_BATCH)
     return [queue.popleft() for _ in range(size)]
 
 
