@@ -33,7 +33,6 @@ class Reservation:
         is_queued: Whether the work is blocked by earlier calls that are waiting, and so has not been judged.
     """
 
-    basis = ""
     awaits_store = False
     refusal: Refusal | None = None
     refused_by: AppliedBudget | None = None
@@ -43,9 +42,10 @@ class Reservation:
     _is_held = False  # whether `held_by` has shown it to waiting calls
     _spent: Amounts | None = None  # is set by `settle`
 
-    def __init__(self, budgets: Sequence[AppliedBudget], store: Store, need: Need) -> None:
+    def __init__(self, budgets: Sequence[AppliedBudget], store: Store, need: Need, basis: str = "") -> None:
         self.budgets = budgets
         self.need = need
+        self.basis = basis
         self._store = store
         self._lines: dict[ReservationLine, AppliedBudget] = {}
         self._turn_lines: list[ReservationLine] = []  # of budgets per turn, which answer at once
@@ -138,7 +138,7 @@ class Reservation:
         self.refused_by = applied
         if applied.owner.inferred and not refusal.selective:
             # The owner keeps it only so that the next call finds it lapsed, and reports it as lifted.
-            applied.owner.refusals.setdefault(applied.identity, refusal)
+            applied.owner.keep(applied.identity, refusal)
         return Verdict([refusal])
 
     def give_up(self, reason: str) -> Verdict:
@@ -196,14 +196,14 @@ class Reservation:
         """
         for applied in self.budgets:
             owner = applied.owner
-            if not (owner.refusals and applied.enforced):
+            if not (owner.standing and applied.enforced):
                 continue
-            refusal = owner.refusals.get(applied.identity)
+            refusal = owner.standing.get(applied.identity)
             if refusal is None:
                 continue
 
             if owner.inferred and refusal.until and refusal.until <= self._store.clock():
-                _lift_refusal(applied, lifted)
+                lifted += owner.withdraw(applied.identity)
             elif rules.is_free(refusal.limit, self.need.least):
                 continue
             elif owner.inferred and refusal.revision:
@@ -276,7 +276,8 @@ class Reservation:
         is_denied = False
         for line in self._store_lines:
             if line.refused_under and line.refused_under != line.revision:
-                _lift_refusal(self._lines[line], lifted)
+                applied = self._lines[line]
+                lifted += applied.owner.withdraw(applied.identity)
             if line.denial:
                 is_denied = True
 
@@ -336,7 +337,7 @@ class Reservation:
         detail = self.basis if denial.cause == "spent" else reason
         refusal = self._new_refusal(applied, denial.limit, cause, used=used, line=line, detail=detail)
 
-        owners_refusal = applied.owner.refusals.setdefault(applied.identity, refusal)
+        owners_refusal = applied.owner.keep(applied.identity, refusal)
         if denial.cause == "earlier":
             refusal = owners_refusal
 
@@ -398,12 +399,3 @@ class Reservation:
                     alerts += [(alert.state, applied.use(alert.limit, alert.used)) for alert in line.alerts]
                     line.alerts.clear()
         return Verdict(refusals, alerts, exhausted, lifted, pending)
-
-
-def _lift_refusal(applied: AppliedBudget, lifted: list[int]) -> None:
-    """Remove a budget's refusal from its owner. Add the owner's depth to `lifted` if nothing stops it any more."""
-    refusals = applied.owner.refusals
-    refusals.pop(applied.identity, None)
-    remaining = list(refusals.values())
-    if all(refusal.selective for refusal in remaining):
-        lifted.append(applied.owner.depth)

@@ -47,18 +47,34 @@ class Keys(NamedTuple):
 class Owner:
     """The outermost turn that a budget applies to, or the operation that stands in for a turn.
 
-    A refusal is kept here, so that the rest of the turn is refused without asking the store.
+    A refusal is kept here, so that the rest of the turn is refused without asking the store. At run time each
+    owner is a `Refusals`, which adds what the refusals mean for the turn's outcome.
 
     Attributes:
         depth: The turn's depth in the tree of operations.
         inferred: Whether we inferred the turn. The app does not control the end of such a turn, so a refusal in it
             also ends when the budget's window ends or its limit is changed.
-        refusals: The refusals that stand, by `AppliedBudget.identity`.
+        standing: The refusals that stand, by `AppliedBudget.identity`.
     """
 
     depth: int
     inferred: bool
-    refusals: dict[object, Refusal] = field(default_factory=dict)
+    standing: dict[object, Refusal] = field(default_factory=dict)
+
+    def keep(self, budget: object, refusal: Refusal) -> Refusal:
+        """Keep a refusal by the budget with this identity, unless one stands already. Returns the one that stands."""
+        return self.standing.setdefault(budget, refusal)
+
+    def withdraw(self, budget: object) -> list[int]:
+        """Drop the refusal by the budget with this identity.
+
+        Returns what to add to `Verdict.lifted`: the owner's depth if nothing stops it any more, and otherwise nothing.
+        """
+        self.standing.pop(budget, None)
+        remaining = list(self.standing.values())
+        if all(refusal.selective for refusal in remaining):
+            return [self.depth]
+        return []
 
 
 @dataclass(slots=True)
@@ -126,8 +142,8 @@ class AppliedBudget:
     def use(self, limit: Limit, used: int | None) -> BudgetUse:
         """Return one limit's figures as the app sees them. `used` is None if the store has not been read."""
         exhausted = False
-        if self.owner.refusals:
-            refusal = self.owner.refusals.get(self.identity)
+        if self.owner.standing:
+            refusal = self.owner.standing.get(self.identity)
             exhausted = refusal is not None and refusal.limit == limit and refusal.cause == "spent"
 
         shown_used = None

@@ -120,6 +120,13 @@ class BudgetCounter:
         self.announced = _NO_CAUSES
         self.refused: str | None = None
 
+    def claim_announcement(self, cause: Cause) -> bool:
+        """Return True for only the first refusal with this cause, which is the one that gets a span."""
+        if cause in self.announced:
+            return False
+        self.announced |= {cause}
+        return True
+
     def note_change(self, *, is_reset: bool) -> None:
         """Record that an operator has changed this counter, after which its alerts can be raised again."""
         self.changes += 1

@@ -46,7 +46,11 @@ class Waiter:
             return self.queue is not None and self.queue.waiters[0] is self
 
     def join(self, counter: BudgetCounter, dimension: str) -> "Queue":
-        """Move to a counter's queue, behind the calls that arrived earlier, and return that queue."""
+        """Move to a counter's queue, behind the calls that arrived earlier, and return that queue.
+
+        `woken` is renewed, so that only a later wake-up completes it.
+        """
+        self.woken = Completion()
         if self.queue is not None and self.queue.counter is counter:
             return self.queue
 

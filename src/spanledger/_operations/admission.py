@@ -19,7 +19,7 @@ from .._budgets.waiting import Waiter
 from .._core.budget import NOTHING, Need
 from .._core.errors import Cause
 from .._core.metering import LARGE_CAP
-from .._support import Completion, contained
+from .._support import contained
 from .._support.event_loops import Pause, current_runner, is_loop_running
 from .._support.timeouts import seconds_in
 from . import stalls, state
@@ -155,8 +155,7 @@ class _CallAdmission:
         if forecast.blind_limit and not forecast.trial:
             return self._refuse(forecast.blind_limit, "unpriced", forecast.how_to_price())
 
-        reservation = Reservation(self._budgets, call.runtime.store, need)
-        reservation.basis = forecast.basis
+        reservation = Reservation(self._budgets, call.runtime.store, need, forecast.basis)
         answer = call.ask(reservation, may_wait=True, ticket=self._place_in_queue())
         if answer:
             yield Pause(answer)
@@ -244,7 +243,6 @@ class _CallAdmission:
                 self._ticket = min(self._ticket, holder.ticket)
             self._waiter = Waiter(self._ticket)
             self._waiting_since = now
-        self._waiter.woken = Completion()
         queue = self._waiter.join(line.counter, line.denial.limit.dimension)
         queue.note_spend(now)
 

@@ -49,9 +49,8 @@ def record_refusal(operation: Operation, applied: AppliedBudget, refusal: Refusa
     runtime = operation.runtime
     counter = applied.counter(runtime.store)
     with LOCK:
-        if refusal.cause in counter.announced:
+        if not counter.claim_announcement(refusal.cause):
             return None
-        counter.announced |= {refusal.cause}
 
     def record_span() -> None:
         parent = operation.turn_or_root
