@@ -64,8 +64,8 @@ def at_a_distance(server, delay_s):
 
 
 async def call(store, budgets, tenant):
-    applied, keys = [], resolve.Keys({"tenant.id": tenant}.get, {}, 1)
-    resolve.add(applied, budgets, keys, resolve.Owner(0, inferred=False))
+    applied, keys = [], resolve.KeySource({"tenant.id": tenant}.get, {}, 1)
+    resolve.add(applied, budgets, keys, resolve.BudgetOwner(0, inferred=False))
     reservation = Reservation(applied, store, Need(CALL, CALL))
     await event_loops.wait(reservation.reserve(enforce=True, wrapping_up=False).pending)
     assert reservation.refusal is None

@@ -140,7 +140,7 @@ class Account:
 
     def _override(self, limits: Mapping[str, float], until: Until) -> _StoreAnswer:
         now = state.current().store.clock()
-        return self._change(accounts.setting(self._variants, limits, until, now))
+        return self._change(accounts.change_for_limits(self._variants, limits, until, now))
 
     def _counter_at(self, now: float) -> CounterId:
         return CounterId.at(self._variants[0], self._key, now)

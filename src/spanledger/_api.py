@@ -30,7 +30,7 @@ from ._patching.decorators import decorate
 from ._process import blocks, exits
 from ._recorder import Handle, ToolHandle
 from ._support import contained, deferred, parsing, warn_once
-from ._support.stack import require_room
+from ._support.stack import require_stack_space
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -170,7 +170,7 @@ class TurnBlock:
     def __enter__(self) -> Turn:
         if self._block is not None:
             raise RuntimeError("this turn() is already running. Call turn() again for each `with`")
-        require_room()
+        require_stack_space()
 
         running = self._begin()
         self._running = running
@@ -272,7 +272,7 @@ def _group_by_name(budgets: Sequence[Budget]) -> list[Variants]:
         if name in groups and not (budget.name and variants.is_variant(budget, groups[name])):
             name = variants.free_name(wanted_name, groups)
             if budget.per != "turn":  # The totals of a budget per turn end with the turn, so its name does not matter.
-                warn_once(("numbered", name), "%s", variants.numbered(wanted_name, name))
+                warn_once(("numbered", name), "%s", variants.renaming_warning(wanted_name, name))
         groups[name] = groups.get(name, ()) + variants.renamed((budget,), name)
     return list(groups.values())
 

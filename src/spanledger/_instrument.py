@@ -39,7 +39,7 @@ class Library(NamedTuple):
 
         state.traced_libraries.add(self.name)
         if self.sender is not None:
-            outgoing.untraced.discard(self.sender)
+            outgoing.untraced_packages.discard(self.sender)
 
         for patches in self.patches:
             patches.apply()
@@ -51,7 +51,7 @@ class Library(NamedTuple):
 
         state.traced_libraries.discard(self.name)
         if self.sender is not None:
-            outgoing.untraced.add(self.sender)
+            outgoing.untraced_packages.add(self.sender)
 
         if not state.traced_libraries:
             uninstall()

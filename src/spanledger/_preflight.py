@@ -9,7 +9,7 @@ from ._budgets.reservation import Reservation
 from ._budgets.resolve import AppliedBudget
 from ._budgets.rules import limits_for
 from ._budgets.verdict import Verdict
-from ._core.budget import NOTHING, TOOLS, Amounts, Need
+from ._core.budget import NOTHING, TOOL_DIMENSIONS, Amounts, Need
 from ._core.errors import BudgetExhausted
 from ._operations import state
 from ._operations.keys import keys_at, own_key
@@ -40,7 +40,7 @@ class BudgetPreflight:
     async def read(self) -> None:
         """Read the budgets' counters from the store, and set `refusal_is_likely`."""
         budgets: list[AppliedBudget] = []
-        resolve.add(budgets, self._runtime.budgets, self._keys(), resolve.Owner(0, inferred=False))
+        resolve.add(budgets, self._runtime.budgets, self._keys(), resolve.BudgetOwner(0, inferred=False))
         for_any_model = resolve.select(budgets, None, None)
 
         for applied in budgets:
@@ -98,7 +98,7 @@ class BudgetPreflight:
             if not is_full or not applies_to_any_model:
                 continue
 
-            if limit.dimension not in TOOLS:
+            if limit.dimension not in TOOL_DIMENSIONS:
                 self._full_budgets.append(applied)
                 more_than_is_left = max(1, limit.soft_max - used + 1)
                 self._amounts_to_ask = self._amounts_to_ask._replace(**{limit.dimension: more_than_is_left})
@@ -118,7 +118,7 @@ class BudgetPreflight:
             await event_loops.wait(pending)
             verdict = pending.result
 
-    def _keys(self) -> resolve.Keys:
+    def _keys(self) -> resolve.KeySource:
         """Return the keys that a model call would have here. The request's own come before those of outer spans."""
         ancestors = current_position(self._context).ancestors
         outer_keys = keys_at(ancestors, self._context, self._span)

@@ -53,6 +53,6 @@ def test_our_own_counters_count_beside_a_budget_and_are_not_listed(limit, client
     store = limit(ALL)
     assert goes_through(client)
     own = Budget(name="spanledger.own", per="all", window="day", model_calls=1, action="stop")
-    keeper = state.current().store.keeper_of(ALL)
+    keeper = state.current().store.store_of(ALL)
     assert [reserve(keeper, [line(keeper, own)]) for _ in range(2)] == [True, False]
     assert [record.id.name for record in store.scan(None)] == ["all"]

@@ -198,7 +198,7 @@ def test_a_guess_alone_refuses_no_call_and_is_each_payers_own(provider, client, 
     assert goes_through(client, small)
     with in_flight(provider, lambda: goes_through(client, small)):
         assert goes_through(client, small)
-    monkeypatch.setattr(history, "LATELY_S", 0)
+    monkeypatch.setattr(history, "MAX_AGE_S", 0)
     with in_flight(provider, lambda: goes_through(client, small)):
         assert not goes_through(client, small)  # Its short replies are forgotten.
 

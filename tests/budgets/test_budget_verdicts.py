@@ -19,8 +19,8 @@ def store(store_url, clock):
 
 def reservation(store, tenant, tokens):
     applied = []
-    keys = resolve.Keys(attribute={"tenant.id": tenant}.get, baggage={}, trace_id=1)
-    resolve.add(applied, [(DAILY,)], keys, resolve.Owner(depth=2, inferred=False))
+    keys = resolve.KeySource(attribute={"tenant.id": tenant}.get, baggage={}, trace_id=1)
+    resolve.add(applied, [(DAILY,)], keys, resolve.BudgetOwner(depth=2, inferred=False))
     amounts = Amounts(tokens=tokens, model_calls=1)
     return Reservation(applied, store, Need(amounts, amounts))
 

@@ -17,7 +17,7 @@ from scripted_provider import Reply
 
 import spanledger
 from spanledger import Budget
-from spanledger._cli.check import _losses
+from spanledger._cli.check import describe_missing_targets
 from spanledger._core.errors import STOPPED
 from spanledger._operations import state
 
@@ -325,4 +325,4 @@ class Contract:
     def test_all_that_we_patch_is_there(self, provider, traces, caplog):
         provider.play(self.answer())
         self.run(self.agent([search]))
-        assert [*_losses(), *(record for record in caplog.messages if "supported one" in record)] == []
+        assert [*describe_missing_targets(), *(record for record in caplog.messages if "supported one" in record)] == []

@@ -26,7 +26,7 @@ STEPS = {
     "total": "spanledger._otel.attributes.of_totals",
     "start a span": "opentelemetry.sdk.trace.Tracer.start_span",
     "end a span": "opentelemetry.sdk.trace.Span.set_attributes",
-    "record a metric": "spanledger._otel.metrics.Metrics._label",
+    "record a metric": "spanledger._otel.metrics.Metrics._add_label",
 }
 
 

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from report_spans import call, line, mixed_spans, ours, receipt, run, write
 
-from spanledger._report.reader import Reader
-from spanledger._report.tree_rows import Tree
+from spanledger._report.reader import TraceReader
+from spanledger._report.tree_rows import CallTree
 
 pytestmark = pytest.mark.slow
 
@@ -88,8 +88,8 @@ def test_any_parentage_keeps_the_total_and_the_row_limit(path, random, size, lim
     ]
     for span in spans:
         span["parentSpanId"] = random.choice([*spans, {"spanId": "f" * 16}])["spanId"]
-    tree = Tree(limit)
-    with Reader() as reader:
+    tree = CallTree(limit)
+    with TraceReader() as reader:
         reader.read(write(path, spans))
         for root in reader.trees():
             tree.add(root)

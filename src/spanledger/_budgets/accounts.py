@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import lru_cache
 
-from .._core.budget import DIMENSIONS, Budget, Limit, counted, limit_of, shown, window_of
+from .._core.budget import DIMENSIONS, Budget, Limit, limit_of, to_stored_unit, to_user_unit, window_of
 from .._core.report import BudgetUse
 from .._core.variants import Variants
 from .._support import Completion, parsing
@@ -153,9 +153,9 @@ def statuses(record: Record, budget: Budget) -> Iterator[BudgetStatus]:
             key=key,
             action=budget.action,
             dimension=dimension,
-            used=shown(dimension, used),
-            max=shown(dimension, limit.max),
-            left=shown(dimension, max(0, limit.max - used)),
+            used=to_user_unit(dimension, used),
+            max=to_user_unit(dimension, limit.max),
+            left=to_user_unit(dimension, max(0, limit.max - used)),
             exhausted=is_exhausted(record, limit, limits),
             window=window,
             resets_at=resets_at,
@@ -164,7 +164,7 @@ def statuses(record: Record, budget: Budget) -> Iterator[BudgetStatus]:
         )
 
 
-def setting(variants: Variants, limits: Mapping[str, object], until: object, now: float) -> Change:
+def change_for_limits(variants: Variants, limits: Mapping[str, object], until: object, now: float) -> Change:
     """Return the change that gives an account these limits, up to the moment `until` if that is not None.
 
     Raises:
@@ -177,7 +177,7 @@ def setting(variants: Variants, limits: Mapping[str, object], until: object, now
 
     end = None
     if until is not None:
-        end = round(parsing.moment(until, now, "until"), 3)
+        end = round(parsing.timestamp(until, now, "until"), 3)
         if not now < end < now + _MAX_YEARS * _LONGEST_YEAR_S:
             raise ValueError(f"until must be in the future, and within {_MAX_YEARS} years")
 
@@ -187,7 +187,7 @@ def setting(variants: Variants, limits: Mapping[str, object], until: object, now
         # Workers ask the store only about work that a budget limits, so they could miss a limit of a new kind.
         if dimension not in limited:
             raise ValueError(f"budget {variants[0].name!r} has no limit on {dimension}, only on {', '.join(limited)}")
-        maximum = counted(dimension, limit_of(dimension, value))
+        maximum = to_stored_unit(dimension, limit_of(dimension, value))
         overrides.append(Override(dimension=dimension, max=maximum, until=end))
     return Change("set", tuple(overrides))
 

@@ -39,7 +39,7 @@ def record_draws(batch_id: str, reservation: Reservation, estimate: Amounts, sto
             budget = applied.budget
             counter = CounterId.at(budget, applied.key, store.clock())
             draw = _Draw(version=_VERSION, start=counter.start, key=applied.key, amounts=estimate.metered())
-            store.keeper_of(budget).claim(batch_id, _part_for(budget), json.dumps(draw), timeout_s=0)
+            store.store_of(budget).claim(batch_id, _part_for(budget), json.dumps(draw), timeout_s=0)
 
 
 def has_draws(batch_id: str, store: Store) -> bool:
@@ -55,7 +55,7 @@ def as_drawn(batch_id: str, budgets: Sequence[AppliedBudget], store: Store) -> l
     parts_by_store: dict[Store, Mapping[str, str]] = {}
     to_charge = []
     for applied in budgets:
-        budget_store = store.keeper_of(applied.budget)
+        budget_store = store.store_of(applied.budget)
         if applied.own_counter is None and budget_store not in parts_by_store:
             parts_by_store[budget_store] = budget_store.claim(batch_id, _DRAWN, "1", claims.patience_s())
 

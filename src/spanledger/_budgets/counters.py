@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 
 from .._core.budget import Budget
-from .._support import LOCK, drop, warn_once
+from .._support import LOCK, count_dropped, warn_once
 from . import uptime
 from .records import CounterId, lifetime_of, period_of
 from .rules import BudgetCounter, in_force
@@ -174,7 +174,7 @@ class CounterTable:
 
     def _make_room(self, budget: Budget, window: _Window, key: str | None) -> str | None:
         """Return the key to count a new key under in a full window: itself after an eviction, or else `OVERFLOW`."""
-        drop("budget_keys")
+        count_dropped("budget_keys")
         # Traces and conversations come without end, and no window clears them: one bucket would soon refuse them all.
         has_endless_keys = budget.per in ("trace", "conversation") and not budget.window
         if self._are_copies or has_endless_keys:

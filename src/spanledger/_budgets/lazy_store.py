@@ -21,7 +21,7 @@ _NO_FOLDER_WARNING = (
 )
 
 
-class Place(Protocol):
+class FileLocation(Protocol):
     """The location of a SQLite file, which need not exist until it is needed."""
 
     def exists(self) -> bool:
@@ -38,7 +38,7 @@ class LazyStore:
     file.
     """
 
-    def __init__(self, location: Place, open_file: Callable[[Place], "SharedStore"]) -> None:
+    def __init__(self, location: FileLocation, open_file: Callable[[FileLocation], "SharedStore"]) -> None:
         self.clock: Callable[[], float] = time.time
         self._location = location
         self._open_file = open_file
@@ -68,7 +68,7 @@ class LazyStore:
         else:
             move.wait(STORE_TIMEOUT_S)  # Another thread is starting a process too.
 
-    def keeper_of(self, budget: Budget) -> "LazyStore":
+    def store_of(self, budget: Budget) -> "LazyStore":
         return self
 
     # Each call runs the next three methods, so they skip `_choose_store` once it has chosen.

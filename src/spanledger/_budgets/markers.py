@@ -10,7 +10,7 @@ from .._core.budget import NOTHING, Amounts, Budget, Need
 from .._core.errors import Cause
 from .._core.history import PriceFinding
 from .reservation import Reservation
-from .resolve import AppliedBudget, Owner, key_from
+from .resolve import AppliedBudget, BudgetOwner, key_from
 from .store import Store
 
 MAX_UNCLEAR_TRIALS = 3
@@ -35,7 +35,7 @@ def first_refusal(applied: AppliedBudget, cause: Cause, store: Store) -> Reserva
     budget = applied.budget
     marker = _refusals_budget(budget.per, budget.window)
     key = key_from(f"{cause} {budget.name} {applied.key or ''}")
-    return _reservation(marker, key, store.keeper_of(budget), _ONE_CALL)
+    return _reservation(marker, key, store.store_of(budget), _ONE_CALL)
 
 
 def price_trial(name: str, beside: Budget, store: Store) -> Reservation:
@@ -43,7 +43,7 @@ def price_trial(name: str, beside: Budget, store: Store) -> Reservation:
 
     The marker is kept in the store of the budget `beside`. Once the trials have ended, it refuses as `spent`.
     """
-    return _reservation(_PRICE_TRIALS, key_from(name), store.keeper_of(beside), _ONE_INPUT_TOKEN)
+    return _reservation(_PRICE_TRIALS, key_from(name), store.store_of(beside), _ONE_INPUT_TOKEN)
 
 
 def end_trial(trial: Reservation, finding: PriceFinding | None, *, billed: bool) -> None:
@@ -69,7 +69,7 @@ def _reservation(budget: Budget, key: str | None, store: Store, amounts: Amounts
         variants=(budget,),
         candidates=(budget,),
         key=key,
-        owner=Owner(depth=0, inferred=False),
+        owner=BudgetOwner(depth=0, inferred=False),
     )
     return Reservation([applied], store, Need(expected=amounts, least=amounts))
 

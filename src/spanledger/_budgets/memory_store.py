@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from .._core.budget import NOTHING, Budget, Need
-from .._support import LOCK, Completion, drop
+from .._support import LOCK, Completion, count_dropped
 from . import rules
 from .counters import CounterTable, next_sweep_size
 from .records import Change, CounterId, Record
@@ -30,7 +30,7 @@ class MemoryStore:
         self._sweep_size = next_sweep_size(0)
         self._claims: OrderedDict[str, dict[str, str]] = OrderedDict()  # each id's parts, least recently claimed first
 
-    def keeper_of(self, budget: Budget) -> "MemoryStore":
+    def store_of(self, budget: Budget) -> "MemoryStore":
         return self
 
     def counter(self, budget: Budget, key: str | None) -> BudgetCounter:
@@ -90,7 +90,7 @@ class MemoryStore:
             parts.setdefault(part, value)
             self._claims.move_to_end(id_)
             if len(self._claims) > MAX_CLAIMS:
-                drop("charged_ids")
+                count_dropped("charged_ids")
                 self._claims.popitem(last=False)
             return dict(parts)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from .._core.budget import NOTHING, POSITIONS, TOOLS, Amounts, Limit, Need
+from .._core.budget import NOTHING, POSITIONS, TOOL_DIMENSIONS, Amounts, Limit, Need
 from .._core.errors import Cause
 from .._core.variants import is_selective
 from .._support import LOCK, Completion
@@ -12,7 +12,7 @@ from .rules import Denial, ReservationLine
 from .store import STORE_STEP, USING_STORE, Done, Store
 from .verdict import Refusal, Verdict
 
-_TOOLS_AND_COST = (*TOOLS, "cost_usd")
+_TOOLS_AND_COST = (*TOOL_DIMENSIONS, "cost_usd")
 
 
 class Reservation:
@@ -95,7 +95,7 @@ class Reservation:
 
         requested = self.need.expected
         is_for_tools = requested.tool_calls or requested.tool_rounds
-        tool_dimensions = _TOOLS_AND_COST if tools_cost and requested.tool_calls else TOOLS
+        tool_dimensions = _TOOLS_AND_COST if tools_cost and requested.tool_calls else TOOL_DIMENSIONS
         for applied in self.budgets:
             earlier = to_recheck.get(applied.identity) if to_recheck else None
             if is_for_tools and not earlier and not applied.limits_any(*tool_dimensions):

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from .._core import variants as variant_rules
-from .._core.budget import NOTHING, Amounts, Budget, Limit, shown
+from .._core.budget import NOTHING, Amounts, Budget, Limit, to_user_unit
 from .._core.facts import CONVERSATION
 from .._core.report import BudgetUse
 from .._core.variants import Variants
@@ -27,7 +27,7 @@ MAX_KEY_LENGTH = 200
 _KEPT_OF_LONG_KEY = 100  # how many characters of a longer key stand before its digest
 
 
-class Keys(NamedTuple):
+class KeySource(NamedTuple):
     """The values around some work that a budget can be counted per, and that its `when` can match."""
 
     attribute: Callable[[str], object]  # returns the nearest value of the attribute with this name, or None
@@ -44,7 +44,7 @@ class Keys(NamedTuple):
 
 
 @dataclass(slots=True)
-class Owner:
+class BudgetOwner:
     """The outermost turn that a budget applies to, or the operation that stands in for a turn.
 
     A refusal is kept here, so that the rest of the turn is refused without asking the store. At run time each
@@ -97,7 +97,7 @@ class AppliedBudget:
     variants: Variants
     candidates: Variants
     key: str | None
-    owner: Owner
+    owner: BudgetOwner
     own_counter: BudgetCounter | None = None
     enforced: bool = True
     prepaid: Amounts = NOTHING
@@ -149,8 +149,8 @@ class AppliedBudget:
         shown_used = None
         shown_left = None
         if used is not None:
-            shown_used = shown(limit.dimension, used)
-            shown_left = shown(limit.dimension, max(0, limit.max - used))
+            shown_used = to_user_unit(limit.dimension, used)
+            shown_left = to_user_unit(limit.dimension, max(0, limit.max - used))
             if used > limit.max:
                 exhausted = True
 
@@ -161,7 +161,7 @@ class AppliedBudget:
             action=self.budget.action,
             dimension=limit.dimension,
             used=shown_used,
-            max=shown(limit.dimension, limit.max),
+            max=to_user_unit(limit.dimension, limit.max),
             left=shown_left,
             exhausted=exhausted,
         )
@@ -187,7 +187,9 @@ class AppliedBudget:
         return uses
 
 
-def inherit(above: Sequence[AppliedBudget], keys: Keys, owner: Owner, *, guessed: bool) -> list[AppliedBudget]:
+def inherit(
+    above: Sequence[AppliedBudget], keys: KeySource, owner: BudgetOwner, *, guessed: bool
+) -> list[AppliedBudget]:
     """Return the budgets that an operation takes over from the operation above it.
 
     The nearest key says who pays, so an operation with a key of its own is counted under that key instead. A
@@ -223,7 +225,7 @@ def inherit(above: Sequence[AppliedBudget], keys: Keys, owner: Owner, *, guessed
     return inherited
 
 
-def add(applied: list[AppliedBudget], budgets: Sequence[Variants], keys: Keys, owner: Owner) -> None:
+def add(applied: list[AppliedBudget], budgets: Sequence[Variants], keys: KeySource, owner: BudgetOwner) -> None:
     """Bind budgets that begin at an operation to their keys, and append them to `applied`.
 
     A budget per turn always gets a new counter. Any other budget is left out if it is in `applied` already.
@@ -295,7 +297,7 @@ def key_from(value: object) -> str | None:
     return f"{key[:_KEPT_OF_LONG_KEY]}...{hashlib.sha256(encoded).hexdigest()}"
 
 
-def _key_for(budget: Budget, keys: Keys) -> str | None:
+def _key_for(budget: Budget, keys: KeySource) -> str | None:
     """Return the key that a budget counts some work under, or None if it takes no key or the work lacks it."""
     if budget.per in ("turn", "all"):
         return None
@@ -323,5 +325,5 @@ def _with_free_name(variants: Variants, taken_names: Sequence[str | None]) -> Va
     old_name = str(variants[0].name)
     new_name = variant_rules.free_name(old_name, taken_names)
     renamed = variant_rules.renamed(variants, new_name)
-    warn_once(("numbered", new_name), "%s", variant_rules.numbered(old_name, new_name))
+    warn_once(("numbered", new_name), "%s", variant_rules.renaming_warning(old_name, new_name))
     return renamed

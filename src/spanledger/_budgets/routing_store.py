@@ -53,7 +53,7 @@ class RoutingStore:
         # the last room of a total from a call which they allow.
         self._stores = list(dict.fromkeys([windowless, windowed, *totals.values()]))
 
-    def keeper_of(self, budget: Budget) -> Store:
+    def store_of(self, budget: Budget) -> Store:
         if type(budget) is RunBudget:
             return self._totals_by_run[budget.run]
         return self._windowed if budget.window else self._windowless
@@ -61,7 +61,7 @@ class RoutingStore:
     def counter(self, budget: Budget, key: str | None) -> BudgetCounter:
         if type(budget) is RunBudget:
             budget = _as_stored(budget)
-        return self.keeper_of(budget).counter(budget, key)
+        return self.store_of(budget).counter(budget, key)
 
     def reserve(self, lines: Sequence[ReservationLine], need: Need, done: Done) -> None:
         store = self._only_store(lines)
@@ -126,7 +126,7 @@ class RoutingStore:
         """Return the store that has the counters of all the lines, or None if they lie in several. Most lie in one."""
         only_store = None
         for line in lines:
-            store = self.keeper_of(line.budget)
+            store = self.store_of(line.budget)
             if only_store and store is not only_store:
                 return None
             only_store = store
@@ -136,7 +136,7 @@ class RoutingStore:
         """Return the lines of each store that has any, in the order in which the stores are asked."""
         by_store: dict[Store, list[ReservationLine]] = {}
         for line in lines:
-            by_store.setdefault(self.keeper_of(line.budget), []).append(line)
+            by_store.setdefault(self.store_of(line.budget), []).append(line)
         return [_StoreLines(store, by_store[store]) for store in self._stores if store in by_store]
 
 

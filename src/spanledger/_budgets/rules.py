@@ -21,10 +21,10 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from .._core.budget import DIMENSIONS, NOTHING, POSITIONS, TOOLS, Amounts, Budget, Limit, Need, counted
+from .._core.budget import DIMENSIONS, NOTHING, POSITIONS, TOOL_DIMENSIONS, Amounts, Budget, Limit, Need, to_stored_unit
 from .._core.errors import Cause
 
-State = Literal["warning", "exhausted"]
+AlertState = Literal["warning", "exhausted"]
 """What an alert says: that a budget has reached its `warn_at`, or that it has been passed or has refused work."""
 
 _NO_CAUSES: frozenset[str] = frozenset()
@@ -56,12 +56,12 @@ def limits_for(budget: Budget, overrides: tuple[Override, ...] = ()) -> tuple[Li
         if dimension in overridden:
             maximum = overridden[dimension]
         elif configured is not None:
-            maximum = counted(dimension, configured)
+            maximum = to_stored_unit(dimension, configured)
         else:
             continue
 
         warn = max(1, _share_of(maximum, budget.warn_at))
-        kept_back = 0 if dimension in TOOLS else _share_of(maximum, budget.keep_back)
+        kept_back = 0 if dimension in TOOL_DIMENSIONS else _share_of(maximum, budget.keep_back)
         limits.append(Limit(dimension=dimension, max=maximum, warn=warn, soft_max=maximum - kept_back))
     return tuple(limits)
 
@@ -149,7 +149,7 @@ class Denial(NamedTuple):
 class Alert(NamedTuple):
     """An alert that has come due, with the limit that caused it and how much of that limit was used."""
 
-    state: State
+    state: AlertState
     limit: Limit
     used: int
 
@@ -211,7 +211,7 @@ class ReservationLine:
         """Return the text under which the counter remembers an alert of this state."""
         return f"{state}:{revision_of(self.counter.changes, self.limits)}"
 
-    def alert_once(self, state: State, limit: Limit, used: int) -> None:
+    def alert_once(self, state: AlertState, limit: Limit, used: int) -> None:
         """Add an alert, unless the counter has already raised one of this state under its present revision."""
         alert_id = self.alert_id(state)
         if alert_id not in self.counter.alerted:

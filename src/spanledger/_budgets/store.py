@@ -46,7 +46,7 @@ class Store(Protocol):
     clock: Callable[[], float]
     """Returns the Unix time, which picks a budget's window and ends overrides. Tests replace it."""
 
-    def keeper_of(self, budget: Budget) -> "Store":
+    def store_of(self, budget: Budget) -> "Store":
         """Return the store that holds a budget's counters: this store, or one of the stores that it is made of."""
 
     def counter(self, budget: Budget, key: str | None) -> BudgetCounter:

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from .._core.budget import METERED, Budget, Limit, shown
+from .._core.budget import METERED_DIMENSIONS, Budget, Limit, to_user_unit
 from .._core.errors import BudgetExhausted, Cause
-from .._core.outcome import amount, used_of
+from .._core.outcome import format_amount, format_use
 from .._core.report import BudgetUse
 from .._support import Completion
 from .routing_store import RunBudget
-from .rules import State
+from .rules import AlertState
 
 _REASONS = {
     "spent": "has no room for it",
@@ -85,7 +85,7 @@ class Refusal(NamedTuple):
         reason = _REASONS[self.cause].format(per=use.per)
         headline = f"refused: budget {use.name!r} {reason}"
         if self.cause in _CAUSES_WITH_FIGURES:
-            figures = used_of(use.used or 0, use.max, use.dimension)
+            figures = format_use(use.used or 0, use.max, use.dimension)
             headline += f" ({use.dimension}: used {figures})"
         return headline
 
@@ -94,11 +94,11 @@ class Refusal(NamedTuple):
         use = self.use
         if self.cause != "spent":
             return self.detail
-        if not (use.left and self.expected and use.dimension in METERED):
+        if not (use.left and self.expected and use.dimension in METERED_DIMENSIONS):
             return ""
 
         # Without this sentence, a refusal with nothing used yet looks like a mistake.
-        needed = amount(shown(use.dimension, self.expected), use.dimension)
+        needed = format_amount(to_user_unit(use.dimension, self.expected), use.dimension)
         if self.detail:
             return f"A call needed {needed}, by {self.detail}"
         return f"A call needed {needed}"
@@ -160,7 +160,7 @@ class Verdict(NamedTuple):
     """
 
     refusals: Sequence[Refusal] = ()
-    alerts: Sequence[tuple[State, BudgetUse]] = ()
+    alerts: Sequence[tuple[AlertState, BudgetUse]] = ()
     exhausted: bool = False
     lifted: Sequence[int] = ()
     pending: "Completion[Verdict] | None" = None

@@ -13,9 +13,9 @@ from .._budgets.accounts import BudgetStatus
 from .._budgets.records import Record
 from .._budgets.rules import limits_for
 from .._core.budget import Budget
-from .._core.outcome import used_of
+from .._core.outcome import format_use
 from .._core.variants import Variants
-from .._report.layout import Gauge, Page
+from .._report.layout import ConsolePrinter, Gauge
 
 _JSON_VERSION = 1
 _STATUS_FIELDS = [field.name for field in fields(BudgetStatus)]
@@ -71,10 +71,10 @@ class BudgetListing:
         document = {"version": _JSON_VERSION, "budgets": items}
         sys.stdout.write(json.dumps(document, default=datetime.isoformat) + "\n")
 
-    def show(self, page: Page, *, top: int) -> None:
+    def show(self, printer: ConsolePrinter, *, top: int) -> None:
         """Print a block of gauges for each budget, with its first `top` keys, or with all of them if `top` is 0."""
         if not self._accounts:
-            page.say("No key has spent anything in the current windows.")
+            printer.say("No key has spent anything in the current windows.")
             return
 
         by_budget_name: dict[str, list[_ListedAccount]] = {}
@@ -83,9 +83,9 @@ class BudgetListing:
 
         for index, listed in enumerate(by_budget_name.values()):
             shown = listed[:top] if top else listed
-            _show_gauges(page, shown, blank_line_first=index > 0)
+            _show_gauges(printer, shown, blank_line_first=index > 0)
             if len(shown) < len(listed):
-                page.say(f"Showing {top:,} of {len(listed):,} keys. --top 0 shows all.", "dim")
+                printer.say(f"Showing {top:,} of {len(listed):,} keys. --top 0 shows all.", "dim")
 
 
 def _nearness_to_limit(account: _ListedAccount) -> float:
@@ -109,7 +109,7 @@ def _share(used: float, limit: float) -> float:
     return used / limit if limit else 1
 
 
-def _show_gauges(page: Page, listed: Sequence[_ListedAccount], *, blank_line_first: bool) -> None:
+def _show_gauges(printer: ConsolePrinter, listed: Sequence[_ListedAccount], *, blank_line_first: bool) -> None:
     """Print one budget's title, and a gauge for each limit of each of these keys."""
     statuses = []
     gauges = []
@@ -117,7 +117,7 @@ def _show_gauges(page: Page, listed: Sequence[_ListedAccount], *, blank_line_fir
         for status in accounts.statuses(record, budget):
             statuses.append(status)
             gauges.append(_gauge(status, budget))
-    page.gauges(_title(statuses[0]), gauges, apart=blank_line_first)
+    printer.gauges(_title(statuses[0]), gauges, apart=blank_line_first)
 
 
 def _title(status: BudgetStatus) -> str:
@@ -137,7 +137,7 @@ def _gauge(status: BudgetStatus, budget: Budget) -> Gauge:
     else:
         style = "green"
 
-    figures = used_of(status.used, status.max, status.dimension)
+    figures = format_use(status.used, status.max, status.dimension)
     return Gauge(label=_label(status), share=share, figures=figures, note=_note(status), style=style)
 
 

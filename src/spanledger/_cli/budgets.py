@@ -14,7 +14,7 @@ from .._config.loading import load
 from .._config.settings import CONFIG, SERVICE_NAME, STORE_URL, Settings
 from .._core.variants import Variants, grouped
 from .._operations.stores import open_store
-from .._report.layout import Page, Terminal
+from .._report.layout import ConsolePrinter, Terminal
 from .._support import parsing
 from .._support.faults import log
 from . import exit_codes
@@ -54,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     """Run `list`, `set`, `clear` or `reset`, and return the exit code."""
-    errors = Page(Terminal(stderr=True))
+    errors = ConsolePrinter(Terminal(stderr=True))
     log_was_disabled = log.disabled
     log.disabled = True  # The logger's warning about an outage is written for an app, which carries on. We stop.
     try:
@@ -79,9 +79,9 @@ def main(args: argparse.Namespace) -> int:
 class _BudgetsCommand:
     """One run of `spanledger budgets` on the app's store. Bad input raises `ValueError` before anything is changed."""
 
-    def __init__(self, args: argparse.Namespace, errors: Page) -> None:
+    def __init__(self, args: argparse.Namespace, errors: ConsolePrinter) -> None:
         self._args = args
-        self._page = Page(Terminal())
+        self._page = ConsolePrinter(Terminal())
         self._errors = errors
 
         settings = _load_settings(store_url=args.store, config=args.config)
@@ -124,7 +124,7 @@ class _BudgetsCommand:
             words += args.limits
             key = _pop_key(variants, words, has_limits=True)
             limits = values.limits(" ".join(words), ())
-            change = accounts.setting(variants, limits, args.until, time.time())
+            change = accounts.change_for_limits(variants, limits, args.until, time.time())
         else:
             key = _pop_key(variants, words, has_limits=False)
             change = Change(args.verb)

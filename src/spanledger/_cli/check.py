@@ -19,7 +19,7 @@ from .._instrument import LIBRARIES
 from .._launch import otlp_env
 from .._patching import Patches
 from .._process.sdk import SDK_PATCHES
-from .._report.layout import Page, Terminal
+from .._report.layout import ConsolePrinter, Terminal
 from .._support import contained
 from .._support.targets import describe_loss, find_gone
 from . import coverage, exit_codes
@@ -46,24 +46,24 @@ def main(args: argparse.Namespace) -> int:
         "Gateways' routes": [f"{pattern}: {wire_format}" for pattern, wire_format in settings.routes],
         "Store": list(_describe_store(settings)),
         "Options": list(_describe_options(settings, args.config)),
-        "Clients": [*coverage.describe_installed_libraries(), *_losses()],
+        "Clients": [*coverage.describe_installed_libraries(), *describe_missing_targets()],
         "Export under `spanledger run`": list(_describe_export(destinations)),
     }
 
-    page = Page(Terminal())
+    printer = ConsolePrinter(Terminal())
     for title, lines in sections.items():
         if lines:
-            page.say_unbroken(title, "bold")
+            printer.say_unbroken(title, "bold")
         for line in lines:
-            page.say_unbroken(f"  {line}")
+            printer.say_unbroken(f"  {line}")
 
-    errors = Page(Terminal(stderr=True))
+    errors = ConsolePrinter(Terminal(stderr=True))
     errors.complain([*settings.warnings, *_cache_price_warnings(settings)], "yellow")
     if problems:
         errors.complain(problems, "red")
         return exit_codes.BAD_INPUT
 
-    page.say_unbroken("The settings are valid.", "green")
+    printer.say_unbroken("The settings are valid.", "green")
     return 0
 
 
@@ -163,7 +163,7 @@ def _describe_options(settings: Settings, config_option: str | None) -> Iterator
         yield f"prompts and replies: exported ({settings.content})"
 
 
-def _losses() -> Iterator[str]:
+def describe_missing_targets() -> Iterator[str]:
     """Yield a line for each thing that cannot be traced because an installed release lacks what we patch."""
     tables: list[Patches] = []
     for library in LIBRARIES:

@@ -11,11 +11,11 @@ from rich.console import Console
 from .._core.prices import Prices
 from .._reconcile import export_files, output
 from .._reconcile.comparison import Comparison
-from .._reconcile.output import Result
-from .._reconcile.statement import Statement, statements
+from .._reconcile.output import ComparisonResult
+from .._reconcile.statement import BillingStatement, statements
 from .._report import period, wording
 from .._report.bad_input import BadInput
-from .._report.layout import Page
+from .._report.layout import ConsolePrinter
 from .._report.linking import walk
 from .._report.period import Period
 from .._report.receipt import BY_MODEL, losses
@@ -59,13 +59,13 @@ def _reconcile(args: argparse.Namespace, stderr: Console) -> int:
         for root in reader.trees(within):
             summary.add(root)
             _add_calls(root, comparisons, uncompared_calls)
-    if not reader.last:
+    if not reader.last_end:
         raise BadInput("the trace files have no spans.")
     summary.skipped = reader.files.skipped
 
     # Within a period that the user has named, days without traces are a gap, as when the Collector was down.
-    traced_start = within.start if args.since else reader.first
-    traced_end = within.end if args.until else reader.last + 1
+    traced_start = within.start if args.since else reader.first_start
+    traced_end = within.end if args.until else reader.last_end + 1
     traced = Period(traced_start, traced_end)
 
     results = [_result(comparison, traced, tolerance) for comparison in comparisons]
@@ -83,8 +83,8 @@ def _reconcile(args: argparse.Namespace, stderr: Console) -> int:
     if args.json:
         output.write_json(sys.stdout, results, tolerance, distinct_notes)
     else:
-        output.show(Page(Console()), results, tolerance, distinct_notes, Prices(settings.prices))
-    Page(stderr).complain([*reader.files.warnings, *summary.repriced.warnings()], "yellow")
+        output.show(ConsolePrinter(Console()), results, tolerance, distinct_notes, Prices(settings.prices))
+    ConsolePrinter(stderr).complain([*reader.files.warnings, *summary.repriced.warnings()], "yellow")
     return 0 if output.agree(results) else exit_codes.BILL_DIFFERS
 
 
@@ -95,7 +95,7 @@ def _parse_tolerance(text: str) -> float:
         raise BadInput(f"{error}.") from None
 
 
-def _read_statements(paths: Sequence[Path], within: Period, *, net: bool) -> Sequence[Statement]:
+def _read_statements(paths: Sequence[Path], within: Period, *, net: bool) -> Sequence[BillingStatement]:
     """Read the provider's exports. Raise `BadInput` if the chosen period cuts through one of their time buckets."""
     exports = []
     for path in paths:
@@ -103,7 +103,7 @@ def _read_statements(paths: Sequence[Path], within: Period, *, net: bool) -> Seq
 
     billed = statements(exports)
     for statement in billed:
-        statement.refuse_cuts(within)
+        statement.check_period_bounds(within)
     return billed
 
 
@@ -119,23 +119,23 @@ def _add_calls(root: Span, comparisons: Sequence[Comparison], uncompared_calls: 
             uncompared_calls[model or "(unknown model)"] += 1
 
 
-def _result(comparison: Comparison, traced: Period, tolerance: float) -> Result:
+def _result(comparison: Comparison, traced: Period, tolerance: float) -> ComparisonResult:
     """Compare one statement with the traces over the time that both cover."""
     statement = comparison.statement
     common = comparison.common_period(traced)
     if common is None:
         billed = _describe_time_of(statement)
         raise BadInput(f"{statement.title} is of {billed} and the traces of {traced}: no time is left that both cover.")
-    return Result(statement, common, comparison.rows(common, tolerance))
+    return ComparisonResult(statement, common, comparison.rows(common, tolerance))
 
 
-def _describe_time_of(statement: Statement) -> str:
+def _describe_time_of(statement: BillingStatement) -> str:
     if not statement.periods:
         return "no time"
     return str(Period(statement.periods[0].start, statement.periods[-1].end))
 
 
-def _notes_on_statement(comparison: Comparison, result: Result, traced: Period) -> Iterator[str]:
+def _notes_on_statement(comparison: Comparison, result: ComparisonResult, traced: Period) -> Iterator[str]:
     """Yield a statement's own notes, and notes on the times that only one of the two sides covers."""
     statement = result.statement
     yield from statement.notes
@@ -157,7 +157,7 @@ def _notes_on_statement(comparison: Comparison, result: Result, traced: Period) 
         )
 
 
-def _has_gap_on_a_partly_traced_day(result: Result, traced: Period) -> bool:
+def _has_gap_on_a_partly_traced_day(result: ComparisonResult, traced: Period) -> bool:
     """Return whether more was billed than traced on a day that the traces cover only in part."""
     for row in result.rows:
         is_partly_traced = row.day.start < traced.start or traced.end < row.day.end

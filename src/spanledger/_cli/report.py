@@ -12,14 +12,14 @@ from .._config.settings import Settings
 from .._core.prices import Prices
 from .._report import csv_report, json_report, period
 from .._report.bad_input import BadInput
-from .._report.grouping import TIMES, Grouping, unknown_key
+from .._report.grouping import TIME_KEYS, Grouping, unknown_key_warning
 from .._report.html.page import HtmlReport
-from .._report.layout import Page
-from .._report.reader import Detail, Reader
+from .._report.layout import ConsolePrinter
+from .._report.reader import Detail, TraceReader
 from .._report.receipt import BY_MODEL, TREE_ROWS, losses, show_groups, show_receipt
 from .._report.span import Span
 from .._report.summary import Summary
-from .._report.tree_rows import Tree
+from .._report.tree_rows import CallTree
 from . import trace_input
 
 # The number of rows in each kind of table, unless `--rows` is given.
@@ -76,9 +76,9 @@ def _report(args: argparse.Namespace, stderr: Console) -> int:
 
     if args.csv:  # The other formats have room for these notes themselves.
         warnings += losses(outputs.summary)
-    Page(stderr).complain(warnings, "yellow")
+    ConsolePrinter(stderr).complain(warnings, "yellow")
     if args.html:
-        Page(stderr).complain([f"wrote {args.html}"])
+        ConsolePrinter(stderr).complain([f"wrote {args.html}"])
     return 0
 
 
@@ -90,7 +90,7 @@ class _Outputs:
         self._grouping = grouping
         self._has_csv_row_per_call = args.csv and "call" in grouping.names
 
-        default_rows = _DAY_ROWS if grouping.names[0] in TIMES else _GROUP_ROWS
+        default_rows = _DAY_ROWS if grouping.names[0] in TIME_KEYS else _GROUP_ROWS
         self._group_rows = args.rows or default_rows
         self.summary = Summary(
             BY_MODEL if self._has_csv_row_per_call else grouping,
@@ -99,9 +99,9 @@ class _Outputs:
             all_trouble=args.json,
         )
 
-        self._receipt_tree: Tree | None = None
+        self._receipt_tree: CallTree | None = None
         if not (args.json or args.csv or args.by or args.html):
-            self._receipt_tree = Tree(args.rows or TREE_ROWS)
+            self._receipt_tree = CallTree(args.rows or TREE_ROWS)
 
         self._html: HtmlReport | None = None
         if args.html:
@@ -119,7 +119,7 @@ class _Outputs:
             return "tools"
         return "turns"
 
-    def collect(self, roots: Iterator[Span], reader: Reader) -> None:
+    def collect(self, roots: Iterator[Span], reader: TraceReader) -> None:
         """Add each tree to every output. A CSV with a row for each call is printed as the trees go by."""
         added_roots = self._add_each(roots)
         if self._has_csv_row_per_call:
@@ -139,7 +139,7 @@ class _Outputs:
                 self._json_trees.append(root)
             yield root
 
-    def write(self, reader: Reader) -> None:
+    def write(self, reader: TraceReader) -> None:
         """Save the HTML page, if there is one, and print the report."""
         if self._html is not None:
             _save_html(self._args.html, self._html.render(reader.files))
@@ -150,12 +150,12 @@ class _Outputs:
             if not self._has_csv_row_per_call:
                 csv_report.write_groups(sys.stdout.buffer, self.summary.groups, whole=self.summary.whole)
         elif self._receipt_tree is not None:
-            show_receipt(Page(Console()), self.summary, self._receipt_tree)
+            show_receipt(ConsolePrinter(Console()), self.summary, self._receipt_tree)
         else:
-            show_groups(Page(Console()), self.summary, self._group_rows)
+            show_groups(ConsolePrinter(Console()), self.summary, self._group_rows)
 
 
-def _selected_trees(reader: Reader, within: period.Period, trace_prefix: str | None) -> Iterator[Span]:
+def _selected_trees(reader: TraceReader, within: period.Period, trace_prefix: str | None) -> Iterator[Span]:
     """Return the root of each tree in the period. With `--trace`, return only those of that trace."""
     if trace_prefix is None:
         return reader.trees(within)
@@ -164,7 +164,7 @@ def _selected_trees(reader: Reader, within: period.Period, trace_prefix: str | N
     return (root for root in reader.trees(within) if root.trace_id == trace_id)
 
 
-def _find_trace_id(reader: Reader, prefix: str) -> str:
+def _find_trace_id(reader: TraceReader, prefix: str) -> str:
     """Return the id of the only trace that starts with the prefix. Raise `BadInput` if there is none, or several."""
     wanted = prefix.strip().lower().removeprefix("0x")
     matches = (trace_id for trace_id in reader.trace_ids() if trace_id.startswith(wanted))
@@ -177,17 +177,19 @@ def _find_trace_id(reader: Reader, prefix: str) -> str:
     return first_two[0]
 
 
-def _warnings(reader: Reader, summary: Summary, within: period.Period) -> list[str]:
+def _warnings(reader: TraceReader, summary: Summary, within: period.Period) -> list[str]:
     """Return the warnings about the input. They are added to the reader's list, which HTML and JSON show."""
     warnings = reader.files.warnings
-    if reader.spans:
+    if reader.span_count:
         for name in reader.unseen_attributes:
-            warnings.append(unknown_key(name, reader.names_seen))
+            warnings.append(unknown_key_warning(name, reader.names_seen))
     warnings += summary.repriced.warnings()
 
-    files_have_spans = reader.first <= reader.last
+    files_have_spans = reader.first_start <= reader.last_end
     if files_have_spans and not summary.calls and within != period.ALL_TIME:
-        warnings.append(f"no call is in that period. The files are of {period.Period(reader.first, reader.last)} UTC.")
+        warnings.append(
+            f"no call is in that period. The files are of {period.Period(reader.first_start, reader.last_end)} UTC."
+        )
     return warnings
 
 

@@ -301,6 +301,6 @@ def _report_cannot_start(program: str, error: OSError) -> int:
 
 def _print_messages(*messages: str) -> None:
     """Print each message to stderr, with `spanledger:` in front."""
-    from .._report.layout import Page, Terminal
+    from .._report.layout import ConsolePrinter, Terminal
 
-    Page(Terminal(stderr=True)).complain(messages)
+    ConsolePrinter(Terminal(stderr=True)).complain(messages)

@@ -15,8 +15,8 @@ from .._config.settings import CONFIG, Settings
 from .._core import price_list
 from .._report.bad_input import BadInput
 from .._report.file_search import FileSearch
-from .._report.layout import Page
-from .._report.reader import Detail, Reader
+from .._report.layout import ConsolePrinter
+from .._report.reader import Detail, TraceReader
 from .._report.reprice import Repricer
 from . import exit_codes
 
@@ -47,7 +47,7 @@ def run_command(command: Callable[[argparse.Namespace, Console], int], args: arg
     try:
         return command(args, stderr)
     except BadInput as error:
-        Page(stderr).complain([str(error)], "red")
+        ConsolePrinter(stderr).complain([str(error)], "red")
         return exit_codes.BAD_INPUT
     finally:
         gc.set_threshold(*previous_thresholds)
@@ -65,7 +65,7 @@ def load_settings(args: argparse.Namespace) -> Settings:
 @contextmanager
 def read_traces(
     args: argparse.Namespace, settings: Settings, stderr: Console, *, detail: Detail, attributes: Sequence[str] = ()
-) -> Iterator[Reader]:
+) -> Iterator[TraceReader]:
     """Read the trace files that the arguments name, and yield the reader that holds their spans.
 
     `detail` says which spans to keep in full, and `attributes` which attributes' values to keep for grouping.
@@ -74,7 +74,7 @@ def read_traces(
         raise BadInput("--config gives the prices for --reprice. Add that, or leave it out for the recorded costs.")
 
     repricer = Repricer(settings.prices) if args.reprice else None
-    with Reader(attributes, repricer, detail) as reader:
+    with TraceReader(attributes, repricer, detail) as reader:
         if args.reprice and settings.update_prices:
             reader.files.warnings.append(
                 f"--reprice downloads no prices, and uses {price_list.describe()}. Upgrade that package for the newest."
@@ -89,7 +89,7 @@ def read_traces(
         yield reader
 
 
-def _read_with_progress_bar(reader: Reader, search: FileSearch, total_bytes: int, stderr: Console) -> None:
+def _read_with_progress_bar(reader: TraceReader, search: FileSearch, total_bytes: int, stderr: Console) -> None:
     from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
     columns = ("{task.description}", BarColumn(), DownloadColumn(), TimeRemainingColumn())

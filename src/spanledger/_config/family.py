@@ -31,7 +31,7 @@ class Family:
         with suppress(KeyError, TypeError, ValueError):
             return cls._from_variable(os.environ[VARIABLE])
 
-        master = processes.master()
+        master = processes.master_pid()
         if master is not None:
             # This is a server's worker. Gunicorn's and uvicorn's masters do not load the app, so they set no variable.
             return cls(SharedFolder.of_workers(master), _working_folder(), state_folder())

@@ -32,7 +32,7 @@ def for_inheriting(settings: Settings) -> dict[str, str]:
     return variables
 
 
-def for_spelled_out(environ: Mapping[str, str]) -> dict[str, str]:
+def for_explicit_environment(environ: Mapping[str, str]) -> dict[str, str]:
     """Return the variables of `environ` that a child needs to be traced and capped, if it inherits no variables."""
     setting_names = (CONFIG, SERVICE_NAME, DISABLED, *VARIABLES)
     variables = {}

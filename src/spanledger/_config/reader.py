@@ -202,7 +202,7 @@ class SettingsReader:
                 name = variants.free_name(default_name, taken)
                 taken.add(name)
                 if name != default_name:
-                    self._warn(variants.numbered(default_name, name))
+                    self._warn(variants.renaming_warning(default_name, name))
 
             action = budget.action
             if name == _DEFAULT_BUDGET and not budget.when:

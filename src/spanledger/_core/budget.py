@@ -77,8 +77,8 @@ class Amounts(NamedTuple):
 NOTHING = Amounts()
 DIMENSIONS = Amounts._fields
 POSITIONS = {dimension: position for position, dimension in enumerate(DIMENSIONS)}
-METERED = ("cost_usd", "tokens", "input_tokens", "output_tokens")
-TOOLS = ("tool_calls", "tool_rounds")
+METERED_DIMENSIONS = ("cost_usd", "tokens", "input_tokens", "output_tokens")
+TOOL_DIMENSIONS = ("tool_calls", "tool_rounds")
 
 
 class Need(NamedTuple):
@@ -172,14 +172,14 @@ class Budget:
             raise ValueError(f"{ERROR_PREFIX}{error}") from None
 
 
-def shown(dimension: str, amount: int) -> float:
+def to_user_unit(dimension: str, amount: int) -> float:
     """Convert an amount from the unit of `Amounts` to the unit that users see, which for cost is dollars."""
     if dimension == "cost_usd":
         return amount / NANO
     return amount
 
 
-def counted(dimension: str, limit: float) -> int:
+def to_stored_unit(dimension: str, limit: float) -> int:
     """Convert a limit from the unit that users see to the unit of `Amounts`, which for cost is nanodollars."""
     if dimension == "cost_usd":
         return round(limit * NANO)

@@ -130,7 +130,7 @@ def stronger(first: Effects, second: Effects) -> Effects:
     return max(first, second, key=EFFECTS.index)
 
 
-def adding(failure: Failure, receipts: tuple[str, ...], effects: Effects) -> Failure:
+def with_observations(failure: Failure, receipts: tuple[str, ...], effects: Effects) -> Failure:
     """Return a copy of `failure` with the receipts and effects that an outer operation observed."""
     distinct_receipts = tuple(dict.fromkeys(failure.receipts + receipts))
     return replace(failure, receipts=distinct_receipts[:MAX_RECEIPTS], effects=stronger(failure.effects, effects))

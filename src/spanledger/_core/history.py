@@ -5,12 +5,12 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from .._support import LOCK, drop
+from .._support import LOCK, count_dropped
 from .budget import Amounts
 
 MAX_AVERAGES = 10_000
 MAX_MODELS = 1024
-LATELY_S = 3600  # An average is forgotten after this many seconds with no reply.
+MAX_AGE_S = 3600  # An average is forgotten after this many seconds with no reply.
 _NEWEST_WEIGHT = 0.25  # the weight of the newest reply in an average
 
 
@@ -46,7 +46,7 @@ class ReplyLengths:
     def _recent_average(self, key: Hashable) -> float:
         """Return the average under `key`, or 0 if there is none or it is too old."""
         average, updated_at = self._averages.get(key, (0, 0))
-        if time.monotonic() - updated_at < LATELY_S:
+        if time.monotonic() - updated_at < MAX_AGE_S:
             return average
         return 0
 
@@ -89,5 +89,5 @@ class PriceTrials:
         with LOCK:
             self._findings[name] = finding if finding.is_priced else UNCOUNTABLE
             if len(self._findings) > MAX_MODELS:
-                drop("price_trials")
+                count_dropped("price_trials")
                 self._findings.popitem(last=False)

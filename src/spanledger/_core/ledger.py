@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from .._support import drop
+from .._support import count_dropped
 from .facts import Usage
 
 MAX_EVENTS = 4096
@@ -132,7 +132,7 @@ class Ledger(Totals):
             self.entries.append(entry)
         else:
             self.dropped_events += 1
-            drop("ledger_events")
+            count_dropped("ledger_events")
 
         if len(entry.charges) == 1:
             self._totals_of(entry.charges[0].model).add(entry)
@@ -146,7 +146,7 @@ class Ledger(Totals):
 
     def _totals_of(self, model: str) -> Totals:
         if model not in self.by_model and len(self.by_model) >= MAX_MODELS:
-            drop("models")
+            count_dropped("models")
             model = OTHER_MODELS
         if model not in self.by_model:
             self.by_model[model] = Totals()

@@ -27,7 +27,7 @@ UsualOutput = Callable[[str | None], int | None]
 """Returns the output tokens of a model's recent replies that had no small cap, or None if there were none."""
 
 
-def sure_output(request: Request) -> int:
+def capped_output(request: Request) -> int:
     """Return the output tokens that are reserved in full: a small cap times the choices, or 0 with no small cap."""
     cap = request.max_output
     if cap is None or cap > LARGE_CAP:
@@ -37,7 +37,7 @@ def sure_output(request: Request) -> int:
 
 def has_open_reply(request: Request) -> bool:
     """Return whether the length of the reply can only be guessed."""
-    return request.operation not in (EMBEDDINGS, BATCH, OTHER) and not sure_output(request)
+    return request.operation not in (EMBEDDINGS, BATCH, OTHER) and not capped_output(request)
 
 
 def route_cost(request: Request, costs: Mapping[str, Decimal]) -> int | None:
@@ -108,7 +108,7 @@ class Meter:
             least = self._expected_charge(Usage(input_tokens, least_output, cached_tokens))
             expected = self._expected_charge(Usage(input_tokens, expected_output, cached_tokens))
         else:
-            expected = self._expected_charge(Usage(input_tokens, sure_output(request), cached_tokens))
+            expected = self._expected_charge(Usage(input_tokens, capped_output(request), cached_tokens))
             least = expected
 
         need = Need(_amounts_to_reserve([expected], calls), _amounts_to_reserve([least], calls))

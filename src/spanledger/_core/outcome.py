@@ -82,16 +82,16 @@ ENDED_EARLY = failed("stream_ended_early", "connection", retryable=True)
 TOOL_ERROR = failed("tool_error", "tool")
 
 
-def amount(value: float, dimension: str | None) -> str:
+def format_amount(value: float, dimension: str | None) -> str:
     """Format an amount for a message: a cost as in `$0.25`, and any other amount as in `1,200`."""
     if dimension == "cost_usd":
         return f"${value:,.6f}".rstrip("0").rstrip(".")
     return f"{value:,.0f}"
 
 
-def used_of(used: float, most: float, dimension: str | None) -> str:
+def format_use(used: float, most: float, dimension: str | None) -> str:
     """Format the use of a limit for a message, as in `8 of 8 model calls` or `$0.5 of $1`."""
-    text = f"{amount(used, dimension)} of {amount(most, dimension)}"
+    text = f"{format_amount(used, dimension)} of {format_amount(most, dimension)}"
     if not dimension or dimension == "cost_usd":
         return text
     unit = dimension.replace("_", " ")
@@ -111,4 +111,4 @@ def explain(ending: Ending) -> str:
     explanation = REASONS[ending.reason].explanation
     if ending.used is None or ending.max is None:
         return explanation
-    return f"{explanation} (used {used_of(ending.used, ending.max, ending.dimension)})"
+    return f"{explanation} (used {format_use(ending.used, ending.max, ending.dimension)})"

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from .._support import LOCK, drop
+from .._support import LOCK, count_dropped
 
 MAX_DISTINCT = 1024
 
@@ -39,7 +39,7 @@ class Repeats:
             earlier_runs = self._runs.pop(key, 0)
             self._runs[key] = earlier_runs + 1
             if len(self._runs) > MAX_DISTINCT:
-                drop("distinct_tool_calls")
+                count_dropped("distinct_tool_calls")
                 oldest = next(iter(self._runs))
                 del self._runs[oldest]
         return earlier_runs

@@ -241,7 +241,7 @@ class Report:
         return sorted(self._entries, key=_path_numbers)
 
 
-def report(name: str, ending: Ending | None, ledger: Ledger, budgets: Sequence[BudgetUse]) -> Report:
+def build_report(name: str, ending: Ending | None, ledger: Ledger, budgets: Sequence[BudgetUse]) -> Report:
     """Build a turn's report from its ledger. `ending` is None while the turn runs and nothing has stopped it."""
     if ending is None:
         notice = "This task is not verified complete: it is still running."

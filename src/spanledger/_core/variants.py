@@ -42,7 +42,7 @@ def free_name(name: str, taken: Container[str | None]) -> str:
     return candidate
 
 
-def numbered(name: str, number_name: str) -> str:
+def renaming_warning(name: str, number_name: str) -> str:
     """Return the warning for a budget that was renamed from `name` to `number_name`, because `name` was taken."""
     return (
         f"two budgets are named {name!r}, so one becomes {number_name!r} and has a total of its own. Both apply, and "

@@ -15,7 +15,7 @@ from .._operations.model_call import ModelCall
 from .._operations.node import Node
 from .._operations.operation import Operation, Position
 from .._operations.turn import Turn, turn_of
-from .._support import LOCK, deferred, drop
+from .._support import LOCK, count_dropped, deferred
 from .caller import caller_at
 from .matcher import Caller, LoopMatcher
 from .nesting import Stack, call_stack, shows_nesting
@@ -307,7 +307,7 @@ def _open(
             loop.ends_with.on_end_callbacks[loop] = partial(_give_up, loop)
         evicted = open_loops.add(loop, loop.caller, known_as, resend=resend, side_calls=side_calls, opening=opening)
         if evicted:
-            drop("open_loops")
+            count_dropped("open_loops")
             _take(evicted)
         return evicted
 

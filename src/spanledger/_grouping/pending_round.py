@@ -76,7 +76,7 @@ class PendingRound:
 
     @property
     def position(self) -> Position:
-        """Where the reply was received, or directly in the turn if the operation there has ended."""
+        """The position at which the reply was received, or one directly in the turn if that parent has ended."""
         parent = self._position.parent
         if parent and parent.open:
             return self._position

@@ -21,7 +21,7 @@ from .._core.errors import Cause
 from .._core.metering import LARGE_CAP
 from .._support import contained
 from .._support.event_loops import Pause, current_runner, is_loop_running
-from .._support.timeouts import seconds_in
+from .._support.timeouts import read_timeout_seconds
 from . import stalls, state
 from .budgeted import BudgetedOperation
 from .model_call import ModelCall
@@ -250,7 +250,7 @@ class _CallAdmission:
         if call.open:
             last_moved_at = max(queue.moved_at, self._waiting_since)
             patience_s = last_moved_at + call.runtime.settings.max_wait - now
-        clients_timeout_s = seconds_in(call.request.timeout) or math.inf
+        clients_timeout_s = read_timeout_seconds(call.request.timeout) or math.inf
         return Obstacle(
             is_queue=asked.is_queued or self._forecast.least_guess > 0,
             is_stalled=not asked.is_queued and stalls.blocks_for_good(call, asked),

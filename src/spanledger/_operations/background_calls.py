@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from .._budgets import claims
 from .._core.outcome import COMPLETED, cancelled
-from .._support import LOCK, deferred, drop
+from .._support import LOCK, count_dropped, deferred
 from . import state
 from .model_call import ModelCall
 
@@ -38,7 +38,7 @@ def keep(response_id: str, call: ModelCall) -> None:
 
     deferred.start()
     if evicted:
-        drop("background_responses")
+        count_dropped("background_responses")
         evicted.call.end(ending=_NOT_COLLECTED)
 
 

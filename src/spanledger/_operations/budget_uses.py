@@ -2,7 +2,7 @@
 
 from .._budgets import claims, markers, resolve
 from .._budgets.resolve import AppliedBudget
-from .._budgets.rules import State
+from .._budgets.rules import AlertState
 from .._budgets.store import USING_STORE
 from .._budgets.verdict import Refusal, Verdict
 from .._core.report import BudgetUse
@@ -31,7 +31,7 @@ def budget_uses(operation: Operation) -> list[BudgetUse]:
     return uses
 
 
-def record_alert(operation: Operation, budget_state: State, use: BudgetUse) -> None:
+def record_alert(operation: Operation, budget_state: AlertState, use: BudgetUse) -> None:
     """Record a budget span under the operation's turn, and count it in the metrics."""
     parent = operation.turn_or_root
     operation.runtime.spans.alert(parent.span, budget_state, use, _conversation_of(operation), parent.writer)

@@ -14,7 +14,7 @@ from .._core.budget import Amounts, Budget, Need
 from .._core.errors import SpanledgerError
 from .._core.ledger import Entry, Ledger
 from .._core.outcome import Ending
-from .._core.report import Report, report
+from .._core.report import Report, build_report
 from .._support import LOCK, Completion, contained, run_contained, warn_once
 from .._support.event_loops import current_task
 from .budget_uses import budget_uses, record_alert, record_refusal
@@ -236,4 +236,4 @@ class BudgetedOperation(Operation):
         root = self.root
         assert isinstance(root.totals, Ledger)
         with LOCK:
-            return report(root.name, root.ending or ending, root.totals, budget_uses(root))
+            return build_report(root.name, root.ending or ending, root.totals, budget_uses(root))

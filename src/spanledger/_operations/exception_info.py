@@ -8,7 +8,7 @@ from .._core import classify
 from .._core.failure import Category
 from .._core.outcome import Ending
 from .._core.report import Report
-from .._support import LOCK, drop
+from .._support import LOCK, count_dropped
 
 MAX_ERRORS = 16384
 _FIRST_SWEEP = 16
@@ -89,7 +89,7 @@ def _sweep() -> None:
         del _infos[key]
 
     for key in list(_infos)[: -MAX_ERRORS // 2]:
-        drop("errors")
+        count_dropped("errors")
         del _infos[key]
     _sweep_at = max(_FIRST_SWEEP, 2 * len(_infos))
 

@@ -7,7 +7,7 @@ from .._budgets import markers
 from .._budgets.reservation import Reservation
 from .._budgets.resolve import AppliedBudget
 from .._core import metering, price_list
-from .._core.budget import METERED, Amounts, Need
+from .._core.budget import METERED_DIMENSIONS, Amounts, Need
 from .._core.facts import BATCH, ESTIMATED_OPERATIONS, OTHER, Request
 from .._core.history import UNCOUNTABLE, PriceFinding
 from .._core.ledger import Entry
@@ -33,7 +33,9 @@ class Forecast:
         self._request = request
         self._meter = meter
         self._runtime = runtime
-        self._stop_budgets = [each for each in budgets if each.budget.action == "stop" and each.limits_any(*METERED)]
+        self._stop_budgets = [
+            each for each in budgets if each.budget.action == "stop" and each.limits_any(*METERED_DIMENSIONS)
+        ]
         self._payer = tuple(each.key for each in self._stop_budgets if each.budget.per != "trace")
 
         # These two are copied, because a client that joins a framework's call may rename them in the request.
@@ -63,12 +65,12 @@ class Forecast:
 
     @property
     def basis(self) -> str:
-        """What the call's least need was judged by, in the words of a refusal."""
+        """The words by which a refusal says what the call's least need was judged by."""
         if self._request.operation not in ESTIMATED_OPERATIONS:
             return "its request"
         if self._meter.is_repeated:
             return "its prompt and the turn's earlier replies to it"
-        if metering.sure_output(self._request):
+        if metering.capped_output(self._request):
             return "its prompt and its output cap"
         return "its prompt"
 

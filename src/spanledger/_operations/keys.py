@@ -8,20 +8,20 @@ from opentelemetry import baggage, trace
 from opentelemetry.context import Context
 from opentelemetry.trace import Span
 
-from .._budgets.resolve import Keys
+from .._budgets.resolve import KeySource
 from .._otel import attributes, names
 from .._otel.dropped_spans import DroppedSpan
 from .._otel.internals import attribute_of
 from .node import Node
 
 
-def keys_at(nodes: Iterable[Node], context: Context, span: Span) -> Keys:
+def keys_at(nodes: Iterable[Node], context: Context, span: Span) -> KeySource:
     """Return the budget keys for some work. `nodes` are nearest first, and `span` is any span of the work's trace."""
     trace_id = span.get_span_context().trace_id
-    return Keys(partial(_nearest_value, nodes), baggage.get_all(context), trace_id)
+    return KeySource(partial(_nearest_value, nodes), baggage.get_all(context), trace_id)
 
 
-def values_of(wanted: Iterable[str], keys: Keys) -> attributes.Attributes:
+def values_of(wanted: Iterable[str], keys: KeySource) -> attributes.Attributes:
     """Return the wanted keys as span attributes, named without a prefix such as `baggage:`."""
     values = {}
     for name in wanted:
@@ -29,7 +29,7 @@ def values_of(wanted: Iterable[str], keys: Keys) -> attributes.Attributes:
         if isinstance(value, Enum):  # A budget also takes an enum member for its value.
             value = value.value
         values[attributes.own_name(name)] = value
-    return attributes.exportable(attributes.present(values))
+    return attributes.exportable(attributes.without_none(values))
 
 
 def own_key(given: Mapping[str, object] | None, context: Context, name: str) -> object:

@@ -165,7 +165,7 @@ class ModelCall(BudgetedOperation):
 
     @property
     def calls_to_count(self) -> int:
-        """What a new reservation adds to the budgets' `model_calls`: 1, or 0 for a retry or an embedding."""
+        """The count that a new reservation adds to the budgets' `model_calls`: 1, or 0 for a retry or an embedding."""
         return int(self._counts and not self._is_in_budgets)
 
     def admit(self) -> SpanledgerError | None:

@@ -290,7 +290,7 @@ class Operation(Node):
             return values_of(self.runtime.settings.span_attributes, self._budget_keys())
         return {}
 
-    def _budget_keys(self) -> resolve.Keys:
+    def _budget_keys(self) -> resolve.KeySource:
         return keys_at((self, *self.ancestors), self.position.context, self.span)
 
     def key(self, name: str) -> object:

@@ -10,7 +10,16 @@ from opentelemetry.trace import SpanKind
 
 from .._core import classify, outcome
 from .._core.facts import Reply, ReplySource
-from .._core.failure import MAX_ATTEMPTS, MAX_RECEIPTS, MAX_WAIT_S, Category, Failure, Retry, adding, is_receipt
+from .._core.failure import (
+    MAX_ATTEMPTS,
+    MAX_RECEIPTS,
+    MAX_WAIT_S,
+    Category,
+    Failure,
+    Retry,
+    is_receipt,
+    with_observations,
+)
 from .._core.outcome import Ending
 from .._otel import attributes, names
 from .._support.pool_jobs import PoolJob
@@ -149,7 +158,7 @@ class Progress:
             self.state = UNBILLED
             self.uncertain = True
 
-        attrs = attributes.present({names.HTTP_STATUS: self.status, names.REQUEST_ID: self.request_id})
+        attrs = attributes.without_none({names.HTTP_STATUS: self.status, names.REQUEST_ID: self.request_id})
         own_ids = (self.request_id,) if self.request_id else ()
         attempt = _Attempt("attempt", call.inside(), attrs, at=self._attempt_started_at)
         attempt.end(ending=self.explain(ending, error, own_ids))
@@ -203,7 +212,7 @@ class Progress:
         if ids is None:
             ids = self._request_ids
         receipts = tuple(filter(is_receipt, ids))[-MAX_RECEIPTS:]
-        return replace(ending, failure=adding(Failure(category=category, retry=retry), receipts, "none"))
+        return replace(ending, failure=with_observations(Failure(category=category, retry=retry), receipts, "none"))
 
     def _is_retryable(self, error: BaseException | None, category: Category, status: int) -> bool:
         """Return whether a retry could succeed: by the server's word, or else the client's, or else the failure."""

@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from .._budgets.resolve import Owner
+from .._budgets.resolve import BudgetOwner
 from .._budgets.verdict import Refusal
 from .._core import classify
 from .._core.outcome import Ending
@@ -18,10 +18,10 @@ class _SelectiveRefusal(NamedTuple):
     refused_at: int
 
 
-class Refusals(Owner):
+class Refusals(BudgetOwner):
     """All that one turn remembers of being refused. Work outside any turn has one too, if it has budgets.
 
-    As the `Owner` of the turn's budgets it keeps each budget's first refusal. A `Reservation` finds that there, and
+    As a `BudgetOwner` it keeps the first refusal by each of the turn's budgets. A `Reservation` finds that there, and
     refuses the turn's later work without asking the store. This class adds what the refusals mean for the outcome.
     """
 

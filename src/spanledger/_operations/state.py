@@ -24,7 +24,7 @@ from .._otel.content import ON_SPANS
 from .._otel.metrics import Metrics
 from .._otel.span_copies import SpanSink
 from .._otel.spans import Spans
-from .._support import LOCK, contained, drop, warn_once
+from .._support import LOCK, contained, count_dropped, warn_once
 from .listeners import LISTENERS
 from .node import Node
 from .stores import AppStores
@@ -72,7 +72,7 @@ def register_span(node: Node) -> int:
     if span_id:
         open_spans.setdefault(span_id, node)
         if len(open_spans) > MAX_OPEN_SPANS:
-            drop("open_spans")
+            count_dropped("open_spans")
             open_spans.popitem(last=False)
     return span_id
 

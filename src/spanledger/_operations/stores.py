@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
-from .._budgets.lazy_store import LazyStore, Place
+from .._budgets.lazy_store import FileLocation, LazyStore
 from .._budgets.memory_store import MemoryStore
 from .._budgets.routing_store import RoutingStore, RunBudget
 from .._budgets.shared import MEMORY, SQLITE, WITHHELD, namespaces
@@ -91,7 +91,7 @@ class AppStores:
         self._opened.append(store)
         return store
 
-    def _open_at(self, place: Place) -> "SharedStore":
+    def _open_at(self, place: FileLocation) -> "SharedStore":
         return self._open(_driver_at(place))
 
 
@@ -102,7 +102,7 @@ def open_store(url: str | None, on_outage: str, namespace: str | None = None) ->
     return _shared_store(_driver(url), on_outage, namespace)
 
 
-def open_store_at(place: Place, on_outage: str) -> Store:
+def open_store_at(place: FileLocation, on_outage: str) -> Store:
     """Return the store in the SQLite file that `place` prepares."""
     return _shared_store(_driver_at(place), on_outage, None)
 
@@ -133,7 +133,7 @@ def _driver(url: str) -> Driver:
     return redis_backend.driver(url)
 
 
-def _driver_at(place: Place) -> Driver:
+def _driver_at(place: FileLocation) -> Driver:
     """Return a SQLite driver that prepares its place anew for each connection.
 
     The folder may have been removed since the last one, or the process may have changed its user.

@@ -7,7 +7,7 @@ from .._budgets.verdict import Verdict
 from .._core import tool_names
 from .._core.budget import NOTHING, Amounts
 from .._core.errors import SpanledgerError
-from .._core.failure import MAX_ATTEMPTS, Effects, adding
+from .._core.failure import MAX_ATTEMPTS, Effects, with_observations
 from .._core.ledger import Totals
 from .._core.outcome import COMPLETED, TOOL_ERROR, UNANSWERED, Ending
 from .._otel import content, names
@@ -233,7 +233,7 @@ class ToolCall(BudgetedOperation):
             return result
 
         so_far = self.effects_so_far()
-        failure = adding(result.failure, so_far.receipts, so_far.effects)
+        failure = with_observations(result.failure, so_far.receipts, so_far.effects)
         if self._tries > 1:
             retry = replace(failure.retry, attempts=min(self._tries, MAX_ATTEMPTS))
             failure = replace(failure, retry=retry)

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 from .._core import classify, outcome
 from .._core.errors import SpanledgerError
 from .._core.estimate import Estimator
-from .._core.failure import MAX_RECEIPTS, Effects, adding, stronger
+from .._core.failure import MAX_RECEIPTS, Effects, stronger, with_observations
 from .._core.ledger import Ledger
 from .._core.outcome import ABANDONED, COMPLETED, SUSPENDED, UNANSWERED, Ending
 from .._core.repeats import Repeats
-from .._core.report import BudgetUse, Report, report
+from .._core.report import BudgetUse, Report, build_report
 from .._core.variants import Variants
 from .._otel import attributes, names
 from .._otel.attributes import Attributes
-from .._support import LOCK, deferred, drop
+from .._support import LOCK, count_dropped, deferred
 from . import exception_info, state
 from .budget_uses import budget_uses, fetch_unknown_figures, record_alert
 from .listeners import LISTENERS
@@ -54,7 +54,7 @@ class Receipts:
             if len(self.ids) < MAX_RECEIPTS:
                 self.ids += (receipt,)
             else:
-                drop("receipts")
+                count_dropped("receipts")
 
 
 class Step(Operation):
@@ -214,7 +214,7 @@ class Turn(Operation):
         """Return the turn's report as it stands. It shows `ending` if the turn has neither ended nor been stopped."""
         with LOCK:
             shown = self.ending or self.stop or ending
-            return report(self.title, shown, self.totals, self._budget_uses())
+            return build_report(self.title, shown, self.totals, self._budget_uses())
 
     def read_budgets(self) -> None:
         """Fetch the figures of shared budgets on which the turn has made no call, so that its report has them."""
@@ -274,7 +274,7 @@ class Turn(Operation):
                 if so_far is not None:
                     self.note_effects(so_far.effects, so_far.receipts)
             effects = stronger(self._effects, self.receipts.effects or "none")
-            return replace(ending, failure=adding(ending.failure, self.receipts.ids, effects))
+            return replace(ending, failure=with_observations(ending.failure, self.receipts.ids, effects))
 
     def _by_last_call(self) -> Ending:
         """Return the ending of a turn that nothing has stopped."""

@@ -8,7 +8,7 @@ from typing import Any
 from .._core import pricing_facts
 from .._core.facts import EMBEDDINGS, PICO, RESERVED_PREFIXES, Endpoint, Reply, Request, Usage
 from .._core.ledger import Entry, Ledger, Totals
-from .._core.outcome import Ending, amount, explain, used_of
+from .._core.outcome import Ending, explain, format_amount, format_use
 from .._core.providers import AZURE
 from .._core.report import BudgetUse
 from . import names
@@ -18,7 +18,7 @@ Attributes = dict[str, Any]
 _EXPORTABLE_TYPES = (str, bool, int, float, list, tuple)
 
 
-def present(attributes: Attributes) -> Attributes:
+def without_none(attributes: Attributes) -> Attributes:
     """Return the attributes whose value is not None."""
     return {name: value for name, value in attributes.items() if value is not None}
 
@@ -224,7 +224,7 @@ def description(ending: Ending, totals: Totals | None) -> str:
 
 def _why_it_stopped(ending: Ending) -> str:
     if ending.budget is not None and ending.used is not None and ending.max is not None:
-        return f"stopped by budget '{ending.budget}' (used {used_of(ending.used, ending.max, ending.dimension)})"
+        return f"stopped by budget '{ending.budget}' (used {format_use(ending.used, ending.max, ending.dimension)})"
 
     why = explain(ending).removeprefix("it ")
     if ending.outcome == "incomplete":
@@ -237,7 +237,7 @@ def _why_it_stopped(ending: Ending) -> str:
 def _what_it_spent(totals: Totals) -> str:
     cost = "an unknown cost"
     if totals.cost is not None:
-        cost = amount(totals.cost / PICO, "cost_usd")
+        cost = format_amount(totals.cost / PICO, "cost_usd")
     tokens = totals.input + totals.output + totals.estimated_tokens
     noun = "model call" if totals.model_calls == 1 else "model calls"
 

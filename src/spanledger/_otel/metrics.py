@@ -108,36 +108,36 @@ class Metrics:
             duration_labels = labels.call
             if error_type:
                 duration_labels = dict(duration_labels)
-                self._label(duration_labels, names.ERROR_TYPE, error_type)
+                self._add_label(duration_labels, names.ERROR_TYPE, error_type)
             self._duration.record(seconds, duration_labels)
 
     def turn(self, ending: Ending) -> None:
         """Count a turn that has ended."""
         with _RECORDING, LOCK:
             labels: _Labels = {names.OUTCOME: ending.outcome}
-            self._label(labels, names.FAILURE_REASON, ending.reason)
+            self._add_label(labels, names.FAILURE_REASON, ending.reason)
             self._turns.add(1, labels, NO_SPAN)
 
     def alert(self, state: str, use: BudgetUse) -> None:
         """Count a budget's warning or exhaustion."""
         with _RECORDING, LOCK:
             labels = {names.BUDGET_STATE: state, names.BUDGET_DIMENSION: use.dimension}
-            self._label(labels, names.BUDGET_NAME, use.name)
-            self._label(labels, names.BUDGET_MAX, f"{use.max:.15g}")
+            self._add_label(labels, names.BUDGET_NAME, use.name)
+            self._add_label(labels, names.BUDGET_MAX, f"{use.max:.15g}")
             self._alerts.add(1, labels, NO_SPAN)
 
     def refusal(self, budget: str, cause: str) -> None:
         """Count a call or a tool that a budget refused."""
         with _RECORDING, LOCK:
             labels = {names.BUDGET_CAUSE: cause}
-            self._label(labels, names.BUDGET_NAME, budget)
+            self._add_label(labels, names.BUDGET_NAME, budget)
             self._refusals.add(1, labels, NO_SPAN)
 
     def missing_key(self, budget: str | None) -> None:
         """Count work that lacked the key that a budget is counted per."""
         with _RECORDING, LOCK:
             labels: _Labels = {}
-            self._label(labels, names.BUDGET_NAME, budget)
+            self._add_label(labels, names.BUDGET_NAME, budget)
             self._missing_keys.add(1, labels, NO_SPAN)
 
     def after_fork(self) -> None:
@@ -159,9 +159,9 @@ class Metrics:
         self, operation: str, provider: str | None, requested: str | None, model: str | None
     ) -> _CallLabels:
         labels = {names.OPERATION: operation}
-        self._label(labels, names.PROVIDER, provider)
-        self._label(labels, names.REQUEST_MODEL, requested)
-        self._label(labels, names.RESPONSE_MODEL, model)
+        self._add_label(labels, names.PROVIDER, provider)
+        self._add_label(labels, names.REQUEST_MODEL, requested)
+        self._add_label(labels, names.RESPONSE_MODEL, model)
         return _CallLabels(
             call=labels,
             input_tokens={**labels, names.TOKEN_TYPE: "input"},
@@ -169,7 +169,7 @@ class Metrics:
             series=tuple(labels.items()),
         )
 
-    def _label(self, labels: _Labels, name: str, value: str | None) -> None:
+    def _add_label(self, labels: _Labels, name: str, value: str | None) -> None:
         """Add a label unless `value` is None. Once the label has `MAX_LABEL_VALUES` values, a new one is `(other)`."""
         if value is None:
             return
@@ -180,7 +180,7 @@ class Metrics:
             if value in known_values or len(known_values) < MAX_LABEL_VALUES:
                 known_values.add(value)
             else:
-                faults.drop("label_values")
+                faults.count_dropped("label_values")
                 value = "(other)"
         labels[name] = value
 

@@ -6,8 +6,8 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace import NonRecordingSpan, Span, SpanContext, SpanKind, TraceFlags, TracerProvider
 
-from .._budgets.rules import State
-from .._core.outcome import used_of
+from .._budgets.rules import AlertState
+from .._core.outcome import format_use
 from .._core.report import BudgetUse
 from .._support import contained
 from .._support.text import encodable
@@ -84,7 +84,7 @@ class Spans:
         return SpanWriter(span, attrs)
 
     def alert(
-        self, parent: Span, state: State, use: BudgetUse, extra: Attributes, above: SpanWriter | None = None
+        self, parent: Span, state: AlertState, use: BudgetUse, extra: Attributes, above: SpanWriter | None = None
     ) -> None:
         """Record the span of a budget that is nearly used up, or exhausted. `extra` has further attributes for it."""
         problem = None
@@ -123,7 +123,7 @@ class Spans:
         }
         # A parent-based sampler keeps the budget span only if its parent is passed as sampled.
         context = trace.set_span_in_context(_as_sampled(parent), Context())
-        writer = self.start(f"budget {state}", context, attributes.present(attrs), above=above)
+        writer = self.start(f"budget {state}", context, attributes.without_none(attrs), above=above)
         writer.end({}, problem)
 
     def _bind(self, provider: TracerProvider) -> None:
@@ -134,7 +134,7 @@ class Spans:
 
 
 def _describe_exhaustion(use: BudgetUse) -> str:
-    used = used_of(use.used or 0, use.max, use.dimension)
+    used = format_use(use.used or 0, use.max, use.dimension)
     if use.action == "stop":
         return f"budget '{use.name}' is exhausted: used {used}; further work is refused"
     return f"budget '{use.name}' is exhausted: used {used}; this only alerts, so the work goes on"

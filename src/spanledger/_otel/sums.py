@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation
 
-from .._support import drop
+from .._support import count_dropped
 from .._support.identity import IdentityMap
 from .internals import NO_SPAN
 
@@ -36,7 +36,7 @@ class Sums:
             self._by_provider.set(provider, sums)
 
         if series not in sums and len(sums) >= MAX_SERIES:
-            drop("metric_series")
+            count_dropped("metric_series")
             series = _OVERFLOW_SERIES
         sums[series] = sums.get(series, 0) + amount
 

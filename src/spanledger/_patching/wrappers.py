@@ -50,7 +50,7 @@ from .._operations.operation import OPERATION_KEY, discard_begun
 from .._recorder import Handle, enabled
 from .._support import contained, swallow
 from .._support.relaying import first_step
-from .._support.stack import require_room
+from .._support.stack import require_stack_space
 
 HandleT = TypeVar("HandleT")
 
@@ -400,7 +400,7 @@ def _begin_handle(
 
     `current` is the current context, if the caller has looked it up already.
     """
-    require_room()
+    require_stack_space()
     since = time.time_ns()
     try:
         if enabled(current):

@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any
 
 from .._config import defaults
-from .._config.handing_on import for_inheriting, for_spelled_out
+from .._config.handing_on import for_explicit_environment, for_inheriting
 from .._config.settings import Settings
 from .._operations import state
 from .._patching import Arguments, Keywords, Patches, argument
@@ -52,7 +52,7 @@ def hand_on(settings: Settings) -> None:
                 _previous_values.setdefault(name, os.environ.get(name))
                 os.environ[name] = value
 
-        _child_variables.update(for_spelled_out(os.environ))
+        _child_variables.update(for_explicit_environment(os.environ))
         # Such a child has no exporter to set up. Their settings are not handed on, as they can hold keys.
         _child_variables.pop(distro.SETS_UP_SDK, None)
 

@@ -68,7 +68,7 @@ def install() -> None:
         default_executor.PATCHES.apply()
         sdk.keep_exporters_off_the_apps_random_numbers()
         deferred.watch_collector()
-        interrupts.pass_through(True)
+        interrupts.set_sdk_log_filters(True)
         atexit.register(exits.end_everything)
         LISTENERS.append(_PROVIDER_LISTENER)
 
@@ -92,7 +92,7 @@ def uninstall() -> None:
     default_executor.PATCHES.remove()
     children.take_back()
     deferred.unwatch_collector()
-    interrupts.pass_through(False)
+    interrupts.set_sdk_log_filters(False)
     atexit.unregister(exits.end_everything)
     LISTENERS.remove(_PROVIDER_LISTENER)
 

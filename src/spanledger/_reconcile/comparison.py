@@ -14,7 +14,7 @@ from .._report.span import Span
 from .._report.spend import Spend, SpendSum
 from .._report.wording import UNKNOWN_MODEL
 from .bill import PROVIDER_NAMES, BilledLine, model_key
-from .statement import Statement
+from .statement import BillingStatement
 
 ALL_MODELS = "(all models)"
 NO_MODEL = "(fees and other items)"
@@ -158,7 +158,7 @@ def _has_unknown_usage(spend: Spend) -> bool:
 class Comparison:
     """The comparison of one statement with the traces. Add every traced call, and then ask for the rows."""
 
-    def __init__(self, statement: Statement) -> None:
+    def __init__(self, statement: BillingStatement) -> None:
         self.statement = statement
         self.uncovered = 0  # the number of this provider's calls at times that the statement does not cover
         self._totals: defaultdict[tuple[Period, str], _RowTotals] = defaultdict(_RowTotals)  # by day and model key

@@ -7,12 +7,12 @@ from typing import NamedTuple, TextIO
 from .._core.facts import PICO, Endpoint, Usage
 from .._core.prices import Prices
 from .._report import period, wording
-from .._report.layout import GridRow, Page
+from .._report.layout import ConsolePrinter, GridRow
 from .._report.money import USUAL_DECIMALS, format_cost
 from .._report.period import Period
 from .._report.spend import add_up
 from .comparison import ComparedFigure, ComparedRow
-from .statement import Statement
+from .statement import BillingStatement
 
 VERSION = 1
 """The version of the JSON format. Adding a key keeps it; changing or removing a key raises it."""
@@ -25,39 +25,41 @@ _FIGURE_LABELS = {
 }
 
 
-class Result(NamedTuple):
+class ComparisonResult(NamedTuple):
     """The outcome of comparing one statement with the traces."""
 
-    statement: Statement
+    statement: BillingStatement
     period: Period  # the time that both sides cover
     rows: Sequence[ComparedRow]
 
 
-def agree(results: Sequence[Result]) -> bool:
+def agree(results: Sequence[ComparisonResult]) -> bool:
     """Return whether the traces agree with the bill in every row."""
     return all(row.agrees for row in _all_rows(results))
 
 
-def _all_rows(results: Sequence[Result]) -> list[ComparedRow]:
+def _all_rows(results: Sequence[ComparisonResult]) -> list[ComparedRow]:
     return [row for result in results for row in result.rows]
 
 
-def show(page: Page, results: Sequence[Result], tolerance: float, notes: Sequence[str], prices: Prices) -> None:
+def show(
+    printer: ConsolePrinter, results: Sequence[ComparisonResult], tolerance: float, notes: Sequence[str], prices: Prices
+) -> None:
     """Print the verdict, a table for each result, and the notes. `prices` serves to put a price on a gap in tokens."""
     rows = _all_rows(results)
     differing_count = sum(not row.agrees for row in rows)
     scope = f"{wording.count(len(rows), 'row')} (tolerance {tolerance * 100:g}%)"
     if differing_count:
-        page.say(f"spanledger: the traces differ from the bill in {differing_count:,} of {scope}", "bold red")
+        printer.say(f"spanledger: the traces differ from the bill in {differing_count:,} of {scope}", "bold red")
     else:
-        page.say(f"spanledger: the traces agree with the bill in {scope}", "bold green")
+        printer.say(f"spanledger: the traces agree with the bill in {scope}", "bold green")
 
     for result in results:
-        _show_table(page, result, prices)
-    page.notes(notes)
+        _show_table(printer, result, prices)
+    printer.notes(notes)
 
 
-def _show_table(page: Page, result: Result, prices: Prices) -> None:
+def _show_table(printer: ConsolePrinter, result: ComparisonResult, prices: Prices) -> None:
     statement = result.statement
     is_cost = statement.measure == "cost"
     headings = ["day", "model", "billed", "traced", "gap", "explained"]
@@ -73,7 +75,7 @@ def _show_table(page: Page, result: Result, prices: Prices) -> None:
         grid_rows.append(GridRow(["Total", "", *_figure_cells(result.rows, is_cost=is_cost)]))
 
     unit = "dollars" if is_cost else "tokens"
-    page.grid(f"{statement.title} in {unit}, {result.period} UTC", headings, grid_rows, text_columns=2)
+    printer.grid(f"{statement.title} in {unit}, {result.period} UTC", headings, grid_rows, text_columns=2)
 
 
 def _figure_cells(rows: Sequence[ComparedRow], *, is_cost: bool) -> list[str]:
@@ -100,7 +102,7 @@ def _figure_cells(rows: Sequence[ComparedRow], *, is_cost: bool) -> list[str]:
     return cells
 
 
-def _explain_row(row: ComparedRow, statement: Statement, prices: Prices) -> Iterator[str]:
+def _explain_row(row: ComparedRow, statement: BillingStatement, prices: Prices) -> Iterator[str]:
     """Yield the lines below a row: which figures differ, what the gap is worth, and which calls explain it."""
     is_cost = statement.measure == "cost"
     for name, figure in row.figures.items():
@@ -123,7 +125,7 @@ def _explain_row(row: ComparedRow, statement: Statement, prices: Prices) -> Iter
         yield f"explained by these calls: {inexact_calls}"
 
 
-def _price_of_gap(row: ComparedRow, statement: Statement, prices: Prices) -> int:
+def _price_of_gap(row: ComparedRow, statement: BillingStatement, prices: Prices) -> int:
     """Return what a row's billed tokens cost beyond its traced tokens, at standard rates."""
 
     def price(tokens: Mapping[str, int]) -> int:
@@ -156,7 +158,7 @@ def _format_difference(value: int, *, is_cost: bool) -> str:
     return sign + text
 
 
-def write_json(out: TextIO, results: Sequence[Result], tolerance: float, notes: Sequence[str]) -> None:
+def write_json(out: TextIO, results: Sequence[ComparisonResult], tolerance: float, notes: Sequence[str]) -> None:
     document = {
         "version": VERSION,
         "agrees": agree(results),
@@ -167,7 +169,7 @@ def write_json(out: TextIO, results: Sequence[Result], tolerance: float, notes: 
     print(json.dumps(document), file=out)
 
 
-def _result_json(result: Result) -> dict[str, object]:
+def _result_json(result: ComparisonResult) -> dict[str, object]:
     return {
         "provider": result.statement.provider,
         "measure": result.statement.measure,

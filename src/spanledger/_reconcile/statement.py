@@ -25,7 +25,7 @@ class _BucketShape(NamedTuple):
     by_model: bool
 
 
-class Statement:
+class BillingStatement:
     """All that a provider's exports say of one measure, and the time that they cover.
 
     A bucket is a period for which the exports have one figure, such as a day or an hour. The constructor raises
@@ -69,7 +69,7 @@ class Statement:
             return Period(at, at + 1)
         return bucket
 
-    def refuse_cuts(self, within: Period) -> None:
+    def check_period_bounds(self, within: Period) -> None:
         """Raise `BadInput` if the period of `--since` and `--until` starts or ends inside a bucket."""
         for option, at in (("--since", within.start), ("--until", within.end)):
             bucket = self.bucket_at(at)
@@ -138,7 +138,7 @@ class Statement:
         return [line for lines in kept_by_key.values() for line in lines]
 
 
-def statements(exports: Sequence[ProviderExport]) -> list[Statement]:
+def statements(exports: Sequence[ProviderExport]) -> list[BillingStatement]:
     """Return one statement for each provider and measure that the exports have. Raise `BadInput` if there is none."""
     exports_by_kind: defaultdict[tuple[str, BillMeasure], list[ProviderExport]] = defaultdict(list)
     empty_pages = []
@@ -153,7 +153,7 @@ def statements(exports: Sequence[ProviderExport]) -> list[Statement]:
     found = []
     for (provider, measure), pages in sorted(exports_by_kind.items()):
         further_pages = [empty_page for empty_page in empty_pages if _may_continue(empty_page, pages)]
-        found.append(Statement(provider, measure, pages + further_pages))
+        found.append(BillingStatement(provider, measure, pages + further_pages))
     return found
 
 

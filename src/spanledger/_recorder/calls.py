@@ -8,7 +8,7 @@ from opentelemetry import trace
 from opentelemetry.context import Context, create_key, get_value
 
 from .._budgets import batches, claims
-from .._core.budget import TOOLS
+from .._core.budget import TOOL_DIMENSIONS
 from .._core.facts import BATCH, TEXT_OPERATIONS, Prompt, Reply, Request, ToolRequest
 from .._core.outcome import Ending
 from .._grouping.place import place_call
@@ -108,7 +108,7 @@ class CallHandle(BudgetedHandle[ModelCall]):
 
     @property
     def progress(self) -> Progress:
-        """How far the call has got with its provider. Do not keep it, as `split_off` gives the call a new one."""
+        """The call's progress with its provider. Do not keep it, as `split_off` gives the call a new one."""
         return self._operation.progress
 
     @property
@@ -129,7 +129,7 @@ class CallHandle(BudgetedHandle[ModelCall]):
     def at_a_stop_limit(self) -> bool:
         """Whether one of the call's stop budgets has no room left, by the last known figures."""
         uses = budget_uses(self._operation)
-        return any(use.action == "stop" and use.dimension not in TOOLS and use.left == 0 for use in uses)
+        return any(use.action == "stop" and use.dimension not in TOOL_DIMENSIONS and use.left == 0 for use in uses)
 
     @property
     def wants_content(self) -> bool:

@@ -41,7 +41,7 @@ class TurnHandle(Handle[Turn]):
 
     @property
     def rounds(self) -> int:
-        """How many tool rounds the turn has had."""
+        """The number of tool rounds that the turn has had."""
         return self._operation.rounds
 
     @property

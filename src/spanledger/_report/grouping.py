@@ -11,7 +11,7 @@ from .spend import Spend, SpendSum, add_up
 from .wording import OUTSIDE_ANY_TURN, UNKNOWN_MODEL
 
 MAX_KEYS = 16
-TIMES = ("day", "month")
+TIME_KEYS = ("day", "month")
 _TURN_KEYS = ("turn", "outcome")
 _ATTRIBUTE_PREFIX = "attribute:"  # With this, a key can name an attribute that has the name of a built-in key.
 
@@ -116,7 +116,7 @@ class Grouping:
         return get_attribute
 
 
-def unknown_key(name: str, seen: set[str]) -> str:
+def unknown_key_warning(name: str, seen: set[str]) -> str:
     """Return the warning for an attribute that no span has. It suggests similar built-in keys and `seen` attributes."""
     wanted = name.lower()
     keys_by_lower_case = {key.lower(): key for key in (*sorted(seen), *_BUILT_IN_KEYS)}
@@ -189,7 +189,7 @@ class GroupTotals:
     def in_order(self) -> list[Group]:
         """Return the groups in the report's order: by time if the first key is a time, and then most costly first."""
         groups = self.by_cost()
-        if self.grouping.names[0] in TIMES:
+        if self.grouping.names[0] in TIME_KEYS:
             groups.sort(key=lambda group: group.key[0] or "")
         return groups
 

@@ -7,7 +7,7 @@ from typing import TextIO
 
 from .grouping import Group
 from .linking import walk
-from .reader import Reader
+from .reader import TraceReader
 from .span import Span
 from .spend import EXPORTED_FIGURES, Spend
 from .summary import BudgetSpan, Summary, TurnFigures
@@ -16,7 +16,7 @@ VERSION = 1
 """The version of the format. Adding a key keeps it; changing or removing a key raises it."""
 
 
-def write(out: TextIO, reader: Reader, summary: Summary, roots: Sequence[Span] | None) -> None:
+def write(out: TextIO, reader: TraceReader, summary: Summary, roots: Sequence[Span] | None) -> None:
     """Write the report as one JSON object. If `roots` is given, the object also lists every span of those trees."""
     grouping = summary.groups.grouping
     budget_spans = sorted(summary.budget_spans, key=attrgetter("start", "trace_id", "span_id"))
@@ -30,8 +30,8 @@ def write(out: TextIO, reader: Reader, summary: Summary, roots: Sequence[Span] |
         "unfinished_turns": summary.unfinished.items,
         "budget_events": [_budget_json(span) for span in budget_spans],
         "input": {
-            "spans": reader.spans,
-            "duplicate_spans": reader.duplicates,
+            "spans": reader.span_count,
+            "duplicate_spans": reader.duplicate_count,
             "missing_spans": summary.missing_spans,
             "skipped_lines": summary.skipped.lines,
             "skipped_files": summary.skipped.files,

@@ -86,7 +86,7 @@ class Terminal(Console):
         self.quiet = True
 
 
-class Page:
+class ConsolePrinter:
     """A printer of text and tables on a console, at a width that reads well."""
 
     def __init__(self, console: Console) -> None:

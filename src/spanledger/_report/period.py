@@ -64,7 +64,7 @@ def _parse_bound(text: str, option: str) -> int:
     text = re.sub(r"^(\d{4}-\d\d)$", r"\1-01", text.strip())
     now = time.time()
     try:
-        seconds = parsing.moment(text, now, option)
+        seconds = parsing.timestamp(text, now, option)
     except ValueError as error:
         raise BadInput(str(error)) from None
 

@@ -51,7 +51,7 @@ class _ResourceFacts(NamedTuple):
     problems: list[str]  # the causes of whatever had to be left out
 
 
-class Reader:
+class TraceReader:
     """A reader that collects the spans of any number of trace files, and then yields them as trees, each span once.
 
     Use it in a `with` block, which removes its temporary databases. `attributes` names the attributes whose values it
@@ -62,10 +62,10 @@ class Reader:
         self, attributes: Sequence[str] = (), repricer: Repricer | None = None, detail: Detail = "all"
     ) -> None:
         self.files = TraceFiles()
-        self.spans = 0  # the number of distinct spans, known once `trees` has ended
-        self.duplicates = 0  # the number of further copies of them, known at the same time
-        self.first = otlp.LAST_TIME  # the earliest start of any span
-        self.last = 0  # the latest end of any span
+        self.span_count = 0  # the number of distinct spans, known once `trees` has ended
+        self.duplicate_count = 0  # the number of further copies of them, known at the same time
+        self.first_start = otlp.LAST_TIME  # the earliest start of any span
+        self.last_end = 0  # the latest end of any span
         self.names_seen: set[str] = set()  # attribute names, collected until each of `attributes` has been seen
 
         self._group_attributes = attributes
@@ -118,8 +118,8 @@ class Reader:
             links = {link.span_id: link for link in trace.links if link.span_id not in spans}
 
             distinct_count = len(spans) + len(links)
-            self.spans += distinct_count
-            self.duplicates += len(trace.spans) + len(trace.links) - distinct_count
+            self.span_count += distinct_count
+            self.duplicate_count += len(trace.spans) + len(trace.links) - distinct_count
             if period != ALL_TIME:
                 for span in spans.values():
                     if span.charges and not PLAUSIBLE.contains(span.start):
@@ -168,10 +168,10 @@ class Reader:
 
         end = raw.end_time_unix_nano or 0
         start = raw.start_time_unix_nano or end
-        if _EARLIEST_TIME <= start < self.first and start < _LATEST_TIME:
-            self.first = start
-        if self.last < end < _LATEST_TIME:
-            self.last = end
+        if _EARLIEST_TIME <= start < self.first_start and start < _LATEST_TIME:
+            self.first_start = start
+        if self.last_end < end < _LATEST_TIME:
+            self.last_end = end
 
         trace = self._store.reserve(trace_id)
         attributes = otlp.as_dict(raw.attributes)

@@ -8,12 +8,12 @@ from rich.console import Console
 from . import wording
 from .bad_input import BadInput
 from .grouping import Grouping
-from .layout import Page, Table, TableRow
+from .layout import ConsolePrinter, Table, TableRow
 from .money import decimals_for, format_cost
-from .reader import Reader
+from .reader import TraceReader
 from .spend import Spend
 from .summary import CostliestTurns, Summary
-from .tree_rows import Tree
+from .tree_rows import CallTree
 
 TREE_ROWS = 36
 MODEL_ROWS = 8
@@ -24,36 +24,36 @@ BY_MODEL = Grouping(["model"])
 
 def print_receipt(path: Path, console: Console) -> Summary | None:
     """Print the receipt for a trace file, and return its summary. For a bad file, print why and return None."""
-    page = Page(console)
+    printer = ConsolePrinter(console)
     summary = Summary(BY_MODEL, groups=MODEL_ROWS, turns=0)
-    tree = Tree(TREE_ROWS)
+    tree = CallTree(TREE_ROWS)
     try:
-        with Reader() as reader:
+        with TraceReader() as reader:
             reader.read(path)
             for root in reader.trees():
                 summary.add(root)
                 tree.add(root)
     except BadInput as error:
-        page.say_unbroken(f"spanledger: no receipt: {error}", "red")
+        printer.say_unbroken(f"spanledger: no receipt: {error}", "red")
         return None
 
     summary.skipped = reader.files.skipped
-    show_receipt(page, summary, tree)
-    page.complain(reader.files.warnings, "yellow")
+    show_receipt(printer, summary, tree)
+    printer.complain(reader.files.warnings, "yellow")
     return summary
 
 
-def show_receipt(page: Page, summary: Summary, tree: Tree) -> None:
+def show_receipt(printer: ConsolePrinter, summary: Summary, tree: CallTree) -> None:
     """Print the call tree and the groups. If there are several turns, also list those that the summary has kept."""
     if not summary.calls:
-        _show_no_calls(page, summary)
+        _show_no_calls(printer, summary)
         return
 
-    _show_headline(page, summary)
+    _show_headline(printer, summary)
     tables = [Table("Calls", tree.rows()), _groups_table(summary, MODEL_ROWS)]
     if summary.turns.count > 1:
         tables += _turn_tables(summary)
-    page.tables(tables)
+    printer.tables(tables)
 
     notes: list[str] = []
     budget_spans_shown = sum(span.budget is not None for span in tree.shown)
@@ -64,37 +64,37 @@ def show_receipt(page: Page, summary: Summary, tree: Tree) -> None:
             f"Showing {len(tree.shown):,} of {summary.spans:,} spans, favouring the unfinished and the costly."
         )
     notes += footnotes(summary)
-    page.notes(notes)
+    printer.notes(notes)
 
 
-def show_groups(page: Page, summary: Summary, rows: int) -> None:
+def show_groups(printer: ConsolePrinter, summary: Summary, rows: int) -> None:
     """Print the first `rows` groups, and the lists of turns."""
     if not summary.calls:
-        _show_no_calls(page, summary)
+        _show_no_calls(printer, summary)
         return
 
-    _show_headline(page, summary)
-    page.tables([_groups_table(summary, rows), *_turn_tables(summary)])
-    page.notes([*budget_notes(summary), *footnotes(summary)])
+    _show_headline(printer, summary)
+    printer.tables([_groups_table(summary, rows), *_turn_tables(summary)])
+    printer.notes([*budget_notes(summary), *footnotes(summary)])
 
 
-def _show_no_calls(page: Page, summary: Summary) -> None:
-    page.say_unbroken(NO_CALLS)
-    page.notes(list(losses(summary)))
+def _show_no_calls(printer: ConsolePrinter, summary: Summary) -> None:
+    printer.say_unbroken(NO_CALLS)
+    printer.notes(list(losses(summary)))
 
 
-def _show_headline(page: Page, summary: Summary) -> None:
+def _show_headline(printer: ConsolePrinter, summary: Summary) -> None:
     total = summary.total
     cost = "cost unknown"
     if total.cost_usd is not None:
         cost = format_cost(total, decimals_for([total]))
-    page.say(f"spanledger: {cost} for {wording.calls(total, 'model call')}", "bold")
+    printer.say(f"spanledger: {cost} for {wording.calls(total, 'model call')}", "bold")
 
     if summary.turns.count:
         line = turn_outcomes(summary)
         if summary.over_budget_turns:
             line += f"; {summary.over_budget_turns:,} exhausted a budget"
-        page.say(line)
+        printer.say(line)
 
 
 def _groups_table(summary: Summary, limit: int) -> Table:

@@ -73,7 +73,7 @@ class _OmittedSpans:
         return TableRow(f"... {wording.count(self.count, noun)}", total, note=note, style="dim")
 
 
-class Tree:
+class CallTree:
     """A report's call tree, in at most `limit` rows. It keeps only the roots that may get a row."""
 
     def __init__(self, limit: int) -> None:

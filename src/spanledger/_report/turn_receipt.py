@@ -15,7 +15,7 @@ from .._core.report import BudgetUse, Report, UsageTotals
 from .._otel import attributes, names
 from . import wording
 from .duplicates import PolledResponses
-from .layout import Page
+from .layout import ConsolePrinter
 from .linking import link_trees
 from .period import ALL_TIME
 from .receipt import BY_MODEL, MODEL_ROWS, TREE_ROWS, show_receipt
@@ -23,7 +23,7 @@ from .span import BudgetEvent, Span
 from .spend import ModelSpend, Spend, add_up
 from .summary import Summary
 from .traces import assemble
-from .tree_rows import Tree
+from .tree_rows import CallTree
 
 _WIDTH = 100
 _TRACE_ID = ""
@@ -51,21 +51,21 @@ def _show(report: Report, entries: Sequence[Entry], console: Console) -> None:
 
     summary = Summary(BY_MODEL, groups=MODEL_ROWS, turns=0)
     summary.add(root)
-    tree = Tree(TREE_ROWS)
+    tree = CallTree(TREE_ROWS)
     tree.add(root)
 
-    page = Page(console)
+    printer = ConsolePrinter(console)
     if summary.calls:
-        show_receipt(page, summary, tree)
+        show_receipt(printer, summary, tree)
     else:
-        page.say(f"spanledger: no finished model call in the turn {report.name} ({root.outcome})")
+        printer.say(f"spanledger: no finished model call in the turn {report.name} ({root.outcome})")
 
     notes = [_describe_budget(use) for use in report.budgets]
     if report.notice:
         notes.append(report.notice)
     if summary.total.exact and not report.usage.exact:
         notes.append("The totals may be too low: a call was still in flight, or some work could not be followed.")
-    page.notes(notes)
+    printer.notes(notes)
 
 
 def _make_spans(report: Report, entries: Sequence[Entry]) -> Iterator[Span]:

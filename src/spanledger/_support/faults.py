@@ -27,7 +27,7 @@ def warn_once(topic: Hashable, message: str, *args: object) -> None:
         log.warning("spanledger: " + message, *args)
 
 
-def drop(table: str) -> None:
+def count_dropped(table: str) -> None:
     """Count one piece of detail that was given up because `table` has reached its size limit."""
     dropped[table] += 1
 

@@ -24,7 +24,7 @@ def is_interrupt(error: BaseException) -> bool:
     return _came_from_signal_handler(error) or _came_from_another_thread(error)
 
 
-def pass_through(wanted: bool) -> None:
+def set_sdk_log_filters(wanted: bool) -> None:
     """Turn on or off the log filters that keep OpenTelemetry from swallowing a signal handler's exception.
 
     OpenTelemetry logs and swallows any exception in the work that we give it. The filters raise it again from the

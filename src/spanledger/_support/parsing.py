@@ -103,7 +103,7 @@ def is_duration(text: str) -> bool:
     return _duration_seconds(text) is not None
 
 
-def moment(value: object, now: float, what: str) -> float:
+def timestamp(value: object, now: float, what: str) -> float:
     """Return a point in time as Unix seconds.
 
     `value` is a number of Unix seconds, a `datetime`, an ISO 8601 date or time, or a time from `now` as a `timedelta`

@@ -80,7 +80,7 @@ def command_line(pid: int) -> bytes:
     return b""
 
 
-def master() -> int | None:
+def master_pid() -> int | None:
     """Return the id of the process that this one is a worker of, or None.
 
     A worker is a child that `multiprocessing` has started, or a fork of the same program, as gunicorn makes.

@@ -5,7 +5,7 @@ import sys
 _FRAMES_TO_END_WORK = 50  # enough for the SDK's processors and a trace file
 
 
-def require_room() -> None:
+def require_stack_space() -> None:
     """Raise `RecursionError` if the caller is too near the recursion limit for its work to be recorded.
 
     An app that recurses without end then gets its error before a call is billed, and not after.

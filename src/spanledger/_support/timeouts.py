@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 
-def seconds_in(timeout: object) -> float | None:
+def read_timeout_seconds(timeout: object) -> float | None:
     """Return how long a client would wait for a reply, or `None` if it would wait for ever."""
     if isinstance(timeout, Mapping):  # httpx puts a dictionary on each request.
         seconds = timeout.get("read")

@@ -12,7 +12,7 @@ from typing import IO, NamedTuple
 
 from ..._core import metering, prompts
 from ..._core.facts import Endpoint, Plan, Request, Usage
-from ..._support import LOCK, drop
+from ..._support import LOCK, count_dropped
 from .base import WireFormat
 from .json_values import Json, as_dict, parse, text
 from .openai_chat import Chat, Completions, Embeddings
@@ -54,7 +54,7 @@ def of_requests(requests: Iterable[Request], scale: float = 1) -> list[Plan]:
     for request in requests:
         use = use_by_model[request.model]
         use.input_tokens += prompts.measure(request.prompt).size
-        use.output_tokens += metering.sure_output(request)
+        use.output_tokens += metering.capped_output(request)
         if metering.has_open_reply(request):
             use.open_replies += request.choices
 
@@ -95,7 +95,7 @@ def note_upload(file_id: str, content: bytes | IO[bytes]) -> None:
     with LOCK:
         _plans_by_file_id[file_id] = plans
         if len(_plans_by_file_id) > MAX_FILES:
-            drop("batch_files")
+            count_dropped("batch_files")
             _plans_by_file_id.popitem(last=False)
 
 

@@ -9,7 +9,7 @@ from . import gemini_usage, output_types
 from .base import WireFormat, tool_call_alias
 from .gemini_grounding import Grounding, search_unit, split_off_search_results
 from .json_values import Json, as_dict, as_dicts, camel_or_snake, count, integer, number, text, wrap_single
-from .modalities import flag_untold_media
+from .modalities import flag_unpriced_media
 
 _USAGE_KEYS = gemini_usage.UsageKeys(
     prompt="promptTokenCount",
@@ -150,7 +150,7 @@ class GenerateContent(WireFormat):
             return reply
 
         self._grounding.add_fees(usage, reply.model)
-        flag_untold_media(usage, self._media_parts)
+        flag_unpriced_media(usage, self._media_parts)
         tool_tokens = count(counts.get(_USAGE_KEYS.tool_prompts)) or 0
         other_tools_ran = self._fetched_urls or self._ran_code or self._grounding.used_own_data
         reply.usage = split_off_search_results(usage, tool_tokens, other_tools_ran=other_tools_ran)

@@ -37,7 +37,7 @@ def add_modalities(
             usage.add_unit(f"cache_{modality}_read_tokens", cached_tokens)
 
 
-def flag_untold_media(usage: Usage, pieces: int) -> None:
+def flag_unpriced_media(usage: Usage, pieces: int) -> None:
     """Add a unit with no rate for the images and sounds in a reply, unless `usage` counts their tokens apart.
 
     They cost more than text, so they cannot be priced from the plain count of output tokens.

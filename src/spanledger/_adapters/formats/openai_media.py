@@ -4,7 +4,7 @@ from ..._core.facts import Endpoint, Request, Usage
 from . import output_types
 from .base import WireFormat
 from .json_values import Json, as_dict, count, number, text
-from .modalities import TokensByModality, add_modalities, flag_untold_media
+from .modalities import TokensByModality, add_modalities, flag_unpriced_media
 
 
 def _by_modality(details: object) -> TokensByModality:
@@ -105,7 +105,7 @@ class Images(_MediaFormat):
 
         usage = parts[0]
         if usage.input and not usage.output and not body.get("svg_usage"):
-            flag_untold_media(usage, pieces=1)
+            flag_unpriced_media(usage, pieces=1)
         return [*svg_usage(body), usage]
 
 

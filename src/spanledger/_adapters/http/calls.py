@@ -11,7 +11,7 @@ from ..._support import contained
 from ..formats.base import WireFormat
 from ..formats.body import Body
 from . import retry_hints
-from .stream_state import Incoming, StreamState, follow_response
+from .stream_state import IncomingResponse, StreamState, follow_response
 
 already_metered: ContextVar[bool] = ContextVar("spanledger.already_metered", default=False)
 """True while a client or a transport has taken charge of a request, so that the transports below it stay out."""
@@ -84,7 +84,7 @@ class HttpCall(CallHandle):
         super().end(error, ending)
 
 
-class Exchange(HttpCall):
+class HttpExchange(HttpCall):
     """One HTTP request and its response, sent by a library that we know only through its transport.
 
     A subclass implements `incoming` for its transport's type of response.
@@ -100,7 +100,7 @@ class Exchange(HttpCall):
         self._usage_follows = usage_follows or wire_format.usage_follows_finish
         super().__init__(request, framework=False)
 
-    def incoming(self, response: Any) -> Incoming:
+    def incoming(self, response: Any) -> IncomingResponse:
         """Describe what the wrapped function returned."""
         raise NotImplementedError
 
@@ -115,7 +115,7 @@ class Exchange(HttpCall):
             await super().admit_async()
         self._after_admission()
 
-    def saw(self, status: int, headers: Any) -> None:
+    def record_response(self, status: int, headers: Any) -> None:
         """Record the status and the headers of a response, whether or not it is a success."""
         request_id = None
         for name in REQUEST_ID_HEADERS:
@@ -127,7 +127,7 @@ class Exchange(HttpCall):
 
     def returned(self, response: Any) -> None:
         incoming = self.incoming(response)
-        self.saw(incoming.status, incoming.headers)
+        self.record_response(incoming.status, incoming.headers)
         self.billed = 200 <= incoming.status < 300
         if not self.billed:
             self._status_failure = failed(str(incoming.status), "provider")

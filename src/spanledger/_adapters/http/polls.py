@@ -9,7 +9,7 @@ from ..._core.outcome import Ending
 from ..._recorder import CallHandle
 from ..formats.body import Body
 from .routes import Route
-from .stream_state import Incoming, follow_response
+from .stream_state import IncomingResponse, follow_response
 
 
 class Poll:
@@ -20,7 +20,7 @@ class Poll:
         self._endpoint = endpoint
         self._context = get_current()  # The app may finish reading the response in another context.
 
-    def receive(self, incoming: Incoming) -> None:
+    def receive(self, incoming: IncomingResponse) -> None:
         """Follow the poll's response, and charge the usage in it once the app has read it."""
         if not 200 <= incoming.status < 300:
             return

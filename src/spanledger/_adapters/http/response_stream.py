@@ -16,7 +16,7 @@ from ..formats.base import REPLY_HEADERS, WireFormat
 from ..formats.body import Body, Decompress
 from ..formats.framing import SSE
 from .calls import REQUEST_ID_HEADERS
-from .stream_state import Incoming, OnEnd, StreamState, follow_response
+from .stream_state import IncomingResponse, OnEnd, StreamState, follow_response
 
 streams: WeakKeyDictionary[Any, StreamState] = WeakKeyDictionary()
 """The state of each streamed response of a Stainless client, by the response.
@@ -48,11 +48,11 @@ def whole_body(wire_format: type[WireFormat], response: Any, headers: dict[str, 
     return Body.from_content(wire_format, reply_headers, response.content)
 
 
-def incoming_of(response: Any) -> Incoming:
+def incoming_of(response: Any) -> IncomingResponse:
     """Describe an httpx response in terms that need no knowledge of httpx."""
     content = response.content if response.is_closed else None
     headers = headers_of(response) if response.status_code < 300 else response.headers
-    return Incoming(response.status_code, headers, content, partial(_tap, response))
+    return IncomingResponse(response.status_code, headers, content, partial(_tap, response))
 
 
 def follow_sdk_response(call: CallHandle, wire_format: type[WireFormat], response: Any, on_end: OnEnd) -> StreamState:

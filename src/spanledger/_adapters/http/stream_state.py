@@ -158,7 +158,7 @@ class StreamState(ReadWatch):
         self.end(None, ending)
 
 
-class Incoming(NamedTuple):
+class IncomingResponse(NamedTuple):
     """An HTTP response, described in the same way for every transport."""
 
     status: int
@@ -174,7 +174,7 @@ class Incoming(NamedTuple):
 
 
 def follow_response(
-    call: CallHandle | None, wire_format: type[WireFormat], incoming: Incoming, on_end: OnEnd
+    call: CallHandle | None, wire_format: type[WireFormat], incoming: IncomingResponse, on_end: OnEnd
 ) -> StreamState:
     """Return a new state for a successful response, and tap the response's bytes if the app has yet to read them."""
     headers = {}

@@ -9,7 +9,7 @@ from ..formats import stated_cost
 from ..formats.base import WireFormat, flag_early_refusal
 from ..formats.gemini_usage import billed_searches
 from ..formats.json_values import Json, as_dict, as_dicts, count, field, items, text
-from ..formats.modalities import flag_untold_media
+from ..formats.modalities import flag_unpriced_media
 from ..formats.openai_usage import read_usage
 
 _FINISH_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason", "finishReason", "completionReason")
@@ -193,7 +193,7 @@ def add_units(reply: Reply, units: Mapping[str, int]) -> None:
     searches = units.get("searches")
     if searches:
         usage.web_searches = billed_searches(searches, reply.model)
-    flag_untold_media(usage, units.get("media", 0))
+    flag_unpriced_media(usage, units.get("media", 0))
     flag_early_refusal(reply)
 
 

@@ -22,9 +22,9 @@ from ..formats.mistral_ocr import Ocr
 from ..formats.openai_chat import Chat, Embeddings
 from ..formats.openai_responses import Responses
 from ..formats.unmetered import Unmetered
-from ..http.calls import Exchange
-from ..http.stream_state import Incoming, StreamState
-from ..transports.taps import Tap
+from ..http.calls import HttpExchange
+from ..http.stream_state import IncomingResponse, StreamState
+from ..transports.taps import StreamTap
 from . import internals
 
 # The wire format of each of LiteLLM's routes.
@@ -52,7 +52,7 @@ _ERRORS_BEFORE_SENDING = ("RustBridgeDeclined", "ValueError")
 _READING = contained("read usage")
 
 
-class _NativeStream(Tap):
+class _NativeStream(StreamTap):
     """A proxy for a stream from Rust, which shows each item to the call's `StreamState`.
 
     The stream may be sync or async, and may give bytes or parsed events. wrapt keeps an attribute on the proxy only if
@@ -110,22 +110,22 @@ class _NativeStream(Tap):
                 self._self_state.add(b"data: %s\n\n" % _as_json(item))
 
 
-class _NativeCall(Exchange):
+class _NativeCall(HttpExchange):
     """The handle for one call of a Rust function. We see only its result, and treat that as an HTTP response."""
 
     _proxy: _NativeStream | None = None
 
-    def incoming(self, result: Any) -> Incoming:
+    def incoming(self, result: Any) -> IncomingResponse:
         is_stream = hasattr(result, "__aiter__") or hasattr(result, "__next__")
         if is_stream:
-            return Incoming(_STATUS_OK, headers={}, tap=partial(self._make_proxy, result))
-        return Incoming(_STATUS_OK, headers={}, content=_as_json(result))
+            return IncomingResponse(_STATUS_OK, headers={}, tap=partial(self._make_proxy, result))
+        return IncomingResponse(_STATUS_OK, headers={}, content=_as_json(result))
 
     def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
         status = getattr(error, "status_code", None)
         # LiteLLM also gives the timeout status for a timeout of its own, after which the call may have been billed.
         if isinstance(status, int) and status != _STATUS_TIMEOUT:
-            self.saw(status, {})
+            self.record_response(status, {})
         elif type(error).__name__ in _ERRORS_BEFORE_SENDING:
             self.progress.not_sent()
         super().end(error, ending)

@@ -7,8 +7,8 @@ from ..._patching import Arguments, Keywords, Table
 from ..._support import Target
 from ..formats.json_values import Json, as_dict
 from ..http import routes
-from ..http.calls import Exchange
-from ..http.stream_state import Incoming, StreamState
+from ..http.calls import HttpExchange
+from ..http.stream_state import IncomingResponse, StreamState
 from . import internals, websockets
 from .outgoing import Transport, parse_request_body, route_for_url
 from .replayers import wrapping_a_replayer
@@ -39,21 +39,21 @@ class _Aiohttp(Transport):
             return data
         return parse_request_body(data)
 
-    def incoming(self, client: Any, response: Any, kwargs: Keywords) -> Incoming:
+    def incoming(self, client: Any, response: Any, kwargs: Keywords) -> IncomingResponse:
         content = internals.body_already_read(response)
         if content or response.content.at_eof():
-            return Incoming(response.status, response.headers, content)
+            return IncomingResponse(response.status, response.headers, content)
 
         decompresses = kwargs.get("auto_decompress")
         if decompresses is None:
             decompresses = client.auto_decompress
         is_compressed = not decompresses and response.headers.get("content-encoding", "identity") != "identity"
-        return Incoming(response.status, response.headers, tap=partial(_tap, response, is_compressed))
+        return IncomingResponse(response.status, response.headers, tap=partial(_tap, response, is_compressed))
 
-    def failed(self, call: Exchange, error: BaseException) -> None:
+    def failed(self, call: HttpExchange, error: BaseException) -> None:
         if type(error).__name__ == "ClientResponseError":  # The option `raise_for_status` raises this.
             details = vars(error)
-            call.saw(details["status"], details["headers"] or {})
+            call.record_response(details["status"], details["headers"] or {})
 
 
 def _absolute_url(session: Any, url: object) -> str:

@@ -18,10 +18,10 @@ from ..formats.base import WireFormat
 from ..formats.bedrock_converse import Converse
 from ..formats.bedrock_invoke import InvokeModel
 from ..formats.unmetered import Unmetered
-from ..http.calls import Exchange, call_as_metered, call_as_metered_async
+from ..http.calls import HttpExchange, call_as_metered, call_as_metered_async
 from ..http.response_stream import incoming_of
 from ..http.routes import Route
-from ..http.stream_state import Incoming, StreamState
+from ..http.stream_state import IncomingResponse, StreamState
 from . import internals
 from .file_tap import tap_file
 from .outgoing import endpoint_at, parse_request_body, read_request
@@ -53,7 +53,7 @@ _ROUTING = contained("prepare a request")
 _current_call: "ContextVar[_BotocoreCall | None]" = ContextVar("spanledger.api_call", default=None)
 
 
-class _BotocoreCall(Exchange):
+class _BotocoreCall(HttpExchange):
     """One call of a client's method. The client's own events tell it of each attempt."""
 
     _has_attempted = False
@@ -71,9 +71,9 @@ class _BotocoreCall(Exchange):
         """Record the error or the response with which an attempt ended."""
         self._attempt_error = error
         if response:
-            self.saw(response["status_code"], response["headers"])
+            self.record_response(response["status_code"], response["headers"])
 
-    def incoming(self, response: Any) -> Incoming:
+    def incoming(self, response: Any) -> IncomingResponse:
         metadata = response.get("ResponseMetadata", {})
         status = metadata.get("HTTPStatusCode", 200)
         headers = metadata.get("HTTPHeaders", {})
@@ -81,10 +81,10 @@ class _BotocoreCall(Exchange):
         body = response.get("stream") or response.get("body")
         if body is None:  # botocore has parsed the response, and a `Body` takes bytes.
             content = json.dumps(response, default=lambda value: None).encode()
-            return Incoming(status, headers, content)
+            return IncomingResponse(status, headers, content)
         if not _is_botocore_stream(body):  # botocore's `Stubber` can give anything for a stream.
-            return Incoming(status, headers, b"")
-        return Incoming(status, headers, tap=partial(_tap, body))
+            return IncomingResponse(status, headers, b"")
+        return IncomingResponse(status, headers, tap=partial(_tap, body))
 
     def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
         self._attempt_error = None

@@ -5,9 +5,9 @@ from typing import Any
 from ..._patching import Arguments, Keywords, Table
 from ..formats.json_values import Json
 from ..http import routes
-from ..http.calls import Exchange
+from ..http.calls import HttpExchange
 from ..http.response_stream import incoming_of
-from ..http.stream_state import Incoming
+from ..http.stream_state import IncomingResponse
 from . import internals
 from .outgoing import Transport, parse_request_body
 
@@ -38,13 +38,13 @@ class _Httpx(Transport):
         request = args[0] if args else kwargs["request"]
         return request.extensions.get("timeout")
 
-    def incoming(self, client: Any, response: Any, kwargs: Keywords) -> Incoming:
+    def incoming(self, client: Any, response: Any, kwargs: Keywords) -> IncomingResponse:
         return incoming_of(response)
 
-    def failed(self, call: Exchange, error: BaseException) -> None:
+    def failed(self, call: HttpExchange, error: BaseException) -> None:
         if type(error).__name__ == "HTTPStatusError":  # One of the app's event hooks has raised this.
             response = vars(error)["response"]
-            call.saw(response.status_code, response.headers)
+            call.record_response(response.status_code, response.headers)
 
 
 _transport = _Httpx()

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from ..._core.facts import Endpoint, Prompt, Reply, Request
 from ..._core.outcome import ABANDONED, Ending
 from ..._recorder import CallHandle
-from ..._support import drop
+from ..._support import count_dropped
 from ..formats.json_values import Json, as_dict, number, text
 from ..formats.openai_media import Transcriptions
 
@@ -146,7 +146,7 @@ class InputAudio:
             return None
 
         if len(self._open_calls) >= MAX_OPEN_CALLS:
-            drop("socket_responses")
+            count_dropped("socket_responses")
             oldest = self._open_calls.pop(0)
             oldest.end(ending=ABANDONED)
         call = self._begin(seconds)

@@ -17,14 +17,14 @@ from ..._support import contained
 from ..formats.json_values import Json, as_dict, parse
 from ..formats.unmetered import Unmetered
 from ..http import routes
-from ..http.calls import Exchange, already_metered, call_as_metered, call_as_metered_async
+from ..http.calls import HttpExchange, already_metered, call_as_metered, call_as_metered_async
 from ..http.polls import Poll
 from ..http.routes import Route
-from ..http.stream_state import Incoming
+from ..http.stream_state import IncomingResponse
 
 MAX_REQUEST_BYTES = 1 << 25
 
-untraced = {"openai", "anthropic", "groq", "aiobotocore"}
+untraced_packages = {"openai", "anthropic", "groq", "aiobotocore"}
 """The packages that have an instrumentor of their own, which is off. The transports leave their requests alone."""
 
 _SENDING_MODULES = ("_base_client", "httpsession")  # Those packages send from modules of these names.
@@ -33,7 +33,7 @@ _HOST_AND_PATH = re.compile(r"\w+://(?:[^/@]*@)?([^/:?#]*)[^/?#]*([^?#]*)")
 _FORM_FIELD = re.compile(rb'name="(model|prompt|stream)"\r\n(?:[^\r]++\r\n)*+\r\n([^\r]{0,4096})')
 _ROUTING = contained("prepare a request")
 
-_DescribeResponse = Callable[[Any], Incoming]
+_DescribeResponse = Callable[[Any], IncomingResponse]
 
 
 class Transport:
@@ -71,7 +71,7 @@ class Transport:
         """Return the fields of the request's JSON or form, or None if reading the body would use it up."""
         raise NotImplementedError
 
-    def incoming(self, client: Any, response: Any, kwargs: Keywords) -> Incoming:
+    def incoming(self, client: Any, response: Any, kwargs: Keywords) -> IncomingResponse:
         """Describe the response that the function returned, without reading any of its body that is still unread.
 
         `kwargs` has only the arguments that `_RESPONSE_OPTIONS` names.
@@ -82,7 +82,7 @@ class Transport:
         """Return the request's timeout, in the form that the library takes it."""
         return kwargs.get("timeout") or getattr(client, "timeout", None)
 
-    def failed(self, call: Exchange, error: BaseException) -> None:
+    def failed(self, call: HttpExchange, error: BaseException) -> None:
         """Tell `call` what an error of the library shows: that a response came, or that the request never left.
 
         That decides whether the call is charged an estimate. By default, the call is told nothing.
@@ -108,7 +108,7 @@ class Transport:
                 with _ROUTING:
                     route = self.route(client, args, kwargs)
 
-            if route is None or (untraced and _is_sent_by_untraced_package(sys._getframe())):  # noqa: SLF001
+            if route is None or (untraced_packages and _is_sent_by_untraced_package(sys._getframe())):  # noqa: SLF001
                 return wrapped(*args, **kwargs)
             # `traced` hands its second argument to `_begin`, which needs the route as well as the client.
             return call_metered(traced, wrapped, (client, route), args, kwargs)
@@ -143,7 +143,7 @@ class Transport:
         return _TransportCall(self, route, request, describe_response, usage_follows=usage_follows)
 
 
-class _TransportCall(Exchange):
+class _TransportCall(HttpExchange):
     """A model call that a `Transport` has found."""
 
     def __init__(
@@ -159,7 +159,7 @@ class _TransportCall(Exchange):
         self._describe_response = describe_response
         super().__init__(route.wire_format, request, usage_follows=usage_follows)
 
-    def incoming(self, response: Any) -> Incoming:
+    def incoming(self, response: Any) -> IncomingResponse:
         return self._describe_response(response)
 
     def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
@@ -231,10 +231,10 @@ def parse_request_body(content: object) -> Json | None:
 
 
 def _is_sent_by_untraced_package(frame: FrameType | None) -> bool:
-    """Return whether the sending module of one of the `untraced` packages is on the stack, at or above `frame`."""
+    """Return whether the sending module of one of `untraced_packages` is on the stack, at or above `frame`."""
     while frame is not None:
         package, _, module = str(frame.f_globals.get("__name__")).partition(".")
-        if module in _SENDING_MODULES and package in untraced:
+        if module in _SENDING_MODULES and package in untraced_packages:
             return True
         frame = frame.f_back
     return False

@@ -6,9 +6,9 @@ from typing import Any
 from ..._patching import Arguments, Keywords, Table
 from ..._support import Target
 from ..formats.json_values import Json
-from ..http.calls import Exchange
+from ..http.calls import HttpExchange
 from ..http.routes import Route
-from ..http.stream_state import Incoming
+from ..http.stream_state import IncomingResponse
 from .file_tap import tap_file
 from .outgoing import Transport, parse_request_body, route_for_url
 from .replayers import wrapping_a_replayer
@@ -31,13 +31,13 @@ class _Requests(Transport):
         request = args[0] if args else kwargs["request"]
         return parse_request_body(getattr(request, "body", None))
 
-    def incoming(self, client: Any, response: Any, kwargs: Keywords) -> Incoming:
+    def incoming(self, client: Any, response: Any, kwargs: Keywords) -> IncomingResponse:
         is_streamed = kwargs.get("stream", client.stream)
         if is_streamed and not getattr(response.raw, "closed", True):
-            return Incoming(response.status_code, response.headers, tap=partial(tap_file, response.raw))
-        return Incoming(response.status_code, response.headers, response.content or b"")
+            return IncomingResponse(response.status_code, response.headers, tap=partial(tap_file, response.raw))
+        return IncomingResponse(response.status_code, response.headers, response.content or b"")
 
-    def failed(self, call: Exchange, error: BaseException) -> None:
+    def failed(self, call: HttpExchange, error: BaseException) -> None:
         # requests raises the same `ConnectionError` for a connection that was never made and for one that broke.
         # The error of urllib3 that it wraps tells them apart.
         urllib3_error = error.args[0] if error.args else None
@@ -48,7 +48,7 @@ class _Requests(Transport):
 
         response = getattr(error, "response", None)
         if response is not None:  # One of the app's hooks has raised the error.
-            call.saw(response.status_code, response.headers)
+            call.record_response(response.status_code, response.headers)
 
 
 _SEND = Target("requests.sessions", "Session.send", "model calls through it are not traced, and no budget stops them")

@@ -10,7 +10,7 @@ from opentelemetry.context import attach, detach
 from ..._core.facts import Endpoint, Request
 from ..._core.outcome import ABANDONED, Ending, failed
 from ..._recorder import LOOP, CallHandle, TurnHandle
-from ..._support import drop
+from ..._support import count_dropped
 from ..._support.reading import ReadWatch
 from ..formats.json_values import Json, as_dict, parse, text
 from ..formats.openai_realtime import Realtime
@@ -142,7 +142,7 @@ class SocketSession:
             request.continues = True
 
         if len(self._open_calls) >= MAX_OPEN_CALLS:
-            drop("socket_responses")
+            count_dropped("socket_responses")
             self._open_calls[0].finish(ending=ABANDONED)
 
         with self._in_a_turn():

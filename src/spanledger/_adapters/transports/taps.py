@@ -31,7 +31,7 @@ def gzip_decompressor() -> Decompress:
     return decompress
 
 
-class Tap(wrapt.ObjectProxy):  # type: ignore[type-arg]
+class StreamTap(wrapt.ObjectProxy):  # type: ignore[type-arg]
     """A proxy for a stream, whose call ends at the latest when the app drops it. A subclass reports what is read.
 
     wrapt keeps an attribute on the proxy itself if its name starts with `_self_`.
@@ -46,7 +46,7 @@ class Tap(wrapt.ObjectProxy):  # type: ignore[type-arg]
             self._self_state.closed()
 
 
-class _AiohttpTap(Tap):
+class _AiohttpTap(StreamTap):
     """The tap on the `content` of an aiohttp response."""
 
     def __getattr__(self, name: str) -> Any:

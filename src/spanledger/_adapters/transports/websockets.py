@@ -15,9 +15,9 @@ from ..._support import Target, contained
 from ..formats.openai_realtime import Realtime
 from ..formats.openai_responses import Responses
 from ..formats.unmetered import Unmetered
-from ..http.calls import Exchange
+from ..http.calls import HttpExchange
 from ..http.routes import Route, path_template
-from ..http.stream_state import Incoming
+from ..http.stream_state import IncomingResponse
 from .outgoing import endpoint_at, read_request
 from .socket_session import SocketCall, SocketSession
 
@@ -26,14 +26,14 @@ _FINDING = contained("prepare a request")
 _READING = contained("read usage", decides=True)
 
 
-class _UnmeteredSocket(Exchange):
+class _UnmeteredSocket(HttpExchange):
     """The opening of a socket to a provider whose messages we cannot read, such as one to Gemini's Live API."""
 
-    def incoming(self, response: Any) -> Incoming:
-        return Incoming(status=200, headers={})
+    def incoming(self, response: Any) -> IncomingResponse:
+        return IncomingResponse(status=200, headers={})
 
 
-def _begin_unmetered(url: str, args: Arguments, kwargs: Keywords) -> Exchange | None:
+def _begin_unmetered(url: str, args: Arguments, kwargs: Keywords) -> HttpExchange | None:
     """Begin an unmetered call if `url` is a provider's and we cannot read its messages. Otherwise return None."""
     parts = urlsplit(url)
     if not is_model_host(parts.hostname or "") or _METERED_PATH.search(parts.path):

@@ -7,7 +7,7 @@ another. A reservation across several stores works differently: see `routing_sto
 
 from collections.abc import Callable, Generator, Hashable, Sequence
 
-from ..._core.budget import METERED, Need
+from ..._core.budget import METERED_DIMENSIONS, Need
 from ..._support import LOCK
 from .. import rules
 from ..records import CounterId
@@ -132,4 +132,4 @@ def _is_behind_a_hold(line: ReservationLine) -> bool:
     A count is reserved only tentatively, so the next round trips will show whether it is used.
     """
     denial = line.denial
-    return denial is not None and denial.cause == "reserved" and denial.limit.dimension not in METERED
+    return denial is not None and denial.cause == "reserved" and denial.limit.dimension not in METERED_DIMENSIONS

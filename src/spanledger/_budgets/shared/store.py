@@ -9,7 +9,7 @@ from functools import partial
 from typing import NamedTuple, TypeVar, cast
 
 from ..._core.budget import Budget, Need
-from ..._support import LOCK, Completion, drop
+from ..._support import LOCK, Completion, count_dropped
 from ..._support.worker import BackgroundWorker
 from .. import rules, uptime
 from ..counters import CounterTable
@@ -124,7 +124,7 @@ class SharedStore:
                 line = ReservationLine(counter.budget, counter, enforced=False)
                 self.publish([line], lambda: None)
 
-    def keeper_of(self, budget: Budget) -> "SharedStore":
+    def store_of(self, budget: Budget) -> "SharedStore":
         return self
 
     def counter(self, budget: Budget, key: str | None) -> BudgetCounter:
@@ -362,7 +362,7 @@ class SharedStore:
             if counter in self._unsynced or len(self._unsynced) < MAX_UNSYNCED:
                 self._unsynced[counter] = None
             else:
-                drop("unsynced_budget_keys")
+                count_dropped("unsynced_budget_keys")
 
     def _sync(self, counters: Sequence[SharedCounter], *, even_in_outage: bool = False) -> None:
         """Send the counters' states, and bring their figures up to date.

@@ -7,7 +7,7 @@ from ..._core.prices import Prices
 from .. import period, wording
 from ..files import TraceFiles
 from ..findings import WasteFinder, WasteFinding
-from ..grouping import TIMES, Group, Grouping, GroupTotals, LeadingGroups
+from ..grouping import TIME_KEYS, Group, Grouping, GroupTotals, LeadingGroups
 from ..linking import walk
 from ..receipt import BY_MODEL, budget_notes, footnotes, losses, turn_outcomes
 from ..span import Span
@@ -35,7 +35,7 @@ class HtmlReport:
 
     def __init__(self, grouping: Grouping, turns: int, prices: Prices) -> None:
         # The charts do not group by time, which has an axis, or by call, as one call is too little for a colour.
-        names = [name for name in grouping.names if name not in (*TIMES, "call")]
+        names = [name for name in grouping.names if name not in (*TIME_KEYS, "call")]
         self._grouping = grouping.with_names(names or ["model"])
         self._grouping_title = " / ".join(self._grouping.names)
 
