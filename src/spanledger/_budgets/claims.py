@@ -19,7 +19,7 @@ USAGE = "usage"
 ESTIMATE = "estimate"
 """The estimate of a sender that gave up waiting for the usage."""
 FLAG = "flag"
-"""The flag of a reader that could not make out the usage."""
+"""The right to record, from a poll, a response whose final usage could not be read."""
 
 EVENT_LOOP_TIMEOUT_S = 0.25
 """How long an event loop may be blocked for an answer that is needed at once, and seldom."""

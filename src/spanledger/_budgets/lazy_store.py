@@ -71,7 +71,7 @@ class LazyStore:
     def store_of(self, budget: Budget) -> "LazyStore":
         return self
 
-    # Each call runs the next three methods, so they skip `_choose_store` once it has chosen.
+    # The next three methods run for every model call, so they skip `_choose_store` once a store is chosen.
 
     def counter(self, budget: Budget, key: str | None) -> BudgetCounter:
         store = self._store or self._choose_store()

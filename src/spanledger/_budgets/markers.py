@@ -20,7 +20,7 @@ _ONE_CALL = Amounts(model_calls=1)
 _ONE_INPUT_TOKEN = Amounts(input_tokens=1)
 
 # A price trial is a call that is let through to show what an unpriced model costs. It reserves this budget's one input
-# token, so only one trial runs at a time. `model_calls` counts trials, and is passed when there will be no more.
+# token, so only one trial runs at a time. `model_calls` counts trials, and going over its limit ends them.
 _PRICE_TRIALS = Budget(
     name="spanledger.price-trials",
     per="attribute:model",

@@ -47,8 +47,8 @@ class KeySource(NamedTuple):
 class BudgetOwner:
     """The outermost turn that a budget applies to, or the operation that stands in for a turn.
 
-    A refusal is kept here, so that the rest of the turn is refused without asking the store. At run time each
-    owner is a `Refusals`, which adds what the refusals mean for the turn's outcome.
+    A refusal is kept here, so that the rest of the turn is refused without asking the store. The owner of an
+    operation's budgets is the subclass `Refusals`, which adds what the refusals mean for the turn's outcome.
 
     Attributes:
         depth: The turn's depth in the tree of operations.
@@ -62,7 +62,7 @@ class BudgetOwner:
     standing: dict[object, Refusal] = field(default_factory=dict)
 
     def keep(self, budget: object, refusal: Refusal) -> Refusal:
-        """Keep a refusal by the budget with this identity, unless one stands already. Returns the one that stands."""
+        """Keep a refusal by the budget with this identity, unless one stands already, and return the standing one."""
         return self.standing.setdefault(budget, refusal)
 
     def withdraw(self, budget: object) -> list[int]:

@@ -11,9 +11,10 @@ beforehand, so it is used at once.
 `shared/rules.lua` has the same rules for Redis, so a change here must be made there too. To add a limit:
 
 1. Add its dimension to `Budget` and to `Amounts`, in `_core/budget.py`. It goes last in `Amounts`, because the stores
-   keep amounts by position.
+   keep amounts by position. `Amounts.metered` and `Amounts.counts` go by position too, so extend both, and list a
+   metered dimension in `METERED_DIMENSIONS` or a tool's count in `TOOL_DIMENSIONS`.
 2. Fill it in where the work's `Need` and its spend are worked out. The functions here take it up from `DIMENSIONS`.
-3. Add it to `shared/rules.lua`, which spells out the dimensions and their number.
+3. Add it to `shared/rules.lua`, which spells out the dimensions, their number and their kinds.
 """
 
 import math
@@ -121,7 +122,10 @@ class BudgetCounter:
         self.refused: str | None = None
 
     def claim_announcement(self, cause: Cause) -> bool:
-        """Return True for only the first refusal with this cause, which is the one that gets a span."""
+        """Return True for only the first refusal with this cause, which is the one that gets a span.
+
+        The caller holds the process lock.
+        """
         if cause in self.announced:
             return False
         self.announced |= {cause}

@@ -35,9 +35,9 @@ Done = Callable[[], None]
 class Store(Protocol):
     """Keeps the counters of the budgets that outlast a turn. Any thread may use it.
 
-    Each call and tool goes through `counter`, `reserve` and `publish`. These never wait for I/O, because the caller
-    may be on an event loop. The store writes its answer into the reservation lines and their counters, and then calls
-    `done`: either at once, or later from its own thread. It calls `done` even if its database cannot be reached.
+    Each call and tool goes through `counter`, `reserve` and `publish`. These never wait for the database, because the
+    caller may be on an event loop. The store writes its answer into the reservation lines and their counters, and then
+    calls `done`: either at once, or later from its own thread. It calls `done` even if its database cannot be reached.
 
     `read`, `change` and `scan` serve operators, who look at accounts and change their limits. `claim` and `claimed`
     let processes agree on which of them charges a response's usage.

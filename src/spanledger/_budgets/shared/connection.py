@@ -29,7 +29,7 @@ class Driver(NamedTuple):
         name: The kind of store, as messages name it.
         connect: Opens a new `Backend`.
         explain: Describes an error of that backend, in words that hold no password.
-        is_remote: Whether slow answers can be an outage. A file's only mean that the machine is busy.
+        is_remote: Whether slow answers can be an outage. From a file, they only mean that the machine is busy.
     """
 
     name: str

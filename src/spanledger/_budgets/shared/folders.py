@@ -1,4 +1,4 @@
-"""Makes and removes our folders in the temporary folder, which takes care because any user can write there."""
+"""Makes and removes our folders in the temporary folder. Any user can write there, so owners are checked."""
 
 import os
 import re

@@ -16,7 +16,7 @@ from .backend import ReservationRequest
 from .copies import copy_of
 
 MAX_TRIES = 10
-"""How often a reservation asks its shards while only other calls' tentative holds are in its way."""
+"""How many times a reservation asks its shards while only other calls' tentative holds are in its way."""
 
 _Lines = Sequence[ReservationLine]
 
@@ -109,7 +109,7 @@ def _asking(
 
 
 def _asking_order(lines: _Lines, need: Need) -> tuple[bool, bool, str]:
-    """Return the sort key of a shard's lines, which keeps holds that turn out to be in vain few.
+    """Return the sort key of a shard's lines. The order avoids holds that a later shard's refusal would waste.
 
     A budget that will likely refuse comes first, and a budget that all tenants draw on comes last.
     """

@@ -77,7 +77,7 @@ class SqliteFile:
                 if is_busy(error):
                     wait.pause()
                 elif isinstance(error, Disturbed):
-                    # A file that we have never opened may only be being set up, by a worker of an earlier release.
+                    # If we have never opened the file, a worker of an earlier release may just be setting it up.
                     if self._has_been_opened:
                         self._warn_of_disturbance()
                     time.sleep(SETTLE_S)

@@ -28,7 +28,7 @@ LEASE_S = 30.0
 MAX_UNSYNCED = 200_000
 """How many counters are remembered, to be sent when an outage ends."""
 MAX_QUEUE_S = 60.0
-"""How long a request may be queued before that counts as an outage, even though the database answers quickly."""
+"""How long a request may be queued before that counts as an outage, even if the database answers quickly."""
 MAX_BATCH = 256
 """How many requests go into one round trip. Redis serves nobody else meanwhile, which is up to 10 ms at this size."""
 
