@@ -8,7 +8,6 @@ import traceback
 from collections.abc import Mapping
 from contextlib import suppress
 from itertools import islice
-from types import FrameType
 from typing import Any
 
 from .._config import defaults
@@ -89,7 +88,7 @@ def _start_with_env(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) 
 
 def _popen(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> Any:
     with _HANDING_ON:
-        if not _is_a_system_probe(sys._getframe()):
+        if not _is_a_system_probe():
             state.share_budgets()
 
         program = argument(args, kwargs, _POPEN_EXECUTABLE, "executable")
@@ -109,9 +108,11 @@ def _mcp_environment(wrapped: Any, _: object, args: Arguments, kwargs: Keywords)
     return {**_child_variables, **wrapped(*args, **kwargs)}
 
 
-def _is_a_system_probe(frame: FrameType) -> bool:
+def _is_a_system_probe() -> bool:
     """Return whether one of the nearest callers is in a module of `_SYSTEM_PROBES`."""
-    callers = islice(traceback.walk_stack(frame), _FRAMES_TO_A_PROBE)
+    # The frame is not an argument, because a function that is passed its caller's frame looks like a signal
+    # handler to the fault guard.
+    callers = islice(traceback.walk_stack(sys._getframe(1)), _FRAMES_TO_A_PROBE)
     return any(caller.f_globals.get("__name__") in _SYSTEM_PROBES for caller, _line in callers)
 
 
