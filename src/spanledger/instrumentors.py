@@ -11,6 +11,9 @@ Importing this module patches nothing and loads no client library.
 
 The providers and the settings belong to the whole process: the latest that any instrumentor was given apply to every
 library. They are forgotten when the last library is uninstrumented.
+
+Every instrumentor also accepts `logger_provider` and `event_logger_provider`, and ignores them. Content events go to
+the global logger provider.
 """
 
 import inspect
@@ -47,6 +50,9 @@ _ALL_KEYWORDS = tuple(inspect.signature(_instrument.instrument).parameters)
 # the call of every instrumentor, and relies on each to ignore those that it does not know.
 _LAUNCHER_KEYWORDS = ("skip_dep_check", "raise_exception_on_conflict")
 
+# Apps pass the same providers to all their instrumentors, so these are accepted although we do not use them.
+_UNUSED_KEYWORDS = ("logger_provider", "event_logger_provider")
+
 
 class _Instrumentor(BaseInstrumentor):
     """The base of our instrumentors. It checks their arguments, which OpenTelemetry's base class leaves unchecked."""
@@ -67,6 +73,9 @@ class _Instrumentor(BaseInstrumentor):
 
         If tracing is on already, as it is from the start in a child of a traced process, the arguments still take
         effect and nothing is patched twice.
+
+        `logger_provider` and `event_logger_provider` are accepted and ignored, as content events go to the global
+        logger provider.
 
         Raises:
             TypeError: If an argument is positional or unknown, or a provider is not one of its kind. Unknown keywords
@@ -99,21 +108,19 @@ class _Instrumentor(BaseInstrumentor):
         """Return whether what this instrumentor covers is being traced."""
 
     def _known_keywords(self, caller: str, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the given keywords that this class takes. Any other raises `TypeError`, unless a launcher calls."""
+        """Return the given keywords that this class uses. An unknown one raises, unless a launcher is calling."""
         is_from_launcher = any(keyword in given for keyword in _LAUNCHER_KEYWORDS)
 
         known = {}
         for keyword, value in given.items():
             if keyword in self._keywords:
                 known[keyword] = value
-            elif not is_from_launcher:
+            elif keyword not in _UNUSED_KEYWORDS and not is_from_launcher:
                 raise TypeError(f"{caller} got an unexpected keyword argument {keyword!r}. {self._advice(keyword)}")
         return known
 
     def _advice(self, keyword: str) -> str:
         """Return a sentence that says what to write in place of an unknown keyword."""
-        if keyword in ("logger_provider", "event_logger_provider"):
-            return "Events go to the global logger provider"
         if keyword in _ALL_KEYWORDS:
             return "Settings apply to every library, so give it to SpanledgerInstrumentor().instrument()"
 
@@ -197,7 +204,7 @@ class OpenAIInstrumentor(_LibraryInstrumentor):
     """Traces the calls of OpenAI's client, sync and async, with their retries.
 
     `instrument()` takes `tracer_provider` and `meter_provider`, each the global one by default, and raises `TypeError`
-    for any other argument. Settings come from the environment. The entry point is `spanledger_openai`.
+    for an unknown argument. Settings come from the environment. The entry point is `spanledger_openai`.
     """
 
     library = "openai"
@@ -207,7 +214,7 @@ class AnthropicInstrumentor(_LibraryInstrumentor):
     """Traces the calls of Anthropic's client, sync and async, with their retries.
 
     `instrument()` takes `tracer_provider` and `meter_provider`, each the global one by default, and raises `TypeError`
-    for any other argument. Settings come from the environment. The entry point is `spanledger_anthropic`.
+    for an unknown argument. Settings come from the environment. The entry point is `spanledger_anthropic`.
     """
 
     library = "anthropic"
@@ -217,7 +224,7 @@ class GroqInstrumentor(_LibraryInstrumentor):
     """Traces the calls of Groq's client, sync and async, with their retries.
 
     `instrument()` takes `tracer_provider` and `meter_provider`, each the global one by default, and raises `TypeError`
-    for any other argument. Settings come from the environment. The entry point is `spanledger_groq`.
+    for an unknown argument. Settings come from the environment. The entry point is `spanledger_groq`.
     """
 
     library = "groq"
@@ -229,7 +236,7 @@ class LangChainInstrumentor(_LibraryInstrumentor):
     Turn on the instrumentor of the client below LangChain too, as only that one sees a call's retries.
 
     `instrument()` takes `tracer_provider` and `meter_provider`, each the global one by default, and raises `TypeError`
-    for any other argument. Settings come from the environment. The entry point is `spanledger_langchain`.
+    for an unknown argument. Settings come from the environment. The entry point is `spanledger_langchain`.
     """
 
     library = "langchain"
@@ -241,7 +248,7 @@ class FrameworksInstrumentor(_LibraryInstrumentor):
     Their model calls are traced by the instrumentor of the client or transport that they use, so turn that on too.
 
     `instrument()` takes `tracer_provider` and `meter_provider`, each the global one by default, and raises `TypeError`
-    for any other argument. Settings come from the environment. The entry point is `spanledger_frameworks`.
+    for an unknown argument. Settings come from the environment. The entry point is `spanledger_frameworks`.
     """
 
     library = "frameworks"
@@ -253,7 +260,7 @@ class LiteLLMInstrumentor(_LibraryInstrumentor):
     Its other requests are traced by the instrumentor of the client or transport that it uses, so turn that on too.
 
     `instrument()` takes `tracer_provider` and `meter_provider`, each the global one by default, and raises `TypeError`
-    for any other argument. Settings come from the environment. The entry point is `spanledger_litellm`.
+    for an unknown argument. Settings come from the environment. The entry point is `spanledger_litellm`.
     """
 
     library = "litellm"
@@ -265,7 +272,7 @@ class HttpxInstrumentor(_LibraryInstrumentor):
     The requests of OpenAI's, Anthropic's and Groq's clients are left to their own instrumentors.
 
     `instrument()` takes `tracer_provider` and `meter_provider`, each the global one by default, and raises `TypeError`
-    for any other argument. Settings come from the environment. The entry point is `spanledger_httpx`.
+    for an unknown argument. Settings come from the environment. The entry point is `spanledger_httpx`.
     """
 
     library = "httpx"
@@ -275,7 +282,7 @@ class AiohttpInstrumentor(_LibraryInstrumentor):
     """Traces the model calls that any client sends through aiohttp.
 
     `instrument()` takes `tracer_provider` and `meter_provider`, each the global one by default, and raises `TypeError`
-    for any other argument. Settings come from the environment. The entry point is `spanledger_aiohttp`.
+    for an unknown argument. Settings come from the environment. The entry point is `spanledger_aiohttp`.
     """
 
     library = "aiohttp"
@@ -285,7 +292,7 @@ class RequestsInstrumentor(_LibraryInstrumentor):
     """Traces the model calls that any client sends through requests.
 
     `instrument()` takes `tracer_provider` and `meter_provider`, each the global one by default, and raises `TypeError`
-    for any other argument. Settings come from the environment. The entry point is `spanledger_requests`.
+    for an unknown argument. Settings come from the environment. The entry point is `spanledger_requests`.
     """
 
     library = "requests"
@@ -295,7 +302,7 @@ class BotocoreInstrumentor(_LibraryInstrumentor):
     """Traces the Bedrock calls of boto3 and aiobotocore.
 
     `instrument()` takes `tracer_provider` and `meter_provider`, each the global one by default, and raises `TypeError`
-    for any other argument. Settings come from the environment. The entry point is `spanledger_botocore`.
+    for an unknown argument. Settings come from the environment. The entry point is `spanledger_botocore`.
     """
 
     library = "botocore"
@@ -305,7 +312,7 @@ class WebsocketsInstrumentor(_LibraryInstrumentor):
     """Traces the realtime sessions and the Responses that any client opens with the websockets package.
 
     `instrument()` takes `tracer_provider` and `meter_provider`, each the global one by default, and raises `TypeError`
-    for any other argument. Settings come from the environment. The entry point is `spanledger_websockets`.
+    for an unknown argument. Settings come from the environment. The entry point is `spanledger_websockets`.
     """
 
     library = "websockets"

@@ -145,15 +145,20 @@ def test_a_distro_can_load_them_with_keywords_of_its_own(keywords):
         ({"tracer_provider": TracerProvider}, "not the class TracerProvider"),
         ({"meter_provider": TracerProvider(shutdown_on_exit=False)}, "must be a MeterProvider, not TracerProvider"),
         ({"trace_provider": None}, "Did you mean 'tracer_provider'?"),
-        ({"logger_provider": None}, "global logger provider"),
         ({"hook": print}, "It takes tracer_provider, meter_provider"),
     ],
-    ids=["text", "class", "swapped", "misspelt", "logger", "unknown"],
+    ids=["text", "class", "swapped", "misspelt", "unknown"],
 )
 def test_a_wrong_argument_names_the_class_and_changes_nothing(kind, keywords, advice):
     with pytest.raises(TypeError, match=rf"^{kind.__name__}\.instrument\(\).*{re.escape(advice)}"):
         kind().instrument(**keywords)
     assert turned_on() == set()
+
+
+@each_class
+def test_logger_providers_are_accepted(kind):
+    kind().instrument(logger_provider=object(), event_logger_provider=object())
+    assert kind in turned_on()
 
 
 @both_kinds
