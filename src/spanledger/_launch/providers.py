@@ -33,7 +33,9 @@ _skipping_fork_hooks = contextvars.ContextVar("spanledger.skipping_fork_hooks", 
 
 
 class Providers:
-    """One process's fallback providers. A forked child makes new ones, as its parent's hold sums and locks.
+    """One process's fallback providers.
+
+    A forked child makes new ones, because the inherited providers hold the parent's metric sums and locks.
 
     Args:
         files: The processor that writes spans to the trace files.
@@ -121,7 +123,10 @@ class Providers:
 
     @property
     def _lock(self) -> threading.RLock:
-        """The lock for making a provider. It is made late, as one from before gevent's patches admits all greenlets."""
+        """The lock for making a provider.
+
+        It is made on first use, because a lock that was made before gevent's patches would admit every greenlet.
+        """
         return vars(self).setdefault("_made_lock", threading.RLock())  # type: ignore[no-any-return]
 
     def _current_processors(self) -> list[SpanProcessor]:

@@ -140,7 +140,7 @@ class Patches:
                 self._warn_of_missing_modules(package)
 
     def _patch(self, module: object, name: str, target: Target) -> bool:
-        """Wrap one of a target's names. Return whether the module has that name."""
+        """Wrap one of a target's names. Return False if the name is gone, or is not for the installed release."""
         if target.package and not is_expected(target):  # The app may have a package of its own named `agents`.
             return False
         owner = owner_of(module, name)

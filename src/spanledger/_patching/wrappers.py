@@ -18,7 +18,8 @@ On each call, the wrapper takes these steps:
 
 1. It calls `begin`. If that returns None or has a fault, or tracing is off, the function runs untraced.
 2. It attaches `handle.context`, so that the work inside the function becomes a child of the handle's operation.
-3. It calls `handle.admit()`, which raises if a budget refuses the work.
+3. If the handle owns its operation, it calls `handle.admit()`, which raises if a budget refuses the work. `function`
+   and `coroutine` also do so for a handle that sets `admits`.
 4. It runs the function. A result goes to `handle.returned`. A generator's items go to `handle.yielded`, if the
    handle sets `reads_items`.
 5. It calls `handle.end`, with the exception if there was one.

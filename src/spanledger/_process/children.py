@@ -52,7 +52,8 @@ def hand_on(settings: Settings) -> None:
                 os.environ[name] = value
 
         _child_variables.update(for_explicit_environment(os.environ))
-        # Such a child has no exporter to set up. Their settings are not handed on, as they can hold keys.
+        # A child with an environment of its own does not set up the SDK. It is not given the exporters' settings, as
+        # they can hold keys.
         _child_variables.pop(distro.SETS_UP_SDK, None)
 
 

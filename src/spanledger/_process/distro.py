@@ -42,7 +42,8 @@ def stand_in() -> None:
 def set_up_sdk() -> None:
     """Have the SDK set up from the environment: at the first span, or at once under gevent."""
     if "gevent.monkey" in sys.modules:
-        # The SDK's fork hooks let greenlets run on in a subprocess, which a set-up amid the app's first calls invites.
+        # The SDK's fork hooks can let the app's greenlets run on in a subprocess. That is more likely if the SDK is
+        # set up while the app's first calls are running.
         _configure_once()
     else:
         Patches({GET_PROXY_TRACER: _get_tracer}).apply()

@@ -28,9 +28,8 @@ def end_everything() -> None:
         for operation in reversed(list(state.open_operations)):
             if isinstance(operation, Turn) and operation.inferred:
                 inferred.close(operation)
-            if not isinstance(
-                operation, ToolRound
-            ):  # A round ends with its turn, and takes its outcome from its tools.
+            # A round ends with its turn, and takes its outcome from its tools.
+            if not isinstance(operation, ToolRound):
                 operation.end(ending=SHUTDOWN)
 
     runtime = state.existing()

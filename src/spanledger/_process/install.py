@@ -10,7 +10,8 @@ that an app needs even if it traces no library. Importing a module registers not
 The remaining hooks depend on the way of starting or on what the app does, so they are installed where that is known:
 
 - Each library's own patches: `LIBRARIES` in `_instrument.py`. Classes that are known only once a run has begun, such
-  as the app's own tools, are wrapped then, through `lazy_patches` in `_adapters/frameworks` and `_adapters/langchain`.
+  as the app's own tools, are wrapped then, through `override_patches` in `_adapters/frameworks` and
+  `lazy_patches` in `_adapters/langchain`.
 - The import hook that patches a module once the app imports it: `_patching/imports.py`, from the first such patch.
 - The hooks that follow a turn through a generator: `blocks.py`, once a generator opens a turn.
 - The SIGTERM handler: `sigterm.py`, under `spanledger run` and in the workers of `multiprocessing`.

@@ -183,7 +183,8 @@ def _is_a_job(origin: QueueOrigin, taker: Taker, sent: SentItem, context: Contex
     was_queued_before_starter = sent.sent_at < getattr(starter, "started", 0)
 
     if sent.context is None:
-        # These items are the starter's own: None as a signal, input that lay ready, and a feed into a queue it made.
+        # These items are not jobs: None, which is a signal; input that was queued before the starter began; and input
+        # that is fed into a queue which the starter made.
         if sent.item is None or was_queued_before_starter or (starter_is_open and origin.has_owner):
             return False
         return _looks_like_a_worker(origin, taker)

@@ -88,7 +88,7 @@ class Completion(Generic[T]):
             callback()
 
     def on_done(self, callback: Callable[[], object]) -> None:
-        """Call `callback` when the job is done, or at once if it is done already. Any thread may make the call."""
+        """Call `callback` when the job is done, or at once if it is done already. It may run on any thread."""
         self._callbacks.append(callback)
         if self.done:
             self._finish()
