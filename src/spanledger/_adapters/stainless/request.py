@@ -88,6 +88,8 @@ class SdkRequest(HttpCall):
         options.json_data = self._original_json_data
         options.extra_json = self._original_extra_json
         self._altered_options = None
+        self._original_json_data = None
+        self._original_extra_json = None
         self._usage_follows = False
         self._was_resent = True
         with contained("record an attempt"):
