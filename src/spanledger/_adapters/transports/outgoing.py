@@ -50,7 +50,9 @@ class Transport:
     2. Subclass this class in a new file of this package, and implement `route`, `url`, `body` and `incoming`. Override
        `timeout` and `failed` if their defaults do not fit.
     3. In that file's `PATCHES`, map the target to `sync_wrapper()` or `async_wrapper()`.
-    4. Give `PATCHES` an instrumentor in `instrumentors.py`, and that an entry point in `pyproject.toml`.
+    4. Give the library a row in `LIBRARIES` in `_instrument.py`, a class in `instrumentors.py`, and an entry point in
+       `pyproject.toml`.
+    5. Add the name that it is imported by to `PACKAGES` in `_launch/bootstrap/_spanledger_autostart.py`.
 
     `requests.py` is a small example. A client that sends through a library that has an adapter needs none of this. It
     needs at most a `WireFormat` and a rule in `http/routes.py`.
