@@ -1,4 +1,4 @@
-"""Keeps a refusal's message from the model in Anthropic's tool runner.
+"""Hides a refusal's message from the model in Anthropic's tool runner.
 
 The runner turns any exception in a tool into that tool's result. Its turns and tools need no patch, as they are
 inferred from its requests.

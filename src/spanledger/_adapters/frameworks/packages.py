@@ -1,4 +1,4 @@
-"""Makes the targets in a framework's package, and words what a user loses when one of them is gone."""
+"""Makes the targets in a framework's package, and says what a user loses when one of them is gone."""
 
 from typing import NamedTuple
 

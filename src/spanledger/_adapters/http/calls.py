@@ -72,7 +72,7 @@ class HttpCall(CallHandle):
         self._end_unless_queued(error, ending)
 
     def _end_unless_queued(self, error: BaseException | None, ending: Ending | None) -> None:
-        """End the call, unless its response runs on in the background, as it does even if the connection failed."""
+        """End the call, unless it is a background response, which the provider runs even if the connection failed."""
         body = self._possibly_queued_body
         if self.owner and body and self.open:
             with contained("read usage"):

@@ -58,7 +58,10 @@ class RouteRule(NamedTuple):
     """Whether the path is evidence enough on such a host if the body cannot be read, as a streamed upload cannot."""
 
     name: str | None = None
-    """The name by which the `routes` setting selects this format. It must also be in `GATEWAY_FORMATS`."""
+    """The name by which the `routes` setting selects this format.
+
+    It must also be in `GATEWAY_FORMATS` in `_core/providers.py`.
+    """
 
 
 class _PollRule(NamedTuple):

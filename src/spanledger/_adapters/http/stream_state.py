@@ -17,7 +17,7 @@ from ..formats.base import REPLY_HEADERS, WireFormat
 from ..formats.body import Body
 
 OnEnd = Callable[[Body, BaseException | None, Ending | None], None]
-"""Is called when the app stops reading a response, with the body so far and the error or ending, if there is one."""
+"""The callback for when the app stops reading a response. It is given the body so far, and any error or ending."""
 
 _ENDING = contained("end a stream", decides=True)
 _READING = contained("read usage")
@@ -170,7 +170,7 @@ class IncomingResponse(NamedTuple):
     """The whole body, decompressed, or None if the app has yet to read it."""
 
     tap: Callable[[StreamState], None] = lambda state: None
-    """Is called if `content` is None. It wraps the response so that `state` is told what the app reads."""
+    """A function that wraps the response, so that `state` is told what the app reads. It runs if `content` is None."""
 
 
 def follow_response(

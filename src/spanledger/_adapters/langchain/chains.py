@@ -61,7 +61,8 @@ def _target(module: str, class_name: str, method: str) -> Target:
     return Target(f"langchain_core.runnables.{module}", names, lost="a chain is no turn")
 
 
-# A sequence and a parallel stream through `transform`. A parallel's `batch` makes one `invoke` for each input.
+# `RunnableSequence.stream` and `RunnableParallel.stream` call `transform`, so they need no patch. Nor does
+# `RunnableParallel.batch`, which makes one `invoke` for each input.
 PATCHES: Table = {
     _target("base", "RunnableSequence", "invoke"): calls(begin_chain),
     _target("base", "RunnableSequence", "batch"): calls(begin_chain),

@@ -19,7 +19,7 @@ _REJECTED = outcome.cancelled("rejected")
 
 
 def _limit_wrapper(dimension: str) -> Wrapper:
-    """Build the wrapper that reports a limit when middleware words its message for too many model or tool calls."""
+    """Build the wrapper that reports a limit when middleware builds its message for too many model or tool calls."""
 
     def report_limit(turn: TurnHandle, _: Any, args: Arguments, kwargs: Keywords) -> None:
         limit = _limit_that_ended_run(args, kwargs)

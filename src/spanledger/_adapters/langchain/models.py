@@ -40,7 +40,8 @@ class _Invocation(NamedTuple):
     model: object = None
     config: object = None
     is_structured: bool = False
-    # The task that called `ainvoke`. LangChain gives each prompt a task, but a loop is known by the one that drives it.
+    # The ancestry of the task that called `ainvoke`. LangChain runs each prompt in a task of its own, but an agent's
+    # loop is recognised by the task that drives it.
     ancestry: tuple[int, ...] | None = None
 
 

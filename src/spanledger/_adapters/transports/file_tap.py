@@ -73,7 +73,10 @@ class _FileTap:
         self._state.bytes_ended(None)
 
     def stream(self, file: Any, stream: Any, args: Arguments, kwargs: Keywords) -> Iterator[bytes]:
-        """Report that the stream has ended or was left. Its bytes pass `read` or `read_chunked`, which cannot tell."""
+        """Report that the stream has ended, or that the app has left it.
+
+        The bytes are recorded by `read` or `read_chunked`, which the stream calls. Those cannot tell how it ends.
+        """
         try:
             yield from stream(file, *args, **kwargs)
         except BaseException as error:

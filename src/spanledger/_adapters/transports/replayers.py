@@ -15,9 +15,9 @@ _REPLAYER_MODULES = ("vcr.", "requests_mock.")
 
 
 def wrapping_a_replayer(target: Target, wrapper: Wrapper) -> Wrapper:
-    """Return a wrapper for a method that calls `target`. If a replayer has replaced `target`, it gets `wrapper` first.
+    """Return a wrapper for a method that calls `target`, which first puts `wrapper` around any replayer in its place.
 
-    Our wrapper needs no removing: the test library drops it when it puts back the method that it found.
+    We need not take `wrapper` off again. The test library drops it when it puts back the method that it found.
     """
     name = target.names.rpartition(".")[2]
 

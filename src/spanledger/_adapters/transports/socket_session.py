@@ -88,7 +88,8 @@ class SocketSession:
         """Read a message that the app is about to send. Return the call that the budgets must admit first, if any."""
         event = _parse_unless_audio(message)
         if event is None:
-            # The server answers audio unasked. So once a budget is used up, more audio is put to it as a call.
+            # The server answers audio without a `response.create`. So once a budget is used up, we treat more audio as
+            # a call, which the budget can refuse.
             if self._is_budget_used_up and not self._open_calls:
                 return self._begin({})
             self._audio.appended(len(cast(Sized, message)))
