@@ -1,5 +1,5 @@
 """Decides which turn and which round each model call and tool belongs to.
 
-`place.py` makes every such choice. In a framework's run it asks that run's `RoundTracker`. Anywhere else it infers the
-app's own tool loop from the ids of tool calls, through `inferred.py`.
+Every such choice begins in `place.py`. In a framework's agent it asks that agent's `RoundTracker`. Anywhere else,
+as in a hand-written loop or a hand-built graph, it infers the tool loop from the ids of tool calls, by `inferred.py`.
 """

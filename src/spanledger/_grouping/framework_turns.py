@@ -34,7 +34,7 @@ class Run(Turn):
     def own_conversation(parent: Operation | None, given: object) -> str | None:
         """Return the framework's conversation id as text, or None if the run is in a conversation already.
 
-        The one around a run stands, because frameworks make up an id for each run that was given none.
+        The id of the work around the run is kept, because frameworks make up an id for each run that was given none.
         """
         if given is None or (parent is not None and parent.conversation is not None):
             return None

@@ -225,7 +225,10 @@ def _loop_waiting_for(request: Request, answers: Answers, parent: Operation | No
 
 
 def _only_replays(request: Request, answers: Answers, pending: PendingRound | None) -> bool:
-    """Return whether a request is a new question, whose history has earlier structured output with a token answer."""
+    """Return whether a request is a new question, though it answers the tool call of an earlier structured output.
+
+    The history of the next question keeps that tool call, with a placeholder for its answer.
+    """
     if pending is None or not pending.is_structured_output or any(answers.values()):
         return False
     is_answered = any(call_id in answers for call_id in pending.known_as)

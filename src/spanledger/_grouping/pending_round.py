@@ -161,7 +161,11 @@ class PendingRound:
         return tool
 
     def answer(self, answers: Answers, position: Position | None = None) -> None:
-        """Infer a span for each request that `answers` has, and that none of our wrappers ran."""
+        """Infer a span for each request that `answers` has, and that none of our wrappers ran.
+
+        Where we see every tool, only an error gets a span. Any other such answer is the agent's own, to the tool call
+        that holds its structured output.
+        """
         with self._lock:
             for index, request in enumerate(self.requests):
                 call_id = request.id if request.id in answers else request.alias
@@ -172,7 +176,6 @@ class PendingRound:
                 if is_error:
                     self._infer(index, TOOL_ERROR, position, ended_at=time.time_ns())
                 elif not self.turn.policy.sees_every_tool:
-                    # Where we see every tool, such an answer is the agent's own, to the call for its structured output.
                     self._infer(index, COMPLETED, position, ended_at=time.time_ns())
 
     def close(self, unrun: Ending | None = None, *, now: bool = False) -> None:

@@ -1,4 +1,4 @@
-"""Begins each model call, tool call and framework's turn in its place in the tree. No other module chooses a place."""
+"""Begins each model call, tool call and framework's turn in its place in the tree."""
 
 from collections.abc import Mapping
 from typing import Any

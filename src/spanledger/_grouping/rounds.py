@@ -53,7 +53,7 @@ class RoundTracker:
         self._expect(position, requests, forced=False)
 
     def _is_side_call(self, request: Request) -> bool:
-        """Return whether a request for text is someone else's than the agent's."""
+        """Return whether a request for text is made by something other than the agent, such as middleware."""
         return False
 
     def _before_call(self, request: Request) -> None:
@@ -165,7 +165,8 @@ class OverlappingRounds(RoundTracker):
             self._close(pending)
 
     def _close_all(self, ending: Ending) -> None:
-        # A tool call that is left over was the run's answer, unless the run has paused for it. Only the latest can be.
+        # A tool call that is left over was the run's answer and gets no span, unless the run has paused for it.
+        # A pause can only be for the latest round.
         unrun = SUSPENDED if ending is SUSPENDED else None
         for pending in self._pending[::-1]:
             self._close(pending, unrun)

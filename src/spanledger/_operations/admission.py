@@ -68,7 +68,7 @@ class Action(Enum):
 class Obstacle(NamedTuple):
     """How things stand for a model call that only other calls keep back."""
 
-    is_queue: bool  # The call is behind earlier ones, or held to their guess, so it has not been judged by itself.
+    is_queue: bool  # The call is behind earlier ones, or `_least_guess` may have raised its need because of them.
     is_stalled: bool  # The reservations in its way will not end while it waits.
     blocks_a_loop: bool  # It is a sync call on a running event loop.
     patience_s: float  # how long it may still wait for the queue to move

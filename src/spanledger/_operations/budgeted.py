@@ -120,7 +120,7 @@ class BudgetedOperation(Operation):
     def apply(self, verdict: Verdict | None) -> Completion[Verdict] | None:
         """Carry out a verdict, and return the part of it that the store has yet to give.
 
-        This is the one place where budgets stop turns and record alerts. `verdict` is None after a fault in the store.
+        Only here does an operation's verdict stop turns and record alerts. It is None after a fault in the store.
         """
         if verdict is None:
             return None

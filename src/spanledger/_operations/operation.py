@@ -233,7 +233,7 @@ class Operation(Node):
             self.labels = {**request.labels, **self.labels}
 
     def _tell_job(self) -> None:
-        """Tell the job that a queue's worker is on that it has led to an operation."""
+        """Tell the current job of a queue's worker that an operation has begun for it."""
         job = self.position.context[JOB_KEY]
         if isinstance(job, Job):
             job.note_work(has_owner=self.parent is not None or bool(self.own_keys))

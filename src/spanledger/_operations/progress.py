@@ -1,4 +1,4 @@
-"""How far a model call has got with its provider. Whether it may have been billed follows from this alone."""
+"""How far a model call has got with its provider, from which we tell whether it may have been billed."""
 
 import math
 import time
@@ -200,7 +200,7 @@ class Progress:
         if ending.failure is None or ending.failure.category == "budget":
             return ending
 
-        # A cancelled or incomplete call did not end for its status.
+        # The HTTP status explains only a failure, and not a call that was cancelled or is incomplete.
         status = (self.status or 0) if ending.outcome == "failed" else 0
         category = _CATEGORY_OF_STATUS.get(status, ending.failure.category)
         retry = Retry(

@@ -124,7 +124,7 @@ class Turn(Operation):
 
     @property
     def stop(self) -> Ending | None:
-        """The first refusal or mark that stopped the turn, or None. A pause gives way to any later one."""
+        """The first refusal or mark that stopped the turn, or None. Any later refusal or mark replaces a pause."""
         if self._marked is None or self._marked == SUSPENDED:
             return self.refusals.ending or self._marked
         return self._marked

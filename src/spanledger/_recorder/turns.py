@@ -80,7 +80,7 @@ class StepHandle(Handle[Operation]):
     """One node of a graph."""
 
     def __init__(self, name: str | None, number: int | None = None, *, side: bool = False) -> None:
-        """Begin a step. A node with no `name` gets no span, and with `side` the model calls in it are side calls."""
+        """Begin a step, or no span if `name` is None. `side` makes the calls in such a nameless node side calls."""
         position = current_position()
         if name is not None:
             super().__init__(Step(f"step {name}", position, {}, number=number))
