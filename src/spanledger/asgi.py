@@ -211,15 +211,18 @@ class _ResponseSender:
             is_empty_body = first_chunk["type"] == "http.response.body" and not first_chunk.get("body")
             return self._request.refusal if is_empty_body else None
 
-        refusal = self._request.refusal
-        if not self._request.admitted and refusal is None:
+        if not self._request.admitted and self._request.refusal is None:
             # The stream begins with text of the app's own, so no model call has shown yet whether there is room.
             with _CHECKING:
                 refusal = await preflight.refusal()
+                if self._request.admitted:  # A call was admitted while we waited for the store.
+                    return None
+                return refusal
 
-        if self._request.admitted:  # A call may also have been admitted while we waited for the store.
+        # A fault in the check leads here too, and a call may have been admitted or refused during that check.
+        if self._request.admitted:
             return None
-        return refusal
+        return self._request.refusal
 
     def _may_call_a_model_later(self, start: _Message) -> bool:
         """Return whether these headers begin a successful stream for which no model call has been admitted yet."""
