@@ -63,7 +63,14 @@ class Tally(Listener):
     def spent(self) -> Spent:
         """Return what the test has spent so far."""
         deferred.drain()
-        entries = self._entries + self._entries_in_flight()
+        calls_in_flight = _calls_in_flight()
+        # The copy is made first, so that a call that ends while its usage is being estimated does not count twice.
+        entries = list(self._entries)
+
+        # Without these, an abandoned stream would count only if the garbage collector had already ended it.
+        for call in calls_in_flight:
+            if self._should_count(call):
+                entries.append(call.entry_so_far())
 
         total = Totals()
         by_model: defaultdict[str, Totals] = defaultdict(Totals)
@@ -82,17 +89,14 @@ class Tally(Listener):
             by_tool[name].tool_calls += 1
         return Spent(total=_figures(total), models=_figures_by_name(by_model), tools=_figures_by_name(by_tool))
 
-    def _entries_in_flight(self) -> list[Entry]:
-        """Return an entry for each of the test's calls that has not ended, with its usage so far.
 
-        Without these, an abandoned stream would count only if the garbage collector had already ended it.
-        """
-        calls = []
-        with LOCK:
-            for operation in list(state.open_operations):
-                if isinstance(operation, ModelCall) and operation.in_flight:
-                    calls.append(operation)
-        return [call.entry_so_far() for call in calls if self._should_count(call)]
+def _calls_in_flight() -> list[ModelCall]:
+    calls = []
+    with LOCK:
+        for operation in list(state.open_operations):
+            if isinstance(operation, ModelCall) and operation.in_flight:
+                calls.append(operation)
+    return calls
 
 
 def _models_of(entry: Entry) -> set[str]:
