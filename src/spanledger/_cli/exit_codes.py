@@ -13,7 +13,7 @@ BAD_INPUT = 2
 """An option, a setting or an input file is not valid."""
 
 UNFINISHED = 3
-"""The app of `spanledger run` exited with 0, but `--total` refused a call or `--fail-incomplete` found a bad turn."""
+"""The app exited with 0, but `--total` refused a call, or `--fail-incomplete` found an incomplete or failed turn."""
 
 # Shells use the same codes for these cases.
 NOT_EXECUTABLE = 126

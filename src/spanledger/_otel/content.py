@@ -16,7 +16,7 @@ from . import names
 from .attributes import Attributes
 from .internals import logs_api
 
-# These values of the content setting put content on spans, and in events.
+# These are the values of the content setting that put content on spans, and the values that put it in events.
 ON_SPANS = ("span_only", "span_and_event")
 IN_EVENTS = ("event_only", "span_and_event")
 

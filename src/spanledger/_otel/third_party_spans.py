@@ -36,7 +36,7 @@ _REQUESTED_MODEL = (names.REQUEST_MODEL,)
 _SERVED_MODEL = (names.RESPONSE_MODEL, "llm.model_name", "embedding.model_name")
 _RESPONSE_ID = (names.RESPONSE_ID,)
 
-# These operations are model calls, and these are not, even if their spans have token counts.
+# The operations in `CALLS` are model calls. Those in `_NOT_CALLS` are not, even if their spans have token counts.
 CALLS = ("chat", "text_completion", "generate_content", "embeddings", "LLM", "EMBEDDING")
 _NOT_CALLS = ("invoke_agent", "invoke_workflow", "create_agent", "execute_tool", "AGENT", "CHAIN", "TOOL")
 
