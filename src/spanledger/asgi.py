@@ -14,6 +14,7 @@ from ._core.errors import BudgetExhausted
 from ._operations.operation import OPERATION_KEY
 from ._operations.web_request import REQUEST_KEY, WebRequest
 from ._preflight import BudgetPreflight
+from ._process.install import install_basics
 from ._support import contained
 
 __all__ = ["BudgetMiddleware"]
@@ -57,6 +58,7 @@ class BudgetMiddleware:
             )
         self.app = app
         self._attributes = attributes
+        install_basics()  # The middleware reads the store, so forks must be made safe even if nothing is traced.
 
     async def __call__(self, scope: _Message, receive: _Receive, send: _Send) -> None:
         """Serve one ASGI connection. Anything but an HTTP request or a websocket goes straight to the app.

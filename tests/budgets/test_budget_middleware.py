@@ -9,10 +9,13 @@ import pytest
 from budget_apps import QUESTION, agent, alerts, ask, in_flight
 from fastapi import FastAPI
 from fastapi.responses import StreamingResponse
+from opentelemetry import context
 from scripted_provider import Reply
 
 import spanledger
 from spanledger import Budget, BudgetExhausted
+from spanledger._operations.web_request import REQUEST_KEY
+from spanledger._preflight import BudgetPreflight
 from spanledger.asgi import BudgetMiddleware
 
 
@@ -253,3 +256,20 @@ def test_attributes_that_are_no_function_or_give_no_dict_are_named(traces):
         BudgetMiddleware(None, attributes={"tenant.id": "acme"})
     with pytest.raises(TypeError, match="a dict or None, not str"):
         get(BudgetMiddleware(None, attributes=lambda scope: "acme"))
+
+
+def test_a_refusal_during_a_faulty_preflight_is_still_a_429(traces, swallowed_faults, monkeypatch):
+    traces.instrument(budgets=[daily(model_calls=0)])
+
+    async def refuse_and_fail(preflight):
+        context.get_value(REQUEST_KEY).refused(BudgetExhausted("refused", budget="daily"))
+        raise ZeroDivisionError
+
+    async def app(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"text/event-stream")]})
+        await send({"type": "http.response.body", "body": b"Hello", "more_body": True})
+        await send({"type": "http.response.body", "body": b""})
+
+    monkeypatch.setattr(BudgetPreflight, "refusal", refuse_and_fail)
+    assert get(BudgetMiddleware(app, attributes=keys_of)).status == 429
+    assert swallowed_faults.pop("check a request's budgets") == 1

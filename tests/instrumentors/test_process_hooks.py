@@ -40,7 +40,14 @@ def test_the_thread_patches_can_be_turned_off_by_name(way, tmp_path, provider):
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs forks")
-@pytest.mark.parametrize("first_use", ["spanledger.turn", "spanledger.instrumentors.OpenAIInstrumentor().instrument()"])
+@pytest.mark.parametrize(
+    "first_use",
+    [
+        "spanledger.turn",
+        "spanledger.instrumentors.OpenAIInstrumentor().instrument()",
+        "spanledger.asgi.BudgetMiddleware(print)",
+    ],
+)
 def test_fork_and_exit_handlers_wait_for_the_first_use_and_are_registered_once(first_use, tmp_path):
     source = f"""
         import spanledger.asgi, spanledger.instrumentors, spanledger._launch.start

@@ -15,7 +15,7 @@ TEXT_OPERATIONS = frozenset(("chat", "text_completion", "generate_content", "cla
 """These operations answer a prompt, and so can decide a turn's outcome. Any other operation is a side call."""
 
 ESTIMATED_OPERATIONS = TEXT_OPERATIONS | {EMBEDDINGS}
-"""These operations are estimated from their text if they report no usage. Any other operation is then unmetered."""
+"""These operations are estimated from their text if they report no usage. Others are unmetered, but for timed audio."""
 
 NO_ID = "(no id)"
 """Begins a `ToolRequest.alias` that holds only the tool call's position."""

@@ -1,7 +1,8 @@
 """The one list of what spanledger hooks in a process, under all three ways of starting.
 
 `spanledger run`, `opentelemetry-instrument` and `instrument()` all call `install()`. `install_basics()` is the part
-that an app needs even if it traces no library. Importing a module registers nothing, with two exceptions:
+that an app needs even if it traces no library, so the middleware calls it too. Importing a module registers nothing,
+with two exceptions:
 
 - `_public.py` calls `install_basics()`. The package loads it when the app first uses a public name.
 - `_budgets/shared/forks.py` registers the exit handler that closes SQLite's connections. That handler has to run last,

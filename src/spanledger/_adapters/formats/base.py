@@ -101,8 +101,8 @@ class WireFormat:
        reply's `usage`. Set `final_usage` once the counts are the billed ones, and `complete` once the answer has ended.
     3. Override `request` if `prompt_keys` and `options` cannot describe the request, and `answers_in` if the API has
        tools.
-    4. Add a rule to `ROUTE_RULES` in `http/routes.py`. Every transport then reads the format, and the fuzz tests
-       find it.
+    4. Add a rule to `ROUTE_RULES` in `http/routes.py`. The transports for httpx, aiohttp and requests then read the
+       format, and the fuzz tests find it.
 
     A server can send anything, so read values through `json_values`, whose functions do not raise for a wrong type.
     `mistral_ocr.py` is the smallest example, and `ollama.py` is a small one with streams and tools.
