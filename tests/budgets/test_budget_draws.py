@@ -16,6 +16,8 @@ from scripted_provider import Reply
 import spanledger
 from spanledger import Budget, BudgetExhausted
 
+pytestmark = pytest.mark.slow
+
 ACME = {"tenant.id": "acme"}
 DAILY = Budget(name="daily", per="tenant.id", window="day", cost_usd=1.5, action="stop")
 MANUAL = "word " * 150_000

@@ -23,6 +23,8 @@ from spanledger._core.budget import Amounts
 from spanledger._operations import stalls
 from spanledger._operations.state import open_operations
 
+pytestmark = pytest.mark.slow
+
 CALLS = 40
 
 

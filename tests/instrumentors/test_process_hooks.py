@@ -5,6 +5,8 @@ import os
 import pytest
 from cli_apps import WAYS, app, plainly, start_in
 
+pytestmark = pytest.mark.slow
+
 RECORDING = """
     import atexit, os
     registered = []

@@ -21,9 +21,10 @@ test_set() {
     case $1 in
         oldest)
             run_pytest --skip-missing -m "$QUICK"
-            # What leans on the details of OpenTelemetry's SDK, wrapt, msgspec or the Redis client.
+            # What leans on the details of OpenTelemetry's SDK, wrapt, msgspec, the clients or LangGraph.
             run_pytest --skip-missing -m "$NOT_QUICK" \
                 tests/launch tests/otel tests/patching tests/process tests/adapters/formats tests/compat \
+                tests/instrumentors tests/adapters/langchain/test_langchain_pauses.py tests/budgets/test_budget_draws.py \
                 tests/budgets/test_budget_command.py tests/budgets/test_budget_managed_redis.py \
                 tests/budgets/test_budget_moving_slots.py tests/budgets/test_budget_outages.py \
                 tests/budgets/test_budget_redis.py tests/budgets/test_budget_topologies.py
@@ -33,6 +34,7 @@ test_set() {
             # What leans on the interpreter's imports, signals, forks, threads, garbage collector or SQLite.
             run_pytest --skip-missing -m "$NOT_QUICK" \
                 tests/launch tests/cli tests/grouping tests/operations tests/patching tests/process \
+                tests/instrumentors tests/budgets/test_budget_waiting_mixes.py \
                 tests/budgets/test_budget_fleet.py tests/budgets/test_budget_sqlite_accidents.py \
                 tests/budgets/test_budget_redis.py tests/budgets/test_budget_waiting.py
             ;;

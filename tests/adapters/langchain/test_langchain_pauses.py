@@ -6,6 +6,8 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command, interrupt
 from scripted_provider import Reply
 
+pytestmark = pytest.mark.slow
+
 
 def tools_of(turn):
     """Each tool call's name, id, number in its round and outcome."""
