@@ -86,6 +86,7 @@ def instrument(
     require_usage: bool | None = None,
     stream_usage: bool | None = None,
     normal_finish_reasons: Sequence[str] | None = None,
+    final_tools: Sequence[str] | None = None,
     span_attributes: Sequence[str] | None = None,
     store_url: str | None = None,
     store_namespace: str | None = None,
@@ -115,6 +116,7 @@ def instrument(
             The default is false.
         stream_usage: Whether to ask chat streams for their usage, which is otherwise estimated. The default is true.
         normal_finish_reasons: Further finish reasons that count as a completed call.
+        final_tools: Further names of tools that finish a loop. A loop that ends by asking for one is completed.
         span_attributes: Keys, such as `tenant.id`, to put on calls, charges and turns even though no budget is
             counted by them.
         store_url: Where budgets are counted: the URL of a SQLite file or of a Redis, or `"memory"` to keep them in
@@ -154,6 +156,7 @@ def instrument(
         require_usage=require_usage,
         stream_usage=stream_usage,
         normal_finish_reasons=normal_finish_reasons,
+        final_tools=final_tools,
         span_attributes=span_attributes,
         store_url=store_url,
         store_namespace=store_namespace,

@@ -20,7 +20,14 @@ from .values import GivenBudget
 FILE_VERSION = 1
 MAX_FILE_BYTES = 1 << 20
 
-_TRACING_OPTIONS = ("require_usage", "stream_usage", "normal_finish_reasons", "update_prices", "span_attributes")
+_TRACING_OPTIONS = (
+    "require_usage",
+    "stream_usage",
+    "normal_finish_reasons",
+    "final_tools",
+    "update_prices",
+    "span_attributes",
+)
 _BUDGET_OPTIONS = ("on_exhausted", "budget", "on_unpriced", "max_wait", "prices", "tools", "routes", "store")
 _FILE_KEYS = ("version", *_BUDGET_OPTIONS, *_TRACING_OPTIONS)  # A file's keys are read in this order.
 _SETTING_BY_STORE_KEY = {"url": "store_url", "namespace": "store_namespace", "on_outage": "on_outage"}
@@ -104,6 +111,8 @@ class SettingsReader:
                     self._set_content(value)
                 case "normal_finish_reasons":
                     self._set(normal_finish_reasons=values.word_list(value))
+                case "final_tools":
+                    self._set(final_tools=values.word_list(value))
                 case "span_attributes":
                     self._set(span_attributes=values.attribute_names(value))
                 case "require_usage" | "stream_usage" | "update_prices":

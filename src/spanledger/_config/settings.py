@@ -27,6 +27,7 @@ VARIABLES = {
     "SPANLEDGER_MAX_WAIT": "max_wait",
     "SPANLEDGER_PRICES": "prices",
     "SPANLEDGER_NORMAL_FINISH_REASONS": "normal_finish_reasons",
+    "SPANLEDGER_FINAL_TOOLS": "final_tools",
     "SPANLEDGER_SPAN_ATTRIBUTES": "span_attributes",
     "SPANLEDGER_ROUTES": "routes",
     "SPANLEDGER_UPDATE_PRICES": "update_prices",
@@ -52,6 +53,8 @@ class Settings:
     """The dollars for one unmetered request, by its route."""
     content: str = "no_content"
     normal_finish_reasons: tuple[str, ...] = ()
+    final_tools: tuple[str, ...] = ()
+    """The names of the tools that finish a loop, beside the built-in ones."""
     span_attributes: tuple[str, ...] = ()
     """The keys that go on model calls and charges, although no budget is counted per them."""
     update_prices: bool = False

@@ -49,10 +49,16 @@ takes anything else that it needs from `sys.modules`. `smolagents.py` is a short
 
 from ..._patching import Patches
 from . import (
+    agent_framework,
+    agno,
     anthropic_runner,
     autogen,
     crewai,
+    dspy,
     google_adk,
+    haystack,
+    hermes,
+    inspect_ai,
     llama_index,
     openai_agents,
     pydantic_ai,
@@ -62,10 +68,16 @@ from . import (
 )
 
 FRAMEWORKS = (
+    agent_framework,
+    agno,
     anthropic_runner,
     autogen,
     crewai,
+    dspy,
     google_adk,
+    haystack,
+    hermes,
+    inspect_ai,
     llama_index,
     openai_agents,
     pydantic_ai,

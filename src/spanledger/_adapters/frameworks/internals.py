@@ -6,10 +6,16 @@ from typing import Any
 from ..._support import Target
 from .packages import NO_LIMIT, NO_TOOLS, REFUSAL_SHOWN, WORK_DROPPED, Package
 
+AGENT_FRAMEWORK = Package("agent-framework-core")
+AGNO = Package("agno")
 AUTOGEN = Package("autogen-agentchat")
 AUTOGEN_CORE = Package("autogen-core")
 CREWAI = Package("crewai")
+DSPY = Package("dspy")
 GOOGLE_ADK = Package("google-adk")
+HAYSTACK = Package("haystack-ai")
+HERMES = Package("hermes-agent")
+INSPECT = Package("inspect-ai")
 LLAMA_INDEX = Package("llama-index-core")
 LLAMA_INDEX_WORKFLOWS = Package("llama-index-workflows")
 OPENAI_AGENTS = Package("openai-agents")

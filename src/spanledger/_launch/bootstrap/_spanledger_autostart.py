@@ -29,7 +29,7 @@ PACKAGES = frozenset([
     "openai", "anthropic", "groq", "litellm", "langchain", "langchain_classic", "langchain_core", "langgraph",
     "agents", "autogen_agentchat", "autogen_core", "crewai", "google.adk", "llama_index", "pydantic_ai", "smolagents",
     "strands", "workflows", "aiobotocore", "aiohttp", "botocore", "httpx", "httpx2", "requests", "websockets",
-    "mcp",
+    "mcp", "agent_framework", "agno", "dspy", "haystack", "inspect_ai", "run_agent",
     # The app makes spans with these. pytest loads spanledger through an import hook that goes ahead of ours.
     "opentelemetry", "spanledger", "_pytest",
     # These replace threads and locks, and we need the real ones.

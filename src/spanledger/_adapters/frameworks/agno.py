@@ -1,0 +1,5 @@
+"""Traces the runs of agno."""
+
+from ..._patching import Table
+
+PATCHES: Table = {}

@@ -1,0 +1,5 @@
+"""Traces the runs of hermes-agent."""
+
+from ..._patching import Table
+
+PATCHES: Table = {}

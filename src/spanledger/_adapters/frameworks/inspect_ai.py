@@ -1,0 +1,5 @@
+"""Traces the runs of inspect-ai."""
+
+from ..._patching import Table
+
+PATCHES: Table = {}
