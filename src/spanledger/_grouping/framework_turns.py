@@ -50,7 +50,8 @@ class Run(Turn):
         last_call = self.last_call or COMPLETED
         if error is None:
             if ending and ending.outcome != "cancelled":
-                if ending.outcome == "failed" and last_call.outcome in ("failed", "incomplete"):
+                names_no_cause = ending.outcome == "failed" or ending.reason == "stopped_early"
+                if names_no_cause and last_call.outcome in ("failed", "incomplete"):
                     ending = last_call
                 ending = self.stop or ending
         elif last_call.reason == "budget_exhausted" and classify.of_error(error, "app").outcome == "failed":

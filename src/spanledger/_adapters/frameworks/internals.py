@@ -37,6 +37,16 @@ MAX_TOOL_ITERATIONS = AUTOGEN.target("autogen_agentchat.agents", "AssistantAgent
 # CrewAI: the public `role` has the user's inputs filled in. This is the template that the app wrote.
 _ROLE_TEMPLATE = CREWAI.target("crewai", "Agent._original_role", "agents are named for their class")
 
+# Hermes: only this attribute tells the agent that reviews a finished conversation from the one that held it.
+HERMES_WRITE_ORIGIN = HERMES.target(
+    "run_agent", "AIAgent._memory_write_origin", "its background reviews are named as its main runs are"
+)
+
+# Hermes: if a summary fails for any cause but those that this function knows, the messages to summarise are dropped.
+HERMES_SUMMARY_QUOTA_ERROR = HERMES.target(
+    "agent.context_compressor", "_is_summary_access_or_quota_error", WORK_DROPPED
+)
+
 # OpenAI Agents: we cannot wrap a tool's code, as that is a field of the tool, which the SDK compares by identity.
 # The SDK's hooks cannot make a span current.
 INVOKE_TOOL = OPENAI_AGENTS.target(
