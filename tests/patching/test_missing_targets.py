@@ -52,6 +52,32 @@ def warnings_of(caplog):
 
 
 @pytest.mark.parametrize(
+    ("files_in_front", "warnings"),
+    [
+        (["shop.py"], []),
+        (["shop/__init__.py", "shop/cart.py"], []),
+        (["shop/__init__.py", "shop/cart.py", "shop/door.py"], ["the module shop.safe is gone, so x"]),
+        ([], ["the module shop.safe is gone, so x", "the module shop.door is gone, so x"]),
+    ],
+    ids=["the app's module", "the app's package", "a copy of the library", "the library"],
+)
+def test_what_hides_an_installed_library_is_warned_of_only_if_it_is_like_it(
+    files_in_front, warnings, shop, tmp_path_factory, monkeypatch, caplog
+):
+    folder = tmp_path_factory.mktemp("app")
+    for name in files_in_front:
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).touch()
+    monkeypatch.syspath_prepend(folder)
+
+    patches = Patches({Target(module, "open", "x", package="shop"): doubled for module in ("shop.safe", "shop.door")})
+    patches.apply()
+    importlib.import_module("shop")
+    patches.remove()
+    assert warnings_of(caplog) == warnings
+
+
+@pytest.mark.parametrize(
     ("target", "warnings"),
     [
         (Target("shop.till", "Till.add", "sums are lost"), ["shop.till has no Till.add, so sums are lost"]),

@@ -5,6 +5,8 @@ import os
 import pkgutil
 from collections import defaultdict
 from functools import partial
+from importlib import metadata
+from pathlib import Path
 from typing import Any, cast
 
 import wrapt
@@ -137,7 +139,7 @@ class Patches:
             module_file = getattr(module, "__file__", None) or ""
             if os.path.exists(module_file):
                 package = module_name.partition(".")[0]
-                self._warn_of_missing_modules(package)
+                self._warn_of_missing_modules(package, module_file)
 
     def _patch(self, module: object, name: str, target: Target) -> bool:
         """Wrap one of a target's names. Return False if the name is gone, or is not for the installed release."""
@@ -157,11 +159,31 @@ class Patches:
             self.wrap(owner, member, wrapper)
         return True
 
-    def _warn_of_missing_modules(self, package: str) -> None:
-        """Warn of the targets whose whole module is gone from a top-level package. Each package is checked once."""
+    def _warn_of_missing_modules(self, package: str, module_file: str) -> None:
+        """Warn of the targets whose whole module is gone from a top-level package. Each package is checked once.
+
+        `module_file` is the file of any module in that package.
+        """
         if package in self._checked_packages:
             return
         self._checked_packages.add(package)
-        for module, targets in self.targets.items():
-            if module.startswith(f"{package}.") and find_module(module) is None:
+
+        modules = [module for module in self.targets if module.partition(".")[0] == package]
+        missing = [module for module in modules if module != package and find_module(module) is None]
+        has_none_of_them = missing == modules
+        for module in missing:
+            targets = self.targets[module]
+            # An app's own `agent.py` hides a library's package of that name, even where the library is installed.
+            is_apps_own = has_none_of_them and all(_is_outside(target, module_file) for target in targets.values())
+            if not is_apps_own:
                 warn_gone(module, targets)
+
+
+def _is_outside(target: Target, file: str) -> bool:
+    """Return whether a target names a distribution, and the file is not in the folder where that is installed."""
+    if not target.package:
+        return False
+    if not is_expected(target):
+        return True
+    folder = metadata.distribution(target.package).locate_file("")
+    return not Path(file).is_relative_to(str(folder))
