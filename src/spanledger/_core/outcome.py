@@ -73,6 +73,7 @@ def cancelled(error_type: str) -> Ending:
 
 
 COMPLETED = Ending("completed")
+ASKED_TO_FINISH = Ending("completed")  # The reply asked for a finishing tool, which needs no answer.
 SUSPENDED = Ending("suspended")
 UNANSWERED = incomplete("tool_calls_unanswered")
 UNVERIFIED = incomplete("unverified")
