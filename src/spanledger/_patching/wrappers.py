@@ -20,8 +20,8 @@ On each call, the wrapper takes these steps:
 2. It attaches `handle.context`, so that the work inside the function becomes a child of the handle's operation.
 3. If the handle owns its operation, it calls `handle.admit()`, which raises if a budget refuses the work. `function`
    and `coroutine` also do so for a handle that sets `admits`.
-4. It runs the function. A result goes to `handle.returned`. A generator's items go to `handle.yielded`, if the
-   handle sets `reads_items`.
+4. It runs the function. A result goes to `handle.returned`. If the handle sets `reads_items`, a generator's items go
+   to `handle.yielded`, and a value that it returns goes to `handle.returned`.
 5. It calls `handle.end`, with the exception if there was one.
 6. If there was no exception, it calls `handle.raise_after_call`, which may raise in place of the result.
 
@@ -123,8 +123,11 @@ def function(begin: Begin, hand_over: HandOver | None = None) -> Wrapper:
     return wrapper
 
 
-def coroutine(begin: Begin) -> Wrapper:
-    """Build the wrapper for an async function. The handle begins when the coroutine starts to run, and ends with it."""
+def coroutine(begin: Begin, hand_over: HandOver | None = None) -> Wrapper:
+    """Build the wrapper for an async function. The handle begins when the coroutine starts to run, and ends with it.
+
+    `hand_over` is as for `function`.
+    """
 
     async def wrapper(wrapped: Any, instance: Any, args: Arguments, kwargs: Keywords) -> Any:
         outer = get_current()
@@ -139,6 +142,8 @@ def coroutine(begin: Begin) -> Wrapper:
                 if handle.owner or handle.admits:
                     await handle.admit_async()
                 result = await wrapped(*args, **kwargs)
+                if hand_over is not None and type(result) in _NOT_YET_RUN:
+                    return hand_over(handle, result)
                 with _READING_RESULT:
                     handle.returned(result)
             finally:
@@ -203,6 +208,10 @@ def generator(begin: Begin) -> Wrapper:
                     resume = items.throw
                     passed_in = thrown
                 handle.paused_at_yield(False)
+
+            if handle.reads_items and result is not None:
+                with _READING_RESULT:
+                    handle.returned(result)
             finish(handle)
         except BaseException as error:
             try:

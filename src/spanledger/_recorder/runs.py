@@ -3,6 +3,7 @@
 from typing import Any, Self
 
 from .._core.outcome import SUSPENDED, Ending
+from .._grouping.app_runs import AppRun, place_app_run
 from .._grouping.framework_turns import Member, Run
 from .._grouping.place import place_run
 from .._operations.operation import Operation
@@ -13,10 +14,11 @@ from .handle import Handle, current_operation
 MAX_NAME_LENGTH = 64
 
 
-class RunHandle(Handle[Run | Member]):
+class RunHandle(Handle[Run | Member | AppRun]):
     """One run of an agent or a team. A subclass reads how the run ended from what the framework gives back."""
 
     reads_items = True
+    app_runs_tools = False  # whether no wrapper sees the run's tools, so that they are inferred as in any loop
     ending: Ending | None = None  # how the framework has said that the run ended, where it does not raise
 
     def __init__(
@@ -33,7 +35,11 @@ class RunHandle(Handle[Run | Member]):
         """
         self.runner = runner
         title = _title(name) or type(runner).__name__
-        run = place_run(title, current_position(), team=team, member=member, conversation=conversation)
+        run: Run | Member | AppRun
+        if self.app_runs_tools:
+            run = place_app_run(title, current_position())
+        else:
+            run = place_run(title, current_position(), team=team, member=member, conversation=conversation)
         super().__init__(run)
         run.handle = self
 
@@ -41,8 +47,10 @@ class RunHandle(Handle[Run | Member]):
     def current(cls) -> Self | None:
         """Return the handle of the run or the member that the caller is directly in, if it is of this class."""
         operation = current_operation()
-        if isinstance(operation, Run | Member) and isinstance(operation.handle, cls):
-            return operation.handle
+        # A framework's adapter must not take the run of an agent from the settings for one of its own.
+        kinds = AppRun if cls.app_runs_tools else Run | Member
+        if isinstance(operation, Run | Member | AppRun) and isinstance(operation, kinds):
+            return operation.handle if isinstance(operation.handle, cls) else None
         return None
 
     @staticmethod

@@ -1,9 +1,10 @@
-"""Follows a framework's run that goes on in a task after its entry point has returned."""
+"""The kinds of run that several adapters share: one that goes on in a task, and one that its result describes."""
 
 import asyncio
 from typing import Any
 
-from ..._core.outcome import Ending
+from ..._core.agents import Endings
+from ..._core.outcome import COMPLETED, Ending, incomplete
 from ..._patching import READING_OUTCOME
 from ..._patching.wrappers import fail, finish
 from ..._recorder import RunHandle
@@ -41,3 +42,56 @@ class BackgroundRun(RunHandle):
             finish(self)
         else:
             fail(self, error)
+
+
+class RowRun(BackgroundRun):
+    """A run whose ending is read from its result by patterns, as an `[[agent]]` table of the settings gives them.
+
+    The result of a generator is what it returns, or else its last item. That of a task is what the task returns.
+    """
+
+    def __init__(self, runner: Any, name: object, endings: Endings) -> None:
+        self._endings = endings
+        self._verdict = None if endings.completed is None else "stopped_early"
+        self._task: asyncio.Future[Any] | None = None
+        super().__init__(runner, name)
+
+    def iteration_limit(self) -> float | None:
+        """Return how many iterations the run was allowed, if a subclass knows."""
+        return None
+
+    def returned(self, result: object) -> None:
+        if isinstance(result, asyncio.Future):
+            self._task = result
+            self.ends_with(result)
+        else:
+            self._verdict = self._endings.judge(result)
+
+    def yielded(self, item: object) -> bool:
+        self._verdict = self._endings.judge(item)
+        return False
+
+    def task_ended(self, error: BaseException | None) -> BaseException | None:
+        if self._task and error is None:
+            self._verdict = self._endings.judge(self._task.result())
+        self._task = None
+        return error
+
+    def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
+        if isinstance(error, GeneratorExit) and self._verdict not in (None, "stopped_early"):
+            error = None  # The app has read as far as the item that ends the run.
+        if error is None and ending is None and self._task is None:
+            ending = self._ending_by_result()
+        super().end(error, ending)
+
+    def _ending_by_result(self) -> Ending | None:
+        match self._verdict:
+            case "completed":
+                return COMPLETED
+            case "stopped_early":
+                return incomplete("stopped_early")
+            case "iteration_limit":
+                self.hit_limit(most=self.iteration_limit())
+            case "suspended":
+                self.suspend()
+        return None
