@@ -1,9 +1,11 @@
 """`spanledger check` validates the settings and shows what is in force. It makes no network request."""
 
 import argparse
+import json
 import os
 import time
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 from decimal import Decimal
 
 from .._budgets.shared import MEMORY
@@ -12,6 +14,7 @@ from .._config.loading import load
 from .._config.settings import CONFIG, Settings, is_disabled
 from .._config.values import hide_password
 from .._core import price_list
+from .._core.agents import AgentRow
 from .._core.budget import DIMENSIONS, SCOPES_WITHOUT_KEY, Budget
 from .._core.facts import Endpoint
 from .._core.variants import patterns
@@ -22,7 +25,7 @@ from .._process.sdk import SDK_PATCHES
 from .._report.layout import ConsolePrinter, Terminal
 from .._support import contained
 from .._support.targets import describe_loss, find_gone
-from . import coverage, exit_codes
+from . import agent_sources, coverage, exit_codes
 
 _ON_MISSING_KEY = {"share": "shares one total", "refuse": "is refused", "skip": "is not counted"}
 
@@ -44,6 +47,7 @@ def main(args: argparse.Namespace) -> int:
         "Routes, in dollars for a request": _describe_costs(settings.route_costs),
         "Price list": [_describe_price_list(settings)],
         "Gateways' routes": [f"{pattern}: {wire_format}" for pattern, wire_format in settings.routes],
+        "Agents": [_describe_agent(row) for row in settings.agents],
         "Store": list(_describe_store(settings)),
         "Options": list(_describe_options(settings, args.config)),
         "Clients": [*coverage.describe_installed_libraries(), *describe_missing_targets()],
@@ -92,6 +96,16 @@ def _describe_budget(budget: Budget) -> str:
         text += f", keeps back {budget.keep_back * 100:g}%"
     if budget.per not in SCOPES_WITHOUT_KEY:
         text += f"; work with no key {_ON_MISSING_KEY[budget.on_missing_key]}"
+    return text
+
+
+def _describe_agent(row: AgentRow) -> str:
+    text = f"{row.run}: {agent_sources.describe(row)}"
+    if row.name:
+        text += f"; named {row.name}"
+    for ending, pattern in asdict(row.endings).items():
+        if pattern is not None:
+            text += f"; {ending} if it returns {json.dumps(pattern, ensure_ascii=False)}"
     return text
 
 

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import fields
+from enum import Enum
 from typing import Any
 
 from .._budgets.shared import WITHHELD
@@ -15,6 +16,9 @@ from .values import hide_password
 CALLS = "_SPANLEDGER_CALLS"
 """This variable holds the arguments of each `instrument()` so far, oldest first. A child reads them as its own."""
 
+AGENTS = "_SPANLEDGER_AGENTS"
+"""This variable holds the `run` of each agent, with spaces between them. A child starts tracing for their modules."""
+
 MAX_CALLS_BYTES = 30_000 if os.name == "nt" else 120_000  # A longer variable would keep any program from starting.
 _MAX_CALLS = 100
 
@@ -23,6 +27,9 @@ def for_inheriting(settings: Settings) -> dict[str, str]:
     """Return the variables to set, so that a child which inherits them has these settings in any working folder."""
     # These two can hold relative paths, which `settings.variables` has made absolute.
     variables = {name: settings.variables[name] for name in (CONFIG, STORE_URL) if name in settings.variables}
+
+    if settings.agents:
+        variables[AGENTS] = " ".join(row.run for row in settings.agents)
 
     calls = _as_variable(settings.calls)
     if len(calls) > MAX_CALLS_BYTES:
@@ -86,6 +93,8 @@ def _to_json_value(value: object) -> object:
         return _budget_to_table(value)
     if isinstance(value, Mapping):
         return dict(value)
+    if isinstance(value, Enum):
+        return value.name
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     return str(value)

@@ -11,9 +11,10 @@ from typing import Any
 
 from .._budgets.shared import MEMORY, SQLITE, WITHHELD
 from .._core import variants
+from .._core.agents import AgentRow
 from .._core.budget import ACTIONS, Budget
 from .._support import parsing
-from . import values
+from . import agents, values
 from .settings import CONFIG, CONTENT, VARIABLES, Settings
 from .values import GivenBudget
 
@@ -28,7 +29,7 @@ _TRACING_OPTIONS = (
     "update_prices",
     "span_attributes",
 )
-_BUDGET_OPTIONS = ("on_exhausted", "budget", "on_unpriced", "max_wait", "prices", "tools", "routes", "store")
+_BUDGET_OPTIONS = ("on_exhausted", "budget", "on_unpriced", "max_wait", "prices", "tools", "routes", "store", "agent")
 _FILE_KEYS = ("version", *_BUDGET_OPTIONS, *_TRACING_OPTIONS)  # A file's keys are read in this order.
 _SETTING_BY_STORE_KEY = {"url": "store_url", "namespace": "store_namespace", "on_outage": "on_outage"}
 _CONTENT_MODES = ("no_content", "span_only", "event_only", "span_and_event")
@@ -84,6 +85,10 @@ class SettingsReader:
                     self._add_budgets(source, value)
                 case "budget" | "budgets":
                     self._add_budgets(source, [value])
+                case "agent" | "agents" if isinstance(value, list | tuple):
+                    self._add_agents(source, value)
+                case "agent" | "agents":
+                    self._add_agents(source, [value])
                 case "on_exhausted":
                     self._set_default_action(parsing.one_of(value, ACTIONS, "action"))
                 case "prices" if isinstance(value, str):
@@ -231,6 +236,17 @@ class SettingsReader:
                 budget = replace(budget, action=action)
             budgets.append(budget)
         self._set(default_action=action, budgets=tuple(budgets))
+
+    def _add_agents(self, source: str, items: Sequence[object]) -> None:
+        """Add the rows of agents. Each replaces one for the same function from a source of lower precedence."""
+        added: dict[str, AgentRow] = {}
+        for number, item in enumerate(items, 1):
+            with self._reporting_errors(f"{source} {agents.label(item, number)}"):
+                row = agents.row(item)
+                values.put_once(added, row.run, row)
+
+        earlier = {row.run: row for row in self.settings.agents}
+        self._set(agents=tuple((earlier | added).values()))
 
     def _add_prices(self, source: str, prices: Mapping[str, object]) -> None:
         """Add the user's own prices, each of which is for a model or for a route."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
 
+from .._core.agents import AgentRow
 from .._core.budget import Budget
 
 CONTENT = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
@@ -55,6 +56,8 @@ class Settings:
     normal_finish_reasons: tuple[str, ...] = ()
     final_tools: tuple[str, ...] = ()
     """The names of the tools that finish a loop, beside the built-in ones."""
+    agents: tuple[AgentRow, ...] = ()
+    """The functions of which each call is a turn."""
     span_attributes: tuple[str, ...] = ()
     """The keys that go on model calls and charges, although no budget is counted per them."""
     update_prices: bool = False
