@@ -1,6 +1,6 @@
 """Turns, and the steps inside a graph's turn or a team's."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from .._core.errors import SpanledgerError
 from .._core.estimate import Estimator
 from .._core.failure import MAX_RECEIPTS, Effects, stronger, with_observations
 from .._core.ledger import Ledger
-from .._core.outcome import ABANDONED, COMPLETED, SUSPENDED, UNANSWERED, Ending
+from .._core.outcome import ABANDONED, ASKED_TO_FINISH, COMPLETED, SUSPENDED, UNANSWERED, Ending
 from .._core.repeats import Repeats
 from .._core.report import BudgetUse, Report, build_report
 from .._core.variants import Variants
@@ -81,11 +81,14 @@ class Turn(Operation):
     handle: object = None  # the `Handle` of the framework's wrapper that began the turn
     public: object = None  # the `spanledger.Turn` that the app is given
     open_loop: object = None  # the latest `OpenLoop` of an inferred turn
+    stop_waiting: Callable[[], None] | None = None  # ends an inferred turn that is open only in case its loop goes on
+    gave_up_after = 0  # the rounds after which a loop took its tools away, for as long as they have not come back
     rounds = 0  # how many tool rounds the turn has had, without those of nested turns
     usage_missing = False
     offered_tool_names: frozenset[str] = frozenset()  # kept only once a reply has used a name that is not plain
     parent_runs_tools = False  # whether the turn has left its last reply's tool calls to the turn above
     _marked: Ending | None = None  # the ending that the app or the framework has set
+    _is_marked_completed = False
     _last_call_ended_at = 0
     _effects: Effects = "none"
     _iteration_limit: BudgetUse | None = None  # set once the turn has hit one
@@ -134,6 +137,14 @@ class Turn(Operation):
         with LOCK:
             if self.open and self.stop in (None, SUSPENDED):
                 self._marked = ending
+
+    def mark_completed(self) -> None:
+        """Infer nothing from how the turn's loop ends. A refusal, a mark or a spoilt reply still decides."""
+        self._is_marked_completed = True
+
+    def note_giving_up(self, after_rounds: int) -> None:
+        """Record that the turn's loop has taken its tools away after so many rounds. 0 says that they are back."""
+        self.gave_up_after = after_rounds
 
     def join_conversation(self, conversation: str) -> None:
         """Set a conversation id that is known only after the turn has begun, though before any work in it."""
@@ -240,6 +251,8 @@ class Turn(Operation):
         deferred.drain()
         if not self.inferred:
             deferred.moved_on()
+        if self.running:
+            self._end_finished_loops()
 
         result = super()._decide(error, ending)
         if error is not None and result.reason == "iteration_limit" and exception_info.find(error) is None:
@@ -256,6 +269,14 @@ class Turn(Operation):
         if result.failure is None:
             return result
         return self._with_side_effects(result)
+
+    def _end_finished_loops(self) -> None:
+        """End the inferred turns below that have had their last reply, as one of them may decide the outcome."""
+        with LOCK:
+            below = list(self.open_descendants())
+        for operation in reversed(below):
+            if isinstance(operation, Turn) and operation.stop_waiting:
+                operation.stop_waiting()
 
     def _by_own_iteration_limit(self, raised: Ending) -> Ending:
         """Return the ending for a framework's iteration limit that was raised in this turn, and not in one below."""
@@ -284,12 +305,25 @@ class Turn(Operation):
             if is_latest and not child.side and child.left_unread():
                 return ABANDONED
 
-        if self.last_call is None:
+        last_call = self.last_call
+        if last_call is None:
             return COMPLETED
-        if self.last_call.reason == UNANSWERED.reason and self._may_leave_tools_to_parent():
+
+        asked_for_tools = last_call.reason == UNANSWERED.reason or last_call is ASKED_TO_FINISH
+        if asked_for_tools and self._may_leave_tools_to_parent():
             self.parent_runs_tools = True
             return COMPLETED
-        return self.last_call
+        if last_call.outcome != "completed" and not asked_for_tools:
+            return last_call
+
+        if self._is_marked_completed:
+            return COMPLETED
+        if self.gave_up_after:
+            self.hit_limit(self.gave_up_after, None)
+            return self.stop or last_call
+        if last_call is ASKED_TO_FINISH:
+            return COMPLETED
+        return last_call
 
     def _may_leave_tools_to_parent(self) -> bool:
         """Return whether this is a subgraph, or a turn around one model call, whose tools the framework above runs."""
@@ -372,7 +406,8 @@ class Turn(Operation):
     def _ending_for_outer_turn(self, outer: "Turn", ending: Ending) -> Ending | None:
         """Return what the turn above should take as its latest main call, or None if this turn does not count so."""
         if self.parent_runs_tools:
-            return UNANSWERED
+            is_finished = self.last_call is ASKED_TO_FINISH and not outer.policy.sees_every_tool
+            return ASKED_TO_FINISH if is_finished else UNANSWERED
         if self.side and not self._may_be_handoff_from(outer):
             return None
         if ending.outcome in ("incomplete", "suspended", "cancelled") or outer.last_call is SUSPENDED:
