@@ -10,7 +10,7 @@ from opentelemetry.trace import TracerProvider
 from ._adapters import frameworks, langchain, litellm
 from ._adapters.stainless import patches as stainless
 from ._adapters.stainless import sdks
-from ._adapters.transports import aiohttp, botocore, httpx, outgoing, requests, websockets
+from ._adapters.transports import aiohttp, botocore, httpx, lm15, outgoing, requests, websockets
 from ._config.loading import load
 from ._config.settings import is_disabled
 from ._core.budget import Budget
@@ -69,6 +69,7 @@ LIBRARIES = (
     Library("requests", [Patches(requests.PATCHES)]),
     Library("botocore", [Patches(botocore.PATCHES)], sender="aiobotocore"),
     Library("websockets", [Patches(websockets.PATCHES)]),
+    Library("lm15", [Patches(lm15.PATCHES)]),
 )
 """Everything that `instrument()` traces. Each also has a class in `instrumentors.py` and an entry point."""
 

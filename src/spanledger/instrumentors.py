@@ -37,6 +37,7 @@ __all__ = [
     "HttpxInstrumentor",
     "LangChainInstrumentor",
     "LiteLLMInstrumentor",
+    "Lm15Instrumentor",
     "OpenAIInstrumentor",
     "RequestsInstrumentor",
     "SpanledgerInstrumentor",
@@ -296,6 +297,16 @@ class RequestsInstrumentor(_LibraryInstrumentor):
     """
 
     library = "requests"
+
+
+class Lm15Instrumentor(_LibraryInstrumentor):
+    """Traces the model calls of lm15, which is DSPy's own engine and also a package of its own.
+
+    `instrument()` takes `tracer_provider` and `meter_provider`, each the global one by default, and raises `TypeError`
+    for an unknown argument. Settings come from the environment. The entry point is `spanledger_lm15`.
+    """
+
+    library = "lm15"
 
 
 class BotocoreInstrumentor(_LibraryInstrumentor):

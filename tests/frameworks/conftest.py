@@ -10,6 +10,8 @@ QUIET = {
     **dict.fromkeys(("OPENAI_AGENTS_DISABLE_TRACING", "HF_HUB_OFFLINE", "PYDANTIC_AI_NO_BANNER", "DO_NOT_TRACK"), "1"),
     **dict.fromkeys(("CREWAI_TRACING_ENABLED", "ANONYMIZED_TELEMETRY"), "false"),
     "CREWAI_TESTING": "true",
+    "LITELLM_LOCAL_MODEL_COST_MAP": "True",  # DSPy reads this too.
+    "DSPY_CACHEDIR": os.path.join(tempfile.gettempdir(), "spanledger-dspy"),
     "CREWAI_STORAGE_DIR": os.path.join(tempfile.gettempdir(), "spanledger-crewai"),
 }
 os.environ.update(QUIET)

@@ -55,6 +55,7 @@ _COVERAGE_BY_DISTRIBUTION = {
     "aiohttp": _Coverage(_COUNTED, ("aiohttp",)),
     "requests": _Coverage(_COUNTED, ("requests",)),
     "websockets": _Coverage(_COUNTED, ("websockets",)),
+    "lm15": _Coverage(_COUNTED, ("lm15",)),
     "cohere": _Coverage(_FLAGGED, ("httpx",)),
     "elevenlabs": _Coverage(_FLAGGED, ("httpx",)),
     "deepgram-sdk": _Coverage(_FLAGGED, ("httpx",)),

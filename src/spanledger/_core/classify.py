@@ -52,6 +52,18 @@ _CATEGORIES: dict[str, Category] = {
     "ModelRateLimitError": "rate_limit",
     "OutputParserException": "output",
     "UsageMissing": "output",
+    "dspy.LMTimeoutError": "timeout",
+    "dspy.LMTransportError": "connection",
+    "dspy.LMRateLimitError": "rate_limit",
+    "dspy.LMProviderError": "provider",
+    "dspy.AdapterParseError": "output",
+    # lm15's timeouts are kinds of its `TransportError`. DSPy bundles a copy of it.
+    "dspy.ConnectTimeout": "timeout",
+    "dspy.ReadTimeout": "timeout",
+    "dspy.WriteTimeout": "timeout",
+    "lm15.ConnectTimeout": "timeout",
+    "lm15.ReadTimeout": "timeout",
+    "lm15.WriteTimeout": "timeout",
     # The rest are raised by requests, aiohttp and botocore.
     "Timeout": "timeout",
     "ReadTimeoutError": "timeout",

@@ -25,6 +25,7 @@ _PROVIDER_BY_HOST = {
     r"api\.cerebras\.ai": "cerebras",
     r"api\.fireworks\.ai": "fireworks",
     r"api\.together\.(ai|xyz)": "together",
+    r"api\.typesafe\.ai": "typesafe",
     r"(.+\.)?openrouter\.ai": "openrouter",
 }
 
@@ -35,6 +36,7 @@ _OTHER_MODEL_HOSTS = r"""
     | bedrock-agent-runtime\..+\.amazonaws\.com | ai-gateway\.vercel\.sh | open\.bigmodel\.cn | fal\.run | .+\.fal\.run
     | api\.(.+\.)?elevenlabs\.io | api\.(voyageai|deepinfra|deepgram|assemblyai|replicate|ai21|minimaxi)\.com
     | api\.(jina|stability|moonshot|sambanova|novita|cartesia|bfl|meta|z)\.ai | api\.minimax\.io | api\.moonshot\.cn
+    | api\.parasail\.io | aws-external-anthropic\..+\.api\.aws
 """
 _MODEL_HOST = re.compile("|".join((*_PROVIDER_BY_HOST, _OTHER_MODEL_HOSTS)), re.VERBOSE)
 

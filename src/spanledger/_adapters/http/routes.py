@@ -33,6 +33,7 @@ from ..formats.ollama import OllamaChat, OllamaEmbed, OllamaGenerate
 from ..formats.openai_chat import Chat, Completions, Embeddings
 from ..formats.openai_media import Images, Transcriptions
 from ..formats.openai_responses import Responses
+from ..formats.typesafe import SystemOne
 from ..formats.unmetered import Speech, Unmetered, VectorStoreSearch
 from .free_routes import is_free
 
@@ -109,6 +110,7 @@ ROUTE_RULES = (
     RouteRule("api/chat", OllamaChat, ("model", "messages"), name="ollama"),
     RouteRule("api/generate", OllamaGenerate, ("model", "prompt")),
     RouteRule("ocr", Ocr, ("model", "document")),
+    RouteRule("v1/systemone", SystemOne, ("model", "questions")),
     RouteRule("audio/speech", Speech, ("model",), path_suffices=True),
     RouteRule("vector_stores/[^/]+/search", VectorStoreSearch, ("query",)),
     RouteRule("(?:audio/translations|fine_tuning/jobs)", Unmetered, ("model",), path_suffices=True, name="unmetered"),

@@ -29,7 +29,7 @@ PACKAGES = frozenset([
     "openai", "anthropic", "groq", "litellm", "langchain", "langchain_classic", "langchain_core", "langgraph",
     "agents", "autogen_agentchat", "autogen_core", "crewai", "google.adk", "llama_index", "pydantic_ai", "smolagents",
     "strands", "workflows", "aiobotocore", "aiohttp", "botocore", "httpx", "httpx2", "requests", "websockets",
-    "mcp", "agent_framework", "agno", "dspy", "haystack", "inspect_ai", "hermes_cli",
+    "mcp", "agent_framework", "agno", "dspy", "lm15", "haystack", "inspect_ai", "hermes_cli",
     # We patch these modules of Hermes too. They are named in full, as many apps have an `agent` of their own.
     "agent.chat_completion_helpers", "agent.context_compressor", "agent.conversation_compression",
     "agent.conversation_loop", "agent.turn_finalizer",
