@@ -6,6 +6,7 @@ from .._core.outcome import SUSPENDED, Ending
 from .._grouping.app_runs import AppRun, place_app_run
 from .._grouping.framework_turns import Member, Run
 from .._grouping.place import place_run
+from .._operations.jobs import withdraw_exactness
 from .._operations.operation import Operation
 from .._operations.position import current_position
 from .._operations.turn import turn_of, turns_around
@@ -91,6 +92,10 @@ class RunHandle(Handle[Run | Member | AppRun]):
         turn = turn_of(self._operation)
         if turn:
             turn.hit_limit(used, most, dimension)
+
+    def handed_elsewhere(self) -> None:
+        """Record that another program makes model calls for the run, so that the totals around it are not exact."""
+        withdraw_exactness(self._operation)
 
     def suspend(self) -> None:
         """Mark the run as waiting for something outside it, however it goes on from here."""
