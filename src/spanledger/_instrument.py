@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
+from ._adapters import agents as agent_rows
 from ._adapters import frameworks, langchain, litellm
 from ._adapters.stainless import patches as stainless
 from ._adapters.stainless import sdks
@@ -35,7 +36,7 @@ class Library(NamedTuple):
 
     def enable(self) -> None:
         """Patch the library now if the app has imported it, or else as soon as the app does."""
-        install()
+        _install_shared_hooks()
 
         state.traced_libraries.add(self.name)
         if self.sender is not None:
@@ -54,6 +55,7 @@ class Library(NamedTuple):
             outgoing.untraced_packages.add(self.sender)
 
         if not state.traced_libraries:
+            agent_rows.remove()
             uninstall()
 
 
@@ -88,6 +90,7 @@ def instrument(
     stream_usage: bool | None = None,
     normal_finish_reasons: Sequence[str] | None = None,
     final_tools: Sequence[str] | None = None,
+    agents: Sequence[Mapping[str, object]] | None = None,
     span_attributes: Sequence[str] | None = None,
     store_url: str | None = None,
     store_namespace: str | None = None,
@@ -118,6 +121,9 @@ def instrument(
         stream_usage: Whether to ask chat streams for their usage, which is otherwise estimated. The default is true.
         normal_finish_reasons: Further finish reasons that count as a completed call.
         final_tools: Further names of tools that finish a loop. A loop that ends by asking for one is completed.
+        agents: Functions of which each call is a turn, each as the table `[[agent]]` of the file, such as
+            `{"run": "shop.agent:Agent.run", "completed": {"status": "done"}}`. Each replaces the table with the same
+            `run`, and the others stay.
         span_attributes: Keys, such as `tenant.id`, to put on calls, charges and turns even though no budget is
             counted by them.
         store_url: Where budgets are counted: the URL of a SQLite file or of a Redis, or `"memory"` to keep them in
@@ -158,6 +164,7 @@ def instrument(
         stream_usage=stream_usage,
         normal_finish_reasons=normal_finish_reasons,
         final_tools=final_tools,
+        agents=agents,
         span_attributes=span_attributes,
         store_url=store_url,
         store_namespace=store_namespace,
@@ -190,7 +197,13 @@ def enable() -> None:
 
     # If every library was traced already, the shared hooks have yet to see the new settings.
     if state.traced_libraries:
-        install()
+        _install_shared_hooks()
+
+
+def _install_shared_hooks() -> None:
+    """Install what does not depend on which libraries are traced, for the settings that are in force."""
+    install()
+    agent_rows.apply(state.current().settings.agents, state.family)
 
 
 def check_providers(caller: str, tracer_provider: object, meter_provider: object) -> None:

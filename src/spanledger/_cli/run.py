@@ -101,6 +101,7 @@ class _AppRun:
         self._args = args
         self._variables = environment.variables
         self._budgets = environment.settings.budgets
+        self._agents = environment.settings.agents
 
         out_path = str(args.out.absolute()) if args.out else None
         self._channel = Channel.create(directory, out_path, receipt=not args.quiet)
@@ -150,6 +151,9 @@ class _AppRun:
             elif self._total and not self._channel.has(Marker.STARTED):
                 _print_messages(_NOTHING_TRACED)
 
+            if self._agents:
+                self._warn_of_agents_not_found()
+
             changed_code = f"so the exit code is {exit_codes.UNFINISHED}"
             if total_refused and succeeded:
                 _print_messages(f"--total refused a call, {changed_code}.")
@@ -161,6 +165,11 @@ class _AppRun:
         if fails_as_incomplete or (total_refused and succeeded):
             return exit_codes.UNFINISHED
         return app_exit_code
+
+    def _warn_of_agents_not_found(self) -> None:
+        from .._adapters.agents.notices import describe_unsettled  # The app's start does not wait for this to load.
+
+        _print_messages(*describe_unsettled(self._agents, self._family))
 
     def _print_receipt(self) -> None:
         # These are imported here so that the app's start does not wait for rich to load.

@@ -37,7 +37,7 @@ def _is_of_kind(function: object, test: Callable[[object], bool]) -> bool:
 
 
 def _traced_coroutine(function: Callable[..., Any], begin: wrappers.Begin) -> Callable[..., Any]:
-    wrapper = wrappers.coroutine(begin)
+    wrapper = wrappers.coroutine(begin, hand_over=_hand_over)
 
     async def traced_coroutine(*args: Any, **kwargs: Any) -> Any:
         return await wrapper(function, None, args, kwargs)
@@ -64,14 +64,15 @@ def _traced_function(function: Callable[..., Any], begin: wrappers.Begin) -> Cal
 
 
 def _hand_over(handle: Handle[Any], work: Any) -> Any:
-    """Wrap the coroutine or generator that a plain function has returned, so that the handle ends when that does.
+    """Wrap the coroutine or generator that a function has returned, so that the handle ends when that does.
 
     Only the result shows that this is needed. Another decorator over an async function looks like a plain function, and
     may either return the coroutine or run it.
     """
     handed_over = _HandedOverHandle(handle, work)
+    build_wrapper: Callable[[wrappers.Begin], Callable[..., Any]]
     if inspect.iscoroutine(work):
-        build_wrapper = wrappers.coroutine
+        build_wrapper = functools.partial(wrappers.coroutine, hand_over=_hand_over)
     elif inspect.isgenerator(work):
         build_wrapper = wrappers.generator
     else:
@@ -95,9 +96,13 @@ class _HandedOverHandle(Handle[Any]):
         self._work = work
         self._ended = False
         self.context = handle.context
+        self.reads_items = handle.reads_items
 
     def returned(self, value: Any) -> None:
         self._handle.returned(value)
+
+    def yielded(self, item: Any) -> bool:
+        return self._handle.yielded(item)
 
     def paused_at_yield(self, paused: bool) -> None:
         self._handle.paused_at_yield(paused)

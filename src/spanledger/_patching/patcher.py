@@ -52,6 +52,11 @@ class _WrappedFunction(wrapt.FunctionWrapper):  # type: ignore[type-arg]
         return pkgutil.resolve_name, (f"{self.__module__}:{self.__qualname__}",)
 
 
+def is_wrapped(member: object) -> bool:
+    """Return whether a member of a module or a class is a function that a table of ours has wrapped."""
+    return type(member) is _WrappedFunction
+
+
 class Patches:
     """A table of wrappers that can be applied and removed.
 

@@ -1,7 +1,7 @@
 """Starts tracing when a process first needs it, so that a Python child which uses no model loads next to nothing.
 
-A process needs tracing just before it imports one of `PACKAGES`, or does something after which tracing could no longer
-start completely:
+A process needs tracing just before it imports one of `PACKAGES`, loads the module of an agent that the settings name,
+or does something after which tracing could no longer start completely:
 
 - It starts a thread. Only the main thread can set a SIGTERM handler, and other threads would race with the patching.
 - It gives up root, after which it may no longer read the settings or open the trace file.
@@ -43,6 +43,9 @@ PACKAGES = frozenset([
 # fmt: on
 _FUNCTIONS_THAT_GIVE_UP_ROOT = ("setuid", "seteuid", "setreuid", "setresuid", "chroot")
 _FAMILY_VARIABLE = "_SPANLEDGER_FAMILY"
+_AGENTS_VARIABLE = "_SPANLEDGER_AGENTS"
+# A child that `multiprocessing` starts with one of these commands goes on to load its parent's script.
+_LOADERS_OF_A_SCRIPT = ("from multiprocessing.spawn import", "from multiprocessing.forkserver import")
 _SETTING_PREFIXES = ("SPANLEDGER_", "_SPANLEDGER_", "OTEL_")
 # OpenTelemetry reads these variables once, as it loads. If our start is what loads it, it must see the values that the
 # app has set by then, and not those that the process began with.
@@ -65,7 +68,7 @@ def install() -> None:
     _keep_simulated_signals_from_our_handler()
 
     autostart = _Autostart()
-    if PACKAGES.isdisjoint(sys.modules):
+    if autostart.modules.isdisjoint(sys.modules) and not _script_may_have_an_agent():
         autostart.wait()
     else:
         autostart.start()
@@ -75,6 +78,7 @@ class _Autostart:
     """An import hook that starts tracing once, with the settings and the `sys.path` that the process began with."""
 
     def __init__(self) -> None:
+        self.modules = PACKAGES.union(_modules_of_agents())  # Importing one of these starts tracing.
         self._is_waiting = True
         self._initial_settings = _read_settings()
         self._initial_path = sys.path[:]
@@ -102,7 +106,7 @@ class _Autostart:
 
     def find_spec(self, name: str, path: "Any", target: "Any" = None) -> "ModuleSpec | None":
         """Give a watched module our loader. That does the work, because Python holds its global import lock here."""
-        is_watched = name in PACKAGES or name == "subprocess"
+        is_watched = name in self.modules or name == "subprocess"
         if not self._is_waiting or not is_watched or name in self._finding:
             return None
 
@@ -199,7 +203,7 @@ class _StartingLoader:
 
     def create_module(self, spec: "Any") -> "Any":
         was_imported_before = self._name in sys.modules
-        if self._name in PACKAGES:
+        if self._name in self._autostart.modules:
             self._autostart.start()
 
         if not was_imported_before and self._name in sys.modules:
@@ -237,6 +241,20 @@ def _ask_other_finders(name: str, path: "Any") -> "ModuleSpec | None":
         if spec is not None:
             return spec
     return None
+
+
+def _modules_of_agents() -> "list[str]":
+    return [run.partition(":")[0] for run in os.environ.get(_AGENTS_VARIABLE, "").split()]
+
+
+def _script_may_have_an_agent() -> bool:
+    """Return whether this process may run an agent's module as its script, which no import hook would see."""
+    command = " ".join(getattr(sys, "orig_argv", ()))
+    for module in _modules_of_agents():
+        last_part = module.rpartition(".")[2]
+        if last_part == "__main__" or any(text in command for text in (last_part, *_LOADERS_OF_A_SCRIPT)):
+            return True
+    return False
 
 
 def _lacks_our_variables(env: "Any") -> bool:
