@@ -30,6 +30,7 @@ _INCOMPLETE_REASONS: dict[str, Reason] = {
     "pydantic_ai.UsageLimitExceeded": "iteration_limit",
     "LlmCallsLimitExceededError": "iteration_limit",
     "PipelineMaxComponentRuns": "iteration_limit",
+    "inspect_ai.LimitExceededError": "iteration_limit",
     "LengthFinishReasonError": "output_truncated",
     "pydantic_ai.OutputTokenLimitExceeded": "output_truncated",
     "MaxTokensReachedException": "output_truncated",
@@ -37,7 +38,7 @@ _INCOMPLETE_REASONS: dict[str, Reason] = {
     "ContentFilterFinishReasonError": "content_filtered",
     "ModelRefusalError": "content_filtered",
 }
-_CANCELLATIONS = {"CancelledError", "pydantic_ai.RunCancelled", "WorkflowCancelledByUser"}
+_CANCELLATIONS = {"CancelledError", "pydantic_ai.RunCancelled", "WorkflowCancelledByUser", "TerminateSampleError"}
 _CATEGORIES: dict[str, Category] = {
     "TimeoutError": "timeout",
     "APITimeoutError": "timeout",

@@ -110,10 +110,11 @@ def place_run(name: str, position: Position, *, team: bool, member: bool, conver
     """Begin one run of a framework's agent or team.
 
     It is a turn, unless a team runs it or it is a `member` of the run that it is directly in. Then it is a step.
+    Side work is never a step, as a step's model calls decide its turn's outcome.
     """
     parent = position.parent
     outer = turn_of(parent) if isinstance(parent, Run | Member) else None
-    if outer and outer.open and (member or outer.policy is TEAM):
+    if outer and outer.open and not position.side and (member or outer.policy is TEAM):
         return Member(name, position)
 
     if outer:  # A guardrail, a hook or a validator runs it.

@@ -10,6 +10,7 @@ A wrapper has wrapt's signature, `wrapper(wrapped, instance, args, kwargs)`. An 
     coroutine(_begin_run)              # for `async def`
     generator(_begin_run)              # for `def` with `yield`
     async_generator(_begin_run)        # for `async def` with `yield`
+    context_manager(_begin_run)        # for a function that is used in `with`
     async_context_manager(_begin_run)  # for a function that is used in `async with`
     calls(_begin_run)                  # for a function and its async twin
     streams(_begin_run)                # for a generator and its async twin
@@ -25,7 +26,7 @@ On each call, the wrapper takes these steps:
 5. It calls `handle.end`, with the exception if there was one.
 6. If there was no exception, it calls `handle.raise_after_call`, which may raise in place of the result.
 
-`async_context_manager` leaves out steps 3 and 6. `before` builds a wrapper that begins nothing, and only reports a call
+The two context managers leave out steps 3 and 6. `before` builds a wrapper that begins nothing, and only reports a call
 to the handle that is already running.
 
 Three rules hold for all the code here:
@@ -40,8 +41,8 @@ The sync and async wrappers repeat each other, as a shared helper would add a Py
 
 import time
 from asyncio import CancelledError
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator
-from contextlib import asynccontextmanager, nullcontext
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, TypeVar
 
@@ -310,6 +311,45 @@ def async_generator(begin: Begin, decorated: Callable[..., Any] | None = None) -
 
         if handle:
             handle.raise_after_call(None)
+
+    return wrapper
+
+
+def context_manager(begin: Begin) -> Wrapper:
+    """Build the wrapper for a function that returns a context manager.
+
+    The handle lasts as long as the `with` block. The value that the block binds goes to `handle.yielded`.
+    """
+
+    @contextmanager
+    def traced(manager: Any, instance: Any, args: Arguments, kwargs: Keywords) -> Iterator[Any]:
+        outer = get_current()
+        handle = _begin_handle(begin, instance, args, kwargs)
+        if handle is None:
+            with manager as value:
+                yield value
+            return
+
+        context = handle.context or outer
+        try:
+            try:
+                attach(context)
+                with manager as value:
+                    with READING_OUTCOME:
+                        handle.yielded(value)
+                    yield value
+            finally:
+                # `detach` would fail for a block in an abandoned generator, which is left in another context.
+                if get_value(OPERATION_KEY) is context.get(OPERATION_KEY):
+                    attach(outer)
+            finish(handle)
+        except BaseException as error:
+            fail(handle, error)
+            raise
+
+    def wrapper(wrapped: Any, instance: Any, args: Arguments, kwargs: Keywords) -> Any:
+        manager = wrapped(*args, **kwargs)
+        return traced(manager, instance, args, kwargs)
 
     return wrapper
 

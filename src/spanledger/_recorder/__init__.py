@@ -12,7 +12,7 @@ from .refusals import RefusalInTransit, RefusalScope, is_refusal
 from .runs import RunHandle
 from .tools import ToolHandle
 from .turns import StepHandle, TurnHandle
-from .withholding import Withholding
+from .withholding import Withholding, stop_withholding
 
 __all__ = [
     "AGENT",
@@ -32,5 +32,6 @@ __all__ = [
     "gateways",
     "is_our_tracer_provider",
     "is_refusal",
+    "stop_withholding",
     "task_ancestry",
 ]

@@ -49,6 +49,11 @@ def withhold(refusal: SpanledgerError, refused: Operation | None = None) -> None
         refusal._withhold_while(lambda: any(reader.open for reader in readers))
 
 
+def stop_withholding(refusal: SpanledgerError) -> None:
+    """Give a refusal its own message before its run has ended, for a framework that logs it for the app."""
+    refusal._withhold_while(lambda: False)
+
+
 def _open_blocks() -> list[Withholding]:
     blocks = get_value(_WITHHOLDING)
     if not isinstance(blocks, tuple):

@@ -47,6 +47,45 @@ HERMES_SUMMARY_QUOTA_ERROR = HERMES.target(
     "agent.context_compressor", "_is_summary_access_or_quota_error", WORK_DROPPED
 )
 
+# Inspect: its public hooks cannot make a span current or refuse a tool. Registering one also prints a banner, and keeps
+# each sample's events in memory. Apps import its functions by name, so we patch them in the modules that call them.
+_INSPECT_SAMPLES = "inspect_ai._eval.task.run"
+RUN_SAMPLE = INSPECT.target(_INSPECT_SAMPLES, "task_run_sample")
+SAMPLE_ATTEMPT = INSPECT.target(_INSPECT_SAMPLES, "active_sample")
+SAMPLE_RECORD = INSPECT.target(_INSPECT_SAMPLES, "create_eval_sample", NO_LIMIT)
+SAMPLE_ERROR = INSPECT.target(
+    "inspect_ai._eval.task.error", "SampleErrorHandler.__call__", "a sample whose scorer fails may look completed"
+)
+CALL_TOOL = INSPECT.target("inspect_ai.model._call_tools", "call_tool", NO_TOOLS)
+FETCH_CACHED = INSPECT.target("inspect_ai.model._model", "cache_fetch", "replies from its cache get no span")
+SEND_BATCHES = INSPECT.target(
+    "inspect_ai.model._providers.util.batch", "Batcher._batch_worker", "one sample is charged for the batches of all"
+)
+
+# Inspect: `run`, `as_tool` and `handoff` each apply an agent's limits, and open a span with its name inside them.
+_INSPECT_AGENT_RUNNERS = ("inspect_ai.agent._run", "inspect_ai.agent._as_tool", "inspect_ai.model._call_tools")
+AGENT_LIMITS = [INSPECT.target(module, "apply_limits") for module in _INSPECT_AGENT_RUNNERS]
+AGENT_SPANS = [INSPECT.target(module, "span") for module in _INSPECT_AGENT_RUNNERS]
+
+# Inspect: each of these modules opens a scope around model calls that are not the agent's own, such as a scorer's.
+_INSPECT_SIDE_WORK = (
+    _INSPECT_SAMPLES,
+    "inspect_ai._sentinel._dispatch",
+    "inspect_ai.approval._apply",
+    "inspect_ai.model._compaction.summary",
+    "inspect_ai.model._origin",
+    "inspect_ai.review._apply",
+    "inspect_ai.scorer._score",
+)
+SIDE_CALL_DECIDES = "the reply to a scorer or a summariser may decide an outcome"
+SIDE_SCOPES = [INSPECT.target(module, "sentinel_scope", SIDE_CALL_DECIDES) for module in _INSPECT_SIDE_WORK]
+
+# Inspect: an eval set has no public way to leave out the retries of one task.
+_TASK_RETRIED = "an eval set runs a refused sample again, with a fresh budget"
+TASK_ID_OF_EVAL = INSPECT.target("inspect_ai._control.eval_state", "stable_task_id_for_eval", _TASK_RETRIED)
+ABANDON_TASK_RETRY = INSPECT.target("inspect_ai._control.eval_state", "abandon_task_retry", _TASK_RETRIED)
+EVAL_SET_STOP = INSPECT.target("inspect_ai._eval.evalset", "stop_after_attempt", _TASK_RETRIED)
+
 # OpenAI Agents: we cannot wrap a tool's code, as that is a field of the tool, which the SDK compares by identity.
 # The SDK's hooks cannot make a span current.
 INVOKE_TOOL = OPENAI_AGENTS.target(
