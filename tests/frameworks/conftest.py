@@ -9,6 +9,8 @@ QUIET = {
     **dict.fromkeys(("CREWAI_DISABLE_TELEMETRY", "CREWAI_DISABLE_TRACKING", "CREWAI_DISABLE_VERSION_CHECK"), "true"),
     **dict.fromkeys(("OPENAI_AGENTS_DISABLE_TRACING", "HF_HUB_OFFLINE", "PYDANTIC_AI_NO_BANNER", "DO_NOT_TRACK"), "1"),
     **dict.fromkeys(("CREWAI_TRACING_ENABLED", "ANONYMIZED_TELEMETRY"), "false"),
+    "AGENT_FRAMEWORK_USER_AGENT_DISABLED": "true",
+    "AGNO_TELEMETRY": "false",
     "CREWAI_TESTING": "true",
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",  # DSPy reads this too.
     "DSPY_CACHEDIR": os.path.join(tempfile.gettempdir(), "spanledger-dspy"),

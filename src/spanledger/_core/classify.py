@@ -21,6 +21,9 @@ _CONTROL_FLOW: dict[str, Ending] = {
     "pydantic_ai.CallDeferred": SUSPENDED,
     "workflows.WaitingForEvent": SUSPENDED,
     "strands.InterruptException": SUSPENDED,
+    "agent_framework.UserInputRequiredException": SUSPENDED,
+    "agent_framework.MiddlewareTermination": COMPLETED,
+    "agno.StopAgentRun": COMPLETED,
 }
 _INCOMPLETE_REASONS: dict[str, Reason] = {
     "GraphRecursionError": "iteration_limit",
@@ -31,14 +34,23 @@ _INCOMPLETE_REASONS: dict[str, Reason] = {
     "LlmCallsLimitExceededError": "iteration_limit",
     "PipelineMaxComponentRuns": "iteration_limit",
     "inspect_ai.LimitExceededError": "iteration_limit",
+    "WorkflowConvergenceException": "iteration_limit",
     "LengthFinishReasonError": "output_truncated",
     "pydantic_ai.OutputTokenLimitExceeded": "output_truncated",
     "MaxTokensReachedException": "output_truncated",
     "pydantic_ai.ContentFilterError": "content_filtered",
     "ContentFilterFinishReasonError": "content_filtered",
     "ModelRefusalError": "content_filtered",
+    "ChatClientContentFilterException": "content_filtered",
+    "AgentContentFilterException": "content_filtered",
 }
-_CANCELLATIONS = {"CancelledError", "pydantic_ai.RunCancelled", "WorkflowCancelledByUser", "TerminateSampleError"}
+_CANCELLATIONS = {
+    "CancelledError",
+    "pydantic_ai.RunCancelled",
+    "WorkflowCancelledByUser",
+    "TerminateSampleError",
+    "agno.RunCancelledException",
+}
 _CATEGORIES: dict[str, Category] = {
     "TimeoutError": "timeout",
     "APITimeoutError": "timeout",

@@ -4,9 +4,10 @@ import sys
 from typing import Any
 
 from ..._support import Target
-from .packages import NO_LIMIT, NO_TOOLS, REFUSAL_SHOWN, WORK_DROPPED, Package
+from .packages import NO_LIMIT, NO_TOOLS, REFUSAL_SHOWN, SIDE_CALL_DECIDES, WORK_DROPPED, Package
 
 AGENT_FRAMEWORK = Package("agent-framework-core")
+AGENT_FRAMEWORK_ORCHESTRATIONS = Package("agent-framework-orchestrations")
 AGNO = Package("agno")
 AUTOGEN = Package("autogen-agentchat")
 AUTOGEN_CORE = Package("autogen-core")
@@ -22,6 +23,41 @@ OPENAI_AGENTS = Package("openai-agents")
 PYDANTIC_AI = Package("pydantic-ai-slim")
 SMOLAGENTS = Package("smolagents")
 STRANDS = Package("strands-agents")
+
+# Agent Framework: these names are public, but their modules are not. The package imports each module when the app first
+# uses one of its names, and a patch on the package itself would import them all.
+RAW_AGENT_RUN = AGENT_FRAMEWORK.target("agent_framework._agents", "RawAgent.run")
+AGENT_MIDDLEWARE_RUN = AGENT_FRAMEWORK.target("agent_framework._middleware", "AgentMiddlewareLayer.run")
+CHAT_REQUEST = AGENT_FRAMEWORK.target("agent_framework._middleware", "ChatMiddlewareLayer.get_response", WORK_DROPPED)
+CLIENT_TOOL_LOOP = AGENT_FRAMEWORK.target("agent_framework._tools", "FunctionInvocationLayer.get_response")
+FUNCTION_TOOL_INVOKE = AGENT_FRAMEWORK.target("agent_framework._tools", "FunctionTool.invoke", NO_TOOLS)
+GRAPH_WORKFLOW_RUN = AGENT_FRAMEWORK.target("agent_framework._workflows._workflow", "Workflow.run")
+FUNCTIONAL_WORKFLOW_RUN = AGENT_FRAMEWORK.target("agent_framework._workflows._functional", "FunctionalWorkflow.run")
+WORKFLOW_AGENT_RUN = AGENT_FRAMEWORK.target("agent_framework._workflows._agent", "WorkflowAgent.run")
+RESPONSE_STREAM = AGENT_FRAMEWORK.target(
+    "agent_framework._types", "ResponseStream", "its streamed runs may look cancelled"
+)
+
+# Agent Framework: at each of these limits a run returns what looks like any other answer.
+FORCED_ANSWER = AGENT_FRAMEWORK.target(
+    "agent_framework._tools", "_ensure_function_invocation_limit_fallback_response", NO_LIMIT
+)
+LOOP_SHOULD_STOP = AGENT_FRAMEWORK.target(
+    "agent_framework._harness._loop", "AgentLoopMiddleware._evaluate_stop", NO_LIMIT
+)
+GROUP_CHAT_AT_LIMIT = AGENT_FRAMEWORK_ORCHESTRATIONS.target(
+    "agent_framework_orchestrations._base_group_chat_orchestrator",
+    "BaseGroupChatOrchestrator._check_round_limit",
+    NO_LIMIT,
+)
+MAGENTIC_WITHIN_LIMITS = AGENT_FRAMEWORK_ORCHESTRATIONS.target(
+    "agent_framework_orchestrations._magentic", "MagenticOrchestrator._check_within_limits_or_complete", NO_LIMIT
+)
+
+# Agent Framework: this method calls each context provider after the answer, whatever the provider's class.
+AFTER_RUN_PROVIDERS = AGENT_FRAMEWORK.target(
+    "agent_framework._agents", "BaseAgent._run_after_providers", SIDE_CALL_DECIDES
+)
 
 # Anthropic: a tool that begins while its reply is still streaming passes through no public method of the runner.
 RUN_EAGER_TOOL = Target(
@@ -77,7 +113,6 @@ _INSPECT_SIDE_WORK = (
     "inspect_ai.review._apply",
     "inspect_ai.scorer._score",
 )
-SIDE_CALL_DECIDES = "the reply to a scorer or a summariser may decide an outcome"
 SIDE_SCOPES = [INSPECT.target(module, "sentinel_scope", SIDE_CALL_DECIDES) for module in _INSPECT_SIDE_WORK]
 
 # Inspect: an eval set has no public way to leave out the retries of one task.

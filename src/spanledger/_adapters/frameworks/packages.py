@@ -9,6 +9,7 @@ NO_TURN = "its runs are inferred from their requests, as hand-written loops are"
 NO_TOOLS = "its tools' spans are inferred, and budgets cannot refuse them"
 NO_LIMIT = "a run that is stopped by a limit may look completed"
 REFUSAL_SHOWN = "a model may be shown a refusal's message"
+SIDE_CALL_DECIDES = "a call for a score, a memory or a summary may decide a run's outcome"
 WORK_DROPPED = "a refusal may drop finished work from the history"
 
 
