@@ -1,5 +1,0 @@
-"""Traces the runs of dspy."""
-
-from ..._patching import Table
-
-PATCHES: Table = {}

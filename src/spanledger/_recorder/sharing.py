@@ -1,0 +1,35 @@
+"""Tells whether a refusal in one of many jobs is by a budget that all the jobs draw on."""
+
+from opentelemetry import trace
+
+from .._budgets.resolve import key_from
+from .._core.errors import BudgetExhausted
+from .._operations.keys import keys_at
+from .._operations.position import current_position
+from .._operations.turn import turns_around
+
+
+class SharedBudgets:
+    """The budgets in force where a library begins to run many jobs, such as the examples of an evaluation.
+
+    A job's own turn, trace or tenant is not among them, so its refusal says nothing of the other jobs.
+    """
+
+    def __init__(self) -> None:
+        self._position = current_position()
+
+    def have_refused(self, refusal: BudgetExhausted) -> bool:
+        """Return whether one of these budgets gave `refusal`."""
+        position = self._position
+        if refusal.per == "turn":
+            refusals = [turn.refusals for turn in turns_around(position.parent)]
+            return any(each.ending or each.ending_without_fallback() for each in refusals)
+
+        span = trace.get_current_span(position.context)
+        if refusal.per == "trace":
+            return span.get_span_context().is_valid
+        if refusal.key is None:
+            return True
+
+        keys = keys_at(position.ancestors, position.context, span)
+        return key_from(keys.value_of(refusal.per)) == refusal.key
