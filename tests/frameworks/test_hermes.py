@@ -12,7 +12,7 @@ import cli_apps
 import pytest
 from conversations import NAME, cap, check_prompts, last_prompt
 from framework_contract import ANSWER, TASK, Contract, asking, broken, endless, outcome, search, shape
-from hermes_home import HOME, QUIET, configure, endpoint, turn_away_questions
+from hermes_home import HOME, QUIET, SETTINGS, configure, endpoint, turn_away_questions
 from scripted_provider import Reply
 
 import spanledger
@@ -35,6 +35,7 @@ class RunFailedError(Exception):
 @pytest.fixture(autouse=True)
 def hermes_settings(provider, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)  # Hermes puts the files that describe its working folder into the prompt.
+    monkeypatch.setenv("HOME", str(tmp_path))  # Its tools start a login shell.
     turn_away_questions(provider)
     configure()
 
@@ -146,6 +147,18 @@ class TestWireFormats:
         assert answer_of(agent.run_conversation("Go on.", conversation_history=result["messages"])) == ANSWER
         assert "a private result" in last_prompt(provider)
         check_prompts(provider)
+
+    @pytest.mark.parametrize(
+        "options", [{"api_mode": "codex_app_server"}, {"provider": "copilot-acp"}], ids=["codex", "copilot"]
+    )
+    def test_a_run_that_is_left_to_another_program_is_not_exact(self, options, traces, monkeypatch, tmp_path):
+        # Neither program is started, even where it is installed.
+        monkeypatch.setenv("PATH", str(tmp_path))
+        monkeypatch.setenv("HERMES_COPILOT_ACP_COMMAND", str(tmp_path / "absent"))
+        configure(agent={**SETTINGS["agent"], "api_max_retries": 1})
+        build(**options).run_conversation(TASK)
+        turn = traces.one("turn")
+        assert (turn["total.model_calls"], turn["total.exact"]) == (0, False)
 
 
 class TestEndings:

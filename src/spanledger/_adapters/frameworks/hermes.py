@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 from ..._core.errors import STOPPED
-from ..._core.outcome import cancelled, failed, incomplete
+from ..._core.outcome import Ending, cancelled, failed, incomplete
 from ..._patching import Arguments, Keywords, Table, argument, function
 from ..._recorder import RunHandle, StepHandle, ToolHandle, Withholding, is_refusal
 from ..._support import contained
@@ -49,6 +49,13 @@ class _HermesRun(RunHandle):
             self.hit_limit(repeats, repeats, "tool_repeats")
         elif reason in _NO_ANSWER_REASONS or not fields.get("completed"):
             self.ending = incomplete("stopped_early")
+
+    def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
+        agent = self.runner  # It is None if the run has ended already.
+        # Hermes can leave the model to the `codex` or the `copilot` program, also as a fallback in the middle of a run.
+        if agent is not None and (agent.api_mode == "codex_app_server" or agent.provider == "copilot-acp"):
+            self.handed_elsewhere()
+        super().end(error, ending)
 
 
 class _HermesTool(ToolHandle):
@@ -93,8 +100,8 @@ def _run(wrapped: Any, instance: Any, args: Arguments, kwargs: Keywords) -> Any:
         return _run_wrapper(wrapped, instance, args, kwargs)
 
 
-def _begin_side_work(_: Any, args: Arguments, kwargs: Keywords) -> StepHandle | None:
-    """Make side calls of the model calls in a part of the run that is not the agent's loop."""
+def _begin_finalizing(_: Any, args: Arguments, kwargs: Keywords) -> StepHandle | None:
+    """Make side calls of those that follow the loop, such as the summary, whose error would go into the history."""
     if _HermesRun.current() is None:
         return None
     return StepHandle(None, side=True)
@@ -153,8 +160,7 @@ PATCHES: Table = {
     HERMES.target("agent.conversation_loop", "run_conversation"): _run,
     HERMES.target("agent.conversation_loop", "classify_api_error", _REFUSAL_RETRIED): _classify_error,
     HERMES.target("agent.chat_completion_helpers", "try_activate_fallback", _REFUSAL_RETRIED): _activate_fallback,
-    HERMES.target("agent.conversation_compression", "compress_context", REFUSAL_SHOWN): function(_begin_side_work),
-    HERMES.target("agent.turn_finalizer", "finalize_turn", REFUSAL_SHOWN): function(_begin_side_work),
+    HERMES.target("agent.turn_finalizer", "finalize_turn", REFUSAL_SHOWN): function(_begin_finalizing),
     HERMES.target("hermes_cli.middleware", "run_tool_execution_middleware", NO_TOOLS): _run_tool,
     HERMES_SUMMARY_QUOTA_ERROR: _is_quota_error,
 }
