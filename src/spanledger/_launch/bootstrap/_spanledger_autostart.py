@@ -31,8 +31,7 @@ PACKAGES = frozenset([
     "strands", "workflows", "aiobotocore", "aiohttp", "botocore", "httpx", "httpx2", "requests", "websockets",
     "mcp", "agent_framework", "agno", "dspy", "lm15", "haystack", "inspect_ai", "hermes_cli",
     # We patch these modules of Hermes too. They are named in full, as many apps have an `agent` of their own.
-    "agent.chat_completion_helpers", "agent.context_compressor", "agent.conversation_compression",
-    "agent.conversation_loop", "agent.turn_finalizer",
+    "agent.chat_completion_helpers", "agent.context_compressor", "agent.conversation_loop", "agent.turn_finalizer",
     # The app makes spans with these. pytest loads spanledger through an import hook that goes ahead of ours.
     "opentelemetry", "spanledger", "_pytest",
     # These replace threads and locks, and we need the real ones.
