@@ -10,9 +10,10 @@ from ..http import routes
 from ..http.calls import HttpExchange
 from ..http.stream_state import IncomingResponse, StreamState
 from . import internals, websockets
+from .decompression import decompress_as_it_arrives
 from .outgoing import Transport, parse_request_body, route_for_url
 from .replayers import wrapping_a_replayer
-from .taps import gzip_decompressor, tap_aiohttp
+from .taps import tap_aiohttp
 
 
 class _Aiohttp(Transport):
@@ -69,7 +70,7 @@ def _absolute_url(session: Any, url: object) -> str:
 
 def _tap(response: Any, is_compressed: bool, state: StreamState) -> None:
     if is_compressed:
-        state.body.decompress_with(gzip_decompressor())
+        decompress_as_it_arrives(state.body, response.headers["content-encoding"])
     tap_aiohttp(response, state)
 
 

@@ -14,7 +14,7 @@ from typing import Any
 from ..._patching import Arguments, Keywords, argument
 from ..._support.relaying import relaying
 from ..http.stream_state import StreamState
-from .taps import gzip_decompressor
+from .decompression import decompress_as_it_arrives
 
 _TAP_ATTRIBUTE = "_spanledger_tap"
 
@@ -40,8 +40,8 @@ class _FileTap:
 
     def __init__(self, file: Any, state: StreamState) -> None:
         self._state = state
-        encoding = getattr(file, "headers", {}).get("content-encoding", "identity")
-        self._may_need_decompressing = encoding != "identity"
+        self._encoding = getattr(file, "headers", {}).get("content-encoding", "identity")
+        self._may_need_decompressing = self._encoding != "identity"
 
     def __del__(self) -> None:
         self._state.closed()
@@ -112,7 +112,7 @@ class _FileTap:
         if urllib3_decompresses is None:
             urllib3_decompresses = getattr(file, "decode_content", False)
         if not urllib3_decompresses:
-            self._state.body.decompress_with(gzip_decompressor())
+            decompress_as_it_arrives(self._state.body, self._encoding)
 
 
 _OVERRIDES = {

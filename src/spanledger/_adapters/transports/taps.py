@@ -1,34 +1,15 @@
 """Defines taps: proxies that pass a response's bytes on to the app, and give them to its `StreamState` too."""
 
-import zlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
 import wrapt
 
 from ..._support import contained
-from ..formats.body import COMPACT_BYTES, Decompress
 from ..http.stream_state import StreamState
 
 _READING = contained("read usage")
-_DETECT_GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
-
-
-def gzip_decompressor() -> Decompress:
-    """Return a decompressor for gzip or deflate. It is for an app, such as a proxy, that reads compressed bytes."""
-    decompressor = zlib.decompressobj(wbits=_DETECT_GZIP_OR_ZLIB)
-
-    def decompress(data: bytes) -> Iterator[bytes]:
-        with suppress(zlib.error):  # A damaged body is the app's to report.
-            while True:
-                piece = decompressor.decompress(data, COMPACT_BYTES)
-                if not piece:
-                    return
-                yield piece
-                data = decompressor.unconsumed_tail
-
-    return decompress
 
 
 class StreamTap(wrapt.ObjectProxy):  # type: ignore[type-arg]
