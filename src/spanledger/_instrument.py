@@ -11,7 +11,18 @@ from ._adapters import agents as agent_rows
 from ._adapters import frameworks, langchain, litellm
 from ._adapters.stainless import patches as stainless
 from ._adapters.stainless import sdks
-from ._adapters.transports import aiohttp, botocore, httpx, lm15, outgoing, requests, websockets
+from ._adapters.transports import (
+    aiohttp,
+    botocore,
+    http_client,
+    httpx,
+    lm15,
+    outgoing,
+    requests,
+    urllib,
+    urllib3,
+    websockets,
+)
 from ._config.loading import load
 from ._config.settings import is_disabled
 from ._core.budget import Budget
@@ -68,7 +79,8 @@ LIBRARIES = (
     Library("litellm", [Patches(litellm.PATCHES)]),
     Library("httpx", [Patches(httpx.PATCHES)]),
     Library("aiohttp", [Patches(aiohttp.PATCHES)]),
-    Library("requests", [Patches(requests.PATCHES)]),
+    Library("requests", [Patches(requests.PATCHES)], sender="requests"),
+    Library("http_client", [Patches(http_client.PATCHES), Patches(urllib.PATCHES), Patches(urllib3.PATCHES)]),
     Library("botocore", [Patches(botocore.PATCHES)], sender="aiobotocore"),
     Library("websockets", [Patches(websockets.PATCHES)]),
     Library("lm15", [Patches(lm15.PATCHES)]),

@@ -34,6 +34,7 @@ __all__ = [
     "BotocoreInstrumentor",
     "FrameworksInstrumentor",
     "GroqInstrumentor",
+    "HttpClientInstrumentor",
     "HttpxInstrumentor",
     "LangChainInstrumentor",
     "LiteLLMInstrumentor",
@@ -307,6 +308,18 @@ class Lm15Instrumentor(_LibraryInstrumentor):
     """
 
     library = "lm15"
+
+
+class HttpClientInstrumentor(_LibraryInstrumentor):
+    """Traces the model calls that any client sends through the standard library's `http.client`, urllib or urllib3.
+
+    The requests of requests and botocore are left to their own instrumentors.
+
+    `instrument()` takes `tracer_provider` and `meter_provider`, each the global one by default, and raises `TypeError`
+    for an unknown argument. Settings come from the environment. The entry point is `spanledger_http_client`.
+    """
+
+    library = "http_client"
 
 
 class BotocoreInstrumentor(_LibraryInstrumentor):

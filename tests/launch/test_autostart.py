@@ -24,9 +24,9 @@ def ask():
 
 
 def test_every_package_that_is_patched_starts_it():
-    packages = runpy.run_path(Path(spanledger._launch.__file__).parent / "bootstrap/_spanledger_autostart.py")[
-        "PACKAGES"
-    ]
+    autostart = runpy.run_path(Path(spanledger._launch.__file__).parent / "bootstrap/_spanledger_autostart.py")
+    # The patches on urllib3's retries matter only inside a request that has started tracing.
+    packages = {*autostart["PACKAGES"], *autostart["HTTP_MODULES"], "urllib3.util.retry"}
     patched = {module for library in LIBRARIES for patches in library.patches for module in patches.targets}
     assert len(patched) > 50
     assert {module for module in patched if not any(f"{module}.".startswith(f"{name}.") for name in packages)} == set()

@@ -64,3 +64,50 @@ def test_requests_mock(first, provider, tmp_path):
     assert printed(tmp_path, "requests_mock", first, source) == ["1 1000 True"] * 2 + [
         f"1 {provider.bill[0].input} True"
     ]
+
+
+ASKING_WITH_HTTP_CLIENT = """
+    import http.client, io, json, urllib.parse, urllib.request, urllib3
+    DATA = json.dumps(BODY).encode()
+    ADDRESS = urllib.parse.urlsplit(URL)
+
+    def bare():
+        connection = http.client.HTTPConnection(ADDRESS.netloc)
+        connection.request("POST", ADDRESS.path, DATA)
+        assert json.load(connection.getresponse())["choices"]
+
+    def by_urllib():
+        assert json.load(urllib.request.urlopen(URL, DATA))["choices"]
+
+    def by_urllib3():
+        assert json.loads(urllib3.PoolManager().request("POST", URL, body=DATA).data)["choices"]
+
+    def with_a_file():
+        request = urllib.request.Request(URL, io.BytesIO(DATA), {"Content-Length": len(DATA)})
+        assert json.load(urllib.request.urlopen(request))["choices"]
+"""
+
+
+@each_order
+def test_vcr_through_the_standard_library(first, provider, tmp_path):
+    source = """
+    for ask in (bare, by_urllib, by_urllib3, with_a_file):
+        for _ in ("record", "replay"):
+            with vcr.use_cassette(f"{ask.__name__}.yaml"):
+                count(ask)
+        count(ask)
+    """
+    lines = printed(tmp_path, "vcr", first, ASKING_WITH_HTTP_CLIENT + source)
+    assert (lines, len(provider.bill)) == ([f"1 {provider.bill[0].input} True"] * 12, 8)
+
+
+def test_tracing_that_starts_inside_a_cassette_holds_after_it(provider, tmp_path):
+    source = """
+    spanledger.uninstrument()
+    with vcr.use_cassette("cassette.yaml"):
+        spanledger.instrument()
+        count(bare)
+    count(bare)
+    """
+    lines = printed(tmp_path, "vcr", "LIBRARY", ASKING_WITH_HTTP_CLIENT + source)
+    assert (lines, len(provider.bill)) == ([f"1 {provider.bill[0].input} True"] * 2, 2)

@@ -30,6 +30,11 @@ API_CALL_ASYNC = Target("aiobotocore.client", "AioBaseClient._make_api_call", _U
 
 _RAW_STREAM = Target("botocore.response", "_raw_stream", "Bedrock's streams are estimated")
 
+_TUNNEL_HOST = Target("http.client", "HTTPConnection._tunnel_host", "a call through a proxy has the proxy as its host")
+_TUNNEL_PORT = Target("http.client", "HTTPConnection._tunnel_port", "a call through a proxy has no port")
+_STATE = Target("http.client", "HTTPConnection._HTTPConnection__state", "a refusal closes the connection")
+_RESPONSE_BELOW = Target("urllib3.response", "HTTPResponse._original_response", "a drained reply is estimated")
+
 
 def absolute_url(session: Any, url: object) -> str:
     """Return a relative URL joined to the base URL of an aiohttp session."""
@@ -53,3 +58,52 @@ def form_fields(form: Any) -> dict[str, Any]:
 def raw_stream_of(body: Any) -> Any:
     """Return what botocore's `EventStream` or `StreamingBody` reads from."""
     return _RAW_STREAM.read(body)
+
+
+def tunnel_host(connection: Any) -> str | None:
+    """Return the host that a connection of `http.client` reaches through a proxy's tunnel, or None."""
+    try:
+        host: str | None = connection._tunnel_host  # Every request comes here, and `Target.read` is slower.
+    except AttributeError:
+        host = _TUNNEL_HOST.read(connection)
+    return host
+
+
+def destination(connection: Any) -> tuple[str, int | None]:
+    """Return the host and the port at the far end of a connection of `http.client`."""
+    host = tunnel_host(connection)
+    if host:
+        return host, _TUNNEL_PORT.read(connection)
+    return connection.host, connection.port
+
+
+def forget_request(connection: Any) -> None:
+    """Make a connection of `http.client` ready for another request, when nothing of its last one was sent.
+
+    The public way is to close it, which loses a socket that the app has set up, and an earlier response that is unread.
+    """
+    if _STATE.read(connection) is None:
+        connection.close()
+    else:
+        connection._HTTPConnection__state = "Idle"
+
+
+def response_below(response: Any) -> Any:
+    """Return the response of `http.client` from which one of urllib3 reads, or None."""
+    below = _RESPONSE_BELOW.read(response)
+    return below if hasattr(below, "fp") else None
+
+
+def is_replaying(connection: object) -> bool:
+    """Return whether a connection is VCR.py's stand-in."""
+    return hasattr(connection, "real_connection")
+
+
+def request_to_replay(connection: object) -> Any:
+    """Return the request that the app has made on VCR.py's stand-in for a connection, or None if it has made none."""
+    return getattr(connection, "_vcr_request", None)
+
+
+def is_replayed(response: object) -> bool:
+    """Return whether a response is VCR.py's stand-in, whose `data` is the whole body."""
+    return hasattr(response, "recorded_response")

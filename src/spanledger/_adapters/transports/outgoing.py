@@ -24,10 +24,12 @@ from ..http.stream_state import IncomingResponse
 
 MAX_REQUEST_BYTES = 1 << 25
 
-untraced_packages = {"openai", "anthropic", "groq", "aiobotocore"}
+untraced_packages = {"openai", "anthropic", "groq", "aiobotocore", "requests"}
 """The packages that have an instrumentor of their own, which is off. The transports leave their requests alone."""
 
-_SENDING_MODULES = ("_base_client", "httpsession")  # Those packages send from modules of these names.
+_SENDING_MODULES = ("_base_client", "httpsession", "adapters")  # Those packages send from modules of these names.
+# botocore's adapter knows by the operation what is billed, which we cannot tell better from the address.
+_DECIDES_FOR_ITSELF = "botocore.endpoint"
 _RESPONSE_OPTIONS = ("stream", "auto_decompress")  # These keyword arguments decide in which state a response returns.
 _HOST_AND_PATH = re.compile(r"\w+://(?:[^/@]*@)?([^/:?#]*)[^/?#]*([^?#]*)")
 _FORM_FIELD = re.compile(rb'name="(model|prompt|stream)"\r\n(?:[^\r]++\r\n)*+\r\n([^\r]{0,4096})')
@@ -110,7 +112,7 @@ class Transport:
                 with _ROUTING:
                     route = self.route(client, args, kwargs)
 
-            if route is None or (untraced_packages and _is_sent_by_untraced_package(sys._getframe())):  # noqa: SLF001
+            if route is None or is_left_to_its_sender(sys._getframe()):  # noqa: SLF001
                 return wrapped(*args, **kwargs)
             # `traced` hands its second argument to `_begin`, which needs the route as well as the client.
             return call_metered(traced, wrapped, (client, route), args, kwargs)
@@ -190,6 +192,23 @@ def route_for_url(method: str, url: str) -> Route | None:
     return routes.find(method, host.lower(), path)
 
 
+def route_for_target(method: str, host: str, target: str) -> Route | None:
+    """Return the route of a request line that is sent to `host`, or None. For a proxy, its target is a whole URL."""
+    if target[:1] != "/":
+        return route_for_url(method, target)
+    return routes.find(method, host.lower(), target.partition("?")[0])
+
+
+def url_of(scheme: str, host: str, port: int | None, target: str) -> str:
+    """Return the URL that a request line asks for when it is sent to `host`, without its query."""
+    target = target.partition("?")[0]
+    if target[:1] != "/":
+        return target
+    if ":" in host and not host.startswith("["):
+        host = f"[{host}]"
+    return f"{scheme}://{host}:{port or ''}{target}"
+
+
 def read_request(route: Route, endpoint: Endpoint, body: Json) -> Request | None:
     """Return what a request asks for.
 
@@ -220,6 +239,11 @@ def endpoint_at(scheme: str, host: str | None, port: int | None, base_path: str,
     return Endpoint(provider, f"http://{host}{base_path}/", host, port or 80)
 
 
+def is_in_memory(content: object) -> bool:
+    """Return whether a request's body can be read without using it up. A request with no body has None."""
+    return content is None or isinstance(content, bytes | bytearray | str)
+
+
 def parse_request_body(content: object) -> Json | None:
     """Return the JSON in a request's body, or the few fields that we use of a multipart form.
 
@@ -232,11 +256,12 @@ def parse_request_body(content: object) -> Json | None:
     return as_dict(parse(content))
 
 
-def _is_sent_by_untraced_package(frame: FrameType | None) -> bool:
-    """Return whether the sending module of one of `untraced_packages` is on the stack, at or above `frame`."""
+def is_left_to_its_sender(frame: FrameType | None) -> bool:
+    """Return whether botocore or one of `untraced_packages` is sending the request, at or above `frame`."""
+    senders = {f"{package}.{module}" for package in tuple(untraced_packages) for module in _SENDING_MODULES}
+    senders.add(_DECIDES_FOR_ITSELF)
     while frame is not None:
-        package, _, module = str(frame.f_globals.get("__name__")).partition(".")
-        if module in _SENDING_MODULES and package in untraced_packages:
+        if str(frame.f_globals.get("__name__")) in senders:
             return True
         frame = frame.f_back
     return False

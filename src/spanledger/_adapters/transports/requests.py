@@ -10,13 +10,12 @@ from ..http.calls import HttpExchange
 from ..http.routes import Route
 from ..http.stream_state import IncomingResponse
 from .file_tap import tap_file
-from .outgoing import Transport, parse_request_body, route_for_url
+from .outgoing import parse_request_body, route_for_url
 from .replayers import wrapping_a_replayer
+from .urllib3_attempts import Urllib3Transport, was_never_sent
 
-_NEVER_CONNECTED_ERRORS = ("NewConnectionError", "NameResolutionError")
 
-
-class _Requests(Transport):
+class _Requests(Urllib3Transport):
     """The adapter for `Session.send`, which calls itself for a redirect, and reads the body unless told to stream."""
 
     def route(self, client: Any, args: Arguments, kwargs: Keywords) -> Route | None:
@@ -40,9 +39,7 @@ class _Requests(Transport):
     def failed(self, call: HttpExchange, error: BaseException) -> None:
         # requests raises the same `ConnectionError` for a connection that was never made and for one that broke.
         # The error of urllib3 that it wraps tells them apart.
-        urllib3_error = error.args[0] if error.args else None
-        reason = getattr(urllib3_error, "reason", None)
-        if type(reason).__name__ in _NEVER_CONNECTED_ERRORS:
+        if error.args and was_never_sent(error.args[0]):
             call.progress.not_sent()
             return
 

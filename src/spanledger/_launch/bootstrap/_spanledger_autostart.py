@@ -6,6 +6,7 @@ or does something after which tracing could no longer start completely:
 - It starts a thread. Only the main thread can set a SIGTERM handler, and other threads would race with the patching.
 - It gives up root, after which it may no longer read the settings or open the trace file.
 - It starts a process with an environment that lacks our variables, and we may have to add them.
+- It sends what may be a model call through one of `HTTP_MODULES`. `_spanledger_http.py` watches those.
 
 Every Python that the app starts runs this file, so it imports little and uses only what old releases understand.
 """
@@ -29,7 +30,7 @@ PACKAGES = frozenset([
     "openai", "anthropic", "groq", "litellm", "langchain", "langchain_classic", "langchain_core", "langgraph",
     "agents", "autogen_agentchat", "autogen_core", "crewai", "google.adk", "llama_index", "pydantic_ai", "smolagents",
     "strands", "workflows", "aiobotocore", "aiohttp", "botocore", "httpx", "httpx2", "requests", "websockets",
-    "mcp", "agent_framework", "agno", "dspy", "lm15", "haystack", "inspect_ai", "hermes_cli",
+    "mcp", "agent_framework", "agno", "dspy", "lm15", "haystack", "inspect_ai", "hermes_cli", "vcr",
     # We patch these modules of Hermes too. They are named in full, as many apps have an `agent` of their own.
     "agent.chat_completion_helpers", "agent.context_compressor", "agent.conversation_loop", "agent.turn_finalizer",
     # The app makes spans with these. pytest loads spanledger through an import hook that goes ahead of ours.
@@ -40,6 +41,8 @@ PACKAGES = frozenset([
     "redis",
 ])
 # fmt: on
+HTTP_MODULES = ("http.client", "urllib.request", "urllib3.connectionpool", "urllib3.poolmanager")
+_FOLDER = os.path.dirname(os.path.abspath(__file__))
 _FUNCTIONS_THAT_GIVE_UP_ROOT = ("setuid", "seteuid", "setreuid", "setresuid", "chroot")
 _FAMILY_VARIABLE = "_SPANLEDGER_FAMILY"
 _AGENTS_VARIABLE = "_SPANLEDGER_AGENTS"
@@ -84,6 +87,8 @@ class _Autostart:
         self._finding: set[str] = set()  # Another hook may ask every finder in its turn, and so ask this one again.
         self._run_import_hooks: Callable[[str, Any], None] | None = None
         self._exit_handler: Callable[[], None] | None = None
+        self._request_watch: Any = None
+        self._hosts: Any = None  # The module that knows the providers' hosts, once it is needed.
         atexit.register(self._at_exit)  # It is registered this early so that it runs after all of the app's handlers.
 
     def wait(self) -> None:
@@ -103,9 +108,13 @@ class _Autostart:
         if "subprocess" in sys.modules:
             self._watch_environments(sys.modules["subprocess"])
 
+        for name in HTTP_MODULES:
+            if name in sys.modules:
+                self._watch_requests(name, sys.modules[name])
+
     def find_spec(self, name: str, path: "Any", target: "Any" = None) -> "ModuleSpec | None":
         """Give a watched module our loader. That does the work, because Python holds its global import lock here."""
-        is_watched = name in self.modules or name == "subprocess"
+        is_watched = name in self.modules or name in HTTP_MODULES or name == "subprocess"
         if not self._is_waiting or not is_watched or name in self._finding:
             return None
 
@@ -124,6 +133,8 @@ class _Autostart:
         if not self._is_waiting:
             return
         self._is_waiting = False
+        if self._request_watch is not None:
+            self._request_watch.remove()
 
         apps_settings = _read_settings()
         apps_path = sys.path[:]
@@ -143,6 +154,8 @@ class _Autostart:
         """Patch a module that our loader has just loaded. It was found before tracing had an import hook of its own."""
         if name == "subprocess":
             self._watch_environments(module)
+        elif name in HTTP_MODULES and self._is_waiting:
+            self._watch_requests(name, module)
         if self._run_import_hooks is not None:
             self._run_import_hooks(name, module)
 
@@ -167,6 +180,25 @@ class _Autostart:
             return original(*args, **kwargs)
 
         popen_class.__init__ = __init__
+
+    def _watch_requests(self, name: str, module: "Any") -> None:
+        """Have tracing start before one of `HTTP_MODULES` sends what may be a model call."""
+        try:
+            if self._request_watch is None:
+                watching = _load_alone("_spanledger_http.py")
+                self._request_watch = watching.RequestWatch(self.start, self._is_model_host, self._initial_settings)
+            self._request_watch.watch(name, module)
+        except Exception as error:
+            _note_untraced(repr(error))
+
+    def _is_model_host(self, host: str) -> bool:
+        """Return whether a host may bill for models. If that cannot be found out, it may."""
+        try:
+            if self._hosts is None:
+                self._hosts = _load_alone(os.pardir, os.pardir, "_core", "providers.py")
+            return bool(self._hosts.is_model_host(host))
+        except Exception:
+            return True
 
     def _start_before(self, owner: object, name: str) -> None:
         """Have tracing start before a function of a class or of `os` is called."""
@@ -254,6 +286,16 @@ def _script_may_have_an_agent() -> bool:
         if last_part == "__main__" or any(text in command for text in (last_part, *_LOADERS_OF_A_SCRIPT)):
             return True
     return False
+
+
+def _load_alone(*path: str) -> "Any":
+    """Return the module in a file of ours, by its path from this folder, without importing the packages above it."""
+    from importlib.machinery import SourceFileLoader
+
+    module = type(sys)("_spanledger_alone")
+    file = os.path.normpath(os.path.join(_FOLDER, *path))
+    SourceFileLoader(module.__name__, file).exec_module(module)
+    return module
 
 
 def _lacks_our_variables(env: "Any") -> bool:
