@@ -1,6 +1,9 @@
 """Lets one test body send any wire format through any HTTP library, as a client that we have never heard of would."""
 
+import gzip
+import json as jsonlib
 from contextlib import asynccontextmanager, closing
+from urllib.parse import urlsplit
 
 import pytest
 from calling import CLAUDE, QUESTION, SCHEMA, tls
@@ -190,9 +193,54 @@ async def _aiohttp(module, method, url, stream, **options):
         yield response.status, response.content.iter_any() if stream else _relayed([await response.read()])
 
 
+def _encoded(json=None, headers=None, data=None, files=None):
+    """The body and the headers of a request, for a library that takes neither JSON nor a form."""
+    if files:
+        body, content_type = pytest.importorskip("urllib3").encode_multipart_formdata({**data, **files})
+        return body, {"content-type": content_type}
+    if json is None:
+        return None, headers or {}
+    return jsonlib.dumps(json).encode(), {"content-type": "application/json", **(headers or {})}
+
+
+def _read_as_it_arrives(response):
+    if response.headers.get("content-encoding") == "gzip":
+        return _relayed([gzip.decompress(response.read())])
+    return _relayed(iter(response.read1, b""))
+
+
+@asynccontextmanager
+async def _http_client(module, method, url, stream, timeout=TIMEOUT_S, **options):
+    address = urlsplit(url)
+    with closing(module.HTTPConnection(address.netloc, timeout=timeout)) as connection:
+        connection.request(method, url.partition(address.netloc)[2], *_encoded(**options))
+        response = connection.getresponse()
+        yield response.status, _read_as_it_arrives(response)
+
+
+@asynccontextmanager
+async def _urllib(module, method, url, stream, timeout=TIMEOUT_S, **options):
+    try:
+        response = module.urlopen(module.Request(url, *_encoded(**options), method=method), timeout=timeout)
+    except module.HTTPError as error:
+        response = error
+    with response:
+        yield response.status, _read_as_it_arrives(response)
+
+
+@asynccontextmanager
+async def _urllib3(module, method, url, stream, timeout=TIMEOUT_S, **options):
+    body, headers = _encoded(**options)
+    with module.PoolManager(retries=False, timeout=timeout) as pools:
+        response = pools.request(method, url, body=body, headers=headers, preload_content=not stream)
+        with closing(response):
+            yield response.status, _relayed(response.stream() if stream else [response.data])
+
+
 class Sender:
-    def __init__(self, package, opener, is_async, marks=()):
+    def __init__(self, package, opener, is_async, marks=(), library=None):
         self.package = package
+        self.library = library or package.rstrip("2")
         self._opener = opener
         self.is_async = is_async
         self.marks = marks
@@ -216,6 +264,9 @@ SENDERS = [
     *(Sender(package, _httpx_async, True) for package in ("httpx", "httpx2")),
     Sender("requests", _requests, False),
     Sender("aiohttp", _aiohttp, True, marks=pytest.mark.integration),
+    Sender("http.client", _http_client, False, library="http_client"),
+    Sender("urllib.request", _urllib, False, library="http_client"),
+    Sender("urllib3", _urllib3, False, library="http_client"),
 ]
 
 each_sender = pytest.mark.parametrize(

@@ -89,7 +89,16 @@ _CATEGORIES: dict[str, Category] = {
     "HTTPClientError": "connection",
     "ProtocolError": "connection",
     "ChunkedEncodingError": "connection",
+    # These are raised by the standard library and urllib3.
+    "socket.gaierror": "connection",
+    "ssl.SSLError": "connection",
+    "http.IncompleteRead": "connection",
+    "urllib3.NewConnectionError": "connection",
+    "urllib3.ProxyError": "connection",
+    "urllib3.SSLError": "connection",
 }
+# Each of these stands for any error of its library, and has the real one as its `reason`.
+_ERRORS_WITH_A_REASON = {"urllib.URLError", "urllib3.MaxRetryError"}
 
 TRANSIENT: frozenset[Category] = frozenset(("timeout", "connection", "rate_limit"))
 """A failure in one of these categories is retryable, unless the error itself says otherwise."""
@@ -171,6 +180,11 @@ def of_error(error: BaseException, category: Category) -> Ending:
     is_cancellation = not _CANCELLATIONS.isdisjoint(class_names) and "TimeoutError" not in class_names
     if is_cancellation or not isinstance(error, Exception):
         return cancelled(name)
+
+    reason = vars(error).get("reason")
+    if isinstance(reason, Exception) and not _ERRORS_WITH_A_REASON.isdisjoint(class_names):
+        class_names = _class_names(type(reason))
+        category = "connection" if isinstance(reason, OSError) else category
 
     category = _category_of(class_names, default=category)
     retryable = stated_retryable(error)

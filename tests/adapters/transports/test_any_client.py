@@ -176,7 +176,7 @@ async def test_usage_can_be_required(sender, provider, traces):
 @each_sender
 async def test_a_transport_can_be_turned_off(sender, provider, traces, monkeypatch):
     spanledger.uninstrument()
-    monkeypatch.setenv("OTEL_PYTHON_DISABLED_INSTRUMENTATIONS", f"spanledger_{sender.package.rstrip('2')}")
+    monkeypatch.setenv("OTEL_PYTHON_DISABLED_INSTRUMENTATIONS", f"spanledger_{sender.library}")
     traces.instrument()
     await sender.ask(provider, CHAT)
     assert (len(provider.bill), traces.spans) == (1, [])
