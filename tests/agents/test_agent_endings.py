@@ -140,10 +140,26 @@ def test_an_exception_fails_the_run_and_reaches_the_app(shop, traces):
 
 
 def test_a_run_that_says_completed_may_end_on_a_tool(shop, provider, traces):
+    traces.instrument(budgets=[Budget(tool_calls=2, action="stop")])
     provider.play(SEARCH, SEARCH)
     shop(RUN, completed=DONE).run(DONE, steps=2)
     one_round = ("  chat gpt-4o", "  tool_round", "    execute_tool search")
     assert traces.outline() == ["invoke_agent run", *one_round, *one_round]
+
+
+def test_a_run_that_says_completed_has_not_given_up_by_taking_its_tools_away(shop, provider, traces):
+    source = """
+        def run():
+            messages = [{"role": "user", "content": "Hello"}]
+            for _ in range(4):
+                reply = ask(messages, tools=TOOLS)
+                messages += [reply, {"role": "tool", "tool_call_id": reply["tool_calls"][0]["id"], "content": ""}]
+            ask(messages)
+            return True
+    """
+    provider.script = lambda asked: SEARCH if asked.tools else Reply()
+    shop(source, completed=True).run()
+    assert turns(traces) == ["run: completed"]
 
 
 @pytest.mark.parametrize(

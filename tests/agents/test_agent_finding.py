@@ -216,6 +216,13 @@ def test_a_second_instrument_changes_only_the_rows_that_it_names(shop, traces):
     assert turns(traces) == ["first: completed", "second: stopped_early", "other: completed"]
 
 
+def test_a_row_that_is_given_again_finds_a_function_that_was_defined_anew(shop, traces):
+    app = importlib.reload(shop("def run(): pass"))
+    traces.instrument(agents=[{"run": "shop:run"}])
+    app.run()
+    assert turns(traces) == ["run: completed"]
+
+
 def test_uninstrument_leaves_functions_and_classes_as_they_were(write, provider, traces):
     write(SHAPES)
     app = importlib.import_module("shop")
@@ -297,4 +304,15 @@ def test_a_row_for_a_listed_frameworks_run_makes_no_second_turn(method, provider
     traces.instrument(agents=[{"run": f"langgraph.pregel:Pregel.{method}"}])
     provider.play(Reply())
     agents.create_agent(model, name="clerk").invoke({"messages": "Hello"})
+    assert turns(traces) == ["clerk: completed"]
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("method", ["run", "run_sync"])
+def test_a_row_for_a_frameworks_class_method_makes_no_second_turn(method, provider, traces, monkeypatch):
+    monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")
+    agents = pytest.importorskip("agents")
+    traces.instrument(agents=[{"run": f"agents:Runner.{method}"}])
+    config = agents.RunConfig(tracing_disabled=True)
+    agents.Runner.run_sync(agents.Agent(name="clerk", model="gpt-4o"), "Hello", run_config=config)
     assert turns(traces) == ["clerk: completed"]

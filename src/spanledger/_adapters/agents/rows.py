@@ -26,11 +26,12 @@ _watched_classes: dict[tuple[str, type], Callable[[], None]] = {}  # what undoes
 def apply(rows: Sequence[AgentRow], find_family: Callable[[], Family]) -> None:
     """Put rows in force. Each function is traced at once if it is defined, or else as soon as it is."""
     for row in rows:
-        is_new = row.run not in runs.rows
+        earlier = runs.rows.get(row.run)
         runs.rows[row.run] = row
         with _FINDING:
-            if is_new:
+            if earlier is None:
                 notices.expect(row, find_family())
+            if row is not earlier:  # A row that is given again is looked for again, as after a reload.
                 _wait_for(row)
 
 

@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from functools import partial
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..._core.agents import AgentRow, Endings
 from ..._patching import Arguments, Keywords
 from ..._patching.in_place import trace_in_place
 from ..._patching.patcher import is_wrapped
 from ..._support import LOCK, warn_once
+from .. import frameworks, langchain
 from ..frameworks.runs import RowRun
 from .finding import Entry
 
@@ -24,6 +25,10 @@ class Route(NamedTuple):
 
 rows: dict[str, AgentRow] = {}
 """The rows in force, by their `run`. A call looks its row up here, so that new settings need no new patches."""
+
+_FRAMEWORK_PACKAGES = {
+    module.partition(".")[0] for patches in (*frameworks.PATCHES, *langchain.PATCHES) for module in patches.targets
+}
 
 _routes: dict[FunctionType, list[Route]] = {}
 _undo: list[Callable[[], None]] = []
@@ -112,16 +117,18 @@ def _default_name(row: AgentRow, entry: Entry, runner: object) -> str:
 
 
 def _belongs_to_a_framework(holder: object, name: str) -> bool:
-    """Return whether an adapter wraps this function, or another method that its library gives the same class.
+    """Return whether this is a framework's function that an adapter wraps, or a method of a class that one patches.
 
     A framework's entry points call each other, and its adapter wraps the one that they all pass through.
     """
     if not isinstance(holder, type):
         return is_wrapped(getattr(holder, "__dict__", {}).get(name))
 
-    members: list[Any] = [member for base in holder.__mro__ for member in vars(base).values()]
-    wrapped_packages = {_package_of(member) for member in members if is_wrapped(member)}
-    return bool(wrapped_packages) and _package_of(getattr(holder, name, None)) in wrapped_packages
+    package = _package_of(getattr(holder, name, None))
+    if package not in _FRAMEWORK_PACKAGES:
+        return False
+    members = [member for base in holder.__mro__ for member in vars(base).values()]
+    return any(is_wrapped(member) and _package_of(member) == package for member in members)
 
 
 def _package_of(function: object) -> str:
