@@ -99,9 +99,13 @@ class RunHandle(Handle[Run | Member | AppRun]):
 
     def suspend(self) -> None:
         """Mark the run as waiting for something outside it, however it goes on from here."""
+        self.mark(SUSPENDED)
+
+    def mark(self, ending: Ending) -> None:
+        """Give the run's turn this ending whatever its model says next, unless something has stopped it already."""
         turn = turn_of(self._operation)
         if turn:
-            turn.mark(SUSPENDED)
+            turn.mark(ending)
 
     def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
         super().end(error, ending or self.ending)

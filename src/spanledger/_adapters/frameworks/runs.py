@@ -56,10 +56,6 @@ class RowRun(BackgroundRun):
         self._task: asyncio.Future[Any] | None = None
         super().__init__(runner, name)
 
-    def iteration_limit(self) -> float | None:
-        """Return how many iterations the run was allowed, if a subclass knows."""
-        return None
-
     def returned(self, result: object) -> None:
         if isinstance(result, asyncio.Future):
             self._task = result
@@ -89,9 +85,11 @@ class RowRun(BackgroundRun):
             case "completed":
                 return COMPLETED
             case "stopped_early":
+                if self.is_member:  # Its team goes on with a best guess, and so is unfinished too.
+                    self.mark(incomplete("stopped_early"))
                 return incomplete("stopped_early")
             case "iteration_limit":
-                self.hit_limit(most=self.iteration_limit())
+                self.hit_limit()
             case "suspended":
                 self.suspend()
         return None
