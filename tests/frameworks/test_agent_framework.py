@@ -96,6 +96,16 @@ async def test_an_answer_that_a_limit_forced_is_incomplete(limit, stream, provid
     traces.check_bill(provider)
 
 
+@pytest.mark.parametrize(
+    ("limit", "dimension"), [("max_iterations", "iterations"), ("max_function_calls", "tool_calls")]
+)
+async def test_the_limit_that_was_hit_has_its_own_figure(limit, dimension, provider, traces):
+    provider.script = endless
+    await build(llm=client(**{limit: 3})).run(TASK)
+    budget = traces.one("budget")
+    assert (budget["budget.used"], budget["budget.max"], budget["budget.dimension"]) == (3, 3, dimension)
+
+
 async def test_an_answer_that_the_time_limit_forced_is_incomplete(provider, traces):
     await build(llm=client(max_duration_seconds=1e-9)).run(TASK)
     assert outcome(traces) == "iteration_limit"

@@ -32,11 +32,35 @@ _WAITING = "IDLE_WITH_PENDING_REQUESTS"
 class _AgentRun(streams.StreamedRun):
     """A run of an agent with its middleware, or of the tool loop of a chat client that the app calls itself."""
 
-    def __init__(self, runner: Any, name: object, session: Any = None) -> None:
+    # These count the work of the client's tool loop, and tell which of its limits has ended it.
+    _requests = 0
+    _tool_calls = 0
+
+    def __init__(self, runner: Any, name: object, client: Any, session: Any = None) -> None:
         wrap_overrides(internals.FUNCTION_TOOL_INVOKE, _tool_wrapper)
+        self.client = client
         super().__init__(runner, name, conversation=_conversation_of(session))
         if session is not None:
             history.watch_session(self, session)
+
+    def note_request(self, messages: list[Any]) -> None:
+        self._requests += 1
+        history.note_request(self, messages)
+
+    def note_tool_call(self) -> None:
+        self._tool_calls += 1
+
+    def note_forced_answer(self) -> None:
+        """Report the limit at which the model was made to answer without its tools."""
+        limits = getattr(self.client, "function_invocation_configuration", {})
+        max_calls = limits.get("max_function_calls")
+        iterations = self._requests - 1
+        if max_calls and self._tool_calls >= max_calls:
+            self.hit_limit(self._tool_calls, max_calls, "tool_calls")
+        elif iterations == limits.get("max_iterations"):
+            self.hit_limit(iterations, iterations)
+        else:  # The limit is on time or on errors, or an earlier run has used a part of it.
+            self.hit_limit()
 
     def yielded(self, update: Any) -> bool:
         if _asks_for_input(update):
@@ -53,6 +77,7 @@ class _AgentRun(streams.StreamedRun):
     def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
         super().end(error, ending)
         if self.runner is None:
+            self.client = None
             history.forget_session(self)
 
 
@@ -138,7 +163,7 @@ def _entry_point(begin: Begin) -> Wrapper:
 def _begin_agent(agent: Any, args: Arguments, kwargs: Keywords) -> _AgentRun | None:
     if RunHandle.is_running(agent):
         return None
-    return _AgentRun(agent, agent.name, kwargs.get("session"))
+    return _AgentRun(agent, agent.name, getattr(agent, "client", None), kwargs.get("session"))
 
 
 def _begin_tool_loop(client: Any, args: Arguments, kwargs: Keywords) -> _AgentRun | None:
@@ -146,7 +171,7 @@ def _begin_tool_loop(client: Any, args: Arguments, kwargs: Keywords) -> _AgentRu
     has_tools = as_dict(kwargs.get("options")).get("tools")
     if not has_tools or _AgentRun.current() or not client.function_invocation_configuration.get("enabled", True):
         return None
-    return _AgentRun(client, None)
+    return _AgentRun(client, None, client)
 
 
 def _begin_workflow(workflow: Any, args: Arguments, kwargs: Keywords) -> _WorkflowRun | None:
@@ -160,6 +185,9 @@ def _begin_workflow_agent(agent: Any, args: Arguments, kwargs: Keywords) -> _Wor
 
 
 def _begin_tool(tool: Any, args: Arguments, kwargs: Keywords) -> _FunctionToolCall | None:
+    run = _AgentRun.current()
+    if run:
+        run.note_tool_call()
     return begin_tool_call(_FunctionToolCall, tool.name, kwargs.get("tool_call_id"), kwargs.get("arguments"))
 
 
@@ -179,9 +207,13 @@ def _begin_loop_check(loop: Any, args: Arguments, kwargs: Keywords) -> StepHandl
     return _begin_side_work(loop, args, kwargs)
 
 
-def _report_forced_answer(run: RunHandle, _: Any, args: Arguments, kwargs: Keywords) -> None:
-    """Report a limit on iterations, calls, time or errors. At each, the model is made to answer without its tools."""
-    run.hit_limit()
+def _note_request(run: _AgentRun, client: Any, args: Arguments, kwargs: Keywords) -> None:
+    if client is run.client:
+        run.note_request(argument(args, kwargs, 0, "messages"))
+
+
+def _report_forced_answer(run: _AgentRun, _: Any, args: Arguments, kwargs: Keywords) -> None:
+    run.note_forced_answer()
 
 
 def _check_group_chat(wrapped: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:
@@ -216,10 +248,10 @@ PATCHES: Table = {
     internals.WORKFLOW_AGENT_RUN: _entry_point(_begin_workflow_agent),
     internals.FUNCTION_TOOL_INVOKE: _tool_wrapper,
     internals.AFTER_RUN_PROVIDERS: coroutine(_begin_side_work),
+    internals.CHAT_REQUEST: before(_AgentRun.current, _note_request),
     internals.FORCED_ANSWER: before(_AgentRun.current, _report_forced_answer),
     internals.LOOP_SHOULD_STOP: coroutine(_begin_loop_check),
     internals.GROUP_CHAT_AT_LIMIT: _check_group_chat,
     internals.MAGENTIC_WITHIN_LIMITS: _check_magentic,
-    **history.PATCHES,
     **streams.PATCHES,
 }

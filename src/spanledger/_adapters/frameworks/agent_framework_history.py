@@ -10,10 +10,8 @@ from itertools import takewhile
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from ..._patching import Arguments, Keywords, Table, argument, before
 from ..._recorder import RunHandle, is_refusal
 from ..._support import contained
-from .internals import CHAT_REQUEST
 
 
 class _History:
@@ -60,6 +58,13 @@ def watch_session(run: RunHandle, session: Any) -> None:
     _histories[run] = _History(session)
 
 
+def note_request(run: RunHandle, messages: list[Any]) -> None:
+    """Remember the messages that a run is about to send."""
+    history = _histories.get(run)
+    if history:
+        history.note_request(messages)
+
+
 def forget_session(run: RunHandle) -> None:
     """Let go of a run's session, as a context can keep the run alive long after its end."""
     _histories.pop(run, None)
@@ -79,12 +84,3 @@ async def mend_after_refusal(runner: object, work: Callable[..., Awaitable[Any]]
 
 def _call_ids(messages: list[Any], content_type: str) -> set[str]:
     return {content.call_id for message in messages for content in message.contents if content.type == content_type}
-
-
-def _note_request(run: RunHandle, client: Any, args: Arguments, kwargs: Keywords) -> None:
-    history = _histories.get(run)
-    if history and client is getattr(run.runner, "client", None):
-        history.note_request(argument(args, kwargs, 0, "messages"))
-
-
-PATCHES: Table = {CHAT_REQUEST: before(RunHandle.current, _note_request)}
