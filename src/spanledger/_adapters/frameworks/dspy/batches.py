@@ -64,7 +64,8 @@ class _Batch:
     def failed(self, error: BaseException) -> None:
         """Stop the batch if a shared budget has caused an exception that has ended it, or one of its jobs."""
         refusal = self._shared_refusal(error)
-        self._refusal = self._refusal or refusal
+        if refusal is not None and self._refusal is None:
+            self._refusal = refusal
 
     def refusal(self) -> BudgetExhausted | None:
         """Return the refusal that has stopped the batch, or None."""

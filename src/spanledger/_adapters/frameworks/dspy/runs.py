@@ -48,9 +48,11 @@ class _DspyRun(RunHandle):
             self._program.gave_up(ending)
 
     def member_returned_forced(self, answer: object, ending: Ending) -> None:
+        """Remember a member's forced answer, in case the run picks it."""
         self._forced_answers.append((answer, ending))
 
     def member_raised_at_limit(self, error: BaseException) -> None:
+        """Remember a member's exception, which means the same limit if it ends this run too."""
         self._limit_error = error
 
     def returned(self, prediction: object) -> None:
