@@ -37,7 +37,7 @@ def _is_of_kind(function: object, test: Callable[[object], bool]) -> bool:
 
 
 def _traced_coroutine(function: Callable[..., Any], begin: wrappers.Begin) -> Callable[..., Any]:
-    wrapper = wrappers.coroutine(begin, hand_over=_hand_over)
+    wrapper = wrappers.coroutine(begin, hand_over=hand_over)
 
     async def traced_coroutine(*args: Any, **kwargs: Any) -> Any:
         return await wrapper(function, None, args, kwargs)
@@ -55,7 +55,7 @@ def _traced_generator(function: Callable[..., Any], begin: wrappers.Begin) -> Ca
 
 
 def _traced_function(function: Callable[..., Any], begin: wrappers.Begin) -> Callable[..., Any]:
-    wrapper = wrappers.function(begin, hand_over=_hand_over)
+    wrapper = wrappers.function(begin, hand_over=hand_over)
 
     def traced_function(*args: Any, **kwargs: Any) -> Any:
         return wrapper(function, None, args, kwargs)
@@ -63,7 +63,7 @@ def _traced_function(function: Callable[..., Any], begin: wrappers.Begin) -> Cal
     return traced_function
 
 
-def _hand_over(handle: Handle[Any], work: Any) -> Any:
+def hand_over(handle: Handle[Any], work: Any) -> Any:
     """Wrap the coroutine or generator that a function has returned, so that the handle ends when that does.
 
     Only the result shows that this is needed. Another decorator over an async function looks like a plain function, and
@@ -72,7 +72,7 @@ def _hand_over(handle: Handle[Any], work: Any) -> Any:
     handed_over = _HandedOverHandle(handle, work)
     build_wrapper: Callable[[wrappers.Begin], Callable[..., Any]]
     if inspect.iscoroutine(work):
-        build_wrapper = functools.partial(wrappers.coroutine, hand_over=_hand_over)
+        build_wrapper = functools.partial(wrappers.coroutine, hand_over=hand_over)
     elif inspect.isgenerator(work):
         build_wrapper = wrappers.generator
     else:

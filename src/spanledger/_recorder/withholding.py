@@ -6,7 +6,7 @@ as `STOPPED` for as long as any of them may have it, and has its own message aga
 
 from typing import Self
 
-from opentelemetry.context import attach, create_key, detach, get_value, set_value
+from opentelemetry.context import Context, attach, create_key, detach, get_value, set_value
 
 from .._core.errors import SpanledgerError
 from .._operations.operation import Operation
@@ -23,13 +23,21 @@ class Withholding:
     refusal: SpanledgerError | None = None  # the latest refusal that was raised in the block
 
     def __enter__(self) -> Self:
-        blocks = (*_open_blocks(), self)
-        self._token = attach(set_value(_WITHHOLDING, blocks))
+        self._token = attach(self.added_to(None))
         return self
 
     def __exit__(self, *error: object) -> None:
-        self.open = False
+        self.close()
         detach(self._token)
+
+    def added_to(self, context: Context | None) -> Context:
+        """Return `context`, or the current one, with this block in it. A generator uses this in place of `with`."""
+        blocks = (*_open_blocks(), self)
+        return set_value(_WITHHOLDING, blocks, context)
+
+    def close(self) -> None:
+        """End the block, so that its refusals have their own messages again."""
+        self.open = False
 
 
 def withhold(refusal: SpanledgerError, refused: Operation | None = None) -> None:
