@@ -1,53 +1,105 @@
-"""The time that we add to an HTTP request that is not a model's.
+"""The CPU time that we add to an HTTP request that is not a model's.
 
-The library's own function is replaced by one that does nothing, as its noise would hide what is measured.
+Each function that we wrap is replaced by one that only calls the next, as the library's noise would hide what is
+measured. So a request of requests still passes our wrappers on urllib3 and `http.client`.
 """
 
-import statistics
+import http.client
+import time
 import timeit
+import urllib.request
 
 import aiohttp
 import botocore.session
 import httpx2
 import requests
+import urllib3
 from workloads import start_sdk
 
 import spanledger
 
-URL, RUNS = "https://shop.example.com/api/v2/customers/12345/orders?page=2", 20_000
+HOST = "shop.example.com"
+PATH = "/api/v2/customers/12345/orders?page=2"
+URL = f"https://{HOST}{PATH}"
+RUNS = 5_000
+ROUNDS = 40
+
+# Neither of these ever connects.
+connection = http.client.HTTPSConnection(HOST)
+pool = urllib3.HTTPSConnectionPool(HOST)
 
 
 def nothing(*args, **kwargs):
     pass
 
 
-def workloads():
-    client, session = httpx2.Client(), requests.Session()
+def by_http_client(method):
+    connection.putrequest(method, PATH)
+    connection.endheaders()
+    connection.getresponse()
+
+
+def replace_the_libraries_functions():
+    for name in ("putrequest", "endheaders", "getresponse"):
+        setattr(http.client.HTTPConnection, name, nothing)
+    urllib.request.OpenerDirector.open = lambda self, request: by_http_client(request.method)
+    urllib3.HTTPConnectionPool.urlopen = lambda self, method, url: by_http_client(method)
+    urllib3.PoolManager.urlopen = lambda self, method, url: pool.urlopen(method, PATH)
+    requests.Session.request = nothing
+    requests.Session.send = lambda self, request: pool.urlopen(request.method, PATH)
+    botocore.client.BaseClient._make_api_call = lambda self, operation, params: pool.urlopen("POST", "/")
+    httpx2.Client._send_handling_auth = nothing
+    aiohttp.ClientSession._request = nothing
+
+
+def workloads(method):
+    opener = urllib.request.OpenerDirector()
+    urllib_request = urllib.request.Request(URL, method=method)
+    pools = urllib3.PoolManager()
+    session = requests.Session()
+    prepared = requests.Request(method, URL).prepare()
+    client = httpx2.Client()
+    httpx_request = client.build_request(method, URL)
     unopened = object.__new__(aiohttp.ClientSession)  # A real one needs a running event loop.
-    for method in ("GET", "POST"):
-        request, prepared = client.build_request(method, URL), requests.Request(method, URL).prepare()
-        yield f"httpx2 {method}", lambda request=request: client._send_handling_auth(request)
-        yield f"requests {method}", lambda prepared=prepared: (session.request(), session.send(prepared))
-        yield f"aiohttp {method}", lambda method=method: unopened.request(method, URL)
-    dynamodb = botocore.session.get_session().create_client(
-        "dynamodb", "us-east-1", aws_access_key_id="unused", aws_secret_access_key="unused"
-    )
-    yield "botocore", lambda: dynamodb._make_api_call("ListTables", {})
+
+    yield f"http.client {method}", lambda: by_http_client(method)
+    yield f"urllib {method}", lambda: opener.open(urllib_request)
+    yield f"urllib3 {method}", lambda: pools.urlopen(method, URL)
+    yield f"requests {method}", lambda: (session.request(), session.send(prepared))
+    yield f"httpx2 {method}", lambda: client._send_handling_auth(httpx_request)
+    yield f"aiohttp {method}", lambda: unopened.request(method, URL)
+    if method == "POST":
+        dynamodb = botocore.session.get_session().create_client(
+            "dynamodb", "us-east-1", aws_access_key_id="unused", aws_secret_access_key="unused"
+        )
+        yield "botocore POST", lambda: dynamodb._make_api_call("ListTables", {})
 
 
-def microseconds(send):
-    return statistics.median(timeit.repeat(send, number=RUNS, repeat=15)) / RUNS * 1e6
+def microseconds(sends):
+    """Return the least time for each. They take turns, so that a busy spell of the machine does not fall on one."""
+    least = dict.fromkeys(sends, float("inf"))
+    for _ in range(ROUNDS):
+        for name, send in sends.items():
+            seconds = timeit.timeit(send, number=RUNS, timer=time.thread_time)
+            least[name] = min(least[name], seconds / RUNS * 1e6)
+    return least
 
 
 def main():
     start_sdk()
-    httpx2.Client._send_handling_auth = requests.Session.request = requests.Session.send = nothing
-    aiohttp.ClientSession._request = botocore.client.BaseClient._make_api_call = nothing
-    sends = dict(workloads())
-    bare = {name: microseconds(send) for name, send in sends.items()}
+    replace_the_libraries_functions()
+    sends = dict([*workloads("GET"), *workloads("POST")])
+    bare = microseconds(sends)
     spanledger.instrument()
-    for name, send in sends.items():
-        print(f"{name}: {microseconds(send) - bare[name]:.1f} µs added")
+    for name, traced in microseconds(sends).items():
+        print(f"{name}: {traced - bare[name]:.1f} µs added")
+
+    # The first model call that is made with `http.client` itself has more of its methods wrapped.
+    connection.putrequest("POST", "/v1/chat/completions")
+    connection.close()
+    name = "http.client GET"
+    traced = microseconds({name: sends[name]})[name]
+    print(f"{name}, in a process that calls models with it: {traced - bare[name]:.1f} µs added")
 
 
 if __name__ == "__main__":
