@@ -17,7 +17,7 @@ from sending import TIMEOUT_S, MessagesWire, Wire
 from wire_servers import recording_server, refusing_port
 
 import spanledger
-from spanledger import Budget, BudgetExhausted
+from spanledger import Budget, BudgetExhausted, UsageMissing
 from spanledger._operations import stalls
 
 CHAT = Wire()
@@ -295,6 +295,44 @@ def test_a_response_that_is_asked_for_too_early_still_counts(connection, provide
     first.read()
     connection.getresponse().read()
     assert [span["outcome"] for span in traces.spans] == ["completed"] * 2
+    traces.check_bill(provider)
+
+
+@pytest.mark.parametrize("body", [BODY, STREAM_BODY], ids=["whole", "streamed"])
+def test_missing_usage_leaves_the_connection_fit_for_the_next_call(body, connection, provider, traces):
+    traces.instrument(require_usage=True)
+    provider.play(Reply(reports_usage=False))
+    connection.request("POST", CHAT.route, body)
+    with pytest.raises(UsageMissing):
+        connection.getresponse().read()
+    connection.request("POST", CHAT.route, BODY)
+    assert json.load(connection.getresponse())["usage"]
+
+
+def test_a_subclass_that_sends_without_a_socket_is_not_made_to_connect(traces):
+    written = []
+
+    class Offline(http.client.HTTPConnection):
+        send = staticmethod(written.append)
+
+    with refusing_port() as port:
+        connection = Offline("127.0.0.1", port)
+        connection.request("POST", CHAT.route, BODY)
+    assert (connection.sock, written[-1]) == (None, BODY)
+
+
+def test_a_call_under_a_framework_is_that_frameworks_call(connection, provider, traces):
+    models = pytest.importorskip("langchain_core.language_models")
+
+    class Model(models.SimpleChatModel):
+        _llm_type = "own"
+
+        def _call(self, *args, **kwargs):
+            in_pieces(connection)
+            return json.load(connection.getresponse())["choices"][0]["message"]["content"]
+
+    Model().invoke("Hello")
+    assert traces.one("model_call")["outcome"] == "completed"
     traces.check_bill(provider)
 
 

@@ -138,6 +138,13 @@ def test_a_connection_that_is_never_made_leaves_the_totals_exact(send, traces):
 
 
 @both_libraries
+def test_a_request_with_a_malformed_header_costs_nothing(send, url, traces):
+    with pytest.raises(ValueError, match="header"):
+        send(url, headers={"Authorization": "Bearer unused\n"})
+    assert (traces.one("model_call")["outcome"], traces.one("model_call")["usage.source"]) == ("failed", "none")
+
+
+@both_libraries
 @pytest.mark.parametrize("as_sent", [bytes, io.BytesIO])
 def test_a_request_with_tracing_suppressed_is_left_alone(send, as_sent, traces):
     with recording_server() as server, suppress_instrumentation():
@@ -315,6 +322,7 @@ def test_a_call_of_botocore_is_its_own_instrumentors(disabled, spans, provider, 
 
 @pytest.mark.integration
 def test_an_operation_of_botocore_that_is_free_is_not_judged_by_its_address(provider, traces):
+    traces.instrument(routes={"127.0.0.1/*": "unmetered"})
     provider.play(Reply(body=b"<Result><UploadId>1</UploadId></Result>"))
     bedrock(provider, "s3").create_multipart_upload(Bucket="logs", Key="v1/audio/speech")
     assert (len(provider.requests), traces.spans) == (1, [])

@@ -9,7 +9,7 @@ A POST is looked up in this order:
 A GET, or a POST that cancels something, is looked up in `_POLL_RULES`. All other traffic is left alone.
 
 To meter a new API, write its `WireFormat` and add a `RouteRule` for it to `ROUTE_RULES`. If the API can report usage
-in a later request, add a `_PollRule` too.
+in a later request, add a `_PollRule` too. `_launch/bootstrap/_spanledger_http.py` must also know the end of its path.
 """
 
 import re
@@ -139,6 +139,9 @@ _POLL_PATTERNS = [(re.compile(f"/{rule.path}$"), rule) for rule in _POLL_RULES]
 # Each of these rules out the app's other traffic with a single search.
 _ANY_ROUTE = re.compile("/(?:" + "|".join(rule.path.replace("?P<model>", "?:") for rule in ROUTE_RULES) + ")/?$")
 _ANY_POLL = re.compile("/(?:batches|responses|interactions)/")
+
+may_be_poll = _ANY_POLL.search
+"""A function of a path or a URL. If it returns None, only a POST to that address can have a route."""
 
 _MODEL_IN_PATH = re.compile(r"/(?:deployments|models)/([^/:]+)")
 _PATH_WITH_ACTION = re.compile(r"[^:]*:[A-Za-z]{1,40}")

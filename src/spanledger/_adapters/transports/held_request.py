@@ -61,10 +61,16 @@ class HeldRequest:
         if self._socket is not None:
             self._socket.close()
 
-    def connect(self) -> None:
-        """Make the connection now, unless it is made. The request stays held."""
+    def headers_ended(self) -> None:
+        """Make the connection if the request is still held, as the app counts on having one after `endheaders`."""
         connection = self._connection()
-        if connection is None or not self._is_holding or self._socket is not None:
+        if connection is None or not self._is_holding:
+            return
+        if not self._written:  # A subclass or a mock sends in some other way, which needs no socket.
+            self._is_holding = False
+            connection.sock = self._socket
+            return
+        if self._socket is not None:
             return
 
         connection.sock = None

@@ -11,7 +11,6 @@ urllib and urllib3 have adapters of their own, which see a request's redirects a
 body that is a file or an iterator to this one.
 """
 
-import sys
 from functools import partial
 from typing import Any
 
@@ -24,7 +23,15 @@ from ..http.routes import Route
 from ..http.stream_state import IncomingResponse
 from . import internals
 from .held_request import HeldRequest
-from .outgoing import Transport, is_left_to_its_sender, parse_request_body, route_for_target, route_for_url, url_of
+from .outgoing import (
+    Transport,
+    is_sent_by_botocore,
+    is_sent_by_untraced_package,
+    parse_request_body,
+    route_for_target,
+    route_for_url,
+    url_of,
+)
 from .pending_call import PendingCall
 from .wire_tap import incoming_of
 
@@ -58,7 +65,7 @@ def _putrequest(wrapped: Any, connection: Any, args: Arguments, kwargs: Keywords
 
 def _follow(connection: Any, route: Route, target: str) -> None:
     """Have the later steps meter the request that `connection` has started, unless that is another adapter's job."""
-    if not enabled() or internals.is_replaying(connection) or is_left_to_its_sender(sys._getframe()):  # noqa: SLF001
+    if not enabled() or internals.is_replaying(connection) or is_sent_by_untraced_package() or is_sent_by_botocore():
         return
 
     # A subclass may have overridden any of the methods, and eventlet has a copy of the whole module.
@@ -82,7 +89,7 @@ def _endheaders(wrapped: Any, connection: Any, args: Arguments, kwargs: Keywords
     held = HeldRequest(connection, call.send)
     connection.sock = held
     result = wrapped(*args, **kwargs)
-    held.connect()  # If more is to be written, the app has still been promised a connection by now.
+    held.headers_ended()
     return result
 
 
@@ -111,7 +118,10 @@ class _Replaying(Transport):
         request = internals.request_to_replay(client)
         if request is None:
             return None
-        return route_for_url(request.method, request.uri)
+        route = route_for_url(request.method, request.uri)
+        if route is None or is_sent_by_botocore():
+            return None
+        return route
 
     def url(self, client: Any, args: Arguments, kwargs: Keywords) -> str:
         return str(internals.request_to_replay(client).uri)

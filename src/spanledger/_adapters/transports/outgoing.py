@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from types import FrameType
 from typing import Any
@@ -28,8 +28,6 @@ untraced_packages = {"openai", "anthropic", "groq", "aiobotocore", "requests"}
 """The packages that have an instrumentor of their own, which is off. The transports leave their requests alone."""
 
 _SENDING_MODULES = ("_base_client", "httpsession", "adapters")  # Those packages send from modules of these names.
-# botocore's adapter knows by the operation what is billed, which we cannot tell better from the address.
-_DECIDES_FOR_ITSELF = "botocore.endpoint"
 _RESPONSE_OPTIONS = ("stream", "auto_decompress")  # These keyword arguments decide in which state a response returns.
 _HOST_AND_PATH = re.compile(r"\w+://(?:[^/@]*@)?([^/:?#]*)[^/?#]*([^?#]*)")
 _FORM_FIELD = re.compile(rb'name="(model|prompt|stream)"\r\n(?:[^\r]++\r\n)*+\r\n([^\r]{0,4096})')
@@ -112,7 +110,7 @@ class Transport:
                 with _ROUTING:
                     route = self.route(client, args, kwargs)
 
-            if route is None or is_left_to_its_sender(sys._getframe()):  # noqa: SLF001
+            if route is None or is_sent_by_untraced_package():
                 return wrapped(*args, **kwargs)
             # `traced` hands its second argument to `_begin`, which needs the route as well as the client.
             return call_metered(traced, wrapped, (client, route), args, kwargs)
@@ -185,6 +183,8 @@ class _TransportPoll(Handle[Any]):
 
 def route_for_url(method: str, url: str) -> Route | None:
     """Return the route of a request whose URL is text, or None. A relative URL has none."""
+    if method != "POST" and not routes.may_be_poll(url):
+        return None
     match = _HOST_AND_PATH.match(url)  # This is several times quicker than `urlsplit`.
     if match is None:
         return None
@@ -194,6 +194,8 @@ def route_for_url(method: str, url: str) -> Route | None:
 
 def route_for_target(method: str, host: str, target: str) -> Route | None:
     """Return the route of a request line that is sent to `host`, or None. For a proxy, its target is a whole URL."""
+    if method != "POST" and not routes.may_be_poll(target):
+        return None
     if target[:1] != "/":
         return route_for_url(method, target)
     return routes.find(method, host.lower(), target.partition("?")[0])
@@ -256,12 +258,24 @@ def parse_request_body(content: object) -> Json | None:
     return as_dict(parse(content))
 
 
-def is_left_to_its_sender(frame: FrameType | None) -> bool:
-    """Return whether botocore or one of `untraced_packages` is sending the request, at or above `frame`."""
-    senders = {f"{package}.{module}" for package in tuple(untraced_packages) for module in _SENDING_MODULES}
-    senders.add(_DECIDES_FOR_ITSELF)
-    while frame is not None:
-        if str(frame.f_globals.get("__name__")) in senders:
+def is_sent_by_untraced_package() -> bool:
+    """Return whether the caller is below the sending module of one of `untraced_packages`."""
+    if not untraced_packages:
+        return False
+    for name in _modules_on_the_stack():
+        package, _, module = name.partition(".")
+        if module in _SENDING_MODULES and package in untraced_packages:
             return True
-        frame = frame.f_back
     return False
+
+
+def is_sent_by_botocore() -> bool:
+    """Return whether the caller is below a client of botocore, whose own adapter knows which operations are billed."""
+    return "botocore.endpoint" in _modules_on_the_stack()
+
+
+def _modules_on_the_stack() -> Iterator[str]:
+    frame: FrameType | None = sys._getframe()  # noqa: SLF001
+    while frame is not None:
+        yield str(frame.f_globals.get("__name__"))
+        frame = frame.f_back

@@ -11,7 +11,7 @@ from ..._recorder import Handle
 from ..._support import contained, deferred
 from ..._support.reading import ReadWatch
 from ..formats.json_values import Json
-from ..http.calls import HttpExchange
+from ..http.calls import HttpExchange, call_as_metered
 from ..http.routes import Route
 from ..http.stream_state import IncomingResponse
 from . import internals
@@ -85,7 +85,7 @@ class PendingCall:
         def write_request() -> None:
             nonlocal was_admitted
             was_admitted = True
-            write()
+            call_as_metered(write)
 
         begin = partial(self._begin, fields, connection.timeout)
         try:

@@ -22,13 +22,17 @@ class _Urllib(Transport):
         request: Any = args[0] if args else kwargs.get("fullurl")
         content = _content(args, kwargs)
         url = getattr(request, "full_url", request)
-        if not isinstance(url, str) or not is_in_memory(content):
+        if not isinstance(url, str):  # urllib is about to tell the app.
             return None
 
         method = "GET" if content is None else "POST"
         if hasattr(request, "get_method") and (request.data is content or hasattr(request, "method")):
             method = request.get_method()
-        return route_for_url(method, url)
+
+        route = route_for_url(method, url)
+        if route is None or not is_in_memory(content):
+            return None
+        return route
 
     def url(self, client: Any, args: Arguments, kwargs: Keywords) -> str:
         request = argument(args, kwargs, 0, "fullurl")
@@ -47,7 +51,7 @@ class _Urllib(Transport):
         details = vars(error)
         if "code" in details and "hdrs" in details:  # This is an `HTTPError`.
             call.record_response(details["code"], details["hdrs"] or {})
-        elif type(error).__name__ in ("URLError", "InvalidURL") or isinstance(error, TypeError):
+        elif type(error).__name__ in ("URLError", "InvalidURL") or isinstance(error, TypeError | ValueError):
             # urllib raises these until all of the request has left, and the socket's own errors afterwards.
             call.progress.not_sent()
 

@@ -9,7 +9,7 @@ from ..http.calls import HttpExchange
 from ..http.routes import Route
 from ..http.stream_state import IncomingResponse
 from . import urllib3_attempts
-from .outgoing import is_in_memory, parse_request_body, route_for_target, route_for_url, url_of
+from .outgoing import is_in_memory, is_sent_by_botocore, parse_request_body, route_for_target, route_for_url, url_of
 from .urllib3_attempts import Urllib3Transport, was_never_sent
 from .wire_tap import incoming_of
 
@@ -27,7 +27,7 @@ class _Pool(Urllib3Transport):
             return None
 
         route = self._find_route(client, method, target)
-        if route is None or not is_in_memory(self._content(args, kwargs)):
+        if route is None or not is_in_memory(self._content(args, kwargs)) or is_sent_by_botocore():
             return None
         return route
 

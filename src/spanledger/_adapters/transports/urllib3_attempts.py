@@ -11,10 +11,11 @@ from ..http.calls import HttpExchange, call_as_metered
 from ..http.routes import Route
 from .outgoing import Transport
 
-# urllib3 raises these before it has written any of the request. The first is also the base of `NewConnectionError`.
+# urllib3 raises these before the request has left. `ConnectTimeoutError` is also the base of `NewConnectionError`, and
+# `ValueError` that of the errors for a bad address, header or certificate.
 _NEVER_SENT = {
-    "ConnectTimeoutError", "ProxyError", "SSLCertVerificationError", "CertificateError", "EmptyPoolError",
-    "ClosedPoolError", "HostChangedError", "LocationValueError",
+    "ConnectTimeoutError", "ProxyError", "EmptyPoolError", "ClosedPoolError", "HostChangedError", "ValueError",
+    "TypeError",
 }  # fmt: skip
 _ATTEMPTING = contained("record an attempt")
 
@@ -37,11 +38,12 @@ class Urllib3Transport(Transport):
         return handle
 
 
-def was_never_sent(error: object) -> bool:
+def was_never_sent(error: Any) -> bool:
     """Return whether an error of urllib3 shows that the request did not leave."""
-    error = getattr(error, "reason", error)  # `MaxRetryError` has the last attempt's error there.
-    if type(error).__name__ == "SSLError" and getattr(error, "args", None):  # This holds the error of `ssl`.
-        error = error.args[0]  # type: ignore[attr-defined]
+    if type(error).__name__ == "MaxRetryError":
+        error = error.reason
+    if type(error).__name__ == "SSLError" and error.args:  # This holds the error of `ssl`.
+        error = error.args[0]
     return any(kind.__name__ in _NEVER_SENT for kind in type(error).__mro__)
 
 

@@ -4,10 +4,12 @@ Every way to read a response ends at that file. That includes urllib3's, which t
 response keeps its class and its methods.
 """
 
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from ..._core.errors import UsageMissing
 from ..._core.outcome import failed
 from ..._support import contained
 from ..http.stream_state import IncomingResponse, StreamState
@@ -50,16 +52,16 @@ def _with_content(response: Any, content: bytes, *, is_decoded: bool) -> Incomin
 
 def _tap(response: Any, state: StreamState) -> None:
     decompress_as_it_arrives(state.body, response.headers.get("content-encoding"))
-    wire_body = ChunkedWireBody() if response.chunked else WireBody(response.length)
-    response.fp = _WireTap(response.fp, state, wire_body)
+    response.fp = _WireTap(response, state)
 
 
 class _WireTap(StreamTap):
     """The tap on a response's file. It sees the body as it is on the wire, with the sizes of any chunks."""
 
-    def __init__(self, file: Any, state: StreamState, wire_body: WireBody) -> None:
-        super().__init__(file, state)
-        self._self_wire_body = wire_body
+    def __init__(self, response: Any, state: StreamState) -> None:
+        super().__init__(response.fp, state)
+        self._self_response = weakref.ref(response)
+        self._self_wire_body = ChunkedWireBody() if response.chunked else WireBody(response.length)
 
     def read(self, size: int | None = -1, /) -> Any:
         data = self._self_run(self.__wrapped__.read, size)
@@ -114,6 +116,16 @@ class _WireTap(StreamTap):
             state.add(wire_body.feed(data))
 
         if wire_body.is_complete or (is_at_end and wire_body.lasts_until_close):
-            state.bytes_ended(None)
+            self._self_finish()
         elif is_at_end:  # The library raises its error only after this read has returned, if it does at all.
             state.end(None, _CUT_SHORT)
+
+    def _self_finish(self) -> None:
+        try:
+            self._self_state.bytes_ended(None)
+        except UsageMissing:
+            # The response will not learn that it has been read to its end, and would keep its connection busy.
+            response = self._self_response()
+            if response is not None:
+                response.close()
+            raise
