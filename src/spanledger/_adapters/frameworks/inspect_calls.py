@@ -11,6 +11,7 @@ from ..._patching import READING_OUTCOME, Arguments, Keywords, Table, argument, 
 from ..._recorder import CallHandle, RunHandle, StepHandle, ToolHandle, enabled, is_refusal
 from . import internals
 from .internals import INSPECT
+from .packages import SIDE_CALL_DECIDES
 from .tools import begin_tool_call
 
 _SUBMIT_MODULES = ("inspect_ai.agent._react", "inspect_ai.solver._basic_agent")  # Each defines a `submit` tool.
@@ -112,6 +113,6 @@ def _reply_of(output: Any) -> Reply:
 PATCHES: Table = {
     internals.CALL_TOOL: _call_tool,
     internals.FETCH_CACHED: _fetch_cached,
-    INSPECT.target("inspect_ai.model", "Model.compact", internals.SIDE_CALL_DECIDES): coroutine(_begin_side_work),
+    INSPECT.target("inspect_ai.model", "Model.compact", SIDE_CALL_DECIDES): coroutine(_begin_side_work),
     **dict.fromkeys(internals.SIDE_SCOPES, context_manager(_begin_side_work)),
 }
