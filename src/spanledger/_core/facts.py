@@ -154,6 +154,8 @@ class Request:
     search_unit: str | None = None  # the unit of an offered search tool, if the price list lacks that tool's fee
     plans: Callable[[], Sequence[Plan]] | None = None  # It is called only when the plans are needed.
     timeout: object = None  # the client's timeout, in the form that the client takes
+    allowed_tools: tuple[str, ...] | None = None  # the only tools that the model may call; None if it may call any
+    has_stored_tools: bool = False  # The server may hold tools that the request does not list.
 
 
 @dataclass(slots=True)

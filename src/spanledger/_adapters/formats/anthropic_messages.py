@@ -49,6 +49,7 @@ class Messages(WireFormat):
         if "thread" in body and text(as_dict(body["thread"]).get("previous_message_id")):
             request.continues = True
             request.offers_tools = True  # A thread keeps its tools on the server.
+            request.has_stored_tools = True
         if isinstance(body.get("compaction"), dict):
             request.wanted_finish = "compaction"
         return request

@@ -5,9 +5,10 @@ from typing import Any, ClassVar, NamedTuple
 
 from ..._core.facts import NO_ID, Answers, Endpoint, Prompt, Reply, Request
 from ..._core.prompts import text_size
-from . import gateway_caches, gemini_usage, stated_cost
-from .json_values import Json, as_dict, count, integer, number, text
+from . import gateway_caches, gemini_usage, stated_cost, tool_choices
+from .json_values import Json, count, integer, number, text
 from .large_json import BULKY_KEYS
+from .tool_choices import is_forced as is_forced
 
 EARLY_REFUSALS = "refusals_before_output"
 """The unit for a refusal that came before any output, when we cannot tell whether Anthropic billed it.
@@ -75,17 +76,6 @@ def tool_call_alias(position: int, name: str = "") -> str:
     return f"{NO_ID} {name} {position}"
 
 
-def is_forced(choice: object) -> bool:
-    """Return whether a request's `tool_choice`, in any API's spelling, makes the model call a tool."""
-    if isinstance(choice, dict):
-        mode = as_dict(choice.get("allowed_tools", choice)).get("mode")
-        choice = mode or choice.get("type") or "named"
-
-    if isinstance(choice, str):
-        return choice not in ("auto", "none")
-    return choice is True
-
-
 class WireFormat:
     """The reader of one API's JSON, whichever library sends it.
 
@@ -124,7 +114,6 @@ class WireFormat:
         "service_tier": RequestOption("tier", text),
         "max_tokens": RequestOption("max_output", count),
         "tools": RequestOption("offers_tools", bool),
-        "tool_choice": RequestOption("forces_tool", is_forced),
     }
     """The other keys of a request's body that are read. If two keys fill the same field, the later key wins."""
 
@@ -165,6 +154,8 @@ class WireFormat:
                 value = option.read(body[key])
                 if value is not None:
                     setattr(request, option.field, value)
+        if "tool_choice" in body:
+            tool_choices.read(request, body["tool_choice"])
         return request
 
     @staticmethod

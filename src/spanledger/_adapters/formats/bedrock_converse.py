@@ -2,7 +2,7 @@
 
 from ..._core.facts import Answers, Endpoint, Prompt, Request, ToolRequest, Usage
 from ..._core.providers import BEDROCK
-from . import output_types
+from . import output_types, tool_choices
 from .base import WireFormat
 from .json_values import Json, as_dict, as_dicts, count, integer, number, text
 
@@ -42,6 +42,7 @@ class Converse(WireFormat):
             tier=text(as_dict(body.get("serviceTier")).get("type")),
             offers_tools=bool(tools),
             forces_tool="any" in tool_choice or "tool" in tool_choice,
+            allowed_tools=tool_choices.allowed_tools(tool_choice) if tool_choice else None,
             seed=integer(as_dict(body.get("additionalModelRequestFields")).get("seed")),
             output_type=output_types.of_format(as_dict(body.get("outputConfig")).get("textFormat")),
         )

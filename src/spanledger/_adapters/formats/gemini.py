@@ -5,7 +5,7 @@ from collections import Counter
 from ..._core.facts import EMBEDDINGS, OTHER, Answers, Endpoint, Prompt, Reply, Request, ToolRequest, Usage
 from ..._core.finish_reasons import REFUSAL
 from ..._core.providers import GEMINI
-from . import gemini_usage, output_types
+from . import gemini_usage, output_types, tool_choices
 from .base import WireFormat, tool_call_alias
 from .gemini_grounding import Grounding, search_unit, split_off_search_results
 from .json_values import Json, as_dict, as_dicts, camel_or_snake, count, integer, number, text, wrap_single
@@ -63,7 +63,7 @@ class GenerateContent(WireFormat):
         tools = wrap_single(body.get("tools"))
         config = camel_or_snake(body, "generation_config")
         calling_config = camel_or_snake(camel_or_snake(body, "tool_config"), "function_calling_config")
-        return Request(
+        request = Request(
             operation=cls.operation,
             endpoint=endpoint,
             model=model,
@@ -76,12 +76,15 @@ class GenerateContent(WireFormat):
             top_p=number(camel_or_snake(config, "top_p")),
             tier=gemini_usage.tier_of(camel_or_snake(body, "service_tier")),
             offers_tools=bool(tools),
-            forces_tool=str(camel_or_snake(calling_config, "mode")).upper() == "ANY",
+            has_stored_tools="cachedContent" in body or "cached_content" in body,
             continues=bool(camel_or_snake(body, "continuation_token")),
             seed=integer(as_dict(config).get("seed")),
             output_type=_output_type(config) if config else None,
             search_unit=search_unit(tools, model),
         )
+        if calling_config:
+            tool_choices.read_calling_config(request, calling_config)
+        return request
 
     @staticmethod
     def answers_in(messages: object) -> Answers:

@@ -2,8 +2,8 @@
 
 from ..._core.facts import Answers, Endpoint, Request, ToolRequest
 from ..._core.providers import GEMINI
-from . import gemini_usage, output_types
-from .base import MAX_UNIT_NAME, WireFormat, is_forced
+from . import gemini_usage, output_types, tool_choices
+from .base import MAX_UNIT_NAME, WireFormat
 from .gemini_grounding import split_off_search_results
 from .json_values import Json, as_dict, as_dicts, count, integer, number, text, wrap_single
 
@@ -58,8 +58,8 @@ class Interactions(WireFormat):
         request.temperature = number(config.get("temperature"))
         request.top_p = number(config.get("top_p"))
         request.seed = integer(config.get("seed"))
-        tool_choice = config.get("tool_choice")
-        request.forces_tool = is_forced(tool_choice) and tool_choice != "validated"
+        if "tool_choice" in config:
+            tool_choices.read(request, config["tool_choice"])
         return request
 
     @staticmethod

@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 
 from ..._core.facts import EMBEDDINGS, Answers, Endpoint, Reply, Request, ToolRequest
 from ..._core.finish_reasons import REFUSAL
-from . import output_types
-from .base import MAX_UNIT_NAME, ChunkKind, RequestOption, WireFormat, flag_early_refusal
+from . import output_types, tool_choices
+from .base import MAX_UNIT_NAME, ChunkKind, RequestOption, WireFormat, flag_early_refusal, tool_call_alias
 from .json_values import Json, as_dict, as_dicts, count, field, integer, items, merge_usage, text
 from .openai_usage import PREVIEW_SEARCHES, read_usage
 
@@ -27,7 +27,7 @@ class Chat(WireFormat):
     """The format of `/chat/completions`."""
 
     needs_usage_option = True
-    event_markers = (b"_tokens", b"tool_call", b"executed_tools")
+    event_markers = (b"_tokens", b"_call", b"executed_tools")
     prompt_keys: ClassVar[tuple[str, ...]] = ("messages", "system", "tools")
     options = WireFormat.options | {
         "max_completion_tokens": RequestOption("max_output", _positive_count),
@@ -44,15 +44,27 @@ class Chat(WireFormat):
         self._streamed_tool_calls: dict[_ToolSlot, ToolRequest] = {}
         self._server_tool_types: dict[_ToolSlot, str] = {}
 
+    @classmethod
+    def request(cls, body: Json, endpoint: Endpoint, stream: bool) -> Request:
+        request = super().request(body, endpoint, stream)
+        if "functions" in body and body["functions"] and not request.offers_tools:  # the older form of tools
+            request.prompt = request.prompt._replace(tools=body["functions"])
+            request.offers_tools = True
+            tool_choices.read(request, body.get("function_call"))
+        return request
+
     @staticmethod
     def answers_in(messages: object) -> Answers:
         answers = {}
         for message in reversed(items(messages)):
-            if field(message, "role") == "assistant":
+            role = field(message, "role")
+            if role == "assistant":
                 break
             call_id = text(field(message, "tool_call_id"))
             if call_id:
                 answers[call_id] = False
+            elif role == "function":
+                answers[tool_call_alias(1, text(field(message, "name")) or "")] = False
         return answers
 
     @staticmethod
@@ -159,6 +171,8 @@ class Chat(WireFormat):
         if tool_calls:
             for call in as_dicts(tool_calls):
                 self._read_tool_call(index, call, is_streamed="message" not in choice)
+        elif index == 0 and message.get("function_call"):
+            self._read_function_call(as_dict(message["function_call"]))
 
         # Groq ran these tools itself. A stream names each of them a second time when it has the output.
         if "executed_tools" in message:
@@ -194,6 +208,15 @@ class Chat(WireFormat):
 
         if choice_index == 0:  # An app goes on with one choice, which is nearly always the first.
             self._reply.tool_requests.append(request)
+
+    def _read_function_call(self, function: Json) -> None:
+        """Read a tool call in the older form, or a streamed piece of it. A reply has one such call, with no id."""
+        requests = self._reply.tool_requests
+        name = text(function.get("name"))
+        if name and not requests:
+            requests.append(ToolRequest(None, name, alias=tool_call_alias(1, name)))
+        if requests and requests[0].alias:  # Some servers repeat one of their `tool_calls` in this form.
+            requests[0].arguments = f"{requests[0].arguments}{text(function.get('arguments')) or ''}"
 
 
 class Completions(Chat):

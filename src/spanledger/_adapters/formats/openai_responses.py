@@ -49,6 +49,7 @@ class Responses(WireFormat):
         conversation = body.get("conversation")  # This is either the id or an object that holds it.
         conversation_id = text(as_dict(conversation).get("id") or conversation)
         request.continues = bool(conversation_id or text(body.get("previous_response_id")))
+        request.has_stored_tools = "prompt" in body and bool(as_dict(body["prompt"]).get("id"))
         if conversation_id:
             request.keys = {CONVERSATION: conversation_id}
         return request
