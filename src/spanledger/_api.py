@@ -18,6 +18,7 @@ from ._core.failure import EFFECTS, RECEIPT_RULE, Effects, is_receipt
 from ._core.outcome import REASONS, Reason
 from ._core.report import Report
 from ._core.variants import Variants
+from ._grouping import inferred
 from ._operations import exception_info
 from ._operations import turn as turns
 from ._operations.budgeted import WRAPPING_UP
@@ -96,6 +97,20 @@ class Turn:
             self._turn.hit_limit(used, max)
         else:
             self._turn.mark(outcome.incomplete(known_reason, used, max))
+
+    def mark_completed(self) -> None:
+        """Record that the turn's loop ends as it is meant to, so that nothing is inferred from its last call.
+
+        Call this if the loop takes its tools away on purpose, or ends on a tool call that it does not answer. An
+        exception, a refusal, `mark_incomplete()` or a last reply that was cut off or filtered still decides.
+
+        Example:
+            with spanledger.turn("research") as turn:
+                notes = search(rounds=3)
+                answer = write_up(notes)
+                turn.mark_completed()
+        """
+        self._turn.mark_completed()
 
     @contextmanager
     def wrap_up(self) -> Iterator[None]:
@@ -454,7 +469,8 @@ def _current_receipts() -> turns.Receipts | None:
 def flush(*, timeout: float = 10) -> bool:
     """Send the spans that have ended, the metrics and the budgets' figures now.
 
-    Call this in a process that may be frozen or killed next, such as a serverless handler's. It ends no open turn.
+    Call this in a process that may be frozen or killed next, such as a serverless handler's. It ends no turn that is
+    still running, or that waits for its tools.
 
     Args:
         timeout: How many seconds to wait at most.
@@ -474,5 +490,6 @@ def flush(*, timeout: float = 10) -> bool:
     with contained("flush"):
         deferred.drain()
         deferred.moved_on()
+        inferred.close_answered()
         return exits.flush(min(seconds, threading.TIMEOUT_MAX))
     return False

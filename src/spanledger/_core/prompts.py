@@ -13,6 +13,9 @@ from .facts import Prompt
 MESSAGE_TOKENS = 4  # for the role and the marks around each message
 MEDIA_TOKENS = 800  # for each image, file or piece of audio
 
+MODEL_ROLES = ("assistant", "ai", "AIMessageChunk", "model", "model_output")
+_NOT_THE_USERS = (*MODEL_ROLES, "reasoning", "thought", "system", "developer")
+
 _MAX_DEPTH = 32
 _LONG_TEXT_CHARACTERS = 1000
 _MAX_LEADING_INSTRUCTIONS = 8
@@ -138,6 +141,20 @@ def ends_with_a_question(prompt: Prompt) -> bool:
 
     has_words = any(isinstance(block, str) or _fields_of(block).get("text") for block in blocks)
     return has_words and role_of(last_message) in ("user", "human", "user_input")
+
+
+def before_last_reply(prompt: Prompt) -> Sequence[object] | None:
+    """Return the messages before a reply of the model's that ends the prompt, or None if it ends in no such reply.
+
+    Further instructions may follow the reply, but no words of the user's.
+    """
+    messages = messages_of(prompt)
+    length = len(messages)
+    while length and role_of(messages[length - 1]) in _NOT_THE_USERS:
+        length -= 1
+    if any(role_of(message) in MODEL_ROLES for message in messages[length:]):
+        return messages[:length]
+    return None
 
 
 def role_of(message: object) -> object:

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import weakref
 from collections.abc import Hashable
 from contextvars import ContextVar
 
@@ -17,6 +18,25 @@ _serials = itertools.count(1)
 
 # The system's id of the thread or task that set the value, and its ancestry. A new task inherits its starter's value.
 _task: ContextVar[tuple[int, tuple[int, ...]]] = ContextVar("spanledger.task", default=(0, ()))
+
+
+class _Token:
+    """An object that can have weak references."""
+
+
+class ThreadWatch:
+    """Tells whether the thread that created it has ended. The thread's id cannot, as the system reuses ids."""
+
+    _of_this_thread = threading.local()
+
+    def __init__(self) -> None:
+        # Python drops a thread's local values when the thread ends.
+        token = vars(self._of_this_thread).setdefault("token", _Token())
+        self._token = weakref.ref(token)
+
+    @property
+    def has_ended(self) -> bool:
+        return self._token() is None
 
 
 def task_ancestry() -> tuple[int, ...]:

@@ -1,46 +1,27 @@
 """Infers the turns and rounds of a tool loop that the app, or a graph, runs by hand.
 
 A reply that asks for tools opens a loop, which waits under the ids of its tool calls. The next request that answers one
-of those ids continues the loop. The `LoopMatcher` finds the loop, and this module begins and ends its spans.
+of those ids continues the loop. `open_loop.py` finds the loop, and this module begins and ends its spans.
 """
 
-import time
-from collections.abc import Iterable
 from functools import partial
 
 from .._core import finish_reasons, prompts
-from .._core.facts import NO_ID, Answers, Request, ToolRequest
-from .._core.outcome import COMPLETED, SUSPENDED, UNANSWERED, Ending
+from .._core.facts import Answers, Request, ToolRequest
+from .._core.outcome import ASKED_TO_FINISH, COMPLETED, SUSPENDED, UNANSWERED, Ending
 from .._operations.model_call import ModelCall
-from .._operations.node import Node
 from .._operations.operation import Operation, Position
 from .._operations.turn import Turn, turn_of
 from .._support import LOCK, count_dropped, deferred
-from .caller import caller_at
-from .matcher import Caller, LoopMatcher
+from .caller import ThreadWatch, caller_at
+from .course import NEW_COURSE, Course, lacks_a_real_answer
+from .matcher import BRIEF_IDLE_S, Caller
 from .nesting import Stack, call_stack, shows_nesting
+from .open_loop import PAUSED, answers_before_last_reply, loop_waiting_for, only_replays, scoped_ids
+from .open_loop import OpenLoop as OpenLoop
+from .open_loop import open_loops as open_loops
 from .pending_round import PendingRound, Siblings
 from .rounds import AfterEnd, tracker_for
-
-_PAUSED = "paused reply"  # stands in for an id, where a loop waits for the rest of a reply that the provider paused
-_MODEL_ROLES = ("assistant", "ai", "model")
-
-
-class OpenLoop:
-    """A turn between two of its model calls."""
-
-    def __init__(self, turn: Turn, caller: Caller, pending: PendingRound | None, stack: Stack = ()) -> None:
-        self.turn = turn
-        self.caller = caller
-        self.pending = pending  # None if the loop waits for a request to be sent again, or for a reply's rest
-        self.stack = stack  # the call stack of its latest model call
-
-        # An inferred turn is given up when the span around it ends. In any other turn, the wait ends with the turn.
-        outermost = caller.parent_or_root if turn.inferred else turn
-        self.ends_with = outermost if isinstance(outermost, Node) else None
-
-
-open_loops: LoopMatcher[OpenLoop] = LoopMatcher(lambda: time.monotonic())
 
 
 def place_call(
@@ -53,7 +34,10 @@ def place_call(
     parent = outer.parent
     caller = caller_at(outer, ancestry)
     answers = request.answers_in(request.prompt.messages)
+    if not answers and open_loops.may_resend(caller):
+        answers = answers_before_last_reply(request)
     loop = _resume(request, answers, parent, caller)
+    course = loop.course if loop else NEW_COURSE
     stack = call_stack() if request.offers_tools else ()
 
     if loop is not None:
@@ -69,7 +53,7 @@ def place_call(
         position = position_beside_loop(outer, caller) or position
 
     round_position = outer if position.parent is parent else position
-    return position, partial(_after_call, round_position, caller, answers, stack)
+    return position, partial(_after_call, round_position, caller, answers, stack, course)
 
 
 def round_for(name: str, call_id: str | None, position: Position, siblings: Siblings) -> PendingRound | None:
@@ -78,9 +62,11 @@ def round_for(name: str, call_id: str | None, position: Position, siblings: Sibl
     turn = turn_of(position.parent)
     with LOCK:
         if call_id:
-            loop = open_loops.answered_by(_scoped_ids([call_id], position.parent), caller)
+            loop = open_loops.answered_by(scoped_ids([call_id], position.parent), caller)
         else:
-            loop = open_loops.nearby(caller)
+            loop = open_loops.finishing(caller)
+            if loop is None or loop.pending is None or loop.pending.index_of(name, None) is None:
+                loop = open_loops.nearby(caller)
 
         if loop is not None and loop.pending is not None:
             pending = loop.pending
@@ -114,7 +100,13 @@ def position_beside_loop(position: Position, caller: Caller) -> Position | None:
 def position_in_a_tool(position: Position, caller: Caller, stack: Stack) -> Position | None:
     """Return the position in the open round for a loop or a run that a hand-written loop's tool begins, or None."""
     with LOCK:
-        loop = open_loops.nearby(caller)
+        finishing = open_loops.finishing(caller)
+        working = open_loops.nearby(caller)
+    return _position_under(finishing, position, caller, stack) or _position_under(working, position, caller, stack)
+
+
+def _position_under(loop: OpenLoop | None, position: Position, caller: Caller, stack: Stack) -> Position | None:
+    """Return the position in this loop's open round, if work that begins from `stack` seems to be in its tools."""
     if loop is None or loop.pending is None or not loop.turn.policy.app_runs_tools:
         return None
 
@@ -128,7 +120,7 @@ def position_in_a_tool(position: Position, caller: Caller, stack: Stack) -> Posi
 
     # The next conversation on the same thread comes from no deeper in the stack than the one that was abandoned.
     is_next_conversation = loops_task == caller.task_ancestry[0] and len(stack) <= len(loop.stack)
-    if loop.pending.forced or is_next_conversation:
+    if loop.pending.forced or loop.pending.finishes or is_next_conversation:
         return None
     return _position_in_round(loop.pending, position, guessed=caller.parent is None)
 
@@ -136,7 +128,7 @@ def position_in_a_tool(position: Position, caller: Caller, stack: Stack) -> Posi
 def answer(answers: Answers, position: Position) -> None:
     """Record the answers that a graph's node has given to tool calls, perhaps by running plain functions."""
     with LOCK:
-        loop = open_loops.answered_by(_scoped_ids(answers, position.parent), caller_at(position))
+        loop = open_loops.answered_by(scoped_ids(answers, position.parent), caller_at(position))
     if loop and loop.pending:
         loop.pending.answer(answers, position)
         loop.turn.note_answer()
@@ -160,6 +152,14 @@ def close_all() -> None:
         _give_up(loop)
 
 
+def close_answered() -> None:
+    """End every inferred turn that has had its answer, and waits only in case its loop goes on."""
+    with LOCK:
+        loops = [loop for loop in open_loops.items() if loop.turn.inferred and loop.has_its_answer]
+    for loop in reversed(loops):
+        _give_up(loop)
+
+
 def close(turn: Turn) -> None:
     """End this inferred turn, if it is between two calls."""
     if isinstance(turn.open_loop, OpenLoop):
@@ -178,110 +178,72 @@ def _position_in_round(pending: PendingRound, position: Position, *, guessed: bo
     return pending.round().inside(position.context, guessed=guessed)
 
 
-def _scoped_ids(ids: Iterable[str | None], parent: Operation | None) -> list[str]:
-    """Return the ids as they are known in `parent`'s turn, so that another turn's equal ids are not taken for them."""
-    if parent is None:
-        return [call_id for call_id in ids if call_id]
-    serial = parent.turn_or_root.serial
-    return [f"{serial} {call_id}" for call_id in ids if call_id]
-
-
 def _resume(request: Request, answers: Answers, parent: Operation | None, caller: Caller) -> OpenLoop | None:
     """Return the open loop that a request continues, with its round closed, or None."""
     if not open_loops:
         return None
     with LOCK:
-        loop = _loop_waiting_for(request, answers, parent, caller)
+        loop = loop_waiting_for(request, answers, parent, caller)
         if loop is None or not _take(loop):
             return None
 
-    if loop.turn.inferred and _only_replays(request, answers, loop.pending):
+    if loop.turn.inferred and only_replays(request, answers, loop):
         _close(loop)
         return None
 
     if loop.pending:
         loop.pending.answer(answers)
         # If the app has answered some calls, we take it to have run the others too.
-        ran_the_rest = answers and loop.turn.policy.app_runs_tools
+        ran_the_rest = loop.pending.is_answered_in(answers) and loop.turn.policy.app_runs_tools
         loop.pending.close(COMPLETED if ran_the_rest else None, now=True)
     return loop
 
 
-def _loop_waiting_for(request: Request, answers: Answers, parent: Operation | None, caller: Caller) -> OpenLoop | None:
-    """Return the loop whose tool calls the request answers, or whose request it repeats or continues."""
-    if answers:
-        has_made_up_ids = next(iter(answers)).startswith(NO_ID)
-        opening = partial(prompts.opening, request.prompt)
-        loop = open_loops.answered_by(_scoped_ids(answers, parent), caller, opening, vague=has_made_up_ids)
-        if loop is not None:
-            return loop
-
-    if open_loops.may_resend(caller):
-        for mark in _scoped_ids(_marks_of(request), parent):
-            loop = open_loops.resent(mark, caller)
-            if loop is not None:
-                return loop
-    return None
-
-
-def _only_replays(request: Request, answers: Answers, pending: PendingRound | None) -> bool:
-    """Return whether a request is a new question, though it answers the tool call of an earlier structured output.
-
-    The history of the next question keeps that tool call, with a placeholder for its answer.
-    """
-    if pending is None or not pending.is_structured_output or any(answers.values()):
-        return False
-    is_answered = any(call_id in answers for call_id in pending.known_as)
-    return is_answered and prompts.ends_with_a_question(request.prompt)
-
-
-def _marks_of(request: Request) -> list[str]:
-    """Return what a loop would be known by if it were waiting for this request to be sent again, or to continue."""
-    marks = []
-    if request.offers_tools:
-        marks.append(prompts.fingerprint(request.prompt))
-
-    if request.continues:
-        marks.append(_PAUSED)
-        return marks
-
-    last_messages = prompts.messages_of(request.prompt)[-2:]
-    if any(prompts.role_of(message) in _MODEL_ROLES for message in last_messages):
-        marks.append(f"{_PAUSED} {prompts.opening(request.prompt)}")
-    return marks
-
-
-def _after_call(position: Position, caller: Caller, answers: Answers, stack: Stack, call: ModelCall) -> None:
+def _after_call(
+    position: Position, caller: Caller, answers: Answers, stack: Stack, course: Course, call: ModelCall
+) -> None:
     """Keep a main call's turn open for whatever should follow the call, or end an inferred turn if nothing should."""
     turn = call.turn
     assert turn is not None
-    call.tell_turn(turn)
+    requests = call.reply.tool_requests
+    if_unanswered = course.ending_if_unanswered(call) if requests else None
+    call.tell_turn(turn, if_unanswered)
     if not turn.open:
         return
+    course.tell_turn(turn, call)
 
+    finishes = if_unanswered is ASKED_TO_FINISH
     pending = None
-    if call.reply.tool_requests:
-        pending = PendingRound(turn, position, call.reply.tool_requests, call.request.forces_tool)
+    if requests:
+        is_output = call.request.forces_tool and if_unanswered is not UNANSWERED
+        pending = PendingRound(turn, position, requests, forced=is_output, finishes=finishes)
     may_be_resent = turn.inferred and _got_no_reply(call)
     is_paused = turn.inferred and finish_reasons.is_paused(call.reply)
-    if not (pending or may_be_resent or is_paused):
+    may_go_on = bool(answers) and (_got_no_reply(call) or lacks_a_real_answer(turn, call))
+    if not (pending or may_be_resent or is_paused or may_go_on):
         if turn.inferred:
             turn.end()
         return
 
     opening = prompts.opening(call.request.prompt)
     ids = pending.known_as if pending else []
+    if may_go_on:
+        ids += answers
     if may_be_resent:
-        ids += [*answers, prompts.fingerprint(call.request.prompt)]
+        ids.append(prompts.fingerprint(call.request.prompt))
     if is_paused:
-        ids += [_PAUSED, f"{_PAUSED} {opening}"]
+        ids += [PAUSED, f"{PAUSED} {opening}"]
 
-    app_is_running_tools = pending is not None and turn.policy.app_runs_tools and not pending.forced
+    may_be_over = finishes or not (pending or may_be_resent or is_paused)
+    app_is_running_tools = pending is not None and turn.policy.app_runs_tools and not (pending.forced or finishes)
+    loop = OpenLoop(turn, caller, pending, stack, course.after(call), may_be_over=may_be_over)
+    if may_be_resent and not turn.position.context and not call.request.keys:
+        loop.failed_on = ThreadWatch()
     evicted = _open(
-        OpenLoop(turn, caller, pending, stack),
+        loop,
         ids,
         opening=opening,
-        resend=may_be_resent or is_paused,
+        resend=may_be_resent or is_paused or may_go_on,
         side_calls=app_is_running_tools and not may_be_resent,
     )
     if evicted:
@@ -298,19 +260,31 @@ def _open(
 ) -> OpenLoop | None:
     """Let a loop wait for `ids`, with options as for `LoopMatcher.add`. Returns an evicted loop, to be closed."""
     parent = loop.caller.parent
-    known_as = _scoped_ids(ids, parent if isinstance(parent, Operation) else None)
+    known_as = scoped_ids(ids, parent if isinstance(parent, Operation) else None)
     if loop.turn.policy.app_runs_tools:
-        known_as += _scoped_ids(ids, None)  # The answer may come from a thread that has no context.
+        known_as += scoped_ids(ids, None)  # The answer may come from a thread that has no context.
     if loop.turn.inferred:
         loop.turn.open_loop = loop
+        loop.turn.stop_waiting = partial(_give_up, loop) if loop.may_be_over else None
         deferred.start()
+    idle_s = BRIEF_IDLE_S if loop.has_its_answer else None
 
     with LOCK:
         if loop.ends_with:
             loop.ends_with.on_end_callbacks[loop] = partial(_give_up, loop)
-        evicted = open_loops.add(loop, loop.caller, known_as, resend=resend, side_calls=side_calls, opening=opening)
+        evicted = open_loops.add(
+            loop,
+            loop.caller,
+            known_as,
+            resend=resend,
+            side_calls=side_calls,
+            opening=opening,
+            tools=loop.tools,
+            idle_s=idle_s,
+        )
         if evicted:
-            count_dropped("open_loops")
+            if not evicted.may_be_over:
+                count_dropped("open_loops")
             _take(evicted)
         return evicted
 
@@ -336,7 +310,10 @@ def _close(loop: OpenLoop, outer_ending: Ending = COMPLETED) -> None:
         if pending.untouched and turn.parent_runs_tools:
             _leave_to_parent(pending)
         else:
-            pending.close(_ending_of_unrun_tools(pending, outer_ending))
+            unrun = _ending_of_unrun_tools(pending, outer_ending)
+            if pending.finishes and unrun is not SUSPENDED:
+                pending.take_as_the_answer()
+            pending.close(unrun)
 
     if turn.inferred:
         turn.end(at=turn.last_active)

@@ -4,16 +4,19 @@ The matcher is pure. It holds opaque items, reads an injected clock, and leaves 
 """
 
 from collections.abc import Callable, Hashable, Iterable
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 MAX_LOOPS = 2048
 IDLE_S = 600
+BRIEF_IDLE_S = 30  # for a loop that has had its answer
 
 T = TypeVar("T", bound=Hashable)
+Tools = Literal["working", "finishing"]
 
 # Each key of the index begins with one of these topics.
 _BY_ID = "id"  # the loops that wait for an id
-_NEARBY = "near"  # all the loops of a caller
+_NEARBY = "near"  # a caller's loops that wait for their tools
+_FINISHING = "finishing"  # a caller's loops that have asked for a finishing tool
 _AWAITING_RESEND = "resend"  # a caller's loops that wait for a request to be repeated or continued
 _TAKING_SIDE_CALLS = "side"  # a caller's loops whose tools may be making model calls
 
@@ -36,6 +39,7 @@ class _LoopEntry(NamedTuple):
     caller: Caller
     keys: tuple[Hashable, ...]  # its keys in the index
     opening: Hashable  # a hash of how its conversation began
+    idle_s: float | None  # how long it waits, if not as long as others do
 
 
 class _Likeness(NamedTuple):
@@ -61,7 +65,16 @@ class LoopMatcher(Generic[T]):
         return len(self._entries)
 
     def add(
-        self, item: T, caller: Caller, ids: Iterable[str], *, resend: bool, side_calls: bool, opening: Hashable = None
+        self,
+        item: T,
+        caller: Caller,
+        ids: Iterable[str],
+        *,
+        resend: bool,
+        side_calls: bool,
+        opening: Hashable = None,
+        tools: Tools | None = "working",
+        idle_s: float | None = None,
     ) -> T | None:
         """Let a loop wait for `ids`. Returns the loop that was evicted to make room, if one was.
 
@@ -72,8 +85,12 @@ class LoopMatcher(Generic[T]):
             resend: Whether it waits for its request to be repeated or continued.
             side_calls: Whether its caller's calls with no tools are side calls in its open round.
             opening: A hash of how its conversation began.
+            tools: Which sort of tools it has asked for, if any.
+            idle_s: How long it waits, if not as long as other loops do.
         """
-        topics = [_NEARBY]
+        topics = []
+        if tools:
+            topics.append(_FINISHING if tools == "finishing" else _NEARBY)
         if resend:
             topics.append(_AWAITING_RESEND)
         if side_calls:
@@ -85,7 +102,7 @@ class LoopMatcher(Generic[T]):
             keys.append((topic, parent_or_root, caller.task_ancestry[0]))
             keys.append((topic, parent_or_root, None))  # for a caller on any thread or task
 
-        self._entries[item] = _LoopEntry(caller, tuple(keys), opening)
+        self._entries[item] = _LoopEntry(caller, tuple(keys), opening, idle_s)
         self._active[item] = self._clock()
         for key in keys:
             self._index.setdefault(key, {})[item] = None
@@ -115,9 +132,13 @@ class LoopMatcher(Generic[T]):
             self._active[item] = self._clock()
 
     def idle(self) -> list[T]:
-        """Return the loops that have not been active for `idle_s` seconds."""
-        cutoff = self._clock() - self._idle_s
-        return [item for item, active_at in self._active.items() if active_at <= cutoff]
+        """Return the loops that have not been active for their `idle_s` seconds."""
+        now = self._clock()
+        idle = []
+        for item, active_at in self._active.items():
+            if now - active_at >= (self._entries[item].idle_s or self._idle_s):
+                idle.append(item)
+        return idle
 
     def items(self) -> list[T]:
         return list(self._entries)
@@ -131,7 +152,7 @@ class LoopMatcher(Generic[T]):
         equals the latest: an earlier one was abandoned, or waits for this one to end. `vague` ids are no evidence even
         if only one loop has them. `opening` returns the hash of how the request's conversation began.
         """
-        candidates = self._waiting_for_any(ids)
+        candidates = self.waiting_for(ids)
         if not candidates:
             return None
         if len(candidates) == 1 and not vague:
@@ -149,6 +170,10 @@ class LoopMatcher(Generic[T]):
     def may_resend(self, caller: Caller) -> bool:
         """Return whether any of the caller's loops waits for a request to be repeated or continued."""
         return self._latest(_AWAITING_RESEND, caller) is not None
+
+    def any_may_resend(self) -> bool:
+        """Return whether `may_resend` holds for any caller that is in no span."""
+        return (_AWAITING_RESEND, None, None) in self._index
 
     def resent(self, fingerprint: str, caller: Caller) -> T | None:
         """Return the caller's loop whose request is being repeated or continued. An equal prompt elsewhere is not."""
@@ -168,7 +193,11 @@ class LoopMatcher(Generic[T]):
         """Return the loop that a tool with no call id most likely runs for, or None."""
         return self._latest(_NEARBY, caller)
 
-    def _waiting_for_any(self, ids: Iterable[str]) -> list[T]:
+    def finishing(self, caller: Caller) -> T | None:
+        """Return the caller's latest loop that has asked for a finishing tool, or None."""
+        return self._latest(_FINISHING, caller)
+
+    def waiting_for(self, ids: Iterable[str]) -> list[T]:
         """Return the loops that wait for the first of these ids that any loop waits for."""
         for call_id in ids:
             items = self._index.get((_BY_ID, call_id))

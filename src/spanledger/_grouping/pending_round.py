@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 
+from .._core import last_tools
 from .._core.facts import Answers, ToolRequest
 from .._core.outcome import COMPLETED, TOOL_ERROR, Ending
 from .._operations.operation import Operation, Position
@@ -23,11 +24,28 @@ class PendingRound:
     answer in a later prompt.
     """
 
-    def __init__(self, turn: Turn, position: Position, requests: Sequence[ToolRequest], forced: bool = False) -> None:
-        """Hold a reply's `requests`. `forced` says that the model had to call a tool, as for structured output."""
+    def __init__(
+        self,
+        turn: Turn,
+        position: Position,
+        requests: Sequence[ToolRequest],
+        forced: bool = False,
+        *,
+        finishes: bool = False,
+    ) -> None:
+        """Hold a reply's tool calls.
+
+        Args:
+            turn: The turn whose model asked.
+            position: Where the reply was received.
+            requests: The tool calls.
+            forced: Whether the model had to call a tool, as for structured output.
+            finishes: Whether one of the calls is for a finishing tool, which the loop may end on.
+        """
         self.turn = turn
         self.requests = requests
         self.forced = forced
+        self.finishes = finishes
         self.ids = [request.id for request in requests]
         self._position = position
         self._asked_at = time.time_ns()
@@ -81,6 +99,10 @@ class PendingRound:
         if parent and parent.open:
             return self._position
         return self.turn.inside()
+
+    def is_answered_in(self, answers: Answers) -> bool:
+        """Return whether `answers` has the answer to any of the calls."""
+        return any(call_id in answers for call_id in self.known_as)
 
     def round(self, position: Position | None = None, *, observed: bool = False, counts: bool = True) -> ToolRound:
         """Return the round's operation under the parent at `position`, and begin it if this is its first use.
@@ -177,6 +199,14 @@ class PendingRound:
                     self._infer(index, TOOL_ERROR, position, ended_at=time.time_ns())
                 elif not self.turn.policy.sees_every_tool:
                     self._infer(index, COMPLETED, position, ended_at=time.time_ns())
+
+    def take_as_the_answer(self) -> None:
+        """Record that the loop has ended on its finishing tool. Like structured output, that call gets no span."""
+        final_tools = self.turn.runtime.settings.final_tools
+        with self._lock:
+            for index, request in enumerate(self.requests):
+                if last_tools.is_finishing(request.name, final_tools):
+                    self._seen.add(index)
 
     def close(self, unrun: Ending | None = None, *, now: bool = False) -> None:
         """End the round.

@@ -115,6 +115,9 @@ class ModelCall(BudgetedOperation):
         self.request.endpoint = request.endpoint
         self.request.model = request.model or self.request.model
         self.request.search_unit = request.search_unit
+        self.request.has_stored_tools = request.has_stored_tools
+        if self.request.allowed_tools is None:
+            self.request.allowed_tools = request.allowed_tools
         self._clients_request = request
 
     def _resume(self, following: Request) -> None:
@@ -229,8 +232,11 @@ class ModelCall(BudgetedOperation):
         has_begun = self.paused_at_yield or self.first_chunk_at is not None
         return has_begun and not self._read_reply().complete
 
-    def tell_turn(self, turn: Turn) -> None:
-        """Record this as the turn's latest main call, which decides its outcome."""
+    def tell_turn(self, turn: Turn, if_unanswered: Ending | None = None) -> None:
+        """Record this as the turn's latest main call, which decides its outcome.
+
+        `if_unanswered` is how the turn has ended if nobody answers the reply's tool calls, where the caller can tell.
+        """
         tool_requests = self.reply.tool_requests
         if not all(is_plain_name(request.name) for request in tool_requests):
             with _READING:
@@ -238,9 +244,8 @@ class ModelCall(BudgetedOperation):
                 turn.note_offered_tools(content.tool_names(request.prompt))
 
         ending = self.ending or COMPLETED
-        wants_answers = tool_requests and not self.request.forces_tool
-        if wants_answers and ending == COMPLETED and not turn.policy.caller_runs_tools:
-            ending = UNANSWERED
+        if tool_requests and ending == COMPLETED and not turn.policy.caller_runs_tools:
+            ending = if_unanswered or (COMPLETED if self.request.forces_tool else UNANSWERED)
         turn.note_call(ending, self.started, time.time_ns())
 
     def _follows_missing_usage(self) -> bool:
