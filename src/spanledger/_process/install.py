@@ -13,6 +13,8 @@ The remaining hooks depend on the way of starting or on what the app does, so th
 - Each library's own patches: `LIBRARIES` in `_instrument.py`. Classes that are known only once a run has begun, such
   as the app's own tools, are wrapped then, through `override_patches` in `_adapters/frameworks` and
   `lazy_patches` in `_adapters/langchain`.
+- The functions that `[[agent]]` tables name, and a trace function while a script has yet to define one:
+  `_adapters/agents`.
 - The import hook that patches a module once the app imports it: `_patching/imports.py`, from the first such patch.
 - The hooks that follow a turn through a generator: `blocks.py`, once a generator opens a turn.
 - The SIGTERM handler: `sigterm.py`, under `spanledger run` and in the workers of `multiprocessing`.

@@ -41,6 +41,7 @@ takes anything else that it needs from `sys.modules`. `smolagents.py` is a short
 | If the framework | Use |
 |---|---|
 | Has an entry point that calls another | `RunHandle.is_running`, to begin no second run |
+| Says in its result how a run ended | `RowRun` in `runs.py`, with the patterns of an `[[agent]]` table |
 | Starts a task for a run, and returns at once | `BackgroundRun` in `runs.py` |
 | Has tools that override a base class's method | `wrap_overrides` in `tools.py` |
 | Shows that it has hit a limit only by a call that it makes | `before` in `_patching/wrappers.py` |
