@@ -130,9 +130,9 @@ SAMPLE_ERROR = INSPECT.target(
 )
 CALL_TOOL = INSPECT.target("inspect_ai.model._call_tools", "call_tool", NO_TOOLS)
 FETCH_CACHED = INSPECT.target("inspect_ai.model._model", "cache_fetch", "replies from its cache get no span")
-SEND_BATCHES = INSPECT.target(
-    "inspect_ai.model._providers.util.batch", "Batcher._batch_worker", "one sample is charged for the batches of all"
-)
+_INSPECT_BATCHES = "inspect_ai.model._providers.util.batch"
+SEND_BATCHES = INSPECT.target(_INSPECT_BATCHES, "Batcher._batch_worker", "one sample is charged for the batches of all")
+JOIN_BATCH = INSPECT.target(_INSPECT_BATCHES, "Batcher.generate_for_request", "a sample in a batch may look free")
 
 # Inspect: `run`, `as_tool` and `handoff` each apply an agent's limits, and open a span with its name inside them.
 _INSPECT_AGENT_RUNNERS = ("inspect_ai.agent._run", "inspect_ai.agent._as_tool", "inspect_ai.model._call_tools")
