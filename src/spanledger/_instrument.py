@@ -102,6 +102,7 @@ def instrument(
     stream_usage: bool | None = None,
     normal_finish_reasons: Sequence[str] | None = None,
     final_tools: Sequence[str] | None = None,
+    planned_rounds: int | None = None,
     agents: Sequence[Mapping[str, object]] | None = None,
     span_attributes: Sequence[str] | None = None,
     store_url: str | None = None,
@@ -133,6 +134,8 @@ def instrument(
         stream_usage: Whether to ask chat streams for their usage, which is otherwise estimated. The default is true.
         normal_finish_reasons: Further finish reasons that count as a completed call.
         final_tools: Further names of tools that finish a loop. A loop that ends by asking for one is completed.
+        planned_rounds: How many rounds a hand-written loop may run before it takes its tools away to get an answer.
+            One that has run more has given up, and is incomplete. The default is 1.
         agents: Functions of which each call is a turn, each as the table `[[agent]]` of the file, such as
             `{"run": "shop.agent:Agent.run", "completed": {"status": "done"}}`. Each replaces the table with the same
             `run`, and the others stay.
@@ -176,6 +179,7 @@ def instrument(
         stream_usage=stream_usage,
         normal_finish_reasons=normal_finish_reasons,
         final_tools=final_tools,
+        planned_rounds=planned_rounds,
         agents=agents,
         span_attributes=span_attributes,
         store_url=store_url,

@@ -226,6 +226,20 @@ def test_an_app_can_say_that_its_loop_ends_as_planned(api, provider, traces):
     assert endings(traces) == ["completed", "completed", "output_truncated", "stopped_early"]
 
 
+def test_the_settings_can_say_how_many_rounds_are_planned(api, provider, traces, monkeypatch):
+    monkeypatch.setenv("SPANLEDGER_PLANNED_ROUNDS", "3")
+    traces.instrument()
+    for rounds in (3, 4):
+        Loop(api, provider).rounds(rounds).call(tools=())
+    assert endings(traces) == ["completed", "iteration_limit"]
+
+
+@pytest.mark.parametrize("rounds", [2.5, -1, "many", True])
+def test_planned_rounds_must_be_a_count(rounds):
+    with pytest.raises(ValueError, match="planned_rounds"):
+        spanledger.instrument(planned_rounds=rounds)
+
+
 @pytest.mark.parametrize("ended_by", ["a brief wait", "flush", "root span"])
 def test_a_turn_that_gave_up_does_not_wait_as_long_as_one_whose_tools_run(ended_by, api, provider, traces, monkeypatch):
     now = [0]
@@ -241,4 +255,4 @@ def test_a_turn_that_gave_up_does_not_wait_as_long_as_one_whose_tools_run(ended_
 
     turn = traces.one("turn")
     assert turn["failure.reason"] == "iteration_limit"
-    assert turn.raw.end_time == traces.of("model_call")[-1].raw.end_time
+    assert turn.raw.end_time == traces.of("model_call")[-1].raw.end_time == traces.one("budget").raw.end_time

@@ -171,6 +171,7 @@ def _describe_options(settings: Settings, config_option: str | None) -> Iterator
     yield f"stream_usage: {str(settings.stream_usage).lower()}"
     yield f"normal_finish_reasons: {', '.join(settings.normal_finish_reasons) or 'the known ones'}"
     yield f"final_tools: {', '.join(settings.final_tools) or 'the known ones'}"
+    yield f"planned_rounds: {settings.planned_rounds}"
     yield f"span_attributes: {', '.join(settings.span_attributes) or 'none'}"
     if settings.content == "no_content":
         yield "prompts and replies: not exported"

@@ -26,6 +26,7 @@ _TRACING_OPTIONS = (
     "stream_usage",
     "normal_finish_reasons",
     "final_tools",
+    "planned_rounds",
     "update_prices",
     "span_attributes",
 )
@@ -118,6 +119,8 @@ class SettingsReader:
                     self._set(normal_finish_reasons=values.word_list(value))
                 case "final_tools":
                     self._set(final_tools=values.word_list(value))
+                case "planned_rounds":
+                    self._set(planned_rounds=values.whole_number(value, name))
                 case "span_attributes":
                     self._set(span_attributes=values.attribute_names(value))
                 case "require_usage" | "stream_usage" | "update_prices":

@@ -29,6 +29,7 @@ VARIABLES = {
     "SPANLEDGER_PRICES": "prices",
     "SPANLEDGER_NORMAL_FINISH_REASONS": "normal_finish_reasons",
     "SPANLEDGER_FINAL_TOOLS": "final_tools",
+    "SPANLEDGER_PLANNED_ROUNDS": "planned_rounds",
     "SPANLEDGER_SPAN_ATTRIBUTES": "span_attributes",
     "SPANLEDGER_ROUTES": "routes",
     "SPANLEDGER_UPDATE_PRICES": "update_prices",
@@ -56,6 +57,8 @@ class Settings:
     normal_finish_reasons: tuple[str, ...] = ()
     final_tools: tuple[str, ...] = ()
     """The names of the tools that finish a loop, beside the built-in ones."""
+    planned_rounds: int = 1
+    """How many rounds a loop may run before it takes its tools away, without being taken to have given up."""
     agents: tuple[AgentRow, ...] = ()
     """The functions of which each call is a turn."""
     span_attributes: tuple[str, ...] = ()

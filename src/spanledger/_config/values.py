@@ -182,6 +182,14 @@ def seconds(value: object, what: str) -> float:
     return float(parsing.number(value, what))
 
 
+def whole_number(value: object, what: str) -> int:
+    """Parse a count. `what` names the setting in an error."""
+    number = parsing.number(value, what)
+    if number != int(number):
+        raise ValueError(f"{what} must be a whole number, not {parsing.quote(value)}")
+    return int(number)
+
+
 def routes(value: object) -> list[tuple[str, str]]:
     """Parse a table, or text such as `llm.example.com/ask=openai_chat,...`, into pairs of a pattern and a format.
 

@@ -37,7 +37,7 @@ class Course(NamedTuple):
 
     def tell_turn(self, turn: Turn, call: ModelCall) -> None:
         """Tell the turn if the loop's next call gives up, or takes up work again after that."""
-        is_past_the_plan = self.rounds > 1 and not self.is_done
+        is_past_the_plan = self.rounds > call.runtime.settings.planned_rounds and not self.is_done
         if is_past_the_plan and not _leaves_tools_to_work_with(call):
             turn.note_giving_up(self.rounds)
         elif turn.gave_up_after and _leaves_tools_to_work_with(call):

@@ -31,10 +31,10 @@ def budget_uses(operation: Operation) -> list[BudgetUse]:
     return uses
 
 
-def record_alert(operation: Operation, budget_state: AlertState, use: BudgetUse) -> None:
-    """Record a budget span under the operation's turn, and count it in the metrics."""
+def record_alert(operation: Operation, budget_state: AlertState, use: BudgetUse, at: int | None = None) -> None:
+    """Record a budget span under the operation's turn, and count it in the metrics. `at` dates it, if not now."""
     parent = operation.turn_or_root
-    operation.runtime.spans.alert(parent.span, budget_state, use, _conversation_of(operation), parent.writer)
+    operation.runtime.spans.alert(parent.span, budget_state, use, _conversation_of(operation), parent.writer, at)
     operation.runtime.metrics.alert(budget_state, use)
 
 

@@ -185,7 +185,8 @@ class Turn(Operation):
                 exhausted=True,
             )
         self.mark_exhausted()
-        record_alert(self, "exhausted", self._iteration_limit)
+        at = self.last_active if self.inferred else None  # An inferred turn is dated at its last activity.
+        record_alert(self, "exhausted", self._iteration_limit, at)
 
     def note_call(self, ending: Ending, started: int, ended: int) -> None:
         """Record how the latest main call ended. One that lost a race and was cancelled does not replace the winner."""
@@ -310,7 +311,7 @@ class Turn(Operation):
             return COMPLETED
 
         asked_for_tools = last_call.reason == UNANSWERED.reason or last_call is ASKED_TO_FINISH
-        if asked_for_tools and self._may_leave_tools_to_parent():
+        if asked_for_tools and not self.gave_up_after and self._may_leave_tools_to_parent():
             self.parent_runs_tools = True
             return COMPLETED
         if last_call.outcome != "completed" and not asked_for_tools:

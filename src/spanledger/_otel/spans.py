@@ -84,7 +84,13 @@ class Spans:
         return SpanWriter(span, attrs)
 
     def alert(
-        self, parent: Span, state: AlertState, use: BudgetUse, extra: Attributes, above: SpanWriter | None = None
+        self,
+        parent: Span,
+        state: AlertState,
+        use: BudgetUse,
+        extra: Attributes,
+        above: SpanWriter | None = None,
+        at: int | None = None,
     ) -> None:
         """Record the span of a budget that is nearly used up, or exhausted. `extra` has further attributes for it."""
         problem = None
@@ -92,7 +98,7 @@ class Spans:
             problem = _describe_exhaustion(use)
             if use.action == "stop" and use.name != "iteration_limit":
                 extra = {**extra, names.BUDGET_CAUSE: "spent"}
-        self._record_budget_span(parent, state, use, extra, above=above, problem=problem)
+        self._record_budget_span(parent, state, use, extra, above=above, problem=problem, at=at)
 
     def refusal(self, parent: Span, cause: str, use: BudgetUse, extra: Attributes, above: SpanWriter | None) -> None:
         """Record the span of a budget that refuses work, although it is not exhausted."""
@@ -109,6 +115,7 @@ class Spans:
         *,
         above: SpanWriter | None,
         problem: str | None,
+        at: int | None = None,
     ) -> None:
         attrs = {
             **extra,
@@ -123,8 +130,8 @@ class Spans:
         }
         # A parent-based sampler keeps the budget span only if its parent is passed as sampled.
         context = trace.set_span_in_context(_as_sampled(parent), Context())
-        writer = self.start(f"budget {state}", context, attributes.without_none(attrs), above=above)
-        writer.end({}, problem)
+        writer = self.start(f"budget {state}", context, attributes.without_none(attrs), at=at, above=above)
+        writer.end({}, problem, at)
 
     def _bind(self, provider: TracerProvider) -> None:
         self._sink = self._on_provider(provider)

@@ -2,7 +2,7 @@
 
 import pytest
 from langchain_core.messages import HumanMessage
-from langchain_models import gpt, responses
+from langchain_models import gpt, other, responses
 from langchain_parts import QUESTION, agent, as_tool, ask
 from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
@@ -15,6 +15,14 @@ SUBMIT = Reply(tools=["submit"])
 
 def tools():
     return [as_tool("search"), as_tool("submit")]
+
+
+def after_two_rounds(model):
+    messages = [HumanMessage(QUESTION)]
+    for _ in range(2):
+        reply = model.bind_tools(tools()).invoke(messages)
+        messages += [reply, as_tool("search").invoke(reply.tool_calls[0])]
+    return messages
 
 
 @pytest.mark.parametrize("make", [gpt, responses])
@@ -32,11 +40,15 @@ def tools():
 def test_a_loop_ends_by_its_last_request_and_reply(make, last_model, last_reply, expected, provider, traces):
     provider.play(SEARCH, SEARCH, last_reply)
     model = make(provider)
-    messages = [HumanMessage(QUESTION)]
-    for _ in range(2):
-        reply = model.bind_tools(tools()).invoke(messages)
-        messages += [reply, as_tool("search").invoke(reply.tool_calls[0])]
-    last_model(model).invoke(messages)
+    last_model(model).invoke(after_two_rounds(model))
+    assert endings(traces) == [expected]
+
+
+@pytest.mark.parametrize(("choice", "expected"), [("none", "iteration_limit"), ("auto", "completed")])
+def test_tools_can_be_forbidden_to_a_model_whose_client_we_do_not_see(choice, expected, provider, traces):
+    provider.play(SEARCH, SEARCH)
+    model = other(provider)
+    model.bind_tools(tools()).invoke(after_two_rounds(model), tool_choice=choice)
     assert endings(traces) == [expected]
 
 

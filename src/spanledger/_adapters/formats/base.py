@@ -8,7 +8,6 @@ from ..._core.prompts import text_size
 from . import gateway_caches, gemini_usage, stated_cost, tool_choices
 from .json_values import Json, count, integer, number, text
 from .large_json import BULKY_KEYS
-from .tool_choices import is_forced as is_forced
 
 EARLY_REFUSALS = "refusals_before_output"
 """The unit for a refusal that came before any output, when we cannot tell whether Anthropic billed it.

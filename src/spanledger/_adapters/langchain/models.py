@@ -12,8 +12,8 @@ from ..._patching import READING_OUTCOME, Arguments, Keywords, Table, argument, 
 from ..._recorder import CallHandle, task_ancestry
 from ..._support import Target
 from ..formats import output_types
-from ..formats.base import is_forced
 from ..formats.json_values import count, integer, items, number, text
+from ..formats.tool_choices import allowed_tools, is_forced
 from . import cache, internals
 from .internals import CHAT_MODULE, TEXT_MODULE, UNCOUNTED
 from .messages import answers_in, as_prompt
@@ -85,6 +85,7 @@ def _read_request(description: Mapping[str, Any], prompt: object, kwargs: Keywor
     provider = text(description.get("ls_provider")) or "unknown"
     is_text_model = description.get("ls_model_type") == "llm"
     tools = kwargs.get("tools")
+    tool_choice = kwargs.get("tool_choice")
     return Request(
         operation="text_completion" if is_text_model else "chat",
         endpoint=Endpoint(_PROVIDERS.get(provider, provider)),
@@ -95,7 +96,8 @@ def _read_request(description: Mapping[str, Any], prompt: object, kwargs: Keywor
         seed=integer(kwargs.get("seed")),
         output_type=output_types.of_format(kwargs.get("response_format")),
         offers_tools=bool(tools),
-        forces_tool=is_forced(kwargs.get("tool_choice")),
+        forces_tool=is_forced(tool_choice),
+        allowed_tools=allowed_tools(tool_choice) if tool_choice else None,
         answers_in=answers_in,
         keys=keys,
     )
