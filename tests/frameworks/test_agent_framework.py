@@ -22,6 +22,7 @@ maf = pytest.importorskip("agent_framework")
 clients = pytest.importorskip("agent_framework_openai")
 orchestrations = pytest.importorskip("agent_framework_orchestrations")
 
+pytestmark = pytest.mark.filterwarnings("ignore:.* is experimental and may change")
 both_ways = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 
 

@@ -39,15 +39,16 @@ class AgnoRun(RunHandle):
     """A run of an agent. The subclasses are for a team and a workflow."""
 
     is_team = False
+    outer: "AgnoRun | None" = None  # the run that this one is a member of
 
     # A stream has the events of other runs too. A run's own have this prefix, and its runner's id in this field.
     event_prefix = "Run"
     id_field = "agent_id"
 
     def __init__(self, runner: Any, session_id: object) -> None:
-        self.outer = AgnoRun.current()
-        if self.outer:
-            self.outer.find_session()
+        outer = AgnoRun.current()
+        if outer:
+            outer.find_session()
 
         self._session_lock = RLock()
         self._session_id = session_id or runner.session_id
@@ -56,13 +57,14 @@ class AgnoRun(RunHandle):
         # The text of a member's error becomes its answer, which its leader or the next step shows to a model.
         self._withholding = Withholding()
         if self.is_member:
+            self.outer = outer
             self.context = self._withholding.added_to(self.context)
 
     @staticmethod
     def of(runner: object) -> "AgnoRun | None":
         """Return the run of `runner` that the caller is in, either directly or as one of its members."""
         run = AgnoRun.current()
-        if run and run.runner is not runner and run.is_member:
+        if run and run.runner is not runner:
             run = run.outer
         if run and run.runner is runner:
             return run
