@@ -5,6 +5,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import wrapt
 from cli_apps import NO_EXPORT, SCRIPTS, app, of_kind, plainly, run, spans_in
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -55,7 +56,7 @@ def starts_tracing(method, host, target, variables=None):
 
     def start():
         watch.remove()
-        HTTPConnection.putrequest = lambda *args: "traced"
+        HTTPConnection.putrequest = wrapt.FunctionWrapper(HTTPConnection.putrequest, lambda *args: "traced")
 
     watch = WATCHING["RequestWatch"](start, lambda host: host == "api.openai.com", variables or {})
     watch.watch("http.client", SimpleNamespace(HTTPConnection=HTTPConnection))
@@ -145,21 +146,28 @@ def test_children_share_the_total(tmp_path, provider):
 
 
 @pytest.mark.slow
-def test_a_wrapper_that_the_app_put_on_first_still_runs(tmp_path, provider):
+def test_a_wrapper_that_the_app_put_on_first_runs_once_for_each_request(tmp_path, provider):
     source = """
         import http.client
         original = http.client.HTTPConnection.putrequest
-        seen = set()
+        seen = []
 
         def putrequest(self, method, *args, **kwargs):
-            seen.add(method)
+            seen.append(method)
             return original(self, method, *args, **kwargs)
 
         http.client.HTTPConnection.putrequest = putrequest
         print(served(by_http_client, 3), *seen)
     """
     ended = run("--quiet", "--total", "model_calls=2", *app(tmp_path, SENDING, source))
-    assert (ended.out, len(provider.requests)) == ("2 POST\n", 2), ended.err
+    assert (ended.out, len(provider.requests)) == ("2 POST POST POST\n", 2), ended.err
+
+
+@pytest.mark.slow
+def test_the_first_call_goes_untraced_if_the_instrumentor_is_turned_off(tmp_path, provider):
+    env = {"OTEL_PYTHON_DISABLED_INSTRUMENTATIONS": "spanledger_http_client"}
+    ended = run("--quiet", "--total", "model_calls=1", *app(tmp_path, SENDING, "print(served(by_urllib, 2))"), env=env)
+    assert (ended.out, len(provider.requests)) == ("2\n", 2), ended.err
 
 
 @pytest.mark.slow

@@ -175,7 +175,7 @@ class _Autostart:
             if self._is_waiting and _lacks_our_variables(kwargs.get("env")):
                 self.start()
                 # Starting has wrapped the method again, and that wrapper adds the variables.
-                traced_init = vars(popen_class)["__init__"].__get__(args[0])
+                traced_init = vars(popen_class)["__init__"].__get__(args[0], type(args[0]))
                 return traced_init(*args[1:], **kwargs)
             return original(*args, **kwargs)
 

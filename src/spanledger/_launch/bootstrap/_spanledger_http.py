@@ -51,9 +51,16 @@ class RequestWatch:
             if self._is_removed or not self._may_be_model_call(read_address, sender, args, kwargs):
                 return original(sender, *args, **kwargs)
 
+            method_before = vars(owner)[method_name]
             self._start()
-            traced = vars(owner)[method_name].__get__(sender)  # Starting has wrapped the method again.
-            return traced(*args, **kwargs)
+            method = vars(owner)[method_name]
+
+            # Starting has patched the method, unless that is turned off. We call only the patch's wrapper, as any
+            # wrapper of the app's below it has run already.
+            send = original.__get__(sender, type(sender))
+            if method is method_before or method is original:
+                return send(*args, **kwargs)
+            return method._self_wrapper(send, sender, args, kwargs)
 
         setattr(owner, method_name, start_first)
         self._wrapped.append((owner, method_name, original, start_first))
