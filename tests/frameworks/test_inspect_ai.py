@@ -33,6 +33,19 @@ util = pytest.importorskip("inspect_ai.util")
 MODEL = "openai/gpt-4o"
 SUBMIT = asking("submit", answer="done")
 GRADER = "openai/gpt-4o-mini"
+CLAUDE = "anthropic/claude-sonnet-4-5"
+BATCH_RESULT = {
+    "type": "succeeded",
+    "message": {
+        "id": "msg_1",
+        "type": "message",
+        "role": "assistant",
+        "model": "claude-sonnet-4-5",
+        "content": [{"type": "text", "text": ANSWER}],
+        "stop_reason": "end_turn",
+        "usage": {"input_tokens": 100, "output_tokens": 5},
+    },
+}
 TASK_FILE = """
 from inspect_ai import Task, task
 from inspect_ai.agent import react
@@ -198,7 +211,7 @@ class TestSamples:
 
     @pytest.mark.parametrize("wire", ["responses", "anthropic"])
     def test_other_wire_formats_have_the_same_tree(self, wire, provider, traces):
-        chosen = model(responses_api=True) if wire == "responses" else model("anthropic/claude-sonnet-4-5")
+        chosen = model(responses_api=True) if wire == "responses" else model(CLAUDE)
         provider.play(asking("search"), SUBMIT)
         assert evaluate(react(submit=True, model=chosen), model=chosen).status == "success"
         assert provider.requests[0].path.startswith("/v1/responses" if wire == "responses" else "/v1/messages")
@@ -404,6 +417,31 @@ class TestCache:
         assert (traces.one("turn").tokens, traces.one("turn")["total.model_calls"]) == ((0, 0), 0)
 
 
+class TestBatches:
+    def test_a_batch_is_charged_to_no_sample_and_leaves_each_inexact(self, provider, traces):
+        def script(asked):
+            if asked.path.endswith("/results"):
+                rows = [
+                    {"custom_id": sent["custom_id"], "result": BATCH_RESULT}
+                    for sent in provider.requests[0].body["requests"]
+                ]
+                return Reply(body="\n".join(map(json.dumps, rows)).encode())
+            status = "in_progress" if asked.body else "ended"
+            counts = {"processing": 0, "succeeded": 2, "errored": 0, "canceled": 0, "expired": 0}
+            batch = {"id": "msgbatch_1", "type": "message_batch", "created_at": "2026-01-01T00:00:00Z"}
+            results_url = f"{provider.url}/v1/messages/batches/msgbatch_1/results"
+            return Reply(
+                body={**batch, "processing_status": status, "request_counts": counts, "results_url": results_url}
+            )
+
+        provider.script = script
+        batch = models.BatchConfig(size=2, send_delay=600, tick=0.01)
+        assert evaluate(plain(), 2, model=model(CLAUDE), batch=batch).status == "success"
+        assert [(turn.tokens, turn["total.exact"]) for turn in traces.of("turn")] == [((0, 0), False)] * 2
+        assert {call.parent for call in traces.of("model_call")} == {None}
+        assert sum(call.tokens[0] for call in traces.of("model_call")) == 200
+
+
 class TestRefusals:
     def test_a_refused_tool_lets_the_one_beside_it_finish(self, provider, traces):
         traces.instrument(budgets=[cap(tool_calls=1)])
@@ -433,7 +471,7 @@ class TestRefusals:
         evaluate(react(submit=True))
         assert outcome(traces) == "completed"
 
-    @pytest.mark.parametrize("name", [MODEL, "anthropic/claude-sonnet-4-5"])
+    @pytest.mark.parametrize("name", [MODEL, CLAUDE])
     def test_a_refused_call_is_not_retried_by_the_model(self, name, provider, traces):
         traces.instrument(budgets=[cap(model_calls=0)])
         evaluate(plain(), model=model(name), max_retries=1)
@@ -441,6 +479,11 @@ class TestRefusals:
 
 
 class TestRetries:
+    def test_a_call_that_succeeds_after_a_back_off_completes_the_sample(self, provider, traces):
+        provider.play(Reply(status=500))
+        evaluate(plain(), model=model(max_retries=0))
+        assert shape(traces) == ["invoke_agent clerk", "  call [failed]", "  call"]
+
     def test_a_sample_that_succeeds_at_a_retry_is_one_completed_turn(self, provider, traces):
         provider.play(asking("search"), Reply(status=403), asking("search"))
         assert evaluate(plain(), retry_on_error=1).status == "success"

@@ -176,6 +176,10 @@ def _begin_batches(_: Any, args: Arguments, kwargs: Keywords) -> _Block | None:
     return _Block(scope.outer_context) if scope else None
 
 
+def _join_batch(run: _InspectRun, _: Any, args: Arguments, kwargs: Keywords) -> None:
+    run.handed_elsewhere()  # The batch is counted as a whole, outside the run.
+
+
 def _begin_agent_scope(_: Any, args: Arguments, kwargs: Keywords) -> _AgentScope:
     return _AgentScope(_AGENT_SCOPE)
 
@@ -198,6 +202,7 @@ PATCHES: Table = {
     internals.SAMPLE_ERROR: before(_SampleScope.current, _read_error),
     internals.SAMPLE_RECORD: before(_SampleScope.current, _read_record),
     internals.SEND_BATCHES: coroutine(_begin_batches),
+    internals.JOIN_BATCH: before(_InspectRun.current, _join_batch),
     **dict.fromkeys(internals.AGENT_LIMITS, context_manager(_begin_agent_scope)),
     **dict.fromkeys(internals.AGENT_SPANS, async_context_manager(_begin_agent)),
     **inspect_calls.PATCHES,
