@@ -147,19 +147,20 @@ def test_a_run_that_says_completed_may_end_on_a_tool(shop, provider, traces):
     assert traces.outline() == ["invoke_agent run", *one_round, *one_round]
 
 
-def test_a_run_that_says_completed_has_not_given_up_by_taking_its_tools_away(shop, provider, traces):
+@pytest.mark.parametrize(("result", "outcome"), [(True, "completed"), (False, "iteration_limit")])
+def test_a_run_that_takes_its_tools_away_gave_up_unless_it_says_completed(result, outcome, shop, provider, traces):
     source = """
-        def run():
+        def run(result):
             messages = [{"role": "user", "content": "Hello"}]
             for _ in range(4):
                 reply = ask(messages, tools=TOOLS)
                 messages += [reply, {"role": "tool", "tool_call_id": reply["tool_calls"][0]["id"], "content": ""}]
             ask(messages)
-            return True
+            return result
     """
     provider.script = lambda asked: SEARCH if asked.tools else Reply()
-    shop(source, completed=True).run()
-    assert turns(traces) == ["run: completed"]
+    shop(source, completed=True).run(result)
+    assert turns(traces) == [f"run: {outcome}"]
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ _COVERAGE_BY_DISTRIBUTION = {
     "agent-framework-core": _Coverage(_RUNS_ARE_TURNS, ("frameworks",)),
     "agno": _Coverage(_RUNS_ARE_TURNS, ("frameworks",)),
     "dspy": _Coverage(_RUNS_ARE_TURNS, ("frameworks",)),
-    "haystack-ai": _Coverage(_RUNS_ARE_TURNS, ("frameworks",)),
+    "haystack-ai": _Coverage(f"{_RUNS_ARE_TURNS}, from release 3.1", ("frameworks",)),
     "hermes-agent": _Coverage(_RUNS_ARE_TURNS, ("frameworks",)),
     "inspect-ai": _Coverage(_RUNS_ARE_TURNS, ("frameworks",)),
     "groq": _Coverage(_COUNTED, ("groq",)),

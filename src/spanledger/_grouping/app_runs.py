@@ -10,6 +10,7 @@ from . import inferred
 from .caller import caller_at
 from .framework_turns import Member, Run
 from .nesting import call_stack
+from .open_loop import OpenLoop
 
 _SPOILT_ANSWERS = ("output_truncated", "content_filtered")
 
@@ -21,8 +22,8 @@ class AppRun(Turn):
 
     def _decide(self, error: BaseException | None, ending: Ending | None) -> Ending:
         """Prefer a cause that we know to the result or the plain exception that the agent has made of it."""
-        stop = self.stop
         if error is not None:
+            stop = self.stop
             if stop and stop.reason == "budget_exhausted" and classify.of_error(error, "app").outcome == "failed":
                 return super()._decide(None, replace(stop, error_type=classify.error_type(error)))
         elif ending is COMPLETED:
@@ -31,7 +32,9 @@ class AppRun(Turn):
         elif ending and ending.outcome == "incomplete":
             if self.last_call and self.last_call.outcome == "incomplete":
                 ending = self.last_call
-            ending = stop or ending
+            elif self.gave_up_after:
+                self.hit_limit(self.gave_up_after, None)
+            ending = self.stop or ending
         return super()._decide(error, ending)
 
     def _by_last_call(self) -> Ending:
@@ -46,8 +49,10 @@ class AppRun(Turn):
         if self.stop:
             return
         for waiter in list(self.on_end_callbacks):
-            if isinstance(waiter, inferred.OpenLoop) and waiter.pending and not waiter.pending.is_structured_output:
-                waiter.pending.close(COMPLETED, now=True)
+            pending = waiter.pending if isinstance(waiter, OpenLoop) else None
+            # A call that holds the answer gets no span, as in any loop.
+            if pending and not (pending.is_structured_output or pending.finishes):
+                pending.close(COMPLETED, now=True)
 
 
 def place_app_run(name: str, position: Position) -> AppRun:
