@@ -8,7 +8,7 @@ from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
 from ._adapters import agents as agent_rows
-from ._adapters import frameworks, langchain, litellm
+from ._adapters import frameworks, langchain, litellm, unseen
 from ._adapters.stainless import patches as stainless
 from ._adapters.stainless import sdks
 from ._adapters.transports import (
@@ -67,6 +67,7 @@ class Library(NamedTuple):
 
         if not state.traced_libraries:
             agent_rows.remove()
+            unseen.stop_watching()
             uninstall()
 
 
@@ -219,6 +220,8 @@ def enable() -> None:
 def _install_shared_hooks() -> None:
     """Install what does not depend on which libraries are traced, for the settings that are in force."""
     install()
+    if not is_disabled("unseen"):
+        unseen.watch()
     agent_rows.apply(state.current().settings.agents, state.family)
 
 

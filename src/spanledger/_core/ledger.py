@@ -68,11 +68,12 @@ class Totals:
     has_calls = False  # true after a call of any kind, including cache hits and embeddings
     faulted = False  # A fault of ours may have left something out.
     untraced = False  # No client was traced, so only another instrumentor could have shown a call.
+    unseen_hosts: tuple[str, ...] = ()  # the model hosts that were reached by a way that we do not read, in order
 
     @property
     def exact(self) -> bool:
         """Whether the sums are known to be complete, with no estimate in them."""
-        if self.untraced and not self.model_calls:
+        if self.unseen_hosts or (self.untraced and not self.model_calls):
             return False
         return not any((self.estimated_calls, self.unpriced_calls, self.uncertain_calls, self.in_flight, self.faulted))
 

@@ -40,6 +40,16 @@ _OTHER_MODEL_HOSTS = r"""
 """
 _MODEL_HOST = re.compile("|".join((*_PROVIDER_BY_HOST, _OTHER_MODEL_HOSTS)), re.VERBOSE)
 
+BASE_URL_VARIABLES = (
+    "OPENAI_BASE_URL", "OPENAI_API_BASE", "AZURE_OPENAI_ENDPOINT", "AZURE_API_BASE", "ANTHROPIC_BASE_URL",
+    "ANTHROPIC_API_BASE", "ANTHROPIC_BEDROCK_BASE_URL", "ANTHROPIC_VERTEX_BASE_URL", "GOOGLE_GEMINI_BASE_URL",
+    "GOOGLE_VERTEX_BASE_URL", "AWS_ENDPOINT_URL_BEDROCK_RUNTIME", "GROQ_BASE_URL", "LITELLM_PROXY_API_BASE",
+    "OLLAMA_HOST",
+)  # fmt: skip
+"""The environment variables with which the providers' clients are sent to another server."""
+
+LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
+
 GATEWAY_FORMATS = (
     "openai_chat", "openai_completions", "openai_responses", "openai_embeddings", "anthropic_messages", "gemini",
     "bedrock_converse", "ollama", "unmetered", "none",

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .facts import PICO
 from .failure import Failure
@@ -34,7 +34,7 @@ class UsageTotals:
         unpriced_calls: The number of calls whose cost is unknown, in whole or in part.
         exact: Whether these figures are known to be complete. It is false after an estimate, an unpriced call, an
             attempt that may have been billed or a fault in spanledger, and while a call is in flight. It is also
-            false for a turn with no calls while no client is traced.
+            false for a turn that has `Report.unseen_hosts`, or that has no calls while no client is traced.
     """
 
     input_tokens: int
@@ -142,6 +142,8 @@ class Report:
             totals include them.
         notice: A sentence that says why the turn is not verified complete, or None if it completed. It is for an app
             that has already streamed the text, and so cannot use `present()`.
+        unseen_hosts: The model hosts that the turn reached by a way that spanledger does not read, such as gRPC or a
+            raw socket. Any calls made that way are missing from the totals.
 
     Example:
         >>> import spanledger
@@ -166,6 +168,15 @@ class Report:
     dropped_events: int
     notice: str | None
     _entries: Sequence[Entry] = field(repr=False)
+    unseen_hosts: Sequence[str] = ()
+
+    if not TYPE_CHECKING:  # A type checker would let any attribute pass.
+
+        def __getattr__(self, name: str) -> Any:
+            """Return the default of a field that is not in the pickle of an earlier release."""
+            if name == "unseen_hosts":
+                return ()
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}", name=name, obj=self)
 
     @property
     def events(self) -> tuple[Event, ...]:
@@ -206,6 +217,7 @@ class Report:
             "error_type": self.error_type,
             "notice": self.notice,
             "dropped_events": self.dropped_events,
+            "unseen_hosts": list(self.unseen_hosts),
             "failure": failure,
             "usage": asdict(self.usage),
             "by_model": {model: asdict(usage) for model, usage in self.by_model.items()},
@@ -263,6 +275,7 @@ def build_report(name: str, ending: Ending | None, ledger: Ledger, budgets: Sequ
         dropped_events=ledger.dropped_events,
         notice=notice,
         _entries=tuple(ledger.entries),
+        unseen_hosts=ledger.unseen_hosts,
     )
 
 

@@ -31,6 +31,9 @@ class Listener:
     def on_outcome(self, ending: Ending) -> None:
         """Receive the ending of an outermost turn, or of an incomplete model call that is in no turn."""
 
+    def on_unseen(self, host: str) -> None:
+        """Receive a model host to which the app has just sent something by a way that we do not read."""
+
     def providers_to_flush(self) -> Iterable[Any]:
         """Return any OpenTelemetry providers that a flush should cover beside those of the runtime."""
         return ()

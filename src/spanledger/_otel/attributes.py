@@ -139,6 +139,8 @@ def of_totals(totals: Totals) -> Attributes:
         attributes[names.TOTAL_COST] = totals.cost / PICO
     if totals.faulted:
         attributes[names.TOTAL_FAULTED] = True
+    if totals.unseen_hosts:
+        attributes[names.TOTAL_UNSEEN_HOSTS] = totals.unseen_hosts
     return attributes
 
 

@@ -82,6 +82,7 @@ TOTAL_ESTIMATED_CALLS = "spanledger.total.estimated_calls"
 TOTAL_UNPRICED_CALLS = "spanledger.total.unpriced_calls"
 TOTAL_EXACT = "spanledger.total.exact"
 TOTAL_FAULTED = "spanledger.total.faulted"
+TOTAL_UNSEEN_HOSTS = "spanledger.total.unseen_hosts"
 TOTAL_BY_MODEL = "spanledger.total.by_model"
 
 BUDGET_EXHAUSTED = "spanledger.budget.exhausted"

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
-from opentelemetry.trace import Span, SpanContext, SpanKind, Status, StatusCode, TraceFlags
+from opentelemetry.trace import INVALID_SPAN, Span, SpanContext, SpanKind, Status, StatusCode, TraceFlags
 
 from .._support.text import encodable
 from . import names
@@ -62,6 +62,16 @@ def writer_for(span: Span, start: SpanStart, above: SpanWriter | None, sink: Spa
         span_id = SYSTEM_IDS.generate_span_id()
     copy_ids = SpanContext(trace_id, span_id, is_remote=False, trace_flags=_SAMPLED)
     return _CopyingWriter(span, start, copy_ids, sink)
+
+
+def reaches_the_sink(writer: SpanWriter) -> bool:
+    """Return whether a span is copied to the sink, or is sampled by the launcher's provider, which writes there too."""
+    return isinstance(writer, _CopyingWriter) or writer.span.get_span_context().trace_flags.sampled
+
+
+def write_alone(start: SpanStart, sink: SpanSink) -> None:
+    """Give `sink` a span of no length that no tracer provider has."""
+    writer_for(INVALID_SPAN, start, None, sink).end({}, None)
 
 
 class _CopyingWriter(SpanWriter):

@@ -106,6 +106,18 @@ class Spans:
         extra = {**extra, names.BUDGET_CAUSE: cause}
         self._record_budget_span(parent, "refused", use, extra, above=above, problem=problem)
 
+    def unseen(self, host: str, context: Context, above: SpanWriter | None, sink: SpanSink | None) -> None:
+        """Record the span of a model host that was reached by a way that we do not read.
+
+        If the sampler drops the span, `sink` still gets it, or a report of the other spans would pass for exact.
+        """
+        name, attrs = _describe_unseen(host)
+        parent = _as_sampled(trace.get_current_span(context))
+        writer = self.start(name, trace.set_span_in_context(parent, Context()), attrs, above=above)
+        writer.end({}, None)
+        if sink is not None and not span_copies.reaches_the_sink(writer):
+            copy_unseen(host, context, sink)
+
     def _record_budget_span(
         self,
         parent: Span,
@@ -138,6 +150,18 @@ class Spans:
         self._tracer = provider.get_tracer(names.SCOPE, names.SCOPE_VERSION)
         use_system_ids(self._tracer)
         self._bound_provider = provider
+
+
+def copy_unseen(host: str, context: Context, sink: SpanSink) -> None:
+    """Give `sink` the span that `Spans.unseen` would record, without starting one on any tracer provider."""
+    name, attrs = _describe_unseen(host)
+    parent_ids = trace.get_current_span(context).get_span_context()
+    span_copies.write_alone(SpanStart(name, SpanKind.INTERNAL, attrs, None, parent_ids), sink)
+
+
+def _describe_unseen(host: str) -> tuple[str, Attributes]:
+    """Return the name and the attributes of the span for a host."""
+    return f"unseen {host}", {names.KIND: "unseen", names.OPERATION: "unseen", names.SERVER_ADDRESS: host}
 
 
 def _describe_exhaustion(use: BudgetUse) -> str:

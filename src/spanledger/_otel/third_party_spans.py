@@ -118,6 +118,14 @@ def read(attributes: Mapping[str, object], *, failed: bool) -> ThirdPartyCall | 
     return _without_placeholders(call, attributes)
 
 
+def will_be_a_call(attributes: Mapping[str, object]) -> bool:
+    """Return whether a span that is still open, and so has no usage yet, records a model call."""
+    operation = _first_text(attributes, _OPERATION)
+    if operation is None:
+        return _first_text(attributes, _REQUESTED_MODEL) is not None
+    return operation in CALLS
+
+
 def same_call(theirs: ThirdPartyCall, ours: OurCall) -> bool:
     """Return whether two records whose times overlap are of the same call.
 

@@ -22,6 +22,7 @@ from .tally import Tally
 DEFAULT_TOLERANCE = "0.1"
 _REMOVED_TESTS_KEY = "spanledger_gone"  # The key in xdist's `workeroutput`, which a worker sends to the controller.
 _REPORT_ATTRIBUTE = "spanledger"
+_UNSEEN_ATTRIBUTE = "spanledger_unseen"
 
 
 class SpendGuard:
@@ -49,6 +50,7 @@ class SpendGuard:
         self._removed_tests: set[str] = set()  # They are in the baseline, but no longer in their files.
         self._spent: dict[str, Spent] = {}
         self._tests_over_baseline: set[str] = set()
+        self._tests_by_unseen_host: dict[str, list[str]] = {}
 
         enable()
 
@@ -136,6 +138,7 @@ class SpendGuard:
             self._subtest_failed |= report.failed
         elif report.when == "call" and report.passed and self._tally and not self._subtest_failed:
             self._check_spend(report, self._test_name(item), self._tally.spent())
+            vars(report)[_UNSEEN_ATTRIBUTE] = sorted(self._tally.unseen_hosts)
         return report
 
     def _check_spend(self, report: pytest.TestReport, name: str, spent: Spent) -> None:
@@ -172,6 +175,8 @@ class SpendGuard:
         self._spent[name] = spent
         if report.failed:
             self._tests_over_baseline.add(name)
+        for host in vars(report).get(_UNSEEN_ATTRIBUTE, ()):
+            self._tests_by_unseen_host.setdefault(host, []).append(name)
 
     def pytest_sessionfinish(self) -> None:
         self._close_tally()
@@ -203,6 +208,12 @@ class SpendGuard:
             f"spanledger: {len(spending_tests):,} of {len(self._spent):,} tests spent {self._cost_in(self._spent)}, "
             f"against a baseline of {self._cost_in(self._baseline)}; {result}"
         )
+        for host, names in sorted(self._tests_by_unseen_host.items()):
+            terminalreporter.write_line(
+                f"spanledger: not exact: {len(names):,} of them reached {host} by a way that spanledger does not read, "
+                f"such as {min(names)}",
+                yellow=True,
+            )
 
     def _cost_in(self, entries: Mapping[str, Spent]) -> str:
         """Format the cost that `entries` give for the tests that were checked in this session."""

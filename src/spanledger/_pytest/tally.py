@@ -18,6 +18,7 @@ class Tally(Listener):
     """A listener that counts one test's model calls, charges and tools, from its creation until it is closed."""
 
     def __init__(self) -> None:
+        self.unseen_hosts: set[str] = set()  # The test has reached these by a way that we do not read.
         self._entries: list[Entry] = []
         self._tool_names: list[str] = []  # There is an item for each run of a tool.
         # Earlier tests' work is known by identity and not by its start time, as a test may have frozen the clock.
@@ -45,6 +46,10 @@ class Tally(Listener):
     def on_tool(self, operation: Operation, name: str) -> None:
         if self._should_count(operation):
             self._tool_names.append(name)
+
+    def on_unseen(self, host: str) -> None:
+        if not self._pause_depth:
+            self.unseen_hosts.add(host)
 
     def _should_count(self, operation: Operation) -> bool:
         """Return whether an operation is this test's own work."""

@@ -60,6 +60,7 @@ _ALL_TYPES: Mapping[str, Any] = {
     names.TOTAL_MODEL_CALLS: _Count,
     names.TOTAL_BY_MODEL: str,
     names.TOTAL_FAULTED: bool,
+    names.TOTAL_UNSEEN_HOSTS: list[str],
     names.BUDGET_EXHAUSTED: bool,
     names.BUDGET_STATE: str,
     names.BUDGET_NAME: str,

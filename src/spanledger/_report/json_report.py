@@ -33,6 +33,7 @@ def write(out: TextIO, reader: TraceReader, summary: Summary, roots: Sequence[Sp
             "spans": reader.span_count,
             "duplicate_spans": reader.duplicate_count,
             "missing_spans": summary.missing_spans,
+            "unseen_hosts": sorted(summary.unseen_hosts),
             "skipped_lines": summary.skipped.lines,
             "skipped_files": summary.skipped.files,
             "undated_calls": summary.skipped.undated_calls,
@@ -69,6 +70,7 @@ def _turn_json(turn: TurnFigures) -> dict[str, object]:
         "name": turn.name,
         "outcome": turn.outcome,
         "reason": turn.reason,
+        "unseen_hosts": turn.unseen_hosts,
         **_spend_json(turn.total, whole=turn.whole),
     }
 

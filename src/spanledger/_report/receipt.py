@@ -126,7 +126,7 @@ def _turn_rows(turns: CostliestTurns, id_digits: int) -> list[TableRow]:
     rows = []
     for turn in turns.items:
         label = f"{turn.trace_id[:id_digits]} {turn.name}"
-        note = wording.listed(turn.cause, wording.inexact_calls(turn.total))
+        note = wording.listed(turn.cause, wording.inexact_calls(turn.total), wording.unseen_flag(turn.unseen_hosts))
         rows.append(TableRow(label, turn.total, outcome=turn.outcome or "", note=note))
 
     if turns.count > len(rows):
@@ -182,6 +182,8 @@ def footnotes(summary: Summary) -> Iterator[str]:
 def losses(summary: Summary) -> Iterator[str]:
     """Yield a warning for each way in which spend may be missing from the totals."""
     skipped = summary.skipped
+    if summary.unseen_hosts:
+        yield wording.unseen(summary.unseen_hosts)
     if summary.missing_spans:
         yield f"The totals may be too low: at least {wording.count(summary.missing_spans, 'span')} never arrived."
     if skipped.lines:

@@ -14,6 +14,7 @@ MISSING = "missing"
 """The kind and the outcome of a placeholder for a parent span that is not in the files."""
 
 _MAX_TOOL_NUMBER_DIGITS = 9
+_UNKNOWN_HOST = "(unknown host)"
 
 GroupValues = tuple[str | None, ...] | None
 """The value of each attribute that the report groups by, or None if none of those attributes is set."""
@@ -96,6 +97,9 @@ class Span(Struct, eq=False, array_like=True, omit_defaults=True):
 
     # Budget spans have this.
     budget: BudgetEvent | None = None
+
+    # Turns and unseen spans have this. Assembly adds the hosts of the spans below.
+    unseen_hosts: tuple[str, ...] = ()  # the model hosts that were reached by a way that spanledger does not read
 
     # These are set when the trace is assembled.
     parent: "Span | None" = None
@@ -181,9 +185,15 @@ class Span(Struct, eq=False, array_like=True, omit_defaults=True):
                 self.stated_calls = int(as_amount(get(names.TOTAL_MODEL_CALLS)) or 0)
                 self.over_budget = get(names.BUDGET_EXHAUSTED) is True
                 self.faulted = get(names.TOTAL_FAULTED) is True
+                unseen_hosts = get(names.TOTAL_UNSEEN_HOSTS)
+                if isinstance(unseen_hosts, list):
+                    self.unseen_hosts = tuple(unseen_hosts)
                 totals_by_model = get(names.TOTAL_BY_MODEL)
                 if not self.nested and isinstance(totals_by_model, str):
                     self.stated_models = totals_by_model
+
+            case "unseen":
+                self.unseen_hosts = (_as_text(get(names.SERVER_ADDRESS)) or _UNKNOWN_HOST,)
 
             case "budget":
                 self.budget = BudgetEvent(

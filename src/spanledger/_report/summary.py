@@ -29,14 +29,23 @@ class TurnFigures:
     reason: str | None
     cause: str  # the reason, as it is worded for people
     total: Spend
-    whole: bool  # The files hold every call that the turn counted.
+    whole: bool  # The turn counted every call that it made, and the files hold them all.
+    unseen_hosts: tuple[str, ...]
 
     @classmethod
     def of(cls, span: Span) -> "TurnFigures":
-        name = span.turn_name or span.name
-        cause = wording.cause(span)
-        whole = not span.absent_calls
-        return cls(span.trace_id, span.span_id, span.start, name, span.outcome, span.reason, cause, span.total, whole)
+        return cls(
+            trace_id=span.trace_id,
+            span_id=span.span_id,
+            start=span.start,
+            name=span.turn_name or span.name,
+            outcome=span.outcome,
+            reason=span.reason,
+            cause=wording.cause(span),
+            total=span.total,
+            whole=not (span.absent_calls or span.unseen_hosts),
+            unseen_hosts=span.unseen_hosts,
+        )
 
 
 def most_costly_first(item: Span | TurnFigures) -> tuple[int, int, int, str]:
@@ -85,6 +94,7 @@ class Summary:
         self.calls = 0
         self.spans = 0
         self.missing_spans = 0
+        self.unseen_hosts: set[str] = set()
         self.skipped = SkippedInput()  # The caller replaces this with the reader's counts.
         self.repriced = RepricedCalls()
         self.id_digits = _MIN_ID_DIGITS  # So many digits of a trace id are enough to tell the traces apart.
@@ -109,8 +119,8 @@ class Summary:
 
     @property
     def whole(self) -> bool:
-        """Whether nothing of the input was skipped, and the files show no sign of lost spans."""
-        return not (self.skipped or self.missing_spans or self.faulted_turns)
+        """Whether nothing of the input was skipped, and the files show no sign of lost spans or unseen calls."""
+        return not (self.skipped or self.missing_spans or self.faulted_turns or self.unseen_hosts)
 
     def turn_lists(self) -> dict[str, CostliestTurns]:
         """Return the lists of turns that reports for people show, by title."""
@@ -119,6 +129,7 @@ class Summary:
     def add(self, root: Span) -> None:
         self._total.add(root.total)
         self.spans += root.size
+        self.unseen_hosts.update(root.unseen_hosts)
 
         # The ids come sorted, so the previous id is the one that shares the longest prefix with this one.
         if root.trace_id != self._previous_trace_id:

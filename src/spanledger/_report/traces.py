@@ -9,7 +9,7 @@ from .spend import ModelSpend, add_up
 # These are the values of `Span.severity`. When not all spans fit the call tree, the more severe get rows first.
 _SEVERITY_UNFINISHED_TURN = 5  # also for a span that is missing
 _SEVERITY_BUDGET_EXHAUSTED = 4  # also for a budget that refused work
-_SEVERITY_UNFINISHED_WORK = 3
+_SEVERITY_UNFINISHED_WORK = 3  # also for a host to which calls may have gone unseen
 _SEVERITY_BUDGET_WARNING = 2
 _SEVERITY_MINOR = 1  # for a failed attempt, or a call whose figures are not exact
 
@@ -102,6 +102,8 @@ def _prune_and_sum(tree: list[Span], period: Period) -> None:
                 span.size += child.size
                 if child.severity > span.severity:
                     span.severity = child.severity
+                if child.unseen_hosts:
+                    span.unseen_hosts = tuple(sorted({*span.unseen_hosts, *child.unseen_hosts}))
         span.children = kept_children
         span.total = add_up(spends)
 
@@ -124,6 +126,8 @@ def _own_severity(span: Span) -> int:
             return _SEVERITY_BUDGET_EXHAUSTED
         return _SEVERITY_BUDGET_WARNING
 
+    if span.kind == "unseen":
+        return _SEVERITY_UNFINISHED_WORK
     if unfinished:
         return _SEVERITY_MINOR if span.kind == "attempt" else _SEVERITY_UNFINISHED_WORK
     if span.charges and not span.total.exact:

@@ -220,11 +220,15 @@ def _row_for(span: Span, *, folded: bool) -> TableRow:
     if span.budget:
         return TableRow("budget", outcome=span.budget.state or "", note=wording.budget(span.budget), text_only=True)
 
+    if span.kind == "unseen":
+        return TableRow(span.name, note="any calls are not counted", text_only=True)
+
     notes = [wording.cause(span)]
     if span.charges:
         notes.append(wording.call_flags(span))
     elif span.kind == "turn" or folded:
         notes.append(wording.inexact_calls(span.total))
+        notes.append(wording.unseen_flag(span.unseen_hosts))
     if span.absent_calls:
         notes.append(f"{wording.count(span.absent_calls, 'call')} not in the file")
     if folded and not span.unfinished:

@@ -63,7 +63,9 @@ def _show(report: Report, entries: Sequence[Entry], console: Console) -> None:
     notes = [_describe_budget(use) for use in report.budgets]
     if report.notice:
         notes.append(report.notice)
-    if summary.total.exact and not report.usage.exact:
+    if report.unseen_hosts and not summary.calls:  # A receipt names them itself.
+        notes.append(wording.unseen(report.unseen_hosts))
+    if summary.total.exact and not (report.usage.exact or report.unseen_hosts):
         notes.append("The totals may be too low: a call was still in flight, or some work could not be followed.")
     printer.notes(notes)
 
@@ -80,6 +82,7 @@ def _make_spans(report: Report, entries: Sequence[Entry]) -> Iterator[Span]:
     turn.outcome = report.outcome or "running"
     turn.reason = report.reason or report.error_type
     turn.over_budget = any(use.exhausted for use in report.budgets)
+    turn.unseen_hosts = tuple(report.unseen_hosts)
     yield turn
 
     tool_span_ids: dict[tuple[str, str], str] = {}  # by the tool's name and the path above the call

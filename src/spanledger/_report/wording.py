@@ -1,6 +1,6 @@
 """Builds the phrases that go beside a report's figures."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from .span import BudgetEvent, Span
 from .spend import Spend
@@ -10,6 +10,7 @@ UNKNOWN_MODEL = "(unknown model)"
 OUTSIDE_ANY_TURN = "(outside any turn)"
 
 _MAX_BUDGET_TEXT = 80  # characters of a budget's name, key or cause
+_MAX_HOSTS_NAMED = 8
 
 
 def count(number: int, noun: str) -> str:
@@ -83,6 +84,19 @@ def inexact_calls(spend: Spend) -> str:
     }
     parts = [f"{number:,} {word}" for word, number in counts.items() if number]
     return listed(*parts)
+
+
+def unseen(hosts: Collection[str]) -> str:
+    """Return the sentence that names the model hosts which were reached by a way that spanledger does not read."""
+    names = sorted(hosts)[:_MAX_HOSTS_NAMED]
+    if len(hosts) > len(names):
+        names.append(f"{len(hosts) - len(names):,} more")
+    return f"The totals are not exact: calls to {listed(*names)} may have gone by a way that spanledger does not read."
+
+
+def unseen_flag(hosts: Collection[str]) -> str:
+    """Return the note for the row of a turn that has reached such hosts. It is empty if there are none."""
+    return "not exact" if hosts else ""
 
 
 def call_flags(call: Span) -> str:

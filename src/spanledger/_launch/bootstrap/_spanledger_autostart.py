@@ -7,6 +7,7 @@ or does something after which tracing could no longer start completely:
 - It gives up root, after which it may no longer read the settings or open the trace file.
 - It starts a process with an environment that lacks our variables, and we may have to add them.
 - It sends what may be a model call through one of `HTTP_MODULES`. `_spanledger_http.py` watches those.
+- It connects to what may be a model host through one of `SOCKET_MODULES`. `_spanledger_sockets.py` watches those.
 
 Every Python that the app starts runs this file, so it imports little and uses only what old releases understand.
 """
@@ -33,6 +34,8 @@ PACKAGES = frozenset([
     "mcp", "agent_framework", "agno", "dspy", "lm15", "haystack", "inspect_ai", "hermes_cli", "vcr",
     # We patch these modules of Hermes too. They are named in full, as many apps have an `agent` of their own.
     "agent.chat_completion_helpers", "agent.context_compressor", "agent.conversation_loop", "agent.turn_finalizer",
+    # These connect without Python's sockets.
+    "curl_cffi", "grpc", "pycurl", "uvloop",
     # The app makes spans with these. pytest loads spanledger through an import hook that goes ahead of ours.
     "opentelemetry", "spanledger", "_pytest",
     # These replace threads and locks, and we need the real ones.
@@ -42,6 +45,7 @@ PACKAGES = frozenset([
 ])
 # fmt: on
 HTTP_MODULES = ("http.client", "urllib.request", "urllib3.connectionpool", "urllib3.poolmanager")
+SOCKET_MODULES = ("socket", "ssl")
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
 _FUNCTIONS_THAT_GIVE_UP_ROOT = ("setuid", "seteuid", "setreuid", "setresuid", "chroot")
 _FAMILY_VARIABLE = "_SPANLEDGER_FAMILY"
@@ -88,7 +92,9 @@ class _Autostart:
         self._run_import_hooks: Callable[[str, Any], None] | None = None
         self._exit_handler: Callable[[], None] | None = None
         self._request_watch: Any = None
+        self._connection_watch: Any = None
         self._hosts: Any = None  # The module that knows the providers' hosts, once it is needed.
+        self._has_routes: bool | None = None
         atexit.register(self._at_exit)  # It is registered this early so that it runs after all of the app's handlers.
 
     def wait(self) -> None:
@@ -111,10 +117,13 @@ class _Autostart:
         for name in HTTP_MODULES:
             if name in sys.modules:
                 self._watch_requests(name, sys.modules[name])
+        for name in SOCKET_MODULES:
+            if name in sys.modules:
+                self._watch_connections(name, sys.modules[name])
 
     def find_spec(self, name: str, path: "Any", target: "Any" = None) -> "ModuleSpec | None":
         """Give a watched module our loader. That does the work, because Python holds its global import lock here."""
-        is_watched = name in self.modules or name in HTTP_MODULES or name == "subprocess"
+        is_watched = name in self.modules or name in HTTP_MODULES or name in SOCKET_MODULES or name == "subprocess"
         if not self._is_waiting or not is_watched or name in self._finding:
             return None
 
@@ -133,8 +142,9 @@ class _Autostart:
         if not self._is_waiting:
             return
         self._is_waiting = False
-        if self._request_watch is not None:
-            self._request_watch.remove()
+        for watch in (self._request_watch, self._connection_watch):
+            if watch is not None:
+                watch.remove()
 
         apps_settings = _read_settings()
         apps_path = sys.path[:]
@@ -145,6 +155,8 @@ class _Autostart:
 
             self._run_import_hooks = run_hooks
             self._exit_handler = start()
+            if self._connection_watch is not None:
+                self._connection_watch.hand_over()
         except Exception as error:
             _note_untraced(repr(error))
         finally:
@@ -156,6 +168,8 @@ class _Autostart:
             self._watch_environments(module)
         elif name in HTTP_MODULES and self._is_waiting:
             self._watch_requests(name, module)
+        elif name in SOCKET_MODULES and self._is_waiting:
+            self._watch_connections(name, module)
         if self._run_import_hooks is not None:
             self._run_import_hooks(name, module)
 
@@ -191,12 +205,32 @@ class _Autostart:
         except Exception as error:
             _note_untraced(repr(error))
 
+    def _watch_connections(self, name: str, module: "Any") -> None:
+        """Have tracing start before one of `SOCKET_MODULES` connects to what may be a model host."""
+        try:
+            if self._connection_watch is None:
+                watching = _load_alone("_spanledger_sockets.py")
+                self._connection_watch = watching.ConnectionWatch(self.start, self._providers, self._may_have_routes)
+            self._connection_watch.watch(name, module)
+        except Exception as error:
+            _note_untraced(repr(error))
+
+    def _may_have_routes(self) -> bool:
+        """Return whether the settings may include `routes`, which can name any host."""
+        if self._has_routes is None:
+            self._has_routes = _load_alone("_spanledger_http.py").may_have_routes(self._initial_settings)
+        return self._has_routes
+
+    def _providers(self) -> "Any":
+        """Return the module that knows the providers' hosts."""
+        if self._hosts is None:
+            self._hosts = _load_alone(os.pardir, os.pardir, "_core", "providers.py")
+        return self._hosts
+
     def _is_model_host(self, host: str) -> bool:
         """Return whether a host may bill for models. If that cannot be found out, it may."""
         try:
-            if self._hosts is None:
-                self._hosts = _load_alone(os.pardir, os.pardir, "_core", "providers.py")
-            return bool(self._hosts.is_model_host(host))
+            return bool(self._providers().is_model_host(host))
         except Exception:
             return True
 

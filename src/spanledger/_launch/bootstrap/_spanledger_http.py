@@ -32,7 +32,7 @@ class RequestWatch:
     def __init__(
         self, start: "Callable[[], None]", is_model_host: "Callable[[str], bool]", settings: "dict[str, str]"
     ) -> None:
-        self._may_have_routes = _may_have_routes(settings)
+        self._may_have_routes = may_have_routes(settings)
         self._start = start
         self._is_model_host = is_model_host
         self._wrapped: list[tuple[type, str, Any, Any]] = []  # the class, the name, the original and our wrapper
@@ -90,7 +90,7 @@ class RequestWatch:
         return bool(re.search(_BILLABLE_PATH, path)) or self._may_have_routes or self._is_model_host(host.lower())
 
 
-def _may_have_routes(settings: "dict[str, str]") -> bool:
+def may_have_routes(settings: "dict[str, str]") -> bool:
     """Return whether the settings may include `routes`, which can make a model call of any POST."""
     has_own_routes = settings.get("SPANLEDGER_ROUTES") or settings.get("SPANLEDGER_CONFIG")
     return bool(has_own_routes) or '"routes"' in settings.get("_SPANLEDGER_CALLS", "")
