@@ -1,4 +1,4 @@
-"""Traces the runs and tool calls of agent frameworks, with one module for each framework.
+"""Traces the runs and tool calls of agent frameworks, with one module or package for each framework.
 
 A framework's model calls need no code here, as the patches on the clients and transports below it see them. Its module
 adds what those patches cannot know: where a run begins and ends, how it ended, and when a tool runs.
@@ -43,6 +43,7 @@ takes anything else that it needs from `sys.modules`. `smolagents.py` is a short
 | Has an entry point that calls another | `RunHandle.is_running`, to begin no second run |
 | Says in its result how a run ended | `RowRun` in `runs.py`, with the patterns of an `[[agent]]` table |
 | Starts a task for a run, and returns at once | `BackgroundRun` in `runs.py` |
+| Calls a model for a score, a memory or a summary | `side_work_in` in `runs.py` |
 | Has tools that override a base class's method | `wrap_overrides` in `tools.py` |
 | Shows that it has hit a limit only by a call that it makes | `before` in `_patching/wrappers.py` |
 | Cancels the other tools when one raises | `raise_refusal_last` in `refusals.py` |

@@ -7,11 +7,11 @@ from ..._core.agents import Endings
 from ..._core.errors import STOPPED, SpanledgerError
 from ..._core.outcome import Ending
 from ..._patching import Arguments, Keywords, Table, async_generator, calls, coroutine, function
-from ..._recorder import RunHandle, StepHandle, ToolHandle
+from ..._recorder import RunHandle, ToolHandle
 from ..._support import Target
 from .internals import HAYSTACK
 from .packages import NO_TOOLS, NO_TURN
-from .runs import RowRun
+from .runs import RowRun, side_work_in
 from .tools import begin_tool_call, override_patches, wrap_overrides
 
 _FIRST_RELEASE = "3.1"  # An earlier agent's result has no `exit_reason`, so inference does better there.
@@ -65,11 +65,8 @@ def _begin_pipeline(pipeline: Any, args: Arguments, kwargs: Keywords) -> _Pipeli
     return _PipelineRun(pipeline, None, team=True)
 
 
-def _begin_hook(hook: Any, args: Arguments, kwargs: Keywords) -> StepHandle | None:
-    """Make side calls of a hook's model calls, such as a summary or a review. They are not the agent's answer."""
-    if _AgentRun.current() is None:
-        return None
-    return StepHandle(None, side=True)
+# A hook's model calls, such as a summary or a review, are not the agent's answer.
+_begin_hook = side_work_in(_AgentRun)
 
 
 def _wrap_hooks(agent: Any) -> None:

@@ -10,11 +10,12 @@ from typing import Any
 from ..._core.errors import STOPPED
 from ..._core.outcome import Ending, cancelled, failed, incomplete
 from ..._patching import Arguments, Keywords, Table, argument, function
-from ..._recorder import RunHandle, StepHandle, ToolHandle, Withholding, is_refusal
+from ..._recorder import RunHandle, ToolHandle, Withholding, is_refusal
 from ..._support import contained
 from ..formats.json_values import as_dict, count, parse
 from .internals import HERMES, HERMES_SUMMARY_QUOTA_ERROR, HERMES_WRITE_ORIGIN
 from .packages import NO_TOOLS, REFUSAL_SHOWN
+from .runs import side_work_in
 from .tools import begin_tool_call
 
 # These are values of a result's `turn_exit_reason`. It is `unknown` if the loop has simply run out of iterations.
@@ -100,11 +101,8 @@ def _run(wrapped: Any, instance: Any, args: Arguments, kwargs: Keywords) -> Any:
         return _run_wrapper(wrapped, instance, args, kwargs)
 
 
-def _begin_finalizing(_: Any, args: Arguments, kwargs: Keywords) -> StepHandle | None:
-    """Make side calls of those that follow the loop, such as the summary, whose error would go into the history."""
-    if _HermesRun.current() is None:
-        return None
-    return StepHandle(None, side=True)
+# The calls that follow the loop, such as the summary, are side calls. Their errors would go into the history.
+_begin_finalizing = side_work_in(_HermesRun)
 
 
 def _begin_tool(_: Any, args: Arguments, kwargs: Keywords) -> _HermesTool | None:

@@ -1,13 +1,13 @@
-"""The kinds of run that several adapters share: one that goes on in a task, and one that its result describes."""
+"""The parts of a run that several adapters share: its task, the result that describes it, and its side work."""
 
 import asyncio
 from typing import Any
 
 from ..._core.agents import Endings
 from ..._core.outcome import COMPLETED, Ending, incomplete
-from ..._patching import READING_OUTCOME
-from ..._patching.wrappers import fail, finish
-from ..._recorder import RunHandle
+from ..._patching import READING_OUTCOME, Arguments, Keywords
+from ..._patching.wrappers import Begin, fail, finish
+from ..._recorder import RunHandle, StepHandle
 
 
 class BackgroundRun(RunHandle):
@@ -93,3 +93,14 @@ class RowRun(BackgroundRun):
             case "suspended":
                 self.suspend()
         return None
+
+
+def side_work_in(run_class: type[RunHandle]) -> Begin:
+    """Build a `begin` for work whose model calls are charged to a run of this class, but do not decide its outcome."""
+
+    def begin(_: Any, args: Arguments, kwargs: Keywords) -> StepHandle | None:
+        if run_class.current() is None:
+            return None
+        return StepHandle(None, side=True)
+
+    return begin

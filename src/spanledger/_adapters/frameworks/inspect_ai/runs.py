@@ -1,4 +1,4 @@
-"""Traces Inspect's samples and agents. Their tools and cached replies are in `inspect_calls.py`.
+"""Traces Inspect's samples and agents.
 
 Inspect runs each in two nested blocks. The inner block begins the work, and knows its name. Only the outer block knows
 how the work ended: it retries a sample, and it turns an agent's cancellation into a time limit. So the outer wrapper
@@ -9,12 +9,21 @@ from typing import Any
 
 from opentelemetry.context import Context, create_key, get_current, get_value, set_value
 
-from ..._core import classify
-from ..._core.outcome import Ending, cancelled
-from ..._patching import Arguments, Keywords, Table, argument, async_context_manager, before, context_manager, coroutine
-from ..._recorder import Handle, RunHandle, is_refusal, stop_withholding
-from . import inspect_calls, inspect_retries, internals
-from .internals import INSPECT
+from ...._core import classify
+from ...._core.outcome import Ending, cancelled
+from ...._patching import (
+    Arguments,
+    Keywords,
+    Table,
+    argument,
+    async_context_manager,
+    before,
+    context_manager,
+    coroutine,
+)
+from ...._recorder import Handle, RunHandle, is_refusal, stop_withholding
+from ..internals import INSPECT
+from . import internals, retries
 
 _RUN_SOLVERS = INSPECT.target("inspect_ai.solver", "Plan.__call__", "a sample that was aborted may look completed")
 
@@ -106,7 +115,7 @@ class _SampleScope(_RunScope):
         self._raised = None
         was_refused = self.run is not None and self.run.is_refused
         if error is not None and (was_refused or is_refusal(error)):
-            inspect_retries.forgo_retries(self._eval_id, in_eval_set=self._eval_set_id is not None)
+            retries.forgo_retries(self._eval_id, in_eval_set=self._eval_set_id is not None)
         super().end(error, ending)
 
 
@@ -205,6 +214,4 @@ PATCHES: Table = {
     internals.JOIN_BATCH: before(_InspectRun.current, _join_batch),
     **dict.fromkeys(internals.AGENT_LIMITS, context_manager(_begin_agent_scope)),
     **dict.fromkeys(internals.AGENT_SPANS, async_context_manager(_begin_agent)),
-    **inspect_calls.PATCHES,
-    **inspect_retries.PATCHES,
 }

@@ -10,11 +10,11 @@ from collections.abc import Callable, Generator
 from functools import partial
 from typing import Any
 
-from ..._core.outcome import SUSPENDED, Ending
-from ..._patching import Arguments, Keywords, Table, Wrapper, argument, coroutine
-from ..._patching.wrappers import fail, finish
-from ..._recorder import Handle, RunHandle
-from .agent_framework_history import mend_after_refusal
+from ...._core.outcome import SUSPENDED, Ending
+from ...._patching import Arguments, Keywords, Table, Wrapper, argument, coroutine
+from ...._patching.wrappers import fail, finish
+from ...._recorder import Handle, RunHandle
+from .history import mend_after_refusal
 from .internals import RESPONSE_STREAM
 
 # The streams whose runs are open. A stream is taken out while one of its methods runs, as they call one another.

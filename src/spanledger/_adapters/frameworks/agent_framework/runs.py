@@ -1,11 +1,11 @@
-"""Traces the agents, workflows and tools of Microsoft's Agent Framework."""
+"""Traces the runs of Agent Framework's agents and workflows, with their tools and their limits."""
 
 import inspect
 from functools import partial
 from typing import Any
 
-from ..._core.outcome import SUSPENDED, Ending
-from ..._patching import (
+from ...._core.outcome import SUSPENDED, Ending
+from ...._patching import (
     READING_OUTCOME,
     Arguments,
     Keywords,
@@ -16,14 +16,13 @@ from ..._patching import (
     coroutine,
     function,
 )
-from ..._patching.wrappers import Begin
-from ..._recorder import RunHandle, StepHandle, ToolHandle
-from ..formats.json_values import as_dict
-from . import agent_framework_history as history
-from . import agent_framework_streams as streams
-from . import internals
-from .returned_work import trace_work
-from .tools import begin_tool_call, wrap_overrides
+from ...._patching.wrappers import Begin
+from ...._recorder import Handle, RunHandle, ToolHandle
+from ...formats.json_values import as_dict
+from ..returned_work import trace_work
+from ..runs import side_work_in
+from ..tools import begin_tool_call, wrap_overrides
+from . import history, internals, streams
 
 _GENERATED_NAME = "WorkflowBuilder-"  # A random id follows, so no two workflows would share a name.
 _WAITING = "IDLE_WITH_PENDING_REQUESTS"
@@ -191,14 +190,10 @@ def _begin_tool(tool: Any, args: Arguments, kwargs: Keywords) -> _FunctionToolCa
     return begin_tool_call(_FunctionToolCall, tool.name, kwargs.get("tool_call_id"), kwargs.get("arguments"))
 
 
-def _begin_side_work(_: Any, args: Arguments, kwargs: Keywords) -> StepHandle | None:
-    """Make side calls of the model calls that follow an agent's answer, so that they do not decide its outcome."""
-    if _AgentRun.current() is None:
-        return None
-    return StepHandle(None, side=True)
+_begin_side_work = side_work_in(_AgentRun)
 
 
-def _begin_loop_check(loop: Any, args: Arguments, kwargs: Keywords) -> StepHandle | None:
+def _begin_loop_check(loop: Any, args: Arguments, kwargs: Keywords) -> Handle[Any] | None:
     """Report the limit of `AgentLoopMiddleware`, which below that limit may ask a model to judge the answer."""
     run = _AgentRun.current()
     iterations = argument(args, kwargs, 1, "work_iterations")
@@ -253,5 +248,4 @@ PATCHES: Table = {
     internals.LOOP_SHOULD_STOP: coroutine(_begin_loop_check),
     internals.GROUP_CHAT_AT_LIMIT: _check_group_chat,
     internals.MAGENTIC_WITHIN_LIMITS: _check_magentic,
-    **streams.PATCHES,
 }

@@ -1,11 +1,10 @@
-"""Traces Agno. This module joins the patches for its runs, models and tools, and adds the limits of its loops."""
+"""Reports the limits of Agno's loops: that of a team with tasks, and that of a workflow's `Loop`."""
 
 from typing import Any
 
-from ..._patching import READING_OUTCOME, Arguments, Keywords, Table, argument, before
-from . import agno_models, agno_runs, agno_tools
-from .agno_runs import AgnoRun
-from .internals import AGNO_LOG_TEAM_WARNING, AGNO_LOOP_ENDS
+from ...._patching import READING_OUTCOME, Arguments, Keywords, Table, argument, before
+from .internals import LOG_TEAM_WARNING, LOOP_ENDS
+from .runs import AgnoRun
 
 
 def _report_task_limit(run: AgnoRun, _: Any, args: Arguments, kwargs: Keywords) -> None:
@@ -43,9 +42,6 @@ def _check_loop(loop: Any, is_met: object, args: Arguments, kwargs: Keywords) ->
 
 
 PATCHES: Table = {
-    **agno_runs.PATCHES,
-    **agno_models.PATCHES,
-    **agno_tools.PATCHES,
-    AGNO_LOG_TEAM_WARNING: before(AgnoRun.current, _report_task_limit),
-    AGNO_LOOP_ENDS: (_loop_ends, _loop_ends_async),
+    LOG_TEAM_WARNING: before(AgnoRun.current, _report_task_limit),
+    LOOP_ENDS: (_loop_ends, _loop_ends_async),
 }

@@ -4,15 +4,16 @@ import sys
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from ..._core.errors import STOPPED
-from ..._core.facts import Endpoint, Prompt, Reply, Request, ToolRequest
-from ..._core.outcome import Ending
-from ..._patching import READING_OUTCOME, Arguments, Keywords, Table, argument, context_manager, coroutine
-from ..._recorder import CallHandle, RunHandle, StepHandle, ToolHandle, enabled, is_refusal
+from ...._core.errors import STOPPED
+from ...._core.facts import Endpoint, Prompt, Reply, Request, ToolRequest
+from ...._core.outcome import Ending
+from ...._patching import READING_OUTCOME, Arguments, Keywords, Table, argument, context_manager, coroutine
+from ...._recorder import CallHandle, RunHandle, ToolHandle, enabled, is_refusal
+from ..internals import INSPECT
+from ..packages import SIDE_CALL_DECIDES
+from ..runs import side_work_in
+from ..tools import begin_tool_call
 from . import internals
-from .internals import INSPECT
-from .packages import SIDE_CALL_DECIDES
-from .tools import begin_tool_call
 
 _SUBMIT_MODULES = ("inspect_ai.agent._react", "inspect_ai.solver._basic_agent")  # Each defines a `submit` tool.
 _TURNED_DOWN = ("ToolParsingError", "ToolApprovalError")  # Inspect raises these in place of running a tool.
@@ -73,10 +74,7 @@ def _may_go_on(reply_id: object) -> bool:
     return _first_refused_reply.setdefault(run, reply_id) == reply_id
 
 
-def _begin_side_work(_: Any, args: Arguments, kwargs: Keywords) -> StepHandle | None:
-    if RunHandle.current() is None:
-        return None
-    return StepHandle(None, side=True)
+_begin_side_work = side_work_in(RunHandle)
 
 
 def _fetch_cached(wrapped: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:

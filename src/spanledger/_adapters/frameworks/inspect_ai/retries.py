@@ -3,8 +3,8 @@
 import sys
 from typing import Any
 
-from ..._patching import Arguments, Keywords, Table
-from ..._support import contained
+from ...._patching import Arguments, Keywords, Table
+from ...._support import contained
 from .internals import ABANDON_TASK_RETRY, EVAL_SET_STOP, TASK_ID_OF_EVAL
 
 _STOPPING_RETRIES = contained("stop a task's retries")

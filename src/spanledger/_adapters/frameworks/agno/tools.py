@@ -4,16 +4,17 @@ import inspect
 import sys
 from typing import Any
 
-from ..._core.errors import STOPPED, SpanledgerError
-from ..._core.outcome import Ending, incomplete
-from ..._patching import Arguments, Keywords, Table, argument, before, coroutine, function
-from ..._patching.decorators import hand_over
-from ..._recorder import ToolHandle
-from .agno_models import is_side_work
-from .agno_runs import AgnoRun
-from .internals import AGNO, AGNO_LOG_TOOL_ERROR
-from .packages import NO_LIMIT, NO_TOOLS
-from .tools import begin_tool_call
+from ...._core.errors import STOPPED, SpanledgerError
+from ...._core.outcome import Ending, incomplete
+from ...._patching import Arguments, Keywords, Table, argument, before, coroutine, function
+from ...._patching.decorators import hand_over
+from ...._recorder import ToolHandle
+from ..internals import AGNO
+from ..packages import NO_LIMIT, NO_TOOLS
+from ..tools import begin_tool_call
+from .internals import LOG_TOOL_ERROR
+from .models import is_side_work
+from .runs import AgnoRun
 
 
 class _AgnoToolCall(ToolHandle):
@@ -104,5 +105,5 @@ PATCHES: Table = {
     AGNO.target("agno.models.base", "Model.create_tool_call_limit_error_result", NO_LIMIT): before(
         AgnoRun.current, _report_limit
     ),
-    AGNO_LOG_TOOL_ERROR: before(ToolHandle.current, _report_tool_error),
+    LOG_TOOL_ERROR: before(ToolHandle.current, _report_tool_error),
 }

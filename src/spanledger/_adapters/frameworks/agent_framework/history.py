@@ -10,8 +10,8 @@ from itertools import takewhile
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from ..._recorder import RunHandle, is_refusal
-from ..._support import contained
+from ...._recorder import RunHandle, is_refusal
+from ...._support import contained
 
 
 class _History:

@@ -3,8 +3,8 @@
 import inspect
 from typing import Any
 
-from ..._core.outcome import SUSPENDED, Ending, cancelled, failed, incomplete
-from ..._patching import (
+from ...._core.outcome import SUSPENDED, Ending, cancelled, failed, incomplete
+from ...._patching import (
     Arguments,
     Keywords,
     Table,
@@ -15,11 +15,11 @@ from ..._patching import (
     function,
     generator,
 )
-from ..._recorder import RunHandle, Withholding
-from ..._support.lock import RLock
+from ...._recorder import RunHandle, Withholding
+from ...._support.lock import RLock
+from ..internals import AGNO
+from ..returned_work import trace_work
 from . import internals
-from .internals import AGNO
-from .returned_work import trace_work
 
 _DELEGATIONS = {"delegate_task_to_member", "delegate_task_to_members", "execute_task", "execute_tasks_parallel"}
 
@@ -247,6 +247,6 @@ PATCHES: Table = {
     AGNO.target("agno.team.team", "Team.continue_run Team.acontinue_run"): _sync_and_async,
     AGNO.target("agno.workflow.workflow", "Workflow.run Workflow.arun"): _sync_and_async,
     AGNO.target("agno.workflow.workflow", "Workflow.continue_run Workflow.acontinue_run"): _sync_and_async,
-    **dict.fromkeys(internals.AGNO_ASYNC_WORK, _async_work),
-    internals.AGNO_WORKFLOW_STREAMS: generator(_begin_work),
+    **dict.fromkeys(internals.ASYNC_WORK, _async_work),
+    internals.WORKFLOW_STREAMS: generator(_begin_work),
 }

@@ -5,12 +5,13 @@ from typing import Any
 
 from opentelemetry.context import create_key, get_value, set_value
 
-from ..._patching import Arguments, Keywords, Table, calls, streams
-from ..._recorder import StepHandle, is_refusal
-from ..._support import contained
-from .agno_runs import AgnoRun
-from .internals import AGNO, AGNO_IS_RETRYABLE
-from .packages import SIDE_CALL_DECIDES
+from ...._patching import Arguments, Keywords, Table, calls, streams
+from ...._recorder import StepHandle, is_refusal
+from ...._support import contained
+from ..internals import AGNO
+from ..packages import SIDE_CALL_DECIDES
+from .internals import IS_RETRYABLE
+from .runs import AgnoRun
 
 _SIDE_WORK = create_key("spanledger.agno.side_work")  # Its value is the run that the work stands beside.
 
@@ -76,5 +77,5 @@ PATCHES: Table = {
     AGNO.target("agno.models.base", "Model.response_stream Model.aresponse_stream", SIDE_CALL_DECIDES): streams(
         _begin_response
     ),
-    AGNO_IS_RETRYABLE: _is_retryable,
+    IS_RETRYABLE: _is_retryable,
 }
