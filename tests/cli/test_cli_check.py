@@ -81,7 +81,7 @@ def test_it_says_which_libraries_are_flagged_unseen_or_turned_off(tmp_path, monk
     assert main(["check"]) == 0
     assert {line.strip() for line in capsys.readouterr().out.splitlines()} >= {
         "cohere: 9.0, flagged as unmetered",
-        "xai-sdk: 9.0, cannot be seen, but through LangChain or another instrumentor",
+        "xai-sdk: 9.0, flagged by its host, and counted only through LangChain or another instrumentor",
         "voyageai: 9.0, partly turned off by OTEL_PYTHON_DISABLED_INSTRUMENTATIONS",
     }
 

@@ -9,6 +9,7 @@ from .._config.settings import is_disabled
 _COUNTED = "counted"
 _FLAGGED = "flagged as unmetered"
 _RUNS_ARE_TURNS = "each run is a turn"
+_HOST_NAMED = "flagged by its host, and counted only through LangChain or another instrumentor"
 _UNSEEN = "cannot be seen, but through LangChain or another instrumentor"
 _TURNED_OFF = "turned off by OTEL_PYTHON_DISABLED_INSTRUMENTATIONS"
 
@@ -54,6 +55,7 @@ _COVERAGE_BY_DISTRIBUTION = {
     "httpx2": _Coverage(_COUNTED, ("httpx",)),
     "aiohttp": _Coverage(_COUNTED, ("aiohttp",)),
     "requests": _Coverage(_COUNTED, ("requests",)),
+    "urllib3": _Coverage(_COUNTED, ("http_client",)),
     "websockets": _Coverage(_COUNTED, ("websockets",)),
     "lm15": _Coverage(_COUNTED, ("lm15",)),
     "cohere": _Coverage(_FLAGGED, ("httpx",)),
@@ -62,13 +64,14 @@ _COVERAGE_BY_DISTRIBUTION = {
     "replicate": _Coverage(_FLAGGED, ("httpx",)),
     "fal-client": _Coverage(_FLAGGED, ("httpx",)),
     "voyageai": _Coverage(_FLAGGED, ("requests", "aiohttp")),
-    # These send their requests through gRPC, AWS's C runtime or libcurl.
-    "xai-sdk": _Coverage(_UNSEEN),
-    "google-cloud-aiplatform": _Coverage(_UNSEEN),
-    "google-generativeai": _Coverage(_UNSEEN),
+    # These send their requests through gRPC or libcurl.
+    "xai-sdk": _Coverage(_HOST_NAMED, ("unseen",)),
+    "google-cloud-aiplatform": _Coverage(_HOST_NAMED, ("unseen",)),
+    "google-generativeai": _Coverage(_HOST_NAMED, ("unseen",)),
+    "curl-cffi": _Coverage(_HOST_NAMED, ("unseen",)),
+    "pycurl": _Coverage(_HOST_NAMED, ("unseen",)),
+    # This sends its requests through AWS's C runtime.
     "aws-sdk-bedrock-runtime": _Coverage(_UNSEEN),
-    "curl-cffi": _Coverage(_UNSEEN),
-    "pycurl": _Coverage(_UNSEEN),
 }
 _LISTED_EVEN_IF_MISSING = ("openai", "anthropic", "langchain-core", "langchain", "langgraph")
 
