@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -443,6 +444,18 @@ class TestBatches:
 
 
 class TestRefusals:
+    def test_a_shared_budgets_refusal_lets_the_admitted_calls_of_other_samples_finish(self, provider, traces):
+        def outlast_the_refusal():
+            while not traces.of("model_call"):  # The refused call is the first to end.
+                time.sleep(0.01)
+            time.sleep(0.3)  # Inspect would have cancelled this call by now.
+
+        traces.instrument(budgets=[cap(model_calls=3, per="all")])
+        provider.script = lambda asked: Reply(wait=outlast_the_refusal)
+        assert evaluate(plain(), 6).status == "error"
+        assert (len(provider.bill), outcomes(traces).count("budget_exhausted")) == (3, 3)
+        traces.check_bill(provider)
+
     def test_a_refused_tool_lets_the_one_beside_it_finish(self, provider, traces):
         traces.instrument(budgets=[cap(tool_calls=1)])
         provider.play(Reply(tools=["search", "search"]))

@@ -3,10 +3,12 @@
 from opentelemetry import trace
 
 from .._budgets.resolve import key_from
+from .._core import classify
 from .._core.errors import BudgetExhausted
 from .._operations.keys import keys_at
 from .._operations.position import current_position
 from .._operations.turn import turns_around
+from .refusals import is_refusal
 
 
 class SharedBudgets:
@@ -18,8 +20,14 @@ class SharedBudgets:
     def __init__(self) -> None:
         self._position = current_position()
 
-    def have_refused(self, refusal: BudgetExhausted) -> bool:
-        """Return whether one of these budgets gave `refusal`."""
+    def refusal_behind(self, error: BaseException) -> BudgetExhausted | None:
+        """Return the refusal that has caused an exception, if one of these budgets gave it."""
+        refusal = classify.refusal_behind(error)
+        if isinstance(refusal, BudgetExhausted) and is_refusal(error) and self._have_given(refusal):
+            return refusal
+        return None
+
+    def _have_given(self, refusal: BudgetExhausted) -> bool:
         position = self._position
         if refusal.per == "turn":
             refusals = [turn.refusals for turn in turns_around(position.parent)]

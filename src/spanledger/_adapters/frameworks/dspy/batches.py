@@ -14,10 +14,9 @@ from typing import Any
 
 from opentelemetry.context import attach, create_key, detach, get_value, set_value
 
-from ...._core import classify
 from ...._core.errors import BudgetExhausted
 from ...._patching import Arguments, Keywords, Table, Wrapper, argument
-from ...._recorder import RefusalInTransit, is_refusal
+from ...._recorder import RefusalInTransit
 from ...._recorder.sharing import SharedBudgets
 from ...._support import contained
 from . import internals
@@ -85,9 +84,7 @@ class _Batch:
 
     def _shared_refusal(self, error: BaseException) -> BudgetExhausted | None:
         with _WATCHING:
-            refusal = classify.refusal_behind(error)
-            if isinstance(refusal, BudgetExhausted) and is_refusal(error) and self._budgets.have_refused(refusal):
-                return refusal
+            return self._budgets.refusal_behind(error)
         return None
 
 

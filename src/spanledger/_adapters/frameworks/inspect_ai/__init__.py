@@ -1,6 +1,6 @@
 """Traces Inspect's evals. Each sample is a turn."""
 
 from ...._patching import Table
-from . import calls, retries, runs
+from . import calls, refusals, retries, runs
 
-PATCHES: Table = {**runs.PATCHES, **calls.PATCHES, **retries.PATCHES}
+PATCHES: Table = {**runs.PATCHES, **calls.PATCHES, **refusals.PATCHES, **retries.PATCHES}

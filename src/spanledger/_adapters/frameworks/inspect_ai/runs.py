@@ -22,6 +22,7 @@ from ...._patching import (
     coroutine,
 )
 from ...._recorder import Handle, RunHandle, is_refusal, stop_withholding
+from ...._recorder.sharing import SharedBudgets
 from ..internals import INSPECT
 from . import internals, retries
 
@@ -72,7 +73,7 @@ class _RunScope(_Block):
     end_regardless = end
 
 
-class _SampleScope(_RunScope):
+class SampleScope(_RunScope):
     """All the attempts at a sample, and the time that it spends in the queue before them."""
 
     # The exception that has stopped the latest attempt. Inspect often logs it, and raises nothing.
@@ -80,15 +81,16 @@ class _SampleScope(_RunScope):
 
     def __init__(self, eval_id: str, eval_set_id: str | None) -> None:
         self.outer_context = get_current()
+        self.shared_budgets = SharedBudgets()
         self._is_in_a_run = RunHandle.is_inside()
         self._eval_id = eval_id
         self._eval_set_id = eval_set_id
         super().__init__(_SAMPLE_SCOPE)
 
     @staticmethod
-    def current() -> "_SampleScope | None":
+    def current() -> "SampleScope | None":
         scope = get_value(_SAMPLE_SCOPE)
-        return scope if isinstance(scope, _SampleScope) else None
+        return scope if isinstance(scope, SampleScope) else None
 
     def solvers_ended(self, error: BaseException | None) -> None:
         self._raised = error
@@ -116,6 +118,8 @@ class _SampleScope(_RunScope):
         was_refused = self.run is not None and self.run.is_refused
         if error is not None and (was_refused or is_refusal(error)):
             retries.forgo_retries(self._eval_id, in_eval_set=self._eval_set_id is not None)
+        if error is not None and was_refused and classify.of_error(error, "app").outcome == "cancelled":
+            error = None  # Another sample has failed first, but the refusal had already stopped this one.
         super().end(error, ending)
 
 
@@ -141,7 +145,7 @@ class _AgentScope(_RunScope):
 class _Solvers(Handle[Any]):
     """A sample's solvers, whose exception Inspect catches."""
 
-    def __init__(self, sample: _SampleScope) -> None:
+    def __init__(self, sample: SampleScope) -> None:
         self._sample = sample
 
     def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
@@ -152,13 +156,13 @@ def _is_limit_error(error: BaseException | None) -> bool:
     return any(base.__name__ == "LimitExceededError" for base in type(error).__mro__)
 
 
-def _begin_sample_scope(_: Any, args: Arguments, kwargs: Keywords) -> _SampleScope:
-    return _SampleScope(eval_id=kwargs["task_id"], eval_set_id=kwargs["eval_set_id"])
+def _begin_sample_scope(_: Any, args: Arguments, kwargs: Keywords) -> SampleScope:
+    return SampleScope(eval_id=kwargs["task_id"], eval_set_id=kwargs["eval_set_id"])
 
 
 def _begin_attempt(_: Any, args: Arguments, kwargs: Keywords) -> _Block | None:
     """Begin a sample's turn as it leaves the queue. A retry goes on in that turn, and so under the same budgets."""
-    scope = _SampleScope.current()
+    scope = SampleScope.current()
     if scope is None:
         return None
     if scope.run is None:
@@ -167,21 +171,21 @@ def _begin_attempt(_: Any, args: Arguments, kwargs: Keywords) -> _Block | None:
 
 
 def _begin_solvers(_: Any, args: Arguments, kwargs: Keywords) -> _Solvers | None:
-    scope = _SampleScope.current()
+    scope = SampleScope.current()
     return _Solvers(scope) if scope else None
 
 
-def _read_error(scope: _SampleScope, _: Any, args: Arguments, kwargs: Keywords) -> None:
+def _read_error(scope: SampleScope, _: Any, args: Arguments, kwargs: Keywords) -> None:
     scope.failed(argument(args, kwargs, 0, "ex"))
 
 
-def _read_record(scope: _SampleScope, _: Any, args: Arguments, kwargs: Keywords) -> None:
+def _read_record(scope: SampleScope, _: Any, args: Arguments, kwargs: Keywords) -> None:
     scope.logged(kwargs["limit"], has_error=kwargs["error"] is not None)
 
 
 def _begin_batches(_: Any, args: Arguments, kwargs: Keywords) -> _Block | None:
     """Take the task that sends every sample's requests in batches out of the sample that happened to start it."""
-    scope = _SampleScope.current()
+    scope = SampleScope.current()
     return _Block(scope.outer_context) if scope else None
 
 
@@ -208,8 +212,8 @@ PATCHES: Table = {
     internals.RUN_SAMPLE: coroutine(_begin_sample_scope),
     internals.SAMPLE_ATTEMPT: async_context_manager(_begin_attempt),
     _RUN_SOLVERS: coroutine(_begin_solvers),
-    internals.SAMPLE_ERROR: before(_SampleScope.current, _read_error),
-    internals.SAMPLE_RECORD: before(_SampleScope.current, _read_record),
+    internals.SAMPLE_ERROR: before(SampleScope.current, _read_error),
+    internals.SAMPLE_RECORD: before(SampleScope.current, _read_record),
     internals.SEND_BATCHES: coroutine(_begin_batches),
     internals.JOIN_BATCH: before(_InspectRun.current, _join_batch),
     **dict.fromkeys(internals.AGENT_LIMITS, context_manager(_begin_agent_scope)),
