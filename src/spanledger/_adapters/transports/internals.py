@@ -1,5 +1,6 @@
 """Names all that we use of the HTTP libraries beyond their public API."""
 
+import sys
 from typing import Any
 
 from ..._support import Target
@@ -91,7 +92,14 @@ def forget_request(connection: Any) -> None:
 def response_below(response: Any) -> Any:
     """Return the response of `http.client` from which one of urllib3 reads, or None."""
     below = _RESPONSE_BELOW.read(response)
-    return below if hasattr(below, "fp") else None
+    if is_urllib3_future() or not hasattr(below, "fp"):
+        return None
+    return below
+
+
+def is_urllib3_future() -> bool:
+    """Return whether `urllib3` is the fork that niquests installs in its place, which does not use `http.client`."""
+    return "urllib3.backend" in sys.modules
 
 
 def is_replaying(connection: object) -> bool:

@@ -8,7 +8,7 @@ from ..formats.json_values import Json
 from ..http.calls import HttpExchange
 from ..http.routes import Route
 from ..http.stream_state import IncomingResponse
-from . import urllib3_attempts
+from . import internals, urllib3_attempts
 from .outgoing import is_in_memory, is_sent_by_botocore, parse_request_body, route_for_target, route_for_url, url_of
 from .urllib3_attempts import Urllib3Transport, was_never_sent
 from .wire_tap import incoming_of
@@ -27,9 +27,11 @@ class _Pool(Urllib3Transport):
             return None
 
         route = self._find_route(client, method, target)
-        if route is None or not is_in_memory(self._content(args, kwargs)) or is_sent_by_botocore():
+        if route is None or is_sent_by_botocore():
             return None
-        return route
+        if is_in_memory(self._content(args, kwargs)) or internals.is_urllib3_future():
+            return route
+        return None  # The adapter for `http.client` can read this body as it is written.
 
     def url(self, client: Any, args: Arguments, kwargs: Keywords) -> str:
         return url_of(client.scheme, client.host, client.port, argument(args, kwargs, 1, "url"))

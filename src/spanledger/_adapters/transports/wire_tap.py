@@ -31,7 +31,7 @@ def incoming_of(response: Any) -> IncomingResponse:
         if response.isclosed():
             return _with_content(response, response.data or b"", is_decoded=response.decode_content)
         source = internals.response_below(response)
-        if source is None:  # A test or a plugin has made the response from a file.
+        if source is None:  # The response reads from a test's or a plugin's file, or from urllib3-future's.
             return IncomingResponse(status, headers, tap=partial(tap_file, response))
         response = source
 
