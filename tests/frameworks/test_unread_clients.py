@@ -1,5 +1,5 @@
-# needs: xai-sdk google-ai-generativelanguage pycurl curl_cffi tornado uvloop httpx aiohttp
-"""Real clients that send through gRPC, libcurl or uvloop. We cannot count their calls, so we name their hosts."""
+# needs: xai-sdk google-ai-generativelanguage pycurl curl_cffi tornado uvloop httpx aiohttp pyopenssl
+"""Real clients that send through gRPC, libcurl, uvloop or pyOpenSSL. We cannot count their calls, so we name hosts."""
 
 import asyncio
 import io
@@ -15,6 +15,7 @@ import pytest
 import uvloop
 import xai_sdk
 from google.ai import generativelanguage_v1beta as gemini
+from OpenSSL import SSL
 from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter
 from scripted_provider import Reply
 from tornado.curl_httpclient import CurlAsyncHTTPClient
@@ -207,3 +208,14 @@ def test_tls_on_uvloop_is_watched_unless_a_traced_library_sends(tmp_path, traces
         provider.play(Reply(body=b"{}"), Reply(body=b"{}"))
         assert hosts_after(uvloop.run, by_traced_libraries()) == ()
         assert hosts_after(uvloop.run, by_protocol()) == (OPENAI,)
+
+
+@pytest.mark.parametrize(("host", "named"), [(OPENAI, (OPENAI,)), ("shop.test", ())])
+def test_pyopenssl_names_a_model_host_once_it_sends(host, named, tmp_path, traces):
+    with tls_provider(tmp_path) as (provider, _), socket.create_connection(provider.server_address) as sock:
+        connection = SSL.Connection(SSL.Context(SSL.TLS_METHOD), sock)
+        connection.set_tlsext_host_name(host.encode())
+        connection.set_connect_state()
+        assert hosts_after(connection.do_handshake) == ()
+        assert hosts_after(connection.sendall, request(host)) == named
+        connection.recv(1)

@@ -6,6 +6,7 @@ import os
 import socket
 import ssl
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import httpcore
 import httpx
@@ -171,6 +172,42 @@ def test_tls_names_the_host_behind_a_proxy(tmp_path, traces):
         tunnel = socket.create_connection(("proxy.test", provider.server_port))
         with tls.wrap_socket(tunnel, server_hostname=OPENAI) as sock:
             assert hosts_after(exchange, sock, request(OPENAI)) == [OPENAI]
+
+
+def test_a_request_that_is_written_as_a_list_of_buffers_names_the_host(provider, traces):
+    data = request(OPENAI)
+    with socket.socket() as sock:
+        sock.connect(socket.getaddrinfo(OPENAI, provider.server_port)[0][-1])
+        assert hosts_after(sock.sendmsg, [data[:9], data[9:]]) == [OPENAI]
+        sock.recv(1)
+
+
+def test_a_socket_of_the_apps_own_class_is_watched(provider, traces):
+    class Unhashable(socket.socket):
+        __hash__ = None
+
+    with Unhashable() as sock:
+        sock.connect(provider.server_address)
+        assert hosts_after(exchange, sock, request("127.0.0.1")) == ["127.0.0.1"]
+
+
+@pytest.mark.parametrize("mocked", ["socket.socket", "socket.socket.sendall"])
+def test_a_mock_that_has_ended_hides_nothing(mocked, provider, traces):
+    with mock.patch(mocked):
+        socket.create_connection((OPENAI, provider.server_port)).close()
+    assert hosts_after(by_socket, OPENAI, provider.server_port) == [OPENAI]
+
+
+async def test_a_web_app_that_a_client_calls_in_process_names_the_host(provider, traces):
+    async def app(scope, receive, send):
+        await by_stream(OPENAI, provider.server_port)
+        await send({"type": "http.response.start", "status": 204})
+        await send({"type": "http.response.body"})
+
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
+        with spanledger.turn() as turn:
+            await client.get("http://shop.test/ask")
+    assert turn.report.unseen_hosts == (OPENAI,)
 
 
 def test_each_turn_that_uses_a_kept_connection_is_marked(server, traces):

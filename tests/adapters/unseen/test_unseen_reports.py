@@ -204,6 +204,34 @@ def test_gevents_tls_is_watched_unless_a_traced_library_sends(tmp_path):
     assert ended.out == f"True\n{OPENAI}\n", ended.err
 
 
+@pytest.mark.integration
+def test_eventlets_sockets_are_watched_unless_a_traced_library_sends(tmp_path, provider):
+    pytest.importorskip("eventlet")
+    with tls_provider(tmp_path) as (tls_server, _):
+        source = f"""
+            os.environ["EVENTLET_NO_GREENDNS"] = "yes"
+            import eventlet
+            eventlet.monkey_patch()
+            import ssl, spanledger
+            from eventlet.green.http.client import HTTPSConnection
+            tls = ssl.create_default_context(cafile="provider.crt")
+            with spanledger.turn() as turn:
+                traced = HTTPSConnection({OPENAI!r}, context=tls)
+                traced._create_connection = lambda *args: socket.create_connection({tls_server.server_address})
+                traced.request("GET", {CHAT!r})
+                traced.getresponse().read()
+                print(turn.report.usage.exact)
+                raw()
+                plain = socket.create_connection({tls_server.server_address})
+                with tls.wrap_socket(plain, server_hostname={OPENAI!r}) as sock:
+                    sock.sendall({request(OPENAI)})
+                    sock.recv(1)
+            print(*turn.report.unseen_hosts)
+        """
+        ended = run("--quiet", *app(tmp_path, RAW, source), cwd=tmp_path)
+    assert ended.out == f"True\n127.0.0.1 {OPENAI}\n", ended.err
+
+
 @pytest.mark.slow
 def test_the_pytest_plugin_names_the_host_and_fails_no_test(tmp_path, provider):
     app(tmp_path, RAW, "def test_raw(): raw()\ndef test_free(): pass", name="test_app.py")

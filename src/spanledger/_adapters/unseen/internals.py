@@ -16,6 +16,7 @@ SENDING_MODULES = {
     "requests.sessions": "requests",
     "urllib3.connection": "http_client",
     "http.client": "http_client",
+    "eventlet.green.http.client": "http_client",
     "botocore.client": "botocore",
     "aiobotocore.client": "botocore",
     "websockets.sync.client": "websockets",
@@ -26,6 +27,11 @@ SENDING_MODULES = {
     "lm15.transports._async": "lm15",
 }
 """The name of the library in `_instrument.LIBRARIES` that reads a request, by a module that sends the request."""
+
+IN_PROCESS_SERVERS = frozenset(
+    ("httpx._transports.asgi", "httpx._transports.wsgi", "httpx2._transports.asgi", "httpx2._transports.wsgi")
+)
+"""The modules through which a client calls a web app directly. What that app sends is not the client's request."""
 
 # The public `Channel` classes are abstract, and a channel does not show its target.
 _GRPC_MODULES = ("grpc._channel", "grpc.aio._channel")

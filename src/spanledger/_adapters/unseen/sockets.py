@@ -26,8 +26,8 @@ def make_patchable() -> None:
     for socket_class in _socket.socket.__subclasses__():
         if socket_class.__module__ != socket.__name__:
             continue
-        for name in ("connect", "connect_ex", "send", "sendall"):
-            if name not in vars(socket_class):
+        for name in ("connect", "connect_ex", "send", "sendall", "sendmsg"):
+            if hasattr(socket_class, name) and name not in vars(socket_class):
                 setattr(socket_class, name, getattr(socket_class, name))
 
 
@@ -130,6 +130,16 @@ def _wrap_bio(wrapped: Any, context: Any, args: Arguments, kwargs: Keywords) -> 
     return tls_object
 
 
+def _name_server(wrapped: Any, tls: Any, args: Arguments, kwargs: Keywords) -> Any:
+    """Watch a connection of pyOpenSSL, which is told its host after it has been made."""
+    result = wrapped(*args, **kwargs)
+    with _WATCHING:
+        host = _model_host(argument(args, kwargs, 0, "name"), None)
+        if host:
+            writes.watch(tls, host)
+    return result
+
+
 def _watch_tls(tls: object) -> None:
     host = _model_host(getattr(tls, "server_hostname", None), None)
     if host:
@@ -144,9 +154,14 @@ PATCHES: Table = {
     Target("socket", "gethostbyname", LOST): _gethostbyname,
     Target("socket", "create_connection", LOST): _create_connection,
     Target("socket", "socket.connect socket.connect_ex", LOST): _connect,
-    # gevent puts these in the place of the standard library's.
+    Target("OpenSSL.SSL", "Connection.set_tlsext_host_name", LOST): _name_server,
+    # gevent and eventlet put these in the place of the standard library's.
     Target("gevent.ssl", "SSLContext.wrap_socket", LOST): _wrap_socket,
     Target("gevent.socket", "getaddrinfo", LOST): _getaddrinfo,
     Target("gevent.socket", "create_connection", LOST): _create_connection,
     Target("gevent.socket", "socket.connect socket.connect_ex", LOST): _connect,
+    Target("eventlet.green.ssl", "GreenSSLContext.wrap_socket", LOST): _wrap_socket,
+    Target("eventlet.green.socket", "getaddrinfo", LOST): _getaddrinfo,
+    Target("eventlet.green.socket", "create_connection", LOST): _create_connection,
+    Target("eventlet.greenio.base", "GreenSocket.connect GreenSocket.connect_ex", LOST): _connect,
 }

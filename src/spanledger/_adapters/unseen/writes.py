@@ -1,26 +1,29 @@
 """Watches what is sent on the connections to model hosts that no traced library has opened.
 
-A sender is a socket, a TLS object or a stream's writer. The patches on their methods are in place only while some
-sender is being watched, so a process that has none pays nothing for its writes.
+A sender is a socket, a TLS object or a stream's writer, of any library. The methods of its class are patched only while
+some sender is being watched, so a process that has none pays nothing for its writes.
 """
 
 import re
 import sys
+import weakref
 from dataclasses import dataclass
-from types import FrameType
+from types import FrameType, FunctionType, MethodDescriptorType
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
-from weakref import WeakKeyDictionary
 
 from ..._core.providers import is_model_host
-from ..._patching import Arguments, Keywords, Patches, argument
+from ..._patching import Arguments, Keywords, Patches
 from ..._recorder.unseen import is_traced, report_unseen
-from ..._support import LOCK, Target, contained
+from ..._support import LOCK, contained
 from ..http.calls import already_metered
 from . import hosts
-from .internals import LOST, SENDING_MODULES, TRIO_SEND, TRIO_SOCKET
+from .internals import IN_PROCESS_SERVERS, SENDING_MODULES, TRIO_SEND, TRIO_SOCKET
 
+_WRITING_METHODS = ("send", "sendall", "sendmsg", "write", "writelines")
+_IS_IMMUTABLE = 1 << 8  # This is the flag of a class whose methods cannot be replaced.
 _MAX_HEAD_BYTES = 4096
+_MAX_HEAD_PIECES = 32
 _TLS_HANDSHAKE = b"\x16\x03"
 _REQUEST_LINE = re.compile(rb"([A-Z]{3,10}) ([!-~]+) HTTP/1\.[01]\r?\n")
 _HOST_HEADER = re.compile(rb"\nhost:[ \t]*([!-~]+)", re.IGNORECASE)
@@ -31,6 +34,7 @@ _WATCHING = contained("watch a connection")
 class _Connection:
     """What we know of the connection of a watched sender."""
 
+    sender: weakref.ref[object]  # Its callback forgets this connection.
     host: str | None  # None if only its numeric address is a model host's, which other hosts may share
     has_sent: bool = False
 
@@ -43,7 +47,7 @@ class _Head(NamedTuple):
     address: hosts.Address | None  # from its `Host` header
 
 
-_watched: WeakKeyDictionary[Any, _Connection] = WeakKeyDictionary()
+_watched: dict[int, _Connection] = {}  # by the sender's id, as an app's own class of socket may have no hash
 
 
 def watch(sender: object, host: str | None) -> None:
@@ -52,19 +56,17 @@ def watch(sender: object, host: str | None) -> None:
         return
 
     with LOCK:
-        if host is not None or sender not in _watched:
-            _watched[sender] = _Connection(host)
-        if not _PATCHES.active:
-            _PATCHES.apply()
+        if host is not None or id(sender) not in _watched:
+            _add(sender, host)
 
 
 def hand_over(plain_socket: object, tls_socket: object) -> None:
     """Watch a TLS socket in place of the socket that it has taken over, if that was watched."""
     if _watched:
         with LOCK:
-            connection = _watched.pop(plain_socket, None)
+            connection = _watched.pop(id(plain_socket), None)
             if connection is not None:
-                _watched[tls_socket] = _Connection(connection.host)
+                _add(tls_socket, connection.host)
 
 
 def forget_all() -> None:
@@ -73,22 +75,39 @@ def forget_all() -> None:
         _PATCHES.remove()
 
 
+def _add(sender: object, host: str | None) -> None:
+    """Add a sender to `_watched`, and patch the methods by which its class writes."""
+    key = id(sender)
+    watched = _watched  # The callback may run at exit, when the module's names are gone.
+    watched[key] = _Connection(weakref.ref(sender, lambda _: watched.pop(key, None)), host)
+
+    if not _PATCHES.active:
+        _PATCHES.apply()
+    for base in type(sender).__mro__:
+        if base.__flags__ & _IS_IMMUTABLE:
+            continue
+        for name in _WRITING_METHODS:
+            if isinstance(vars(base).get(name), FunctionType | MethodDescriptorType):  # A test's mock is left alone.
+                _PATCHES.wrap(base, name, _write)
+
+
 def _write(wrapped: Any, sender: Any, args: Arguments, kwargs: Keywords) -> Any:
     result = wrapped(*args, **kwargs)  # If this raises, as when the connection was refused, nothing has been sent.
-    _after_write(sender, argument(args, kwargs, 0, "data"))
+    _after_write(sender, args, kwargs)
     return result
 
 
 async def _write_on_trio(wrapped: Any, trio_socket: Any, args: Arguments, kwargs: Keywords) -> Any:
     result = await wrapped(*args, **kwargs)
-    _after_write(TRIO_SOCKET.read(trio_socket), argument(args, kwargs, 0, "data"))
+    _after_write(TRIO_SOCKET.read(trio_socket), args, kwargs)
     return result
 
 
-def _after_write(sender: object, data: object) -> None:
+def _after_write(sender: object, args: Arguments, kwargs: Keywords) -> None:
     with _WATCHING:
-        connection = None if sender is None else _watched.get(sender)
+        connection = _watched.get(id(sender))
         if connection is not None:
+            data = args[0] if args else kwargs.get("data", kwargs.get("buf"))
             _examine(sender, connection, _first_bytes(data))
         if not _watched:
             _remove_idle_patches()
@@ -101,6 +120,11 @@ def _remove_idle_patches() -> None:
 
 
 def _first_bytes(data: Any) -> bytes:
+    """Return the start of what was written, which is a buffer or a list of buffers."""
+    if isinstance(data, list | tuple):
+        pieces = map(_first_bytes, data[:_MAX_HEAD_PIECES])
+        return b"".join(pieces)
+
     try:
         with memoryview(data) as view:
             return bytes(view.cast("B")[:_MAX_HEAD_BYTES])
@@ -121,7 +145,7 @@ def _examine(sender: object, connection: _Connection, data: bytes) -> None:
         connection.has_sent = True
         if not _is_worth_watching(connection, data, head):
             with LOCK:
-                _watched.pop(sender, None)
+                _watched.pop(id(sender), None)
             return
 
     host = connection.host
@@ -171,18 +195,12 @@ def _sending_library() -> str | None:
     library = None
     frame: FrameType | None = sys._getframe()  # noqa: SLF001
     while frame is not None:
-        library = SENDING_MODULES.get(str(frame.f_globals.get("__name__")), library)
+        module = str(frame.f_globals.get("__name__"))
+        if module in IN_PROCESS_SERVERS:
+            break
+        library = SENDING_MODULES.get(module, library)
         frame = frame.f_back
     return library
 
 
-_PATCHES = Patches(
-    {
-        Target("socket", "socket.send socket.sendall", LOST): _write,
-        Target("ssl", "SSLSocket.send SSLSocket.write SSLObject.write", LOST): _write,
-        Target("asyncio", "StreamWriter.write", LOST): _write,
-        Target("gevent.socket", "socket.send socket.sendall", LOST): _write,
-        Target("gevent.ssl", "SSLSocket.send SSLSocket.write", LOST): _write,
-        TRIO_SEND: _write_on_trio,
-    }
-)
+_PATCHES = Patches({TRIO_SEND: _write_on_trio})
