@@ -37,6 +37,7 @@ _OTHER_MODEL_HOSTS = r"""
     | api\.(.+\.)?elevenlabs\.io | api\.(voyageai|deepinfra|deepgram|assemblyai|replicate|ai21|minimaxi)\.com
     | api\.(jina|stability|moonshot|sambanova|novita|cartesia|bfl|meta|z)\.ai | api\.minimax\.io | api\.moonshot\.cn
     | api\.parasail\.io | aws-external-anthropic\..+\.api\.aws
+    | (.+\.)?dashscope(-intl)?\.aliyuncs\.com | .+\.maas\.aliyuncs\.com
 """
 _MODEL_HOST = re.compile("|".join((*_PROVIDER_BY_HOST, _OTHER_MODEL_HOSTS)), re.VERBOSE)
 

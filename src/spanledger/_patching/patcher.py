@@ -30,7 +30,8 @@ class _WrappedMethod(wrapt.BoundFunctionWrapper):  # type: ignore[type-arg]
 
     def __reduce_ex__(self, protocol: object) -> Any:
         if self._self_instance is None:
-            return pkgutil.resolve_name, (f"{self.__module__}:{self.__qualname__}",)
+            definer = getattr(self, "__objclass__", self)  # A method that is written in C has no module of its own.
+            return pkgutil.resolve_name, (f"{definer.__module__}:{self.__qualname__}",)
         return getattr, (self._self_instance, self.__name__)
 
     def __copy__(self) -> Any:
@@ -50,6 +51,12 @@ class _WrappedFunction(wrapt.FunctionWrapper):  # type: ignore[type-arg]
 
     def __reduce_ex__(self, protocol: object) -> Any:
         return pkgutil.resolve_name, (f"{self.__module__}:{self.__qualname__}",)
+
+    def __copy__(self) -> Any:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return self
 
 
 def is_wrapped(member: object) -> bool:

@@ -94,7 +94,11 @@ def find_gone(module: str, targets: Mapping[str, Target]) -> dict[str, Target]:
     spec: Any = find_module(module)
     source = spec.loader.get_source(spec.name) if spec else None
     defined = _names_defined_in(source or "")
-    unseen = {name: target for name, target in targets.items() if name not in defined and is_expected(target)}
+    unseen = {}
+    for name, target in targets.items():
+        any_member = f"{name.partition('.')[0]}.*"
+        if name not in defined and any_member not in defined and is_expected(target):
+            unseen[name] = target
 
     if module.partition(".")[0] in _NEVER_IMPORTED:
         if "*" in defined:  # A star import may bring in any name.
@@ -141,6 +145,8 @@ def _names_defined_in(source: str) -> set[str]:
         if isinstance(node, ast.ImportFrom):
             for alias in node.names:
                 defined.add(alias.asname or alias.name)
+                if not node.level and str(node.module).partition(".")[0] in sys.stdlib_module_names:
+                    defined.add(f"{alias.asname or alias.name}.*")  # No release of the library changes its members.
         elif isinstance(node, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
             defined.add(node.name)
             for member in ast.walk(node):  # The whole tree is searched, as some members are under an `if`.

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import os
+import pickle
 import socket
 import ssl
 from concurrent.futures import ThreadPoolExecutor
@@ -123,6 +124,7 @@ def test_another_host_at_the_same_address_raises_no_alarm(way, server, traces):
         ("acme.openai.azure.com", "acme.openai.azure.com"),
         ("bedrock-runtime.eu-west-1.amazonaws.com", "bedrock-runtime.eu-west-1.amazonaws.com"),
         ("us-central1-aiplatform.googleapis.com", "us-central1-aiplatform.googleapis.com"),
+        ("dashscope-intl.aliyuncs.com", "dashscope-intl.aliyuncs.com"),
         ("API.Anthropic.com.", "api.anthropic.com"),
     ],
 )
@@ -389,6 +391,13 @@ def test_sockets_behave_as_before(provider, traces):
     with socket.socket() as sock:
         socket.socket.connect(sock, ("127.0.0.1", provider.server_port))
         assert sock.getpeername()[1] == provider.server_port
+
+
+@pytest.mark.parametrize("clone", [copy.copy, copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
+def test_a_watched_function_can_be_copied_and_pickled(clone, traces):
+    assert clone(socket.getaddrinfo) is socket.getaddrinfo
+    with socket.socket() as sock, pytest.raises(TypeError, match="tuple"):
+        clone(socket.socket.connect)(sock, None)
 
 
 @pytest.mark.parametrize("how", ["uninstrument", "by name"])

@@ -5,6 +5,7 @@ patching. They also see a response before parsing it can fail.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ..._recorder import is_our_tracer_provider
@@ -29,15 +30,16 @@ ATTEMPT = _MIDDLEWARE._replace(names="SyncAPIClient._attempt_request AsyncAPICli
 class ClientTargets:
     """The methods that we patch in one client's package. Every Stainless client has them."""
 
-    def __init__(self, package: str) -> None:
+    def __init__(self, package: str, since: str) -> None:
+        target = partial(Target, since=since)
         base = f"{package}._base_client"
         no_retries = "retries are not shown"
-        self.request = Target(base, _sync_and_async("request"), "its calls are not traced, and no budget stops them")
-        self.process_response = Target(base, _sync_and_async("_process_response"), "usage is only estimated")
-        self.build_request = Target(base, "BaseClient._build_request", no_retries)
-        self.should_retry = Target(base, "BaseClient._should_retry", no_retries)
-        self.sleep_for_retry = Target(base, _sync_and_async("_sleep_for_retry"), no_retries)
-        self.stream = Target(f"{package}._streaming", "Stream.__init__ AsyncStream.__init__", "streams may end late")
+        self.request = target(base, _sync_and_async("request"), "its calls are not traced, and no budget stops them")
+        self.process_response = target(base, _sync_and_async("_process_response"), "usage is only estimated")
+        self.build_request = target(base, "BaseClient._build_request", no_retries)
+        self.should_retry = target(base, "BaseClient._should_retry", no_retries)
+        self.sleep_for_retry = target(base, _sync_and_async("_sleep_for_retry"), no_retries)
+        self.stream = target(f"{package}._streaming", "Stream.__init__ AsyncStream.__init__", "streams may end late")
 
 
 def _sync_and_async(method: str) -> str:

@@ -37,7 +37,7 @@ _SPLITTING = contained("begin a span", decides=True)
 def table(sdk: Sdk) -> Table:
     """Return the patches for one client library."""
     wrappers = _ClientWrappers(sdk)
-    targets = internals.ClientTargets(sdk.package)
+    targets = internals.ClientTargets(sdk.package, sdk.since)
     patches: Table = {
         targets.request: (wrappers.request, wrappers.request_async),
         targets.build_request: _build_request,

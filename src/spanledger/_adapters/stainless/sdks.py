@@ -38,6 +38,9 @@ class Sdk:
     needs_usage_option: bool = True
     """Whether a chat stream reports its usage only if the request asks for it."""
 
+    since: str = "0"
+    """The first release that Stainless generated. An earlier one is read by the patches on its HTTP library."""
+
 
 class _CachedEndpoint(NamedTuple):
     """A client's endpoint, and the URL object that it was worked out from."""
@@ -77,6 +80,7 @@ def _cloud_of(client_class: type) -> str | None:
 
 
 OPENAI = Sdk(
+    since="1",
     package="openai",
     endpoint=partial(_endpoint_of, "openai"),
     request_id_header="x-request-id",
