@@ -6,6 +6,7 @@ from .._core import classify
 from .._core.outcome import COMPLETED, Ending
 from .._operations.operation import Position
 from .._operations.turn import LOOP, TEAM, Turn, turn_of
+from .._support import LOCK
 from . import inferred
 from .caller import caller_at
 from .framework_turns import Member, Run
@@ -19,6 +20,13 @@ class AppRun(Turn):
     """One call of an agent's function, whose result may say how the run ended. If not, its last model call does."""
 
     _says_completed = False
+
+    @property
+    def has_called_a_model(self) -> bool:
+        """Whether a model call has begun anywhere in the run."""
+        with LOCK:
+            is_calling = any(operation.kind == "model_call" for operation in self.open_descendants())
+            return is_calling or self.totals.model_calls > 0
 
     def _decide(self, error: BaseException | None, ending: Ending | None) -> Ending:
         """Prefer a cause that we know to the result or the plain exception that the agent has made of it."""

@@ -73,6 +73,11 @@ class RunHandle(Handle[Run | Member | AppRun]):
         return isinstance(self._operation, Member)
 
     @property
+    def has_called_a_model(self) -> bool:
+        """Whether this is the run of an agent that the settings name, and a model call has begun in it."""
+        return isinstance(self._operation, AppRun) and self._operation.has_called_a_model
+
+    @property
     def is_refused(self) -> bool:
         """Whether a budget has stopped the run's turn, so that its next model call will be refused."""
         turn = turn_of(self._operation)

@@ -1,17 +1,21 @@
 """Traces the functions that rows name, and decides which of their calls begin a turn."""
 
+import asyncio
 from collections.abc import Callable
 from functools import partial
 from types import FunctionType
 from typing import NamedTuple
 
 from ..._core.agents import AgentRow, Endings
+from ..._core.outcome import SUSPENDED, Ending
 from ..._patching import Arguments, Keywords
+from ..._patching.decorators import hand_over
 from ..._patching.in_place import trace_in_place
 from ..._patching.patcher import is_wrapped
 from ..._support import LOCK, warn_once
 from .. import frameworks, langchain
 from ..frameworks.runs import RowRun
+from . import lazy_results
 from .finding import Entry
 
 
@@ -29,6 +33,11 @@ rows: dict[str, AgentRow] = {}
 _FRAMEWORK_PACKAGES = {
     module.partition(".")[0] for patches in (*frameworks.PATCHES, *langchain.PATCHES) for module in patches.targets
 }
+
+_RETURNED_TOO_SOON = (
+    "the agent %s returned a %s before it had called a model, so its turn does not cover what that object does later. "
+    "Name the method that does the work, such as that class's __iter__, or a function of yours that uses the object."
+)
 
 _routes: dict[FunctionType, list[Route]] = {}
 _undo: list[Callable[[], None]] = []
@@ -56,11 +65,32 @@ class _NamedRun(RowRun):
     """A run of an agent that the settings name."""
 
     app_runs_tools = True
+    _outlasts_its_function = False  # whether the next call of `end` only says that the function has returned
 
     def __init__(self, row: AgentRow, entry: Entry, runner: object) -> None:
         self.row = row
         self.entry = entry
         super().__init__(runner, row.name or _default_name(row, entry, runner), row.endings)
+
+    def returned(self, result: object) -> None:
+        """Judge a finished result. A lazy one is not read, since a property of it may run the whole agent."""
+        if self.has_called_a_model or result is self.runner or isinstance(result, asyncio.Future):
+            super().returned(result)
+        elif lazy_results.wrap_held_work(result, partial(hand_over, self)):
+            self._outlasts_its_function = True
+        elif lazy_results.is_lazy(result):
+            self.ending = SUSPENDED
+            results_class = type(result)
+            class_name = f"{results_class.__module__}:{results_class.__qualname__}"
+            warn_once(("lazy agent", self.row.run), _RETURNED_TOO_SOON, self.row.run, class_name)
+        else:
+            super().returned(result)
+
+    def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
+        if self._outlasts_its_function:
+            self._outlasts_its_function = False
+        else:
+            super().end(error, ending or self.ending)
 
     def goes_on_in(self, row: AgentRow, entry: Entry, runner: object) -> bool:
         """Return whether a call is this same run on its way to a base class's method, or through a decorator."""
