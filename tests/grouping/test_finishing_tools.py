@@ -36,6 +36,14 @@ def test_names_are_built_in_or_set_and_their_case_does_not_matter(api, provider,
     assert endings(traces) == ["completed"] * len(finishing) + ["tool_calls_unanswered"] * len(others)
 
 
+def test_a_name_may_have_a_verb_a_namespace_or_the_word_tool(api, provider, traces):
+    finishing = ["done_tool", "GenerateStructuredOutput", "Shop-final_answer", "mcp__shop__give_final_answer"]
+    others = ["tool", "check_final_answer", "check-final-answer", "Form-submit", "mcp__todo__complete_task"]
+    for name in finishing + others:
+        Loop(api, provider).ask_for(name)
+    assert endings(traces) == ["completed"] * len(finishing) + ["tool_calls_unanswered"] * len(others)
+
+
 def test_tools_beside_the_finishing_one_show_that_they_got_no_answer(api, provider, traces):
     Loop(api, provider).ask_for("search", "submit")
     assert endings(traces) == ["completed"]

@@ -1,5 +1,6 @@
 """Knows by their names the tools with which a model says that its own part of the work is over."""
 
+import re
 from collections.abc import Container
 
 # The names are in lower case and have no `_` or `-`, so that `final_answer` and `FinalAnswer` are one name.
@@ -11,6 +12,13 @@ _FINISHING = frozenset((
     # Libraries add these for structured output.
     "jsontoolcall", "setmodelresponse", "structuredoutput",
 ))  # fmt: skip
+
+# These names are so plain that they still finish a loop after one of these verbs, or after a namespace.
+_UNMISTAKABLE = ("finalanswer", "finaloutput", "finalresponse", "finalresult", "structuredoutput")
+_VERBS = ("generate", "give", "provide", "return", "send", "submit")
+_WITH_A_VERB = frozenset(verb + name for verb in _VERBS for name in _UNMISTAKABLE)
+_NAMESPACE_SEPARATOR = re.compile(r"__|[-.]")
+
 _ONE_OF_SEVERAL_RESULTS = "final_result_"
 _HANDOFF_PREFIXES = ("transferto", "transferbackto", "handoff")
 
@@ -18,7 +26,18 @@ _HANDOFF_PREFIXES = ("transferto", "transferbackto", "handoff")
 def is_finishing(name: str, also_finishing: Container[str]) -> bool:
     """Return whether a loop is meant to end on this tool. `also_finishing` holds further names, in lower case."""
     lower = name.lower()
-    return _bare(lower) in _FINISHING or lower in also_finishing or lower.startswith(_ONE_OF_SEVERAL_RESULTS)
+    if lower in also_finishing or lower.startswith(_ONE_OF_SEVERAL_RESULTS):
+        return True
+
+    bare = _bare(lower).removesuffix("tool")
+    if bare in _FINISHING or bare in _WITH_A_VERB:
+        return True
+    if not bare.endswith(_UNMISTAKABLE):
+        return False
+
+    without_namespace = _NAMESPACE_SEPARATOR.split(lower)[-1]
+    bare = _bare(without_namespace).removesuffix("tool")
+    return bare in _UNMISTAKABLE or bare in _WITH_A_VERB
 
 
 def is_handoff(name: str) -> bool:
