@@ -92,6 +92,23 @@ async def test_it_draws_on_the_outer_budget_where_the_stack_shows_the_tool(evide
 
 
 @each_api(Chat)
+@pytest.mark.parametrize("tool_name", ["Library-research", "Library_research"])
+async def test_a_method_shows_the_tool_that_is_named_for_it_and_its_class(tool_name, api, provider, traces):
+    traces.instrument(budgets=[Budget(model_calls=3, action="stop")])
+    provider.script = agent_script(rounds=9)
+
+    class Library:
+        async def research(self):
+            messages = question("Search.")
+            while True:
+                messages += api.answers(api.requests(await done(api.create(messages, ["search"]))))
+
+    with pytest.raises(BudgetExhausted):
+        await loop(api, tool_name, Library().research)
+    assert len(provider.requests) == 3
+
+
+@each_api(Chat)
 async def test_the_loop_after_an_abandoned_one_is_not_inside_it(api, provider, traces):
     provider.script = agent_script()
     await loop(api, "research", steps=1)

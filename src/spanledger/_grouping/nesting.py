@@ -7,6 +7,8 @@ from types import CodeType, FrameType
 Stack = tuple[CodeType, ...]
 """A call stack, outermost first. It holds code objects and no frames, which would keep the app's variables alive."""
 
+_CLASS_SEPARATORS = ("-", "_", "__", ".")
+
 
 def call_stack() -> Stack:
     """Return the caller's stack."""
@@ -31,4 +33,12 @@ def shows_nesting(stack: Stack, outer: Stack, tools: Container[str]) -> bool:
             break
 
     loop_function = outer[shared - 1] if shared else None
-    return any(code.co_name in tools or code is loop_function for code in stack[shared:])
+    return any(code is loop_function or _is_a_tool(code, tools) for code in stack[shared:])
+
+
+def _is_a_tool(code: CodeType, tools: Container[str]) -> bool:
+    """Return whether a function has a tool's name. Libraries name a method's tool for its class too: `Shop-find`."""
+    if code.co_name in tools:
+        return True
+    class_and_method = code.co_qualname.split(".")[-2:]
+    return any(separator.join(class_and_method) in tools for separator in _CLASS_SEPARATORS)
