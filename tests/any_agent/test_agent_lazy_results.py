@@ -1,6 +1,8 @@
 """Agents whose function returns an object that does the work later."""
 
 import gc
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import pytest
 from agent_apps import turns
@@ -62,6 +64,16 @@ class Collection:
 
 def run(make): return make()
 """
+POOLED = """
+def run(pool, may_begin, finish):
+    def work():
+        may_begin.wait(10)
+        ask()
+        return finish()
+    return pool.submit(work)
+
+def given(future): return future
+"""
 
 
 def warnings_in(caplog):
@@ -116,3 +128,24 @@ def test_a_finished_result_that_needed_no_model_is_judged(make, shop, traces, ca
     app = shop(LAZY, completed=DONE)
     app.run(getattr(app, make))
     assert (turns(traces), warnings_in(caplog)) == (["run: completed"], [])
+
+
+@pytest.mark.parametrize(("finish", "outcome"), [(DONE.copy, "completed"), (dict, "stopped_early"), ([].pop, "failed")])
+def test_the_turn_lasts_until_a_pools_future_is_done(finish, outcome, shop, traces):
+    may_begin = threading.Event()
+    with ThreadPoolExecutor() as pool:
+        shop(POOLED, completed=DONE).run(pool, may_begin, finish)
+        may_begin.set()
+    assert turns(traces) == [f"run: {outcome}"]
+    assert traces.one("turn")["total.model_calls"] == 1
+
+
+def test_a_future_that_is_already_over_ends_the_turn_at_once(shop, traces):
+    app = shop(POOLED, "given", completed=DONE)
+    finished = Future()
+    finished.set_result(DONE)
+    cancelled = Future()
+    cancelled.cancel()
+    assert app.given(finished) is finished
+    app.given(cancelled)
+    assert turns(traces) == ["given: completed", "given: cancelled"]

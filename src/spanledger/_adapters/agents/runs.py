@@ -2,16 +2,18 @@
 
 import asyncio
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
 from types import FunctionType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..._core.agents import AgentRow, Endings
 from ..._core.outcome import SUSPENDED, Ending
-from ..._patching import Arguments, Keywords
+from ..._patching import READING_OUTCOME, Arguments, Keywords
 from ..._patching.decorators import hand_over
 from ..._patching.in_place import trace_in_place
 from ..._patching.patcher import is_wrapped
+from ..._patching.wrappers import fail, finish
 from ..._support import LOCK, warn_once
 from .. import frameworks, langchain
 from ..frameworks.runs import RowRun
@@ -66,6 +68,7 @@ class _NamedRun(RowRun):
 
     app_runs_tools = True
     _outlasts_its_function = False  # whether the next call of `end` only says that the function has returned
+    _future: Future[Any] | None = None  # what the function has returned, if a pool does its work
 
     def __init__(self, row: AgentRow, entry: Entry, runner: object) -> None:
         self.row = row
@@ -74,7 +77,9 @@ class _NamedRun(RowRun):
 
     def returned(self, result: object) -> None:
         """Judge a finished result. A lazy one is not read, since a property of it may run the whole agent."""
-        if self.has_called_a_model or result is self.runner or isinstance(result, asyncio.Future):
+        if isinstance(result, Future):
+            self._future = result
+        elif self.has_called_a_model or result is self.runner or isinstance(result, asyncio.Future):
             super().returned(result)
         elif lazy_results.wrap_held_work(result, partial(hand_over, self)):
             self._outlasts_its_function = True
@@ -87,10 +92,24 @@ class _NamedRun(RowRun):
             super().returned(result)
 
     def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
-        if self._outlasts_its_function:
+        future = self._future
+        if future is not None:  # The callback may run at once, so it is added only after the function's own end.
+            self._future = None
+            future.add_done_callback(self._on_future_done)
+        elif self._outlasts_its_function:
             self._outlasts_its_function = False
         else:
             super().end(error, ending or self.ending)
+
+    def _on_future_done(self, future: Future[Any]) -> None:
+        error = asyncio.CancelledError() if future.cancelled() else future.exception()
+        if error is not None:
+            fail(self, error)
+            return
+
+        with READING_OUTCOME:
+            super().returned(future.result())
+        finish(self)
 
     def goes_on_in(self, row: AgentRow, entry: Entry, runner: object) -> bool:
         """Return whether a call is this same run on its way to a base class's method, or through a decorator."""
