@@ -5,6 +5,7 @@ measured. So a request of requests still passes our wrappers on urllib3 and `htt
 """
 
 import http.client
+import socket
 import time
 import timeit
 import urllib.request
@@ -75,6 +76,12 @@ def workloads(method):
         yield "botocore POST", lambda: dynamodb._make_api_call("ListTables", {})
 
 
+def connect(server):
+    """Open and close a real connection on loopback. Its name is looked up first, as a library would do it."""
+    with socket.create_connection(server.getsockname()):
+        server.accept()[0].close()
+
+
 def microseconds(sends):
     """Return the least time for each. They take turns, so that a busy spell of the machine does not fall on one."""
     least = dict.fromkeys(sends, float("inf"))
@@ -89,6 +96,8 @@ def main():
     start_sdk()
     replace_the_libraries_functions()
     sends = dict([*workloads("GET"), *workloads("POST")])
+    server = socket.create_server(("127.0.0.1", 0))
+    sends["a new connection"] = lambda: connect(server)
     bare = microseconds(sends)
     spanledger.instrument()
     for name, traced in microseconds(sends).items():

@@ -7,7 +7,13 @@ import sys
 from pathlib import Path
 
 RUNS = 31
-PROGRAMS = ["pass", "import json, logging", "import threading; threading.Thread().start()", "import openai"]
+PROGRAMS = [
+    "pass",
+    "import json, logging",
+    "import ssl, urllib.request",
+    "import threading; threading.Thread().start()",
+    "import openai",
+]
 
 
 def milliseconds(program):
