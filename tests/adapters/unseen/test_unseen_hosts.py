@@ -11,7 +11,6 @@ from unittest import mock
 
 import httpcore
 import httpx
-import openai
 import pytest
 from opentelemetry.instrumentation.utils import suppress_instrumentation
 from opentelemetry.sdk.trace.sampling import ALWAYS_OFF, ParentBased
@@ -266,6 +265,7 @@ async def test_a_traced_librarys_connections_raise_no_alarm(sender, traces):
 
 
 async def test_a_traced_clients_other_requests_raise_no_alarm(server, traces):
+    openai = pytest.importorskip("openai")
     provider, tls = server
     provider.script = lambda asked: Reply(body={"data": []})
     options = {"base_url": url_of(OPENAI, provider.server_port, tls, "/v1"), "api_key": "unused"}
@@ -309,6 +309,7 @@ def test_a_call_that_another_instrumentor_counts_raises_no_alarm(first, provider
 
 
 def test_a_call_that_langchain_counts_raises_no_alarm(provider, traces):
+    pytest.importorskip("langchain_core")
     from langchain_core.language_models import GenericFakeChatModel
     from langchain_core.messages import AIMessage
 
