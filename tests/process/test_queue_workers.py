@@ -309,10 +309,21 @@ async def test_a_worker_task_charges_each_job_to_its_sender(take, starter, api, 
     assert charged(traces) == {"a": 1, "b": 1, "c": 1, None: 1}
 
 
+class InstantPool(ThreadPoolExecutor):
+    """A pool whose thread always finishes a job before the task that has submitted it goes on."""
+
+    def submit(self, *args):
+        future = super().submit(*args)
+        future.result()
+        return future
+
+
+@pytest.mark.parametrize("pool_class", [ThreadPoolExecutor, InstantPool])
 @pytest.mark.parametrize(
     "take", [asyncio.to_thread, lambda get: asyncio.get_running_loop().run_in_executor(None, get)], ids=["to", "in"]
 )
-async def test_a_task_that_takes_its_jobs_through_a_thread_charges_each_to_its_sender(take, traces):
+async def test_a_task_that_takes_its_jobs_through_a_thread_charges_each_to_its_sender(take, pool_class, traces):
+    asyncio.get_running_loop().set_default_executor(pool_class())
     jobs = queue.Queue()
     seen = []
 

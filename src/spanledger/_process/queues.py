@@ -42,7 +42,7 @@ _STACKS = (LifoQueue, asyncio.LifoQueue)
 _NO_ITEM = object()
 _FOLLOWING = contained("follow a job through a queue")
 
-_this_thread = threading.local()  # Its `gets_for` is the `_Asker` for whom this thread is calling a queue's `get`.
+_this_thread = threading.local()  # Its `gets_for` is the `GetForTask` that this thread is running.
 
 
 class _Asker(NamedTuple):
@@ -170,13 +170,49 @@ def _get(wrapped: Any, queue: Any, args: Arguments, kwargs: Keywords) -> Any:
         if record is not None and record.log is not None:
             with _FOLLOWING:
                 way = (args, tuple(kwargs.values()))
-                asker = getattr(_this_thread, "gets_for", None)
-                if asker is None:
+                job = getattr(_this_thread, "gets_for", None)
+                if job is None:
                     _note_taken(record, item, current_runner(), way, asker=None)
                 else:
-                    # The asker's loop runs this callback before it hands the item to the task.
-                    with suppress(RuntimeError):  # The loop has been closed.
-                        asker.task.get_loop().call_soon_threadsafe(_note_taken_for, asker, record, item, way)
+                    job.note_taken(record, item, way)
+
+
+class GetForTask:
+    """A call of a queue's `get` that a pool's thread makes for a task. The task is the item's taker."""
+
+    def __init__(self, get: Callable[..., Any]) -> None:
+        self._get = get
+        self._asker = _current_asker()
+        self._taken: tuple[_QueueRecord, object, object] | None = None  # what the task has yet to be told of
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            _this_thread.gets_for = self
+            return self._get(*args, **kwargs)
+        finally:
+            _this_thread.gets_for = None
+
+    def note_taken(self, record: _QueueRecord, item: object, way: object) -> None:
+        """Have the task's loop change the task's context. It does so before it wakes the task with the item."""
+        self._taken = (record, item, way)
+        with suppress(RuntimeError):  # The loop has been closed.
+            self._asker.task.get_loop().call_soon_threadsafe(self._tell_task)
+
+    def tell_task_now(self) -> None:
+        """Change the task's context at once, if the task is the caller."""
+        if current_task() is self._asker.task:
+            self._tell_task()
+
+    def _tell_task(self) -> None:
+        if self._taken is None:
+            return
+        record, item, way = self._taken
+        self._taken = None
+
+        if current_task() is self._asker.task:
+            _note_taken(record, item, current_runner(), way, self._asker)
+        else:
+            _note_taken_for(self._asker, record, item, way)
 
 
 def for_the_asking_task(job: Callable[..., Any]) -> Callable[..., Any]:
@@ -194,17 +230,7 @@ def for_the_asking_task(job: Callable[..., Any]) -> Callable[..., Any]:
     is_a_queues_get = isinstance(owner, _QUEUES) and function.__name__ == "get"
     if not is_a_queues_get or not asyncio.isfuture(current_task()):
         return job
-
-    asker = _current_asker()
-
-    def get_for_the_asker(*args: Any, **kwargs: Any) -> Any:
-        try:
-            _this_thread.gets_for = asker
-            return job(*args, **kwargs)
-        finally:
-            _this_thread.gets_for = None
-
-    return get_for_the_asker
+    return GetForTask(job)
 
 
 def _get_async(wrapped: Any, queue: Any, args: Arguments, kwargs: Keywords) -> Any:

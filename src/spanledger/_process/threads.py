@@ -26,6 +26,7 @@ from .queue_code import is_library, opaque_queue_scope
 _POOL_METHODS = ("apply_async", "map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered")
 # These threads are ours, and get no context. A generator's turn would otherwise reach them through the call stack.
 _OUR_THREADS = ("spanledger", "spanledger-flush")
+_GET_ATTRIBUTE = "_spanledger_get"  # A future has this if its job is a `GetForTask`.
 _CARRYING = contained("carry a turn to another thread")
 # `spanledger run` has the app's own spans in its receipt. Elsewhere they keep the parents that they have without us.
 _CARRIES_EVERY_CONTEXT = "_SPANLEDGER_RUN" in os.environ
@@ -105,15 +106,30 @@ def _submit(wrapped: Any, pool: object, args: Arguments, kwargs: Keywords) -> An
     if type(pool).__module__ == "concurrent.futures.interpreter":
         return _submit_to_another_process(wrapped, pool, args, kwargs)
 
-    if args:
-        job = args[0]
+    if not args:
+        return outside_any_turn(wrapped, pool, args, kwargs)
+
+    job = args[0]
+    with _CARRYING:
+        job = queues.for_the_asking_task(job)
+    future = outside_any_turn(wrapped, pool, (_as_a_job(job), *args[1:]), kwargs)
+    if isinstance(job, queues.GetForTask):
+        setattr(future, _GET_ATTRIBUTE, job)
+    return future
+
+
+def _add_done_callback(wrapped: Any, future: Any, args: Arguments, kwargs: Keywords) -> Any:
+    result = _add_callback_in_its_turn(wrapped, args, kwargs)
+
+    # Under Python 3.15, a task that wraps a future which is done already gets its result without yielding to the loop.
+    get = getattr(future, _GET_ATTRIBUTE, None)
+    if get is not None and future.done():
         with _CARRYING:
-            job = queues.for_the_asking_task(job)
-        args = (_as_a_job(job), *args[1:])
-    return outside_any_turn(wrapped, pool, args, kwargs)
+            get.tell_task_now()
+    return result
 
 
-def _add_done_callback(wrapped: Any, future: object, args: Arguments, kwargs: Keywords) -> Any:
+def _add_callback_in_its_turn(wrapped: Any, args: Arguments, kwargs: Keywords) -> Any:
     """Keep a callback in the turn of whoever adds it. It is run by whoever finishes the future, which may differ."""
     callback = args[0] if args else kwargs.get("fn")
     if not callable(callback):
