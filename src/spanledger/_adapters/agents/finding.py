@@ -49,14 +49,6 @@ def method_entries(defining: type, name: str, owner: type) -> list[Entry]:
     return [replace(entry, owner=owner) if entry.receiver is None else entry for entry in entries]
 
 
-def subclasses_of(base: type) -> list[type]:
-    """Return all the classes that inherit from a class, at any depth."""
-    subclasses: list[type] = type.__subclasses__(base)
-    for subclass in subclasses:  # The list grows as it is read, so the loop reaches every descendant.
-        subclasses += type.__subclasses__(subclass)
-    return subclasses
-
-
 def watch_subclasses(base: Any, hook: Callable[[type], None]) -> Callable[[], None]:
     """Call `hook` with each class that inherits from `base` from now on. Return a function that undoes this."""
     own = vars(base).get("__init_subclass__")

@@ -14,6 +14,7 @@ from ..._patching import Arguments, Keywords, Patches, definitions
 from ..._patching.definitions import Namespace
 from ..._patching.imports import when_imported
 from ..._support import LOCK, Target, contained
+from ..._support.classes import subclasses_of
 from . import finding, notices, runs
 from .finding import NotFound
 from .runs import Route
@@ -124,7 +125,7 @@ def _trace(row: AgentRow, module: object) -> None:
         with LOCK:
             if (row.run, holder) not in _watched_classes:
                 _watched_classes[row.run, holder] = finding.watch_subclasses(holder, trace_override)
-        for subclass in finding.subclasses_of(holder):
+        for subclass in subclasses_of(holder):
             trace_override(subclass)
 
 

@@ -6,6 +6,7 @@ from typing import TypeVar
 from ..._patching import Patches, Wrapper
 from ..._recorder import RunHandle, ToolHandle
 from ..._support import Target
+from ..._support.classes import subclasses_of
 from ..._support.targets import owner_of
 
 ToolHandleT = TypeVar("ToolHandleT", bound=ToolHandle)
@@ -48,8 +49,6 @@ def wrap_overrides(method: Target, wrapper: Wrapper) -> None:
         return
 
     name = method.names.rpartition(".")[2]
-    subclasses: list[type] = type.__subclasses__(base)
-    for subclass in subclasses:  # The list grows as it is read, so the loop reaches every descendant.
-        subclasses += type.__subclasses__(subclass)
+    for subclass in subclasses_of(base):
         if name in vars(subclass):
             override_patches.wrap(subclass, name, wrapper)
