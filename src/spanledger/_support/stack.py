@@ -1,6 +1,8 @@
-"""Makes sure that there is room on the call stack to end what we begin."""
+"""Looks at the call stack: whether there is room on it to end what we begin, and which modules are on it."""
 
 import sys
+from collections.abc import Iterator
+from types import FrameType
 
 _FRAMES_TO_END_WORK = 50  # enough for the SDK's processors and a trace file
 
@@ -24,3 +26,11 @@ def _descend(frames: int) -> None:
     """Make this many nested calls."""
     if frames:
         _descend(frames - 1)
+
+
+def modules_on_the_stack() -> Iterator[str]:
+    """Yield the name of the module of each frame on the caller's stack, innermost first."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        yield str(frame.f_globals.get("__name__"))
+        frame = frame.f_back

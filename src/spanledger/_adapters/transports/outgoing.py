@@ -1,10 +1,8 @@
 """Defines `Transport`, the base class of an HTTP library's adapter, and the helpers that read an outgoing request."""
 
 import re
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import lru_cache, partial
-from types import FrameType
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -14,6 +12,7 @@ from ..._core.providers import AZURE, GEMINI, VERTEX, provider_at
 from ..._patching import Arguments, Keywords, Wrapper, calls
 from ..._recorder import CallHandle, Handle
 from ..._support import contained
+from ..._support.stack import modules_on_the_stack
 from ..formats.json_values import Json, as_dict, parse
 from ..formats.unmetered import Unmetered
 from ..http import routes
@@ -262,7 +261,7 @@ def is_sent_by_untraced_package() -> bool:
     """Return whether the caller is below the sending module of one of `untraced_packages`."""
     if not untraced_packages:
         return False
-    for name in _modules_on_the_stack():
+    for name in modules_on_the_stack():
         package, _, module = name.partition(".")
         if module in _SENDING_MODULES and package in untraced_packages:
             return True
@@ -271,11 +270,4 @@ def is_sent_by_untraced_package() -> bool:
 
 def is_sent_by_botocore() -> bool:
     """Return whether the caller is below a client of botocore, whose own adapter knows which operations are billed."""
-    return "botocore.endpoint" in _modules_on_the_stack()
-
-
-def _modules_on_the_stack() -> Iterator[str]:
-    frame: FrameType | None = sys._getframe()  # noqa: SLF001
-    while frame is not None:
-        yield str(frame.f_globals.get("__name__"))
-        frame = frame.f_back
+    return "botocore.endpoint" in modules_on_the_stack()

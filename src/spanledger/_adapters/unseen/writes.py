@@ -5,10 +5,9 @@ some sender is being watched, so a process that has none pays nothing for its wr
 """
 
 import re
-import sys
 import weakref
 from dataclasses import dataclass
-from types import FrameType, FunctionType, MethodDescriptorType
+from types import FunctionType, MethodDescriptorType
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -16,6 +15,7 @@ from ..._core.providers import is_model_host
 from ..._patching import Arguments, Keywords, Patches
 from ..._recorder.unseen import is_traced, report_unseen
 from ..._support import LOCK, contained
+from ..._support.stack import modules_on_the_stack
 from ..http.calls import already_metered
 from . import hosts
 from .internals import IN_PROCESS_SERVERS, SENDING_MODULES, TRIO_SEND, TRIO_SOCKET
@@ -193,13 +193,10 @@ def _host_of_request(connection: _Connection, head: _Head) -> str | None:
 def _sending_library() -> str | None:
     """Return the outermost library on the stack that we have an instrumentor for. It decides for those that it uses."""
     library = None
-    frame: FrameType | None = sys._getframe()  # noqa: SLF001
-    while frame is not None:
-        module = str(frame.f_globals.get("__name__"))
+    for module in modules_on_the_stack():
         if module in IN_PROCESS_SERVERS:
             break
         library = SENDING_MODULES.get(module, library)
-        frame = frame.f_back
     return library
 
 
