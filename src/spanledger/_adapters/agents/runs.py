@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 
 from ..._core.agents import AgentRow, Endings
 from ..._core.outcome import SUSPENDED, Ending
-from ..._patching import READING_OUTCOME, Arguments, Keywords
+from ..._patching import Arguments, Keywords
 from ..._patching.decorators import hand_over
 from ..._patching.in_place import trace_in_place
 from ..._patching.patcher import is_wrapped
-from ..._patching.wrappers import fail, finish
 from ..._support import LOCK, warn_once
 from .. import frameworks, langchain
 from ..frameworks.runs import RowRun
@@ -93,23 +92,13 @@ class _NamedRun(RowRun):
 
     def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
         future = self._future
-        if future is not None:  # The callback may run at once, so it is added only after the function's own end.
+        if future is not None:  # It may end the run at once, so we wait for it only after the function's own end.
             self._future = None
-            future.add_done_callback(self._on_future_done)
+            super().returned(future)
         elif self._outlasts_its_function:
             self._outlasts_its_function = False
         else:
             super().end(error, ending or self.ending)
-
-    def _on_future_done(self, future: Future[Any]) -> None:
-        error = asyncio.CancelledError() if future.cancelled() else future.exception()
-        if error is not None:
-            fail(self, error)
-            return
-
-        with READING_OUTCOME:
-            super().returned(future.result())
-        finish(self)
 
     def goes_on_in(self, row: AgentRow, entry: Entry, runner: object) -> bool:
         """Return whether a call is this same run on its way to a base class's method, or through a decorator."""

@@ -1,6 +1,7 @@
 """The parts of a run that several adapters share: its task, the result that describes it, and its side work."""
 
 import asyncio
+from concurrent.futures import Future
 from typing import Any
 
 from ..._core.agents import Endings
@@ -8,6 +9,8 @@ from ..._core.outcome import COMPLETED, Ending, incomplete
 from ..._patching import READING_OUTCOME, Arguments, Keywords
 from ..._patching.wrappers import Begin, fail, finish
 from ..._recorder import RunHandle, StepHandle
+
+_Task = asyncio.Future[Any] | Future[Any]
 
 
 class BackgroundRun(RunHandle):
@@ -19,10 +22,11 @@ class BackgroundRun(RunHandle):
 
     _waits_for_task = False
 
-    def ends_with(self, task: "asyncio.Future[Any]") -> None:
-        """Keep the run open until this task is done."""
-        task.add_done_callback(self._on_task_done)
+    def ends_with(self, task: _Task) -> None:
+        """Keep the run open until this task is done. A pool's future that is done already ends the run at once."""
+        add_done_callback = task.add_done_callback  # If this is no task, the run must not be left waiting.
         self._waits_for_task = True
+        add_done_callback(self._on_task_done)
 
     def task_ended(self, error: BaseException | None) -> BaseException | None:
         """Read how the run ended, given the task's exception. Return the exception to end the run with, or None."""
@@ -32,7 +36,7 @@ class BackgroundRun(RunHandle):
         if not self._waits_for_task:
             super().end(error, ending)
 
-    def _on_task_done(self, task: "asyncio.Future[Any]") -> None:
+    def _on_task_done(self, task: _Task) -> None:
         error = asyncio.CancelledError() if task.cancelled() else task.exception()
         self._waits_for_task = False
         with READING_OUTCOME:
@@ -53,11 +57,11 @@ class RowRun(BackgroundRun):
     def __init__(self, runner: Any, name: object, endings: Endings) -> None:
         self._endings = endings
         self._verdict = None if endings.completed is None else "stopped_early"
-        self._task: asyncio.Future[Any] | None = None
+        self._task: _Task | None = None
         super().__init__(runner, name)
 
     def returned(self, result: object) -> None:
-        if isinstance(result, asyncio.Future):
+        if isinstance(result, asyncio.Future | Future):
             self._task = result
             self.ends_with(result)
         else:
