@@ -47,6 +47,7 @@ PACKAGES = frozenset([
 # fmt: on
 HTTP_MODULES = ("http.client", "urllib.request", "urllib3.connectionpool", "urllib3.poolmanager")
 SOCKET_MODULES = ("socket", "ssl")
+_TRAFFIC_MODULES = HTTP_MODULES + SOCKET_MODULES
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
 _FUNCTIONS_THAT_GIVE_UP_ROOT = ("setuid", "seteuid", "setreuid", "setresuid", "chroot")
 _FAMILY_VARIABLE = "_SPANLEDGER_FAMILY"
@@ -63,6 +64,8 @@ _THE_APPS_SETTINGS = (
     "OTEL_PYTHON_TRACER_PROVIDER",
 )
 _MAX_NOTICES_BYTES = 1 << 20
+
+_loaded_alone: "dict[tuple[str, ...], Any]" = {}  # the modules that `_load_alone` has loaded, by path
 
 
 def install() -> None:
@@ -94,8 +97,6 @@ class _Autostart:
         self._exit_handler: Callable[[], None] | None = None
         self._request_watch: Any = None
         self._connection_watch: Any = None
-        self._hosts: Any = None  # The module that knows the providers' hosts, once it is needed.
-        self._has_routes: bool | None = None
         atexit.register(self._at_exit)  # It is registered this early so that it runs after all of the app's handlers.
 
     def wait(self) -> None:
@@ -115,16 +116,13 @@ class _Autostart:
         if "subprocess" in sys.modules:
             self._watch_environments(sys.modules["subprocess"])
 
-        for name in HTTP_MODULES:
+        for name in _TRAFFIC_MODULES:
             if name in sys.modules:
-                self._watch_requests(name, sys.modules[name])
-        for name in SOCKET_MODULES:
-            if name in sys.modules:
-                self._watch_connections(name, sys.modules[name])
+                self._watch_traffic(name, sys.modules[name])
 
     def find_spec(self, name: str, path: "Any", target: "Any" = None) -> "ModuleSpec | None":
         """Give a watched module our loader. That does the work, because Python holds its global import lock here."""
-        is_watched = name in self.modules or name in HTTP_MODULES or name in SOCKET_MODULES or name == "subprocess"
+        is_watched = name in self.modules or name in _TRAFFIC_MODULES or name == "subprocess"
         if not self._is_waiting or not is_watched or name in self._finding:
             return None
 
@@ -167,10 +165,8 @@ class _Autostart:
         """Patch a module that our loader has just loaded. It was found before tracing had an import hook of its own."""
         if name == "subprocess":
             self._watch_environments(module)
-        elif name in HTTP_MODULES and self._is_waiting:
-            self._watch_requests(name, module)
-        elif name in SOCKET_MODULES and self._is_waiting:
-            self._watch_connections(name, module)
+        elif name in _TRAFFIC_MODULES and self._is_waiting:
+            self._watch_traffic(name, module)
         if self._run_import_hooks is not None:
             self._run_import_hooks(name, module)
 
@@ -196,44 +192,31 @@ class _Autostart:
 
         popen_class.__init__ = __init__
 
-    def _watch_requests(self, name: str, module: "Any") -> None:
-        """Have tracing start before one of `HTTP_MODULES` sends what may be a model call."""
+    def _watch_traffic(self, name: str, module: "Any") -> None:
+        """Have tracing start before a module sends what may be a model call, or connects to what may be its host."""
         try:
-            if self._request_watch is None:
-                watching = _load_alone("_spanledger_http.py")
-                self._request_watch = watching.RequestWatch(self.start, self._is_model_host, self._initial_settings)
-            self._request_watch.watch(name, module)
+            watch = self._requests() if name in HTTP_MODULES else self._connections()
+            watch.watch(name, module)
         except Exception as error:
             _note_untraced(repr(error))
 
-    def _watch_connections(self, name: str, module: "Any") -> None:
-        """Have tracing start before one of `SOCKET_MODULES` connects to what may be a model host."""
-        try:
-            if self._connection_watch is None:
-                watching = _load_alone("_spanledger_sockets.py")
-                self._connection_watch = watching.ConnectionWatch(self.start, self._providers, self._may_have_routes)
-            self._connection_watch.watch(name, module)
-        except Exception as error:
-            _note_untraced(repr(error))
+    def _requests(self) -> "Any":
+        """Return the watch on `HTTP_MODULES`, which is loaded when it is first needed."""
+        if self._request_watch is None:
+            watching = _load_alone("_spanledger_http.py")
+            self._request_watch = watching.RequestWatch(self.start, _is_model_host, self._initial_settings)
+        return self._request_watch
+
+    def _connections(self) -> "Any":
+        """Return the watch on `SOCKET_MODULES`, which is loaded when it is first needed."""
+        if self._connection_watch is None:
+            watching = _load_alone("_spanledger_sockets.py")
+            self._connection_watch = watching.ConnectionWatch(self.start, _providers, self._may_have_routes)
+        return self._connection_watch
 
     def _may_have_routes(self) -> bool:
         """Return whether the settings may include `routes`, which can name any host."""
-        if self._has_routes is None:
-            self._has_routes = _load_alone("_spanledger_http.py").may_have_routes(self._initial_settings)
-        return self._has_routes
-
-    def _providers(self) -> "Any":
-        """Return the module that knows the providers' hosts."""
-        if self._hosts is None:
-            self._hosts = _load_alone(os.pardir, os.pardir, "_core", "providers.py")
-        return self._hosts
-
-    def _is_model_host(self, host: str) -> bool:
-        """Return whether a host may bill for models. If that cannot be found out, it may."""
-        try:
-            return bool(self._providers().is_model_host(host))
-        except Exception:
-            return True
+        return bool(_load_alone("_spanledger_http.py").may_have_routes(self._initial_settings))
 
     def _start_before(self, owner: object, name: str) -> None:
         """Have tracing start before a function of a class or of `os` is called."""
@@ -325,12 +308,29 @@ def _script_may_have_an_agent() -> bool:
 
 def _load_alone(*path: str) -> "Any":
     """Return the module in a file of ours, by its path from this folder, without importing the packages above it."""
+    if path in _loaded_alone:
+        return _loaded_alone[path]
+
     from importlib.machinery import SourceFileLoader
 
     module = type(sys)("_spanledger_alone")
     file = os.path.normpath(os.path.join(_FOLDER, *path))
     SourceFileLoader(module.__name__, file).exec_module(module)
+    _loaded_alone[path] = module
     return module
+
+
+def _providers() -> "Any":
+    """Return the module that knows the providers' hosts."""
+    return _load_alone(os.pardir, os.pardir, "_core", "providers.py")
+
+
+def _is_model_host(host: str) -> bool:
+    """Return whether a host may bill for models. If that cannot be found out, it may."""
+    try:
+        return bool(_providers().is_model_host(host))
+    except Exception:
+        return True
 
 
 def _lacks_our_variables(env: "Any") -> bool:
