@@ -17,8 +17,7 @@ from .caller import ThreadWatch, caller_at
 from .course import NEW_COURSE, Course, lacks_a_real_answer
 from .matcher import BRIEF_IDLE_S, Caller
 from .nesting import Stack, call_stack, shows_nesting
-from .open_loop import PAUSED, answers_before_last_reply, loop_waiting_for, only_replays, scoped_ids
-from .open_loop import OpenLoop as OpenLoop
+from .open_loop import PAUSED, OpenLoop, answers_before_last_reply, loop_waiting_for, only_replays, scoped_ids
 from .open_loop import open_loops as open_loops
 from .pending_round import PendingRound, Siblings
 from .rounds import AfterEnd, tracker_for
