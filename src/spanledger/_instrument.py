@@ -105,6 +105,7 @@ def instrument(
     final_tools: Sequence[str] | None = None,
     planned_rounds: int | None = None,
     agents: Sequence[Mapping[str, object]] | None = None,
+    web: Mapping[str, object] | None = None,
     span_attributes: Sequence[str] | None = None,
     store_url: str | None = None,
     store_namespace: str | None = None,
@@ -140,6 +141,8 @@ def instrument(
         agents: Functions of which each call is a turn, each as the table `[[agent]]` of the file, such as
             `{"run": "shop.agent:Agent.run", "completed": {"status": "done"}}`. Each replaces the table with the same
             `run`, and the others stay.
+        web: The table `[web]` of the file, which puts our middleware on Starlette and FastAPI apps. With
+            `{"headers": {"tenant.id": "x-tenant"}}` it takes a key from a header that your own gateway sets.
         span_attributes: Keys, such as `tenant.id`, to put on calls, charges and turns even though no budget is
             counted by them.
         store_url: Where budgets are counted: the URL of a SQLite file or of a Redis, or `"memory"` to keep them in
@@ -182,6 +185,7 @@ def instrument(
         final_tools=final_tools,
         planned_rounds=planned_rounds,
         agents=agents,
+        web=web,
         span_attributes=span_attributes,
         store_url=store_url,
         store_namespace=store_namespace,

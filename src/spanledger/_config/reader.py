@@ -14,7 +14,7 @@ from .._core import variants
 from .._core.agents import AgentRow
 from .._core.budget import ACTIONS, Budget
 from .._support import parsing
-from . import agents, values
+from . import agents, values, web
 from .settings import CONFIG, CONTENT, VARIABLES, Settings
 from .values import GivenBudget
 
@@ -30,7 +30,18 @@ _TRACING_OPTIONS = (
     "update_prices",
     "span_attributes",
 )
-_BUDGET_OPTIONS = ("on_exhausted", "budget", "on_unpriced", "max_wait", "prices", "tools", "routes", "store", "agent")
+_BUDGET_OPTIONS = (
+    "on_exhausted",
+    "budget",
+    "on_unpriced",
+    "max_wait",
+    "prices",
+    "tools",
+    "routes",
+    "store",
+    "agent",
+    "web",
+)
 _FILE_KEYS = ("version", *_BUDGET_OPTIONS, *_TRACING_OPTIONS)  # A file's keys are read in this order.
 _SETTING_BY_STORE_KEY = {"url": "store_url", "namespace": "store_namespace", "on_outage": "on_outage"}
 _CONTENT_MODES = ("no_content", "span_only", "event_only", "span_and_event")
@@ -90,6 +101,8 @@ class SettingsReader:
                     self._add_agents(source, value)
                 case "agent" | "agents":
                     self._add_agents(source, [value])
+                case "web":
+                    self._set(web=web.settings(value))
                 case "on_exhausted":
                     self._set_default_action(parsing.one_of(value, ACTIONS, "action"))
                 case "prices" if isinstance(value, str):

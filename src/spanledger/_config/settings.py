@@ -8,6 +8,7 @@ from typing import Any
 
 from .._core.agents import AgentRow
 from .._core.budget import Budget
+from .web import WebSettings
 
 CONTENT = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 CONFIG = "SPANLEDGER_CONFIG"
@@ -61,6 +62,8 @@ class Settings:
     """How many rounds a loop may run before it takes its tools away, without being taken to have given up."""
     agents: tuple[AgentRow, ...] = ()
     """The functions of which each call is a turn."""
+    web: WebSettings | None = None
+    """How our middleware is put on web apps. If it is None, only the app itself adds the middleware."""
     span_attributes: tuple[str, ...] = ()
     """The keys that go on model calls and charges, although no budget is counted per them."""
     update_prices: bool = False
