@@ -25,6 +25,7 @@ from ._operations.budgeted import WRAPPING_UP
 from ._operations.charge import charge as record_charge
 from ._operations.position import current_position
 from ._operations.tool_call import ToolCall
+from ._operations.visits import work_position
 from ._otel import names
 from ._otel.attributes import as_labels, exportable
 from ._patching.decorators import decorate
@@ -67,7 +68,7 @@ class Turn:
     @property
     def report(self) -> Report:
         """What the turn has spent and how it ended: the figures so far while it runs, and the final ones afterwards."""
-        self._turn.read_budgets()
+        self._turn.read_store()
         return self._turn.report()
 
     def mark_incomplete(
@@ -216,7 +217,7 @@ class TurnBlock:
         labels = as_labels(self._attributes)
         return turns.Turn(
             self._name,
-            current_position(),
+            work_position(),
             attrs=span_attributes,
             keys=self._attributes,
             labels=labels,
@@ -399,7 +400,7 @@ def charge(cost_usd: float | Decimal, *, name: str | None = None) -> None:
             warn_once("charge", "charge() has recorded an unknown cost: %s.", error)
             dollars = None
 
-        position = current_position()
+        position = work_position()
         charge_name = str(name or _default_charge_name(position.ancestors))
         record_charge(charge_name[:_MAX_CHARGE_NAME_LENGTH], dollars, position)
 

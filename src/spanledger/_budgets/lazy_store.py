@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from .._core.budget import Budget, Need
 from .._support import LOCK, Completion, warn_once
+from .documents import Answer, DocumentRequest
 from .memory_store import MemoryStore
 from .records import Change, CounterId, Record
 from .rules import BudgetCounter, ReservationLine
@@ -68,6 +69,10 @@ class LazyStore:
         else:
             move.wait(STORE_TIMEOUT_S)  # Another thread is starting a process too.
 
+    def is_in_its_file(self) -> bool:
+        """Return whether other processes can see what is stored here. If the store is shared, this opens the file."""
+        return self._choose_store() is not self._memory
+
     def store_of(self, budget: Budget) -> "LazyStore":
         return self
 
@@ -104,6 +109,11 @@ class LazyStore:
 
     def claimed(self, ids: Sequence[str], part: str) -> Sequence[str]:
         return claimed_in_any(self._stores_for_claims(), ids, part)
+
+    def use_document(self, request: DocumentRequest) -> Completion[Answer]:
+        if not (request.creates or self._is_in_use()):  # A look at a document must not make the file.
+            return self._memory.use_document(request)
+        return self._choose_store().use_document(request)
 
     def flush(self) -> None:
         if self._store:

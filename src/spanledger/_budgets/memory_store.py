@@ -6,13 +6,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from .._core.budget import NOTHING, Budget, Need
 from .._support import LOCK, Completion, count_dropped
-from . import rules
+from . import rules, uptime
 from .counters import CounterTable, next_sweep_size
+from .documents import Answer, DocumentRequest
 from .records import Change, CounterId, Record
 from .rules import BudgetCounter, Override, ReservationLine
 from .store import INTERNAL_PREFIX, Done
 
 MAX_CLAIMS = 50_000
+MAX_DOCUMENTS = 50_000
 
 
 def _plain_counter(id_: CounterId) -> BudgetCounter:
@@ -29,6 +31,8 @@ class MemoryStore:
         self._overrides: dict[CounterId, tuple[Override, ...]] = {}  # by account
         self._sweep_size = next_sweep_size(0)
         self._claims: OrderedDict[str, dict[str, str]] = OrderedDict()  # each id's parts, least recently claimed first
+        # Each document's fields, and the uptime at which it expires. The least recently used comes first.
+        self._documents: OrderedDict[str, tuple[dict[str, str], float]] = OrderedDict()
 
     def store_of(self, budget: Budget) -> "MemoryStore":
         return self
@@ -96,6 +100,26 @@ class MemoryStore:
 
     def claimed(self, ids: Sequence[str], part: str) -> Sequence[str]:
         return [id_ for id_ in ids if part in self._claims.get(id_, ())]
+
+    def use_document(self, request: DocumentRequest) -> Completion[Answer]:
+        answer: Completion[Answer] = Completion()
+        now = uptime.seconds()
+        with LOCK:
+            fields, expires = self._documents.pop(request.id, ({}, now))
+            if expires <= now:
+                fields = {}
+                if not request.creates:
+                    return answer.set(None)
+
+            fields.update(request.fields)
+            if request.ttl_s is not None:
+                expires = now + request.ttl_s
+            if expires > now:
+                self._documents[request.id] = (fields, expires)
+            if len(self._documents) > MAX_DOCUMENTS:
+                count_dropped("documents")
+                self._documents.popitem(last=False)
+            return answer.set(request.wanted_of(fields))
 
     def flush(self) -> None:
         pass

@@ -10,6 +10,7 @@ from . import rules, waiting
 from .resolve import AppliedBudget
 from .rules import Denial, ReservationLine
 from .store import STORE_STEP, USING_STORE, Done, Store
+from .turn_counters import is_in_a_store
 from .verdict import Refusal, Verdict
 
 _TOOLS_AND_COST = (*TOOL_DIMENSIONS, "cost_usd")
@@ -251,10 +252,10 @@ class Reservation:
             refused_under=earlier.revision if earlier else None,
         )
         self._lines[line] = applied
-        if applied.own_counter:
-            self._turn_lines.append(line)
-        else:
+        if is_in_a_store(counter):
             self._store_lines.append(line)
+        else:
+            self._turn_lines.append(line)
 
     def _ask_store(self, request: Callable[[Done], None], then: Callable[[], Verdict]) -> Completion[Verdict] | None:
         """Make a request of the store, and return the verdict that `then` will give when the store has answered.
@@ -298,6 +299,8 @@ class Reservation:
             return False
 
         with LOCK:
+            if self._turn_lines:
+                self._follow_moved_counters()
             must_publish = any(line.taken is not None for line in self._store_lines)
             for line, applied in self._lines.items():
                 if self._is_held:
@@ -309,6 +312,13 @@ class Reservation:
             for line in self._lines:
                 waiting.wake_first(line.counter)
         return must_publish
+
+    def _follow_moved_counters(self) -> None:
+        """Treat a line as the store's if its turn has handed work off, and so moved its counter, since it was added."""
+        for line in tuple(self._turn_lines):
+            if is_in_a_store(line.counter):
+                self._turn_lines.remove(line)
+                self._store_lines.append(line)
 
     def _record_denials(self, reason: str = "") -> list[Refusal]:
         """Turn the lines' denials into refusals and return those, or mark the work as `blocked` if it may wait.

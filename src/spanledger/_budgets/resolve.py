@@ -21,6 +21,7 @@ from .._core.variants import Variants
 from .._support import warn_once
 from .rules import BudgetCounter, ReservationLine, limits_for, not_negative
 from .store import USING_STORE, Store
+from .turn_counters import TurnCounter
 from .verdict import Refusal
 
 MAX_KEY_LENGTH = 200
@@ -98,7 +99,7 @@ class AppliedBudget:
     candidates: Variants
     key: str | None
     owner: BudgetOwner
-    own_counter: BudgetCounter | None = None
+    own_counter: TurnCounter | None = None
     enforced: bool = True
     prepaid: Amounts = NOTHING
     refunds: bool = False
@@ -203,7 +204,7 @@ def inherit(
             turn and its trace, but they never refuse it.
     """
     if guessed:
-        return [replace(outer, enforced=False) for outer in above if outer.budget.per in ("turn", "trace")]
+        return only_counting(above)
 
     inherited: list[AppliedBudget] = []
     for outer in above:
@@ -225,6 +226,11 @@ def inherit(
     return inherited
 
 
+def only_counting(above: Sequence[AppliedBudget]) -> list[AppliedBudget]:
+    """Return the budgets that count work whose place below them is only a guess. They never refuse it."""
+    return [replace(outer, enforced=False) for outer in above if outer.budget.per in ("turn", "trace")]
+
+
 def add(applied: list[AppliedBudget], budgets: Sequence[Variants], keys: KeySource, owner: BudgetOwner) -> None:
     """Bind budgets that begin at an operation to their keys, and append them to `applied`.
 
@@ -240,7 +246,7 @@ def add(applied: list[AppliedBudget], budgets: Sequence[Variants], keys: KeySour
         first = variants[0]
         own_counter = None
         if first.per == "turn":
-            own_counter = BudgetCounter()
+            own_counter = TurnCounter()
         elif any(other.variants == variants for other in applied):
             continue
         else:

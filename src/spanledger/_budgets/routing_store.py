@@ -15,6 +15,7 @@ from typing import NamedTuple
 from .._core.budget import NOTHING, Budget, Need
 from .._support import LOCK, Completion
 from . import rules
+from .documents import Answer, DocumentRequest
 from .records import Change, CounterId, Record
 from .rules import BudgetCounter, ReservationLine
 from .store import Done, Store, claim_in_each, claimed_in_any
@@ -105,6 +106,10 @@ class RoutingStore:
 
     def claimed(self, ids: Sequence[str], part: str) -> Sequence[str]:
         return claimed_in_any(self._stores, ids, part)
+
+    def use_document(self, request: DocumentRequest) -> Completion[Answer]:
+        store = self._windowed if request.lasts else self._windowless
+        return store.use_document(request)
 
     def flush(self) -> None:
         for store in self._stores:

@@ -16,6 +16,7 @@ from typing import Protocol
 
 from .._core.budget import Budget, Need
 from .._support import Completion, contained
+from .documents import Answer, DocumentRequest
 from .records import Change, CounterId, Record
 from .rules import BudgetCounter, ReservationLine
 
@@ -40,7 +41,7 @@ class Store(Protocol):
     calls `done`: either at once, or later from its own thread. It calls `done` even if its database cannot be reached.
 
     `read`, `change` and `scan` serve operators, who look at accounts and change their limits. `claim` and `claimed`
-    let processes agree on which of them charges a response's usage.
+    let processes agree on which of them charges a response's usage. `use_document` lets them leave each other notes.
     """
 
     clock: Callable[[], float]
@@ -92,6 +93,9 @@ class Store(Protocol):
 
     def claimed(self, ids: Sequence[str], part: str) -> Sequence[str]:
         """Return those of the ids for which this part has been claimed."""
+
+    def use_document(self, request: DocumentRequest) -> Completion[Answer]:
+        """Write and read a document, without waiting for the database. Requests are carried out in their order."""
 
     def flush(self) -> None:
         """Wait, for a limited time, until the requests made so far are finished."""

@@ -3,12 +3,11 @@
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import fields
 from enum import Enum
 from typing import Any
 
 from .._budgets.shared import WITHHELD
-from .._core.budget import Budget
+from .._core.budget import Budget, arguments_of
 from .._support import warn_once
 from .settings import CONFIG, DISABLED, SERVICE_NAME, STORE_URL, VARIABLES, Settings
 from .values import hide_password
@@ -90,7 +89,7 @@ def _as_variable(calls: tuple[str, ...]) -> str:
 def _to_json_value(value: object) -> object:
     """Convert an argument of `instrument()` that JSON has no form for."""
     if isinstance(value, Budget):
-        return _budget_to_table(value)
+        return arguments_of(value)
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, Enum):
@@ -98,13 +97,3 @@ def _to_json_value(value: object) -> object:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     return str(value)
-
-
-def _budget_to_table(budget: Budget) -> dict[str, object]:
-    """Return the fields that differ from their defaults, and always the action, which a `Budget` counts as stating."""
-    table: dict[str, object] = {"action": budget.action}
-    for field in fields(Budget):
-        value = getattr(budget, field.name)
-        if value != field.default:
-            table[field.name] = value
-    return table

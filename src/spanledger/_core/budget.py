@@ -6,7 +6,7 @@ import calendar
 import re
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from operator import add, sub
 from typing import Literal, NamedTuple
 
@@ -170,6 +170,16 @@ class Budget:
             if type(self) is not Budget:
                 raise  # Our subclass is built from a command's option, whose user has written no `Budget`.
             raise ValueError(f"{ERROR_PREFIX}{error}") from None
+
+
+def arguments_of(budget: Budget) -> dict[str, object]:
+    """Return the arguments that make an equal budget: its action, and each field that differs from its default."""
+    arguments: dict[str, object] = {"action": budget.action}
+    for each in fields(Budget):
+        value = getattr(budget, each.name)
+        if value != each.default:
+            arguments[each.name] = value
+    return arguments
 
 
 def to_user_unit(dimension: str, amount: int) -> float:

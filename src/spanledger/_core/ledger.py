@@ -1,6 +1,7 @@
 """Defines the ledger, which is a turn's append-only record of calls, and the running totals that come from it."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from .._support import count_dropped
@@ -12,6 +13,16 @@ OTHER_MODELS = "(other)"
 CHARGE = "charge"  # the operation of an entry for a cost that the app added itself
 
 Source = Literal["provider", "estimated", "cache", "none", "unmetered"]
+
+Gap = Literal["no_shared_store", "outage", "unacknowledged", "still_running"]
+"""Why the totals of work that was handed to another process have not come back. `Report.handoff_gaps` explains each."""
+
+Sums = dict[str, int]
+"""The figures of a `Totals` by name, or a change in them. A cost of None is left out."""
+_SUMMED = (
+    "input", "output", "cache_read", "cache_write", "reasoning", "estimated_tokens", "cost", "model_calls",
+    "tool_calls", "tool_rounds", "estimated_calls", "unpriced_calls", "uncertain_calls", "in_flight",
+)  # fmt: skip
 
 
 class Charge(NamedTuple):
@@ -43,6 +54,15 @@ class Entry(NamedTuple):
     tool: str | None = None  # the name of the nearest tool that the call was made in
 
 
+class CalleeSpend(NamedTuple):
+    """What another process has spent on our work since we last heard from it."""
+
+    sums: Sums
+    by_model: Mapping[str, Sums]
+    entries: Sequence[Entry]
+    dropped_events: int  # how many further entries it has had
+
+
 class Totals:
     """The running sums of the calls and tools below a span.
 
@@ -69,11 +89,13 @@ class Totals:
     faulted = False  # A fault of ours may have left something out.
     untraced = False  # No client was traced, so only another instrumentor could have shown a call.
     unseen_hosts: tuple[str, ...] = ()  # the model hosts that were reached by a way that we do not read, in order
+    handoff_gaps: tuple[Gap, ...] = ()  # why work that was handed to other processes may be missing, in order
+    _gap_counts: Counter[Gap] | None = None  # how many hand-offs have each gap
 
     @property
     def exact(self) -> bool:
         """Whether the sums are known to be complete, with no estimate in them."""
-        if self.unseen_hosts or (self.untraced and not self.model_calls):
+        if self.unseen_hosts or self.handoff_gaps or (self.untraced and not self.model_calls):
             return False
         return not any((self.estimated_calls, self.unpriced_calls, self.uncertain_calls, self.in_flight, self.faulted))
 
@@ -112,6 +134,34 @@ class Totals:
                 self.cost = (self.cost or 0) + cost
         self.unpriced_calls += is_unpriced
 
+    def sums(self) -> Sums:
+        """Return the figures that have been set."""
+        figures = vars(self)
+        return {name: figures[name] for name in _SUMMED if name in figures}
+
+    def add_sums(self, sums: Sums) -> None:
+        for name in _SUMMED:
+            if name in sums:
+                setattr(self, name, (getattr(self, name) or 0) + sums[name])
+        if sums.get("model_calls") or "cost" in sums:
+            self.has_calls = True
+
+    def add_callee_spend(self, spend: CalleeSpend) -> None:
+        self.add_sums(spend.sums)
+        if spend.entries:
+            self.has_calls = True
+
+    def change_gaps(self, *, added: Iterable[Gap], removed: Iterable[Gap]) -> None:
+        """Record a change in the gaps of one hand-off."""
+        counts = self._gap_counts or Counter()
+        counts.update(added)
+        counts.subtract(removed)
+        self._gap_counts = counts
+        self.handoff_gaps = tuple(sorted(gap for gap, count in counts.items() if count > 0))
+
+    def add_unseen_hosts(self, hosts: Iterable[str]) -> None:
+        self.unseen_hosts = tuple(sorted({*self.unseen_hosts, *hosts}))
+
 
 class Ledger(Totals):
     """A turn's totals, with each entry and the totals of each model.
@@ -128,12 +178,7 @@ class Ledger(Totals):
     def add(self, entry: Entry, charges: Sequence[Charge] | None = None) -> None:
         """Record a finished call. A ledger always takes the whole call, so it ignores `charges`."""
         super().add(entry)
-
-        if len(self.entries) < MAX_EVENTS:
-            self.entries.append(entry)
-        else:
-            self.dropped_events += 1
-            count_dropped("ledger_events")
+        self._keep(entry)
 
         if len(entry.charges) == 1:
             self._totals_of(entry.charges[0].model).add(entry)
@@ -145,6 +190,21 @@ class Ledger(Totals):
         for model, model_charges in charges_by_model.items():
             self._totals_of(model).add(entry, model_charges)
 
+    def add_callee_spend(self, spend: CalleeSpend) -> None:
+        super().add_callee_spend(spend)
+        for model, sums in spend.by_model.items():
+            self._totals_of(model).add_sums(sums)
+        for entry in spend.entries:
+            self._keep(entry)
+        self.dropped_events += spend.dropped_events
+
+    def _keep(self, entry: Entry) -> None:
+        if len(self.entries) < MAX_EVENTS:
+            self.entries.append(entry)
+        else:
+            self.dropped_events += 1
+            count_dropped("ledger_events")
+
     def _totals_of(self, model: str) -> Totals:
         if model not in self.by_model and len(self.by_model) >= MAX_MODELS:
             count_dropped("models")
@@ -152,3 +212,8 @@ class Ledger(Totals):
         if model not in self.by_model:
             self.by_model[model] = Totals()
         return self.by_model[model]
+
+
+def change_in(before: Sums, after: Sums) -> Sums:
+    """Return what has been added to some figures."""
+    return {name: figure - before.get(name, 0) for name, figure in after.items()}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from .facts import PICO
 from .failure import Failure
-from .ledger import Entry, Ledger, Source, Totals
+from .ledger import Entry, Gap, Ledger, Source, Totals
 from .outcome import Ending, Outcome, Reason, explain
 
 VERSION = 1
@@ -34,7 +34,8 @@ class UsageTotals:
         unpriced_calls: The number of calls whose cost is unknown, in whole or in part.
         exact: Whether these figures are known to be complete. It is false after an estimate, an unpriced call, an
             attempt that may have been billed or a fault in spanledger, and while a call is in flight. It is also
-            false for a turn that has `Report.unseen_hosts`, or that has no calls while no client is traced.
+            false for a turn that has `Report.unseen_hosts` or `Report.handoff_gaps`, or that has no calls while no
+            client is traced.
     """
 
     input_tokens: int
@@ -144,6 +145,10 @@ class Report:
             that has already streamed the text, and so cannot use `present()`.
         unseen_hosts: The model hosts that the turn reached by a way that spanledger does not read, such as gRPC or a
             raw socket. Any calls made that way are missing from the totals.
+        handoff_gaps: Why the calls of other processes that worked for the turn may be missing from the totals.
+            `no_shared_store` means that budgets are kept in memory, and `outage` that the store could not be reached.
+            `unacknowledged` means that a callee is not traced, or did not find the turn in its own store.
+            `still_running` means that a callee had not finished, or was killed.
 
     Example:
         >>> import spanledger
@@ -169,12 +174,13 @@ class Report:
     notice: str | None
     _entries: Sequence[Entry] = field(repr=False)
     unseen_hosts: Sequence[str] = ()
+    handoff_gaps: Sequence[Gap] = ()
 
     if not TYPE_CHECKING:  # A type checker would let any attribute pass.
 
         def __getattr__(self, name: str) -> Any:
             """Return the default of a field that is not in the pickle of an earlier release."""
-            if name == "unseen_hosts":
+            if name in ("unseen_hosts", "handoff_gaps"):
                 return ()
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}", name=name, obj=self)
 
@@ -218,6 +224,7 @@ class Report:
             "notice": self.notice,
             "dropped_events": self.dropped_events,
             "unseen_hosts": list(self.unseen_hosts),
+            "handoff_gaps": list(self.handoff_gaps),
             "failure": failure,
             "usage": asdict(self.usage),
             "by_model": {model: asdict(usage) for model, usage in self.by_model.items()},
@@ -276,6 +283,7 @@ def build_report(name: str, ending: Ending | None, ledger: Ledger, budgets: Sequ
         notice=notice,
         _entries=tuple(ledger.entries),
         unseen_hosts=ledger.unseen_hosts,
+        handoff_gaps=ledger.handoff_gaps,
     )
 
 

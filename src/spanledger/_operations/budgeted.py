@@ -40,16 +40,6 @@ class BudgetedOperation(Operation):
     reservation: Reservation | None = None
     _pending: Completion[Verdict] | None = None  # the store's answer to the reservation, until it is applied
 
-    @property
-    def in_tool(self) -> str | None:
-        """The name of the nearest tool call, which may be this operation."""
-        operation: Operation | None = self
-        while operation is not None:
-            if operation.tool_name is not None:
-                return operation.tool_name
-            operation = operation.parent
-        return None
-
     def publish(self, entry: Entry) -> None:
         """Tell the listeners of the operation's ledger entry."""
         for listener in LISTENERS:
@@ -166,6 +156,8 @@ class BudgetedOperation(Operation):
                 turn.refusals.record(refusal, self.kind)
 
         for refusal in verdict.refusals:
+            if self.stand_in is not None:
+                self.stand_in.note_refusal(refusal, self.kind)
             for listener in LISTENERS:
                 listener.on_refusal(refusal.budget)
 
@@ -177,6 +169,8 @@ class BudgetedOperation(Operation):
         if self.budgets and self.turn:
             for turn in turns_around(self):
                 turn.refusals.note_admitted(self.kind, asked_at)
+        if self.stand_in is not None:
+            self.stand_in.note_admitted(self.kind, asked_at)
 
     def _model_name(self) -> str | None:
         """Return the model that a budget's `when` is matched against."""

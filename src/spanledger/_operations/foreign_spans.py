@@ -22,6 +22,7 @@ from .budgeted import BudgetedOperation
 from .model_call import ModelCall
 from .operation import OPERATION_KEY
 from .position import AppSpan, current_position, mark_counted
+from .visits import with_caller
 
 _PROCESSING = contained("process a span")
 _HTTPS_PORT = 443
@@ -122,7 +123,7 @@ class _ForeignCall(BudgetedOperation):
 
     def __init__(self, node: AppSpan) -> None:
         name = str(getattr(node.span, "name", ""))
-        super().__init__(name, node.position, {}, span=node.span)
+        super().__init__(name, with_caller(node.position), {}, span=node.span)
         self.discard()
 
     def charge(self, theirs: ThirdPartyCall, address: str | None) -> Attributes:
@@ -170,6 +171,8 @@ class _ForeignCall(BudgetedOperation):
         self.publish(entry)
         self.reserve(enforce=False)
         self._settle()
+        if self.stand_in is not None:
+            self.stand_in.child_ended()
         self.runtime.metrics.call(entry, requested_model, None, None)
 
     def _model_name(self) -> str | None:

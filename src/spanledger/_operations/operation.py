@@ -108,6 +108,8 @@ class Operation(Node):
     labels: Mapping[str, Any] = {}  # the app's attributes of the turns and the web request above
     refusals: Refusals | None = None  # set on a turn, and on any other operation that has budgets
     round_tracker: Any = None  # the `RoundTracker` of a framework's run, which `_grouping` defines
+    handoffs: Any = None  # the `Handoffs` of an operation in or below which work was handed to another process
+    stand_in: Any = None  # the `StandIn` above an operation that is done for another process
     inferred = False  # whether we deduced the operation, and did not see it begin
     in_flight = False  # whether the ancestors' totals count it as a call whose usage is still to come
     paused_at_yield = False  # whether its generator has yielded, and has not been asked for more
@@ -182,6 +184,8 @@ class Operation(Node):
             self.depth = parent.depth + 1
             self.path = f"{parent.path}.{number or parent.next_number()}"
             self.side |= parent.children_are_side_calls
+            if parent.stand_in is not None:
+                self._work_for_a_caller(parent, attrs)
         if self.kind == "turn":
             self.turn = self
             self.refusals = Refusals(self.depth, inferred)
@@ -232,6 +236,14 @@ class Operation(Node):
             self.own_keys = {**request.keys, **(self.own_keys or {})}
             self.labels = {**request.labels, **self.labels}
 
+    def _work_for_a_caller(self, parent: Operation, attrs: Attributes) -> None:
+        """Note that the operation is part of work that another process has handed to this one."""
+        self.stand_in = parent.stand_in
+        if parent is self.stand_in:
+            attrs[names.JOINED] = True
+        if self.depth == 0:
+            self.path = "1"
+
     def _tell_job(self) -> None:
         """Tell the current job of a queue's worker that an operation has begun for it."""
         job = self.position.context[JOB_KEY]
@@ -266,7 +278,7 @@ class Operation(Node):
 
         inherited = () if parent is None else parent.budgets
         applied = resolve.inherit(inherited, keys, turns_refusals, guessed=guessed)
-        if parent is None or guessed:
+        if self.depth == 0 or guessed:
             own = (*self.runtime.budgets, *own)
         resolve.add(applied, own, keys, self.refusals)
         self.budgets = applied
@@ -313,6 +325,16 @@ class Operation(Node):
         """The operation whose ledger has this one: the nearest turn, or the root if there is no turn."""
         return self.turn or self.root
 
+    @property
+    def in_tool(self) -> str | None:
+        """The name of the nearest tool call, which may be this operation."""
+        operation: Operation | None = self
+        while operation is not None:
+            if operation.tool_name is not None:
+                return operation.tool_name
+            operation = operation.parent
+        return None
+
     def next_number(self) -> int:
         """Return the number for a new child's path."""
         with LOCK:
@@ -352,6 +374,9 @@ class Operation(Node):
         """Return what a running tool may have done so far, for a turn that fails before the tool ends."""
         return None
 
+    def note_refusal_elsewhere(self, depth: int, ending: Ending) -> None:
+        """Hear that a budget whose owner is at this depth has refused work that was handed to another process."""
+
     def discard(self) -> None:
         """Forget the operation without ending its span."""
         open_operations.pop(self, None)
@@ -382,6 +407,11 @@ class Operation(Node):
 
     def _end(self, error: BaseException | None, ending: Ending | None, at: int | None) -> None:
         """Run the steps of ending. Each runs even if the one before has failed, and can repeat after an interrupt."""
+        if self.handoffs is not None:  # A refusal in another process bears on the ending.
+            try:
+                self.handoffs.finish()
+            except Exception as fault:
+                self._contain(fault, decides=False)
         result = self._final_ending(error, ending)
 
         attrs: Attributes = {}
@@ -419,6 +449,8 @@ class Operation(Node):
 
         try:
             self._ended(result)
+            if parent is not None and parent is self.stand_in:
+                parent.stand_in.child_ended()
         except Exception as fault:
             self._contain(fault, decides=not self.side)
 

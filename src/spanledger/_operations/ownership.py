@@ -10,15 +10,16 @@ from .keys import key_on, keys_at
 from .node import Node
 from .operation import OPERATION_KEY, Operation
 from .position import AppSpan, current_position
+from .visits import VISIT_KEY, Visit
 from .web_request import REQUEST_KEY, WebRequest
 
-Work = Operation | WebRequest | AppSpan
+Work = Operation | WebRequest | Visit | AppSpan
 """Anything that model calls can be made for."""
 
 
 def has_owner(context: Context) -> bool:
-    """Return whether work in this context is in one of our operations or web requests, or has a budget key."""
-    if OPERATION_KEY in context or REQUEST_KEY in context:
+    """Return whether work in this context is in one of our operations, web requests or visits, or has a budget key."""
+    if OPERATION_KEY in context or _served_in(context) is not None:
         return True
     runtime = state.existing()
     if not context or runtime is None:
@@ -39,14 +40,14 @@ def has_owner(context: Context) -> bool:
 
 
 def work_of(context: Context) -> Work | None:
-    """Return the nearest turn or lone operation, or else the web request, or else the app's outermost span."""
+    """Return the nearest turn or lone operation, or else the web request or visit, or else the app's outermost span."""
     position = current_position(context)
     if position.parent is not None:
         return position.parent.turn_or_root
 
-    request = position.context.get(REQUEST_KEY)
-    if isinstance(request, WebRequest):
-        return request
+    served = _served_in(position.context)
+    if served is not None:
+        return served
 
     if position.ancestors and isinstance(position.ancestors[-1], AppSpan):
         return position.ancestors[-1]
@@ -57,16 +58,22 @@ def is_within(context: Context, work: Work | None) -> bool:
     """Return whether this context is inside `work`, at any depth."""
     if work is None:
         return False
-    return context.get(REQUEST_KEY) is work or work in current_position(context).ancestors
+    return _served_in(context) is work or work in current_position(context).ancestors
 
 
 def is_own_work(context: Context, runner: Hashable) -> bool:
     """Return whether the thread or task `runner` itself began what is open in the context, and did not inherit it."""
     position = current_position(context)
-    request = context.get(REQUEST_KEY)
-    if isinstance(request, WebRequest) and request.open and request.runner == runner:
+    served = _served_in(context)
+    if served is not None and served.open and served.runner == runner:
         return True
     return any(node.open and getattr(node, "runner", None) == runner for node in position.ancestors)
+
+
+def _served_in(context: Context) -> WebRequest | Visit | None:
+    """Return the web request that the context serves, or else the job that another process has handed to this one."""
+    served = context.get(REQUEST_KEY) or context.get(VISIT_KEY)
+    return served if isinstance(served, WebRequest | Visit) else None
 
 
 class _CurrentSpan(Node):

@@ -53,6 +53,8 @@ class AppSpan(Node):
         with _TOTALLING:
             current = attributes.of_totals(self.totals)
             current[names.BUDGET_EXHAUSTED] = self.exhausted
+            if names.TOTAL_HANDOFF_GAPS in self._written:  # An attribute cannot be removed.
+                current[names.TOTAL_HANDOFF_GAPS] = self.totals.handoff_gaps
             changes = {name: value for name, value in current.items() if self._written.get(name) != value}
             if changes:
                 self.span.set_attributes(changes)

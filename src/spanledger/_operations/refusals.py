@@ -41,6 +41,12 @@ class Refusals(BudgetOwner):
             elif self.ending is None:
                 self.ending = ending
 
+    def stop(self, ending: Ending) -> None:
+        """Record that a budget of this turn, or of one above it, has refused work in another process."""
+        with LOCK:
+            if self.ending is None:
+                self.ending = ending
+
     def lift(self) -> None:
         """Let the turn complete after all, because its budget's window has ended or its limit was raised."""
         self.ending = None

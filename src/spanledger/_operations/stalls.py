@@ -5,6 +5,7 @@ import time
 from .._budgets import waiting
 from .._budgets.reservation import Reservation
 from .._budgets.rules import BudgetCounter, ReservationLine
+from .._budgets.turn_counters import is_in_a_store
 from .._budgets.waiting import Holder
 from .._core.budget import NOTHING, POSITIONS, Amounts
 from .._support import LOCK
@@ -55,7 +56,7 @@ def tell_other_processes() -> None:
         one_for_each_counter = [next(iter(holdings.items())) for holdings in waiting.holders.values()]
 
     for line, holding in one_for_each_counter:
-        if line.budget.per != "turn" and _update_stalled(line.counter, now):
+        if is_in_a_store(line.counter) and _update_stalled(line.counter, now):
             holding.store.refresh([ReservationLine(line.budget, line.counter, enforced=False)], lambda: None)
 
 

@@ -86,6 +86,13 @@ class AppStores:
         if not self._named:
             self._windowless.share()
 
+    def reaches_other_processes(self) -> bool:
+        """Share the budgets that have no window, and return whether another process can then count in their store."""
+        if self._named:
+            return self._address.url != MEMORY
+        self._windowless.share()
+        return self._windowless.is_in_its_file()
+
     def _open(self, driver: Driver) -> "SharedStore":
         store = _shared_store(driver, self._on_outage, self._address.namespace)
         self._opened.append(store)

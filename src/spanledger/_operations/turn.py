@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from .._budgets.store import USING_STORE
 from .._core import classify, outcome
 from .._core.errors import SpanledgerError
 from .._core.estimate import Estimator
@@ -211,6 +212,10 @@ class Turn(Operation):
         self.usage_missing = True
         self.mark(ending)
 
+    def note_refusal_elsewhere(self, depth: int, ending: Ending) -> None:
+        if depth <= self.depth:  # Otherwise the budget belongs to a nested turn, which this one may do without.
+            self.refusals.stop(ending)
+
     def note_tool_failure(self, ending: Ending) -> None:
         """Record a tool's failure. It is a prebuilt agent's answer, unless the model is called again."""
         if self.policy.sees_every_tool:
@@ -228,8 +233,13 @@ class Turn(Operation):
             shown = self.ending or self.stop or ending
             return build_report(self.title, shown, self.totals, self._budget_uses())
 
-    def read_budgets(self) -> None:
-        """Fetch the figures of shared budgets on which the turn has made no call, so that its report has them."""
+    def read_store(self) -> None:
+        """Fetch what only the store knows for a report: the spend of callees, and the figures of unused budgets."""
+        handoffs = self.handoffs
+        if handoffs is not None:
+            with USING_STORE:
+                handoffs.collect()
+
         if self._final_uses is None:
             fetch_unknown_figures(self)
         elif any(use.used is None for use in self._final_uses):

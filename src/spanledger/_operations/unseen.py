@@ -61,7 +61,7 @@ def _note_host(host: str, position: Position) -> bool:
         for node in nodes:
             hosts = node.totals.unseen_hosts
             if host not in hosts and len(hosts) < MAX_HOSTS:
-                node.totals.unseen_hosts = tuple(sorted((*hosts, host)))
+                node.totals.add_unseen_hosts([host])
                 node.changed()
                 is_news = True
         return is_news

@@ -1,11 +1,12 @@
 """What the middleware and the model calls of one web request tell each other."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from opentelemetry.context import create_key
 
 from .._core.errors import BudgetExhausted
+from .._core.outcome import COMPLETED, Ending
 from .._otel.attributes import as_labels
 from .._support.event_loops import current_runner
 
@@ -24,9 +25,13 @@ class WebRequest:
         self.labels = as_labels(self.keys)
         self.runner = current_runner()
         self.started = time.time_ns()
+        self.on_end_callbacks: dict[object, Callable[[Ending], None]] = {}  # each ends what must not outlast it
 
     def end(self) -> None:
         self.open = False
+        while self.on_end_callbacks:
+            _, callback = self.on_end_callbacks.popitem()
+            callback(COMPLETED)
 
     def call_admitted(self) -> None:
         self.admitted = True

@@ -141,6 +141,8 @@ def of_totals(totals: Totals) -> Attributes:
         attributes[names.TOTAL_FAULTED] = True
     if totals.unseen_hosts:
         attributes[names.TOTAL_UNSEEN_HOSTS] = totals.unseen_hosts
+    if totals.handoff_gaps:
+        attributes[names.TOTAL_HANDOFF_GAPS] = totals.handoff_gaps
     return attributes
 
 

@@ -2,10 +2,8 @@
 
 import os
 import shlex
-import shutil
 import sys
 import traceback
-from collections.abc import Mapping
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -13,16 +11,16 @@ from typing import Any
 from .._config import defaults
 from .._config.handing_on import for_explicit_environment, for_inheriting
 from .._config.settings import Settings
-from .._operations import state
+from .._operations import state, visits
 from .._patching import Arguments, Keywords, Patches, argument
 from .._support import Target, contained
-from . import distro
+from . import distro, programs
+from .programs import runs_own_python
 
 _HANDING_ON = contained("hand the settings to a child process")
 # These modules run a program only to ask about the system. `platform` runs `uname` for OpenAI's first request.
 _SYSTEM_PROBES = ("platform", "ctypes.util", "uuid")
 _FRAMES_TO_A_PROBE = 8
-_MAX_SHEBANG_BYTES = 4096
 
 # The positions of these arguments of `Popen`.
 _POPEN_EXECUTABLE = 2
@@ -55,6 +53,7 @@ def hand_on(settings: Settings) -> None:
         # A child with an environment of its own does not set up the SDK. It is not given the exporters' settings, as
         # they can hold keys.
         _child_variables.pop(distro.SETS_UP_SDK, None)
+        _child_variables.pop(visits.VARIABLE, None)  # Each child gets a ticket of its own.
 
 
 def take_back() -> None:
@@ -76,12 +75,22 @@ def _start(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> Any:
     return wrapped(*args, **kwargs)
 
 
+def _system(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> Any:
+    """Wrap `os.system`, which takes no environment, and so can carry no ticket."""
+    with _HANDING_ON:
+        programs.note_without_ticket(argument(args, kwargs, 0, "command"))
+    return _start(wrapped, None, args, kwargs)
+
+
 def _start_with_env(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> Any:
     """Wrap a function of `os` that takes a program, its arguments and its environment."""
     with _HANDING_ON:
         program = argument(args, kwargs, 0, "path")
         given_env = argument(args, kwargs, _OS_ENV, "env")
         env = _completed_env(program, given_env, cwd=None)
+        if not programs.has_a_new_ticket(given_env):  # `Popen` calls these functions too.
+            command = argument(args, kwargs, 1, "argv")
+            env = _with_ticket(env, given_env, program, command, cwd=None)
         if env is not None:
             args, kwargs = _with_env(args, kwargs, _OS_ENV, env)
     return _start(wrapped, None, args, kwargs)
@@ -89,7 +98,8 @@ def _start_with_env(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) 
 
 def _popen(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> Any:
     with _HANDING_ON:
-        if not _is_a_system_probe():
+        is_probe = _is_a_system_probe()
+        if not is_probe:
             state.share_budgets()
 
         program = argument(args, kwargs, _POPEN_EXECUTABLE, "executable")
@@ -99,6 +109,9 @@ def _popen(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> Any:
         given_env = argument(args, kwargs, _POPEN_ENV, "env")
         cwd = argument(args, kwargs, _POPEN_CWD, "cwd")
         env = _completed_env(program, given_env, cwd)
+        if not is_probe:
+            command = argument(args, kwargs, 0, "args")
+            env = _with_ticket(env, given_env, program, command, cwd)
         if env is not None:
             args, kwargs = _with_env(args, kwargs, _POPEN_ENV, env)
     return wrapped(*args, **kwargs)
@@ -107,6 +120,13 @@ def _popen(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> Any:
 def _mcp_environment(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> Any:
     """Add our variables to the few that the `mcp` package gives a server."""
     return {**_child_variables, **wrapped(*args, **kwargs)}
+
+
+def _with_ticket(completed_env: Any, given_env: Any, program: Any, command: Any, cwd: Any) -> Any:
+    """Return the environment for a child with its ticket, or None if `given_env` is to stay as it is."""
+    env = given_env if completed_env is None else completed_env
+    with_ticket = programs.env_with_ticket(os.environ if env is None else env, program, command, cwd)
+    return completed_env if with_ticket is None else with_ticket
 
 
 def _is_a_system_probe() -> bool:
@@ -147,47 +167,16 @@ def _completed_env(program: Any, env: Any, cwd: Any) -> dict[Any, Any] | None:
         if names.issuperset(private_names):
             return None  # The environment comes from the app's own, so what it lacks was taken out on purpose.
 
-        if _is_own_python(os.fsdecode(program), env, os.fsdecode(cwd or "")):
+        if runs_own_python(program, env, cwd):
             missing = {name: value for name, value in _child_variables.items() if name not in names}
             return {**env, **missing}
     return None
 
 
-def _is_own_python(program: str, env: Mapping[str, str], cwd: str) -> bool:
-    """Return whether a program is this environment's interpreter, or a script whose first line names it."""
-    path = os.path.join(cwd, program) if os.path.dirname(program) else _find_on_path(program, env)
-    if _is_own_interpreter(path):
-        return True
-    if not os.path.isfile(path):
-        return False
-
-    with open(path, "rb") as script:
-        first_line = os.fsdecode(script.readline(_MAX_SHEBANG_BYTES))
-    if not first_line.startswith("#!"):
-        return False
-
-    interpreter, *arguments = first_line.removeprefix("#!").split()
-    if os.path.basename(interpreter) == "env" and arguments:
-        interpreter = _find_on_path(arguments[0], env)
-    return _is_own_interpreter(interpreter)
-
-
-def _find_on_path(program: str, env: Mapping[str, str]) -> str:
-    """Return where the PATH of `env` finds a program, or an empty string."""
-    search_path = os.pathsep.join(os.get_exec_path(env))
-    return shutil.which(program, path=search_path) or ""
-
-
-def _is_own_interpreter(path: str) -> bool:
-    # The folders are compared too, since the interpreters of all virtual environments link to one file.
-    folder = os.path.dirname(os.path.abspath(path))
-    return os.path.samefile(folder, os.path.dirname(sys.executable)) and os.path.samefile(path, sys.executable)
-
-
 _UNSHARED = "a child process may not share its parent's budgets"
 _MCP = Target("mcp.client.stdio", "get_default_environment", "an MCP server is not traced", package="mcp")
 _OS_WRAPPERS = {
-    "system": _start,
+    "system": _system,
     "execv": _start,
     "execve": _start_with_env,
     "posix_spawn": _start_with_env,

@@ -7,7 +7,7 @@ from typing import Any
 
 from .._core.outcome import SHUTDOWN
 from .._grouping import inferred
-from .._operations import state
+from .._operations import state, visits
 from .._operations.listeners import LISTENERS
 from .._operations.tool_call import ToolRound
 from .._operations.turn import Turn
@@ -31,6 +31,7 @@ def end_everything() -> None:
             # A round ends with its turn, and takes its outcome from its tools.
             if not isinstance(operation, ToolRound):
                 operation.end(ending=SHUTDOWN)
+        visits.finish_process_visit()
 
     runtime = state.existing()
     if runtime is not None:

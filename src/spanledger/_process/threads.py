@@ -19,7 +19,7 @@ from .._operations.position import current_position
 from .._patching import Arguments, Keywords, Patches, Wrapper
 from .._patching.imports import when_imported
 from .._support import Target, contained
-from . import queues
+from . import pools, queues
 from .context import outside_any_turn, within
 from .queue_code import is_library, opaque_queue_scope
 
@@ -104,7 +104,7 @@ def _as_a_job(function: Callable[..., Any]) -> Callable[..., Any]:
 def _submit(wrapped: Any, pool: object, args: Arguments, kwargs: Keywords) -> Any:
     # Python 3.14's pool of interpreters is a subclass of the thread pool, but has to pickle its work.
     if type(pool).__module__ == "concurrent.futures.interpreter":
-        return _submit_to_another_process(wrapped, pool, args, kwargs)
+        return _submit_to_another_interpreter(wrapped, pool, args, kwargs)
 
     if not args:
         return outside_any_turn(wrapped, pool, args, kwargs)
@@ -154,8 +154,10 @@ def _hand_to_pool(wrapped: Any, pool: object, args: Arguments, kwargs: Keywords)
         carried_keywords.append("func")
         if args:
             args = (_as_a_job(args[0]), *args[1:])
-    else:
-        _note_work_in_another_process()
+    elif args:
+        args = (pools.with_ticket(args[0]), *args[1:])
+    elif "func" in kwargs:
+        kwargs = {**kwargs, "func": pools.with_ticket(kwargs["func"])}
 
     kwargs = dict(kwargs)
     for keyword in carried_keywords:
@@ -164,20 +166,11 @@ def _hand_to_pool(wrapped: Any, pool: object, args: Arguments, kwargs: Keywords)
     return wrapped(*args, **kwargs)
 
 
-def _submit_to_another_process(wrapped: Any, pool: object, args: Arguments, kwargs: Keywords) -> Any:
-    _note_work_in_another_process()
-    return outside_any_turn(wrapped, pool, args, kwargs)
-
-
-def _start_process(wrapped: Any, process: object, args: Arguments, kwargs: Keywords) -> Any:
-    _note_work_in_another_process()
-    return wrapped(*args, **kwargs)
-
-
-def _note_work_in_another_process() -> None:
-    """Mark the caller's turn as not exact, since it will not hear of the calls that another process makes."""
+def _submit_to_another_interpreter(wrapped: Any, pool: object, args: Arguments, kwargs: Keywords) -> Any:
+    """Mark the caller's turn as not exact, since nothing is traced in the interpreter that runs the job."""
     with _CARRYING:
         withdraw_exactness(current_position().parent)
+    return outside_any_turn(wrapped, pool, args, kwargs)
 
 
 def _carry_into(greenlet: Any, context: Context | None) -> None:
@@ -233,11 +226,9 @@ PATCHES = _ThreadPatches({
     Target("threading", "Thread.start", _LOST): _start_thread,
     Target("concurrent.futures", "Future.add_done_callback", _LOST): _add_done_callback,
     Target("concurrent.futures.thread", "ThreadPoolExecutor.submit", _LOST): _submit,
-    Target("concurrent.futures.process", "ProcessPoolExecutor.submit", _LOST): _submit_to_another_process,
-    Target("multiprocessing.process", "BaseProcess.start", _LOST): _start_process,
-    Target("multiprocessing.pool", "Pool.__init__", _LOST): outside_any_turn,
     **{Target("multiprocessing.pool", f"Pool.{method}", _LOST): _hand_to_pool for method in _POOL_METHODS},
     Target("eventlet", "spawn", _LOST): _eventlet_spawn,
     Target("eventlet.greenthread", "spawn", _LOST): _eventlet_spawn,
+    **pools.TABLE,
     **queues.TABLE,
 })  # fmt: skip

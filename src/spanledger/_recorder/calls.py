@@ -18,6 +18,7 @@ from .._operations.model_call import ModelCall
 from .._operations.operation import Position
 from .._operations.position import AppSpan, current_position, mark_counted
 from .._operations.progress import WAITING, Progress
+from .._operations.visits import work_position
 from .._support import LOCK, deferred
 from .._support.reading import ReadWatch
 from .handle import BudgetedHandle
@@ -46,7 +47,7 @@ class CallHandle(BudgetedHandle[ModelCall]):
             internal: Whether a framework makes the call for itself, and not as an agent's next step.
             ancestry: The `task_ancestry` of the task that waits for the call, if that is not the current one.
         """
-        position = current_position()
+        position = work_position()
         joined_call = None
         if _ENCLOSING_CALL in position.context and request.operation in TEXT_OPERATIONS:
             joined_call = _join_enclosing_call(position, self.is_transport)

@@ -8,8 +8,8 @@ from .._grouping.framework_turns import Member, Run
 from .._grouping.place import place_run
 from .._operations.jobs import withdraw_exactness
 from .._operations.operation import Operation
-from .._operations.position import current_position
 from .._operations.turn import turn_of, turns_around
+from .._operations.visits import work_position
 from .handle import Handle, current_operation
 
 MAX_NAME_LENGTH = 64
@@ -38,9 +38,9 @@ class RunHandle(Handle[Run | Member | AppRun]):
         title = _title(name) or type(runner).__name__
         run: Run | Member | AppRun
         if self.app_runs_tools:
-            run = place_app_run(title, current_position())
+            run = place_app_run(title, work_position())
         else:
-            run = place_run(title, current_position(), team=team, member=member, conversation=conversation)
+            run = place_run(title, work_position(), team=team, member=member, conversation=conversation)
         super().__init__(run)
         run.handle = self
 

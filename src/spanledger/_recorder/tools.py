@@ -8,8 +8,8 @@ from .._core.outcome import Ending
 from .._grouping.framework_turns import Agent
 from .._grouping.pending_round import Siblings
 from .._grouping.place import place_tool
-from .._operations.position import current_position
 from .._operations.tool_call import ToolCall
+from .._operations.visits import work_position
 from .._otel import names
 from .handle import BudgetedHandle, current_operation
 from .withholding import withhold
@@ -46,7 +46,7 @@ class ToolHandle(BudgetedHandle[ToolCall]):
             siblings: Returns all the tool calls of the reply, for a reply that we did not see.
             is_apps_name: False for a name that the model wrote, and that the framework knows no tool by.
         """
-        position = current_position()
+        position = work_position()
         parent = position.parent
         if isinstance(parent, ToolCall) and parent.open and parent.is_same(origin, name, call_id):
             self._operation = parent

@@ -14,6 +14,7 @@ from .._grouping.place import place_tool, place_turn
 from .._operations.operation import Operation
 from .._operations.position import SIDE_KEY, current_position
 from .._operations.turn import Step, Turn, TurnPolicy, turn_of
+from .._operations.visits import work_position
 from .handle import Handle, current_operation
 
 
@@ -21,7 +22,7 @@ class TurnHandle(Handle[Turn]):
     """One run of an agent, a graph or a chain. A subclass can keep what its adapter knows of the run."""
 
     def __init__(self, name: str, policy: TurnPolicy, keys: Mapping[str, Any]) -> None:
-        turn = place_turn(name, policy, current_position(), keys)
+        turn = place_turn(name, policy, work_position(), keys)
         super().__init__(turn)
         turn.handle = self
 

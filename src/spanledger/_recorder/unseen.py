@@ -9,7 +9,8 @@ from .._operations import state, unseen
 from .._operations.listeners import LISTENERS, Listener
 from .._operations.model_call import ModelCall
 from .._operations.operation import Position
-from .._operations.position import AppSpan, current_position
+from .._operations.position import AppSpan
+from .._operations.visits import work_position
 from .._otel import third_party_spans
 from .._otel.internals import enabled
 from .._support import deferred
@@ -30,7 +31,7 @@ def report_unseen(host: str, *, is_turned_off: bool = False) -> None:
     if deferred.collecting():  # A finaliser only closes a connection, and must not start a span.
         return
 
-    position = current_position()
+    position = work_position()
     if _is_in_a_counted_call(position):
         return
 

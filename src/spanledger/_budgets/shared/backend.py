@@ -12,6 +12,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from ..._core.budget import Amounts, Need
+from ..documents import DocumentRequest, Fields
 from ..records import Change, CounterId, Record, lifetime_of
 from ..rules import BudgetCounter, Override, ReservationLine
 
@@ -122,6 +123,9 @@ class Backend(Protocol):
 
     def claimed(self, ids: Sequence[str], part: str) -> Sequence[str]:
         """Return those of the ids for which this part has been claimed."""
+
+    def use_document(self, request: DocumentRequest) -> Fields | None:
+        """Carry out a request, and return the wanted fields, or None if there is no such document."""
 
     def probe(self) -> None:
         """Raise unless the database could serve a reservation now. Nothing is changed."""

@@ -29,6 +29,10 @@ class SharedCounter(BudgetCounter):
     def __init__(self, id_: CounterId, *, known: bool = False) -> None:
         super().__init__(id_.key)
         self.known = known
+        self.become_a_writer(id_)
+
+    def become_a_writer(self, id_: CounterId) -> None:
+        """Make this a new writer to the stored counter `id_`, with all that it has used as its own spend."""
         self.id = id_
         self.writer = uuid.uuid4().hex
         self.ttl_s = ttl_of(id_)

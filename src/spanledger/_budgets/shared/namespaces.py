@@ -1,7 +1,8 @@
-"""Keeps the deployments that share a store apart, by putting a namespace before each key and claim."""
+"""Keeps the deployments that share a store apart, by putting a namespace before each key, claim and document."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
+from ..documents import DocumentRequest, Fields
 from ..records import Change, CounterId, Record
 from .backend import Backend, ShardRequest, ShardResponse
 from .connection import Driver
@@ -55,6 +56,9 @@ class _NamespacedBackend:
     def claimed(self, ids: Sequence[str], part: str) -> Sequence[str]:
         found = self._backend.claimed([self._prefix + id_ for id_ in ids], part)
         return [id_.removeprefix(self._prefix) for id_ in found]
+
+    def use_document(self, request: DocumentRequest) -> Fields | None:
+        return self._backend.use_document(request._replace(id=self._prefix + request.id))
 
     def probe(self) -> None:
         self._backend.probe()

@@ -1,5 +1,5 @@
--- Does all the work in Redis that is not a reservation: operators' changes, reading, moving a hash to a new key, and
--- the claims of claims.py.
+-- Does all the work in Redis that is not a reservation: operators' changes, reading, moving a hash to a new key, the
+-- claims of claims.py, and the documents of documents.py.
 --
 -- ARGV[1] is the request, as JSON. Its `verb` names one of the functions below, whose result is returned as JSON. Each
 -- of them is safe to repeat.
@@ -113,6 +113,38 @@ function verbs.claim()
   end
   redis.call('EXPIRE', key, request.ttl_s)
   return redis.call('HGETALL', key)
+end
+
+-- Each document has a field of this name, so that no further command is needed to ask whether it exists.
+local EXISTS = ''
+
+-- Carry out a `DocumentRequest`. Return the wanted fields, or false if there is no such document.
+function verbs.document()
+  local key = KEYS[1]
+  if request.creates then
+    redis.call('HSET', key, EXISTS, 1)
+  elseif not redis.call('HGET', key, EXISTS) then
+    return false
+  end
+
+  for name, value in pairs(request.fields) do
+    redis.call('HSET', key, name, value)
+  end
+
+  local fields = {}
+  if request.wanted == cjson.null then
+    fields = read_hash(key)
+    fields[EXISTS] = nil
+  else
+    for _, name in ipairs(request.wanted) do
+      fields[name] = redis.call('HGET', key, name) or nil
+    end
+  end
+
+  if request.ttl_s ~= cjson.null then
+    redis.call('EXPIRE', key, request.ttl_s)  -- 0 removes the key.
+  end
+  return fields
 end
 
 local verb = verbs[request.verb]

@@ -6,6 +6,7 @@ from functools import cache, lru_cache, partial
 from typing import Any
 
 from ..._core.budget import DIMENSIONS, NOTHING, POSITIONS, Amounts, Budget
+from ..documents import DocumentRequest, Fields
 from ..records import Change, CounterId, Record, budget_from, period_of, terms_of
 from ..rules import Override, in_force, limits_for
 from . import redis_keys
@@ -108,6 +109,19 @@ class RedisBackend:
             if value:
                 found.append(id_)
         return found
+
+    def use_document(self, request: DocumentRequest) -> Fields | None:
+        script_request = {
+            "verb": "document",
+            "fields": dict(request.fields),
+            "wanted": request.wanted,
+            "ttl_s": request.ttl_s,
+            "creates": request.creates,
+        }
+        (reply,) = self._servers.run([ScriptCall(RECORDS, [redis_keys.document_key(request.id)], script_request)])
+        if reply is False:
+            return None
+        return dict(reply)
 
     def probe(self) -> None:
         self._servers.probe()

@@ -58,6 +58,11 @@ def claim_key(id_: str) -> str:
     return f"{PREFIX}charged:{quote(id_, safe='', errors='replace')}"
 
 
+def document_key(id_: str) -> str:
+    """Return the key of the hash that holds a document's fields."""
+    return f"{PREFIX}document:{quote(id_, safe='', errors='replace')}"
+
+
 def probe_key(number: int) -> str:
     """Return a key that is never written. A script names it only to be sent to that key's shard."""
     return f"{PREFIX}probe:{number}"

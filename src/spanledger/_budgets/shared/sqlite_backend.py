@@ -7,8 +7,10 @@ from typing import Any
 
 from ..._core.budget import NOTHING, Amounts
 from .. import rules
+from ..documents import DocumentRequest, Fields
 from ..records import Change, CounterId, Record, budget_from, period_of
 from ..rules import BudgetCounter, Override, ReservationLine
+from . import sqlite_documents
 from .backend import (
     CLAIM_S,
     STALLED,
@@ -122,6 +124,12 @@ class SqliteBackend:
             return [id_ for id_ in ids if db.execute(query, (ascii(id_), part)).fetchone()]
 
         return self._file.run(transaction, writes=False)
+
+    def use_document(self, request: DocumentRequest) -> Fields | None:
+        def transaction(db: sqlite3.Connection) -> Fields | None:
+            return sqlite_documents.use(db, request, self._sweeper.tick(db).date)
+
+        return self._file.run(transaction, writes=True)
 
     def probe(self) -> None:
         self._file.run(lambda db: None, writes=True)

@@ -32,6 +32,8 @@ _TABLES = {
         f"{_TYPED_ACCOUNT_COLUMNS}, start INTEGER, writer TEXT, spent TEXT, stated_at INTEGER, kept_until INTEGER, "
         f"PRIMARY KEY ({COUNTER_COLUMNS}, writer)"
     ),
+    "documents": "id TEXT PRIMARY KEY, expires REAL",
+    "document_fields": "id TEXT, name TEXT, value TEXT, PRIMARY KEY (id, name)",
     "sweeps": "id INTEGER PRIMARY KEY, uptime INTEGER, age INTEGER, date REAL, date_age INTEGER, passed REAL",
 }
 # This is a trigger so that it also runs when an earlier release sweeps. `REPLACE` does not fire it.

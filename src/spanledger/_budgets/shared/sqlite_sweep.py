@@ -30,6 +30,8 @@ _SWEEP_STATEMENTS = (
         expires <= :confirmed_date)""",
     "DELETE FROM overrides WHERE expires <= min(:date, :confirmed_date)",
     "DELETE FROM claims WHERE expires <= min(:date, :confirmed_date)",
+    "DELETE FROM document_fields WHERE id IN (SELECT id FROM documents WHERE expires <= :date)",
+    "DELETE FROM documents WHERE expires <= :date",
     # The last two replace each counter's quiet writers with the one row of `FORGOTTEN`.
     f"""REPLACE INTO writers SELECT {COUNTER_COLUMNS}, :forgotten, NULL, max(stated_at), max(kept_until) FROM writers
         WHERE stated_at < :quiet_before GROUP BY {COUNTER_COLUMNS} HAVING max(writer) != :forgotten""",

@@ -13,6 +13,7 @@ from ..._support import LOCK, Completion, count_dropped
 from ..._support.worker import BackgroundWorker
 from .. import rules, uptime
 from ..counters import CounterTable
+from ..documents import Answer, DocumentRequest
 from ..memory_store import MemoryStore
 from ..records import Change, CounterId, Record
 from ..rules import BudgetCounter, Override, ReservationLine
@@ -172,6 +173,9 @@ class SharedStore:
         found = self._use_and_wait(lambda backend: backend.claimed(ids, part), STORE_TIMEOUT_S)
         return found or ()
 
+    def use_document(self, request: DocumentRequest) -> Completion[Answer]:
+        return self._worker.submit(partial(self._use_document, request))
+
     def flush(self) -> None:
         if self._worker.started:
             self._worker.submit(self._finish_requests).wait(STORE_TIMEOUT_S)
@@ -224,6 +228,12 @@ class SharedStore:
         if copy is not None:
             self._sync([cast(SharedCounter, copy)])
         return record
+
+    def _use_document(self, request: DocumentRequest) -> Answer:
+        answers = self._use(lambda backend: [backend.use_document(request)])  # The list tells None from an outage.
+        if answers is None:
+            return self._connection.error()
+        return answers[0]
 
     def _finish_requests(self) -> None:
         # The number of round trips is bounded, as other threads may never stop asking.

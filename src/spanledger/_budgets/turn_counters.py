@@ -1,0 +1,68 @@
+"""The counters of budgets per turn. Each is kept by its turn, until the turn hands work to another process."""
+
+import math
+import secrets
+from typing import Self
+
+from .._core.budget import NOTHING
+from .._support import LOCK
+from .records import CounterId
+from .rules import BudgetCounter
+from .shared.copies import SharedCounter
+from .store import INTERNAL_PREFIX
+
+_NAME_IN_STORE = f"{INTERNAL_PREFIX}turn"
+
+
+class TurnCounter(SharedCounter):
+    """The counter of one budget in one turn. It moves to the store in place, so calls in flight keep their counter.
+
+    Attributes:
+        is_stored: Whether the counter is in the store. Until then it has none of a `SharedCounter`'s own attributes.
+    """
+
+    __slots__ = ("_store_key", "is_stored")
+
+    def __init__(self) -> None:
+        BudgetCounter.__init__(self)  # Most turns hand nothing off, and do not pay for the rest.
+        self.is_stored = False
+        self._store_key: str | None = None
+
+    @classmethod
+    def of_caller(cls, store_key: str) -> Self:
+        """Return a copy of the counter that another process has moved to the store."""
+        counter = cls()
+        counter._store_key = store_key
+        counter.move_to_store()
+        counter.known = False
+        return counter
+
+    @property
+    def store_key(self) -> str:
+        """The random key that the counter has in the store, or will have there."""
+        with LOCK:
+            if self._store_key is None:
+                self._store_key = secrets.token_hex(16)
+            return self._store_key
+
+    def move_to_store(self) -> None:
+        """Have the store judge all work from now on. The caller then publishes what has been spent so far."""
+        with LOCK:
+            if self.is_stored:
+                return
+            # Like the counter of a trace, it expires when it has been idle for some hours.
+            self.become_a_writer(CounterId(_NAME_IN_STORE, "trace", None, 0, self.store_key))
+            self.kept_until = math.inf
+            self.is_stored = True
+
+    def after_fork(self) -> None:
+        """Become a writer of its own in a forked child, for which all that was spent so far was spent elsewhere."""
+        if self.is_stored:
+            self.become_a_writer(self.id)
+            self.spent_elsewhere = self.used
+            self.reserved = NOTHING
+
+
+def is_in_a_store(counter: BudgetCounter) -> bool:
+    """Return whether a store keeps the counter, as it does all but those of turns that have handed nothing off."""
+    return type(counter) is not TurnCounter or counter.is_stored

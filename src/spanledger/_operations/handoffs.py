@@ -1,0 +1,276 @@
+"""The caller's side of work that is handed to another process. `visits.py` has the callee's side.
+
+The caller writes its keys and budgets to the store under a random token, and moves the counters of its budgets per turn
+there. Only a `Ticket` travels with the work. Callees add what they spend to the same document, and the caller collects
+that as each operation around the hand-off ends.
+"""
+
+import secrets
+import time
+from collections.abc import Sequence
+
+from opentelemetry import trace
+
+from .._budgets import handing_off
+from .._budgets.documents import Answer, DocumentRequest, is_found
+from .._budgets.store import STORE_STEP, STORE_TIMEOUT_S
+from .._config import defaults
+from .._core import handoffs as documents
+from .._core.handoffs import Terms
+from .._core.ledger import Gap
+from .._support import LOCK, Completion, run_contained
+from .._support.event_loops import current_task
+from . import handoff_terms, state
+from .callees import Callees
+from .operation import Operation, Position
+from .position import AppSpan
+from .tickets import CHILD_PROCESS, HandoffKind, Ticket, not_joined_file, traceparent_of
+from .web_request import REQUEST_KEY, WebRequest
+
+EVENT_LOOP_TIMEOUT_S = 1.0
+"""How long the end of an operation may block an event loop while it collects."""
+LAST_WRITE_S = 0.25
+"""How long the end of a turn waits for a callee whose reply has overtaken its last write, as a stream's can."""
+_POLL_S = 0.005
+
+
+class Handoff:
+    """All the work of one kind that one operation hands to other processes. It has one document in the store.
+
+    Attributes:
+        operation: The operation that hands the work off. It is None for work that has only keys, such as a tenant.
+        stored: Is done when a callee could find the terms, or when it is known that none can. No ticket should leave
+            before that.
+        failure: Why the terms are not in the store, or None.
+    """
+
+    def __init__(self, kind: HandoffKind, position: Position) -> None:
+        """Begin to write the terms of the work at `position` to the store, without waiting for it."""
+        operation = position.parent
+        self.kind = kind
+        self.operation = operation
+        self.stored: Completion[None] = Completion()
+        self.failure: Gap | None = None
+        self._runtime = operation.runtime if operation else state.current()
+        self._budgets = handoff_terms.budgets_at(position)
+        self._token = secrets.token_hex(16)
+        self._last_serial = 0
+        self._awaited: set[int] = set()  # the serials of the tickets that a callee has to acknowledge
+        self._callees = Callees(operation) if operation else None
+        self._gaps: set[Gap] = set()
+        # An isolated process tells its children nothing, so they could not find the folder.
+        self._folder = state.family().folder if kind.is_local and not defaults.is_isolated else None
+
+        self._open_owners = self._register(position)
+        # A process would be the caller's for good, if nothing were left to close its hand-off.
+        self._is_stored = kind.is_stored and (self._open_owners > 0 or kind != CHILD_PROCESS)
+        if not self._is_stored:
+            self.stored.set(None)
+        elif self._runtime.app_stores.reaches_other_processes():
+            self._write(handoff_terms.terms_at(position, self._budgets))
+        else:
+            self._fail("no_shared_store")
+
+    def ticket(self, span: trace.Span) -> Ticket:
+        """Return a ticket for one more piece of work, whose spans are to stand under `span`."""
+        with LOCK:
+            self._last_serial += 1
+            if self._has_silent_callees:
+                self._set_gaps(self._gaps | {"still_running"})
+            return Ticket(self._token, self._last_serial, traceparent_of(span), self._folder)
+
+    def await_callee(self, ticket: Ticket) -> None:
+        """Record that the caller waits for this ticket's work, so that its totals need the callee's word."""
+        with LOCK:
+            self._awaited.add(ticket.serial)
+            self._set_gaps(self._gaps | {"still_running"})
+
+    def withdraw(self, ticket: Ticket) -> None:
+        """Record that this ticket's work has reached no callee."""
+        with LOCK:
+            self._awaited.discard(ticket.serial)
+
+    def start_collecting(self) -> Completion[Answer] | None:
+        """Ask the store what the callees have spent. Return None if it cannot know."""
+        if self.failure or not self._is_stored:
+            return None
+        return self._use_document(wanted=None)
+
+    def finish_collecting(self, asked: Completion[Answer] | None) -> None:
+        """Add what the store has answered to the totals, and show in them what may still be missing."""
+        assert self._callees is not None
+        failure = self.failure
+        was_not_joined = self._folder is not None and not_joined_file(self._folder, self._token).exists()
+
+        with LOCK:
+            if asked is not None:
+                if is_found(asked.result):
+                    self._callees.update(asked.result)
+                else:
+                    failure = "outage"
+
+            gaps = self._callees.gaps()
+            if was_not_joined or not self._awaited <= self._callees.serials():
+                gaps.add(failure or "unacknowledged")
+            elif failure and (self._awaited or self._has_silent_callees):
+                gaps.add(failure)
+            self._set_gaps(gaps)
+
+    @property
+    def awaits_a_last_write(self) -> bool:
+        """Whether a callee that the caller has waited for has joined, and has not said that it has finished."""
+        assert self._callees is not None
+        with LOCK:
+            return not self._awaited.isdisjoint(self._callees.running())
+
+    def owner_ended(self) -> None:
+        """Close the hand-off when the last of its owners has ended. No callee can join it after that."""
+        with LOCK:
+            self._open_owners -= 1
+            if self._open_owners:
+                return
+
+        if self._folder:
+            not_joined_file(self._folder, self._token).unlink(missing_ok=True)
+        if self._is_stored and not (self.failure or self.kind.outlives_caller):
+            self._use_document(ttl_s=0)
+
+    @property
+    def _has_silent_callees(self) -> bool:
+        """Whether a callee that says nothing to us may be at work. Nobody waits for a queue's, so it does not count."""
+        return self.kind.is_local and self._is_stored
+
+    def _register(self, position: Position) -> int:
+        """Give the hand-off to the open work around it, and return how many owners it now has."""
+        with LOCK:
+            if self.operation is None:
+                owner = position.context.get(REQUEST_KEY) or next(reversed(position.ancestors), None)
+                if not (isinstance(owner, WebRequest | AppSpan) and owner.open):
+                    return 0
+                owner.on_end_callbacks[self] = lambda ending: self.owner_ended()
+                return 1
+
+            # A stand-in can last as long as its process, so it takes on no hand-off from the work below it.
+            above = [node for node in self.operation.ancestors if isinstance(node, Operation) and node.stand_in != node]
+            owners = [operation for operation in (self.operation, *above) if operation.open]
+            for operation in owners:
+                Handoffs.of(operation).add(self)
+            return len(owners)
+
+    def _write(self, terms: Terms) -> None:
+        request = DocumentRequest(
+            id=documents.document_id(self._token),
+            fields={documents.TERMS: documents.encode(terms)},
+            ttl_s=documents.TTL_S,
+            creates=True,
+        )
+        answer = self._runtime.store.use_document(request)
+        answer.on_done(lambda: run_contained(STORE_STEP, lambda: self._move_counters(answer.result)))
+
+    def _move_counters(self, answer: Answer) -> None:
+        """Move the budgets per turn to the store. In an outage they stay here, where they need no store to hold."""
+        if not is_found(answer):
+            self._fail("outage")
+            return
+
+        for applied in self._budgets:
+            if applied.own_counter:
+                applied.own_counter.move_to_store()
+        self._runtime.store.refresh(handing_off.lines_of_turns(self._budgets), self._note_stored)
+
+    def _note_stored(self) -> None:
+        self.stored.set(None)
+
+    def _fail(self, cause: Gap) -> None:
+        self.failure = cause
+        self.stored.set(None)
+
+    def _use_document(self, *, wanted: Sequence[str] | None = (), ttl_s: int | None = None) -> Completion[Answer]:
+        request = DocumentRequest(documents.document_id(self._token), wanted=wanted, ttl_s=ttl_s)
+        return self._runtime.store.use_document(request)
+
+    def _set_gaps(self, gaps: set[Gap]) -> None:
+        """Show these gaps, in place of the earlier ones, in the totals around. The caller holds the process lock."""
+        if self.operation is None or gaps == self._gaps:
+            return
+        for node in (self.operation, *self.operation.ancestors):
+            if node.open:
+                node.totals.change_gaps(added=gaps - self._gaps, removed=self._gaps - gaps)
+                node.changed()
+        self._gaps = gaps
+
+
+class Handoffs:
+    """The hand-offs of one operation and of the work below it. An operation that has none has no such object."""
+
+    def __init__(self, operation: Operation) -> None:
+        self.own: dict[object, Handoff] = {}  # the operation's own, by their kind and keys
+        self._operation = operation
+        self._all: list[Handoff] = []
+
+    @staticmethod
+    def of(operation: Operation) -> "Handoffs":
+        with LOCK:
+            if not isinstance(operation.handoffs, Handoffs):
+                operation.handoffs = Handoffs(operation)
+            return operation.handoffs
+
+    def add(self, handoff: Handoff) -> None:
+        self._all.append(handoff)
+
+    def collect(self) -> None:
+        """Add what the callees have spent so far to the totals. This waits for the store."""
+        self._collect(list(self._all))
+
+    def finish(self) -> None:
+        """Collect for the last time, as the operation is about to end."""
+        with LOCK:
+            handoffs = self._all
+            self._operation.handoffs = None
+
+        try:
+            running = self._collect(handoffs)
+            deadline = time.monotonic() + LAST_WRITE_S
+            is_last_chance = self._operation.turn_or_root is self._operation
+            while running and is_last_chance and time.monotonic() < deadline:
+                time.sleep(_POLL_S)
+                running = self._collect(running)
+        finally:
+            for handoff in handoffs:
+                handoff.owner_ended()
+
+    def _collect(self, handoffs: Sequence[Handoff]) -> list[Handoff]:
+        """Collect these hand-offs, and return those that await a callee's last write."""
+        operation = self._operation
+        if operation.turn is operation:  # Its report shows the figures of its budgets.
+            operation.runtime.store.refresh(handing_off.lines_of_turns(operation.budgets), lambda: None)
+
+        answers = [handoff.start_collecting() for handoff in handoffs]
+        for answer in answers:
+            if answer is not None and not answer.wait(patience_s()):
+                break  # The store answers in order, so the later answers have not come either.
+
+        for handoff, answer in zip(handoffs, answers, strict=True):
+            handoff.finish_collecting(answer)
+        return [handoff for handoff in handoffs if handoff.awaits_a_last_write]
+
+
+def handoff_at(position: Position, kind: HandoffKind) -> Handoff:
+    """Return the hand-off of this kind that the operation at `position` has, or a new one."""
+    operation = position.parent
+    if operation is None or not operation.open:
+        return Handoff(kind, position)
+
+    # A guess, or an app's span below the operation, can change whose work it is.
+    identity = (kind, position.guessed, repr(handoff_terms.keys_for(position)))
+    own = Handoffs.of(operation).own
+    handoff = own.get(identity)
+    if handoff is None or handoff.failure == "outage":
+        handoff = Handoff(kind, position)
+        own[identity] = handoff
+    return handoff
+
+
+def patience_s() -> float:
+    """Return for how long this thread may be blocked for an answer about a hand-off."""
+    return EVENT_LOOP_TIMEOUT_S if current_task() else STORE_TIMEOUT_S
