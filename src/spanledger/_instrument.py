@@ -98,6 +98,7 @@ def instrument(
     prices: Mapping[str, Mapping[str, float]] | None = None,
     tools: Mapping[str, Mapping[str, float]] | None = None,
     routes: Mapping[str, str] | None = None,
+    services: Sequence[str] | None = None,
     update_prices: bool | None = None,
     require_usage: bool | None = None,
     stream_usage: bool | None = None,
@@ -130,6 +131,8 @@ def instrument(
             for a million tokens. They come before those of the price list.
         tools: What one run of a tool costs, by the tool's name, such as `{"search": {"cost_usd": 0.005}}`.
         routes: The wire format of each of a gateway's own routes, such as `{"llm.example.com/ask": "openai_chat"}`.
+        services: The hosts of the app's own services and gateways, such as `["search.internal", "127.0.0.1:8001"]`.
+            A request to one carries its turn, so that the service's calls are in that turn's totals and budgets.
         update_prices: Whether to download the price list every hour. The default is false.
         require_usage: Whether to raise `UsageMissing` when a finished call for text or embeddings reports no usage.
             The default is false.
@@ -178,6 +181,7 @@ def instrument(
         prices=prices,
         tools=tools,
         routes=routes,
+        services=services,
         update_prices=update_prices,
         require_usage=require_usage,
         stream_usage=stream_usage,

@@ -14,7 +14,7 @@ from .._core import variants
 from .._core.agents import AgentRow
 from .._core.budget import ACTIONS, Budget
 from .._support import parsing
-from . import agents, values, web
+from . import agents, services, values, web
 from .settings import CONFIG, CONTENT, VARIABLES, Settings
 from .values import GivenBudget
 
@@ -38,6 +38,7 @@ _BUDGET_OPTIONS = (
     "prices",
     "tools",
     "routes",
+    "services",
     "store",
     "agent",
     "web",
@@ -113,6 +114,8 @@ class SettingsReader:
                     self._add_tool_costs(source, values.table(value))
                 case "routes":
                     self._add_routes(values.routes(value))
+                case "services":
+                    self._set(services=services.patterns(value))
                 case "store":
                     for key, item in values.table(value, _SETTING_BY_STORE_KEY).items():
                         self.read(f"{source}.{key}", _SETTING_BY_STORE_KEY[key], item)

@@ -33,6 +33,7 @@ VARIABLES = {
     "SPANLEDGER_PLANNED_ROUNDS": "planned_rounds",
     "SPANLEDGER_SPAN_ATTRIBUTES": "span_attributes",
     "SPANLEDGER_ROUTES": "routes",
+    "SPANLEDGER_SERVICES": "services",
     "SPANLEDGER_UPDATE_PRICES": "update_prices",
     CONTENT: "content",
 }
@@ -71,6 +72,8 @@ class Settings:
     """The dollars for one run of a tool, by the tool's name."""
     routes: tuple[tuple[str, str], ...] = ()
     """Pairs of a pattern for a host and path, and the format spoken there. The first match wins."""
+    services: tuple[str, ...] = ()
+    """Patterns for the hosts of the app's own services and gateways. Only requests to these carry a turn."""
     warnings: tuple[str, ...] = ()
     """A message for each setting that is not malformed, but does not do what it seems to."""
     budget_problems: tuple[str, ...] = ()

@@ -38,7 +38,9 @@ from .._operations.node import note_fault
 from .._operations.position import current_position
 from .._support import contained, deferred, faults, interrupts
 from . import children, context, default_executor, exits, forks, propagation, sdk, servers, sigterm, threads
+from .carriers import celery, mcp, ray, services, spark
 
+_CARRIERS = (celery.PATCHES, mcp.PATCHES, ray.PATCHES, spark.PATCHES)
 _has_basics = False
 
 
@@ -70,6 +72,8 @@ def install() -> None:
         if not is_disabled("threads"):  # The name `spanledger_threads` turns off the patches on queues too.
             threads.PATCHES.apply()
         servers.PATCHES.apply()
+        for carrier in _CARRIERS:
+            carrier.apply()
         default_executor.PATCHES.apply()
         sdk.keep_exporters_off_the_apps_random_numbers()
         deferred.watch_collector()
@@ -78,6 +82,7 @@ def install() -> None:
         LISTENERS.append(_PROVIDER_LISTENER)
 
     children.hand_on(state.current().settings)
+    services.apply(state.current().settings)
     sdk.find_provider(state.current())
     if _has_a_budget_with_a_key(state.current().settings):
         sdk.KEY_PATCHES.apply()
@@ -94,6 +99,9 @@ def uninstall() -> None:
     propagation.PATCHES.remove()
     threads.PATCHES.remove()
     servers.PATCHES.remove()
+    for carrier in _CARRIERS:
+        carrier.remove()
+    services.remove()
     default_executor.PATCHES.remove()
     children.take_back()
     deferred.unwatch_collector()

@@ -19,7 +19,8 @@ from .._operations.position import current_position
 from .._patching import Arguments, Keywords, Patches, Wrapper
 from .._patching.imports import when_imported
 from .._support import Target, contained
-from . import pools, queues
+from . import queues
+from .carriers import pools
 from .context import outside_any_turn, within
 from .queue_code import is_library, opaque_queue_scope
 

@@ -8,13 +8,13 @@ from typing import Any
 
 from opentelemetry.context import Context
 
-from .._operations.visits import PROCESS_ATTRIBUTE
-from .._patching import Arguments, Keywords, Table, Wrapper
-from .._recorder.handoffs import CHILD_PROCESS, OTHER_PROGRAM, POOL_JOB, Serving, Ticket, for_no_caller, hand_off
-from .._support import Target, contained
-from .context import within
-from .forks import FORK_HAS_A_TICKET
-from .queue_code import opaque_queue_scope
+from ..._operations.visits import PROCESS_ATTRIBUTE
+from ..._patching import Arguments, Keywords, Table, Wrapper
+from ..._recorder.handoffs import CHILD_PROCESS, OTHER_PROGRAM, POOL_JOB, Serving, Ticket, for_no_caller, hand_off
+from ..._support import Target, contained
+from ..context import within
+from ..forks import FORK_HAS_A_TICKET
+from ..queue_code import opaque_queue_scope
 
 _CARRYING = contained("hand work to another process")
 

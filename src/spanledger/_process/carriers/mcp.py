@@ -1,0 +1,5 @@
+"""Carries a turn to MCP servers."""
+
+from ..._patching import Patches
+
+PATCHES = Patches({})
