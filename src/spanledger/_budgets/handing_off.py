@@ -8,7 +8,7 @@ from .._core.handoffs import BudgetTerms
 from .resolve import AppliedBudget, BudgetOwner
 from .routing_store import RunBudget
 from .rules import ReservationLine
-from .turn_counters import TurnCounter
+from .turn_counters import callers_counter
 
 
 def describe(budgets: Sequence[AppliedBudget]) -> list[BudgetTerms]:
@@ -87,6 +87,6 @@ def _applied(terms: BudgetTerms, owner: BudgetOwner) -> AppliedBudget:
         candidates=tuple(variants[index] for index in terms.candidates),
         key=terms.key,
         owner=owner,
-        own_counter=TurnCounter.of_caller(terms.counter) if terms.counter else None,
+        own_counter=callers_counter(terms.counter) if terms.counter else None,
         enforced=terms.enforced,
     )

@@ -2,7 +2,8 @@
 
 import math
 import secrets
-from typing import Self
+from collections import deque
+from weakref import WeakValueDictionary
 
 from .._core.budget import NOTHING
 from .._support import LOCK
@@ -12,6 +13,11 @@ from .shared.copies import SharedCounter
 from .store import INTERNAL_PREFIX
 
 _NAME_IN_STORE = f"{INTERNAL_PREFIX}turn"
+_MAX_RECENT = 256
+
+# A process has one copy of each stored counter, and so is one writer to it, however many jobs it does for that turn.
+_stored: WeakValueDictionary[str, "TurnCounter"] = WeakValueDictionary()
+_recent: deque["TurnCounter"] = deque(maxlen=_MAX_RECENT)  # keeps callers' counters alive between two jobs
 
 
 class TurnCounter(SharedCounter):
@@ -21,21 +27,12 @@ class TurnCounter(SharedCounter):
         is_stored: Whether the counter is in the store. Until then it has none of a `SharedCounter`'s own attributes.
     """
 
-    __slots__ = ("_store_key", "is_stored")
+    __slots__ = ("__weakref__", "_store_key", "is_stored")
 
-    def __init__(self) -> None:
+    def __init__(self, store_key: str | None = None) -> None:
         BudgetCounter.__init__(self)  # Most turns hand nothing off, and do not pay for the rest.
         self.is_stored = False
-        self._store_key: str | None = None
-
-    @classmethod
-    def of_caller(cls, store_key: str) -> Self:
-        """Return a copy of the counter that another process has moved to the store."""
-        counter = cls()
-        counter._store_key = store_key
-        counter.move_to_store()
-        counter.known = False
-        return counter
+        self._store_key = store_key
 
     @property
     def store_key(self) -> str:
@@ -54,13 +51,28 @@ class TurnCounter(SharedCounter):
             self.become_a_writer(CounterId(_NAME_IN_STORE, "trace", None, 0, self.store_key))
             self.kept_until = math.inf
             self.is_stored = True
+            _stored[self.store_key] = self
 
-    def after_fork(self) -> None:
-        """Become a writer of its own in a forked child, for which all that was spent so far was spent elsewhere."""
-        if self.is_stored:
-            self.become_a_writer(self.id)
-            self.spent_elsewhere = self.used
-            self.reserved = NOTHING
+
+def callers_counter(store_key: str) -> TurnCounter:
+    """Return this process's copy of a counter that a caller has moved to the store."""
+    with LOCK:
+        counter = _stored.get(store_key)
+        if counter is None:
+            counter = TurnCounter(store_key)
+            counter.known = False
+            counter.move_to_store()
+            _recent.append(counter)
+        return counter
+
+
+def after_fork() -> None:
+    """Make each copy a writer of its own in a forked child, for which all spend so far was spent elsewhere."""
+    for counter in list(_stored.values()):
+        counter.become_a_writer(counter.id)
+        counter.spent_elsewhere = counter.used
+        counter.reserved = NOTHING
+        counter.stalled = NOTHING
 
 
 def is_in_a_store(counter: BudgetCounter) -> bool:

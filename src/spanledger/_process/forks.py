@@ -7,7 +7,7 @@ from typing import Any
 
 from opentelemetry.context import create_key, get_value
 
-from .._budgets import waiting
+from .._budgets import turn_counters, waiting
 from .._budgets.shared import forks as sqlite_forks
 from .._core.ledger import Entry
 from .._grouping import inferred
@@ -64,14 +64,6 @@ class _ForkListener(Listener):
             self._ticket = None
 
 
-def _leave_turn_counters() -> None:
-    """Stop writing to the counters of the parent's turns under the parent's name."""
-    for operation in state.open_operations:
-        for applied in operation.budgets:
-            if applied.own_counter:
-                applied.own_counter.after_fork()
-
-
 def _reset_in_child() -> None:
     """Forget the parent's open work, which the parent will end and export, and restart our services."""
     state.has_traced = False
@@ -82,13 +74,14 @@ def _reset_in_child() -> None:
     resets: list[Callable[[], object]] = [
         faults.faults.clear,
         faults.dropped.clear,
-        _leave_turn_counters,
         state.open_operations.clear,
+        state.open_spans.clear,
         state.recent_calls.clear,
         inferred.after_fork,
         deferred.after_fork,
         background_calls.after_fork,
         waiting.after_fork,
+        turn_counters.after_fork,
         visits.after_fork,
         runtime.store.after_fork,
         runtime.metrics.after_fork,
