@@ -203,8 +203,8 @@ def test_what_cannot_join_withdraws_exact_only_if_it_may_have_called_a_model(tmp
     """
     gaps = {name: its_gaps for name, (_, its_gaps) in figures(launched(tmp_path, source)).items()}
 
-    exact = dict.fromkeys(["other program", "idle child", "idle pool", "idle script", "idle fork"], [])
-    assert gaps == exact | dict.fromkeys(["script", "fork", "system", "no site"], ["unacknowledged"])
+    exact = {name: [] for name in ["other program", "idle child", "idle pool", "idle script", "idle fork"]}
+    assert gaps == exact | {name: ["unacknowledged"] for name in ["script", "fork", "system", "no site"]}
 
 
 @pytest.mark.slow

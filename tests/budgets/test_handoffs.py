@@ -1,4 +1,4 @@
-"""The hand-off itself, through each shared store. A callee is a thread with no context, which knows only its headers."""
+"""The hand-off itself, through each shared store. A callee is a thread that has no context, only its headers."""
 
 import contextvars
 import random
@@ -264,11 +264,11 @@ def test_a_request_leaves_only_keys_that_expire(traces, client, redis_server):
 
     with spanledger.turn("t", budget=Budget(model_calls=5)):
         serve(send(), calls(client, 1))
-        assert any(":document:handoff%3A1%3A" in key for key in redis_server.client.keys())
-        assert all(redis_server.client.ttl(key) > 0 for key in redis_server.client.keys())
+        assert any(":document:handoff%3A1%3A" in key for key in redis_server.client.scan_iter())
+        assert all(redis_server.client.ttl(key) > 0 for key in redis_server.client.scan_iter())
     state.current().store.flush()
 
-    assert not any(":document:" in key for key in redis_server.client.keys())
+    assert not any(":document:" in key for key in redis_server.client.scan_iter())
     assert list(state.current().store.scan(None)) == []
 
 
