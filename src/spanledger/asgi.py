@@ -1,42 +1,31 @@
 """Middleware that applies budgets to the requests of any ASGI app."""
 
 import inspect
-import json
-from collections.abc import Awaitable, Callable, Mapping, MutableMapping
-from http import HTTPStatus
-from typing import Any, NamedTuple
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
 
-from opentelemetry import context as otel_context
-from opentelemetry.context import Context
-
-from ._core import classify
-from ._core.errors import BudgetExhausted
-from ._operations.operation import OPERATION_KEY
-from ._operations.web_request import REQUEST_KEY, WebRequest
-from ._preflight import BudgetPreflight
+from ._operations.web_request import WebRequest
 from ._process.install import install_basics
-from ._support import contained
+from ._web import headers, starlette
+from ._web.responses import Message, Send
+from ._web.serving import REQUEST_TYPES, Receive, outside_other_requests, serve
 
 __all__ = ["BudgetMiddleware"]
 
-_Message = MutableMapping[str, Any]
-_Receive = Callable[[], Awaitable[_Message]]
-_Send = Callable[[_Message], Awaitable[None]]
 _Attributes = Mapping[str, object] | None
-
-_CHECKING = contained("check a request's budgets")
-_SHORT_RETRY_S = 1  # The `Retry-After` of a refusal that is caused by calls in flight or by an outage of the store.
 
 
 class BudgetMiddleware:
     """ASGI middleware that gives each request's model calls their budget keys, and answers 429 if a budget refuses.
 
     A websocket gets its keys too, but has to handle a refusal itself. The middleware does not authenticate anyone.
+    For the requests that reach it, it takes the place of the middleware that the `[web]` table adds.
 
     Args:
         app: The ASGI app to wrap.
         attributes: A sync or async function that takes the ASGI scope and returns the request's keys, such as
-            `{"tenant.id": "acme"}`. If it returns None, the request is left alone. By default a request has no keys.
+            `{"tenant.id": "acme"}`. If it returns None, the request is left alone. By default the keys come from the
+            headers that the `[web]` table names, if there are any.
 
     Raises:
         TypeError: If `attributes` is not callable.
@@ -60,7 +49,7 @@ class BudgetMiddleware:
         self._attributes = attributes
         install_basics()  # The middleware reads the store, so forks must be made safe even if nothing is traced.
 
-    async def __call__(self, scope: _Message, receive: _Receive, send: _Send) -> None:
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         """Serve one ASGI connection. Anything but an HTTP request or a websocket goes straight to the app.
 
         Args:
@@ -71,49 +60,20 @@ class BudgetMiddleware:
         Raises:
             TypeError: If the `attributes` function returns something other than a mapping or None.
         """
-        if scope["type"] not in ("http", "websocket"):
+        if scope["type"] not in REQUEST_TYPES:
             return await self.app(scope, receive, send)
 
-        inherited = otel_context.get_value(REQUEST_KEY)
-        if not isinstance(inherited, WebRequest) or inherited.open:
-            return await self._serve(scope, receive, send)
-
-        # A server that we do not patch has let this request inherit the context of a request that has ended.
-        token = otel_context.attach(_without_request_or_operation(otel_context.get_current()))
-        try:
-            return await self._serve(scope, receive, send)
-        finally:
-            otel_context.detach(token)
-
-    async def _serve(self, scope: _Message, receive: _Receive, send: _Send) -> None:
-        """Run the app with the request's keys in the context."""
-        keys = await self._keys(scope)
-        if keys is None:
-            return await self.app(scope, receive, send)
-
-        request = WebRequest(keys)
-        token = otel_context.attach(otel_context.set_value(REQUEST_KEY, request))
-        try:
-            if scope["type"] == "websocket":
+        starlette.stand_aside(scope)
+        with outside_other_requests():
+            keys = await self._keys(scope)
+            if keys is None:
                 return await self.app(scope, receive, send)
+            return await serve(WebRequest(keys), self.app, scope, receive, send)
 
-            response = _ResponseSender(request, send)
-            try:
-                await self.app(scope, receive, response.send)
-            except Exception as error:
-                handled = await response.handle_error(error)
-                if not handled:
-                    raise
-            else:
-                await response.send_held_headers()
-        finally:
-            request.end()
-            otel_context.detach(token)
-
-    async def _keys(self, scope: _Message) -> _Attributes:
+    async def _keys(self, scope: Message) -> _Attributes:
         """Return the request's keys, or None if the request is to be left alone."""
         if not self._attributes:
-            return {}
+            return headers.keys_in(scope)
 
         keys = self._attributes(scope)
         if inspect.isawaitable(keys):
@@ -121,171 +81,3 @@ class BudgetMiddleware:
         if keys is not None and not isinstance(keys, Mapping):
             raise TypeError(f"BudgetMiddleware's attributes must return a dict or None, not {type(keys).__name__}")
         return keys
-
-
-class _HeldHeaders(NamedTuple):
-    """The start of a response that has not been sent yet, and the budget check that was the reason to hold it."""
-
-    message: _Message
-    preflight: BudgetPreflight
-
-
-class _ResponseSender:
-    """Sends the app's response to the server, or replaces it with a 429 if no headers have gone out yet.
-
-    A streaming response sends its headers before its first model call. So when a budget is near its limit, the headers
-    are held back until the first chunk of the body.
-    """
-
-    def __init__(self, request: WebRequest, send: _Send) -> None:
-        self._request = request
-        self._send = send
-        self._held: _HeldHeaders | None = None
-        self._started = False  # The app's headers have gone out.
-        self._replaced = False  # A 429 has gone out in place of the app's response.
-
-    async def send(self, message: _Message) -> None:
-        """Take one message from the app, in place of the server's `send`."""
-        if self._replaced:
-            return
-
-        if self._held is not None:
-            await self._send_first_chunk(message, self._held.preflight)
-        elif message["type"] == "http.response.start" and not self._started:
-            await self._send_or_hold_headers(message)
-        else:
-            await self._send(message)
-
-    async def send_held_headers(self) -> None:
-        """Send the headers that are being held back, if there are any."""
-        held = self._held
-        if held is None:
-            return
-        self._held = None
-        self._started = True
-        await self._send(held.message)
-
-    async def handle_error(self, error: Exception) -> bool:
-        """Answer 429 for an exception that the app has raised, and return whether that dealt with the exception.
-
-        An exception that is not a refusal, or that comes after the headers have gone out, must go on to the server.
-        """
-        refusal = _refusal_in(error)
-        if refusal is None or self._started:
-            await self.send_held_headers()
-            return False
-
-        if not self._replaced:
-            await self._send_429(refusal)
-        return True
-
-    async def _send_or_hold_headers(self, start: _Message) -> None:
-        if start["status"] >= HTTPStatus.INTERNAL_SERVER_ERROR and self._request.refusal:
-            # The web framework has turned the refusal into a server error.
-            await self._send_429(self._request.refusal)
-            return
-
-        if self._may_call_a_model_later(start):
-            preflight = await self._preflight_if_refusal_is_likely()
-            if preflight is not None:
-                self._held = _HeldHeaders(start, preflight)
-                return
-
-        self._started = True
-        await self._send(start)
-
-    async def _send_first_chunk(self, chunk: _Message, preflight: BudgetPreflight) -> None:
-        """Send the held headers and the message that follows them, or a 429 in place of both."""
-        refusal = await self._refusal_before(chunk, preflight)
-        if refusal is None:
-            await self.send_held_headers()
-            await self._send(chunk)
-            return
-
-        await self._send_429(refusal)
-        if chunk.get("more_body"):
-            raise refusal  # The app must stop streaming, as nobody will get the rest.
-
-    async def _refusal_before(self, first_chunk: _Message, preflight: BudgetPreflight) -> BudgetExhausted | None:
-        """Return the refusal to answer with in place of the response that begins with this chunk, or None."""
-        if not first_chunk.get("more_body"):
-            # A whole body is the app's own answer. An empty one is how some middleware ends a stream that has raised.
-            is_empty_body = first_chunk["type"] == "http.response.body" and not first_chunk.get("body")
-            return self._request.refusal if is_empty_body else None
-
-        if not self._request.admitted and self._request.refusal is None:
-            # The stream begins with text of the app's own, so no model call has shown yet whether there is room.
-            with _CHECKING:
-                refusal = await preflight.refusal()
-                if self._request.admitted:  # A call was admitted while we waited for the store.
-                    return None
-                return refusal
-
-        # A fault in the check leads here too, and a call may have been admitted or refused during that check.
-        if self._request.admitted:
-            return None
-        return self._request.refusal
-
-    def _may_call_a_model_later(self, start: _Message) -> bool:
-        """Return whether these headers begin a successful stream for which no model call has been admitted yet."""
-        if self._request.admitted:
-            return False
-        if not HTTPStatus.OK <= start["status"] < HTTPStatus.NO_CONTENT:
-            return False
-
-        # ASGI allows any iterable of headers, and reading an iterator would use it up.
-        headers = list(start.get("headers", ()))
-        start["headers"] = headers
-        return all(bytes(name).lower() != b"content-length" for name, _ in headers)
-
-    async def _preflight_if_refusal_is_likely(self) -> BudgetPreflight | None:
-        """Read the request's budgets. Return the result if a call has been refused or may well be, and else None."""
-        with _CHECKING:
-            preflight = BudgetPreflight(self._request, otel_context.get_current())
-            await preflight.read()
-            if preflight.refusal_is_likely or self._request.refusal:
-                return preflight
-        return None
-
-    async def _send_429(self, refusal: BudgetExhausted) -> None:
-        """Answer for a refusal. The body has no figures and no key, as only the operator may see a tenant's costs."""
-        self._held = None
-        self._replaced = True
-
-        resets_at = refusal.resets_at.isoformat() if refusal.resets_at else None
-        facts = {"error": "budget_exhausted", "budget": refusal.budget, "cause": refusal.cause, "resets_at": resets_at}
-        body = json.dumps(facts).encode()
-
-        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
-        retry_after_s = _retry_after_s(refusal)
-        if retry_after_s:
-            headers.append((b"retry-after", b"%d" % retry_after_s))
-
-        await self._send({"type": "http.response.start", "status": 429, "headers": headers})
-        await self._send({"type": "http.response.body", "body": body})
-
-
-def _retry_after_s(refusal: BudgetExhausted) -> int | None:
-    """Return how many seconds the client should wait, or None if waiting would not help."""
-    if refusal.cause in ("reserved", "outage"):
-        return _SHORT_RETRY_S
-    return classify.seconds_to_reset(refusal)
-
-
-def _without_request_or_operation(context: Context) -> Context:
-    return Context({key: value for key, value in context.items() if key not in (REQUEST_KEY, OPERATION_KEY)})
-
-
-def _refusal_in(error: BaseException) -> BudgetExhausted | None:
-    """Return the refusal that an exception is or was raised from, or None.
-
-    An exception group counts as a refusal only if every one of its members does.
-    """
-    if isinstance(error, BaseExceptionGroup):
-        refusals = [_refusal_in(member) for member in error.exceptions]
-        return refusals[0] if all(refusals) else None
-
-    for cause in classify.causes(error):
-        if isinstance(cause, BudgetExhausted):
-            return cause
-    return None

@@ -16,8 +16,10 @@ class WebRequest:
     """The budget keys of one web request, and what its budgets have answered so far."""
 
     open = True  # whether the app is still handling the request
+    superseded = False  # whether the app's own middleware has taken the request over from that of the `[web]` table
     admitted = False  # whether any model call has been let through
     refusal: BudgetExhausted | None = None  # the latest refusal, unless a model call was let through after it
+    _has_response = False
 
     def __init__(self, keys: Mapping[str, object]) -> None:
         self.keys = {name: value for name, value in keys.items() if value is not None}
@@ -27,6 +29,15 @@ class WebRequest:
 
     def end(self) -> None:
         self.open = False
+
+    def supersede(self) -> None:
+        self.superseded = True
+
+    def response_begins(self) -> bool:
+        """Record that the start of a response is on its way to the server, and return whether that is news."""
+        is_news = not self._has_response
+        self._has_response = True
+        return is_news
 
     def call_admitted(self) -> None:
         self.admitted = True

@@ -3,6 +3,7 @@
 A process needs tracing just before it imports one of `PACKAGES`, loads the module of an agent that the settings name,
 or does something after which tracing could no longer start completely:
 
+- It imports Starlette, and the settings may have a `[web]` table. A request gets its keys before any handler runs.
 - It starts a thread. Only the main thread can set a SIGTERM handler, and other threads would race with the patching.
 - It gives up root, after which it may no longer read the settings or open the trace file.
 - It starts a process with an environment that lacks our variables, and we may have to add them.
@@ -64,6 +65,7 @@ _THE_APPS_SETTINGS = (
     "OTEL_PYTHON_TRACER_PROVIDER",
 )
 _MAX_NOTICES_BYTES = 1 << 20
+_MAX_SETTINGS_BYTES = 1 << 22
 
 _loaded_alone: "dict[tuple[str, ...], Any]" = {}  # the modules that `_load_alone` has loaded, by path
 
@@ -91,6 +93,8 @@ class _Autostart:
         self.modules = PACKAGES.union(_modules_of_agents())  # Importing one of these starts tracing.
         self._is_waiting = True
         self._initial_settings = _read_settings()
+        if _may_have_web_table(self._initial_settings):
+            self.modules |= {"starlette"}
         self._initial_path = sys.path[:]
         self._finding: set[str] = set()  # Another hook may ask every finder in its turn, and so ask this one again.
         self._run_import_hooks: Callable[[str, Any], None] | None = None
@@ -294,6 +298,27 @@ def _ask_other_finders(name: str, path: "Any") -> "ModuleSpec | None":
 
 def _modules_of_agents() -> "list[str]":
     return [run.partition(":")[0] for run in os.environ.get(_AGENTS_VARIABLE, "").split()]
+
+
+def _may_have_web_table(settings: "dict[str, str]") -> bool:
+    """Return whether the settings may have a `[web]` table. The look is rough, as a TOML parser is slow to load."""
+    if '"web"' in settings.get("_SPANLEDGER_CALLS", ""):
+        return True
+
+    path = os.path.expanduser(settings.get("SPANLEDGER_CONFIG", "").strip("\"' "))
+    if not os.path.isfile(path):
+        return False
+    try:
+        with open(path, "rb") as file:
+            lines = file.read(_MAX_SETTINGS_BYTES).lower().splitlines()
+    except OSError:  # Starting will say what is wrong.
+        return True
+
+    for line in lines:
+        text = line.lstrip(b"\xef\xbb\xbf \t[\"'")  # A file may begin with a byte order mark.
+        if text.startswith(b"web") and not text[3:4].isalpha():
+            return True
+    return False
 
 
 def _script_may_have_an_agent() -> bool:
