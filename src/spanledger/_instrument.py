@@ -29,6 +29,7 @@ from ._core.budget import Budget
 from ._operations import state
 from ._patching import Patches
 from ._process.install import install, uninstall
+from ._web import starlette
 
 
 class Library(NamedTuple):
@@ -67,6 +68,7 @@ class Library(NamedTuple):
 
         if not state.traced_libraries:
             agent_rows.remove()
+            starlette.remove()
             unseen.stop_watching()
             uninstall()
 
@@ -227,6 +229,7 @@ def _install_shared_hooks() -> None:
     if not is_disabled("unseen"):
         unseen.watch()
     agent_rows.apply(state.current().settings.agents, state.family)
+    starlette.apply(state.current().settings)
 
 
 def check_providers(caller: str, tracer_provider: object, meter_provider: object) -> None:
