@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from opentelemetry.context import create_key, get_value
+
 from .._core import pricing_facts
 from .._core.facts import EMBEDDINGS, PICO, RESERVED_PREFIXES, Endpoint, Reply, Request, Usage
 from .._core.ledger import Entry, Ledger, Totals
@@ -15,6 +17,9 @@ from . import names
 
 Attributes = dict[str, Any]
 
+STEP_KEY = create_key("spanledger.step")
+"""The context key of the name of the graph's node, or of the middleware, that is running."""
+
 _EXPORTABLE_TYPES = (str, bool, int, float, list, tuple)
 
 
@@ -24,7 +29,7 @@ def without_none(attributes: Attributes) -> Attributes:
 
 
 def of_request(request: Request) -> Attributes:
-    """Return the attributes that a model call's span starts with."""
+    """Return the attributes that a model call's span starts with: the request's facts, and the current step."""
     endpoint = request.endpoint
     attributes: Attributes = {names.OPERATION: request.operation, names.PROVIDER: endpoint.provider}
     if request.model:
@@ -46,6 +51,10 @@ def of_request(request: Request) -> Attributes:
         attributes[names.REQUEST_SEED] = request.seed
     if request.output_type:
         attributes[names.OUTPUT_TYPE] = request.output_type
+
+    step = get_value(STEP_KEY)
+    if step is not None:
+        attributes[names.STEP] = step
     return attributes
 
 

@@ -50,6 +50,7 @@ KIND = "spanledger.kind"
 OUTCOME = "spanledger.outcome"
 DEPTH = "spanledger.depth"
 PATH = "spanledger.path"
+STEP = "spanledger.step"  # It is also a label of `FAULTS_METRIC`, where it names a step of our own.
 APP_KEYS = "spanledger.app_keys"
 INFERRED = "spanledger.inferred"
 COMPLETED = "spanledger.completed"
@@ -99,7 +100,6 @@ BUDGET_WAIT = "spanledger.budget.wait_s"
 
 # Only metrics carry these labels.
 INEXACT = "spanledger.inexact"
-STEP = "spanledger.step"
 TABLE = "spanledger.table"
 
 TOKEN_USAGE_METRIC = "gen_ai.client.token.usage"

@@ -8,18 +8,20 @@ Methods are wrapped, as a callback can neither make a span current nor refuse a 
 | `tools` | Tool calls |
 | `graphs`, `executors`, `chains`, `middleware` | Turns, and how they end |
 | `refusals`, `new_messages`, `summaries` | Keeping a conversation's history valid after a refusal |
-| `run_config` | Budget keys and the conversation's id |
+| `run_config`, `run_context` | Budget keys and the conversation's id |
+| `steps` | Which middleware makes a model call |
 | `internals`, `lazy` | The libraries' private names, and the patches that are made on first use |
 """
 
 from ..._patching import Patches, Table
-from . import chains, executors, graphs, lazy, middleware, models, new_messages, summaries, tools
+from . import chains, executors, graphs, lazy, middleware, models, new_messages, steps, summaries, tools
 
 TABLE: Table = {
     **models.PATCHES,
     **tools.PATCHES,
     **graphs.PATCHES,
     **middleware.PATCHES,
+    **steps.PATCHES,
     **chains.PATCHES,
     **executors.PATCHES,
     **new_messages.PATCHES,

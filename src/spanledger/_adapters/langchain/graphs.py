@@ -11,13 +11,16 @@ from opentelemetry import context as otel_context
 
 from ..._core.outcome import Ending
 from ..._patching import Arguments, Keywords, Table, argument, before, calls, streams
-from ..._recorder import AGENT, GRAPH, StepHandle, TurnHandle
+from ..._recorder import AGENT, GRAPH, Handle, StepHandle, TurnHandle
+from ..._recorder.attribution import with_step
 from ..._support import Target
 from ..formats.json_values import as_dict, field, items, text
 from . import internals
 from .messages import answers_in, tool_requests
 from .refusals import POSTPONED_REFUSAL_KEY, PostponedRefusal, raise_postponed_refusal
 from .run_config import keys_of
+from .run_context import keys_in_context
+from .steps import step_of_node
 
 HOOK_STATE_KEY = otel_context.create_key("spanledger.hook_state")
 """The context key of the graph's state, as the running middleware hook was given it."""
@@ -25,6 +28,7 @@ HOOK_STATE_KEY = otel_context.create_key("spanledger.hook_state")
 _PREBUILT_MODULES = ("langchain.agents.factory", "langgraph.prebuilt.chat_agent_executor")
 _DEFAULT_GRAPH_NAME = "LangGraph"
 _START_NODE = "__start__"
+_TOOLS_NODE = "tools"
 
 # The node that calls the model is "model" in `create_agent`, and "agent" in `create_react_agent`.
 _MODEL_NODES = ("model", "agent")
@@ -70,6 +74,7 @@ class _HandBuiltNode(StepHandle):
     def __init__(self, task: Any, number: int | None) -> None:
         super().__init__(task.name, number)
         self._task = task
+        self.context = with_step(task.name, self.context)
 
     def returned(self, value: object) -> None:
         if not self.may_answer:
@@ -89,6 +94,7 @@ class _PrebuiltNode(StepHandle):
         super().__init__(None, side=is_hook)
         self._task = task
         self._run = run
+        self.context = with_step(step_of_node(task.name), self.context)
 
         if is_hook:
             self.context = otel_context.set_value(HOOK_STATE_KEY, task.input, self.context)
@@ -103,6 +109,13 @@ class _PrebuiltNode(StepHandle):
         # When `create_react_agent` has no steps left for a reply's tools, it writes an apology in the reply's place.
         elif task.name == "agent" and self._run.awaits_answers and _wrote_reply_without_tools(task):
             _report_step_limit(self._run, task.config)
+
+
+class _PrebuiltToolsNode(Handle[Any]):
+    """The node that runs a prebuilt agent's tools. It only names the step, as tool calls have wrappers of their own."""
+
+    def __init__(self) -> None:
+        self.context = with_step(_TOOLS_NODE)
 
 
 def _lists_written_by(task: Any) -> Iterator[Sequence[Any]]:
@@ -144,7 +157,8 @@ def _begin_run(graph: Any, args: Arguments, kwargs: Keywords) -> TurnHandle:
         elif _START_NODE not in graph.nodes:  # It is an entrypoint, whose only node has the name of its function.
             name = next(iter(graph.nodes), name)
 
-    keys = keys_of(graph.config, config)
+    keys = keys_in_context(kwargs.get("context"), graph.context_schema)
+    keys |= keys_of(graph.config, config)
     if is_prebuilt:
         return _PrebuiltRun(name, keys)
     return _HandBuiltRun(name, keys)
@@ -159,15 +173,15 @@ def _number_nodes(run: _HandBuiltRun, runner: Any, args: Arguments, kwargs: Keyw
     run.step_numbers = {task.id: run.next_number() for task in tasks if task.name != _START_NODE}
 
 
-def _begin_node(_: Any, args: Arguments, kwargs: Keywords) -> StepHandle | None:
+def _begin_node(_: Any, args: Arguments, kwargs: Keywords) -> Handle[Any] | None:
     task = argument(args, kwargs, 0, "task")
     if task.name == _START_NODE:
         return None
 
     run = TurnHandle.current()
     if isinstance(run, _PrebuiltRun):
-        if task.name == "tools":  # Tool calls have wrappers of their own.
-            return None
+        if task.name == _TOOLS_NODE:
+            return _PrebuiltToolsNode()
         return _PrebuiltNode(task, run)
     if isinstance(run, _HandBuiltRun):
         return _HandBuiltNode(task, run.step_numbers.pop(task.id, None))

@@ -97,6 +97,14 @@ DECISION = Target(_APPROVAL_MODULE, "HumanInTheLoopMiddleware._process_decision"
 DECISION_IN_CALL = Target(
     _APPROVAL_MODULE, "HumanInTheLoopMiddleware._resolve_per_call", _REJECTION_UNSEEN, since="1.4.6"
 )
+# `create_agent` gives these its middleware's `wrap_model_call` and `wrap_tool_call`. No callback sees those run.
+COMPOSE_HOOKS = Target(
+    "langchain.agents.factory",
+    "_chain_model_call_handlers _chain_tool_call_wrappers",
+    "a middleware's own model call may have its agent's step",
+    since="1",
+)
+COMPOSE_ASYNC_HOOKS = COMPOSE_HOOKS._replace(names="_chain_async_model_call_handlers _chain_async_tool_call_wrappers")
 # These methods catch every exception of the summariser's model.
 SUMMARISE = Target(
     f"{_MIDDLEWARE}.summarization", "SummarizationMiddleware._create_summary", HISTORY_LOST, since="1", until="1.4"
