@@ -3,8 +3,8 @@
 import argparse
 import os
 import shlex
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -13,7 +13,7 @@ from .._config.handing_on import for_inheriting
 from .._config.loading import load
 from .._config.settings import CONFIG, Settings
 from .._core.budget import Budget
-from .._launch import notices, otlp_env, totals
+from .._launch import feeds, notices, otlp_env, totals
 from .._launch.channel import MAX_SPOOL_BYTES, Channel, Marker
 from .._launch.run_directory import run_directory
 from . import exit_codes, supervisor
@@ -60,6 +60,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="dollars for a million tokens in and out, such as my-model=2.5/10, or 0 if it is free; can be repeated",
     )
     parser.add_argument("--config", metavar="FILE", help="a TOML file of settings")
+    parser.add_argument(
+        "--live", action="store_true", help="show each call and tool as it ends, with the running cost, on stderr"
+    )
     parser.add_argument("--quiet", action="store_true", help="print no receipt")
     parser.add_argument(
         "--fail-incomplete",
@@ -80,6 +83,9 @@ def main(args: argparse.Namespace) -> int:
     if problems:
         _print_messages(*problems)
         return exit_codes.BAD_INPUT
+
+    for message in otlp_env.unserved_exporters(environment.variables):
+        _print_messages(message)
 
     with run_directory() as directory, ExitStack() as cleanup:
         run = _AppRun(args, environment, directory, cleanup)
@@ -104,7 +110,8 @@ class _AppRun:
         self._agents = environment.settings.agents
 
         out_path = str(args.out.absolute()) if args.out else None
-        self._channel = Channel.create(directory, out_path, receipt=not args.quiet)
+        has_console = bool(otlp_env.console_signals(self._variables))
+        self._channel = Channel.create(directory, out_path, receipt=not args.quiet, live=args.live, console=has_console)
 
         self._family = Family.find()
         cleanup.callback(self._family.folder.leave)
@@ -116,7 +123,7 @@ class _AppRun:
 
     def run_app(self, command: Sequence[str]) -> int:
         """Start the app and wait for it. Return its exit code, or minus the number of the signal that killed it."""
-        counts_spend = bool(self._channel.receipt or self._total or self._budgets)
+        counts_spend = bool(self._channel.receipt or self._args.live or self._total or self._budgets)
         variables = self._variables | self._channel.environment(name_untraced=counts_spend)
         variables |= self._family.environment()
         if self._total:
@@ -126,8 +133,24 @@ class _AppRun:
         if self._total or has_budget_for_the_whole_run:
             supervisor.adopt_orphans()
 
-        relaying_notices = notices.relayed(self._channel, _print_messages)
-        return supervisor.run(command, variables, on_start=self._on_app_started, while_running=relaying_notices)
+        return supervisor.run(command, variables, on_start=self._on_app_started, while_running=self._relaying())
+
+    @contextmanager
+    def _relaying(self) -> Iterator[None]:
+        """Print what the app's processes report, for the length of a `with` block."""
+        with ExitStack() as relays:
+            relays.enter_context(notices.relayed(self._channel, _print_messages))
+
+            # These modules are imported here so that the app's start does not wait for them to load.
+            if self._channel.console_feed.exists():
+                from .._launch import console
+
+                relays.enter_context(feeds.followed(self._channel.console_feed, console.print_lines))
+            if self._args.live:
+                from . import live
+
+                relays.enter_context(live.shown(self._channel.live_feed))
+            yield
 
     def _on_app_started(self, pid: int) -> None:
         if self._family.is_alone:
@@ -148,7 +171,7 @@ class _AppRun:
         with suppress(OSError):  # Printing fails if the terminal is gone, and that must not change the exit code.
             if self._channel.receipt:
                 self._print_receipt()
-            elif self._total and not self._channel.has(Marker.STARTED):
+            elif (self._total or self._args.live) and not self._channel.has(Marker.STARTED):
                 _print_messages(_NOTHING_TRACED)
 
             if self._agents:

@@ -52,8 +52,10 @@ class Channel:
     stderr: str | None  # What `identity_of` returns for the command's stderr.
 
     @classmethod
-    def create(cls, temporary: str, out: str | None, *, receipt: bool) -> Self:
-        """Make a run's files inside the private directory `temporary`.
+    def create(
+        cls, temporary: str, out: str | None, *, receipt: bool, live: bool = False, console: bool = False
+    ) -> Self:
+        """Make a run's files inside the private directory `temporary`. `live` and `console` ask for those feeds.
 
         An app that is run as root may go on as any user. In that case anyone may append to the files, but only if they
         know the name of their directory, which cannot be listed and is passed in the environment.
@@ -61,8 +63,14 @@ class Channel:
         directory = tempfile.mkdtemp(suffix=secrets.token_hex(16), dir=temporary)
         channel = cls(directory=directory, out=out, receipt=receipt, stderr=identity_of(sys.stderr))
 
+        paths = [channel.spool, channel.markers, channel.notices, channel.late_out]
+        if live:
+            paths.append(channel.live_feed)
+        if console:
+            paths.append(channel.console_feed)
+
         file_mode = _OTHERS_MAY_WRITE if is_root() else _OWNER_ONLY
-        for path in (channel.spool, channel.markers, channel.notices, channel.late_out):
+        for path in paths:
             path.touch()
             path.chmod(file_mode)
 
@@ -109,6 +117,16 @@ class Channel:
     def late_out(self) -> Path:
         """The file for the spans of processes that may not write to `out`. It is added to `out` as the command ends."""
         return Path(self.directory, "out.jsonl")
+
+    @property
+    def live_feed(self) -> Path:
+        """The file of events that `--live` shows. It exists only if that option was given."""
+        return Path(self.directory, "live.jsonl")
+
+    @property
+    def console_feed(self) -> Path:
+        """The file of the console exporters' text. It exists only if the command is going to print that."""
+        return Path(self.directory, "console.txt")
 
     def note_only_process(self, pid: int) -> None:
         """Record that only the process which the command has started, and its descendants, share the app's budgets."""

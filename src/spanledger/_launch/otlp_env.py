@@ -1,5 +1,6 @@
 """Reads where the standard OTEL_* variables send spans and metrics. With no endpoint among them, nothing is sent."""
 
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -9,6 +10,9 @@ from .._support import parsing
 SIGNALS = ("traces", "metrics")
 _PROTOCOLS = ("http/protobuf", "grpc")
 _GRPC_PORT = 4317
+_OTLP_EXPORTERS = ("otlp", "otlp_proto_http", "otlp_proto_grpc")  # The SDK has all of these names.
+_CONSOLE = "console"
+_NONE = "none"
 
 
 class Destination(NamedTuple):
@@ -40,6 +44,37 @@ def read(environ: Mapping[str, str]) -> ExportSettings:
     return ExportSettings(destinations, problems)
 
 
+def console_signals(environ: Mapping[str, str]) -> list[str]:
+    """Return the signals that are to be printed by the console exporter."""
+    if sdk_disabled(environ):
+        return []
+    return [signal for signal in SIGNALS if _CONSOLE in _exporters(environ, signal)]
+
+
+def unserved_exporters(environ: Mapping[str, str]) -> list[str]:
+    """Return a message for each exporter that the environment names, and that we will not start.
+
+    These are not errors, as an app that sets up its own providers may read the same variables.
+    """
+    if sdk_disabled(environ):
+        return []
+
+    messages = []
+    for signal in SIGNALS:
+        variable = _exporter_variable(signal)
+        for name in _exporters(environ, signal):
+            if name not in (*_OTLP_EXPORTERS, _CONSOLE, _NONE):
+                messages.append(
+                    f"{variable}: `spanledger run` has no exporter {parsing.quote(name)}, only otlp, console and none. "
+                    "For another, set up a provider in the app, or start the app with opentelemetry-instrument."
+                )
+            elif name in _OTLP_EXPORTERS and setting(environ, signal, "ENDPOINT") is None:
+                messages.append(
+                    f"{variable}: `spanledger run` sends nothing by {name} until OTEL_EXPORTER_OTLP_ENDPOINT is set."
+                )
+    return messages
+
+
 def sdk_disabled(environ: Mapping[str, str]) -> bool:
     return environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
 
@@ -55,8 +90,19 @@ def setting(environ: Mapping[str, str], signal: str, name: str) -> str | None:
 def _is_exported(environ: Mapping[str, str], signal: str) -> bool:
     if sdk_disabled(environ) or setting(environ, signal, "ENDPOINT") is None:
         return False
-    exporters = environ.get(f"OTEL_{signal.upper()}_EXPORTER", "").strip().lower()
-    return not exporters or "otlp" in exporters
+    exporters = _exporters(environ, signal)
+    return not exporters or any(name in _OTLP_EXPORTERS for name in exporters)
+
+
+def _exporter_variable(signal: str) -> str:
+    return f"OTEL_{signal.upper()}_EXPORTER"
+
+
+def _exporters(environ: Mapping[str, str], signal: str) -> list[str]:
+    """Return the names in a signal's list of exporters, each once. An env file may leave quotes around the list."""
+    text = environ.get(_exporter_variable(signal), "").lower()
+    names = re.findall(r"[^\s,;\"']+", text)
+    return list(dict.fromkeys(names))
 
 
 def _destination(environ: Mapping[str, str], signal: str) -> Destination:

@@ -8,7 +8,7 @@ import os
 import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from opentelemetry.sdk.resources import SERVICE_INSTANCE_ID, SERVICE_NAME, Resource
@@ -26,6 +26,7 @@ from .scrubbing import ScrubbingProcessor
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.metrics import MeterProvider
+    from opentelemetry.sdk.metrics.export import MetricExporter
 
 T = TypeVar("T")
 
@@ -38,26 +39,34 @@ class Providers:
     A forked child makes new ones, because the inherited providers hold the parent's metric sums and locks.
 
     Args:
-        files: The processor that writes spans to the trace files.
+        local_processors: The processors that write spans to the trace files and to the console.
         destinations: Where each signal is exported, if anywhere.
         configured: What the environment said of the resource when the process began.
+        console_metrics: Makes the exporter that prints metrics, if they are to be printed.
     """
 
-    def __init__(self, files: SpanProcessor, destinations: dict[str, Destination], configured: Resource) -> None:
-        self._files = files
+    def __init__(
+        self,
+        local_processors: Sequence[SpanProcessor],
+        destinations: dict[str, Destination],
+        configured: Resource,
+        console_metrics: Callable[[], MetricExporter] | None,
+    ) -> None:
+        self._local_processors = local_processors
+        self._console_metrics = console_metrics
         self._destinations = destinations
         self._configured = configured
         self._resource: Resource | None = None
         self._tracer_provider: TracerProvider | None = None
         self._meter_provider: MeterProvider | None = None
-        self._processors = [files]  # These get each span once it is scrubbed.
+        self._processors = list(local_processors)  # These get each span once it is scrubbed.
         self._exiting = threading.Event()
         self._exit_threads: list[threading.Thread] = []
         self._successor: Providers | None = None  # In a forked child, the providers that have replaced these.
 
     def replace_after_fork(self) -> Providers:
         """Retire these providers in a forked child, and return the child's own."""
-        self._successor = Providers(self._files, self._destinations, self._configured)
+        self._successor = Providers(self._local_processors, self._destinations, self._configured, self._console_metrics)
         return self._successor
 
     @property
@@ -72,7 +81,8 @@ class Providers:
     @property
     def meter_provider(self) -> MeterProvider | None:
         """The meter provider, or None if metrics have nowhere to go."""
-        if self._meter_provider is None and "metrics" in self._destinations:
+        is_exported = "metrics" in self._destinations or self._console_metrics is not None
+        if self._meter_provider is None and is_exported:
             with self._lock, contained("set up the export of metrics"):
                 if self._meter_provider is None:
                     self._meter_provider = contextvars.Context().run(self._make_meter_provider)
@@ -156,10 +166,16 @@ class Providers:
         from opentelemetry.sdk.metrics import MeterProvider
         from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
 
-        exporter = self._make_exporter("metrics", "metric_exporter", "OTLPMetricExporter")
-        reader = _make_without_fork_hooks(PeriodicExportingMetricReader, exporter)
-        provider = _make_without_fork_hooks(MeterProvider, [reader], self.resource(), shutdown_on_exit=False)
-        self._flush_at_exit(reader.force_flush)
+        exporters = []
+        if "metrics" in self._destinations:
+            exporters.append(self._make_exporter("metrics", "metric_exporter", "OTLPMetricExporter"))
+        if self._console_metrics is not None:
+            exporters.append(self._until_retired(self._console_metrics()))
+
+        readers = [_make_without_fork_hooks(PeriodicExportingMetricReader, exporter) for exporter in exporters]
+        provider = _make_without_fork_hooks(MeterProvider, readers, self.resource(), shutdown_on_exit=False)
+        for reader in readers:
+            self._flush_at_exit(reader.force_flush)
         return provider
 
     def _make_exporter(self, signal: str, module_name: str, class_name: str) -> Any:
@@ -169,9 +185,13 @@ class Providers:
         module = importlib.import_module(f"opentelemetry.exporter.otlp.proto.{transport}.{module_name}")
         exporter = getattr(module, class_name)(endpoint=destination.endpoint)
 
-        export = exporter.export
         if destination.protocol == "grpc":
-            export = ForkGate(export)
+            exporter.export = ForkGate(exporter.export)
+        return self._until_retired(exporter)
+
+    def _until_retired(self, exporter: Any) -> Any:
+        """Return the exporter, changed so that it exports nothing once a fork has retired these providers."""
+        export = exporter.export
 
         def export_unless_retired(*args: Any, **kwargs: Any) -> Any:
             # gevent's threads live on in a forked child, where they would send their parent's data again.

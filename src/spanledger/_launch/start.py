@@ -14,7 +14,7 @@ from typing import Any
 
 from opentelemetry import metrics
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
-from opentelemetry.sdk.trace import ReadableSpan
+from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
 from opentelemetry.trace import Tracer, TracerProvider
 
 from .. import _instrument
@@ -31,8 +31,9 @@ from .._process.forks import on_fork
 from .._process.install import install_basics
 from .._support import Target, contained, processes
 from .._support.libraries import calling_library
-from . import notices, otlp_env, providers, scrubbing, totals
+from . import console, notices, otlp_env, providers, scrubbing, totals
 from .channel import Channel, Marker
+from .live_events import LiveReporter
 from .providers import Providers
 from .shared_file import SharedFile
 from .trace_file import FileProcessor
@@ -65,21 +66,31 @@ class _LaunchedProcess(Listener):
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._files = FileProcessor(channel.open_trace_files())
         self._written_markers: set[Marker] = set()
         self._marker_file = SharedFile(channel.markers)
         self._initial_meter_provider = metrics.get_meter_provider()  # It stays the global one until the app sets one.
         self._our_metrics: Metrics | None = None
 
+        console_signals = otlp_env.console_signals(os.environ)
+        self._local_processors: list[SpanProcessor] = []
+        if channel.receipt or channel.out:
+            self._local_processors.append(FileProcessor(channel.open_trace_files()))
+        if "traces" in console_signals:
+            self._local_processors.append(console.span_processor(channel))
+
+        console_metrics = None
+        if "metrics" in console_signals:
+            console_metrics = partial(console.metric_exporter, channel)
+
         destinations = otlp_env.read(os.environ).destinations
-        self._providers = Providers(self._files, destinations, OTELResourceDetector().detect())
+        configured = OTELResourceDetector().detect()
+        self._providers = Providers(self._local_processors, destinations, configured, console_metrics)
 
     def start(self) -> None:
         """Install the hooks that only `spanledger run` has, and then those of every way of starting."""
         notices.divert(self._channel, is_exporting=lambda: self._providers.is_exporting)
 
-        has_trace_files = self._channel.receipt or self._channel.out
-        if has_trace_files and not otlp_env.sdk_disabled(os.environ):
+        if self._local_processors and not otlp_env.sdk_disabled(os.environ):
             note_sampling = partial(self._mark, Marker.SAMPLED)
             state.span_sink = SpanSink(self._write, note_sampling, self._resource)
 
@@ -98,6 +109,8 @@ class _LaunchedProcess(Listener):
         atexit.unregister(exits.end_everything)
         atexit.unregister(state.leave_folders)
         LISTENERS.append(self)
+        if self._channel.live_feed.exists():
+            LISTENERS.append(LiveReporter(self._channel.live_feed))
 
     def exit(self) -> None:
         """End the open work and send it, as the last of the process's exit handlers."""
@@ -142,8 +155,10 @@ class _LaunchedProcess(Listener):
         return span
 
     def _write(self, span: ReadableSpan) -> None:
-        """Write a span of the app's own provider to our files. What that provider exports is the app's choice."""
-        self._files.on_end(scrubbing.scrubbed(span, keeps_usage=True))
+        """Write a span of the app's own provider to our files and console. What that provider exports is its choice."""
+        scrubbed = scrubbing.scrubbed(span, keeps_usage=True)
+        for processor in self._local_processors:
+            processor.on_end(scrubbed)
 
     def _resource(self) -> Resource:
         return self._providers.resource()

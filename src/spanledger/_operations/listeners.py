@@ -25,6 +25,9 @@ class Listener:
     def on_tool(self, operation: Any, name: str) -> None:
         """Receive a tool call that has been allowed to run."""
 
+    def on_tool_ended(self, operation: Any, ending: Ending) -> None:
+        """Receive a tool call that has ended, whether it was allowed to run or not."""
+
     def on_refusal(self, budget: Budget) -> None:
         """Receive a budget that has just refused a model call or a tool."""
 

@@ -246,6 +246,10 @@ class ToolCall(BudgetedOperation):
             self._tell_round_and_turns(ending)
         return {}
 
+    def _ended(self, ending: Ending) -> None:
+        for listener in LISTENERS:
+            listener.on_tool_ended(self, ending)
+
     def _tell_round_and_turns(self, ending: Ending) -> None:
         """Pass the tool's ending to its round, and its failure and side effects to the turns around it."""
         effects = self.receipts.effects or "none"
