@@ -60,8 +60,8 @@ def run(
     restore_mask = partial(signal.pthread_sigmask, signal.SIG_SETMASK, original_mask)
 
     app = _start(command, environ, preexec_fn=restore_mask)
+    on_start(app.pid)  # This comes first, as the app soon looks for its effect, and `while_running` may load modules.
     with _Sentinel(app.pid) as sentinel, while_running:
-        on_start(app.pid)
         while app.poll() is None:
             number = signal.sigwait(awaited)
             _reap_orphans(own_children={app.pid, sentinel.pid})
