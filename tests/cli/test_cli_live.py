@@ -120,6 +120,34 @@ def test_tools_are_shown_with_their_endings_and_no_content(tmp_path, provider):
     assert "private" not in ended.err
 
 
+@pytest.mark.slow
+def test_an_async_agents_streamed_calls_its_tools_and_a_refused_round_are_shown_in_order(tmp_path, provider):
+    pytest.importorskip("langchain_openai")
+    provider.script = agent_script(rounds=2)
+    source = """
+        import asyncio
+        from langchain.agents import create_agent
+
+        def search(query: str):
+            "Search."
+            return "found"
+
+        async def main():
+            async for _ in create_agent("openai:gpt-4o", [search]).astream({"messages": "Hi"}, stream_mode="messages"):
+                pass
+
+        asyncio.run(main())
+    """
+    ended = run(*LIVE, "--total", "tool_rounds=1,model_calls=9", *app(tmp_path, source))
+    shown = [event for event in events(ended.rows) if event.startswith(("chat", "execute_tool"))]
+    assert [re.sub(r" \d+ in.* so far \S+", "", event) for event in shown] == [
+        "chat gpt-4o left: 8 of 9 model calls (total, stop)",
+        "execute_tool search left: 0 of 1 tool rounds (total, stop)",
+        "chat gpt-4o left: 7 of 9 model calls (total, stop)",
+        "execute_tool search refused: spent left: 0 of 1 tool rounds (total, stop)",
+    ]
+
+
 def test_a_host_that_was_not_read_marks_the_total():
     view = LiveView()
     assert "api.example.com" in view.describe(LiveEvent("unseen", "api.example.com"))

@@ -142,7 +142,7 @@ class _AppRun:
             relays.enter_context(notices.relayed(self._channel, _print_messages))
 
             # These modules are imported here so that the app's start does not wait for them to load.
-            if self._channel.console_feed.exists():
+            if self._channel.has_feed(self._channel.console_feed):
                 from .._launch import console
 
                 relays.enter_context(feeds.followed(self._channel.console_feed, console.print_lines))

@@ -128,6 +128,10 @@ class Channel:
         """The file of the console exporters' text. It exists only if the command is going to print that."""
         return Path(self.directory, "console.txt")
 
+    def has_feed(self, feed: Path) -> bool:
+        """Return whether the command follows this feed. For a process that may not enter its folder, it does not."""
+        return os.path.exists(feed)
+
     def note_only_process(self, pid: int) -> None:
         """Record that only the process which the command has started, and its descendants, share the app's budgets."""
         Path(self.directory, f"only-{pid}").touch()

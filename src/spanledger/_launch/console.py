@@ -39,7 +39,7 @@ def print_lines(lines: list[bytes]) -> None:
 
 
 def _stream(channel: Channel) -> IO[str]:
-    if not channel.console_feed.exists():  # The variable was set for this process only, and not for the command.
+    if not channel.has_feed(channel.console_feed):  # The variable was set for this process, and not for the command.
         return sys.stdout
     return cast("IO[str]", _FeedWriter(channel))
 

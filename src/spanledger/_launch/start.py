@@ -109,7 +109,7 @@ class _LaunchedProcess(Listener):
         atexit.unregister(exits.end_everything)
         atexit.unregister(state.leave_folders)
         LISTENERS.append(self)
-        if self._channel.live_feed.exists():
+        if self._channel.has_feed(self._channel.live_feed):
             LISTENERS.append(LiveReporter(self._channel.live_feed))
 
     def exit(self) -> None:
