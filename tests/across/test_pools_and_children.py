@@ -11,7 +11,8 @@ from cli_apps import CALLS, WAYS, app, of_kind, plainly, run, spans_in, start_in
 from scripted_provider import Reply
 
 import spanledger
-from spanledger._operations import state
+from spanledger._config import defaults
+from spanledger._operations import state, visits
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs fork and a shell")
 
@@ -295,9 +296,12 @@ def test_a_child_that_is_not_given_the_stores_password_withdraws_exact(tmp_path,
     assert figures(ended) == {"inherited": (2, []), "own env": (0, ["unacknowledged"])}
 
 
-def test_running_another_program_touches_no_store(traces, tmp_path):
+def test_running_another_program_touches_no_store(monkeypatch):
+    monkeypatch.setattr(defaults, "is_isolated", False)
+    spanledger.instrument()
+
     with spanledger.turn("t", budget=spanledger.Budget(model_calls=2)) as turn:
-        assert plainly("true").code == 0
+        assert plainly("printenv", visits.VARIABLE).out
 
     assert turn.report.usage.exact
     assert not state.family().folder.exists()

@@ -3,12 +3,13 @@
 import math
 import secrets
 from collections import deque
+from collections.abc import Iterable
 from weakref import WeakValueDictionary
 
-from .._core.budget import NOTHING
+from .._core.budget import NOTHING, Amounts
 from .._support import LOCK
 from .records import CounterId
-from .rules import BudgetCounter
+from .rules import BudgetCounter, not_negative
 from .shared.copies import SharedCounter
 from .store import INTERNAL_PREFIX
 
@@ -27,12 +28,13 @@ class TurnCounter(SharedCounter):
         is_stored: Whether the counter is in the store. Until then it has none of a `SharedCounter`'s own attributes.
     """
 
-    __slots__ = ("__weakref__", "_store_key", "is_stored")
+    __slots__ = ("__weakref__", "_store_key", "_taken_over", "is_stored")
 
     def __init__(self, store_key: str | None = None) -> None:
         BudgetCounter.__init__(self)  # Most turns hand nothing off, and do not pay for the rest.
         self.is_stored = False
         self._store_key = store_key
+        self._taken_over: dict[str, Amounts] | None = None  # what `go_on_from` has added, by the earlier counter's key
 
     @property
     def store_key(self) -> str:
@@ -41,6 +43,17 @@ class TurnCounter(SharedCounter):
             if self._store_key is None:
                 self._store_key = secrets.token_hex(16)
             return self._store_key
+
+    def go_on_from(self, store_key: str, used: Amounts, alerted: Iterable[str]) -> None:
+        """Add what the counter of a paused part of this run had used, unless that is in this counter already."""
+        with LOCK:
+            if store_key == self._store_key:
+                return
+            taken_over = self._taken_over or {}
+            more = not_negative(used.minus(taken_over.get(store_key, NOTHING)))
+            self._taken_over = {**taken_over, store_key: taken_over.get(store_key, NOTHING).plus(more)}
+            self.used = self.used.plus(more)
+            self.alerted.update(alerted)
 
     def move_to_store(self) -> None:
         """Have the store judge all work from now on. The caller then publishes what has been spent so far."""

@@ -1,20 +1,23 @@
 """The handles of LangChain's agents, graphs and chains, and of the steps in them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from opentelemetry.context import set_value
 
+from .._budgets.store import USING_STORE
 from .._core.facts import Answers
-from .._core.outcome import UNANSWERED, Ending
+from .._core.outcome import SUSPENDED, UNANSWERED, Ending
 from .._grouping import inferred
 from .._grouping.framework_turns import Agent
 from .._grouping.pending_round import Siblings
 from .._grouping.place import place_tool, place_turn
+from .._operations import pauses
 from .._operations.operation import Operation
 from .._operations.position import SIDE_KEY, current_position
 from .._operations.turn import Step, Turn, TurnPolicy, turn_of
 from .._operations.visits import work_position
+from .._otel import names
 from .handle import Handle, current_operation
 
 
@@ -71,6 +74,24 @@ class TurnHandle(Handle[Turn]):
     def interrupted(self, error: BaseException) -> None:
         """Record an exception that is on its way up, and may be the framework's way to pause the run."""
         self._operation.note_pause(error)
+
+    @property
+    def is_paused(self) -> bool:
+        """Whether the run has paused, and nothing else has stopped it."""
+        return self._operation.open and self._operation.stop is SUSPENDED
+
+    def end_at_pause(self, pause_id: str, error: BaseException | None, ending: Ending | None) -> None:
+        """End a run that `is_paused`, so that a later run which is `resumed` with the same id goes on from it."""
+        self._operation.writer.set({names.PAUSED_AT: pause_id})
+        self._operation.end(error, ending)
+        with USING_STORE:
+            pauses.save_budgets(self._operation, pause_id)
+
+    def resumed(self, pause_ids: Sequence[str]) -> None:
+        """Record, before any work in the run, that it goes on from one of these pauses. The likeliest comes first."""
+        self._operation.writer.set({names.RESUMED_FROM: tuple(pause_ids)})
+        with USING_STORE:
+            pauses.restore_budgets(self._operation, pause_ids)
 
     def hit_limit(self, used: float | None, most: float | None, dimension: str = "iterations") -> None:
         """Record that the run has reached the framework's iteration limit."""

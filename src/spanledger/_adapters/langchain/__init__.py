@@ -6,7 +6,7 @@ Methods are wrapped, as a callback can neither make a span current nor refuse a 
 |---|---|
 | `models`, `cache`, `model_results`, `messages` | Model calls: their requests, what delays them, and their replies |
 | `tools` | Tool calls |
-| `graphs`, `executors`, `chains`, `middleware` | Turns, and how they end |
+| `graphs`, `checkpoints`, `executors`, `chains`, `middleware` | Turns, and how they end |
 | `refusals`, `new_messages`, `summaries` | Keeping a conversation's history valid after a refusal |
 | `run_config`, `run_context` | Budget keys and the conversation's id |
 | `steps` | Which middleware makes a model call |
@@ -14,7 +14,7 @@ Methods are wrapped, as a callback can neither make a span current nor refuse a 
 """
 
 from ..._patching import Patches, Table
-from . import chains, executors, graphs, lazy, middleware, models, new_messages, steps, summaries, tools
+from . import chains, executors, graphs, lazy, middleware, models, steps, summaries, tools
 
 TABLE: Table = {
     **models.PATCHES,
@@ -24,7 +24,6 @@ TABLE: Table = {
     **steps.PATCHES,
     **chains.PATCHES,
     **executors.PATCHES,
-    **new_messages.PATCHES,
     **summaries.PATCHES,
 }
 PATCHES = (Patches(TABLE), lazy.lazy_patches)

@@ -13,9 +13,9 @@ from ..._core.outcome import Ending
 from ..._patching import Arguments, Keywords, Table, argument, before, calls, streams
 from ..._recorder import AGENT, GRAPH, Handle, StepHandle, TurnHandle
 from ..._recorder.attribution import with_step
-from ..._support import Target
+from ..._support import Target, contained
 from ..formats.json_values import as_dict, field, items, text
-from . import internals
+from . import checkpoints, internals, new_messages
 from .messages import answers_in, tool_requests
 from .refusals import POSTPONED_REFUSAL_KEY, PostponedRefusal, raise_postponed_refusal
 from .run_config import keys_of
@@ -42,10 +42,26 @@ class _GraphRun(TurnHandle):
         super().__init__(name, policy, keys)
         self._postponed = PostponedRefusal()
         self.context = otel_context.set_value(POSTPONED_REFUSAL_KEY, self._postponed, self.context)
+        self._loop: Any = None  # It is kept only for a run that can be resumed.
+
+    def loop_begins(self, loop: Any) -> None:
+        """Go on from the pause that the run resumes, if it resumes one."""
+        if loop.checkpointer is None or loop.is_nested:  # A subgraph pauses and resumes with the graph around it.
+            return
+        self._loop = loop
+        pause_ids = checkpoints.resumed_from(loop)
+        if pause_ids:
+            self.resumed(pause_ids)
 
     def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
         self._postponed.close()
-        super().end(error or self._postponed.error, ending)
+        error = error or self._postponed.error
+        loop = self._loop
+        self._loop = None
+        if loop is not None and self.is_paused:
+            self.end_at_pause(checkpoints.current_id(loop), error, ending)
+        else:
+            super().end(error, ending)
 
     def raise_after_call(self, result: object) -> None:
         error = self._postponed.take()
@@ -190,6 +206,15 @@ def _begin_node(_: Any, args: Arguments, kwargs: Keywords) -> Handle[Any] | None
     return None
 
 
+def _take_input(wrapped: Any, loop: Any, args: Arguments, kwargs: Keywords) -> Any:
+    new_messages.answer_open_calls(loop)
+    with contained("resume a run"):
+        run = _GraphRun.current()
+        if run is not None:
+            run.loop_begins(loop)
+    return wrapped(*args, **kwargs)
+
+
 def _read_loop_exit(run: TurnHandle, loop: Any, args: Arguments, kwargs: Keywords) -> None:
     """Report a pause or the recursion limit, as a graph leaves the `with` block of its loop."""
     if not isinstance(run, _GraphRun):
@@ -211,5 +236,6 @@ PATCHES: Table = {
     Target("langgraph.pregel.main", "Pregel.stream Pregel.astream", "a graph's run is no turn"): streams(_begin_run),
     internals.TICK: raise_postponed_refusal(before(_HandBuiltRun.current, _number_nodes)),
     internals.RUN_NODE: calls(_begin_node),
+    internals.TAKE_INPUT: _take_input,
     internals.LEAVE_LOOP: before(TurnHandle.current, _read_loop_exit),
 }

@@ -75,7 +75,9 @@ RUN_NODE = Target(_RUNNER_MODULE, "run_with_retry arun_with_retry", "a graph's n
 LEAVE_LOOP = Target(_LOOP_MODULE, "SyncPregelLoop.__exit__ AsyncPregelLoop.__aexit__", _LIMIT_UNSEEN)
 # This method has both the thread's checkpoint and the run's input. Asking for the state before the run instead would
 # read the checkpoint twice in every run.
-TAKE_INPUT = Target(_LOOP_MODULE, "PregelLoop._first", "a refusal may leave a tool call without a result")
+TAKE_INPUT = Target(
+    _LOOP_MODULE, "PregelLoop._first", "a refusal may leave a tool call unanswered, and a resumed run has a new budget"
+)
 ERROR_WRITE = "__error__"  # the name under which a checkpoint keeps a node's exception
 _CHANNELS_WITH_REDUCERS = ("BinaryOperatorAggregate", "DeltaChannel", "TranscriptChannel")
 

@@ -8,7 +8,6 @@ The open calls are given up only when a new message comes.
 from typing import Any
 
 from ..._core.errors import BudgetExhausted, UsageMissing
-from ..._patching import Arguments, Keywords, Table
 from ..._support import contained
 from ..formats.json_values import field
 from . import internals
@@ -22,12 +21,12 @@ _REFUSAL_CLASS_NAMES = (BudgetExhausted.__name__, UsageMissing.__name__)
 _HISTORY_ROLES = ("ai", "assistant", "tool", "remove")
 
 
-def _take_input(wrapped: Any, loop: Any, args: Arguments, kwargs: Keywords) -> Any:
+def answer_open_calls(loop: Any) -> None:
+    """Add the missing results to the input of a graph's loop, which is about to take that input."""
     with contained("answer the tool calls of a refused run"):
         writes = loop.checkpoint_pending_writes
         if isinstance(loop.input, dict) and _was_refused(writes):
             _add_answers_to_input(loop, writes)
-    return wrapped(*args, **kwargs)
 
 
 def _was_refused(writes: list[_Write]) -> bool:
@@ -84,6 +83,3 @@ def _as_list(messages: object) -> list[Any]:
     if isinstance(messages, list):
         return messages
     return [messages]
-
-
-PATCHES: Table = {internals.TAKE_INPUT: _take_input}
