@@ -9,6 +9,7 @@ import shutil
 import sqlite3
 import time
 from contextlib import closing
+from dataclasses import replace
 from datetime import UTC, datetime
 from decimal import Decimal
 from pathlib import Path
@@ -191,6 +192,25 @@ def test_sqlite_counters_go_on_from_where_they_were(stored_file, provider, trace
         allowed = [goes_through(client, {"tenant.id": "acme/eu 1"}) for _ in range(6)]
     assert allowed == [True] * 4 + [False] * 2
     assert alerts(traces) == ["exhausted"]  # The release had warned already.
+
+
+def warnings_under_several_shares(traces):
+    """The release has warned at 3 calls of 8. Return the calls at which a list with that share in it warns."""
+    stored = next(budget for budget in state.current().settings.budgets if budget.name == "per tenant")
+    traces.instrument(budgets=[replace(stored, warn_at=[0.25, 0.375, 0.75])])
+    with openai.OpenAI() as client:
+        assert all(goes_through(client, {"tenant.id": "acme/eu 1"}) for _ in range(4))
+    return [span["budget.used"] for span in traces.of("budget")]
+
+
+def test_a_share_that_the_release_told_in_sqlite_is_not_told_again(stored_file, provider, traces):
+    traces.instrument(config=V1 / "config.toml", store_url=f"sqlite:///{stored_file}")
+    assert warnings_under_several_shares(traces) == [6]
+
+
+@pytest.mark.integration
+def test_a_share_that_the_release_told_in_redis_is_not_told_again(stored_counters, provider, traces):
+    assert warnings_under_several_shares(traces) == [6]
 
 
 def test_a_released_worker_shares_the_sqlite_file_and_its_leases(stored_file, provider, traces):

@@ -18,17 +18,29 @@ beforehand, so it is used at once.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from .._core.budget import DIMENSIONS, NOTHING, POSITIONS, TOOL_DIMENSIONS, Amounts, Budget, Limit, Need, to_stored_unit
+from .._core.budget import (
+    DIMENSIONS,
+    NOTHING,
+    POSITIONS,
+    TOOL_DIMENSIONS,
+    Amounts,
+    Budget,
+    Limit,
+    Need,
+    to_stored_unit,
+    warning_shares,
+)
 from .._core.errors import Cause
 
 AlertState = Literal["warning", "exhausted"]
-"""What an alert says: that a budget has reached its `warn_at`, or that it has been passed or has refused work."""
+"""What an alert says: that a budget has reached a share in `warn_at`, or has been passed or has refused work."""
 
 _NO_CAUSES: frozenset[str] = frozenset()
+_NO_KINDS: Mapping[str, float] = {}
 
 
 class Override(NamedTuple):
@@ -61,10 +73,20 @@ def limits_for(budget: Budget, overrides: tuple[Override, ...] = ()) -> tuple[Li
         else:
             continue
 
-        warn = max(1, _share_of(maximum, budget.warn_at))
+        warn = _warning_amount(maximum, warning_shares(budget)[0])
         kept_back = 0 if dimension in TOOL_DIMENSIONS else _share_of(maximum, budget.keep_back)
         limits.append(Limit(dimension=dimension, max=maximum, warn=warn, soft_max=maximum - kept_back))
     return tuple(limits)
+
+
+def warning_kinds(budget: Budget) -> Mapping[str, float]:
+    """Return each share of a budget that has several, lowest first, under its kind of alert, such as `warning@0.5`.
+
+    A budget with one share has none of these. Its warning's kind is the bare state, as an exhaustion's is.
+    """
+    if isinstance(budget.warn_at, tuple):
+        return _kinds_of(budget.warn_at)
+    return _NO_KINDS
 
 
 def revision_of(changes: int, limits: Sequence[Limit]) -> str:
@@ -92,7 +114,7 @@ class BudgetCounter:
         stalled_elsewhere: The part of `reserved_elsewhere` that will not end soon.
         overrides: The limits that an operator has set for its key.
         changes: How many times operators have changed it.
-        alerted: The alerts that have been raised, each as `STATE:REVISION`.
+        alerted: The alerts that have been raised, each as `KIND:REVISION`. See `warning_kinds`.
         announced: The causes, other than `spent`, for which a refusal has had its span.
         refused: The latest refusal for lack of room, as `DIMENSION:REVISION`, or None.
     """
@@ -156,6 +178,7 @@ class Alert(NamedTuple):
     state: AlertState
     limit: Limit
     used: int
+    kind: str  # the state, or one of `warning_kinds`
 
 
 class ReservationLine:
@@ -167,6 +190,7 @@ class ReservationLine:
         enforced: Whether the budget may deny the work. If not, it only counts the work.
         wrapping_up: Whether the work may spend the part of each limit that is kept back.
         refused_under: The revision of an earlier refusal, which stands until the revision changes, or None.
+        used_before: What the counter had used before this work.
         taken: What was taken from the counter, from when the room is granted until it is settled.
         denial: Why the budget has no room, or None.
         alerts: The alerts that have come due and that the caller has yet to collect.
@@ -189,6 +213,7 @@ class ReservationLine:
         self.enforced = enforced
         self.wrapping_up = wrapping_up
         self.refused_under = refused_under
+        self.used_before = counter.used
         self.alerts: list[Alert] = []
         self._budget_limits = limits_for(budget)
 
@@ -211,16 +236,17 @@ class ReservationLine:
                 return True
         return False
 
-    def alert_id(self, state: str) -> str:
-        """Return the text under which the counter remembers an alert of this state."""
-        return f"{state}:{revision_of(self.counter.changes, self.limits)}"
+    def alert_id(self, kind: str) -> str:
+        """Return the text under which the counter remembers an alert of this kind."""
+        return f"{kind}:{revision_of(self.counter.changes, self.limits)}"
 
-    def alert_once(self, state: AlertState, limit: Limit, used: int) -> None:
-        """Add an alert, unless the counter has already raised one of this state under its present revision."""
-        alert_id = self.alert_id(state)
+    def alert_once(self, kind: str, limit: Limit, used: int) -> None:
+        """Add an alert, unless the counter has already raised one of this kind under its present revision."""
+        alert_id = self.alert_id(kind)
         if alert_id not in self.counter.alerted:
             self.counter.alerted.add(alert_id)
-            self.alerts.append(Alert(state, limit, used))
+            state: AlertState = "exhausted" if kind == "exhausted" else "warning"
+            self.alerts.append(Alert(state, limit, used, kind))
 
 
 def reserve(lines: Sequence[ReservationLine], need: Need) -> bool:
@@ -302,13 +328,20 @@ def review(lines: Sequence[ReservationLine]) -> None:
         counter = line.counter
         counter.budget = line.budget
 
+        warning_limit = None
         exhausted_limit = None
         for limit in line.limits:
             used = counter.used.of(limit.dimension)
-            if used >= limit.warn:
-                line.alert_once("warning", limit, used)
+            if used >= limit.warn and warning_limit is None:
+                warning_limit = limit
             if used > limit.max and exhausted_limit is None:
                 exhausted_limit = limit
+
+        if warning_limit is not None:
+            if isinstance(line.budget.warn_at, tuple):
+                _warn_at_highest_share(line)
+            else:
+                line.alert_once("warning", warning_limit, counter.used.of(warning_limit.dimension))
 
         denial = line.denial
         if denial and denial.cause == "spent":
@@ -333,6 +366,47 @@ def not_negative(amounts: Amounts) -> Amounts:
 def is_free(limit: Limit, requested: Amounts) -> bool:
     """Return whether the limit is on cost, and the call is to a model whose tokens cost nothing."""
     return limit.dimension == "cost_usd" and not requested.cost_usd and requested.tokens > 0
+
+
+def _warn_at_highest_share(line: ReservationLine) -> None:
+    """Warn once at the highest of several shares that a line's counter has reached. The lower ones count as told."""
+    counter = line.counter
+    reached = _shares_reached(line, counter.used)
+    highest = next(reversed(reached))
+    if line.alert_id(highest) in counter.alerted:
+        return
+
+    # A warning under a single share does not say which that was. It stands for all that had been reached before.
+    has_plain_warning = line.alert_id("warning") in counter.alerted
+    knows_shares = any(line.alert_id(kind) in counter.alerted for kind in warning_kinds(line.budget))
+    was_told = has_plain_warning and not knows_shares and highest in _shares_reached(line, line.used_before)
+    if not was_told:
+        limit = reached[highest]
+        line.alert_once(highest, limit, counter.used.of(limit.dimension))
+
+    # The plain warning is remembered too, so that a worker with a single share does not repeat this one.
+    counter.alerted.update(line.alert_id(kind) for kind in ("warning", *reached))
+
+
+def _shares_reached(line: ReservationLine, used: Amounts) -> dict[str, Limit]:
+    """Return the kind of each share that these amounts reach, lowest first, with the first limit that reaches it."""
+    reached: dict[str, Limit] = {}
+    for kind, share in warning_kinds(line.budget).items():
+        for limit in line.limits:
+            if used.of(limit.dimension) >= _warning_amount(limit.max, share):
+                reached.setdefault(kind, limit)
+    return reached
+
+
+@lru_cache(maxsize=1024)
+def _kinds_of(shares: tuple[float, ...]) -> Mapping[str, float]:
+    return {f"warning@{share}": share for share in shares}
+
+
+@lru_cache(maxsize=1024)
+def _warning_amount(maximum: int, share: float) -> int:
+    """Return the amount of a limit at which a share of it is reached. Nothing is reached before the first use."""
+    return max(1, _share_of(maximum, share))
 
 
 def _share_of(whole: int, share: float) -> int:

@@ -12,7 +12,7 @@ from .._budgets import accounts
 from .._budgets.accounts import BudgetStatus
 from .._budgets.records import Record
 from .._budgets.rules import limits_for
-from .._core.budget import Budget
+from .._core.budget import Budget, warning_shares
 from .._core.outcome import format_use
 from .._core.variants import Variants
 from .._report.layout import ConsolePrinter, Gauge
@@ -132,7 +132,7 @@ def _gauge(status: BudgetStatus, budget: Budget) -> Gauge:
     share = _share(status.used, status.max)
     if status.exhausted:
         style = "red"
-    elif share >= budget.warn_at:
+    elif share >= warning_shares(budget)[0]:
         style = "yellow"
     else:
         style = "green"

@@ -15,7 +15,7 @@ from .._config.settings import CONFIG, Settings, is_disabled
 from .._config.values import hide_password
 from .._core import price_list
 from .._core.agents import AgentRow
-from .._core.budget import DIMENSIONS, SCOPES_WITHOUT_KEY, Budget
+from .._core.budget import DIMENSIONS, SCOPES_WITHOUT_KEY, Budget, warning_shares
 from .._core.facts import Endpoint
 from .._core.variants import patterns
 from .._instrument import LIBRARIES
@@ -91,7 +91,8 @@ def _describe_budget(budget: Budget) -> str:
         conditions = [f"{key} is {' or '.join(patterns(budget, key))}" for key in budget.when]
         text += f", when {' and '.join(conditions)}"
 
-    text += f"; {budget.action}s, warns at {budget.warn_at * 100:g}%"
+    shares = [f"{share * 100:g}%" for share in warning_shares(budget)]
+    text += f"; {budget.action}s, warns at {' and '.join(shares)}"
     if budget.keep_back:
         text += f", keeps back {budget.keep_back * 100:g}%"
     if budget.per not in SCOPES_WITHOUT_KEY:

@@ -82,6 +82,10 @@ def limits(text: str, options: Collection[str] = ("warn_at", "keep_back")) -> di
     result: dict[str, Any] = {}
     for item in _split_items(text):
         name, equals, value = item.partition("=")
+        is_a_further_share = not equals and next(reversed(result), None) == "warn_at"
+        if is_a_further_share:
+            result["warn_at"] += f",{item}"
+            continue
         if not equals:
             raise ValueError(
                 f"{parsing.quote(item)} is not NAME=NUMBER. Write limits like cost_usd=0.50,tokens=20000, "

@@ -5,7 +5,7 @@ from __future__ import annotations
 import calendar
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import add, sub
 from typing import Literal, NamedTuple
@@ -35,6 +35,7 @@ _MISSING_KEY_POLICIES = ("share", "refuse", "skip")
 _KEY_PREFIXES = ("baggage", "attribute")
 _MAX_TEXT_LENGTH = 200
 _MAX_CONDITIONS = 100
+_MAX_SHARES = 20
 
 # A word that is at least this similar to a known one, from 0 to 1, is taken for a misspelling of it.
 _SCOPE_SIMILARITY = 0.75
@@ -96,7 +97,7 @@ class Limit(NamedTuple):
 
     dimension: str
     max: int
-    warn: int  # the amount at which the budget warns
+    warn: int  # the amount at which the budget first warns
     soft_max: int  # `max`, less what is kept back for wrapping up
 
 
@@ -119,7 +120,8 @@ class Budget:
         tool_rounds: The limit on replies whose tools run.
         action: `"alert"` only reports that a limit is near or passed. `"stop"` also refuses a model call or a tool
             that has no room, before it begins, by raising `BudgetExhausted`.
-        warn_at: The share of a limit, from 0 to 1, at which the budget warns.
+        warn_at: The share of a limit, from 0 to 1, at which the budget warns, or a list such as `[0.5, 0.8]` to warn
+            at each. A call that passes several shares gives one warning.
         keep_back: The share of each limit on cost, tokens and model calls, from 0 to 1, that only calls inside
             `Turn.wrap_up()` may spend.
         name: The name on spans and in reports. Budgets with the same name, scope and window share their totals. By
@@ -155,7 +157,7 @@ class Budget:
     tool_calls: int | None = None
     tool_rounds: int | None = None
     action: Literal["alert", "stop"] = "alert"
-    warn_at: float = 0.8
+    warn_at: float | Sequence[float] = 0.8
     keep_back: float = 0.0
     name: str | None = None
     per: str = "turn"
@@ -170,6 +172,13 @@ class Budget:
             if type(self) is not Budget:
                 raise  # Our subclass is built from a command's option, whose user has written no `Budget`.
             raise ValueError(f"{ERROR_PREFIX}{error}") from None
+
+
+def warning_shares(budget: Budget) -> Sequence[float]:
+    """Return the shares of a limit at which a budget warns, lowest first."""
+    if isinstance(budget.warn_at, int | float):
+        return (budget.warn_at,)
+    return budget.warn_at
 
 
 def to_user_unit(dimension: str, amount: int) -> float:
@@ -223,7 +232,7 @@ def _check_and_normalize(budget: Budget) -> None:
         raise ValueError(f"a budget needs a limit: one of {', '.join(DIMENSIONS)}")
 
     normal["action"] = parsing.one_of(budget.action, ACTIONS, "action")
-    normal["warn_at"] = _parse_share("warn_at", budget.warn_at)
+    normal["warn_at"] = _parse_warning_shares(budget.warn_at)
     normal["keep_back"] = _parse_share("keep_back", budget.keep_back)
     if budget.name is not None:
         normal["name"] = _parse_text("name", budget.name)
@@ -240,10 +249,35 @@ def _check_and_normalize(budget: Budget) -> None:
 
 
 def _parse_share(name: str, value: object) -> float:
-    share = float(parsing.number(value, name))
+    if isinstance(value, str):
+        share = parsing.share(value, name)
+    else:
+        share = float(parsing.number(value, name))
+
     if share > 1:
         raise ValueError(f"{name} is a share of the limit, from 0 to 1, not {parsing.quote(value)}")
     return share
+
+
+def _parse_warning_shares(value: object) -> float | tuple[float, ...]:
+    """Return the normal form of `warn_at`, which is one share, or a tuple of several with the lowest first."""
+    if isinstance(value, str):
+        items: Sequence[object] = value.strip("[]() ").replace(",", " ").split()
+    elif isinstance(value, Sequence):
+        items = value
+    else:
+        items = [value]
+    if not 0 < len(items) <= _MAX_SHARES:
+        raise ValueError(f"warn_at needs 1 to {_MAX_SHARES} shares, such as 0.8 or [0.5, 0.8]")
+
+    # In much of the world 0,8 is one number.
+    if len(items) > 1 and _parse_share("warn_at", items[0]) == 0:
+        raise ValueError(f"warn_at begins a list with 0 in {parsing.quote(value)}. Write a point for decimals")
+
+    shares = sorted({_parse_share("warn_at", item) for item in items})
+    if len(shares) == 1:
+        return shares[0]
+    return tuple(shares)
 
 
 def _parse_text(name: str, value: object) -> str:

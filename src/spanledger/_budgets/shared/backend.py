@@ -76,7 +76,7 @@ class LineResult(NamedTuple):
 
     reservation: int  # an index into `ShardRequest.reservations`
     line: int  # an index into that reservation's lines
-    kind: str  # a denial's cause or an alert's state
+    kind: str  # a denial's cause or an alert's kind
     dimension: str | None  # None for an alert that has already been raised, which is only to be remembered
     used: int
 

@@ -122,7 +122,7 @@ def _apply_result(line: ReservationLine, result: LineResult) -> None:
 
     limit = limits[result.dimension]
     match result.kind:
-        case "warning" | "exhausted" as state:
-            line.alert_once(state, limit, result.used)
         case "spent" | "reserved" | "earlier" as cause:
             line.denial = Denial(limit, cause)
+        case kind:
+            line.alert_once(kind, limit, result.used)

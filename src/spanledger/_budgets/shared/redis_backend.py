@@ -5,9 +5,9 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache, partial
 from typing import Any
 
-from ..._core.budget import DIMENSIONS, NOTHING, POSITIONS, Amounts, Budget
+from ..._core.budget import DIMENSIONS, NOTHING, POSITIONS, Amounts, Budget, warning_shares
 from ..records import Change, CounterId, Record, budget_from, period_of, terms_of
-from ..rules import Override, in_force, limits_for
+from ..rules import Override, in_force, limits_for, warning_kinds
 from . import redis_keys
 from .backend import CLAIM_S, GRACE_S, CounterUpdate, LineResult, ShardRequest, ShardResponse, ttl_of
 from .connection import Driver
@@ -202,7 +202,12 @@ def _encode_budget(budget: Budget) -> object:
     for limit in limits_for(budget):
         dimension_number = POSITIONS[limit.dimension] + 1
         limits.append((dimension_number, limit.max, limit.warn, limit.soft_max))
-    return limits, budget.warn_at, budget.keep_back, terms_of(budget)
+
+    fields = [limits, warning_shares(budget)[0], budget.keep_back, terms_of(budget)]
+    shares = list(warning_kinds(budget).items())
+    if shares:
+        fields.append(shares)
+    return fields
 
 
 def _response_from(reply: list[Any]) -> ShardResponse:

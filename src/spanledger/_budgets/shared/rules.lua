@@ -14,7 +14,8 @@
 -- ARGV[1] is the request, which redis_backend.py writes as JSON lists. Amounts have a number for each dimension, and a
 -- dimension is its position in them, from 1.
 --   request      [sequence, now_s, lease_ms, forget_ms, budgets, states, reservations]
---   budget       [limits, warn_at, keep_back, terms]
+--   budget       [limits, lowest share in warn_at, keep_back, terms], and then its shares if it has several
+--   share        [kind of alert, share]
 --   limit        [dimension, max, warn, soft_max]
 --   state        the fields of `WriterState` after its id
 --   reservation  [lines, expected, least, tentative], or only [lines] to look for alerts
@@ -203,6 +204,10 @@ local function share_of(whole, share)
   return math.ceil(tonumber(format('%.6f', whole * share)))
 end
 
+local function warning_amount(max, share)
+  return math.max(1, share_of(max, share))
+end
+
 local function limits_for(counter, budget)
   local budget_limits, warn_at, keep_back = unpack(budget)
   if not counter.overrides then
@@ -219,7 +224,7 @@ local function limits_for(counter, budget)
     local override = counter.overrides[DIMENSION_NAMES[dimension]]
     if override then
       local max = override[1]
-      local warn = math.max(1, share_of(max, warn_at))
+      local warn = warning_amount(max, warn_at)
       local kept_back = 0
       if dimension <= MODEL_CALLS then
         kept_back = share_of(max, keep_back)
@@ -328,8 +333,8 @@ local function alert_field(counter, alert_id)
 end
 
 -- An alert is stored with the writer that is to raise it, so that this writer is told again if a reply was lost.
-local function alert_once(reservation_number, line_number, counter, limits, state, dimension)
-  local alert_id = state .. ':' .. revision_of(counter, limits)
+local function alert_once(reservation_number, line_number, counter, limits, kind, dimension)
+  local alert_id = kind .. ':' .. revision_of(counter, limits)
   if counter.alerted[alert_id] then
     return
   end
@@ -337,14 +342,63 @@ local function alert_once(reservation_number, line_number, counter, limits, stat
   local raised_by = redis.call('HGET', counter.key, alert_field(counter, alert_id)) or counter.writer
   counter.alerted[alert_id] = raised_by
   if raised_by == counter.writer then
-    add_result(reservation_number, line_number, state, dimension, counter)
+    add_result(reservation_number, line_number, kind, dimension, counter)
   else
-    add_result(reservation_number, line_number, state, nil, counter)
+    add_result(reservation_number, line_number, kind, nil, counter)
   end
 end
 
--- `spent_dimension` is the dimension that has denied the line as spent, or nil.
-local function review(reservation_number, line_number, counter, limits, spent_dimension)
+-- Return the number of the highest share that the amounts reach and the first dimension that reaches it, or 0.
+local function highest_share_reached(limits, shares, used)
+  for number = #shares, 1, -1 do
+    local share = shares[number][2]
+    for _, limit in ipairs(limits) do
+      local dimension = limit[1]
+      local max = limit[2]
+      if used[dimension] >= warning_amount(max, share) then
+        return number, dimension
+      end
+    end
+  end
+  return 0
+end
+
+local function warn_at_highest_share(reservation_number, line_number, counter, limits, shares)
+  local revision = revision_of(counter, limits)
+  local highest, dimension = highest_share_reached(limits, shares, counter.used)
+  local highest_kind = shares[highest][1]
+  if counter.alerted[highest_kind .. ':' .. revision] then
+    return
+  end
+
+  local function raised_by(kind)
+    local alert_id = kind .. ':' .. revision
+    return counter.alerted[alert_id] or redis.call('HGET', counter.key, alert_field(counter, alert_id))
+  end
+
+  local function remember(kind)
+    counter.alerted[kind .. ':' .. revision] = raised_by(kind) or 'sent'
+    add_result(reservation_number, line_number, kind, nil, counter)
+  end
+
+  local knows_shares = false
+  for _, share in ipairs(shares) do
+    knows_shares = knows_shares or raised_by(share[1])
+  end
+  local highest_before = highest_share_reached(limits, shares, counter.stored_totals)
+  local was_told = raised_by('warning') and not knows_shares and highest_before >= highest
+  if not was_told then
+    alert_once(reservation_number, line_number, counter, limits, highest_kind, dimension)
+  end
+
+  remember('warning')
+  for number = 1, highest do
+    remember(shares[number][1])
+  end
+end
+
+-- `shares` is nil for a budget with one share. `spent_dimension` has denied the line as spent, or is nil.
+local function review(reservation_number, line_number, counter, limits, shares, spent_dimension)
   local warning_dimension = nil
   local exhausted_dimension = nil
   for _, limit in ipairs(limits) do
@@ -365,7 +419,9 @@ local function review(reservation_number, line_number, counter, limits, spent_di
     exhausted_dimension = exhausted_dimension or spent_dimension
   end
 
-  if warning_dimension then
+  if warning_dimension and shares then
+    warn_at_highest_share(reservation_number, line_number, counter, limits, shares)
+  elseif warning_dimension then
     alert_once(reservation_number, line_number, counter, limits, 'warning', warning_dimension)
   end
   if exhausted_dimension then
@@ -405,7 +461,9 @@ local function reserve(reservation_number, reservation, counters)
     if must_take then
       take(counter, expected, tentative)
     end
-    review(reservation_number, line_number, counter, limits_by_line[line_number], spent_dimension_by_line[line_number])
+    local limits = limits_by_line[line_number]
+    local shares = budgets[line[2]][5]
+    review(reservation_number, line_number, counter, limits, shares, spent_dimension_by_line[line_number])
   end
 end
 

@@ -175,6 +175,8 @@ def _reserve(
         )
         for line in reservation.lines
     ]
+    for line, stored_line in zip(reservation.lines, stored_lines, strict=True):
+        stored_line.used_before = rows[line.counter].loaded_used  # The row already has the writer's new spend.
 
     need = reservation.need
     if need and rules.reserve(stored_lines, need):
@@ -191,13 +193,13 @@ def _results_of(reservation_index: int, lines: Sequence[ReservationLine]) -> Ite
         if line.denial:
             yield LineResult(reservation_index, line_index, line.denial.cause, line.denial.limit.dimension, 0)
         for alert in line.alerts:
-            yield LineResult(reservation_index, line_index, alert.state, alert.limit.dimension, alert.used)
+            yield LineResult(reservation_index, line_index, alert.kind, alert.limit.dimension, alert.used)
 
         # The writer also learns of the alerts that were raised before, so that it does not repeat them in an outage.
         if line.counter.alerted:
-            for state in ("warning", "exhausted"):
-                if line.alert_id(state) in line.counter.alerted:
-                    yield LineResult(reservation_index, line_index, state, None, 0)
+            for kind in ("warning", "exhausted", *rules.warning_kinds(line.budget)):
+                if line.alert_id(kind) in line.counter.alerted:
+                    yield LineResult(reservation_index, line_index, kind, None, 0)
 
 
 def _save(row: CounterRow, state: WriterState, taken: Amounts | None, lease_s: float) -> CounterUpdate:

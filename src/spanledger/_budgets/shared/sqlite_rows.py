@@ -41,6 +41,7 @@ class CounterRow(BudgetCounter):
 
     __slots__ = (
         "_clocks", "_db", "_id_values", "_leases", "_loaded_columns", "_loaded_subtotals", "_subtotals", "_terms",
+        "loaded_used",
     )  # fmt: skip
 
     def __init__(self, db: sqlite3.Connection, counter: CounterId, clocks: ClockReading, writer: str) -> None:
@@ -58,6 +59,7 @@ class CounterRow(BudgetCounter):
         self._subtotals: dict[str, str | None] = {}
 
         self.used = amounts_from(used)
+        self.loaded_used = self.used
         self.changes = changes
         self.refused = refused
         self.alerted = set(_decode(alerted))
