@@ -83,6 +83,20 @@ def test_odd_keys_keep_apart(client, limit):
     assert [goes_through(client, {"tenant.id": key}) for key in keys * 2] == [True] * 10 + [False] * 10
 
 
+@pytest.mark.parametrize("key", ["header:x-tenant", "context:tenant_id", "Metadata: tenant", "custom:tenant"])
+def test_an_unknown_prefix_is_an_error_that_says_what_to_write(key):
+    for fields in ({"per": key}, {"when": {key: "a"}}):
+        with pytest.raises(ValueError, match=f"unknown prefix .* write 'attribute:{key}'"):
+            Budget(model_calls=1, **fields)
+
+
+@pytest.mark.parametrize("per", ["attribute:custom:tenant", "https://a.example/tenant", "urn:a:tenant", "a.b:tenant"])
+def test_a_key_can_have_a_colon_in_its_name(client, traces, per):
+    traces.instrument(budgets=[one_call(per=per)])
+    key = per.removeprefix("attribute:")
+    assert [goes_through(client, {key: tenant}) for tenant in "aba"] == [True, True, False]
+
+
 @pytest.mark.parametrize(("per", "allowed"), [("baggage:tenant.id", [1, 1, 0]), ("tenant.id", [1, 0, 0])])
 def test_baggage_is_a_key_only_when_asked_for(client, limit, per, allowed):
     limit(one_call(per=per))

@@ -33,6 +33,8 @@ _FIRST_MONDAY = 4 * _SECONDS_PER_DAY  # 5 January 1970, in Unix seconds
 
 _MISSING_KEY_POLICIES = ("share", "refuse", "skip")
 _KEY_PREFIXES = ("baggage", "attribute")
+# One word and one colon read as a prefix. A URL, a URN and a name such as `com.acme:tenant` do not.
+_PREFIXED_KEY = re.compile(r"[\w -]+:(?!//)[^:]*")
 _MAX_TEXT_LENGTH = 200
 _MAX_CONDITIONS = 100
 _MAX_SHARES = 20
@@ -127,8 +129,8 @@ class Budget:
         name: The name on spans and in reports. Budgets with the same name, scope and window share their totals. By
             default, a budget that outlasts a turn is named for its scope, window and `when`, as in `tenant.id-day`.
         per: Whose spending counts together: `"turn"`, `"trace"`, `"conversation"`, `"all"`, or each value of a key
-            such as `"tenant.id"`. Write `"attribute:KEY"` for a key that looks like a scope or a window, and
-            `"baggage:KEY"` for a key in OpenTelemetry's baggage.
+            such as `"tenant.id"`. Write `"attribute:KEY"` for a key that looks like a scope or a window, or has a
+            colon, and `"baggage:KEY"` for a key in OpenTelemetry's baggage. Any other prefix is an error.
         window: The period, by the clock in UTC, after which the totals start again from zero: `"minute"`, `"hour"`,
             `"day"`, `"week"` (from Monday) or `"month"`. A budget per turn cannot have one.
         when: Narrows the budget to work that matches every key, as in `{"plan": ["free", "trial"]}`. It takes the
@@ -304,6 +306,13 @@ def _parse_scope(value: object) -> str:
         prefix = parsing.one_of(prefix, _KEY_PREFIXES, "prefix")
         key = _parse_text("the key in per", key)
         return f"{prefix}:{key}"
+
+    # No work would have a key such as `header:x-tenant`, so all of it would silently share one total.
+    if _PREFIXED_KEY.fullmatch(per):
+        raise ValueError(
+            f"unknown prefix {prefix!r} in {per!r}. The prefixes are 'attribute:' and 'baggage:', and most keys need "
+            f"none. If the colon is part of the key's name, write 'attribute:{per}'"
+        )
 
     # Any word could be a key, but a misspelt scope would silently put all calls in one total.
     if per.isalpha():
