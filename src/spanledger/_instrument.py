@@ -1,7 +1,7 @@
 """Turns spanledger on and off from code, and lists the libraries that it traces."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from opentelemetry.metrics import MeterProvider
@@ -25,6 +25,7 @@ from ._adapters.transports import (
 )
 from ._config.loading import load
 from ._config.settings import is_disabled
+from ._core.alert import BudgetAlert
 from ._core.budget import Budget
 from ._operations import state
 from ._patching import Patches
@@ -112,6 +113,8 @@ def instrument(
     on_outage: Literal["ration", "refuse", "local"] | None = None,
     on_unpriced: Literal["refuse", "warn"] | None = None,
     max_wait: float | None = None,
+    alert_webhook: str | None = None,
+    on_budget: Callable[[BudgetAlert], object] | None = None,
 ) -> None:
     """Trace the model calls of every supported library, whether the app has imported it yet or not.
 
@@ -154,6 +157,10 @@ def instrument(
         on_unpriced: What a stop limit on cost does with a call that has no price: `"refuse"`, the default, or `"warn"`.
         max_wait: The seconds that a call waits for other calls' reservations to end, without moving up the line,
             before it is refused. The default is 60, and 0 never waits.
+        alert_webhook: The URL to which each budget's warnings, exhaustions and refusals are posted as JSON. It is kept
+            secret, so a child process's alerts are posted by this process.
+        on_budget: A function that is called with each of those as a `types.BudgetAlert`, on a thread of ours. It may
+            be a coroutine function. It also gets the alerts of child processes that have no such function.
 
     Raises:
         TypeError: If `tracer_provider` or `meter_provider` is not a provider of its kind. Nothing is changed.
@@ -192,6 +199,8 @@ def instrument(
         on_outage=on_outage,
         on_unpriced=on_unpriced,
         max_wait=max_wait,
+        alert_webhook=alert_webhook,
+        on_budget=on_budget,
     )
     if problems:
         raise ValueError("\n".join(problems))

@@ -390,12 +390,17 @@ class Reservation:
                 exhausted = True
 
         alerts = []
+        window_ends = {}
         with LOCK:
             rules.review(self._turn_lines)
             for line, applied in self._lines.items():
                 if not exhausted:
                     exhausted = line.is_over_a_limit()
                 if line.alerts:
-                    alerts += [(alert.state, applied.use(alert.limit, alert.used)) for alert in line.alerts]
+                    for alert in line.alerts:
+                        use = applied.use(alert.limit, alert.used)
+                        alerts.append((alert.state, use))
+                        if line.budget.window:
+                            window_ends[use] = line.counter.expires
                     line.alerts.clear()
-        return Verdict(refusals, alerts, exhausted, lifted, pending)
+        return Verdict(refusals, alerts, exhausted, lifted, pending, window_ends)

@@ -1,7 +1,7 @@
 """What the budgets answer when they are asked for room or told what was spent, and how a refusal is worded."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
 
@@ -157,6 +157,7 @@ class Verdict(NamedTuple):
         exhausted: Whether a budget has been passed, or has refused the work as `spent`.
         lifted: The depths of the owners whose last refusal has lapsed.
         pending: The store's part of the answer, which may come later.
+        window_ends: For each alert's figures, the Unix time at which their window ends, if the budget has one.
     """
 
     refusals: Sequence[Refusal] = ()
@@ -164,3 +165,4 @@ class Verdict(NamedTuple):
     exhausted: bool = False
     lifted: Sequence[int] = ()
     pending: "Completion[Verdict] | None" = None
+    window_ends: Mapping[BudgetUse, float] = {}

@@ -49,6 +49,8 @@ def main(args: argparse.Namespace) -> int:
         "Gateways' routes": [f"{pattern}: {wire_format}" for pattern, wire_format in settings.routes],
         "Agents": [_describe_agent(row) for row in settings.agents],
         "Store": list(_describe_store(settings)),
+        "Alerts": [_describe_alerts(settings)],
+        "Web apps": list(_describe_web(settings)),
         "Options": list(_describe_options(settings, args.config)),
         "Clients": [*coverage.describe_installed_libraries(), *describe_missing_targets()],
         "Export under `spanledger run`": list(_describe_export(destinations)),
@@ -161,6 +163,20 @@ def _describe_store(settings: Settings) -> Iterator[str]:
 
     if settings.store_namespace:
         yield f"namespace: {settings.store_namespace}"
+
+
+def _describe_alerts(settings: Settings) -> str:
+    if settings.alert_webhook:
+        return "logged, and posted to the webhook, whose URL is not shown"
+    return "logged; no webhook is set"
+
+
+def _describe_web(settings: Settings) -> Iterator[str]:
+    if settings.web is None:
+        return
+    yield "Starlette and FastAPI apps get the middleware"
+    for key, header in settings.web.headers.items():
+        yield f"{key}: from the header {header}, which only your own gateway may set"
 
 
 def _describe_options(settings: Settings, config_option: str | None) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Passes the settings of a process to the processes that it starts. We never pass on a store's password."""
+"""Passes the settings of a process to the processes that it starts. We never pass on a password or a webhook."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from typing import Any
 from .._budgets.shared import WITHHELD
 from .._core.budget import Budget
 from .._support import warn_once
-from .settings import CONFIG, DISABLED, SERVICE_NAME, STORE_URL, VARIABLES, Settings
+from .settings import ALERT_WEBHOOK, CONFIG, DISABLED, SERVICE_NAME, STORE_URL, VARIABLES, Settings
 from .values import hide_password
 
 CALLS = "_SPANLEDGER_CALLS"
@@ -49,6 +49,8 @@ def for_explicit_environment(environ: Mapping[str, str]) -> dict[str, str]:
 
     if STORE_URL in variables:
         variables[STORE_URL] = without_password(variables[STORE_URL])
+    if variables.get(ALERT_WEBHOOK):
+        variables[ALERT_WEBHOOK] = WITHHELD
     return variables
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from .._budgets.shared import WITHHELD
 from . import handing_on, values
 from .reader import SettingsReader
-from .settings import CONFIG, SERVICE_NAME, STORE_URL, VARIABLES, Settings
+from .settings import ALERT_WEBHOOK, CONFIG, SERVICE_NAME, STORE_URL, VARIABLES, Settings
 
 _IN_PLACE_OF = "in_place_of"
 """When a `config` argument is handed on, this key goes with it, and holds the file that SPANLEDGER_CONFIG named."""
@@ -58,9 +58,11 @@ def _load_call(
     if replaced_file != file_in_variable and not earlier.calls:
         earlier, problems = _load_call(environ, earlier, {})
 
-    # The parent withheld a URL with a password, and the child has a URL of its own.
-    if given.get("store_url") == WITHHELD and STORE_URL in variables:
-        del given["store_url"]
+    # The parent withheld a secret URL, and the child has a URL of its own.
+    for variable in (STORE_URL, ALERT_WEBHOOK):
+        setting = VARIABLES[variable]
+        if given.get(setting) == WITHHELD and variable in variables:
+            del given[setting]
 
     reader = SettingsReader(earlier, problems)
     _read_file_and_variables(reader, earlier, config, variables, absolute_variables)
@@ -105,10 +107,14 @@ def _read_file_and_variables(
 
 
 def _arguments_to_hand_on(given: Mapping[str, Any], settings: Settings, *, has_config: bool) -> dict[str, Any]:
-    """Return a call's arguments as a child gets them: with absolute paths, and with no password."""
+    """Return a call's arguments as a child gets them: with absolute paths, and with no secret or function."""
     arguments = dict(given)
     if "store_url" in arguments and settings.store_url:
         arguments["store_url"] = handing_on.without_password(settings.store_url)
+    if "alert_webhook" in arguments:
+        arguments["alert_webhook"] = WITHHELD if settings.alert_webhook else ""
+    if "on_budget" in arguments:
+        arguments["on_budget"] = WITHHELD
     if has_config:
         arguments["config"] = settings.file
         arguments[_IN_PLACE_OF] = settings.variables.get(CONFIG)

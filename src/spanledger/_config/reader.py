@@ -14,7 +14,7 @@ from .._core import variants
 from .._core.agents import AgentRow
 from .._core.budget import ACTIONS, Budget
 from .._support import parsing
-from . import agents, values, web
+from . import agents, alerts, values, web
 from .settings import CONFIG, CONTENT, VARIABLES, Settings
 from .values import GivenBudget
 
@@ -30,6 +30,7 @@ _TRACING_OPTIONS = (
     "update_prices",
     "span_attributes",
 )
+_ALERT_OPTIONS = ("alerts", "alert_webhook", "on_budget")
 _BUDGET_OPTIONS = (
     "on_exhausted",
     "budget",
@@ -42,7 +43,8 @@ _BUDGET_OPTIONS = (
     "agent",
     "web",
 )
-_FILE_KEYS = ("version", *_BUDGET_OPTIONS, *_TRACING_OPTIONS)  # A file's keys are read in this order.
+_FILE_KEYS = ("version", *_BUDGET_OPTIONS, "alerts", *_TRACING_OPTIONS)  # A file's keys are read in this order.
+_HARMLESS_OPTIONS = (*_TRACING_OPTIONS, *_ALERT_OPTIONS, "content")  # Every limit holds without these.
 _SETTING_BY_STORE_KEY = {"url": "store_url", "namespace": "store_namespace", "on_outage": "on_outage"}
 _CONTENT_MODES = ("no_content", "span_only", "event_only", "span_and_event")
 
@@ -88,7 +90,7 @@ class SettingsReader:
 
     def read(self, source: str, name: str, value: Any) -> None:
         """Check and apply the setting `name`. `source` says where it was given, and begins any message about it."""
-        affects_budgets = name not in _TRACING_OPTIONS and name != "content"
+        affects_budgets = name not in _HARMLESS_OPTIONS
         with self._reporting_errors(source, affects_budgets=affects_budgets):
             match name:
                 case "budget" if isinstance(value, str):
@@ -103,6 +105,13 @@ class SettingsReader:
                     self._add_agents(source, [value])
                 case "web":
                     self._set(web=web.settings(value))
+                case "alerts":
+                    for key, item in values.table(value, ("webhook",)).items():
+                        self.read(f"{source}.{key}", "alert_webhook", item)
+                case "alert_webhook":
+                    self._set(alert_webhook=alerts.webhook_url(value))
+                case "on_budget":
+                    self._set(on_budget=alerts.function(value))
                 case "on_exhausted":
                     self._set_default_action(parsing.one_of(value, ACTIONS, "action"))
                 case "prices" if isinstance(value, str):
@@ -152,7 +161,7 @@ class SettingsReader:
             guess = parsing.nearest(suffix, known_by_suffix, _VARIABLE_SIMILARITY)
             if guess:
                 problem = f"unknown setting {parsing.quote(variable)}. Did you mean {known_by_suffix[guess]}?"
-                self._add_problem(problem, affects_budgets=guess.lower() not in _TRACING_OPTIONS)
+                self._add_problem(problem, affects_budgets=guess.lower() not in _HARMLESS_OPTIONS)
 
     def require_redis(self) -> None:
         """Report and remove a Redis URL if the redis package is not installed."""

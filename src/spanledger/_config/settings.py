@@ -1,18 +1,20 @@
 """Defines the settings, and the environment variables that set them."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
 
 from .._core.agents import AgentRow
+from .._core.alert import BudgetAlert
 from .._core.budget import Budget
 from .web import WebSettings
 
 CONTENT = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 CONFIG = "SPANLEDGER_CONFIG"
 STORE_URL = "SPANLEDGER_STORE_URL"
+ALERT_WEBHOOK = "SPANLEDGER_ALERT_WEBHOOK"
 SERVICE_NAME = "OTEL_SERVICE_NAME"
 DISABLED = "OTEL_PYTHON_DISABLED_INSTRUMENTATIONS"
 
@@ -27,6 +29,7 @@ VARIABLES = {
     "SPANLEDGER_ON_OUTAGE": "on_outage",
     "SPANLEDGER_ON_UNPRICED": "on_unpriced",
     "SPANLEDGER_MAX_WAIT": "max_wait",
+    ALERT_WEBHOOK: "alert_webhook",
     "SPANLEDGER_PRICES": "prices",
     "SPANLEDGER_NORMAL_FINISH_REASONS": "normal_finish_reasons",
     "SPANLEDGER_FINAL_TOOLS": "final_tools",
@@ -52,6 +55,10 @@ class Settings:
     on_outage: str = "ration"
     on_unpriced: str = "refuse"
     max_wait: float = 60  # in seconds
+    alert_webhook: str | None = field(default=None, repr=False)
+    """The URL to which alerts are posted, which is a secret. It is `WITHHELD` if only a parent process has it."""
+    on_budget: Callable[[BudgetAlert], object] | str | None = field(default=None, repr=False)
+    """The app's function for alerts. It is `WITHHELD` if only a parent process has it."""
     route_costs: Mapping[str, Decimal] = field(default_factory=dict)
     """The dollars for one unmetered request, by its route."""
     content: str = "no_content"

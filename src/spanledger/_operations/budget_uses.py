@@ -1,10 +1,17 @@
-"""An operation's budgets as people see them: their figures for a report, and their budget spans."""
+"""An operation's budgets as people see them: their figures for a report, their budget spans and their alerts."""
+
+from datetime import UTC, datetime
+from typing import Literal
+
+from opentelemetry.trace import Span, format_trace_id
 
 from .._budgets import claims, markers, resolve
 from .._budgets.resolve import AppliedBudget
 from .._budgets.rules import AlertState
 from .._budgets.store import USING_STORE
 from .._budgets.verdict import Refusal, Verdict
+from .._core.alert import BudgetAlert
+from .._core.errors import Cause
 from .._core.report import BudgetUse
 from .._otel import names
 from .._otel.attributes import Attributes
@@ -31,11 +38,19 @@ def budget_uses(operation: Operation) -> list[BudgetUse]:
     return uses
 
 
-def record_alert(operation: Operation, budget_state: AlertState, use: BudgetUse, at: int | None = None) -> None:
-    """Record a budget span under the operation's turn, and count it in the metrics. `at` dates it, if not now."""
+def record_alert(
+    operation: Operation,
+    budget_state: AlertState,
+    use: BudgetUse,
+    at: int | None = None,
+    *,
+    window_end: float | None = None,
+) -> None:
+    """Record a budget span under the operation's turn, count it and announce it. `at` dates the span, if not now."""
     parent = operation.turn_or_root
     operation.runtime.spans.alert(parent.span, budget_state, use, _conversation_of(operation), parent.writer, at)
     operation.runtime.metrics.alert(budget_state, use)
+    operation.runtime.receivers.announce(alert_of(budget_state, use, parent.span, window_end=window_end))
 
 
 def record_refusal(operation: Operation, applied: AppliedBudget, refusal: Refusal) -> Completion[None] | None:
@@ -55,6 +70,7 @@ def record_refusal(operation: Operation, applied: AppliedBudget, refusal: Refusa
     def record_span() -> None:
         parent = operation.turn_or_root
         runtime.spans.refusal(parent.span, refusal.cause, refusal.use, _conversation_of(operation), parent.writer)
+        runtime.receivers.announce(alert_of("refused", refusal.use, parent.span, cause=refusal.cause))
 
     if applied.own_counter or refusal.cause == "outage":
         record_span()
@@ -73,6 +89,38 @@ def record_refusal(operation: Operation, applied: AppliedBudget, refusal: Refusa
     recorded: Completion[None] = Completion()
     answer.on_done(lambda: recorded.run("record a refusal", record_span_if_first))
     return recorded
+
+
+def alert_of(
+    budget_state: Literal[AlertState, "refused"],
+    use: BudgetUse,
+    parent: Span,
+    *,
+    cause: Cause | None = None,
+    window_end: float | None = None,
+) -> BudgetAlert:
+    """Return the alert that goes with a budget span under `parent`. `cause` is that of a refusal."""
+    if budget_state == "exhausted" and use.action == "stop" and use.name != "iteration_limit":
+        cause = "spent"
+
+    resets_at = None
+    if window_end is not None:
+        resets_at = datetime.fromtimestamp(window_end, UTC)
+
+    trace_id = parent.get_span_context().trace_id
+    return BudgetAlert(
+        state=budget_state,
+        budget=use.name,
+        per=use.per,
+        key=use.key,
+        action=use.action,
+        dimension=use.dimension,
+        used=use.used,
+        max=use.max,
+        cause=cause,
+        resets_at=resets_at,
+        trace_id=format_trace_id(trace_id) if trace_id else None,
+    )
 
 
 def _conversation_of(operation: Operation) -> Attributes:

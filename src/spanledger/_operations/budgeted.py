@@ -130,7 +130,7 @@ class BudgetedOperation(Operation):
         if verdict.exhausted:
             self.mark_exhausted()
         for budget_state, use in verdict.alerts:
-            record_alert(self, budget_state, use)
+            record_alert(self, budget_state, use, window_end=verdict.window_ends.get(use))
 
         pending = verdict.pending
         if pending and pending.done:

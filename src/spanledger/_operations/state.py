@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import ProxyTracerProvider, TracerProvider
 
+from .._alerts import dispatch
 from .._budgets.routing_store import TOTAL, RunBudget
 from .._budgets.shared.folders import SharedFolder
 from .._budgets.store import Store
@@ -109,6 +110,7 @@ class Runtime:
         self.price_trials = PriceTrials()
         self.spans = Spans(self._tracers, _on_provider)
         self.metrics = Metrics(self._meters)
+        self.receivers = dispatch.Receivers(settings, family)
 
         self.budgets = variants.grouped(settings.budgets)
         if settings.budget_problems:
@@ -202,16 +204,21 @@ def family() -> Family:
 
 
 def share_budgets() -> None:
-    """Share the budgets that have no window, as this process is about to start another."""
+    """Share the budgets that have no window and the receivers of alerts, as this process is about to start another."""
     with contained("share budgets with a child process"):
         if _family:
             _family.is_alone = False
         if _current:
             _current.app_stores.share()
+            _current.receivers.serve_children()
 
 
 def leave_folders() -> None:
-    """Leave the folders in which this process has counted with others. The last process to leave removes them."""
+    """Leave the folders in which this process has counted with others. The last process to leave removes them.
+
+    Every kind of exit comes here last. So this first sends the last alerts, which children leave in those folders too.
+    """
+    dispatch.close()
     if _family:
         _family.folder.leave()
     for total in totals:

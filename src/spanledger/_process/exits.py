@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from .._alerts import dispatch
 from .._core.outcome import SHUTDOWN
 from .._grouping import inferred
 from .._operations import state
@@ -38,20 +39,17 @@ def end_everything() -> None:
 
 
 def flush(timeout_s: float) -> bool:
-    """Send the ended spans, the metrics and the budgets' figures, and return whether that was done in time.
-
-    Each flush runs on a thread of its own, because the SDK ignores the timeout that it is given.
-    """
-    jobs = _flush_jobs()
+    """Send the ended spans, the metrics, the budgets' figures and the alerts, and return whether that was in time."""
     deadline = time.monotonic() + timeout_s
-    completions = [_start_on_a_thread("flush", job) for job in jobs]
-    return all(completion.wait(deadline - time.monotonic()) for completion in completions)
+    is_exported = _export(deadline)
+    # The alerts come second, because the store's last answers can raise some.
+    return dispatch.flush(deadline) and is_exported
 
 
 def flush_at_exit() -> None:
     """Flush, and leave the shared budget folders, for an exit that will run no exit handlers."""
     with contained("flush at exit"):
-        if not flush(FLUSH_WAIT_S):
+        if not _export(time.monotonic() + FLUSH_WAIT_S):
             warn_of_loss()
         state.leave_folders()
 
@@ -71,11 +69,20 @@ def before_hard_exit() -> None:
 
     deferred.moved_on()
     completion = _start_on_a_thread("flush at exit", _end_and_flush)
-    deadline = time.monotonic() + END_WAIT_S + FLUSH_WAIT_S
+    deadline = time.monotonic() + END_WAIT_S + FLUSH_WAIT_S + dispatch.EXIT_WAIT_S
     while not completion.done and time.monotonic() < deadline:
         # A signal handler may raise here, as Celery sends SIGTERM to a worker that has said that it is leaving.
         with suppress(BaseException):
             completion.wait(deadline - time.monotonic())
+
+
+def _export(deadline: float) -> bool:
+    """Flush the budget store and the providers, and return whether that was done by the `deadline`.
+
+    Each flush runs on a thread of its own, because the SDK ignores the timeout that it is given.
+    """
+    completions = [_start_on_a_thread("flush", job) for job in _flush_jobs()]
+    return all(completion.wait(deadline - time.monotonic()) for completion in completions)
 
 
 def _flush_jobs() -> list[Callable[[], object]]:
