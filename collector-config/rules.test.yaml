@@ -127,6 +127,29 @@ tests:
               runbook_url: http://localhost:9090/user/runbook.md
       - { eval_time: 15m, alertname: SpanledgerBudgetKeyExhausted }
 
+  - name: a warning names its key too
+    interval: 1m
+    input_series:
+      - series: spanledger_budget_key_warnings_total{service_name="a", spanledger_budget_name="b", spanledger_budget_key="acme", spanledger_budget_dimension="tokens", spanledger_budget_max="9"}
+        values: _x10 1x20
+      - { series: 'spanledger_budget_key_warnings_total{service_name="a", otel_metric_overflow="true"}', values: _x10 7x20 }
+    alert_rule_test:
+      - eval_time: 10m
+        alertname: SpanledgerBudgetKeyWarning
+        exp_alerts:
+          - exp_labels:
+              severity: info
+              service_name: a
+              spanledger_budget_name: b
+              spanledger_budget_key: acme
+              spanledger_budget_dimension: tokens
+              spanledger_budget_max: "9"
+            exp_annotations:
+              summary: "a: budget b is nearly used up for acme (limit: tokens = 9)"
+              jaeger: http://localhost:16686/search?service=a&tags=%7B%22spanledger.budget.state%22%3A%22warning%22%2C%22spanledger.budget.name%22%3A%22b%22%2C%22spanledger.budget.key%22%3A%22acme%22%7D
+              runbook_url: http://localhost:9090/user/runbook.md
+      - { eval_time: 15m, alertname: SpanledgerBudgetKeyWarning }
+
   - name: a short job with unfinished turns fires and resolves; too few, too small a share and cancellations do not
     interval: 1m
     input_series:

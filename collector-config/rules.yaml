@@ -79,7 +79,7 @@ groups:
             $labels.spanledger_budget_name | urlquery }}
           runbook_url: *runbook
 
-      # Silent unless the Collector runs with collector-budget-keys.yaml.
+      # These two are silent unless the Collector runs with collector-budget-keys.yaml.
       - alert: SpanledgerBudgetKeyExhausted
         expr: |
           sum by (service_name, spanledger_budget_name, spanledger_budget_key, spanledger_budget_dimension, spanledger_budget_max) (
@@ -97,6 +97,26 @@ groups:
           jaeger: >-
             http://localhost:16686/search?service={{ urlquery $labels.service_name }}&tags={{
             printf `{"spanledger.budget.state":"exhausted","spanledger.budget.name":%q,"spanledger.budget.key":%q}`
+            $labels.spanledger_budget_name $labels.spanledger_budget_key | urlquery }}
+          runbook_url: *runbook
+
+      - alert: SpanledgerBudgetKeyWarning
+        expr: |
+          sum by (service_name, spanledger_budget_name, spanledger_budget_key, spanledger_budget_dimension, spanledger_budget_max) (
+            last_over_time(spanledger_budget_key_warnings_total{otel_metric_overflow=""}[5m])
+              - last_over_time(spanledger_budget_key_warnings_total[1h] offset 5m)
+            or last_over_time(spanledger_budget_key_warnings_total{otel_metric_overflow=""}[5m])
+          ) > 0
+        labels:
+          severity: info
+        annotations:
+          summary: >-
+            {{ $labels.service_name }}: budget {{ $labels.spanledger_budget_name }} is nearly used up
+            for {{ $labels.spanledger_budget_key }}
+            (limit: {{ $labels.spanledger_budget_dimension }} = {{ $labels.spanledger_budget_max }})
+          jaeger: >-
+            http://localhost:16686/search?service={{ urlquery $labels.service_name }}&tags={{
+            printf `{"spanledger.budget.state":"warning","spanledger.budget.name":%q,"spanledger.budget.key":%q}`
             $labels.spanledger_budget_name $labels.spanledger_budget_key | urlquery }}
           runbook_url: *runbook
 

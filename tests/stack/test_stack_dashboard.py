@@ -10,11 +10,12 @@ from stack_runs import CALL_COST, turns
 
 DASHBOARD = json.loads((SHIPPED / "grafana-dashboard.json").read_text())
 QUERIES = {panel["title"]: target for panel in DASHBOARD["panels"] for target in panel["targets"]}
+DAILY = {"name": "daily", "per": "tenant.id", "window": "day", "model_calls": 8}
 PLAN = [
-    {"name": "cached"},
+    {"name": "cached", "tenant": "acme", "budget": DAILY},
     {"name": "breach", "budget": {"name": "small", "tokens": 500}},
-    {"name": "broken", "end": "failed"},
-    {"name": "local", "model": "our-own"},
+    {"name": "broken", "end": "failed", "tenant": "acme", "budget": DAILY},
+    {"name": "local", "model": "our-own", "tenant": "bolt", "budget": DAILY},
 ]
 SPEND = 3 * CALL_COST - 600 * 1.25 / 1e6
 EXPECTED = {  # for each series, by its legend
@@ -28,6 +29,7 @@ EXPECTED = {  # for each series, by its legend
     "Turns by outcome": {"completed": 3, "failed": 1},
     "Budget events": {"small warning": 1, "small exhausted": 1},
     "Inexact calls by cause": {"unpriced our-own": 1},
+    "How full each budget is": {"shop daily model_calls": 2 / 8},
 }
 
 

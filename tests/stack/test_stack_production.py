@@ -94,6 +94,16 @@ def test_an_alert_names_the_tenant_once_keys_are_opted_in(stack):
     assert [labels["spanledger_budget_key"] for labels, _ in rows] == ["acme"]
 
 
+def test_a_warning_names_the_tenant_too(stack):
+    budget = {"name": "near", "per": "tenant.id", "tokens": 1200}
+    turns(stack, "warned-keys", [{"name": "acme", "tenant": "acme", "budget": budget}])
+    alert = stack.webhook.wait_for("SpanledgerBudgetKeyWarning", "warned-keys")
+    summary = "warned-keys: budget near is nearly used up for acme (limit: tokens = 1200)"
+    assert alert["annotations"]["summary"] == summary
+    assert_link_finds(alert, ["invoke_agent acme"])
+    assert not stack.query('spanledger_budget_key_spans_total{service_name="warned-keys"}')
+
+
 def test_keys_past_the_bound_share_one_series_and_the_plain_count_stays_exact(stack):
     turns(stack, "many-keys", [tenant_turn(f"tenant-{n}") for n in range(130)])
 

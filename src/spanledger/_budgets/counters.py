@@ -144,6 +144,19 @@ class CounterTable:
                     if not _is_idle(id_, counter, uptime_s):
                         yield id_, counter
 
+    def current(self, now: float) -> list[BudgetCounter]:
+        """Return the counters of the windows that hold the date `now`.
+
+        This takes no lock, because the SDK calls it under a lock of its own. Each table is copied in one step.
+        """
+        counters: list[BudgetCounter] = []
+        for window in list(self._windows.values()):
+            if window.covers(now):
+                counters += window.counters.values()
+
+        uptime_s = uptime.seconds()
+        return [counter for counter in counters if counter.kept_until > uptime_s]
+
     def _change_window(self, budget_id: _BudgetId, now: float, uptime_s: float) -> _Window:
         """Make the window around `now` the budget's current one, and return it. It may be a former window."""
         former: dict[int, _Window] = {}

@@ -85,6 +85,9 @@ class LazyStore:
         store = self._store or self._choose_store()
         store.publish(lines, done)
 
+    def known_counters(self) -> list[BudgetCounter]:
+        return self._store.known_counters() if self._store else []
+
     def refresh(self, lines: Sequence[ReservationLine], done: Done) -> None:
         self._choose_store().refresh(lines, done)
 

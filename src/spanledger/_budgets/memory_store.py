@@ -36,6 +36,9 @@ class MemoryStore:
     def counter(self, budget: Budget, key: str | None) -> BudgetCounter:
         return self._counters.get(budget, key, self.clock())
 
+    def known_counters(self) -> list[BudgetCounter]:
+        return self._counters.current(self.clock())
+
     def reserve(self, lines: Sequence[ReservationLine], need: Need, done: Done) -> None:
         with LOCK:
             rules.reserve(lines, need)

@@ -63,6 +63,12 @@ class RoutingStore:
             budget = _as_stored(budget)
         return self.store_of(budget).counter(budget, key)
 
+    def known_counters(self) -> list[BudgetCounter]:
+        counters = []
+        for store in self._stores:
+            counters += store.known_counters()
+        return counters
+
     def reserve(self, lines: Sequence[ReservationLine], need: Need, done: Done) -> None:
         store = self._only_store(lines)
         if store:

@@ -52,6 +52,9 @@ class Store(Protocol):
     def counter(self, budget: Budget, key: str | None) -> BudgetCounter:
         """Return the counter of a budget and key in the current window, with its last known figures."""
 
+    def known_counters(self) -> list[BudgetCounter]:
+        """Return the current counters that this process has used, with their last known figures."""
+
     def reserve(self, lines: Sequence[ReservationLine], need: Need, done: Done) -> None:
         """Take room from the counters of all the lines or of none, and find the alerts that are due.
 

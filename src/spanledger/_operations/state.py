@@ -9,6 +9,7 @@ from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import ProxyTracerProvider, TracerProvider
 
 from .._alerts import dispatch
+from .._budgets import utilization
 from .._budgets.routing_store import TOTAL, RunBudget
 from .._budgets.shared.folders import SharedFolder
 from .._budgets.store import Store
@@ -22,7 +23,7 @@ from .._core.ledger import Entry
 from .._core.prices import Prices
 from .._otel.attributes import own_name
 from .._otel.content import ON_SPANS
-from .._otel.metrics import Metrics
+from .._otel.metrics import Metrics, utilization_sources
 from .._otel.span_copies import SpanSink
 from .._otel.spans import Spans
 from .._support import LOCK, contained, count_dropped, warn_once
@@ -223,6 +224,16 @@ def leave_folders() -> None:
         _family.folder.leave()
     for total in totals:
         total.folder.leave()
+
+
+def _budget_utilization() -> dict[tuple[str, str], float]:
+    """Return how full each budget is in the store that is in force, for the metrics."""
+    if _current is None:
+        return {}
+    return utilization.of_fullest_keys(_current.store)
+
+
+utilization_sources.append(_budget_utilization)
 
 
 def _on_provider(provider: TracerProvider) -> SpanSink | None:

@@ -1,7 +1,7 @@
 """Records our metrics. Every label has a bounded number of values, and no label holds a budget's key."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -28,6 +28,12 @@ _COST_SUMS = Sums(parts_in_a_unit=PICO)
 _CACHED_TOKEN_SUMS = Sums()
 
 _Labels = dict[str, str]
+
+utilization_sources: list[Callable[[], Mapping[tuple[str, str], float]]] = []
+"""Functions that give the used share of each limit, by the budget's name and the dimension.
+
+They belong to no `Metrics`, because the SDK keeps only the first callback that an instrument is given.
+"""
 
 
 class _CallLabels(NamedTuple):
@@ -64,6 +70,9 @@ class Metrics:
         self._refusals = meter.create_counter(names.REFUSALS_METRIC, "{call}", "Calls and tools that were refused")
         self._missing_keys = meter.create_counter(
             names.MISSING_KEYS_METRIC, "{call}", "Work that lacked a budget's key"
+        )
+        meter.create_observable_gauge(
+            names.BUDGET_UTILIZATION_METRIC, [self._observe_utilization], "1", "Share of a limit that is used"
         )
         _observe_faults_and_drops(meter)
 
@@ -154,6 +163,16 @@ class Metrics:
         )
         cost = _COST_SUMS.callback(lambda: self.provider)
         meter.create_observable_counter(names.COST_METRIC, [cost], "{USD}", "Cost of model calls, estimates included")
+
+    def _observe_utilization(self, options: CallbackOptions) -> Iterable[Observation]:
+        observations = []
+        with _RECORDING:
+            for source in utilization_sources:
+                for (budget, dimension), share in source().items():
+                    labels = {names.BUDGET_DIMENSION: dimension}
+                    self._add_label(labels, names.BUDGET_NAME, budget)
+                    observations.append(Observation(share, labels, NO_SPAN))
+        return observations
 
     def _make_call_labels(
         self, operation: str, provider: str | None, requested: str | None, model: str | None

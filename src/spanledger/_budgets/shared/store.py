@@ -130,6 +130,9 @@ class SharedStore:
     def counter(self, budget: Budget, key: str | None) -> BudgetCounter:
         return self._counters.get(budget, key, self.clock())
 
+    def known_counters(self) -> list[BudgetCounter]:
+        return self._counters.current(self.clock())
+
     def reserve(self, lines: Sequence[ReservationLine], need: Need, done: Done) -> None:
         self._enqueue(self._jobs, _Job(lines, need, done))
 
@@ -403,6 +406,7 @@ def _shard_requests(
 
     for reservation in reservations:
         for line in reservation.lines:
+            line.counter.budget = line.budget
             request = add_state(copy_of(line))
         request.reservations.append(reservation)  # All its lines are on one shard.
     for counter in other_counters:
