@@ -42,9 +42,13 @@ def delivered():
     assert spanledger.flush(timeout=DEADLINE_S)
 
 
+def logged(caplog):
+    return warnings(caplog, "spanledger.alerts")
+
+
 def losses(caplog):
     prefix = "spanledger: gave up on "
-    return [line.removeprefix(prefix) for line in warnings(caplog) if line.startswith(prefix)]
+    return [line.removeprefix(prefix) for line in logged(caplog) if line.startswith(prefix)]
 
 
 def test_a_warning_and_an_exhaustion_are_logged_posted_and_passed(alerting, hook, provider, traces, caplog):
@@ -72,7 +76,7 @@ def test_a_warning_and_an_exhaustion_are_logged_posted_and_passed(alerting, hook
     assert [alert.to_dict() for alert in passed] == hook.alerts
     assert (passed[0].cause, passed[0].resets_at) == (None, datetime(2031, 2, 1, tzinfo=UTC))
     assert type(passed[0]) is spanledger.types.BudgetAlert
-    assert [line.partition(". ")[0] for line in warnings(caplog)] == [
+    assert [line.partition(". ")[0] for line in logged(caplog)] == [
         "spanledger: Budget 'daily' for 'acme' has used 1 of 2 model calls (50%)",
         "spanledger: Budget 'daily' for 'acme' is exhausted: used 2 of 2 model calls",
     ]
@@ -114,7 +118,7 @@ def test_a_tenants_name_stays_text(alerting, hook, caplog, tenant):
     assert alert["key"] == tenant
     assert quoted_key.isprintable()
     assert not set(quoted_key) & set("<>&@[]*:")
-    assert [line.isprintable() for line in warnings(caplog)] == [True]
+    assert [line.isprintable() for line in logged(caplog)] == [True]
 
 
 def test_a_frameworks_own_limit_is_posted_but_is_no_warning_in_the_log(alerting, hook, caplog):
@@ -284,7 +288,7 @@ def test_a_function_that_raises_harms_nothing(alerting, caplog, error):
     delivered()
     assert passed == ["a", "b"]
     assert losses(caplog)[0].startswith(f"1 alert for on_budget: it raised {type(error).__name__}.")
-    assert SECRET not in "".join(warnings(caplog))
+    assert SECRET not in "".join(logged(caplog))
 
 
 def test_a_coroutine_function_is_awaited_outside_the_turn(alerting):

@@ -24,9 +24,10 @@ def run(provider, tmp_path):
     """Run a program with no launcher, and return its exported spans by name."""
     provider.script = lambda asked: Reply(input=1000, output=100, tools=asked.tools)
 
-    def run(program):
+    def run(program, alerts=0):
         ran = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, check=False)
-        assert (ran.returncode, ran.stderr) == (0, "")
+        assert ran.returncode == 0, ran.stderr
+        assert [line.startswith("spanledger: Budget") for line in ran.stderr.splitlines()] == [True] * alerts
         spans = [json.loads(text) for text in re.findall(r"^\{$.*?^\}$", ran.stdout, re.M | re.S)]
         by_name = {span["name"]: span for span in spans}
         assert len(by_name) == len(spans)
@@ -59,14 +60,17 @@ def test_the_apps_span_has_the_totals_and_gives_its_tenant_to_the_budget(run, ad
 
 
 def test_the_budget_refuses_the_tenant_once_it_is_spent(run, provider):
-    run(f"""{EVERY_LIBRARY}
+    run(
+        f"""{EVERY_LIBRARY}
 import contextlib, spanledger
 spanledger.account("daily", "acme").set_limits(cost_usd=0.001)
 for tenant, model in (("acme", "gpt-4.1"), ("globex", "gpt-4.1-mini")):
     with contextlib.suppress(spanledger.BudgetExhausted):
         with provider.get_tracer("shop").start_as_current_span(tenant, attributes={{"tenant.id": tenant}}):
             client.responses.create(model=model, input="Again.")
-""")
+""",
+        alerts=2,
+    )
     assert [asked.model for asked in provider.requests] == ["gpt-4o-mini", "gpt-4o", "gpt-4.1-mini"]
 
 

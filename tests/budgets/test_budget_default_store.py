@@ -59,7 +59,8 @@ def test_restarts_and_a_child_in_another_folder_share_it(way, provider, tmp_path
     """
     budget = {"per": "all", "window": "month", "model_calls": 3}
     ended = [start_in(way, tmp_path, budget, source) for _ in range(2)]
-    assert ended == [(0, "1 1 ", ""), (0, "1 0 ", "")]
+    assert [(run.code, run.out) for run in ended] == [(0, "1 1 "), (0, "1 0 ")]
+    assert [[row.split()[:2] for row in run.rows] for run in ended] == [[], [["spanledger:", "Budget"]] * 2]
 
 
 def test_a_turns_own_budget_is_kept_too(restart):

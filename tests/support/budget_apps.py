@@ -79,8 +79,10 @@ def alerts(traces):
     return [span["budget.state"] for span in traces.of("budget")]
 
 
-def warnings(caplog):
-    return [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+def warnings(caplog, logger="spanledger"):
+    """The budgets' alerts are not among them, as those have the logger `spanledger.alerts`."""
+    records = [record for record in caplog.records if record.name == logger]
+    return [record.getMessage() for record in records if record.levelname == "WARNING"]
 
 
 def in_threads(count, work):
