@@ -59,7 +59,7 @@ def test_green_threads_stream_call_tools_and_keep_to_the_budget(library, launche
     with collector() as received, started(*command, env=shared | received.environment) as process:
         ended = finish(process)
     assert (ended.code, len(provider.bill)) == (0, 8), ended.err
-    assert "spanledger" not in ended.err
+    assert ended.err.count("spanledger") == ended.err.count("spanledger: Budget 'all'") == 2
     assert sum(received.input_tokens().values()) == sum(reply.input for reply in provider.bill)
 
 

@@ -116,7 +116,9 @@ def test_a_worker_that_outlives_the_command_keeps_the_total_and_then_removes_it(
         (tmp_path / "go").touch()
     until(lambda: not any((tmp_path / "temp").iterdir()))
     until(lambda: (tmp_path / "said").read_text())
-    assert ((tmp_path / "said").read_text(), len(provider.bill)) == ("3\n", 5)
+    *alerts, served = (tmp_path / "said").read_text().splitlines()
+    assert (served, len(provider.bill)) == ("3", 5)
+    assert [alert.startswith("spanledger: Budget 'total'") for alert in alerts] == [True, True]
 
 
 @pytest.mark.slow
