@@ -155,3 +155,24 @@ def test_a_child_that_outlives_the_holder_of_the_url_says_what_it_cannot_send(ho
     assert hook.alerts == []
     assert "Budget 'daily' for 'acme'" in ended.err
     assert "gave up on 1 alert for the webhook: a child process is not given alert_webhook" in ended.err
+
+
+def test_a_program_that_took_the_holders_place_says_what_it_cannot_send(hook, tmp_path):
+    code = """
+    if sys.argv[1:]:
+        spend()
+    else:
+        spanledger.instrument(alert_webhook=input())
+        os.execv(sys.executable, [sys.executable, __file__, "again"])
+    """
+    with started(*app(tmp_path, SPEND, code)) as process:
+        assert "gave up on 1 alert for the webhook" in finish(process, hook.url).err
+
+
+@pytest.mark.integration
+def test_an_exit_under_gevent_waits_for_a_retry(hook, tmp_path):
+    pytest.importorskip("gevent")
+    hook.statuses = [503]
+    patch = "from gevent import monkey; monkey.patch_all()"
+    run("--quiet", *app(tmp_path, patch, SPEND, "spend()"), env={"SPANLEDGER_ALERT_WEBHOOK": hook.url})
+    assert heard(hook) == ONE_WARNING * 2

@@ -45,6 +45,7 @@ class Relay:
             _, _, owner = inbox.name.partition("-")
             if not processes.has_ended(owner):
                 by_owner[owner] = inbox
+        by_owner.pop(processes.name_of(os.getpid()), None)  # Nobody reads one that was opened before an `exec`.
 
         parent = processes.name_of(os.getppid())
         owners = sorted(by_owner, key=lambda owner: owner != parent)
@@ -95,9 +96,14 @@ def _take_from(inbox: Path) -> list[BudgetAlert]:
     with suppress(FileNotFoundError):  # The folder has been removed.
         for file in sorted(inbox.glob("*.json")):
             with suppress(FileNotFoundError):  # Of two threads, only the one that removes a file has its alert.
-                fields = json.loads(file.read_bytes())
+                content = file.read_bytes()
                 file.unlink()
-                if fields["resets_at"]:
-                    fields["resets_at"] = datetime.fromisoformat(fields["resets_at"])
-                alerts.append(BudgetAlert(**fields))
+                alerts.append(_parse(content))
     return alerts
+
+
+def _parse(content: bytes) -> BudgetAlert:
+    fields = json.loads(content)
+    if fields["resets_at"]:
+        fields["resets_at"] = datetime.fromisoformat(fields["resets_at"])
+    return BudgetAlert(**fields)
