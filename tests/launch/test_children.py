@@ -83,7 +83,7 @@ def test_a_pool_shares_its_parents_budget_which_ends_with_them(way, method, prov
     ended = start_in(way, tmp_path, {"per": "all", "model_calls": 5}, source)
     if method != "fork":  # These have helper processes that outlive the app, so the next app may have to tidy up.
         until(lambda: folders._remove_abandoned(temp) or not any(temp.iterdir()))
-    assert (ended, len(provider.bill), list(temp.iterdir())) == ((0, "2 3 0\n", ""), 5, [])
+    assert (ended.without_alerts(), len(provider.bill), list(temp.iterdir())) == ((0, "2 3 0\n", ""), 5, [])
 
 
 @pytest.mark.slow
@@ -101,7 +101,7 @@ def test_a_python_child_is_capped_however_it_is_started(way, step, provider, tmp
         print(calls(9))
     """
     ended = start_in(way, tmp_path, {"per": "all", "model_calls": 7}, source)
-    assert (ended, len(provider.bill)) == ((0, "1\n", ""), 7)
+    assert (ended.without_alerts(), len(provider.bill)) == ((0, "1\n", ""), 7)
 
 
 @pytest.mark.slow
@@ -270,4 +270,4 @@ def test_a_worker_that_gives_up_root_shares_it(first, provider, tmp_path):
         calls(9)
     """
     ended = start_in("instrument", tmp_path, {"per": "all", "model_calls": 4}, source, env={"TMPDIR": "/tmp"})
-    assert (ended, len(provider.bill)) == ((0, "", ""), 4)
+    assert (ended.without_alerts(), len(provider.bill)) == ((0, "", ""), 4)

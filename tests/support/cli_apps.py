@@ -54,6 +54,11 @@ class Ended(NamedTuple):
         """The lines of stderr, without their padding."""
         return [" ".join(line.split()) for line in self.err.splitlines()]
 
+    def without_alerts(self):
+        """The same, less the lines that the budgets' alerts have left on stderr."""
+        lines = self.err.splitlines(keepends=True)
+        return self._replace(err="".join(line for line in lines if not line.startswith("spanledger: Budget ")))
+
 
 def app(directory, *parts, name="app.py"):
     """The command that runs these pieces of source."""
