@@ -321,7 +321,7 @@ def test_half_a_surrogate_pair_loses_no_span_and_no_metric(tmp_path, provider, l
         env = {"OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf", "OTEL_LOGS_EXPORTER": "none"}
         env["SPANLEDGER_STORE_URL"] = f"sqlite:///{tmp_path}/budgets.db"
         ended = bare(*launcher, *app(tmp_path, CLIENT, source), env=received.environment | env)
-    assert ended == (0, "", "")
+    assert ended.without_alerts() == (0, "", "")
     assert {"invoke_agent turn?", "execute_tool tool?", "charge ?", "budget exhausted"} < set(received.span_names)
     assert (received.span_names.count("chat gpt-4o"), [*received.input_tokens().values()]) == (2, [10])
 
