@@ -467,7 +467,7 @@ def _current_receipts() -> turns.Receipts | None:
 
 
 def flush(*, timeout: float = 10) -> bool:
-    """Send the spans that have ended, the metrics and the budgets' figures now.
+    """Send the spans that have ended, the metrics, the budgets' figures and their alerts now.
 
     Call this in a process that may be frozen or killed next, such as a serverless handler's. It ends no turn that is
     still running, or that waits for its tools.

@@ -12,6 +12,7 @@ from ._budgets.verdict import Verdict
 from ._core.budget import NOTHING, TOOL_DIMENSIONS, Amounts, Need
 from ._core.errors import BudgetExhausted
 from ._operations import state
+from ._operations.budget_uses import alert_of
 from ._operations.keys import keys_at, own_key
 from ._operations.position import current_position
 from ._operations.web_request import WebRequest
@@ -111,6 +112,8 @@ class BudgetPreflight:
             for budget_state, use in verdict.alerts:
                 self._runtime.spans.alert(self._span, budget_state, use, {})
                 self._runtime.metrics.alert(budget_state, use)
+                alert = alert_of(budget_state, use, self._span, window_end=verdict.window_ends.get(use))
+                self._runtime.receivers.announce(alert)
 
             pending = verdict.pending
             if not pending:

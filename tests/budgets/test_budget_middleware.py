@@ -273,3 +273,12 @@ def test_a_refusal_during_a_faulty_preflight_is_still_a_429(traces, swallowed_fa
     monkeypatch.setattr(BudgetPreflight, "refusal", refuse_and_fail)
     assert get(BudgetMiddleware(app, attributes=keys_of)).status == 429
     assert swallowed_faults.pop("check a request's budgets") == 1
+
+
+def test_an_exhaustion_that_the_middleware_finds_is_announced(app, provider, traces):
+    passed = []
+    traces.instrument(budgets=[daily(model_calls=1)], on_budget=passed.append)
+    assert [get(app, "/thinking/stream").status for _ in range(2)] == [200, 429]
+    assert spanledger.flush()
+    assert [(alert.state, alert.key) for alert in passed] == [("warning", "acme"), ("exhausted", "acme")]
+    assert passed[1].resets_at is not None

@@ -134,3 +134,14 @@ def test_it_warns_of_settings_that_do_not_do_what_they_seem_to(tmp_path, capsys)
     assert "never applies" in hidden
     assert "'claude-sonnet-4-5' has no cache_write_mtok, so" in claude
     assert "'gpt-4o' has no cache_read_mtok, so those tokens cost the full input_mtok" in gpt
+
+
+def test_it_shows_the_console_exporter_and_names_one_that_it_lacks(monkeypatch, capsys):
+    monkeypatch.setenv("OTEL_TRACES_EXPORTER", "console,zipkin")
+
+    main(["check"])
+
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "traces: printed on stdout" in shown
+    assert "traces: not sent" not in shown
+    assert "has no exporter 'zipkin'" in shown

@@ -218,12 +218,19 @@ def _describe_export(destinations: Mapping[str, otlp_env.Destination]) -> Iterat
         return
 
     for signal in otlp_env.SIGNALS:
+        is_printed = signal in otlp_env.console_signals(os.environ)
+        if is_printed:
+            yield f"{signal}: printed on stdout"
+
         if signal in destinations:
             yield _describe_destination(signal, destinations[signal])
+        elif is_printed:
+            continue
         elif signal == "traces":
             yield f"{signal}: not sent; only the receipt and --out have them"
         else:
             yield f"{signal}: not sent"
+    yield from otlp_env.unserved_exporters(os.environ)
 
     sampler = os.environ.get("OTEL_TRACES_SAMPLER")
     if sampler:
