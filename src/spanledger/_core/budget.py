@@ -5,7 +5,7 @@ from __future__ import annotations
 import calendar
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from operator import add, sub
 from typing import Literal, NamedTuple
@@ -33,8 +33,11 @@ _FIRST_MONDAY = 4 * _SECONDS_PER_DAY  # 5 January 1970, in Unix seconds
 
 _MISSING_KEY_POLICIES = ("share", "refuse", "skip")
 _KEY_PREFIXES = ("baggage", "attribute")
+# One word and one colon read as a prefix. A URL, a URN and a name such as `com.acme:tenant` do not.
+_PREFIXED_KEY = re.compile(r"[\w -]+:(?!//)[^:]*")
 _MAX_TEXT_LENGTH = 200
 _MAX_CONDITIONS = 100
+_MAX_SHARES = 20
 
 # A word that is at least this similar to a known one, from 0 to 1, is taken for a misspelling of it.
 _SCOPE_SIMILARITY = 0.75
@@ -96,7 +99,7 @@ class Limit(NamedTuple):
 
     dimension: str
     max: int
-    warn: int  # the amount at which the budget warns
+    warn: int  # the amount at which the budget first warns
     soft_max: int  # `max`, less what is kept back for wrapping up
 
 
@@ -119,14 +122,15 @@ class Budget:
         tool_rounds: The limit on replies whose tools run.
         action: `"alert"` only reports that a limit is near or passed. `"stop"` also refuses a model call or a tool
             that has no room, before it begins, by raising `BudgetExhausted`.
-        warn_at: The share of a limit, from 0 to 1, at which the budget warns.
+        warn_at: The share of a limit, from 0 to 1, at which the budget warns, or a list such as `[0.5, 0.8]` to warn
+            at each. A call that passes several shares gives one warning.
         keep_back: The share of each limit on cost, tokens and model calls, from 0 to 1, that only calls inside
             `Turn.wrap_up()` may spend.
         name: The name on spans and in reports. Budgets with the same name, scope and window share their totals. By
             default, a budget that outlasts a turn is named for its scope, window and `when`, as in `tenant.id-day`.
         per: Whose spending counts together: `"turn"`, `"trace"`, `"conversation"`, `"all"`, or each value of a key
-            such as `"tenant.id"`. Write `"attribute:KEY"` for a key that looks like a scope or a window, and
-            `"baggage:KEY"` for a key in OpenTelemetry's baggage.
+            such as `"tenant.id"`. Write `"attribute:KEY"` for a key that looks like a scope or a window, or has a
+            colon, and `"baggage:KEY"` for a key in OpenTelemetry's baggage. Any other prefix is an error.
         window: The period, by the clock in UTC, after which the totals start again from zero: `"minute"`, `"hour"`,
             `"day"`, `"week"` (from Monday) or `"month"`. A budget per turn cannot have one.
         when: Narrows the budget to work that matches every key, as in `{"plan": ["free", "trial"]}`. It takes the
@@ -155,7 +159,7 @@ class Budget:
     tool_calls: int | None = None
     tool_rounds: int | None = None
     action: Literal["alert", "stop"] = "alert"
-    warn_at: float = 0.8
+    warn_at: float | Sequence[float] = 0.8
     keep_back: float = 0.0
     name: str | None = None
     per: str = "turn"
@@ -180,6 +184,13 @@ def arguments_of(budget: Budget) -> dict[str, object]:
         if value != each.default:
             arguments[each.name] = value
     return arguments
+
+
+def warning_shares(budget: Budget) -> Sequence[float]:
+    """Return the shares of a limit at which a budget warns, lowest first."""
+    if isinstance(budget.warn_at, int | float):
+        return (budget.warn_at,)
+    return budget.warn_at
 
 
 def to_user_unit(dimension: str, amount: int) -> float:
@@ -233,7 +244,7 @@ def _check_and_normalize(budget: Budget) -> None:
         raise ValueError(f"a budget needs a limit: one of {', '.join(DIMENSIONS)}")
 
     normal["action"] = parsing.one_of(budget.action, ACTIONS, "action")
-    normal["warn_at"] = _parse_share("warn_at", budget.warn_at)
+    normal["warn_at"] = _parse_warning_shares(budget.warn_at)
     normal["keep_back"] = _parse_share("keep_back", budget.keep_back)
     if budget.name is not None:
         normal["name"] = _parse_text("name", budget.name)
@@ -250,10 +261,35 @@ def _check_and_normalize(budget: Budget) -> None:
 
 
 def _parse_share(name: str, value: object) -> float:
-    share = float(parsing.number(value, name))
+    if isinstance(value, str):
+        share = parsing.share(value, name)
+    else:
+        share = float(parsing.number(value, name))
+
     if share > 1:
         raise ValueError(f"{name} is a share of the limit, from 0 to 1, not {parsing.quote(value)}")
     return share
+
+
+def _parse_warning_shares(value: object) -> float | tuple[float, ...]:
+    """Return the normal form of `warn_at`, which is one share, or a tuple of several with the lowest first."""
+    if isinstance(value, str):
+        items: Sequence[object] = value.strip("[]() ").replace(",", " ").split()
+    elif isinstance(value, Sequence):
+        items = value
+    else:
+        items = [value]
+    if not 0 < len(items) <= _MAX_SHARES:
+        raise ValueError(f"warn_at needs 1 to {_MAX_SHARES} shares, such as 0.8 or [0.5, 0.8]")
+
+    # In much of the world 0,8 is one number.
+    if len(items) > 1 and _parse_share("warn_at", items[0]) == 0:
+        raise ValueError(f"warn_at begins a list with 0 in {parsing.quote(value)}. Write a point for decimals")
+
+    shares = sorted({_parse_share("warn_at", item) for item in items})
+    if len(shares) == 1:
+        return shares[0]
+    return tuple(shares)
 
 
 def _parse_text(name: str, value: object) -> str:
@@ -280,6 +316,13 @@ def _parse_scope(value: object) -> str:
         prefix = parsing.one_of(prefix, _KEY_PREFIXES, "prefix")
         key = _parse_text("the key in per", key)
         return f"{prefix}:{key}"
+
+    # No work would have a key such as `header:x-tenant`, so all of it would silently share one total.
+    if _PREFIXED_KEY.fullmatch(per):
+        raise ValueError(
+            f"unknown prefix {prefix!r} in {per!r}. The prefixes are 'attribute:' and 'baggage:', and most keys need "
+            f"none. If the colon is part of the key's name, write 'attribute:{per}'"
+        )
 
     # Any word could be a key, but a misspelt scope would silently put all calls in one total.
     if per.isalpha():
