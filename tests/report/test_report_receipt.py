@@ -129,4 +129,4 @@ def test_listed_turns_carry_a_trace_prefix_that_finds_them(tmp_path, capsys):
     listed = capsys.readouterr().out.partition("Unfinished turns")[2].splitlines()
     assert listed[2] == "... 2 more"
     assert run(path, "--trace", listed[1].split()[0]) == 0
-    assert "invoke_agent t2 100 10 $2.0000 failed" in rows(capsys.readouterr().out)
+    assert "invoke_agent t2 0.00s 1.00s 100 10 $2.0000 failed" in rows(capsys.readouterr().out)

@@ -1,8 +1,8 @@
-"""`spanledger report` prints the receipt, or grouped spend, from trace files."""
+"""`spanledger report` prints the receipt, grouped spend, a list of turns or a comparison, from trace files."""
 
 import argparse
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -10,37 +10,56 @@ from rich.console import Console
 
 from .._config.settings import Settings
 from .._core.prices import Prices
-from .._report import csv_report, json_report, period
+from .._report import period
 from .._report.bad_input import BadInput
-from .._report.grouping import TIME_KEYS, Grouping, unknown_key_warning
+from .._report.compare import search
+from .._report.grouping import Grouping, attributes_for, unknown_key_warning
 from .._report.html.page import HtmlReport
 from .._report.layout import ConsolePrinter
-from .._report.reader import Detail, TraceReader
-from .._report.receipt import BY_MODEL, TREE_ROWS, losses, show_groups, show_receipt
+from .._report.reader import Detail, Focus, TraceReader
+from .._report.receipt import BY_MODEL, TREE_ROWS
+from .._report.selection import Condition, as_trace_prefix, parse_conditions
 from .._report.span import Span
 from .._report.summary import Summary
-from .._report.tree_rows import CallTree
+from .._report.views.base import Format, Options, View
+from .._report.views.comparison import ComparisonView
+from .._report.views.spend import GROUP_ROWS, TURN_ROWS, SpendView
+from .._report.views.turns import TurnsView
 from . import trace_input
 
-# The number of rows in each kind of table, unless `--rows` is given.
-_GROUP_ROWS = 20
-_DAY_ROWS = 62
-_TURN_ROWS = 5
 _HTML_TURN_ROWS = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    keys = "model, provider, turn, outcome, tool, day, month, call or any attribute; several as tenant.id,day"
-    parser.add_argument("--by", metavar="KEYS", help=f"group spend by {keys}")
-    parser.add_argument("--trace", metavar="ID", help="only this trace; a unique prefix of its id will do")
+    keys = "model, provider, turn, outcome, tool, step, conversation, trace, call, hour, day, month or any attribute"
+    parser.add_argument("--by", metavar="KEYS", help=f"group spend by {keys}; several as tenant.id,day")
+    parser.add_argument(
+        "--where",
+        metavar="KEY=VALUE",
+        action="append",
+        default=[],
+        help="only the spend with these values for keys of --by, such as tenant.id=acme,outcome!=completed",
+    )
+
+    kind = parser.add_mutually_exclusive_group()
+    kind.add_argument("--turns", action="store_true", help="list the turns, with their time, outcome, keys and cost")
+    kind.add_argument(
+        "--compare",
+        metavar=("BEFORE", "AFTER"),
+        nargs=2,
+        help="explain what changed between two days, months or ranges: yesterday, 2026-11 or 2026-11-01..2026-11-07",
+    )
+
+    parser.add_argument("--trace", metavar="ID", help="show one trace in full; a unique prefix of its id will do")
+    parser.add_argument("--content", action="store_true", help="with --trace, show the content that was captured")
     trace_input.add_arguments(parser)
 
-    default_rows = f"{TREE_ROWS} in the tree, {_GROUP_ROWS} groups, {_TURN_ROWS} turns"
+    default_rows = f"{TREE_ROWS} in the tree, {GROUP_ROWS} groups, {TURN_ROWS} turns"
     parser.add_argument("--rows", metavar="N", type=_positive_int, help=f"rows in each table (default: {default_rows})")
 
     output = parser.add_mutually_exclusive_group()
     output.add_argument("--json", action="store_true", help="print one JSON object, for scripts")
-    output.add_argument("--csv", action="store_true", help="print every group as CSV, for a spreadsheet")
+    output.add_argument("--csv", action="store_true", help="print every group, turn or change as CSV")
     parser.add_argument("--html", metavar="FILE", type=Path, help="also write a page that needs no network")
 
 
@@ -56,117 +75,117 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _report(args: argparse.Namespace, stderr: Console) -> int:
-    grouping = BY_MODEL if args.by is None else Grouping.parse(args.by)
-    within = period.between(args.since, args.until)
-    settings = Settings()
-    if args.html or args.reprice:
-        settings = trace_input.load_settings(args)
+    _check_combination(args)
+    periods = _periods(args)
+    conditions = parse_conditions(args.where)
+    by_keys = [] if args.by is None else Grouping.parse(args.by).names
 
-    outputs = _Outputs(args, grouping, settings)
+    named_keys = [*by_keys, *(condition.key for condition in conditions)]
+    searched_keys = search.BUILT_IN_KEYS if args.compare and not by_keys else ()
+    attributes = attributes_for([*named_keys, *searched_keys])
+    by = Grouping(by_keys, attributes) if by_keys else None
+
+    settings = Settings()
+    if args.html or args.reprice or args.compare:
+        settings = trace_input.load_settings(args)
+    prices = Prices(settings.prices)
+    view = _make_view(args, by, periods, attributes, prices)
+
+    page = None
     if args.html:
         _check_html_path(args.html)
+        page = HtmlReport(by or BY_MODEL, args.rows or _HTML_TURN_ROWS, prices)
 
-    detail = outputs.needed_detail()
-    with trace_input.read_traces(args, settings, stderr, detail=detail, attributes=grouping.attributes) as reader:
-        outputs.collect(_selected_trees(reader, within, args.trace), reader)
+    focus = None
+    if args.trace is not None:
+        focus = Focus(as_trace_prefix(args.trace), with_content=args.content)
 
-    warnings = _warnings(reader, outputs.summary, within)
-    outputs.write(reader)
-    sys.stdout.flush()
+    detail = _needed_detail(view, named_keys, has_page=page is not None)
+    with trace_input.read_traces(args, settings, stderr, detail=detail, attributes=attributes, focus=focus) as reader:
+        roots = reader.trees(*periods, conditions=conditions)
+        if focus is not None:
+            trace_id = _find_trace_id(reader, args.trace)
+            roots = (root for root in roots if root.trace_id == trace_id)
+        view.collect(roots if page is None else _added_to_page(roots, page), reader)
 
-    if args.csv:  # The other formats have room for these notes themselves.
-        warnings += losses(outputs.summary)
-    ConsolePrinter(stderr).complain(warnings, "yellow")
+        # The page and the JSON show the reader's warnings too.
+        reader.files.warnings += _warnings(reader, view.summary, periods, conditions, attributes_for(named_keys))
+        if page is not None:
+            _save_html(args.html, page.render(reader.files, view.page_section()))
+        view.write(reader)
+        sys.stdout.flush()
+
+    ConsolePrinter(stderr).complain([*reader.files.warnings, *view.notes_for_stderr()], "yellow")
     if args.html:
         ConsolePrinter(stderr).complain([f"wrote {args.html}"])
     return 0
 
 
-class _Outputs:
-    """The outputs that the options ask for. They are all filled in one pass over the trees of spans."""
-
-    def __init__(self, args: argparse.Namespace, grouping: Grouping, settings: Settings) -> None:
-        self._args = args
-        self._grouping = grouping
-        self._has_csv_row_per_call = args.csv and "call" in grouping.names
-
-        default_rows = _DAY_ROWS if grouping.names[0] in TIME_KEYS else _GROUP_ROWS
-        self._group_rows = args.rows or default_rows
-        self.summary = Summary(
-            BY_MODEL if self._has_csv_row_per_call else grouping,
-            groups=None if args.json else self._group_rows,
-            turns=args.rows or _TURN_ROWS,
-            all_trouble=args.json,
-        )
-
-        self._receipt_tree: CallTree | None = None
-        if not (args.json or args.csv or args.by or args.html):
-            self._receipt_tree = CallTree(args.rows or TREE_ROWS)
-
-        self._html: HtmlReport | None = None
-        if args.html:
-            self._html = HtmlReport(grouping, args.rows or _HTML_TURN_ROWS, Prices(settings.prices))
-
-        self._json_trees: list[Span] | None = None  # The JSON of a single trace has all of its spans.
-        if args.json and args.trace is not None:
-            self._json_trees = []
-
-    def needed_detail(self) -> Detail:
-        """Return which spans the reader has to keep in full for these outputs."""
-        if self._receipt_tree is not None or self._html is not None or self._json_trees is not None:
-            return "all"
-        if self._has_csv_row_per_call or "tool" in self._grouping.names:
-            return "tools"
-        return "turns"
-
-    def collect(self, roots: Iterator[Span], reader: TraceReader) -> None:
-        """Add each tree to every output. A CSV with a row for each call is printed as the trees go by."""
-        added_roots = self._add_each(roots)
-        if self._has_csv_row_per_call:
-            csv_report.write_calls(sys.stdout.buffer, self._grouping, added_roots, whole=not reader.files.skipped)
-        for _ in added_roots:  # The generator adds a tree only when it is asked for that tree.
-            pass
-        self.summary.skipped = reader.files.skipped
-
-    def _add_each(self, roots: Iterator[Span]) -> Iterator[Span]:
-        for root in roots:
-            self.summary.add(root)
-            if self._receipt_tree is not None:
-                self._receipt_tree.add(root)
-            if self._html is not None:
-                self._html.add(root)
-            if self._json_trees is not None:
-                self._json_trees.append(root)
-            yield root
-
-    def write(self, reader: TraceReader) -> None:
-        """Save the HTML page, if there is one, and print the report."""
-        if self._html is not None:
-            _save_html(self._args.html, self._html.render(reader.files))
-
-        if self._args.json:
-            json_report.write(sys.stdout, reader, self.summary, self._json_trees)
-        elif self._args.csv:
-            if not self._has_csv_row_per_call:
-                csv_report.write_groups(sys.stdout.buffer, self.summary.groups, whole=self.summary.whole)
-        elif self._receipt_tree is not None:
-            show_receipt(ConsolePrinter(Console()), self.summary, self._receipt_tree)
-        else:
-            show_groups(ConsolePrinter(Console()), self.summary, self._group_rows)
+def _check_combination(args: argparse.Namespace) -> None:
+    """Raise `BadInput` if an option would have no effect beside the others."""
+    if args.content and args.trace is None:
+        raise BadInput("--content shows one trace. Add --trace ID; --turns lists the ids.")
+    if args.content and (args.csv or args.turns):
+        raise BadInput("--content cannot go with --csv or --turns. It is shown as text, in --json and in --html.")
+    if args.compare and args.trace is not None:
+        raise BadInput("--compare cannot go with --trace. To narrow it, use --where.")
+    if args.compare and (args.since is not None or args.until is not None):
+        raise BadInput("--compare names its own periods. Leave out --since and --until, or give ranges FIRST..LAST.")
 
 
-def _selected_trees(reader: TraceReader, within: period.Period, trace_prefix: str | None) -> Iterator[Span]:
-    """Return the root of each tree in the period. With `--trace`, return only those of that trace."""
-    if trace_prefix is None:
-        return reader.trees(within)
+def _periods(args: argparse.Namespace) -> Sequence[period.Period]:
+    if args.compare:
+        return period.to_compare(*args.compare)
+    return [period.between(args.since, args.until)]
 
-    trace_id = _find_trace_id(reader, trace_prefix)
-    return (root for root in reader.trees(within) if root.trace_id == trace_id)
+
+def _make_view(
+    args: argparse.Namespace,
+    by: Grouping | None,
+    periods: Sequence[period.Period],
+    attributes: Sequence[str],
+    prices: Prices,
+) -> View:
+    output_format: Format = "text"
+    if args.json:
+        output_format = "json"
+    elif args.csv:
+        output_format = "csv"
+
+    options = Options(
+        format=output_format,
+        by=by,
+        rows=args.rows,
+        has_page=args.html is not None,
+        is_one_trace=args.trace is not None,
+        with_content=args.content,
+    )
+    if args.compare:
+        return ComparisonView(options, periods, attributes, prices)
+    if args.turns:
+        return TurnsView(options)
+    return SpendView(options)
+
+
+def _needed_detail(view: View, keys: Sequence[str], *, has_page: bool) -> Detail:
+    """Return which spans the reader has to keep in full."""
+    detail = view.needed_detail()
+    if has_page:
+        return "all"
+    if detail == "turns" and "tool" in keys:
+        return "tools"
+    return detail
+
+
+def _added_to_page(roots: Iterator[Span], page: HtmlReport) -> Iterator[Span]:
+    for root in roots:
+        page.add(root)
+        yield root
 
 
 def _find_trace_id(reader: TraceReader, prefix: str) -> str:
     """Return the id of the only trace that starts with the prefix. Raise `BadInput` if there is none, or several."""
-    wanted = prefix.strip().lower().removeprefix("0x")
+    wanted = as_trace_prefix(prefix)
     matches = (trace_id for trace_id in reader.trace_ids() if trace_id.startswith(wanted))
     first_two = list(islice(matches, 2))
     if not first_two:
@@ -177,19 +196,33 @@ def _find_trace_id(reader: TraceReader, prefix: str) -> str:
     return first_two[0]
 
 
-def _warnings(reader: TraceReader, summary: Summary, within: period.Period) -> list[str]:
-    """Return the warnings about the input. They are added to the reader's list, which HTML and JSON show."""
-    warnings = reader.files.warnings
+def _warnings(
+    reader: TraceReader,
+    summary: Summary,
+    periods: Sequence[period.Period],
+    conditions: Sequence[Condition],
+    named_attributes: Sequence[str],
+) -> list[str]:
+    """Return the warnings about options that the files have nothing for."""
+    warnings = []
     if reader.span_count:
         for name in reader.unseen_attributes:
-            warnings.append(unknown_key_warning(name, reader.names_seen))
+            if name in named_attributes:
+                warnings.append(unknown_key_warning(name, reader.names_seen))
     warnings += summary.repriced.warnings()
 
     files_have_spans = reader.first_start <= reader.last_end
-    if files_have_spans and not summary.calls and within != period.ALL_TIME:
-        warnings.append(
-            f"no call is in that period. The files are of {period.Period(reader.first_start, reader.last_end)} UTC."
-        )
+    if summary.calls or not files_have_spans:
+        return warnings
+
+    files = f"The files are of {period.Period(reader.first_start, reader.last_end)} UTC."
+    unmet = list(filter(None, (condition.warning() for condition in conditions)))
+    if unmet:
+        warnings += unmet
+    elif conditions:
+        warnings.append(f"no call meets --where {','.join(map(str, conditions))}. {files}")
+    elif period.ALL_TIME not in periods:
+        warnings.append(f"no call is in that period. {files}")
     return warnings
 
 

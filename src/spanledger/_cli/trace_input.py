@@ -16,7 +16,7 @@ from .._core import price_list
 from .._report.bad_input import BadInput
 from .._report.file_search import FileSearch
 from .._report.layout import ConsolePrinter
-from .._report.reader import Detail, TraceReader
+from .._report.reader import Detail, Focus, TraceReader
 from .._report.reprice import Repricer
 from . import exit_codes
 
@@ -30,7 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "files", metavar="FILE", nargs="+", type=Path, help="OTLP JSON lines, plain or gzip, or a folder of such files"
     )
-    parser.add_argument("--since", metavar="TIME", help="only calls from then on: 2026-11-01, 2026-11-01T09:00 or 7d")
+    parser.add_argument(
+        "--since", metavar="TIME", help="only calls from then on: 2026-11-01, 2026-11-01T09:00, today, yesterday or 7d"
+    )
     parser.add_argument("--until", metavar="TIME", help="only calls before then. Times are in UTC unless they say so")
     parser.add_argument("--reprice", action="store_true", help="price the recorded usage with today's list and yours")
     parser.add_argument("--config", metavar="FILE", help=f"a TOML file with your prices (default: {CONFIG})")
@@ -64,17 +66,24 @@ def load_settings(args: argparse.Namespace) -> Settings:
 
 @contextmanager
 def read_traces(
-    args: argparse.Namespace, settings: Settings, stderr: Console, *, detail: Detail, attributes: Sequence[str] = ()
+    args: argparse.Namespace,
+    settings: Settings,
+    stderr: Console,
+    *,
+    detail: Detail,
+    attributes: Sequence[str] = (),
+    focus: Focus | None = None,
 ) -> Iterator[TraceReader]:
     """Read the trace files that the arguments name, and yield the reader that holds their spans.
 
     `detail` says which spans to keep in full, and `attributes` which attributes' values to keep for grouping.
+    `focus` names a trace of which more is kept.
     """
     if args.config is not None and not args.reprice:
         raise BadInput("--config gives the prices for --reprice. Add that, or leave it out for the recorded costs.")
 
     repricer = Repricer(settings.prices) if args.reprice else None
-    with TraceReader(attributes, repricer, detail) as reader:
+    with TraceReader(attributes, repricer, detail, focus) as reader:
         if args.reprice and settings.update_prices:
             reader.files.warnings.append(
                 f"--reprice downloads no prices, and uses {price_list.describe()}. Upgrade that package for the newest."

@@ -12,6 +12,8 @@ from typing import Any
 from opentelemetry.sdk.trace import Event, ReadableSpan, SpanProcessor
 from opentelemetry.trace import Link, SpanContext
 
+from .._otel import names
+from .._report import writers
 from .._support import contained
 from .shared_file import SharedFile
 
@@ -52,7 +54,11 @@ def _resource_spans(span: ReadableSpan) -> dict[str, Any]:
         scope_message = _message(name=scope.name, version=scope.version, attributes=_key_values(scope.attributes))
         scope_spans |= _message(scope=scope_message, schemaUrl=scope.schema_url)
 
-    resource = {"attributes": _key_values(span.resource.attributes)}
+    resource_attributes = _key_values(span.resource.attributes)
+    if scope and scope.name == names.SCOPE:
+        resource_attributes += _key_values({writers.PROCESS: writers.this_process()})
+
+    resource = {"attributes": resource_attributes}
     return _message(resource=resource, scopeSpans=[scope_spans], schemaUrl=span.resource.schema_url)
 
 

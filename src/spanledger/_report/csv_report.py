@@ -1,6 +1,6 @@
 """Writes the report as CSV, for a spreadsheet or a data warehouse.
 
-Both writers take `whole`, which says that none of the input was lost. If some was, no row is marked as exact, as the
+The writers take `whole`, which says that none of the input was lost. If some was, no row is marked as exact, as the
 lost spend could belong to any row.
 """
 
@@ -14,12 +14,18 @@ from typing import BinaryIO
 
 from .._core.facts import PICO
 from . import period, scratch, wording
-from .grouping import Grouping, GroupTotals
+from .compare.comparison import AMOUNT_NAMES
+from .compare.result import ComparisonResult
+from .grouping import ATTRIBUTE_PREFIX, Grouping
+from .groups import GroupTotals
 from .linking import walk
 from .span import Span
 from .spend import EXPORTED_COUNTS, EXPORTED_FIGURES, Spend
+from .turn_list import CONVERSATION, TurnList
 
 _KEYS_OF_EVERY_CALL = ("provider", "model", "turn", "outcome", "tool")
+_TURN_COLUMNS = ("time", "duration_s", "turn", "outcome", "reason", CONVERSATION)
+_SIDE_COLUMNS = ("before_cost_usd", "before_turns", "before_tokens", "after_cost_usd", "after_turns", "after_tokens")
 # A spreadsheet would run a formula, and would change a number with a leading zero, an exponent or over 15 digits.
 _NOT_TAKEN_AS_TEXT = re.compile(r"\s*([-=+@'\uff0b\uff0d\uff1d\uff20]|(0\d+|\d{16,}|[\d.]+[eE][-+]?\d+)\s*$)")
 # In many countries a spreadsheet splits lines at semicolons, so a formula can also start after one.
@@ -28,12 +34,12 @@ _FORMULA_AFTER_SEMICOLON = re.compile(r"(?<=;)(?=\s*[-=+@])")
 
 def write_groups(out: BinaryIO, groups: GroupTotals, *, whole: bool) -> None:
     """Write a row for each group."""
-    lines = [_encode_row([*groups.grouping.names, *EXPORTED_FIGURES])]
-    for key, spend in groups.in_order():
-        lines.append(_encode_row(key, _figures(spend, whole)))
-
-    _write_byte_order_mark(out, is_ascii=all(line.isascii() for line in lines))
-    out.writelines(lines)
+    lines = [_encode_row([*groups.grouping.names, *EXPORTED_FIGURES, "turns", "cost_per_turn_usd"])]
+    for group in groups.in_order():
+        each = group.spend_per_turn
+        cost_per_turn = None if each is None else _cost(each)
+        lines.append(_encode_row(group.key, [*_figures(group.spend, whole), group.turns, cost_per_turn]))
+    _write_lines(out, lines)
 
 
 def write_calls(out: BinaryIO, grouping: Grouping, roots: Iterable[Span], *, whole: bool) -> None:
@@ -42,24 +48,51 @@ def write_calls(out: BinaryIO, grouping: Grouping, roots: Iterable[Span], *, who
     header = _encode_row([*grouping.names, *EXPORTED_FIGURES, "time", *extra_keys.names, "trace_id", "response_id"])
     is_ascii = header.isascii()
 
-    def timed_lines() -> Iterator[tuple[int, bytes]]:
-        nonlocal is_ascii
+    with closing(scratch.TimedRows()) as rows:
         for call in _calls_below(roots):
-            time = period.timestamp_of(call.start) if call.start else None
             main_model, _ = call.charges[0]
-            details = [time, *extra_keys.key(call, main_model), call.trace_id, call.response_id]
+            details = [_time(call.start), *extra_keys.key(call, main_model), call.trace_id, call.response_id]
             for key, spend in grouping.split(call):
                 line = _encode_row(key, _figures(spend, whole), details)
                 is_ascii = is_ascii and line.isascii()
-                yield call.start, line
-
-    with closing(scratch.database("CREATE TABLE calls (start INTEGER, line BLOB)")) as disk:
-        disk.executemany("INSERT INTO calls VALUES (?, ?)", timed_lines())
+                rows.add(call.start, line)
 
         _write_byte_order_mark(out, is_ascii=is_ascii)
         out.write(header)
-        sorted_rows = disk.execute("SELECT line FROM calls ORDER BY start, rowid")
-        out.writelines(line for (line,) in sorted_rows)
+        out.writelines(rows.in_order())
+
+
+def write_turns(out: BinaryIO, turn_list: TurnList, *, whole: bool) -> None:
+    """Write a row for each turn, in the order of time."""
+    keys = turn_list.key_columns()
+    own_columns = [*_TURN_COLUMNS, *EXPORTED_FIGURES, "trace_id", "span_id"]
+    key_headings = [ATTRIBUTE_PREFIX + key if key in own_columns else key for key in keys]
+
+    _write_byte_order_mark(out, is_ascii=turn_list.is_ascii)
+    out.write(_encode_row([*_TURN_COLUMNS, *key_headings, *EXPORTED_FIGURES, "trace_id", "span_id"]))
+    for turn in turn_list.turns():
+        duration = None if turn.duration is None else f"{turn.duration / period.SECOND:.3f}"
+        texts = [_time(turn.start), duration, turn.name, turn.outcome, turn.reason]
+        texts += [turn.keys.get(key) for key in (CONVERSATION, *keys)]
+        out.write(_encode_row(texts, _figures(turn.total, whole and turn.whole), [turn.trace_id, turn.span_id]))
+
+
+def write_comparison(out: BinaryIO, result: ComparisonResult) -> None:
+    """Write a row for each change of the first breakdown. The others are of the same spend, and would add it again."""
+    breakdown = result.breakdowns[0]
+    lines = [_encode_row([*breakdown.names, *AMOUNT_NAMES, *_SIDE_COLUMNS, "exact"])]
+    for change in breakdown.changes:
+        figures: list[object] = [_dollars(amount) for amount in change.amounts().values()]
+        for tally in (change.before, change.after):
+            figures += [_cost(tally.spend), tally.turns, tally.spend.tokens]
+        figures.append(_boolean(result.is_exact(change, breakdown)))
+        lines.append(_encode_row(change.key, figures))
+    _write_lines(out, lines)
+
+
+def _write_lines(out: BinaryIO, lines: Sequence[bytes]) -> None:
+    _write_byte_order_mark(out, is_ascii=all(line.isascii() for line in lines))
+    out.writelines(lines)
 
 
 def _calls_below(roots: Iterable[Span]) -> Iterator[Span]:
@@ -85,15 +118,30 @@ def _encode_row(
 
 
 def _figures(spend: Spend, whole: bool) -> list[object]:
-    """Return the cells for `EXPORTED_FIGURES`. The cost is written exactly, without going through a float."""
-    cost = None
-    if spend.cost_usd is not None:
-        dollars, picodollars = divmod(spend.cost, PICO)
-        cost = f"{dollars}.{picodollars:012}".rstrip("0").rstrip(".")
-
+    """Return the cells for `EXPORTED_FIGURES`."""
     counts = [getattr(spend, name) for name in EXPORTED_COUNTS]
-    exact = "true" if spend.exact and whole else "false"
-    return [cost, *counts, exact]
+    return [_cost(spend), *counts, _boolean(spend.exact and whole)]
+
+
+def _cost(spend: Spend) -> str | None:
+    return None if spend.cost_usd is None else _dollars(spend.cost)
+
+
+def _dollars(amount: int | None) -> str | None:
+    """Write picodollars as dollars, exactly, without going through a float."""
+    if amount is None:
+        return None
+    sign = "-" if amount < 0 else ""
+    dollars, picodollars = divmod(abs(amount), PICO)
+    return f"{sign}{dollars}.{picodollars:012}".rstrip("0").rstrip(".")
+
+
+def _boolean(value: bool) -> str:
+    return "true" if value else "false"
+
+
+def _time(at: int) -> str | None:
+    return period.timestamp_of(at) if at else None
 
 
 def _escape_cell(value: str | None) -> str | None:

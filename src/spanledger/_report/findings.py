@@ -9,10 +9,11 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import NamedTuple
 
-from .._core.facts import TEXT_OPERATIONS, Usage
+from .._core.facts import Usage
 from .._core.prices import Prices
 from . import wording
-from .linking import by_start_time, walk
+from .linking import walk
+from .main_calls import CallAndTools, is_text_call, main_calls, main_model
 from .period import MINUTE
 from .reprice import endpoint_of, usage_of
 from .span import Span
@@ -54,10 +55,6 @@ class _WasteTotals:
     tokens_by_tool: Counter[str] = field(default_factory=Counter)
 
 
-_CallAndTools = tuple[Span, list[Span]]
-"""A model call, and the tool calls that it asked for."""
-
-
 class WasteFinder:
     """A collector of the four kinds of waste. Add each tree, and then ask for the findings."""
 
@@ -72,7 +69,7 @@ class WasteFinder:
         for span in walk([root]):
             if span.kind == "turn":
                 self._add_turn(span)
-            elif _is_text_call(span) and span.own_spend.input_tokens >= MIN_CACHED_PROMPT:
+            elif is_text_call(span) and span.own_spend.input_tokens >= MIN_CACHED_PROMPT:
                 self._add_long_prompt(span)
 
     def findings(self) -> list[WasteFinding]:
@@ -112,7 +109,7 @@ class WasteFinder:
             totals.count += 1
             totals.cost += turn.total.cost
 
-        calls = _main_calls(turn)
+        calls = main_calls(turn)
         if calls:
             self._add_growth(turn_name, calls)
             self._add_repeats(turn_name, calls)
@@ -131,7 +128,7 @@ class WasteFinder:
         totals.tokens += spend.input_tokens
         totals.cached_tokens += spend.cache_read_tokens
 
-    def _add_growth(self, turn_name: str, calls: Sequence[_CallAndTools]) -> None:
+    def _add_growth(self, turn_name: str, calls: Sequence[CallAndTools]) -> None:
         """Add up what a turn paid for the growth of its prompt, and for not caching the previous prompt.
 
         A call is taken to continue the previous call if it has the same model and a prompt that is no shorter. Its
@@ -142,7 +139,7 @@ class WasteFinder:
         for (previous, tools), (call, _) in pairwise(calls):
             previous_input = previous.own_spend.input_tokens
             usage = usage_of(call.own_spend)
-            if _main_model(call) != _main_model(previous) or not 0 < previous_input <= usage.input:
+            if main_model(call) != main_model(previous) or not 0 < previous_input <= usage.input:
                 initial_input = usage.input
                 continue
 
@@ -163,7 +160,7 @@ class WasteFinder:
                 if cache_saving:
                     self._caching[_caller_and_model(call)].cost += cache_saving
 
-    def _add_repeats(self, turn_name: str, calls: Sequence[_CallAndTools]) -> None:
+    def _add_repeats(self, turn_name: str, calls: Sequence[CallAndTools]) -> None:
         """Charge each repeated tool call with its own cost, and its share of the model call that asked for it."""
         for call, tools in calls:
             for tool in tools:
@@ -178,7 +175,7 @@ class WasteFinder:
         The rates give only the share that would be saved. That share is taken of the cost that the call really has.
         """
         endpoint = endpoint_of(call)
-        model = _main_model(call)
+        model = main_model(call)
         list_cost = self._prices.price(usage, endpoint, model).cost
         better_list_cost = self._prices.price(better_usage, endpoint, model).cost
         if not list_cost or better_list_cost is None:
@@ -238,41 +235,6 @@ def _most_costly_first(examples: Sequence[WasteExample]) -> list[WasteExample]:
     return sorted(examples, key=lambda example: (-example.cost, example.subject, example.detail))
 
 
-def _main_calls(turn: Span) -> list[_CallAndTools]:
-    """Return a turn's own model calls in the order of time, each with the tool calls that follow it.
-
-    Work inside a tool or an inner turn is left out, and so is a model call directly under a tool round.
-    """
-    work = []
-    stack = list(turn.children)
-    while stack:
-        span = stack.pop()
-        in_tool_round = span.parent is not None and span.parent.kind == "tool_round"
-        if span.kind == "tool_call" or (_is_text_call(span) and not in_tool_round):
-            work.append(span)
-        elif span.kind != "turn":
-            stack += span.children
-
-    calls: list[_CallAndTools] = []
-    for span in sorted(work, key=by_start_time):
-        if span.kind == "model_call":
-            calls.append((span, []))
-        elif calls:
-            _, tools = calls[-1]
-            tools.append(span)
-    return calls
-
-
-def _is_text_call(span: Span) -> bool:
-    """Return whether a span is one of our calls that generate text, and has used tokens."""
-    return span.operation in TEXT_OPERATIONS and bool(span.charges) and span.own_spend.tokens > 0
-
-
-def _main_model(call: Span) -> str | None:
-    model, _ = call.charges[0]
-    return model
-
-
 def _caller_and_model(call: Span) -> tuple[str, str]:
     """Return the name of the nearest turn or tool above a call, and the name of the call's model."""
     ancestor = call.parent
@@ -282,4 +244,4 @@ def _caller_and_model(call: Span) -> tuple[str, str]:
     caller = None
     if ancestor is not None:
         caller = ancestor.turn_name or ancestor.tool
-    return caller or wording.OUTSIDE_ANY_TURN, _main_model(call) or wording.UNKNOWN_MODEL
+    return caller or wording.OUTSIDE_ANY_TURN, main_model(call) or wording.UNKNOWN_MODEL

@@ -4,20 +4,21 @@ A label may be cut to fit its column, but a figure never is.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rich.cells import cell_len, set_cell_size
+from rich.cells import cell_len, chop_cells, set_cell_size
 from rich.console import Console
 from rich.text import Text
 
 from .money import decimals_for, format_cost
 from .spend import NO_SPEND, Spend
-from .wording import printable, shortened
+from .wording import printable, printable_lines, shortened
 
 _ASCII_GUIDES = str.maketrans("├└│─", "|`|-")
 _OUTCOME_STYLES = {"completed": "green", "failed": "bold red", "incomplete": "bold red", "exhausted": "bold red"}
 _FIGURE_HEADINGS = ("tokens in", "out", "cost ")  # A cost ends in a space or in a `+`.
+_TIME_HEADINGS = ("start", "took")
 _COLUMN_GAP = "  "
 _ELLIPSIS = "..."
 
@@ -47,6 +48,8 @@ class TableRow:
     style: str = ""
     detail: str = ""  # Unlike the note, it is not highlighted.
     text_only: bool = False  # The row has no figures, so the rest of it directly follows its label.
+    times: tuple[str, ...] = ()  # the cells under `_TIME_HEADINGS`, which all rows of the tables have or none has
+    facts: list[str] = field(default_factory=list)  # Each that is not empty gets a line below the row.
 
 
 @dataclass
@@ -108,20 +111,23 @@ class ConsolePrinter:
         for message in messages:
             self.say_unbroken(f"spanledger: {message}", style)
 
-    def notes(self, lines: Sequence[str]) -> None:
+    def notes(self, lines: Sequence[str], style: str = "") -> None:
         """Print a paragraph of footnotes, if there are any."""
         if lines:
             self._print_blank_line()
         for line in lines:
-            self.say(line)
+            self.say(line, style)
 
     def tables(self, tables: Sequence[Table]) -> None:
         """Print tables of spend, with the same column widths for all of them."""
         rows = [row for table in tables for row in table.rows]
         decimals = decimals_for(row.spend for row in rows)
 
-        figure_cells = [_FIGURE_HEADINGS, *(_figure_cells(row.spend, decimals) for row in rows)]
-        figure_widths = [width + len(_COLUMN_GAP) for width in _column_widths(figure_cells)]
+        headings: tuple[str, ...] = _FIGURE_HEADINGS
+        if rows[0].times:
+            headings = (*_TIME_HEADINGS, *headings)
+        cells_by_row = [(*row.times, *figure_cells(row.spend, decimals)) for row in rows]
+        figure_widths = [width + len(_COLUMN_GAP) for width in _column_widths([headings, *cells_by_row])]
         outcome_width = 1 + max(cell_len(self._outcome(row)) for row in rows)  # A space goes before the outcome.
 
         room_for_labels = max(self._width - sum(figure_widths) - outcome_width, _MIN_LABEL_ROOM)
@@ -132,10 +138,26 @@ class ConsolePrinter:
         for table in tables:
             title = _fit(self._escape(table.title), label_width)
             self._print_blank_line()
-            self._print(Text(title + _right_aligned(_FIGURE_HEADINGS, figure_widths), "dim"))
+            self._print(Text(title + _right_aligned(headings, figure_widths), "dim"))
             for row in table.rows:
-                figures = _right_aligned(_figure_cells(row.spend, decimals), figure_widths)
+                figures = _right_aligned((*row.times, *figure_cells(row.spend, decimals)), figure_widths)
                 self._print_table_row(row, label_width, figures)
+                for fact in filter(None, row.facts):
+                    self._print_below(row, Text(self._escape(fact)))
+
+    def quote(self, label: str, text: str) -> None:
+        """Print all of an untrusted text under a label. Each line has a bar before it, so none can pass for ours."""
+        self._print(Text(f"  {self._escape(label)}", "dim"))
+        if not text:
+            return
+
+        bar = self._guide("  │ ")
+        for line in printable_lines(text):
+            pieces = [self._encodable(line)]
+            if line and self._console.is_terminal:  # A terminal would wrap a long line without the bar.
+                pieces = chop_cells(pieces[0], self._width - len(bar))
+            for piece in pieces:
+                self._print(Text.assemble((bar, "dim"), piece))
 
     def grid(self, title: str, headings: Sequence[str], rows: Sequence[GridRow], *, text_columns: int) -> None:
         """Print a grid in which no cell is cut. The first `text_columns` columns are text, and the others figures."""
@@ -214,6 +236,9 @@ class ConsolePrinter:
             return
 
         self._print(line)
+        self._print_below(row, remark)
+
+    def _print_below(self, row: TableRow, remark: Text) -> None:
         indent = self._guide(row.guide_below) + "  "
         for remark_line in remark.wrap(self._console, self._width - len(indent)):
             self._print(Text.assemble((indent, "dim"), remark_line))
@@ -229,7 +254,9 @@ class ConsolePrinter:
 
     def _escape(self, text: str, max_length: int = _MAX_TEXT_LENGTH) -> str:
         """Shorten an untrusted text, and spell out its control characters and those that the console cannot encode."""
-        text = printable(shortened(text, max_length))
+        return self._encodable(printable(shortened(text, max_length)))
+
+    def _encodable(self, text: str) -> str:
         encoding = self._console.encoding
         return text.encode(encoding, "backslashreplace").decode(encoding)
 
@@ -269,8 +296,8 @@ def _grid_line(cells: Sequence[str], widths: Sequence[int], text_columns: int) -
     return _COLUMN_GAP.join(aligned)
 
 
-def _figure_cells(spend: Spend, decimals: int) -> tuple[str, str, str]:
-    """Return the cells that go under `_FIGURE_HEADINGS`."""
+def figure_cells(spend: Spend, decimals: int) -> tuple[str, str, str]:
+    """Return the cells for the input tokens, the output tokens and the cost."""
     if spend == NO_SPEND:
         return "", "", ""
 

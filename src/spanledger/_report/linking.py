@@ -4,9 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
 
-from .span import MISSING, ParentLink, Span
-
-_PLACEHOLDER_NAME = "(span not in the file)"
+from .placeholders import add_placeholders
+from .span import ParentLink, Span
 
 by_start_time = attrgetter("start", "span_id")
 """A sort key for spans."""
@@ -18,7 +17,7 @@ def link_trees(trace_id: str, spans: dict[str, Span], links: dict[str, ParentLin
     `spans` and `links` are by span id, and both are changed. A link is in no tree: its children go to its nearest
     ancestor that is in `spans`.
     """
-    _add_placeholders(trace_id, spans, links)
+    add_placeholders(trace_id, spans, links)
 
     ordered = sorted(spans.values(), key=by_start_time)
     for span in ordered:
@@ -46,29 +45,9 @@ def walk(roots: Iterable[Span]) -> list[Span]:
     return visited
 
 
-def _add_placeholders(trace_id: str, spans: dict[str, Span], links: dict[str, ParentLink]) -> None:
-    """Add a placeholder to `spans` for each missing parent of a span that says that one of ours is above it.
-
-    Other missing parents are normal, as they can be remote. If one of our own spans is missing, its work never ended or
-    its span was lost.
-    """
-    children: list[Span | ParentLink] = [*spans.values(), *links.values()]
-    for child in children:
-        if not child.nested:
-            continue
-        parent_id = child.parent_id
-        if parent_id in spans or parent_id in links:
-            continue
-        if parent_id.strip("0"):  # An id that is empty or all zeros stands for no parent.
-            spans[parent_id] = Span(
-                trace_id=trace_id,
-                span_id=parent_id,
-                parent_id="",
-                name=_PLACEHOLDER_NAME,
-                start=child.start,
-                kind=MISSING,
-                outcome=MISSING,
-            )
+def first_start(roots: Iterable[Span]) -> int:
+    """Return the earliest start of any span in some trees, or 0 if none has one."""
+    return min((span.start for span in walk(roots) if span.start), default=0)
 
 
 def _skip_links(span_id: str, links: dict[str, ParentLink]) -> str:

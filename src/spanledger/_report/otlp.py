@@ -1,9 +1,11 @@
 """Decodes one line of OTLP JSON. The classes mirror OTLP's messages, with only the fields that reports use."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Raw, Struct
+
+T = TypeVar("T")
 
 LAST_TIME = 2**63 - 1
 _Time = Annotated[int, msgspec.Meta(ge=0, le=LAST_TIME)]
@@ -48,6 +50,13 @@ class SpanStatus(_OtlpMessage):
     """A span's status. Exporters write its code as a number or as a name."""
 
     code: int | str | None = None
+    message: Raw = Raw()  # It can be content, so only `--content` decodes it.
+
+
+class Event(_OtlpMessage):
+    """An event of a span, such as an exception."""
+
+    attributes: list[KeyValue] | None = None
 
 
 class RawSpan(_OtlpMessage):
@@ -61,6 +70,7 @@ class RawSpan(_OtlpMessage):
     end_time_unix_nano: _Time | None = None
     attributes: list[KeyValue] | None = None
     status: SpanStatus | None = None
+    events: Raw = Raw()  # Only `--content` decodes them.
 
 
 class InstrumentationScope(_OtlpMessage):
@@ -90,6 +100,26 @@ class ResourceSpans(_OtlpMessage):
     scope_spans: list[ScopeSpans] | None = None
 
 
+class LogRecord(_OtlpMessage):
+    """A log record, which can hold the content of a span."""
+
+    trace_id: str | None = None
+    span_id: str | None = None
+    attributes: list[KeyValue] | None = None
+
+
+class ScopeLogs(_OtlpMessage):
+    """The log records that one library wrote."""
+
+    log_records: list[LogRecord] | None = None
+
+
+class ResourceLogs(_OtlpMessage):
+    """The log records of one resource."""
+
+    scope_logs: list[ScopeLogs] | None = None
+
+
 class ExportRequest(_OtlpMessage):
     """One batch from an exporter, which is one line of a file. Metrics and logs are recognised but not decoded."""
 
@@ -112,6 +142,14 @@ def decode(line: bytes) -> ExportRequest | None:
     if request.resource_spans is not None or request.resource_metrics or request.resource_logs:
         return request
     return None
+
+
+def decode_part(raw: Raw, expected_type: type[T]) -> T | None:
+    """Decode a field that was left as JSON. Return None if it is absent or has a bad value."""
+    try:
+        return msgspec.json.decode(raw, type=expected_type, strict=False)
+    except DECODE_ERRORS:
+        return None
 
 
 def as_dict(pairs: list[KeyValue] | None) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Defines periods of time, in nanoseconds since 1970, and formats times in UTC."""
 
+import calendar
 import re
 import time
 from datetime import UTC, datetime
@@ -14,6 +15,10 @@ MINUTE = 60 * SECOND
 HOUR = 60 * MINUTE
 DAY = 24 * HOUR
 _END_OF_TIME = 2**63
+
+_MONTH = re.compile(r"\d{4}-\d\d")
+_DAY = re.compile(r"\d{4}-?\d\d-?\d\d")
+_RANGE_SEPARATOR = re.compile(r"\s*\.\.\.?\s*|\s+to\s+|(?<=-\d\d)[/:](?=\d{4}-)")
 
 
 class Period(NamedTuple):
@@ -32,6 +37,10 @@ class Period(NamedTuple):
             return first_day
         return f"{first_day} to {last_day}"
 
+    @property
+    def length(self) -> int:
+        return self.end - self.start
+
     def contains(self, at: int) -> bool:
         return self.start <= at < self.end
 
@@ -46,33 +55,93 @@ PLAUSIBLE = Period(946_684_800 * SECOND, 4_102_444_800 * SECOND)
 
 def between(since: str | None, until: str | None) -> Period:
     """Return the period that the options `--since` and `--until` give. Raise `BadInput` if they are not valid."""
+    now = time.time_ns()
     start = ALL_TIME.start
     if since is not None:
-        start = _parse_bound(since, "--since")
+        start = _parse_time(since, "--since", now).start
 
     end = ALL_TIME.end
     if until is not None:
-        end = _parse_bound(until, "--until")
+        end = _parse_time(until, "--until", now).start
 
     if start >= end:
         raise BadInput("--until must come after --since. It is the first moment that is left out.")
     return Period(start, end)
 
 
-def _parse_bound(text: str, option: str) -> int:
-    """Parse an option's time. A month stands for its first day, and a duration such as `7d` for that long ago."""
-    text = re.sub(r"^(\d{4}-\d\d)$", r"\1-01", text.strip())
-    now = time.time()
+def parse(text: str, option: str, now: int | None = None) -> Period:
+    """Parse a month, a day, an hour, a range `FIRST..LAST`, or a duration such as `7d`, which ends at `now`.
+
+    A range includes all of its last month or day. Raise `BadInput` if the text is none of these.
+    """
+    if now is None:
+        now = time.time_ns()
+
+    first, *others = _RANGE_SEPARATOR.split(text.strip(), maxsplit=1)
+    start, end = _parse_time(first, option, now)
+    if others:
+        end = _parse_time(others[0] or "now", option, now).end
+    elif parsing.is_duration(first):
+        end = now
+    elif start == end and start % HOUR == 0:  # `--by hour` writes an hour with its minutes.
+        end = start + HOUR
+
+    if start >= end:
+        raise BadInput(
+            f"{option}: '{text}' covers no time. Give a day, a month, or a range FIRST..LAST, in that order."
+        )
+    return Period(start, end)
+
+
+def to_compare(first: str, second: str) -> tuple[Period, Period]:
+    """Return the two periods of `--compare`. Raise `BadInput` if they are not valid, or share any time."""
+    now = time.time_ns()
+    before = parse(first, "--compare", now)
+    after = parse(second, "--compare", now)
+    if before.overlaps(after):
+        raise BadInput(f"--compare: {before} and {after} overlap. A range includes all of its last day or month.")
+    return before, after
+
+
+@lru_cache(maxsize=1024)
+def named_by(label: str) -> Period:
+    """Return the period that a value of the key `month`, `day` or `hour` stands for."""
+    return parse(label, "a time")
+
+
+def _parse_time(text: str, option: str, now: int) -> Period:
+    """Return all of a month or a day. For a moment, such as `7d` ago, return an empty period that starts then."""
+    word = text.strip().lower()
+    if word == "now":
+        return Period(now, now)
+    if word == "today":
+        return whole_day(now)
+    if word == "yesterday":
+        return whole_day(now - DAY)
+
+    if _MONTH.fullmatch(word):
+        start = _parse_moment(f"{word}-01", option, now)
+        first_day = as_datetime(start)
+        _, days = calendar.monthrange(first_day.year, first_day.month)
+        return Period(start, start + days * DAY)
+
+    start = _parse_moment(text, option, now)
+    if _DAY.fullmatch(word):
+        return whole_day(start)
+    return Period(start, start)
+
+
+def _parse_moment(text: str, option: str, now: int) -> int:
+    """Parse a date or a time. A duration such as `7d` stands for that long before `now`."""
     try:
-        seconds = parsing.timestamp(text, now, option)
+        seconds = parsing.timestamp(text, 0, option)
     except ValueError as error:
-        raise BadInput(str(error)) from None
+        raise BadInput(f"{str(error).rstrip('.')}. It also takes a month, today or yesterday.") from None
 
+    moment = round(seconds * 10**6) * 1000
     if parsing.is_duration(text):
-        seconds = 2 * now - seconds  # The parser counts a duration forwards from now, so mirror it into the past.
-
-    microseconds = round(seconds * 10**6)
-    return min(max(microseconds * 1000, 0), _END_OF_TIME)
+        moment = now - moment
+    return min(max(moment, 0), _END_OF_TIME)
 
 
 def whole_day(at: int) -> Period:
@@ -91,6 +160,16 @@ def _format_day(days_since_1970: int) -> str:
     return as_datetime(days_since_1970 * DAY).date().isoformat()
 
 
+def hour_of(at: int) -> str:
+    """Format a time's hour as `2031-01-31T18:00`."""
+    return f"{day_of(at)}T{at % DAY // HOUR:02}:00"
+
+
+def second_of(at: int) -> str:
+    """Format a time as `2031-01-31 18:00:00`."""
+    return f"{as_datetime(at):%Y-%m-%d %H:%M:%S}"
+
+
 def minute_of(at: int) -> str:
     """Format a time as `2031-01-31 18:00`."""
     return f"{as_datetime(at):%Y-%m-%d %H:%M}"
@@ -99,6 +178,15 @@ def minute_of(at: int) -> str:
 def timestamp_of(at: int) -> str:
     """Format a time as `2031-01-31T18:00:00.000Z`."""
     return as_datetime(at).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def format_duration(duration: int) -> str:
+    """Format a length of time as `0.25s`, `3m05s` or `2h10m`."""
+    if duration < MINUTE:
+        return f"{duration / SECOND:.2f}s"
+    if duration < HOUR:
+        return f"{duration // MINUTE}m{duration % MINUTE // SECOND:02}s"
+    return f"{duration // HOUR}h{duration % HOUR // MINUTE:02}m"
 
 
 def as_datetime(at: int) -> datetime:

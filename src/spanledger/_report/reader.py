@@ -1,6 +1,5 @@
 """Turns trace files into trees of spans, one trace at a time."""
 
-import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
@@ -10,13 +9,15 @@ from typing import Any, Literal, NamedTuple, Self
 from msgspec import Raw
 
 from .._otel import names
-from . import attribute_types, otlp, salvage, scratch
+from . import app_keys, attribute_types, otlp, salvage, scratch, writers
+from .details import Content, logged_content, read_details
 from .duplicates import OurCallIndex, PolledResponses
 from .file_search import FileSearch
 from .files import TraceFiles
 from .linking import link_trees
 from .period import ALL_TIME, PLAUSIBLE, Period
 from .reprice import Repricer
+from .selection import Condition, Selection
 from .span import GroupValues, ParentLink, Span
 from .trace_store import TraceStore
 from .traces import assemble
@@ -35,11 +36,13 @@ _MAX_CACHED_RESOURCES = 256
 Detail = Literal["all", "tools", "turns"]
 """The spans that trees have beside calls and budget spans: all spans, tools and turns, or turns. Fewer is faster."""
 
+# The spans of these kinds stand between turns and calls, and have no keys of their own.
+_INNER_KINDS = ("tool_call", "tool_round", "step", "attempt")
 # At each level of detail, a span of these kinds is kept only as a `ParentLink`.
 _LINK_ONLY_KINDS = {
     "all": (),
     "tools": ("tool_round", "step", "attempt"),
-    "turns": ("tool_call", "tool_round", "step", "attempt"),
+    "turns": _INNER_KINDS,
 }
 
 
@@ -48,7 +51,15 @@ class _ResourceFacts(NamedTuple):
 
     service: str
     group_values: GroupValues
+    writer: writers.WriterState
     problems: list[str]  # the causes of whatever had to be left out
+
+
+class Focus(NamedTuple):
+    """The trace whose spans get their `details`, by the start of its id, and whether those include content."""
+
+    trace_prefix: str
+    with_content: bool
 
 
 class TraceReader:
@@ -59,7 +70,11 @@ class TraceReader:
     """
 
     def __init__(
-        self, attributes: Sequence[str] = (), repricer: Repricer | None = None, detail: Detail = "all"
+        self,
+        attributes: Sequence[str] = (),
+        repricer: Repricer | None = None,
+        detail: Detail = "all",
+        focus: Focus | None = None,
     ) -> None:
         self.files = TraceFiles()
         self.span_count = 0  # the number of distinct spans, known once `trees` has ended
@@ -67,11 +82,14 @@ class TraceReader:
         self.first_start = otlp.LAST_TIME  # the earliest start of any span
         self.last_end = 0  # the latest end of any span
         self.names_seen: set[str] = set()  # attribute names, collected until each of `attributes` has been seen
+        self.key_names: set[str] = set()  # the names of the spans' keys
 
         self._group_attributes = attributes
         self._unseen_attributes = set(attributes)
         self._repricer = repricer
         self._link_only_kinds = _LINK_ONLY_KINDS[detail]
+        self._focus = focus
+        self._logged_content: dict[tuple[str, str], Content] = {}  # by trace id and span id
         self._store = TraceStore()
         self._polled = PolledResponses()
         self._our_calls: OurCallIndex | None = None
@@ -103,11 +121,13 @@ class TraceReader:
     def trace_ids(self) -> Iterator[str]:
         return (trace_id for trace_id, _ in self._store)
 
-    def trees(self, period: Period = ALL_TIME) -> Iterator[Span]:
+    def trees(self, *periods: Period, conditions: Sequence[Condition] = ()) -> Iterator[Span]:
         """Yield the assembled roots of each trace, in the order of the trace ids. Call this once, after the last file.
 
+        The trees hold only the calls that began in one of `periods`, if any are given, and that meet all `conditions`.
         Unless the detail is "all", the spans of a tree lose their `parent` and `turn` when the next trace is asked for.
         """
+        selection = Selection(periods or [ALL_TIME], conditions, self._group_attributes)
         if self._has_third_party:
             self._our_calls = OurCallIndex(self._our_model_calls())
 
@@ -120,13 +140,16 @@ class TraceReader:
             distinct_count = len(spans) + len(links)
             self.span_count += distinct_count
             self.duplicate_count += len(trace.spans) + len(trace.links) - distinct_count
-            if period != ALL_TIME:
+            if not selection.is_all_time:
                 for span in spans.values():
                     if span.charges and not PLAUSIBLE.contains(span.start):
                         self.files.skipped.undated_calls += 1
 
+            if self._logged_content:
+                self._add_logged_content(trace.spans)
+
             for tree in link_trees(trace_id, spans, links):
-                root = assemble(tree, self._our_calls, self._polled, period)
+                root = assemble(tree, self._our_calls, self._polled, selection)
                 if root is not None:
                     yield root
 
@@ -136,6 +159,11 @@ class TraceReader:
                     span.parent = None
                     span.turn = None
 
+    def _add_logged_content(self, spans: Sequence[Span]) -> None:
+        for span in spans:
+            if span.details is not None:
+                span.details.content |= self._logged_content.get((span.trace_id, span.span_id), {})
+
     def _our_model_calls(self) -> Iterator[Span]:
         for _, trace in self._store:
             for span in trace.spans:
@@ -144,6 +172,11 @@ class TraceReader:
 
     def _add_spans(self, request: otlp.ExportRequest, problems: list[str]) -> int:
         """Store the spans of an export request, and return how many were usable."""
+        if self._focus is not None and self._focus.with_content and request.resource_logs:
+            for trace_id, span_id, content in logged_content(request.resource_logs):
+                if trace_id.startswith(self._focus.trace_prefix):
+                    self._logged_content[trace_id, span_id] = content
+
         added = 0
         for resource_spans in request.resource_spans or ():
             for scope_spans in resource_spans.scope_spans or ():
@@ -175,24 +208,40 @@ class TraceReader:
 
         trace = self._store.reserve(trace_id)
         attributes = otlp.as_dict(raw.attributes)
-        nested = bool(attributes.get(names.DEPTH))
-        group_values = self._group_values(attributes) if self._group_attributes else None
+        resource_facts = self._cached_resource(bytes(resource))
+        writer = resource_facts.writer
+        kind = attributes.get(names.KIND)
+        depth = attributes.get(names.DEPTH)
+        if type(depth) is not int:
+            depth = 1 if depth else 0
+
+        group_values = None
+        if self._group_attributes:
+            if kind == "step" and raw.name:  # Calls in older files do not name their step.
+                attributes.setdefault(names.STEP, raw.name.removeprefix("step "))
+            group_values = self._group_values(attributes)
 
         # A span with a value to group by is kept in full at any detail, as the calls below it inherit the value.
-        if not group_values and attributes.get(names.KIND) in self._link_only_kinds:
-            trace.links.append(ParentLink(span_id, parent_id, start, nested))
+        if not group_values and kind in self._link_only_kinds:
+            trace.links.append(ParentLink(span_id, parent_id, start, end, depth, writer))
             return True
 
         cleared_names: Sequence[str] = ()
         if names.KIND in attributes:
             cleared_names = attribute_types.clear_bad_values(attributes)
 
-        span = Span(trace_id, span_id, parent_id, raw.name or "(no name)", start, end, nested, group_values)
-        resource_facts = self._cached_resource(bytes(resource))
+        span = Span(trace_id, span_id, parent_id, raw.name or "(no name)", start, end, depth, writer, group_values)
         span.service = resource_facts.service
         span.resource_group_values = resource_facts.group_values
         has_error = raw.status is not None and raw.status.code in _ERROR_STATUS_CODES
         span.read_attributes(attributes, error=has_error)
+
+        if span.kind not in _INNER_KINDS:
+            span.keys = app_keys.read_keys(attributes)
+            if span.keys and len(self.key_names) < _MAX_NAMES_SEEN:
+                self.key_names.update(span.keys)
+        if self._focus is not None and trace_id.startswith(self._focus.trace_prefix):
+            span.details = read_details(raw, attributes, with_content=self._focus.with_content)
 
         if cleared_names or resource_facts.problems:
             problems.extend(map(salvage.wrong_type, cleared_names))
@@ -201,8 +250,8 @@ class TraceReader:
                 span.mark_usage_unknown()
 
         # Only a report with all detail needs the app's own spans in full.
-        if self._link_only_kinds and not (span.kind or span.charges or group_values):
-            trace.links.append(ParentLink(span_id, parent_id, start, nested))
+        if self._link_only_kinds and not (span.kind or span.charges or group_values or span.keys):
+            trace.links.append(ParentLink(span_id, parent_id, start, end, depth, writer))
             return True
 
         if self._repricer is not None:
@@ -219,7 +268,8 @@ class TraceReader:
         problems: list[str] = []
         attributes = salvage.resource_attributes(raw, problems)
         service = str(attributes.get("service.name"))
-        return _ResourceFacts(service, self._group_values(attributes), problems)
+        writer = writers.state_of(attributes.get(writers.PROCESS))
+        return _ResourceFacts(service, self._group_values(attributes), writer, problems)
 
     def _group_values(self, attributes: Mapping[str, Any]) -> GroupValues:
         """Return the values to group by, as text, and note which attribute names have been seen."""
@@ -230,14 +280,7 @@ class TraceReader:
 
         if attributes.keys().isdisjoint(self._group_attributes):
             return None
-
-        values = []
-        for name in self._group_attributes:
-            value = attributes.get(name)
-            if value is not None and not isinstance(value, str):
-                value = json.dumps(value)
-            values.append(value)
-        return tuple(values)
+        return tuple([app_keys.as_text(attributes.get(name)) for name in self._group_attributes])
 
 
 def _describe_bad_id(raw: otlp.RawSpan) -> str:

@@ -1,16 +1,20 @@
 """Prints the reports for people: the receipt with its call tree, grouped spend, and the turns worth a look."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rich.console import Console
 
-from . import wording
+from . import period, wording
 from .bad_input import BadInput
+from .content import NONE_CAPTURED, passages_by_span
 from .grouping import Grouping
+from .groups import Group
 from .layout import ConsolePrinter, Table, TableRow
+from .linking import first_start
 from .money import decimals_for, format_cost
 from .reader import TraceReader
+from .span import Span
 from .spend import Spend
 from .summary import CostliestTurns, Summary
 from .tree_rows import CallTree
@@ -45,15 +49,21 @@ def print_receipt(path: Path, console: Console) -> Summary | None:
 
 def show_receipt(printer: ConsolePrinter, summary: Summary, tree: CallTree) -> None:
     """Print the call tree and the groups. If there are several turns, also list those that the summary has kept."""
-    if not summary.calls:
+    if not (summary.calls or (tree.is_one_trace and summary.spans)):
         _show_no_calls(printer, summary)
         return
 
-    _show_headline(printer, summary)
-    tables = [Table("Calls", tree.rows()), _groups_table(summary, MODEL_ROWS)]
+    show_headline(printer, summary)
+    tables = [Table("Calls", tree.rows())]
+    if tree.is_one_trace:  # Its rows have more columns than those of the other tables.
+        printer.say(f"The trace began at {period.second_of(tree.origin)} UTC.")
+        printer.tables([tables.pop()])
+    if summary.calls:
+        tables.append(_groups_table(summary, MODEL_ROWS, with_turns=False))
     if summary.turns.count > 1:
         tables += _turn_tables(summary)
-    printer.tables(tables)
+    if tables:
+        printer.tables(tables)
 
     notes: list[str] = []
     budget_spans_shown = sum(span.budget is not None for span in tree.shown)
@@ -73,9 +83,24 @@ def show_groups(printer: ConsolePrinter, summary: Summary, rows: int) -> None:
         _show_no_calls(printer, summary)
         return
 
-    _show_headline(printer, summary)
-    printer.tables([_groups_table(summary, rows), *_turn_tables(summary)])
+    show_headline(printer, summary)
+    printer.tables([_groups_table(summary, rows, with_turns=True), *_turn_tables(summary)])
     printer.notes([*budget_notes(summary), *footnotes(summary)])
+
+
+def show_content(printer: ConsolePrinter, roots: Sequence[Span]) -> None:
+    """Print the content that was captured in one trace, span by span, or say how to capture it."""
+    found = passages_by_span(roots)
+    if not found:
+        printer.notes([NONE_CAPTURED])
+        return
+
+    origin = first_start(roots)
+    for span, passages in found:
+        start, _ = wording.times(span, origin)
+        printer.notes([f"{span.name} at {start or '?'}"], "bold")
+        for passage in passages:
+            printer.quote(passage.label, passage.text)
 
 
 def _show_no_calls(printer: ConsolePrinter, summary: Summary) -> None:
@@ -83,12 +108,13 @@ def _show_no_calls(printer: ConsolePrinter, summary: Summary) -> None:
     printer.notes(list(losses(summary)))
 
 
-def _show_headline(printer: ConsolePrinter, summary: Summary) -> None:
+def show_headline(printer: ConsolePrinter, summary: Summary) -> None:
+    """Print the total, and how the turns ended."""
     total = summary.total
     cost = "cost unknown"
     if total.cost_usd is not None:
         cost = format_cost(total, decimals_for([total]))
-    printer.say(f"spanledger: {cost} for {wording.calls(total, 'model call')}", "bold")
+    printer.say(f"spanledger: {cost} for {wording.calls(total, 'model call') or 'no model calls'}", "bold")
 
     if summary.turns.count:
         line = turn_outcomes(summary)
@@ -97,11 +123,16 @@ def _show_headline(printer: ConsolePrinter, summary: Summary) -> None:
         printer.say(line)
 
 
-def _groups_table(summary: Summary, limit: int) -> Table:
+def _groups_table(summary: Summary, limit: int, *, with_turns: bool) -> Table:
     grouping = summary.groups.grouping
     leading = summary.groups.leading(limit)
 
-    rows = [_group_row(grouping.label(group.key), group.spend) for group in leading.groups]
+    rows = []
+    for group in leading.groups:
+        row = _group_row(grouping.label(group.key), group.spend)
+        if with_turns:
+            row.detail = wording.listed(row.detail, _describe_turns(group))
+        rows.append(row)
     if leading.other_count:
         rows.append(_group_row(f"... {leading.other_count:,} more", leading.other_spend, style="dim"))
     if len(rows) > 1:
@@ -112,6 +143,18 @@ def _groups_table(summary: Summary, limit: int) -> Table:
 def _group_row(label: str, spend: Spend, style: str = "") -> TableRow:
     detail = wording.listed(wording.calls(spend), wording.cached_share(spend))
     return TableRow(label, spend, detail=detail, note=wording.inexact_calls(spend), style=style)
+
+
+def _describe_turns(group: Group) -> str | None:
+    """Describe a group's turns, as in "12 turns at $0.0150 each", or return None if it has none."""
+    each = group.spend_per_turn
+    if each is None:
+        return None
+
+    turns = wording.count(group.turns, "turn")
+    if each.cost_usd is None:
+        return turns
+    return f"{turns} at {format_cost(each, decimals_for([each]))} each"
 
 
 def _turn_tables(summary: Summary) -> list[Table]:
@@ -127,7 +170,7 @@ def _turn_rows(turns: CostliestTurns, id_digits: int) -> list[TableRow]:
     for turn in turns.items:
         label = f"{turn.trace_id[:id_digits]} {turn.name}"
         note = wording.listed(turn.cause, wording.inexact_calls(turn.total), wording.unseen_flag(turn.unseen_hosts))
-        rows.append(TableRow(label, turn.total, outcome=turn.outcome or "", note=note))
+        rows.append(TableRow(label, turn.total, outcome=turn.outcome or "", note=note, facts=[wording.keys(turn.keys)]))
 
     if turns.count > len(rows):
         rows.append(TableRow(f"... {turns.count - len(rows):,} more", style="dim"))
@@ -184,6 +227,8 @@ def losses(summary: Summary) -> Iterator[str]:
     skipped = summary.skipped
     if summary.unseen_hosts:
         yield wording.unseen(summary.unseen_hosts)
+    if summary.running_turns:
+        yield f"The totals are not final: {wording.count(summary.running_turns, 'turn')} still running."
     if summary.missing_spans:
         yield f"The totals may be too low: at least {wording.count(summary.missing_spans, 'span')} never arrived."
     if skipped.lines:

@@ -1,6 +1,7 @@
 """Provides temporary SQLite databases for data that would not fit in memory."""
 
 import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from .bad_input import BadInput
@@ -18,6 +19,24 @@ def database(schema: str) -> "Connection":
     connection = sqlite3.connect("")
     connection.executescript(f"{_PRAGMAS} {schema}")
     return connection
+
+
+class TimedRows:
+    """Encoded rows that come in any order, and leave in the order of time. They wait in a temporary database."""
+
+    def __init__(self) -> None:
+        self._disk = database("CREATE TABLE rows (start INTEGER, row BLOB)")
+
+    def add(self, start: int, row: bytes) -> None:
+        self._disk.execute("INSERT INTO rows VALUES (?, ?)", (start, row))
+
+    def in_order(self, skip: int = 0) -> Iterator[bytes]:
+        """Yield the rows in the order of time, without the first `skip`."""
+        for (row,) in self._disk.execute("SELECT row FROM rows ORDER BY start, rowid LIMIT -1 OFFSET ?", [skip]):
+            yield row
+
+    def close(self) -> None:
+        self._disk.close()
 
 
 def raise_if_disk_error(error: object) -> None:

@@ -7,11 +7,16 @@ from msgspec import Struct
 
 from .._otel import names, third_party_spans
 from .._otel.third_party_spans import ThirdPartyCall
+from .app_keys import Keys
 from .charges import app_charges, own_charges, third_party_charges
+from .details import SpanDetails
 from .spend import NO_SPEND, Charges, Spend, add_up, as_amount
+from .writers import WriterState
 
 MISSING = "missing"
 """The kind and the outcome of a placeholder for a parent span that is not in the files."""
+RUNNING = "running"
+"""The outcome of a placeholder for a parent span that has yet to end, and its kind unless it is a turn."""
 
 _MAX_TOOL_NUMBER_DIGITS = 9
 _UNKNOWN_HOST = "(unknown host)"
@@ -26,7 +31,9 @@ class ParentLink(Struct, array_like=True, gc=False):
     span_id: str
     parent_id: str
     start: int
-    nested: bool  # The span says that one of our spans is above it.
+    end: int
+    depth: int  # how many of our spans are above it, as the span says
+    writer: WriterState
 
 
 class BudgetEvent(NamedTuple):
@@ -63,8 +70,10 @@ class Span(Struct, eq=False, array_like=True, omit_defaults=True):
     name: str
     start: int
     end: int = 0
-    nested: bool = False  # The span says that one of our spans is above it.
+    depth: int = 0  # how many of our spans are above it, as the span says
+    writer: WriterState = None
     group_values: GroupValues = None  # Assembly fills each gap from the nearest ancestor that has a value.
+    keys: Keys | None = None  # Assembly adds those of the spans above.
     kind: str | None = None  # None on a span that is not ours
     outcome: str | None = None
     service: str | None = None
@@ -101,7 +110,11 @@ class Span(Struct, eq=False, array_like=True, omit_defaults=True):
     # Turns and unseen spans have this. Assembly adds the hosts of the spans below.
     unseen_hosts: tuple[str, ...] = ()  # the model hosts that were reached by a way that spanledger does not read
 
+    # The spans of the trace that `--trace` names have this.
+    details: SpanDetails | None = None
+
     # These are set when the trace is assembled.
+    running: bool = False  # The span is a placeholder for work that has yet to end.
     parent: "Span | None" = None
     children: "Sequence[Span]" = ()
     turn: "Span | None" = None  # the outermost turn at or above this span
@@ -111,8 +124,15 @@ class Span(Struct, eq=False, array_like=True, omit_defaults=True):
 
     @property
     def unfinished(self) -> bool:
-        """Whether the span has an outcome other than `completed`."""
-        return self.outcome not in (None, "completed")
+        """Whether the span has an outcome other than `completed`, and is not still running."""
+        return self.outcome not in (None, "completed") and not self.running
+
+    @property
+    def duration(self) -> int | None:
+        """The time from the span's start to its end, or None if the files do not have both."""
+        if 0 < self.start <= self.end:
+            return self.end - self.start
+        return None
 
     @property
     def absent_calls(self) -> int:
@@ -126,10 +146,12 @@ class Span(Struct, eq=False, array_like=True, omit_defaults=True):
             return self.charges[0][1]
         return add_up(spend for _, spend in self.charges)
 
-    def exclude_from_report(self) -> None:
-        """Drop a call's spend, and take it off the counts of the turns above, so that it does not seem to be lost."""
+    def exclude_from_report(self, keep: Charges = ()) -> None:
+        """Drop a call's charges except `keep`. The turns above stop counting them, so that they do not seem lost."""
         model_calls = self.own_spend.model_calls
-        self.charges = ()
+        self.charges = keep
+        if keep:
+            model_calls -= self.own_spend.model_calls
 
         ancestor = self.parent
         while ancestor:
@@ -189,7 +211,7 @@ class Span(Struct, eq=False, array_like=True, omit_defaults=True):
                 if isinstance(unseen_hosts, list):
                     self.unseen_hosts = tuple(unseen_hosts)
                 totals_by_model = get(names.TOTAL_BY_MODEL)
-                if not self.nested and isinstance(totals_by_model, str):
+                if not self.depth and isinstance(totals_by_model, str):
                     self.stated_models = totals_by_model
 
             case "unseen":

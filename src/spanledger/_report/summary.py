@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from . import wording
-from .grouping import Grouping, GroupTotals
+from .grouping import Grouping, key_for_attribute
+from .groups import GroupTotals
 from .linking import walk
 from .skipped import SkippedInput
 from .span import MISSING, BudgetEvent, Span
@@ -24,6 +25,7 @@ class TurnFigures:
     trace_id: str
     span_id: str
     start: int
+    duration: int | None
     name: str
     outcome: str | None
     reason: str | None
@@ -31,6 +33,7 @@ class TurnFigures:
     total: Spend
     whole: bool  # The turn counted every call that it made, and the files hold them all.
     unseen_hosts: tuple[str, ...]
+    keys: dict[str, str]  # by the names that `--by` and `--where` know them by
 
     @classmethod
     def of(cls, span: Span) -> "TurnFigures":
@@ -38,14 +41,27 @@ class TurnFigures:
             trace_id=span.trace_id,
             span_id=span.span_id,
             start=span.start,
+            duration=span.duration,
             name=span.turn_name or span.name,
             outcome=span.outcome,
             reason=span.reason,
             cause=wording.cause(span),
             total=span.total,
-            whole=not (span.absent_calls or span.unseen_hosts),
+            whole=not (span.absent_calls or span.unseen_hosts or span.faulted or span.running or span.kind == MISSING),
             unseen_hosts=span.unseen_hosts,
+            keys=keys_of(span),
         )
+
+
+def keys_of(span: Span) -> dict[str, str]:
+    """Return a span's keys. An outermost turn also gets those that all its calls share, as it may be absent itself."""
+    keys = span.keys or {}
+    if span.turn is span or span.kind == MISSING:
+        calls_keys = [call.keys or {} for call in walk([span]) if call.charges]
+        if calls_keys and calls_keys[0] != keys:
+            shared = set(calls_keys[0].items()).intersection(*(each.items() for each in calls_keys))
+            keys = dict(shared) | keys
+    return {key_for_attribute(name): keys[name] for name in sorted(keys)}
 
 
 def most_costly_first(item: Span | TurnFigures) -> tuple[int, int, int, str]:
@@ -103,6 +119,7 @@ class Summary:
         self.turns = CostliestTurns(turns)
         self.outcomes: Counter[str] = Counter()
         self.faulted_turns = 0
+        self.running_turns = 0
         self.over_budget_turns = 0
 
         self.unfinished = CostliestTurns(None if all_trouble else turns)
@@ -119,8 +136,8 @@ class Summary:
 
     @property
     def whole(self) -> bool:
-        """Whether nothing of the input was skipped, and the files show no sign of lost spans or unseen calls."""
-        return not (self.skipped or self.missing_spans or self.faulted_turns or self.unseen_hosts)
+        """Whether nothing of the input was skipped, and the files show no sign of lost, unseen or running work."""
+        return not (self.skipped or self.missing_spans or self.faulted_turns or self.unseen_hosts or self.running_turns)
 
     def turn_lists(self) -> dict[str, CostliestTurns]:
         """Return the lists of turns that reports for people show, by title."""
@@ -164,6 +181,7 @@ class Summary:
             self.outcomes[turn.outcome or "unknown"] += 1
             self.missing_spans += turn.absent_calls
             self.faulted_turns += turn.faulted
+            self.running_turns += turn.running
             self.over_budget_turns += turn.over_budget
 
         # An unfinished inner turn is listed only if its outermost turn does not show the trouble.

@@ -2,22 +2,24 @@
 
 from .charges import price_from_turn_totals
 from .duplicates import OurCallIndex, PolledResponses, drop_third_party_duplicates
-from .period import ALL_TIME, Period
+from .selection import Selection
 from .span import MISSING, Span
 from .spend import ModelSpend, add_up
 
 # These are the values of `Span.severity`. When not all spans fit the call tree, the more severe get rows first.
-_SEVERITY_UNFINISHED_TURN = 5  # also for a span that is missing
+_SEVERITY_UNFINISHED_TURN = 5  # also for a span that is missing or still running
 _SEVERITY_BUDGET_EXHAUSTED = 4  # also for a budget that refused work
 _SEVERITY_UNFINISHED_WORK = 3  # also for a host to which calls may have gone unseen
 _SEVERITY_BUDGET_WARNING = 2
 _SEVERITY_MINOR = 1  # for a failed attempt, or a call whose figures are not exact
 
 
-def assemble(tree: list[Span], our_calls: OurCallIndex | None, polled: PolledResponses, period: Period) -> Span | None:
+def assemble(
+    tree: list[Span], our_calls: OurCallIndex | None, polled: PolledResponses, selection: Selection
+) -> Span | None:
     """Fill in a tree's totals and return its root, or None if nothing in the tree belongs in the report.
 
-    Branches are pruned if they hold neither our spans nor spend, or if they are outside `period`. `tree` has each span
+    Branches are pruned if they hold neither our spans nor spend, or are outside `selection`. `tree` has each span
     before those below it. `our_calls` is None if no other instrumentor has recorded a call.
     """
     has_third_party = False
@@ -30,18 +32,14 @@ def assemble(tree: list[Span], our_calls: OurCallIndex | None, polled: PolledRes
     if has_third_party:
         _price_third_party_calls(tree)
 
-    if period != ALL_TIME:
-        for span in tree:
-            if span.charges and not period.contains(span.start):
-                span.exclude_from_report()
-
-    _prune_and_sum(tree, period)
+    selection.narrow(tree)
+    _prune_and_sum(tree, selection)
     root = tree[0]
-    return root if _belongs_in_report(root, period) else None
+    return root if _belongs_in_report(root, selection) else None
 
 
 def _inherit_from_parents(tree: list[Span]) -> None:
-    """Give each span its outermost turn, its nearest tool, and the nearest value of each attribute to group by."""
+    """Give each span its outermost turn, its nearest tool, and the nearest value of each key and attribute."""
     for span in tree:
         parent = span.parent
         if parent is not None:
@@ -52,6 +50,8 @@ def _inherit_from_parents(tree: list[Span]) -> None:
                 span.group_values = tuple(inherited if own is None else own for own, inherited in pairs)
             elif parent.group_values:
                 span.group_values = parent.group_values
+            if parent.keys:
+                span.keys = parent.keys | span.keys if span.keys else parent.keys
 
         if span.kind == "turn" and span.turn is None:
             span.turn = span
@@ -82,7 +82,7 @@ def _price_third_party_calls(tree: list[Span]) -> None:
             call.charges = (charge,)
 
 
-def _prune_and_sum(tree: list[Span], period: Period) -> None:
+def _prune_and_sum(tree: list[Span], selection: Selection) -> None:
     """Drop the children that do not belong, and set each span's total, size and severity, from the leaves up."""
     for span in reversed(tree):
         if span.charges:
@@ -96,7 +96,7 @@ def _prune_and_sum(tree: list[Span], period: Period) -> None:
         kept_children = []
         spends = [span.total]
         for child in span.children:
-            if _belongs_in_report(child, period):
+            if _belongs_in_report(child, selection):
                 kept_children.append(child)
                 spends.append(child.total)
                 span.size += child.size
@@ -108,17 +108,17 @@ def _prune_and_sum(tree: list[Span], period: Period) -> None:
         span.total = add_up(spends)
 
 
-def _belongs_in_report(span: Span, period: Period) -> bool:
-    """Return whether a span has spend, has children left after pruning, or is one of ours that started in `period`."""
+def _belongs_in_report(span: Span, selection: Selection) -> bool:
+    """Return whether a span has spend, has children left after pruning, or is itself selected."""
     if span.charges or span.children:
         return True
-    return span.kind is not None and period.start <= span.start < period.end
+    return selection.keeps_without_spend(span)
 
 
 def _own_severity(span: Span) -> int:
     """Return the severity of a span alone. Its total must not include its children yet."""
     unfinished = span.unfinished
-    if unfinished and span.kind in ("turn", MISSING):
+    if span.running or (unfinished and span.kind in ("turn", MISSING)):
         return _SEVERITY_UNFINISHED_TURN
 
     if span.budget:

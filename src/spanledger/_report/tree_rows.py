@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 from . import wording
 from .layout import TableRow
-from .linking import by_start_time, walk
+from .linking import by_start_time, first_start, walk
 from .span import Span
 from .spend import SpendSum
-from .summary import most_costly_first
+from .summary import keys_of, most_costly_first
 
 MAX_DEPTH = 6  # Deeper than this, the tree's lines leave no room for names in 80 columns.
+_MAX_DEPTH_OF_ONE_TRACE = 12
 _ROWS_PER_SPAN = 6  # enough for a span to show why it was chosen
 _MIN_SPANS_SHOWN = 3  # of one level, if there are rows for so many
 _SPARE_ROOTS = 100  # So many roots gather beyond four times the limit, so that they are not sorted for each root.
@@ -74,10 +75,16 @@ class _OmittedSpans:
 
 
 class CallTree:
-    """A report's call tree, in at most `limit` rows. It keeps only the roots that may get a row."""
+    """A report's call tree, in at most `limit` rows. It keeps only the roots that may get a row.
 
-    def __init__(self, limit: int) -> None:
+    If it `is_one_trace`, it goes deeper, and its rows have times, tries and failure facts.
+    """
+
+    def __init__(self, limit: int, *, is_one_trace: bool = False) -> None:
+        self.is_one_trace = is_one_trace
         self.shown: set[Span] = set()  # the spans that have a row, once `rows` has been called
+        self.origin = 0  # the time from which the rows count their starts, known at the same time
+        self._max_depth = _MAX_DEPTH_OF_ONE_TRACE if is_one_trace else MAX_DEPTH
         self._limit = limit
         self._roots: list[Span] = []
         self._omitted_roots = _OmittedSpans()
@@ -90,6 +97,7 @@ class CallTree:
     def rows(self) -> list[TableRow]:
         """Return the rows. Call this once, after the last root has been added."""
         roots = sorted(self._roots, key=by_start_time)
+        self.origin = first_start(roots)
         return list(self._rows_of_level(roots, self._limit, indent="", depth=0))
 
     def _drop_surplus_roots(self) -> None:
@@ -120,16 +128,23 @@ class CallTree:
             row = omitted.row(follows_siblings=bool(chosen))
             row.guide = indent + guides.beside
             row.guide_below = indent + guides.below
+            if self.is_one_trace:
+                row.times = ("", "")
             yield row
 
     def _rows_of_span(self, span: Span, limit: int, indent: str, depth: int, *, is_last: bool) -> Iterator[TableRow]:
         """Yield a span's own row, and then at most `limit - 1` rows for the spans below it."""
         children: Sequence[Span] = ()
-        if limit > 1 and depth < MAX_DEPTH:
+        if limit > 1 and depth < self._max_depth:
             children = span.children
         row = _row_for(span, folded=bool(span.children and not children))
+        if span.turn is span and (span.outcome != "completed" or self.is_one_trace):
+            row.facts.append(wording.keys(keys_of(span)))
+        if self.is_one_trace:
+            row.times = wording.times(span, self.origin)
+            row.facts += wording.trace_facts(span)
 
-        if children and depth + 1 >= MAX_DEPTH:
+        if children and depth + 1 >= self._max_depth:
             children, skipped = _flatten(span)
             if skipped:
                 left_out = f"{wording.count(len(skipped), 'span')} in between left out"
@@ -236,7 +251,7 @@ def _row_for(span: Span, *, folded: bool) -> TableRow:
 
     row = TableRow(span.name, span.total, note=wording.listed(*notes))
     # Inside a turn, only a bad outcome is shown, so that it stands out.
-    if span.unfinished or span.kind == "turn" or span.turn is None:
+    if span.unfinished or span.running or span.kind == "turn" or span.turn is None:
         row.outcome = span.outcome or ""
     if span.kind == "turn":
         row.style = "bold"

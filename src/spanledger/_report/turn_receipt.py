@@ -17,8 +17,8 @@ from . import wording
 from .duplicates import PolledResponses
 from .layout import ConsolePrinter
 from .linking import link_trees
-from .period import ALL_TIME
 from .receipt import BY_MODEL, MODEL_ROWS, TREE_ROWS, show_receipt
+from .selection import Selection
 from .span import BudgetEvent, Span
 from .spend import ModelSpend, Spend, add_up
 from .summary import Summary
@@ -46,7 +46,7 @@ def as_html(report: Report, entries: Sequence[Entry]) -> str:
 def _show(report: Report, entries: Sequence[Entry], console: Console) -> None:
     spans = {span.span_id: span for span in _make_spans(report, entries)}
     (linked,) = link_trees(_TRACE_ID, spans, links={})
-    root = assemble(linked, our_calls=None, polled=PolledResponses(), period=ALL_TIME)
+    root = assemble(linked, our_calls=None, polled=PolledResponses(), selection=Selection())
     assert root is not None
 
     summary = Summary(BY_MODEL, groups=MODEL_ROWS, turns=0)

@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Mapping
 
+from .._core.failure import Failure
+from . import period
 from .span import BudgetEvent, Span
 from .spend import Spend
 
@@ -11,6 +13,7 @@ OUTSIDE_ANY_TURN = "(outside any turn)"
 
 _MAX_BUDGET_TEXT = 80  # characters of a budget's name, key or cause
 _MAX_HOSTS_NAMED = 8
+_MAX_KEY_LENGTH = 60  # characters of a key's value
 
 
 def count(number: int, noun: str) -> str:
@@ -30,6 +33,12 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def printable_lines(text: str) -> list[str]:
+    """Split a text into its lines, and spell out any other control character but a tab, which becomes spaces."""
+    lines = text.replace("\r\n", "\n").rstrip("\n").split("\n")
+    return [printable(line.expandtabs(4)) for line in lines]
 
 
 def shortened(text: str, max_length: int) -> str:
@@ -113,6 +122,48 @@ def call_flags(call: Span) -> str:
     }
     present = [flag for flag, applies in flags.items() if applies]
     return listed(*present)
+
+
+def keys(values: Mapping[str, str]) -> str:
+    """Describe a turn's keys in the form that `--where` takes, as in "conversation=c1, tenant.id=acme"."""
+    parts = [f"{name}={shortened(value, _MAX_KEY_LENGTH)}" for name, value in values.items()]
+    return listed(*parts)
+
+
+def times(span: Span, origin: int) -> tuple[str, str]:
+    """Format the time from `origin` to a span's start, and the span's duration. Either is empty if it is unknown."""
+    start = period.format_duration(span.start - origin) if span.start else ""
+    duration = "" if span.duration is None else period.format_duration(span.duration)
+    return start, duration
+
+
+def trace_facts(span: Span) -> list[str]:
+    """Return the lines that a report on one trace adds to a span: its tries and its failure facts."""
+    details = span.details
+    if details is None:
+        return []
+
+    retries = (details.attempts or 1) - 1
+    is_refused_by_server = details.http_status and span.unfinished and span.reason != f"HTTP {details.http_status}"
+    tries = listed(
+        f"retried {count(retries, 'time')}" if retries else None,
+        f"HTTP {details.http_status}" if is_refused_by_server else None,
+        f"waited {details.wait_s:.2f}s for a budget" if details.wait_s else None,
+    )
+    failure = details.failure
+    lines = [tries, _failure_facts(failure) if failure else None]
+    return [line for line in lines if line]
+
+
+def _failure_facts(failure: Failure) -> str:
+    """Describe a failure, as in "failure: rate_limit, 3 attempts, retryable after 1.5s, effects none"."""
+    retry = failure.retry
+    retryable = "retryable" if retry.retryable else "not retryable"
+    if retry.after_s is not None:
+        retryable += f" after {retry.after_s:,g}s"
+    receipts = f"receipts {' '.join(failure.receipts)}" if failure.receipts else None
+    attempts = count(retry.attempts, "attempt")
+    return listed(f"failure: {failure.category}", attempts, retryable, f"effects {failure.effects}", receipts)
 
 
 def budget(event: BudgetEvent) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from html import escape
 
-from ..wording import printable, shortened
+from ..wording import printable, printable_lines, shortened
 
 _MAX_TEXT_LENGTH = 400
 
@@ -29,6 +29,11 @@ def tag(name: str, *content: Content, **attributes: str | None) -> Markup:
         if value:
             start_tag += f' {key.replace("_", "-")}="{_escape_text(value)}"'
     return Markup(f"<{start_tag}>{_render(content)}</{element}>")
+
+
+def preformatted(text: str) -> Markup:
+    """Return an element that shows all of a text, with its line breaks."""
+    return tag("pre", Markup(escape("\n".join(printable_lines(text)))))
 
 
 def _render(content: Content) -> str:

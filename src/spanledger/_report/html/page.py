@@ -1,13 +1,14 @@
 """Puts the HTML page together. The page has no script, and loads nothing."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from importlib.resources import files
 
 from ..._core.prices import Prices
 from .. import period, wording
 from ..files import TraceFiles
 from ..findings import WasteFinder, WasteFinding
-from ..grouping import TIME_KEYS, Group, Grouping, GroupTotals, LeadingGroups
+from ..grouping import ID_KEYS, TIME_KEYS, Grouping
+from ..groups import Group, GroupTotals, LeadingGroups
 from ..linking import walk
 from ..receipt import BY_MODEL, budget_notes, footnotes, losses, turn_outcomes
 from ..span import Span
@@ -16,6 +17,7 @@ from ..summary import CostliestTurns, Summary, TurnFigures
 from .flame import FlameFrame
 from .markup import Content, Markup, tag
 from .scale import SpendScale
+from .sections import section, table
 from .timeline import Timeline
 
 MAX_SERIES = 7  # The style sheet has colours for so many groups.
@@ -34,8 +36,8 @@ class HtmlReport:
     """
 
     def __init__(self, grouping: Grouping, turns: int, prices: Prices) -> None:
-        # The charts do not group by time, which has an axis, or by call, as one call is too little for a colour.
-        names = [name for name in grouping.names if name not in (*TIME_KEYS, "call")]
+        # The charts do not group by time, which has an axis, or by call or trace, as one is too little for a colour.
+        names = [name for name in grouping.names if name not in (*TIME_KEYS, *ID_KEYS)]
         self._grouping = grouping.with_names(names or ["model"])
         self._grouping_title = " / ".join(self._grouping.names)
 
@@ -55,8 +57,11 @@ class HtmlReport:
                 if not span.own_spend.exact:
                     self._inexact_calls.add(span)
 
-    def render(self, trace_files: TraceFiles) -> str:
-        """Return the whole page, which also tells of the losses and the warnings of `trace_files`."""
+    def render(self, trace_files: TraceFiles, first_section: Markup | None = None) -> str:
+        """Return the whole page, which also tells of the losses and the warnings of `trace_files`.
+
+        `first_section` is a comparison's chart or one trace, which goes above the rest.
+        """
         self._summary.skipped = trace_files.skipped
         scale = SpendScale(self._summary.total)
 
@@ -67,7 +72,7 @@ class HtmlReport:
         content = self._sections(scale) if self._summary.calls else self._no_calls()
         notes = [*budget_notes(self._summary), *trace_files.warnings]
         footer = tag("footer", [tag("p", note) for note in notes])
-        body = tag("body", tag("main", content, footer))
+        body = tag("body", tag("main", first_section, content, footer))
 
         return "<!doctype html>\n" + tag("html", head, body, lang="en") + "\n"
 
@@ -80,7 +85,7 @@ class HtmlReport:
         leading = self._summary.groups.leading(MAX_SERIES)
         yield self._header(scale, biggest_group=leading.groups[0])
         yield tag("div.pair.charts", self._ranking_section(scale, leading), self._timeline_section(scale, leading))
-        yield _section("Where it went", tag("div.flame", self._flame.render(scale)), hint=_FLAME_LEGEND)
+        yield section("Where it went", tag("div.flame", self._flame.render(scale)), hint=_FLAME_LEGEND)
         yield self._waste_section(scale)
 
         turn_sections = []
@@ -141,14 +146,14 @@ class HtmlReport:
             items.append(item(self._grouping.label(group.key), group.spend, f"s{index}"))
         if leading.other_count:
             items.append(item(wording.count(leading.other_count, "other"), leading.other_spend, "others"))
-        return _section(f"By {self._grouping_title}", tag("ol.ranking", items))
+        return section(f"By {self._grouping_title}", tag("ol.ranking", items))
 
     def _timeline_section(self, scale: SpendScale, leading: LeadingGroups) -> Markup:
         chart = None
         if self._timeline.first_start:
             series = [group.key for group in leading.groups]
             chart = self._timeline.render(series, scale)
-        return _section("Over time", chart, hint=f"for each {self._timeline.unit}, in UTC")
+        return section("Over time", chart, hint=f"for each {self._timeline.unit}, in UTC")
 
     def _waste_section(self, scale: SpendScale) -> Markup:
         cards = [_waste_card(finding, scale) for finding in self._waste.findings()]
@@ -159,19 +164,21 @@ class HtmlReport:
             content = tag("p.muted", message)
 
         hint = "these can overlap" if len(cards) > 1 else ""
-        return _section("What to fix", content, hint=hint)
+        return section("What to fix", content, hint=hint)
 
     def _turns_section(self, title: str, turns: CostliestTurns, scale: SpendScale) -> Markup:
         rows = [self._turn_cells(turn, scale) for turn in turns.items]
         hint = ""
         if len(rows) < turns.count:
             hint = f"{len(rows):,} of {turns.count:,}"
-        return _section(title, _table(["Turn and trace", "Outcome", "Cost"], rows), hint=hint)
+        return section(title, table(["Turn and trace", "Outcome", "Cost"], rows), hint=hint)
 
     def _turn_cells(self, turn: TurnFigures, scale: SpendScale) -> list[Content]:
         trace_id = tag("code", turn.trace_id[: self._summary.id_digits], title=turn.trace_id)
         start = period.minute_of(turn.start) if turn.start else None
         name_cell = [tag("div", turn.name), tag("small", trace_id, " ", tag("time", start))]
+        if turn.keys:
+            name_cell.append(tag("div", tag("small", wording.keys(turn.keys))))
 
         outcome_class = "muted" if turn.outcome == "completed" else "trouble"
         outcome_cell = [tag("div", tag(f"span.{outcome_class}", turn.outcome)), tag("small", turn.cause)]
@@ -181,10 +188,10 @@ class HtmlReport:
     def _exactness_section(self, scale: SpendScale) -> Markup:
         models = self._inexact_calls.by_cost()
         rows = []
-        for key, spend in models[:_MAX_INEXACT_ROWS]:
+        for key, spend, _, _ in models[:_MAX_INEXACT_ROWS]:
             calls = wording.inexact_calls(spend)
             rows.append([BY_MODEL.label(key), calls, f"{spend.tokens:,}", scale.format_cost(spend)])
-        table = _table(["Model", "Calls", "Tokens", "Cost"], rows) if rows else None
+        by_model = table(["Model", "Calls", "Tokens", "Cost"], rows) if rows else None
 
         notes = []
         if scale.total.exact and self._summary.whole:
@@ -196,21 +203,7 @@ class HtmlReport:
         hint = ""
         if len(rows) < len(models):
             hint = f"{len(rows)} of {len(models):,} models"
-        return _section("Estimated or unpriced", [table, paragraphs], hint=hint, anchor="exactness")
-
-
-def _section(title: str, content: Content, *, hint: str = "", anchor: str | None = None) -> Markup:
-    """Return a section of the page. `hint` is small print beside its title."""
-    small_print = tag("small", hint) if hint else None
-    return tag("section", tag("h3", title, small_print), content, id=anchor)
-
-
-def _table(headings: Sequence[str], rows: Sequence[Sequence[Content]]) -> Markup:
-    heading_row = tag("tr", [tag("th", heading) for heading in headings])
-    body_rows = []
-    for row in rows:
-        body_rows.append(tag("tr", [tag("td", cell) for cell in row]))
-    return tag("table", tag("thead", heading_row), tag("tbody", body_rows))
+        return section("Estimated or unpriced", [by_model, paragraphs], hint=hint, anchor="exactness")
 
 
 def _highlight_box(caption: str, name: Content, spend: Spend, scale: SpendScale) -> Markup:
