@@ -41,6 +41,7 @@ def reports(trace_id):
         "`--turns --json`": ["--turns", "--json"],
         "`--compare --by tenant.id`": ["--compare", *DAYS, "--by", "tenant.id"],
         "`--compare`": ["--compare", *DAYS],
+        "`--compare --html`": ["--compare", *DAYS, "--html", os.devnull],
         "`--trace --content`": ["--trace", trace_id, "--content"],
     }
 

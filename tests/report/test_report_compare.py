@@ -173,6 +173,7 @@ def test_real_turns_of_today_are_compared_with_yesterdays(traced, provider):
         ("2026-10-31..2026-11-02", "2026-11-03..2026-11-30", (3, 4)),
         ("2026-10-31 to 2026-11-02", "2026-11-03/2026-11-04", (3, 4)),
         ("2026-11-02T12:00", "2026-11-03T00:00..2026-11-03T12:00", (2, 0)),
+        ("2026-W44", "2026-w45", (1, 6)),
         (TUESDAY, MONDAY, (4, 2)),
     ],
 )
@@ -216,6 +217,21 @@ def test_the_planted_cause_of_a_costlier_week_is_named_first(reports, cause, see
     assert sum(each["change_usd"] for each in found["changes"]) == pytest.approx(found["total"]["change_usd"])
 
 
+def test_a_busier_tenant_is_named_even_if_it_had_most_of_the_spend(reports):
+    others = [*turns(MONDAY, 2, "bolt", model="gpt-4o-mini"), *turns(TUESDAY, 3, "bolt", model="gpt-4o-mini")]
+    reports.of(
+        [*turns(MONDAY, 18), *turns(TUESDAY, 54), *turns(MONDAY, 2, "cogs"), *turns(TUESDAY, 2, "cogs"), *others]
+    )
+    assert reports.json(*DAYS)["changes"][0]["key"] == "acme"
+
+
+def test_when_everything_grows_alike_no_single_conversation_is_blamed(reports):
+    days = [MONDAY] * 40 + [TUESDAY] * 80
+    roots = [turn(attributes={"gen_ai.conversation.id": f"c{number}"}, **at(day)) for number, day in enumerate(days)]
+    found = reports.of([*roots, *map(chat, roots, days)]).json(*DAYS)
+    assert (found["by"], found["other_keys"], amounts(found["total"])) == ("model", [], (0.14, 0.14, 0, 0))
+
+
 def test_the_results_of_a_real_tool_are_followed_into_later_prompts(traced, provider):
     @spanledger.tool
     def search():
@@ -237,6 +253,9 @@ def test_the_results_of_a_real_tool_are_followed_into_later_prompts(traced, prov
     first = found["changes"][0]
     assert (found["by"], first["key"], first["exact"]) == ("tool_result", "search", False)
     assert amounts(first) == (0.02, 0, 0.02, 0)  # 4,000 tokens more, in two prompts
+
+    asked_for = traced.json("--compare", f"1h..{middle}", f"{middle}..", "--by", "tool_result")
+    assert (asked_for["changes"], traced.err) == (found["changes"], "")
 
 
 def test_a_key_with_too_many_values_is_named_and_not_searched(reports, monkeypatch):

@@ -13,6 +13,7 @@ from .._core.prices import Prices
 from .._report import period
 from .._report.bad_input import BadInput
 from .._report.compare import search
+from .._report.compare.comparison import TOOL_RESULT
 from .._report.grouping import Grouping, attributes_for, unknown_key_warning
 from .._report.html.page import HtmlReport
 from .._report.layout import ConsolePrinter
@@ -84,6 +85,8 @@ def _report(args: argparse.Namespace, stderr: Console) -> int:
     searched_keys = search.BUILT_IN_KEYS if args.compare and not by_keys else ()
     attributes = attributes_for([*named_keys, *searched_keys])
     by = Grouping(by_keys, attributes) if by_keys else None
+    if args.compare and by_keys == [TOOL_RESULT]:  # A comparison works this key out, and no span has it.
+        named_keys.remove(TOOL_RESULT)
 
     settings = Settings()
     if args.html or args.reprice or args.compare:

@@ -20,7 +20,7 @@ def read_keys(attributes: Mapping[str, object]) -> Keys | None:
 
     They are the attributes that the app gave to spanledger, and the ids on the allowlist. Any other may be content.
     """
-    other_names = attributes.keys() - _OUR_NAMES
+    other_names = [name for name in attributes if name not in _OUR_NAMES]
     if not other_names:
         return None
 

@@ -1,7 +1,7 @@
 """Finds the spans that are a second record of some call, written by another instrumentor or by another process."""
 
 import pickle
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 from .._otel.third_party_spans import OurCall, same_call
 from . import scratch
@@ -149,3 +149,15 @@ def drop_third_party_duplicates(tree: list[Span], our_calls: OurCallIndex) -> No
             continue
         if span in within_our_call or span in above_metered_call or our_calls.has_same_call(span):
             span.charges = ()
+
+
+def other_calls_with_the_same_ids(spans: Sequence[Span], first_by_id: Mapping[str, Span]) -> dict[str, Span]:
+    """Return the billed spans that share an id with another but began at another time, each under a key of its own.
+
+    These are not copies. If an app seeds `random` and has an id generator of its own, its ids repeat.
+    """
+    others = {}
+    for span in spans:
+        if span.charges and span.start != first_by_id[span.span_id].start:
+            others[f"{span.span_id} {span.start}"] = span
+    return others

@@ -13,7 +13,7 @@ from .wording import OUTSIDE_ANY_TURN, UNKNOWN_MODEL
 MAX_KEYS = 16
 TIME_KEYS = ("hour", "day", "month")
 CALL_KEYS = ("model", "provider", "tool", "step")
-"""The keys that only the calls in a turn have a value for, and not the turn itself."""
+"""The keys that have a value only on the calls in a turn, and not on the turn itself."""
 ID_KEYS = ("call", "trace")
 """The keys whose groups never reach beyond one trace."""
 TURN_KEYS = ("turn", "outcome")

@@ -11,7 +11,8 @@ from rich.cells import cell_len, chop_cells, set_cell_size
 from rich.console import Console
 from rich.text import Text
 
-from .money import decimals_for, format_cost
+from .cells import COLUMN_GAP, column_widths, figure_cells, fit, grid_line, right_aligned
+from .money import decimals_for
 from .spend import NO_SPEND, Spend
 from .wording import printable, printable_lines, shortened
 
@@ -19,8 +20,6 @@ _ASCII_GUIDES = str.maketrans("├└│─", "|`|-")
 _OUTCOME_STYLES = {"completed": "green", "failed": "bold red", "incomplete": "bold red", "exhausted": "bold red"}
 _FIGURE_HEADINGS = ("tokens in", "out", "cost ")  # A cost ends in a space or in a `+`.
 _TIME_HEADINGS = ("start", "took")
-_COLUMN_GAP = "  "
-_ELLIPSIS = "..."
 
 # These are in characters.
 _MIN_PAGE_WIDTH = 60
@@ -50,6 +49,9 @@ class TableRow:
     text_only: bool = False  # The row has no figures, so the rest of it directly follows its label.
     times: tuple[str, ...] = ()  # the cells under `_TIME_HEADINGS`, which all rows of the tables have or none has
     facts: list[str] = field(default_factory=list)  # Each that is not empty gets a line below the row.
+
+    def figures(self, decimals: int) -> tuple[str, ...]:
+        return *self.times, *figure_cells(self.spend, decimals)
 
 
 @dataclass
@@ -126,8 +128,8 @@ class ConsolePrinter:
         headings: tuple[str, ...] = _FIGURE_HEADINGS
         if rows[0].times:
             headings = (*_TIME_HEADINGS, *headings)
-        cells_by_row = [(*row.times, *figure_cells(row.spend, decimals)) for row in rows]
-        figure_widths = [width + len(_COLUMN_GAP) for width in _column_widths([headings, *cells_by_row])]
+        cells_by_row = [row.figures(decimals) for row in rows]
+        figure_widths = [width + len(COLUMN_GAP) for width in column_widths([headings, *cells_by_row])]
         outcome_width = 1 + max(cell_len(self._outcome(row)) for row in rows)  # A space goes before the outcome.
 
         room_for_labels = max(self._width - sum(figure_widths) - outcome_width, _MIN_LABEL_ROOM)
@@ -136,11 +138,11 @@ class ConsolePrinter:
         label_width = min(room_for_labels, max(longest_label, longest_title))
 
         for table in tables:
-            title = _fit(self._escape(table.title), label_width)
+            title = fit(self._escape(table.title), label_width)
             self._print_blank_line()
-            self._print(Text(title + _right_aligned(headings, figure_widths), "dim"))
+            self._print(Text(title + right_aligned(headings, figure_widths), "dim"))
             for row in table.rows:
-                figures = _right_aligned((*row.times, *figure_cells(row.spend, decimals)), figure_widths)
+                figures = right_aligned(row.figures(decimals), figure_widths)
                 self._print_table_row(row, label_width, figures)
                 for fact in filter(None, row.facts):
                     self._print_below(row, Text(self._escape(fact)))
@@ -163,13 +165,13 @@ class ConsolePrinter:
         """Print a grid in which no cell is cut. The first `text_columns` columns are text, and the others figures."""
         heading_cells = self._escape_all(headings)
         cells_by_row = [self._escape_all(row.cells) for row in rows]
-        widths = _column_widths([heading_cells, *cells_by_row])
+        widths = column_widths([heading_cells, *cells_by_row])
 
         self._print_blank_line()
         self.say(title, "bold")
-        self._print(Text(_grid_line(heading_cells, widths, text_columns), "dim"))
+        self._print(Text(grid_line(heading_cells, widths, text_columns), "dim"))
         for row, cells in zip(rows, cells_by_row, strict=True):
-            line = Text(_grid_line(cells, widths, text_columns))
+            line = Text(grid_line(cells, widths, text_columns))
             if row.differs:
                 line.append("  differs", "bold red")
             self._print(line)
@@ -217,7 +219,7 @@ class ConsolePrinter:
         if row.text_only:
             line.append(label, row.style)
         else:
-            line.append(_fit(label, label_width - len(row.guide)) + figures, row.style)
+            line.append(fit(label, label_width - len(row.guide)) + figures, row.style)
 
         outcome = self._outcome(row)
         if outcome:
@@ -269,50 +271,3 @@ class ConsolePrinter:
     def _print(self, line: Text) -> None:
         line.rstrip()
         self._console.print(line, soft_wrap=True)
-
-
-def _fit(text: str, width: int) -> str:
-    """Pad a text to `width`, or cut it and end it with an ellipsis."""
-    if cell_len(text) <= width:
-        return set_cell_size(text, width)
-    return set_cell_size(text, max(width - len(_ELLIPSIS), 0)) + _ELLIPSIS
-
-
-def _column_widths(rows: Sequence[Sequence[str]]) -> list[int]:
-    return [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-
-
-def _right_aligned(cells: Sequence[str], widths: Sequence[int]) -> str:
-    return "".join(cell.rjust(width) for cell, width in zip(cells, widths, strict=True))
-
-
-def _grid_line(cells: Sequence[str], widths: Sequence[int], text_columns: int) -> str:
-    aligned = []
-    for column, cell in enumerate(cells):
-        if column < text_columns:
-            aligned.append(set_cell_size(cell, widths[column]))
-        else:
-            aligned.append(cell.rjust(widths[column]))
-    return _COLUMN_GAP.join(aligned)
-
-
-def figure_cells(spend: Spend, decimals: int) -> tuple[str, str, str]:
-    """Return the cells for the input tokens, the output tokens and the cost."""
-    if spend == NO_SPEND:
-        return "", "", ""
-
-    has_unknown_usage = bool(spend.unknown_usage_calls)
-    tokens_in = _format_tokens(spend.input_tokens, spend.estimated_input_tokens, has_unknown_usage)
-    tokens_out = _format_tokens(spend.output_tokens, spend.estimated_output_tokens, has_unknown_usage)
-
-    cost = format_cost(spend, decimals)
-    if not cost.endswith("+"):
-        cost += " "  # This keeps the digits in line with those of a cost that ends in `+`.
-    return tokens_in, tokens_out, cost
-
-
-def _format_tokens(reported: int, estimated: int, has_unknown_usage: bool) -> str:
-    total = reported + estimated
-    if has_unknown_usage and not total:
-        return "?"
-    return f"~{total:,}" if estimated else f"{total:,}"

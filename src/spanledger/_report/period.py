@@ -17,6 +17,7 @@ DAY = 24 * HOUR
 _END_OF_TIME = 2**63
 
 _MONTH = re.compile(r"\d{4}-\d\d")
+_WEEK = re.compile(r"\d{4}-?w\d\d")
 _DAY = re.compile(r"\d{4}-?\d\d-?\d\d")
 _RANGE_SEPARATOR = re.compile(r"\s*\.\.\.?\s*|\s+to\s+|(?<=-\d\d)[/:](?=\d{4}-)")
 
@@ -70,7 +71,7 @@ def between(since: str | None, until: str | None) -> Period:
 
 
 def parse(text: str, option: str, now: int | None = None) -> Period:
-    """Parse a month, a day, an hour, a range `FIRST..LAST`, or a duration such as `7d`, which ends at `now`.
+    """Parse a month, a week, a day, an hour, a range `FIRST..LAST`, or a duration such as `7d` up to `now`.
 
     A range includes all of its last month or day. Raise `BadInput` if the text is none of these.
     """
@@ -110,7 +111,7 @@ def named_by(label: str) -> Period:
 
 
 def _parse_time(text: str, option: str, now: int) -> Period:
-    """Return all of a month or a day. For a moment, such as `7d` ago, return an empty period that starts then."""
+    """Return all of a month, a week or a day. A moment, such as `7d` ago, is an empty period that starts then."""
     word = text.strip().lower()
     if word == "now":
         return Period(now, now)
@@ -126,6 +127,8 @@ def _parse_time(text: str, option: str, now: int) -> Period:
         return Period(start, start + days * DAY)
 
     start = _parse_moment(text, option, now)
+    if _WEEK.fullmatch(word):
+        return Period(start, start + 7 * DAY)
     if _DAY.fullmatch(word):
         return whole_day(start)
     return Period(start, start)

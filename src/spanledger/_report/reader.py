@@ -1,6 +1,5 @@
 """Turns trace files into trees of spans, one trace at a time."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -11,9 +10,10 @@ from msgspec import Raw
 from .._otel import names
 from . import app_keys, attribute_types, otlp, salvage, scratch, writers
 from .details import Content, logged_content, read_details
-from .duplicates import OurCallIndex, PolledResponses
+from .duplicates import OurCallIndex, PolledResponses, other_calls_with_the_same_ids
 from .file_search import FileSearch
 from .files import TraceFiles
+from .ids import describe_bad_id, match_ids
 from .linking import link_trees
 from .period import ALL_TIME, PLAUSIBLE, Period
 from .reprice import Repricer
@@ -21,11 +21,6 @@ from .selection import Condition, Selection
 from .span import GroupValues, ParentLink, Span
 from .trace_store import TraceStore
 from .traces import assemble
-
-_TRACE_ID = "[0-9a-fA-F]{32}"
-_SPAN_ID = "[0-9a-fA-F]{16}"
-# One match checks a span's trace id, its own id and its optional parent id, joined by spaces.
-_match_ids = re.compile(f"{_TRACE_ID} {_SPAN_ID} (?:{_SPAN_ID})?").fullmatch
 
 _EARLIEST_TIME = PLAUSIBLE.start
 _LATEST_TIME = PLAUSIBLE.end
@@ -66,7 +61,7 @@ class TraceReader:
     """A reader that collects the spans of any number of trace files, and then yields them as trees, each span once.
 
     Use it in a `with` block, which removes its temporary databases. `attributes` names the attributes whose values it
-    keeps, to group by.
+    keeps, to group or select by.
     """
 
     def __init__(
@@ -134,7 +129,7 @@ class TraceReader:
         for trace_id, trace in self._store:
             spans = {span.span_id: span for span in reversed(trace.spans)}  # The first copy of each span wins.
             if len(spans) < len(trace.spans):
-                spans |= _other_calls_with_the_same_ids(trace.spans, spans)
+                spans |= other_calls_with_the_same_ids(trace.spans, spans)
             links = {link.span_id: link for link in trace.links if link.span_id not in spans}
 
             distinct_count = len(spans) + len(links)
@@ -192,10 +187,10 @@ class TraceReader:
         This runs for every span in the files, so its steps are not split into further calls.
         """
         ids = f"{raw.trace_id} {raw.span_id} {raw.parent_span_id or ''}".lower()
-        if not _match_ids(ids):
-            problems.append(_describe_bad_id(raw))
+        if not match_ids(ids):
+            problems.append(describe_bad_id(raw))
             ids = f"{raw.trace_id} {raw.span_id} ".lower()  # If only the parent id is bad, do without it.
-            if not _match_ids(ids):
+            if not match_ids(ids):
                 return False  # Without ids of its own, a span could not be told from a copy of it.
         trace_id, span_id, parent_id = ids.split(" ")
 
@@ -281,32 +276,3 @@ class TraceReader:
         if attributes.keys().isdisjoint(self._group_attributes):
             return None
         return tuple([app_keys.as_text(attributes.get(name)) for name in self._group_attributes])
-
-
-def _describe_bad_id(raw: otlp.RawSpan) -> str:
-    """Return the cause to report for the first of a span's three ids that is bad."""
-    if not re.fullmatch(_TRACE_ID, raw.trace_id or ""):
-        key = "traceId"
-        value = raw.trace_id
-    elif not re.fullmatch(_SPAN_ID, raw.span_id or ""):
-        key = "spanId"
-        value = raw.span_id
-    else:
-        key = "parentSpanId"
-        value = raw.parent_span_id
-
-    if value and value.endswith("="):
-        return f"{key} is base64, not hex"
-    return f"{key} is missing, or not a hex id of the right length"
-
-
-def _other_calls_with_the_same_ids(spans: Sequence[Span], first_by_id: Mapping[str, Span]) -> dict[str, Span]:
-    """Return the billed spans that share an id with another but began at another time, each under a key of its own.
-
-    These are not copies. If an app seeds `random` and has an id generator of its own, its ids repeat.
-    """
-    others = {}
-    for span in spans:
-        if span.charges and span.start != first_by_id[span.span_id].start:
-            others[f"{span.span_id} {span.start}"] = span
-    return others

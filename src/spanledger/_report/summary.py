@@ -37,6 +37,7 @@ class TurnFigures:
 
     @classmethod
     def of(cls, span: Span) -> "TurnFigures":
+        is_absent = span.running or span.kind == MISSING
         return cls(
             trace_id=span.trace_id,
             span_id=span.span_id,
@@ -47,7 +48,7 @@ class TurnFigures:
             reason=span.reason,
             cause=wording.cause(span),
             total=span.total,
-            whole=not (span.absent_calls or span.unseen_hosts or span.faulted or span.running or span.kind == MISSING),
+            whole=not (span.absent_calls or span.unseen_hosts or span.faulted or is_absent),
             unseen_hosts=span.unseen_hosts,
             keys=keys_of(span),
         )
@@ -76,12 +77,20 @@ class CostliestTurns:
         self.count = 0  # of all turns that were added
         self._limit = limit
         self._candidates: list[TurnFigures] = []
+        self._best_dropped: TurnFigures | None = None  # No turn that ranks below this one can be shown.
 
-    def add(self, turn: TurnFigures) -> None:
-        self._candidates.append(turn)
+    def add(self, turn: Span) -> None:
         self.count += 1
+        if self._limit == 0:
+            return
+        if self._best_dropped is not None and most_costly_first(turn) > most_costly_first(self._best_dropped):
+            return
+
+        self._candidates.append(TurnFigures.of(turn))
         if self._limit is not None and len(self._candidates) > 2 * self._limit + _SPARE_TURNS:
-            self._candidates = self.items
+            self._candidates.sort(key=most_costly_first)
+            self._best_dropped = self._candidates[self._limit]
+            del self._candidates[self._limit :]
 
     @property
     def items(self) -> list[TurnFigures]:
@@ -173,10 +182,9 @@ class Summary:
     def _add_turn(self, turn: Span) -> None:
         outermost = turn.turn
         assert outermost is not None
-        figures = TurnFigures.of(turn)
 
         if turn is outermost:
-            self.turns.add(figures)
+            self.turns.add(turn)
             self.groups.add_turn(turn)
             self.outcomes[turn.outcome or "unknown"] += 1
             self.missing_spans += turn.absent_calls
@@ -186,7 +194,7 @@ class Summary:
 
         # An unfinished inner turn is listed only if its outermost turn does not show the trouble.
         if turn.unfinished and (turn is outermost or not outermost.unfinished):
-            self.unfinished.add(figures)
+            self.unfinished.add(turn)
 
 
 class RepricedCalls:

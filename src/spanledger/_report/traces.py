@@ -50,8 +50,10 @@ def _inherit_from_parents(tree: list[Span]) -> None:
                 span.group_values = tuple(inherited if own is None else own for own, inherited in pairs)
             elif parent.group_values:
                 span.group_values = parent.group_values
-            if parent.keys:
-                span.keys = parent.keys | span.keys if span.keys else parent.keys
+            if span.keys and parent.keys:
+                span.keys = parent.keys | span.keys
+            elif parent.keys:
+                span.keys = parent.keys
 
         if span.kind == "turn" and span.turn is None:
             span.turn = span

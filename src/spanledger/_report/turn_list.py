@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 import msgspec
 
 from . import period, wording
+from .cells import figure_cells
 from .grouping import Grouping
-from .layout import ConsolePrinter, GridRow, figure_cells
+from .layout import ConsolePrinter, GridRow
 from .linking import walk
 from .money import decimals_for
 from .scratch import TimedRows

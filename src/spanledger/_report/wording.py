@@ -144,10 +144,10 @@ def trace_facts(span: Span) -> list[str]:
         return []
 
     retries = (details.attempts or 1) - 1
-    is_refused_by_server = details.http_status and span.unfinished and span.reason != f"HTTP {details.http_status}"
+    adds_status = details.http_status and span.unfinished and span.reason != f"HTTP {details.http_status}"
     tries = listed(
         f"retried {count(retries, 'time')}" if retries else None,
-        f"HTTP {details.http_status}" if is_refused_by_server else None,
+        f"HTTP {details.http_status}" if adds_status else None,
         f"waited {details.wait_s:.2f}s for a budget" if details.wait_s else None,
     )
     failure = details.failure

@@ -1,7 +1,7 @@
 """Sums the spend of two periods by one or more groupings, and gives the change of each group."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import sub
 from typing import NamedTuple
 
@@ -17,7 +17,10 @@ from .tool_results import TokensByTool, results_in_prompts
 TOOL_RESULT = "tool_result"
 """The name of the breakdown that gives each tool the part of the prompts that its results take up."""
 
+AMOUNT_NAMES = ("change_usd", "from_volume_usd", "from_tokens_usd", "from_price_usd")
 MAX_SEARCHED_GROUPS = 10_000  # in all breakdowns together
+_TALLIES_BETWEEN_SUMS = 8
+_ALL_SPEND = "All spend"
 _OTHER_TOKENS = "(all other tokens)"
 _NO_TALLY = Tally()
 _BEFORE = 0
@@ -31,11 +34,10 @@ class Change(NamedTuple):
     label: str
     before: Tally
     after: Tally
-    parts: Parts
 
-    @classmethod
-    def between(cls, before: Tally, after: Tally, *, key: GroupKey = (), label: str = "") -> "Change":
-        return cls(key, label, before, after, split_change(before, after))
+    @property
+    def parts(self) -> Parts:
+        return split_change(self.before, self.after)
 
     @property
     def amount(self) -> int:
@@ -62,11 +64,9 @@ class Change(NamedTuple):
 
     def amounts(self) -> dict[str, int | None]:
         """Return the change and its parts in picodollars, under their names in JSON and CSV. Unknown ones are None."""
-        amounts = (self.amount, *self.parts) if self.is_known else (None,) * len(AMOUNT_NAMES)
-        return dict(zip(AMOUNT_NAMES, amounts, strict=True))
-
-
-AMOUNT_NAMES = ("change_usd", "from_volume_usd", "from_tokens_usd", "from_price_usd")
+        if not self.is_known:
+            return dict.fromkeys(AMOUNT_NAMES)
+        return dict(zip(AMOUNT_NAMES, (self.amount, *self.parts), strict=True))
 
 
 class Breakdown(NamedTuple):
@@ -89,21 +89,31 @@ class _PricedCall(NamedTuple):
 
 
 class _GroupTallies:
-    """The tallies of each group of one grouping, in both periods."""
+    """The tallies of each group of one grouping, in both periods. It adds in batches, which is faster."""
 
     def __init__(self) -> None:
-        self.by_key: dict[GroupKey, list[Tally]] = {}
+        self._sides_by_key: dict[GroupKey, tuple[list[Tally], list[Tally]]] = {}
+
+    def __len__(self) -> int:
+        return len(self._sides_by_key)
 
     def add(self, side: int, key: GroupKey, tally: Tally) -> None:
-        pair = self.by_key.get(key)
-        if pair is None:
-            pair = [_NO_TALLY, _NO_TALLY]
-            self.by_key[key] = pair
+        sides = self._sides_by_key.get(key)
+        if sides is None:
+            sides = ([], [])
+            self._sides_by_key[key] = sides
 
-        earlier = pair[side]
-        if earlier is not _NO_TALLY:
-            tally = add_tallies([earlier, tally], turns=earlier.turns + tally.turns)
-        pair[side] = tally
+        tallies = sides[side]
+        tallies.append(tally)
+        if len(tallies) > _TALLIES_BETWEEN_SUMS:
+            tallies[:] = [_sum_of_turns(tallies)]
+
+    def changes(self, label: Callable[[GroupKey], str]) -> list[Change]:
+        """Return the change of each group, largest first. `label` gives the text for a group's key."""
+        changes = []
+        for key, (before, after) in self._sides_by_key.items():
+            changes.append(Change(key, label(key), _sum_of_turns(before), _sum_of_turns(after)))
+        return sorted(changes, key=_largest_first)
 
 
 class Comparison:
@@ -147,22 +157,15 @@ class Comparison:
             self._limit_groups()
 
     def total(self) -> Change:
-        before, after = self._total.by_key.get((), (_NO_TALLY, _NO_TALLY))
-        return Change.between(before, after)
+        changes = self._total.changes(lambda key: _ALL_SPEND)
+        return changes[0] if changes else Change((), _ALL_SPEND, _NO_TALLY, _NO_TALLY)
 
     def breakdowns(self) -> Iterator[Breakdown]:
-        """Yield a breakdown for each grouping in order, and then that of the tools' results if there are any."""
+        """Yield a breakdown for each grouping in order, and then that of the tools' results if they were summed."""
         for grouping, tallies in self._tallies.items():
-            changes = [
-                Change.between(*pair, key=key, label=grouping.label(key)) for key, pair in tallies.by_key.items()
-            ]
-            yield Breakdown(grouping.names, sorted(changes, key=_largest_first))
-
-        changes = []
-        for key, pair in self._tool_results.by_key.items():
-            changes.append(Change.between(*pair, key=key, label=key[0] or _OTHER_TOKENS))
-        if len(changes) > 1:
-            yield Breakdown([TOOL_RESULT], sorted(changes, key=_largest_first))
+            yield Breakdown(grouping.names, tallies.changes(grouping.label))
+        if self._searches:
+            yield Breakdown([TOOL_RESULT], self._tool_results.changes(lambda key: key[0] or _OTHER_TOKENS))
 
     def _add_to_groups(self, side: int, calls: Sequence[_PricedCall], whole: Tally) -> None:
         """Add the calls of one turn, or those outside any turn. `whole` is their sum."""
@@ -196,11 +199,18 @@ class Comparison:
         self._tool_results.add(side, (None,), rest)
 
     def _limit_groups(self) -> None:
-        sizes = {grouping: len(tallies.by_key) for grouping, tallies in self._tallies.items()}
+        sizes = {grouping: len(tallies) for grouping, tallies in self._tallies.items()}
         if len(sizes) > 1 and sum(sizes.values()) > MAX_SEARCHED_GROUPS:
             largest = max(sizes, key=sizes.__getitem__)
             del self._tallies[largest]
             self.given_up.append(largest)
+
+
+def _sum_of_turns(tallies: Sequence[Tally]) -> Tally:
+    """Add up tallies that have no turn in common."""
+    if not tallies:
+        return _NO_TALLY
+    return add_tallies(tallies, turns=sum([tally.turns for tally in tallies]))
 
 
 def _share_of_prompt(call: Tally, tokens: int) -> Tally:

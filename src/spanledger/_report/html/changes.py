@@ -54,12 +54,11 @@ def _item(result: ComparisonResult, breakdown: Breakdown | None, change: Change,
         describe_inexact_calls(change),
     )
 
-    label = change.label if breakdown else "All spend"
     pieces = _pieces(change, part_labels, axis) if change.is_known else None
     zero_line = tag("u", style=f"left:{axis.position(0)}")
     return tag(
         "li",
-        tag("span.name", label, title=label),
+        tag("span.name", change.label, title=change.label),
         tag("div.track", pieces, zero_line, role="img", aria_label=wording.listed(*part_labels)),
         tag("b", amount),
         tag("small", facts),

@@ -36,9 +36,10 @@ class ComparisonView(View):
         self._attributes = attributes
         self._prices = prices
         self._rows = options.rows or _ROWS
+        self._sums_tool_results = options.by is None or list(options.by.names) == [TOOL_RESULT]
 
     def needed_detail(self) -> Detail:
-        return "tools" if self._options.by is None else "turns"
+        return "tools" if self._sums_tool_results else "turns"
 
     def page_section(self) -> Markup:
         return render_changes(self._result, self._rows)
@@ -63,10 +64,12 @@ class ComparisonView(View):
         if by is None:
             app_keys, unsearched = search.app_keys_to_search(reader.key_names)
             groupings = search.groupings_to_search(app_keys, self._attributes)
+        elif self._sums_tool_results:
+            groupings = []
         else:
             groupings = [by]
 
-        comparison = Comparison(self._periods, groupings, self._prices, searches=by is None)
+        comparison = Comparison(self._periods, groupings, self._prices, searches=self._sums_tool_results)
         for root in roots:
             comparison.add(root)
 
