@@ -122,7 +122,7 @@ def test_a_change_with_any_doubt_in_it_is_not_exact(reports, doubt):
 
 def test_a_period_that_the_files_do_not_reach_is_not_taken_for_zero(reports):
     found = reports.of(turns(TUESDAY, 1)).json(*DAYS)
-    assert found["total"]["exact"] is False
+    assert (found["total"]["exact"], found["by"]) == (False, "model")
     assert f"The files have no span of {MONDAY}, so its spend may not have been $0." in found["notes"]
 
 

@@ -76,11 +76,11 @@ def _score(change: Change, total: Change, caused: float) -> float:
         return 0
 
     explained = 0.0
-    share = change.before.spend.cost / (total.before.spend.cost or 1)
-    if share < 1:
+    if change.before.spend.cost < total.before.spend.cost:  # What had all the spend cannot outgrow the whole.
+        share = change.before.spend.cost / total.before.spend.cost
         beyond_growth = _shared_part(change.amount, change.amount - share * total.amount)
         # A large group pulls the whole along with it, which hides most of its own growth.
-        explained = abs(beyond_growth) / math.sqrt(1 - share)
+        explained = abs(beyond_growth) / math.sqrt(max(1 - share, _MIN_SHARE_OF_SPEND))
     if change.amount * caused > 0:
         explained = max(explained, _WEIGHT_OF_A_CAUSE * abs(caused))
 
