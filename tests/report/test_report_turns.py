@@ -12,6 +12,7 @@ from report_spans import call, line, ours, turn
 from scripted_provider import Reply
 
 import spanledger
+from spanledger._otel import names
 from spanledger._report import writers
 
 HOSTILE = "=1+1\x1b[2J\n<b>é"
@@ -123,7 +124,7 @@ def test_a_turn_is_not_running_for_ever(reports, writer, minutes_ago, outcome):
     round_ = ours(
         "tool_round", "tool_round", turn(), {"spanledger.depth": 1}, startTimeUnixNano=then, endTimeUnixNano=then
     )
-    reports.path.write_text(line(round_, resource={writers.PROCESS: writer}))
+    reports.path.write_text(line(round_, resource={names.PROCESS: writer}))
     assert [row["outcome"] for row in reports.csv("--turns")] == [outcome]
 
 

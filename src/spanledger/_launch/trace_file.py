@@ -56,7 +56,7 @@ def _resource_spans(span: ReadableSpan) -> dict[str, Any]:
 
     resource_attributes = _key_values(span.resource.attributes)
     if scope and scope.name == names.SCOPE:
-        resource_attributes += _key_values({writers.PROCESS: writers.this_process()})
+        resource_attributes += _key_values({names.PROCESS: writers.this_process()})
 
     resource = {"attributes": resource_attributes}
     return _message(resource=resource, scopeSpans=[scope_spans], schemaUrl=span.resource.schema_url)

@@ -98,6 +98,9 @@ BUDGET_ACTION = "spanledger.budget.action"
 BUDGET_CAUSE = "spanledger.budget.cause"
 BUDGET_WAIT = "spanledger.budget.wait_s"
 
+# This attribute of a resource names the process that wrote one of our spans. Only trace files have it.
+PROCESS = "spanledger.process"
+
 # Only metrics carry these labels.
 INEXACT = "spanledger.inexact"
 TABLE = "spanledger.table"

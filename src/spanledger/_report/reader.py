@@ -263,7 +263,7 @@ class TraceReader:
         problems: list[str] = []
         attributes = salvage.resource_attributes(raw, problems)
         service = str(attributes.get("service.name"))
-        writer = writers.state_of(attributes.get(writers.PROCESS))
+        writer = writers.state_of(attributes.get(names.PROCESS))
         return _ResourceFacts(service, self._group_values(attributes), writer, problems)
 
     def _group_values(self, attributes: Mapping[str, Any]) -> GroupValues:

@@ -10,9 +10,6 @@ from typing import Literal
 
 from .._support import processes
 
-PROCESS = "spanledger.process"
-"""The resource attribute that names the writer of one of our spans. Only trace files have it."""
-
 WriterState = Literal["alive", "ended"] | None
 """What is known of a span's writer. It is None for a span from a Collector, or from another container."""
 
@@ -23,7 +20,7 @@ _name_by_pid: dict[int, str] = {}  # A forked child adds its own name to those o
 
 
 def this_process() -> str:
-    """Return the value of `PROCESS` for the current process."""
+    """Return the value of `spanledger.process` for the current process."""
     pid = os.getpid()
     if pid not in _name_by_pid:
         _name_by_pid[pid] = processes.name_of(pid)
@@ -31,7 +28,7 @@ def this_process() -> str:
 
 
 def state_of(name: object) -> WriterState:
-    """Return whether the process that a value of `PROCESS` names is alive or has ended, or None if that is unknown."""
+    """Return whether the process that a value of `spanledger.process` names is alive or has ended, or None if that is unknown."""
     match = _PROCESS_NAME.fullmatch(str(name))
     if match is None:
         return None
