@@ -4,22 +4,22 @@ A label may be cut to fit its column, but a figure never is.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rich.cells import cell_len, set_cell_size
+from rich.cells import cell_len, chop_cells, set_cell_size
 from rich.console import Console
 from rich.text import Text
 
-from .money import decimals_for, format_cost
+from .cells import COLUMN_GAP, column_widths, figure_cells, fit, grid_line, right_aligned
+from .money import decimals_for
 from .spend import NO_SPEND, Spend
-from .wording import printable, shortened
+from .wording import printable, printable_lines, shortened
 
 _ASCII_GUIDES = str.maketrans("├└│─", "|`|-")
 _OUTCOME_STYLES = {"completed": "green", "failed": "bold red", "incomplete": "bold red", "exhausted": "bold red"}
 _FIGURE_HEADINGS = ("tokens in", "out", "cost ")  # A cost ends in a space or in a `+`.
-_COLUMN_GAP = "  "
-_ELLIPSIS = "..."
+_TIME_HEADINGS = ("start", "took")
 
 # These are in characters.
 _MIN_PAGE_WIDTH = 60
@@ -47,6 +47,11 @@ class TableRow:
     style: str = ""
     detail: str = ""  # Unlike the note, it is not highlighted.
     text_only: bool = False  # The row has no figures, so the rest of it directly follows its label.
+    times: tuple[str, ...] = ()  # the cells under `_TIME_HEADINGS`, which all rows of the tables have or none has
+    facts: list[str] = field(default_factory=list)  # Each that is not empty gets a line below the row.
+
+    def figures(self, decimals: int) -> tuple[str, ...]:
+        return *self.times, *figure_cells(self.spend, decimals)
 
 
 @dataclass
@@ -108,20 +113,23 @@ class ConsolePrinter:
         for message in messages:
             self.say_unbroken(f"spanledger: {message}", style)
 
-    def notes(self, lines: Sequence[str]) -> None:
+    def notes(self, lines: Sequence[str], style: str = "") -> None:
         """Print a paragraph of footnotes, if there are any."""
         if lines:
             self._print_blank_line()
         for line in lines:
-            self.say(line)
+            self.say(line, style)
 
     def tables(self, tables: Sequence[Table]) -> None:
         """Print tables of spend, with the same column widths for all of them."""
         rows = [row for table in tables for row in table.rows]
         decimals = decimals_for(row.spend for row in rows)
 
-        figure_cells = [_FIGURE_HEADINGS, *(_figure_cells(row.spend, decimals) for row in rows)]
-        figure_widths = [width + len(_COLUMN_GAP) for width in _column_widths(figure_cells)]
+        headings: tuple[str, ...] = _FIGURE_HEADINGS
+        if rows[0].times:
+            headings = (*_TIME_HEADINGS, *headings)
+        cells_by_row = [row.figures(decimals) for row in rows]
+        figure_widths = [width + len(COLUMN_GAP) for width in column_widths([headings, *cells_by_row])]
         outcome_width = 1 + max(cell_len(self._outcome(row)) for row in rows)  # A space goes before the outcome.
 
         room_for_labels = max(self._width - sum(figure_widths) - outcome_width, _MIN_LABEL_ROOM)
@@ -130,24 +138,40 @@ class ConsolePrinter:
         label_width = min(room_for_labels, max(longest_label, longest_title))
 
         for table in tables:
-            title = _fit(self._escape(table.title), label_width)
+            title = fit(self._escape(table.title), label_width)
             self._print_blank_line()
-            self._print(Text(title + _right_aligned(_FIGURE_HEADINGS, figure_widths), "dim"))
+            self._print(Text(title + right_aligned(headings, figure_widths), "dim"))
             for row in table.rows:
-                figures = _right_aligned(_figure_cells(row.spend, decimals), figure_widths)
+                figures = right_aligned(row.figures(decimals), figure_widths)
                 self._print_table_row(row, label_width, figures)
+                for fact in filter(None, row.facts):
+                    self._print_below(row, Text(self._escape(fact)))
+
+    def quote(self, label: str, text: str) -> None:
+        """Print all of an untrusted text under a label. Each line has a bar before it, so none can pass for ours."""
+        self._print(Text(f"  {self._escape(label)}", "dim"))
+        if not text:
+            return
+
+        bar = self._guide("  │ ")
+        for line in printable_lines(text):
+            pieces = [self._encodable(line)]
+            if line and self._console.is_terminal:  # A terminal would wrap a long line without the bar.
+                pieces = chop_cells(pieces[0], self._width - len(bar))
+            for piece in pieces:
+                self._print(Text.assemble((bar, "dim"), piece))
 
     def grid(self, title: str, headings: Sequence[str], rows: Sequence[GridRow], *, text_columns: int) -> None:
         """Print a grid in which no cell is cut. The first `text_columns` columns are text, and the others figures."""
         heading_cells = self._escape_all(headings)
         cells_by_row = [self._escape_all(row.cells) for row in rows]
-        widths = _column_widths([heading_cells, *cells_by_row])
+        widths = column_widths([heading_cells, *cells_by_row])
 
         self._print_blank_line()
         self.say(title, "bold")
-        self._print(Text(_grid_line(heading_cells, widths, text_columns), "dim"))
+        self._print(Text(grid_line(heading_cells, widths, text_columns), "dim"))
         for row, cells in zip(rows, cells_by_row, strict=True):
-            line = Text(_grid_line(cells, widths, text_columns))
+            line = Text(grid_line(cells, widths, text_columns))
             if row.differs:
                 line.append("  differs", "bold red")
             self._print(line)
@@ -195,7 +219,7 @@ class ConsolePrinter:
         if row.text_only:
             line.append(label, row.style)
         else:
-            line.append(_fit(label, label_width - len(row.guide)) + figures, row.style)
+            line.append(fit(label, label_width - len(row.guide)) + figures, row.style)
 
         outcome = self._outcome(row)
         if outcome:
@@ -214,6 +238,9 @@ class ConsolePrinter:
             return
 
         self._print(line)
+        self._print_below(row, remark)
+
+    def _print_below(self, row: TableRow, remark: Text) -> None:
         indent = self._guide(row.guide_below) + "  "
         for remark_line in remark.wrap(self._console, self._width - len(indent)):
             self._print(Text.assemble((indent, "dim"), remark_line))
@@ -229,7 +256,9 @@ class ConsolePrinter:
 
     def _escape(self, text: str, max_length: int = _MAX_TEXT_LENGTH) -> str:
         """Shorten an untrusted text, and spell out its control characters and those that the console cannot encode."""
-        text = printable(shortened(text, max_length))
+        return self._encodable(printable(shortened(text, max_length)))
+
+    def _encodable(self, text: str) -> str:
         encoding = self._console.encoding
         return text.encode(encoding, "backslashreplace").decode(encoding)
 
@@ -242,50 +271,3 @@ class ConsolePrinter:
     def _print(self, line: Text) -> None:
         line.rstrip()
         self._console.print(line, soft_wrap=True)
-
-
-def _fit(text: str, width: int) -> str:
-    """Pad a text to `width`, or cut it and end it with an ellipsis."""
-    if cell_len(text) <= width:
-        return set_cell_size(text, width)
-    return set_cell_size(text, max(width - len(_ELLIPSIS), 0)) + _ELLIPSIS
-
-
-def _column_widths(rows: Sequence[Sequence[str]]) -> list[int]:
-    return [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-
-
-def _right_aligned(cells: Sequence[str], widths: Sequence[int]) -> str:
-    return "".join(cell.rjust(width) for cell, width in zip(cells, widths, strict=True))
-
-
-def _grid_line(cells: Sequence[str], widths: Sequence[int], text_columns: int) -> str:
-    aligned = []
-    for column, cell in enumerate(cells):
-        if column < text_columns:
-            aligned.append(set_cell_size(cell, widths[column]))
-        else:
-            aligned.append(cell.rjust(widths[column]))
-    return _COLUMN_GAP.join(aligned)
-
-
-def _figure_cells(spend: Spend, decimals: int) -> tuple[str, str, str]:
-    """Return the cells that go under `_FIGURE_HEADINGS`."""
-    if spend == NO_SPEND:
-        return "", "", ""
-
-    has_unknown_usage = bool(spend.unknown_usage_calls)
-    tokens_in = _format_tokens(spend.input_tokens, spend.estimated_input_tokens, has_unknown_usage)
-    tokens_out = _format_tokens(spend.output_tokens, spend.estimated_output_tokens, has_unknown_usage)
-
-    cost = format_cost(spend, decimals)
-    if not cost.endswith("+"):
-        cost += " "  # This keeps the digits in line with those of a cost that ends in `+`.
-    return tokens_in, tokens_out, cost
-
-
-def _format_tokens(reported: int, estimated: int, has_unknown_usage: bool) -> str:
-    total = reported + estimated
-    if has_unknown_usage and not total:
-        return "?"
-    return f"~{total:,}" if estimated else f"{total:,}"
