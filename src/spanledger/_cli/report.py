@@ -196,7 +196,7 @@ def _find_trace_id(reader: TraceReader, prefix: str) -> str:
     if len(first_two) > 1:
         count = len(first_two) + sum(1 for _ in matches)
         raise BadInput(f"{count:,} trace ids start with '{prefix}', such as {first_two[0]} and {first_two[1]}.")
-    return first_two[0]
+    return reader.first_trace_of(first_two[0])
 
 
 def _warnings(

@@ -151,6 +151,27 @@ def drop_third_party_duplicates(tree: list[Span], our_calls: OurCallIndex) -> No
             span.charges = ()
 
 
+def drop_relayed_duplicates(tree: list[Span]) -> None:
+    """Drop the charges of each call that a gateway made in place of a client's call which is in the tree.
+
+    A gateway that shares no store with its client cannot mark such a call, but has the same response.
+    """
+    clients_calls: dict[Span | None, Span] = {}  # the nearest call of ours above each span that has one
+    for span in tree:
+        parent = span.parent
+        if parent is None:
+            continue
+        clients_call = parent if parent.kind == "model_call" else clients_calls.get(parent)
+        if clients_call is None:
+            continue
+
+        clients_calls[span] = clients_call
+        is_elsewhere = span.depth <= clients_call.depth or span.service != clients_call.service
+        is_same_response = span.response_id is not None and span.response_id == clients_call.response_id
+        if span.kind == "model_call" and (span.relayed or (is_same_response and is_elsewhere)):
+            span.exclude_from_report(up_to=clients_call)
+
+
 def other_calls_with_the_same_ids(spans: Sequence[Span], first_by_id: Mapping[str, Span]) -> dict[str, Span]:
     """Return the billed spans that share an id with another but began at another time, each under a key of its own.
 

@@ -17,6 +17,7 @@ from .ids import describe_bad_id, match_ids
 from .linking import link_trees
 from .period import ALL_TIME, PLAUSIBLE, Period
 from .reprice import Repricer
+from .resumed import ResumedRuns
 from .selection import Condition, Selection
 from .span import GroupValues, ParentLink, Span
 from .trace_store import TraceStore
@@ -87,6 +88,7 @@ class TraceReader:
         self._logged_content: dict[tuple[str, str], Content] = {}  # by trace id and span id
         self._store = TraceStore()
         self._polled = PolledResponses()
+        self._resumed_runs = ResumedRuns()
         self._our_calls: OurCallIndex | None = None
         self._has_third_party = False
         self._cached_resource = lru_cache(_MAX_CACHED_RESOURCES)(self._read_resource)
@@ -116,6 +118,10 @@ class TraceReader:
     def trace_ids(self) -> Iterator[str]:
         return (trace_id for trace_id, _ in self._store)
 
+    def first_trace_of(self, trace_id: str) -> str:
+        """Return the id that the trees of a trace have. The parts of a resumed run all have that of the first."""
+        return self._resumed_runs.first_traces.get(trace_id, trace_id)
+
     def trees(self, *periods: Period, conditions: Sequence[Condition] = ()) -> Iterator[Span]:
         """Yield the assembled roots of each trace, in the order of the trace ids. Call this once, after the last file.
 
@@ -126,7 +132,9 @@ class TraceReader:
         if self._has_third_party:
             self._our_calls = OurCallIndex(self._our_model_calls())
 
-        for trace_id, trace in self._store:
+        first_traces = self._resumed_runs.first_traces
+        joined_traces = set(first_traces.values())
+        for trace_id, trace in self._store.merged(first_traces):
             spans = {span.span_id: span for span in reversed(trace.spans)}  # The first copy of each span wins.
             if len(spans) < len(trace.spans):
                 spans |= other_calls_with_the_same_ids(trace.spans, spans)
@@ -143,8 +151,12 @@ class TraceReader:
             if self._logged_content:
                 self._add_logged_content(trace.spans)
 
+            self._resumed_runs.join(trace_id, spans, links)
             for tree in link_trees(trace_id, spans, links):
                 root = assemble(tree, self._our_calls, self._polled, selection)
+                if trace_id in joined_traces:
+                    for span in tree:
+                        span.trace_id = trace_id
                 if root is not None:
                     yield root
 
@@ -209,6 +221,8 @@ class TraceReader:
         depth = attributes.get(names.DEPTH)
         if type(depth) is not int:
             depth = 1 if depth else 0
+        if names.JOINED in attributes:  # Its parent is in another process, whose spans may well be in another file.
+            depth = 0
 
         group_values = None
         if self._group_attributes:
@@ -252,6 +266,8 @@ class TraceReader:
         if self._repricer is not None:
             first_release = scope is not None and scope.name == names.SCOPE and not scope.version
             self._repricer.reprice(span, attributes, problems, first_release=first_release)
+        if span.kind == "turn" and (names.PAUSED_AT in attributes or names.RESUMED_FROM in attributes):
+            self._resumed_runs.add(span, attributes.get(names.PAUSED_AT), attributes.get(names.RESUMED_FROM))
         if span.third_party:
             self._has_third_party = True
         elif span.response_id:

@@ -238,6 +238,8 @@ def losses(summary: Summary) -> Iterator[str]:
     if skipped.undated_calls:
         calls = wording.count(skipped.undated_calls, "call")
         yield f"The totals for this period may be wrong: no time is known for {calls}."
+    for gap, turns in sorted(summary.handoff_gaps.items()):
+        yield wording.handoff_gap(gap, turns)
     if summary.faulted_turns:
-        turns = wording.count(summary.faulted_turns, "turn")
-        yield f"The totals may be too low: some work in {turns} could not be followed or recorded."
+        faulted = wording.count(summary.faulted_turns, "turn")
+        yield f"The totals may be too low: some work in {faulted} could not be followed or recorded."

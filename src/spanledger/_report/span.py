@@ -17,6 +17,8 @@ MISSING = "missing"
 """The kind and the outcome of a placeholder for a parent span that is not in the files."""
 RUNNING = "running"
 """The outcome of a placeholder for a parent span that has yet to end, and its kind unless it is a turn."""
+RESUMED = "resumed"
+"""The outcome, in place of `suspended`, of work whose run has gone on in a later turn."""
 
 _MAX_TOOL_NUMBER_DIGITS = 9
 _UNKNOWN_HOST = "(unknown host)"
@@ -94,6 +96,7 @@ class Span(Struct, eq=False, array_like=True, omit_defaults=True):
     operation: str | None = None
     has_units: bool = False  # The call was billed for more than text tokens.
     retrievable: bool = False  # Another process may have recorded the same response.
+    relayed: bool = False  # A gateway made the call in place of its client's.
     repriced: RepriceResult | None = None
     third_party: ThirdPartyCall | None = None
 
@@ -103,6 +106,7 @@ class Span(Struct, eq=False, array_like=True, omit_defaults=True):
     stated_models: str | None = None  # the turn's own totals by model, as JSON, used only to price third-party calls
     over_budget: bool = False
     faulted: bool = False  # A fault of spanledger's own may have left something out of the turn.
+    handoff_gaps: tuple[str, ...] = ()  # why the calls of other processes that worked for the turn may be missing
 
     # Budget spans have this.
     budget: BudgetEvent | None = None
@@ -124,8 +128,8 @@ class Span(Struct, eq=False, array_like=True, omit_defaults=True):
 
     @property
     def unfinished(self) -> bool:
-        """Whether the span has an outcome other than `completed`, and is not still running."""
-        return self.outcome not in (None, "completed") and not self.running
+        """Whether the span has an outcome other than `completed`, and is neither still running nor resumed."""
+        return self.outcome not in (None, "completed", RESUMED) and not self.running
 
     @property
     def duration(self) -> int | None:
@@ -146,15 +150,18 @@ class Span(Struct, eq=False, array_like=True, omit_defaults=True):
             return self.charges[0][1]
         return add_up(spend for _, spend in self.charges)
 
-    def exclude_from_report(self, keep: Charges = ()) -> None:
-        """Drop a call's charges except `keep`. The turns above stop counting them, so that they do not seem lost."""
+    def exclude_from_report(self, keep: Charges = (), *, up_to: "Span | None" = None) -> None:
+        """Drop a call's charges except `keep`. The turns above stop counting them, so that they do not seem lost.
+
+        The turns above `up_to` have never counted the call.
+        """
         model_calls = self.own_spend.model_calls
         self.charges = keep
         if keep:
             model_calls -= self.own_spend.model_calls
 
         ancestor = self.parent
-        while ancestor:
+        while ancestor and ancestor is not up_to:
             ancestor.stated_calls -= model_calls
             ancestor = ancestor.parent
 
@@ -180,6 +187,7 @@ class Span(Struct, eq=False, array_like=True, omit_defaults=True):
                 self.charges = own_charges(attributes)
                 self.requested_model = _as_text(get(names.REQUEST_MODEL))
                 self.retrievable = get(names.USAGE_RETRIEVABLE) is True
+                self.relayed = names.RELAYED in attributes
                 self.provider = _as_text(get(names.PROVIDER))
                 self.operation = _as_text(get(names.OPERATION))
                 self.has_units = names.USAGE_UNITS in attributes
@@ -207,9 +215,8 @@ class Span(Struct, eq=False, array_like=True, omit_defaults=True):
                 self.stated_calls = int(as_amount(get(names.TOTAL_MODEL_CALLS)) or 0)
                 self.over_budget = get(names.BUDGET_EXHAUSTED) is True
                 self.faulted = get(names.TOTAL_FAULTED) is True
-                unseen_hosts = get(names.TOTAL_UNSEEN_HOSTS)
-                if isinstance(unseen_hosts, list):
-                    self.unseen_hosts = tuple(unseen_hosts)
+                self.handoff_gaps = _as_texts(get(names.TOTAL_HANDOFF_GAPS))
+                self.unseen_hosts = _as_texts(get(names.TOTAL_UNSEEN_HOSTS))
                 totals_by_model = get(names.TOTAL_BY_MODEL)
                 if not self.depth and isinstance(totals_by_model, str):
                     self.stated_models = totals_by_model
@@ -248,3 +255,7 @@ def _as_text(value: object) -> str | None:
     if value and type(value) is str:
         return value
     return None
+
+
+def _as_texts(value: object) -> tuple[str, ...]:
+    return tuple(value) if isinstance(value, list) else ()

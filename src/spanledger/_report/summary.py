@@ -33,6 +33,7 @@ class TurnFigures:
     total: Spend
     whole: bool  # The turn counted every call that it made, and the files hold them all.
     unseen_hosts: tuple[str, ...]
+    handoff_gaps: tuple[str, ...]
     keys: dict[str, str]  # by the names that `--by` and `--where` know them by
 
     @classmethod
@@ -48,8 +49,9 @@ class TurnFigures:
             reason=span.reason,
             cause=wording.cause(span),
             total=span.total,
-            whole=not (span.absent_calls or span.unseen_hosts or span.faulted or is_absent),
+            whole=not (span.absent_calls or span.unseen_hosts or span.faulted or span.handoff_gaps or is_absent),
             unseen_hosts=span.unseen_hosts,
+            handoff_gaps=span.handoff_gaps,
             keys=keys_of(span),
         )
 
@@ -129,6 +131,7 @@ class Summary:
         self.outcomes: Counter[str] = Counter()
         self.faulted_turns = 0
         self.running_turns = 0
+        self.handoff_gaps: Counter[str] = Counter()  # how many turns have each
         self.over_budget_turns = 0
 
         self.unfinished = CostliestTurns(None if all_trouble else turns)
@@ -146,7 +149,8 @@ class Summary:
     @property
     def whole(self) -> bool:
         """Whether nothing of the input was skipped, and the files show no sign of lost, unseen or running work."""
-        return not (self.skipped or self.missing_spans or self.faulted_turns or self.unseen_hosts or self.running_turns)
+        has_lost_work = self.missing_spans or self.faulted_turns or self.handoff_gaps
+        return not (self.skipped or has_lost_work or self.unseen_hosts or self.running_turns)
 
     def turn_lists(self) -> dict[str, CostliestTurns]:
         """Return the lists of turns that reports for people show, by title."""
@@ -190,6 +194,8 @@ class Summary:
             self.missing_spans += turn.absent_calls
             self.faulted_turns += turn.faulted
             self.running_turns += turn.running
+            if turn.handoff_gaps:
+                self.handoff_gaps.update(turn.handoff_gaps)
             self.over_budget_turns += turn.over_budget
 
         # An unfinished inner turn is listed only if its outermost turn does not show the trouble.

@@ -1,7 +1,7 @@
 """Brings the spans of each trace together, in whatever order they come, without holding them all in memory."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import groupby
 from operator import itemgetter
 from typing import TYPE_CHECKING
@@ -45,15 +45,18 @@ class TraceStore:
 
     def __iter__(self) -> Iterator[tuple[str, StoredTrace]]:
         """Yield each trace id with its trace, in the order of the ids."""
-        if self._disk is None:
-            yield from sorted(self._traces.items(), key=itemgetter(0))
-            return
+        return self.merged({})
 
-        self._move_to_disk()
-        rows = self._disk.execute("SELECT trace, spans FROM parts ORDER BY trace, rowid")
-        for trace_id, rows_of_trace in groupby(rows, key=itemgetter(0)):
-            trace, *later_parts = [_decode(encoded) for _, encoded in rows_of_trace]
-            for part in later_parts:
+    def merged(self, new_ids: Mapping[str, str]) -> Iterator[tuple[str, StoredTrace]]:
+        """Yield the traces in the order of their ids. Each trace in `new_ids` is added to the one that it names."""
+        for trace_id, rows in groupby(self._parts_in_order(new_ids), key=itemgetter(0)):
+            parts = [part for _, part in rows]
+            if len(parts) == 1:
+                yield trace_id, parts[0]
+                continue
+
+            trace = StoredTrace()
+            for part in parts:
                 trace.spans += part.spans
                 trace.links += part.links
             yield trace_id, trace
@@ -61,6 +64,20 @@ class TraceStore:
     def close(self) -> None:
         if self._disk is not None:
             self._disk.close()
+
+    def _parts_in_order(self, new_ids: Mapping[str, str]) -> Iterator[tuple[str, StoredTrace]]:
+        if self._disk is None:
+            parts = [(new_ids.get(trace_id, trace_id), part) for trace_id, part in self._traces.items()]
+            yield from sorted(parts, key=itemgetter(0))
+            return
+
+        self._move_to_disk()
+        trace_column = "trace"
+        if new_ids:
+            self._disk.create_function("new_id", 1, lambda trace_id: new_ids.get(trace_id, trace_id))
+            trace_column = "new_id(trace)"
+        for trace_id, encoded in self._disk.execute(f"SELECT {trace_column}, spans FROM parts ORDER BY 1, rowid"):
+            yield trace_id, _decode(encoded)
 
     def _move_to_disk(self) -> None:
         if self._disk is None:

@@ -1,7 +1,7 @@
 """Assembles a linked tree: decides which of its spans are charged, and sums their spend upwards."""
 
 from .charges import price_from_turn_totals
-from .duplicates import OurCallIndex, PolledResponses, drop_third_party_duplicates
+from .duplicates import OurCallIndex, PolledResponses, drop_relayed_duplicates, drop_third_party_duplicates
 from .selection import Selection
 from .span import MISSING, Span
 from .spend import ModelSpend, add_up
@@ -27,6 +27,7 @@ def assemble(
         has_third_party = True
         drop_third_party_duplicates(tree, our_calls)
     polled.drop_duplicates(tree)
+    drop_relayed_duplicates(tree)
 
     _inherit_from_parents(tree)
     if has_third_party:

@@ -65,7 +65,9 @@ def _show(report: Report, entries: Sequence[Entry], console: Console) -> None:
         notes.append(report.notice)
     if report.unseen_hosts and not summary.calls:  # A receipt names them itself.
         notes.append(wording.unseen(report.unseen_hosts))
-    if summary.total.exact and not (report.usage.exact or report.unseen_hosts):
+    if not summary.calls:
+        notes += [wording.handoff_gap(gap, turns=1) for gap in report.handoff_gaps]
+    if summary.total.exact and not (report.usage.exact or report.unseen_hosts or report.handoff_gaps):
         notes.append("The totals may be too low: a call was still in flight, or some work could not be followed.")
     printer.notes(notes)
 
@@ -83,6 +85,7 @@ def _make_spans(report: Report, entries: Sequence[Entry]) -> Iterator[Span]:
     turn.reason = report.reason or report.error_type
     turn.over_budget = any(use.exhausted for use in report.budgets)
     turn.unseen_hosts = tuple(report.unseen_hosts)
+    turn.handoff_gaps = tuple(report.handoff_gaps)
     yield turn
 
     tool_span_ids: dict[tuple[str, str], str] = {}  # by the tool's name and the path above the call

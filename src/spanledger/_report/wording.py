@@ -15,6 +15,14 @@ _MAX_BUDGET_TEXT = 80  # characters of a budget's name, key or cause
 _MAX_HOSTS_NAMED = 8
 _MAX_KEY_LENGTH = 60  # characters of a key's value
 
+_HANDOFF_GAPS = {
+    "no_shared_store": "that shares no store with it",
+    "outage": "while the store was out",
+    "unacknowledged": "that is not traced, or does not use the same store",
+    "still_running": "that had not finished, or was killed",
+    "unmatched_usage": "whose calls differ from the usage in its reply",
+}
+
 
 def count(number: int, noun: str) -> str:
     """Return a number with its noun, such as "1 call" or "1,200 calls"."""
@@ -101,6 +109,12 @@ def unseen(hosts: Collection[str]) -> str:
     if len(hosts) > len(names):
         names.append(f"{len(hosts) - len(names):,} more")
     return f"The totals are not exact: calls to {listed(*names)} may have gone by a way that spanledger does not read."
+
+
+def handoff_gap(gap: str, turns: int) -> str:
+    """Return the warning for so many turns whose totals may lack the calls of another process, for one cause."""
+    cause = _HANDOFF_GAPS.get(gap, "whose totals did not come back")
+    return f"The totals may be too low: {count(turns, 'turn')} handed work to a process {cause}."
 
 
 def unseen_flag(hosts: Collection[str]) -> str:
