@@ -28,7 +28,7 @@ def this_process() -> str:
 
 
 def state_of(name: object) -> WriterState:
-    """Return whether the process that a value of `spanledger.process` names is alive or has ended, or None if that is unknown."""
+    """Return whether the process that `this_process` has named is alive or has ended, or None if that is unknown."""
     match = _PROCESS_NAME.fullmatch(str(name))
     if match is None:
         return None
