@@ -1,6 +1,7 @@
 """Finds the spans that are a second record of some call, written by another instrumentor or by another process."""
 
 import pickle
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from .._otel.third_party_spans import OurCall, same_call
@@ -157,19 +158,25 @@ def drop_relayed_duplicates(tree: list[Span]) -> None:
     A gateway that shares no store with its client cannot mark such a call, but has the same response.
     """
     clients_calls: dict[Span | None, Span] = {}  # the nearest call of ours above each span that has one
+    calls_below: defaultdict[Span, list[Span]] = defaultdict(list)
     for span in tree:
         parent = span.parent
-        if parent is None:
-            continue
-        clients_call = parent if parent.kind == "model_call" else clients_calls.get(parent)
-        if clients_call is None:
-            continue
+        clients_call = parent if parent and parent.kind == "model_call" else clients_calls.get(parent)
+        if clients_call is not None:
+            clients_calls[span] = clients_call
+            if span.kind == "model_call":
+                calls_below[clients_call].append(span)
 
-        clients_calls[span] = clients_call
-        is_elsewhere = span.depth <= clients_call.depth or span.service != clients_call.service
-        is_same_response = span.response_id is not None and span.response_id == clients_call.response_id
-        if span.kind == "model_call" and (span.relayed or (is_same_response and is_elsewhere)):
-            span.exclude_from_report(up_to=clients_call)
+    for clients_call, calls in calls_below.items():
+        copies = [call for call in calls if call.relayed] or [call for call in calls if _repeats(call, clients_call)]
+        for call in copies:
+            call.exclude_from_report(up_to=clients_call)
+
+
+def _repeats(call: Span, clients_call: Span) -> bool:
+    """Return whether a call has the response of the call above it, and was made in another process."""
+    is_elsewhere = call.depth <= clients_call.depth or call.service != clients_call.service
+    return is_elsewhere and call.response_id is not None and call.response_id == clients_call.response_id
 
 
 def other_calls_with_the_same_ids(spans: Sequence[Span], first_by_id: Mapping[str, Span]) -> dict[str, Span]:
