@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from opentelemetry.sdk.resources import SERVICE_INSTANCE_ID, SERVICE_NAME, Resource
 from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
 from .._otel.ids import SYSTEM_IDS
 from .._patching import Arguments, Keywords, Table
@@ -137,8 +138,10 @@ class Providers:
         return self._successor._current_processors()
 
     def _make_tracer_provider(self) -> TracerProvider:
+        # The SDK's default obeys a remote caller's sampled flag, by which anyone could hide a server's spend.
+        sampler = None if os.environ.get("OTEL_TRACES_SAMPLER") else ALWAYS_ON
         provider = _make_without_fork_hooks(
-            TracerProvider, resource=self.resource(), id_generator=SYSTEM_IDS, shutdown_on_exit=False
+            TracerProvider, sampler=sampler, resource=self.resource(), id_generator=SYSTEM_IDS, shutdown_on_exit=False
         )
 
         if "traces" in self._destinations:
