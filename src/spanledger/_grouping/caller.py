@@ -3,7 +3,8 @@
 import itertools
 import threading
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 
 from opentelemetry import trace
@@ -51,6 +52,16 @@ def task_ancestry() -> tuple[int, ...]:
         ancestry = (next(_serials), *ancestry[: _MAX_ANCESTRY - 1])
         _task.set((system_id, ancestry))
     return ancestry
+
+
+@contextmanager
+def started_by(ancestry: tuple[int, ...]) -> Iterator[None]:
+    """Have this task count, during a block, as one that the task with this `task_ancestry` has started."""
+    token = _task.set((0, ancestry))
+    try:
+        yield
+    finally:
+        _task.reset(token)
 
 
 def caller_at(position: Position, ancestry: tuple[int, ...] | None = None) -> Caller:

@@ -20,6 +20,7 @@ from .wrappers import (
     function,
     generator,
     streams,
+    with_argument,
 )
 
 __all__ = [
@@ -39,4 +40,5 @@ __all__ = [
     "function",
     "generator",
     "streams",
+    "with_argument",
 ]

@@ -83,6 +83,15 @@ def argument(args: Arguments, kwargs: Keywords, position: int, name: str) -> Any
     return kwargs.get(name)
 
 
+def with_argument(
+    args: Arguments, kwargs: Keywords, position: int, name: str, value: object
+) -> tuple[Arguments, Keywords]:
+    """Return a call's arguments and keywords with one argument replaced, whichever way it was passed."""
+    if len(args) > position:
+        return (*args[:position], value, *args[position + 1 :]), kwargs
+    return args, {**kwargs, name: value}
+
+
 def function(begin: Begin, hand_over: HandOver | None = None) -> Wrapper:
     """Build the wrapper for a plain function. The handle ends when the function returns or raises.
 

@@ -12,7 +12,7 @@ from .._config import defaults
 from .._config.handing_on import for_explicit_environment, for_inheriting
 from .._config.settings import Settings
 from .._operations import state, visits
-from .._patching import Arguments, Keywords, Patches, argument
+from .._patching import Arguments, Keywords, Patches, argument, with_argument
 from .._support import Target, contained
 from . import distro, programs
 from .programs import runs_own_python
@@ -92,7 +92,7 @@ def _start_with_env(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) 
             command = argument(args, kwargs, 1, "argv")
             env = _with_ticket(env, given_env, program, command, cwd=None)
         if env is not None:
-            args, kwargs = _with_env(args, kwargs, _OS_ENV, env)
+            args, kwargs = with_argument(args, kwargs, _OS_ENV, "env", env)
     return _start(wrapped, None, args, kwargs)
 
 
@@ -113,7 +113,7 @@ def _popen(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> Any:
             command = argument(args, kwargs, 0, "args")
             env = _with_ticket(env, given_env, program, command, cwd)
         if env is not None:
-            args, kwargs = _with_env(args, kwargs, _POPEN_ENV, env)
+            args, kwargs = with_argument(args, kwargs, _POPEN_ENV, "env", env)
     return wrapped(*args, **kwargs)
 
 
@@ -135,13 +135,6 @@ def _is_a_system_probe() -> bool:
     # handler to the fault guard.
     callers = islice(traceback.walk_stack(sys._getframe(1)), _FRAMES_TO_A_PROBE)
     return any(caller.f_globals.get("__name__") in _SYSTEM_PROBES for caller, _line in callers)
-
-
-def _with_env(args: Arguments, kwargs: Keywords, position: int, env: object) -> tuple[Arguments, Keywords]:
-    """Return a call's arguments and keywords with `env` replaced, whichever way it was passed."""
-    if len(args) > position:
-        return (*args[:position], env, *args[position + 1 :]), kwargs
-    return args, {**kwargs, "env": env}
 
 
 def _first_word(command: Any) -> Any:

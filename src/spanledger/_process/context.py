@@ -4,7 +4,8 @@ The turn and its budgets travel in that context. Datadog's implementation, as of
 the baggage, and its `detach` does nothing. OpenTelemetry has no public way to extend the implementation that is in use.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -74,6 +75,16 @@ def within(context: Context, function: Callable[..., Any]) -> Callable[..., Any]
             otel_context.detach(token)
 
     return run
+
+
+@contextmanager
+def attached(context: Context) -> Iterator[None]:
+    """Make `context` the current one during a block."""
+    token = otel_context.attach(context)
+    try:
+        yield
+    finally:
+        otel_context.detach(token)
 
 
 def outside_any_turn(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> Any:

@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import takewhile
 from typing import Any
@@ -59,6 +59,12 @@ def note_without_ticket(command: Any) -> None:
             sent = hand_off(OTHER_PROGRAM)
             if sent:
                 sent.await_callee()
+
+
+def runs_a_python(command: Sequence[str], env: Mapping[str, str], cwd: Any) -> bool:
+    """Return whether a command is seen to run Python code, as `uv run server.py` is."""
+    names_a_script = any(word.endswith(".py") for word in command)
+    return names_a_script or _names_a_python(command) or runs_own_python(command[0], env, cwd)
 
 
 def _names_a_python(command: Any) -> bool:
