@@ -25,6 +25,7 @@ _JAVASCRIPT_PROGRAMS = ("node", "npx", "npm", "pnpm", "pnpx", "yarn", "bun", "bu
 _PROVIDERS_KEY = re.compile(
     r"(OPENAI|AZURE_OPENAI|ANTHROPIC|GEMINI|GROQ|MISTRAL|COHERE|DEEPSEEK|OPENROUTER|PERPLEXITY|TOGETHER|XAI)_API_KEY"
 )
+_LOST = "an MCP server's calls are outside their turn"
 _READING = contained("follow a connection to an MCP server")
 
 
@@ -67,7 +68,8 @@ def _stdio_server(args: Arguments, kwargs: Keywords) -> Server:
 
 def _is_given_a_providers_key(env: Mapping[str, str]) -> bool:
     """Return whether the app picks a model provider's key for a server. Passing on all its variables says nothing."""
-    is_whole_environment = len(env.keys() & os.environ.keys()) > len(os.environ) / 2
+    inherited = env.keys() & os.environ.keys()
+    is_whole_environment = "PATH" in inherited and len(inherited) > len(os.environ) / 2  # It may leave a few out.
     return not is_whole_environment and any(map(_PROVIDERS_KEY.fullmatch, env))
 
 
@@ -135,10 +137,15 @@ def _noted(write_stream: object, server: Server) -> Iterator[None]:
 
 def target(module: str, name: str, since: str = "1.10", until: str | None = None) -> Target:
     """Return a target in the `mcp` package."""
-    return Target(f"mcp.{module}", name, "an MCP server's calls are outside their turn", since, until, package="mcp")
+    return Target(f"mcp.{module}", name, _LOST, since, until, package="mcp")
 
 
+# On mcp 1.x, the Agents SDK has a private copy of the HTTP transport for `ignore_initialized_notification_failure`.
+_AGENTS_COPY = Target(
+    "agents.mcp.server", "_streamablehttp_client_with_transport", _LOST, since="0.30", package="openai-agents"
+)
 TABLE: Table = {
+    _AGENTS_COPY: _transport(_remote_server),
     target("client.stdio", "stdio_client"): _transport(_stdio_server),
     target("client.sse", "sse_client"): _transport(_remote_server),
     target("client.streamable_http", "streamable_http_client", since="1.24"): _transport(_remote_server),
