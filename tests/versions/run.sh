@@ -45,6 +45,9 @@ test_set() {
         langchain-1.2)
             run_pytest --skip-missing tests/adapters/langchain/test_langchain_refusals.py
             ;;
+        mcp-1)
+            run_pytest tests/across/test_mcp.py
+            ;;
         beside-vendors)
             # The vendors' own pytest plugins would load their SDKs before the tests have turned their telemetry off.
             run_pytest --disable-plugin-autoload -p xdist tests/versions/test_beside_vendors.py
