@@ -1,11 +1,12 @@
 """Patches a library's async context managers so that the names which the app has already imported are patched too."""
 
+import inspect
 from types import CellType
 from typing import Any, cast
 
 import wrapt
 
-from .._support import LOCK
+from .._support import LOCK, warn_once
 from .patcher import Patches, Table
 from .wrappers import Wrapper
 
@@ -22,11 +23,14 @@ class ContextManagerPatches(Patches):
         self._generators: dict[tuple[object, str], tuple[CellType, Any]] = {}  # each one's cell, and the original
 
     def wrap(self, owner: object, name: str, wrapper: Wrapper) -> None:
-        cell = _generators_cell(getattr(owner, name))
-        if cell is None:
+        if not inspect.isasyncgenfunction(wrapper):
             super().wrap(owner, name, wrapper)
             return
 
+        cell = _generators_cell(getattr(owner, name))
+        if cell is None:
+            warn_once(name, "%s is no longer made by asynccontextmanager. Is its version a supported one?", name)
+            return
         with LOCK:
             if self.active and (owner, name) not in self._generators:
                 original = cell.cell_contents
