@@ -66,6 +66,7 @@ class CalleeState:
     faulted: bool = False
     unseen_hosts: tuple[str, ...] = ()
     gaps: tuple[Gap, ...] = ()
+    awaited: tuple[int, ...] = ()  # the serials of the jobs that it has queued for the same caller, and waited for
 
 
 def document_id(token: str) -> str:

@@ -27,10 +27,21 @@ class Callees:
         """Return the serials of the tickets on which a callee is still at work, as far as we know."""
         return {state.serial for state in self._states.values() if state.is_running}
 
-    def gaps(self) -> set[Gap]:
-        """Return why the callees' own totals are incomplete."""
+    def with_awaited(self, serials: set[int]) -> set[int]:
+        """Return these serials, and those of the jobs that their callees have waited for, at any depth."""
+        found = set(serials)
+        while True:
+            awaited = {serial for state in self._states.values() if state.serial in found for serial in state.awaited}
+            if awaited <= found:
+                return found
+            found |= awaited
+
+    def gaps(self, serials: set[int] | None = None) -> set[Gap]:
+        """Return why the callees' own totals are incomplete. `serials` narrows that to the callees of some tickets."""
         gaps: set[Gap] = set()
         for state in self._states.values():
+            if serials is not None and state.serial not in serials:
+                continue
             gaps.update(state.gaps)
             if state.is_running:
                 gaps.add("still_running")

@@ -42,6 +42,7 @@ class Handoff:
         stored: Is done when a callee could find the terms, or when it is known that none can. No ticket should leave
             before that.
         failure: Why the terms are not in the store, or None.
+        jobs: The serials of the tickets that have gone to a job queue.
     """
 
     def __init__(self, kind: HandoffKind, position: Position) -> None:
@@ -51,6 +52,7 @@ class Handoff:
         self.operation = operation
         self.stored: Completion[None] = Completion()
         self.failure: Gap | None = None
+        self.jobs: set[int] = set()
         self._runtime = operation.runtime if operation else state.current()
         self._budgets = handoff_terms.budgets_at(position)
         self._token = secrets.token_hex(16)
@@ -64,9 +66,9 @@ class Handoff:
         self._open_owners = self._register(position)
         # A process would be the caller's for good, if nothing were left to close its hand-off.
         self._is_stored = kind.is_stored and (self._open_owners > 0 or kind != CHILD_PROCESS)
-        if not self._is_stored:
+        if kind.is_local and not self._is_stored:
             self.stored.set(None)
-        elif self._runtime.app_stores.reaches_other_processes():
+        elif self._is_stored and self._runtime.app_stores.reaches_other_processes():
             self._write(handoff_terms.terms_at(position, self._budgets))
         else:
             self._fail("no_shared_store")
@@ -81,8 +83,12 @@ class Handoff:
 
     def await_callee(self, ticket: Ticket) -> None:
         """Record that the caller waits for this ticket's work, so that its totals need the callee's word."""
+        self.await_serials({ticket.serial})
+
+    def await_serials(self, serials: set[int]) -> None:
+        """Do as `await_callee` does, for tickets that a callee may have made in the caller's name."""
         with LOCK:
-            self._awaited.add(ticket.serial)
+            self._awaited |= serials
             self._set_gaps(self._gaps | {"still_running"})
 
     def withdraw(self, ticket: Ticket) -> None:
@@ -109,7 +115,8 @@ class Handoff:
                 else:
                     failure = "outage"
 
-            gaps = self._callees.gaps()
+            self._awaited = self._callees.with_awaited(self._awaited)
+            gaps = self._callees.gaps(self._awaited if self.kind.is_queued else None)
             if was_not_joined or not self._awaited <= self._callees.serials():
                 gaps.add(failure or "unacknowledged")
             elif failure and (self._awaited or self._has_silent_callees):
@@ -217,6 +224,10 @@ class Handoffs:
 
     def add(self, handoff: Handoff) -> None:
         self._all.append(handoff)
+
+    def to_queues(self) -> list[Handoff]:
+        """Return the hand-offs to job queues, oldest first."""
+        return [handoff for handoff in self._all if handoff.kind.is_queued]
 
     def collect(self) -> None:
         """Add what the callees have spent so far to the totals. This waits for the store."""

@@ -53,6 +53,11 @@ class AppStores:
             if not self._family.is_alone:
                 self.share()
 
+    @property
+    def is_named(self) -> bool:
+        """Whether the settings name a store. Only such a one can be found by a process outside the family."""
+        return self._named is not None
+
     def can_serve(self, settings: Settings) -> bool:
         """Return whether new settings name the same store and namespace."""
         return self._address == _address_in(settings)

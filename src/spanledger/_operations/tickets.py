@@ -38,6 +38,11 @@ class HandoffKind(NamedTuple):
     outlives_caller: bool
     is_stored: bool = True
 
+    @property
+    def is_queued(self) -> bool:
+        """Whether the work goes through a job queue, so that the caller may never wait for it."""
+        return self.outlives_caller and not self.is_local
+
 
 POOL_JOB = HandoffKind(is_local=True, outlives_caller=True)
 CHILD_PROCESS = HandoffKind(is_local=True, outlives_caller=False)  # It may go on to serve other callers.

@@ -2,7 +2,6 @@
 
 import os
 import secrets
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -14,7 +13,7 @@ from .._budgets.documents import Answer, DocumentRequest, Fields, is_found
 from .._budgets.store import STORE_TIMEOUT_S
 from .._core import handoffs as documents
 from .._core.handoffs import CalleeState, Terms
-from .._support import LOCK, Completion, contained, deferred
+from .._support import LOCK, Completion, contained, deferred, processes
 from .._support.event_loops import current_runner, current_task
 from . import state
 from .operation import OPERATION_KEY, Position
@@ -50,6 +49,7 @@ class Visit:
         self.ticket = ticket
         self.kind = kind
         self.runner = current_runner()
+        self._awaited: set[int] = set()
         self._id = secrets.token_hex(8)
         self._runtime = state.current()
         self._joining: Completion[Answer] | None = None
@@ -66,6 +66,15 @@ class Visit:
             joining = self._write_without_totals(is_running=True, wanted=[documents.TERMS])
             self._joining = joining
         return joining
+
+    @property
+    def has_joined(self) -> bool:
+        return self._stand_in is not None
+
+    def await_serials(self, serials: set[int]) -> None:
+        """Record that this work waits for jobs that were queued in its caller's name. The caller then does too."""
+        with LOCK:
+            self._awaited = self._awaited | serials
 
     def context(self, base: Context) -> Context:
         """Return a context for the visit's work.
@@ -187,6 +196,10 @@ class Visit:
 
     def _write(self, callee_state: CalleeState, entries: Fields, wanted: Sequence[str] = ()) -> Completion[Answer]:
         """Write to the hand-off's document. This never makes one, so a forged ticket leaves nothing in the store."""
+        if self.kind.is_queued:
+            # A call in flight must not bear on a caller that does not wait. One that does sees `is_running`.
+            sums = {name: figure for name, figure in callee_state.sums.items() if name != "in_flight"}
+            callee_state = replace(callee_state, sums=sums, awaited=tuple(self._awaited))
         fields = {**entries, documents.state_field(self._id): documents.encode(callee_state)}
         request = DocumentRequest(documents.document_id(self.ticket.token), fields, wanted, documents.TTL_S)
         return self._runtime.store.use_document(request)
@@ -264,10 +277,7 @@ def visit_in(context: Context) -> Visit | None:
 
 def process_visit() -> ProcessVisit | None:
     """Return the visit of this whole process, if a turn has started it."""
-    text = _TICKET_AT_START
-    multiprocessing = sys.modules.get("multiprocessing.process")
-    if multiprocessing is not None:
-        text = getattr(multiprocessing.current_process(), PROCESS_ATTRIBUTE, text)
+    text = _ticket_of_this_process()
     if not text:
         return None
 
@@ -275,6 +285,16 @@ def process_visit() -> ProcessVisit | None:
         ticket = Ticket.from_text(text)
         _process_visits.setdefault(text, ProcessVisit(ticket) if ticket else None)
     return _process_visits[text]
+
+
+def _ticket_of_this_process() -> str:
+    """Return the text of the ticket that this process was started with, or an empty string."""
+    text = None
+    for process in processes.current_process_objects():
+        # A fork still has the object that another library made for its parent.
+        if hasattr(process, PROCESS_ATTRIBUTE) and (text is None or process._parent_pid == os.getppid()):
+            text = getattr(process, PROCESS_ATTRIBUTE)
+    return _TICKET_AT_START if text is None else text
 
 
 def finish_process_visit() -> None:

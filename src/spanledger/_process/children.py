@@ -14,6 +14,7 @@ from .._config.settings import Settings
 from .._operations import state, visits
 from .._patching import Arguments, Keywords, Patches, argument
 from .._support import Target, contained
+from .._support.processes import PROCESS_LIBRARIES
 from . import distro, programs
 from .programs import runs_own_python
 
@@ -185,7 +186,7 @@ _OS_WRAPPERS = {
 PATCHES = Patches({
     Target("subprocess", "Popen.__init__", _UNSHARED): _popen,
     Target("gevent.subprocess", "Popen.__init__", _UNSHARED): _popen,
-    Target("multiprocessing.process", "BaseProcess.start", _UNSHARED): _start,
+    **{Target(f"{library}.process", "BaseProcess.start", _UNSHARED): _start for library in PROCESS_LIBRARIES},
     _MCP: _mcp_environment,
     **{Target("os", name, _UNSHARED): wrapper for name, wrapper in _OS_WRAPPERS.items() if hasattr(os, name)},
 })  # fmt: skip

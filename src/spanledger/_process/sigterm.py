@@ -22,6 +22,7 @@ from .forks import on_fork
 
 _JOIN_S = 0.25  # How long the handler waits for the open turns to end before it lets the main thread run on.
 _RESEND_EVERY_S = 0.001
+_WORKER_MODULES = ("multiprocessing.process", "multiprocess.process")  # billiard's workers have a handler of their own.
 # If the signal interrupts one of these functions, only the main thread can finish its work: a span that it has begun to
 # end, or the last export of a provider that it is shutting down.
 _MUST_FINISH = (Operation.end.__code__, sdk.shut_down.__code__)
@@ -134,15 +135,15 @@ def install() -> None:
     on_fork(before=_block_sigterm, after_in_parent=_restore_mask, after_in_child=_reset_in_child)
 
     # Every worker passes through this method, whatever its class and however it was started.
-    bootstrap = Target("multiprocessing.process", "BaseProcess._bootstrap", "a pool may wait for ever for a worker")
-    Patches({bootstrap: _begin_worker}).apply()
+    lost = "a pool may wait for ever for a worker"
+    Patches({Target(module, "BaseProcess._bootstrap", lost): _begin_worker for module in _WORKER_MODULES}).apply()
     if _is_a_worker():
         _watch_worker()  # This process has passed that method already.
 
 
 def _is_a_worker() -> bool:
-    module = sys.modules.get("multiprocessing.process")
-    return module is not None and module.parent_process() is not None
+    modules = [sys.modules.get(name) for name in _WORKER_MODULES]
+    return any(module is not None and module.parent_process() is not None for module in modules)
 
 
 def _begin_worker(wrapped: Any, process: object, args: Arguments, kwargs: Keywords) -> Any:

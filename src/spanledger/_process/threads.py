@@ -5,7 +5,6 @@ We cannot use opentelemetry-instrumentation-threading, which pins one SDK releas
 
 import contextvars
 import os
-import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -19,6 +18,7 @@ from .._operations.position import current_position
 from .._patching import Arguments, Keywords, Patches, Wrapper
 from .._patching.imports import when_imported
 from .._support import Target, contained
+from .._support.processes import PROCESS_LIBRARIES
 from . import queues
 from .carriers import pools
 from .context import outside_any_turn, within
@@ -151,7 +151,7 @@ def _add_callback_in_its_turn(wrapped: Any, args: Arguments, kwargs: Keywords) -
 def _hand_to_pool(wrapped: Any, pool: object, args: Arguments, kwargs: Keywords) -> Any:
     """Wrap a method of a `multiprocessing` pool. Its callbacks run in this process, and so do a `ThreadPool`'s jobs."""
     carried_keywords = ["callback", "error_callback"]
-    if isinstance(pool, sys.modules["multiprocessing.pool"].ThreadPool):
+    if any(base.__name__ == "ThreadPool" for base in type(pool).__mro__):
         carried_keywords.append("func")
         if args:
             args = (_as_a_job(args[0]), *args[1:])
@@ -227,7 +227,11 @@ PATCHES = _ThreadPatches({
     Target("threading", "Thread.start", _LOST): _start_thread,
     Target("concurrent.futures", "Future.add_done_callback", _LOST): _add_done_callback,
     Target("concurrent.futures.thread", "ThreadPoolExecutor.submit", _LOST): _submit,
-    **{Target("multiprocessing.pool", f"Pool.{method}", _LOST): _hand_to_pool for method in _POOL_METHODS},
+    **{
+        Target(f"{library}.pool", f"Pool.{method}", _LOST): _hand_to_pool
+        for library in PROCESS_LIBRARIES
+        for method in _POOL_METHODS
+    },
     Target("eventlet", "spawn", _LOST): _eventlet_spawn,
     Target("eventlet.greenthread", "spawn", _LOST): _eventlet_spawn,
     **pools.TABLE,

@@ -51,26 +51,26 @@ class SentWork:
     def __init__(self, ticket: Ticket, handoff: Handoff | None) -> None:
         """`handoff` is None if the ticket is that of this whole process, and is only passed on."""
         self.ticket = ticket
-        self._handoff = handoff
+        self.handoff = handoff
 
     def wait(self) -> None:
         """Wait until a callee could join. Do this, or `wait_async`, before the ticket leaves."""
-        if self._handoff:
-            self._handoff.stored.wait(STORE_TIMEOUT_S)
+        if self.handoff:
+            self.handoff.stored.wait(STORE_TIMEOUT_S)
 
     async def wait_async(self) -> None:
-        if self._handoff:
-            await event_loops.wait(self._handoff.stored, STORE_TIMEOUT_S)
+        if self.handoff:
+            await event_loops.wait(self.handoff.stored, STORE_TIMEOUT_S)
 
     def await_callee(self) -> None:
         """Record that the caller waits for the work. Its totals are then exact only if the callee acknowledges it."""
-        if self._handoff:
-            self._handoff.await_callee(self.ticket)
+        if self.handoff:
+            self.handoff.await_callee(self.ticket)
 
     def withdraw(self) -> None:
         """Record that the work has reached no callee, as when no connection could be made."""
-        if self._handoff:
-            self._handoff.withdraw(self.ticket)
+        if self.handoff:
+            self.handoff.withdraw(self.ticket)
 
 
 def hand_off(kind: HandoffKind) -> SentWork | None:
@@ -85,7 +85,7 @@ def hand_off(kind: HandoffKind) -> SentWork | None:
             if isinstance(visit, ProcessVisit):
                 return SentWork(visit.ticket, None)
 
-        position = _beside_any_loop(work_position())
+        position = beside_any_loop(work_position())
         if position.parent is None and not has_owner(position.context):
             return None
         handoff = handoff_at(position, kind)
@@ -98,7 +98,7 @@ def for_no_caller(context: Context) -> Context:
     return set_value(_FOR_NO_CALLER, True, context)
 
 
-def _beside_any_loop(position: Position) -> Position:
+def beside_any_loop(position: Position) -> Position:
     """Return the position in the open round of a hand-written loop, whose tools run outside the context of its turn."""
     if not inferred.open_loops:
         return position
@@ -144,6 +144,11 @@ class Serving:
         written = self._start_finishing()
         if written:
             await event_loops.wait(written, STORE_TIMEOUT_S)
+
+    def join(self) -> None:
+        """Tell the caller now that the work is running."""
+        if self._visit:
+            self._visit.join().wait(STORE_TIMEOUT_S)
 
     async def join_async(self) -> None:
         """Look the caller up now, without blocking the event loop."""

@@ -4,9 +4,13 @@ import os
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 if sys.platform == "linux":
     import resource  # It is imported early, as an app that gives up root may be unable to read it later.
+
+PROCESS_LIBRARIES = ("multiprocessing", "multiprocess", "billiard")
+"""The standard library's package and its two forks, pathos's and Celery's, which have the same modules and classes."""
 
 # Positions in /proc/PID/stat, counted from the field after the program's name.
 _STATE = 0
@@ -78,6 +82,12 @@ def command_line(pid: int) -> bytes:
     with suppress(OSError):
         return Path(f"/proc/{pid}/cmdline").read_bytes()
     return b""
+
+
+def current_process_objects() -> list[Any]:
+    """Return the `Process` that stands for this process in each of `PROCESS_LIBRARIES` that is loaded."""
+    modules = [sys.modules.get(f"{library}.process") for library in PROCESS_LIBRARIES]
+    return [module.current_process() for module in modules if module and hasattr(module, "_current_process")]
 
 
 def master_pid() -> int | None:
