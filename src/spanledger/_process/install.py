@@ -38,9 +38,9 @@ from .._operations.node import note_fault
 from .._operations.position import current_position
 from .._support import contained, deferred, faults, interrupts
 from . import children, context, default_executor, exits, forks, propagation, sdk, servers, sigterm, threads
-from .carriers import celery, mcp, ray, services, spark
+from .carriers import celery, mcp, ray, rq, services, spark, unknown_pools
 
-_CARRIERS = (celery.PATCHES, mcp.PATCHES, ray.PATCHES, spark.PATCHES)
+_CARRIERS = (celery.PATCHES, mcp.PATCHES, ray.PATCHES, rq.PATCHES, spark.PATCHES, unknown_pools.PATCHES)
 _has_basics = False
 
 
