@@ -140,6 +140,8 @@ class BudgetExhausted(SpanledgerError):
             print(f"{error.budget} allows {error.max} {error.dimension}")
     """
 
+    _PLAIN_FIELDS = ("budget", "per", "key", "dimension", "used", "max", "cause")
+
     cause: "Cause" = "spent"
     resets_at: "datetime | None" = None
 
@@ -167,6 +169,26 @@ class BudgetExhausted(SpanledgerError):
         self.max = max
         self.cause = cause
         self.resets_at = resets_at
+        if isinstance(message, dict):  # Celery makes an exception again from its positional arguments alone.
+            self._restore(message)
+
+    def _to_json_value(self) -> dict[str, Any]:
+        """Return a value that JSON can hold. Passed as `message`, it makes this error again, without its report."""
+        fields = {name: getattr(self, name) for name in self._PLAIN_FIELDS}
+        fields["message"] = self.args[0]
+        fields["resets_at"] = self.resets_at.isoformat() if self.resets_at else None
+        return fields
+
+    def _restore(self, fields: dict[str, Any]) -> None:
+        """Take the message and the fields from a result of `_to_json_value`, which may be another release's."""
+        from datetime import datetime
+
+        self.args = (fields.get("message", fields),)
+        for name in self._PLAIN_FIELDS:
+            if name in fields:
+                setattr(self, name, fields[name])
+        if fields.get("resets_at"):
+            self.resets_at = datetime.fromisoformat(fields["resets_at"])
 
 
 class UsageMissing(SpanledgerError):
