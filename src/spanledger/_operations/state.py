@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import ProxyTracerProvider, TracerProvider
 
+from .._alerts import dispatch
+from .._budgets import utilization
 from .._budgets.routing_store import TOTAL, RunBudget
 from .._budgets.shared.folders import SharedFolder
 from .._budgets.store import Store
@@ -21,7 +23,7 @@ from .._core.ledger import Entry
 from .._core.prices import Prices
 from .._otel.attributes import own_name
 from .._otel.content import ON_SPANS
-from .._otel.metrics import Metrics
+from .._otel.metrics import Metrics, utilization_sources
 from .._otel.span_copies import SpanSink
 from .._otel.spans import Spans
 from .._support import LOCK, contained, count_dropped, warn_once
@@ -109,6 +111,7 @@ class Runtime:
         self.price_trials = PriceTrials()
         self.spans = Spans(self._tracers, _on_provider)
         self.metrics = Metrics(self._meters)
+        self.receivers = dispatch.Receivers(settings, family)
 
         self.budgets = variants.grouped(settings.budgets)
         if settings.budget_problems:
@@ -202,20 +205,35 @@ def family() -> Family:
 
 
 def share_budgets() -> None:
-    """Share the budgets that have no window, as this process is about to start another."""
+    """Share the budgets that have no window and the receivers of alerts, as this process is about to start another."""
     with contained("share budgets with a child process"):
         if _family:
             _family.is_alone = False
         if _current:
             _current.app_stores.share()
+            _current.receivers.serve_children()
 
 
 def leave_folders() -> None:
-    """Leave the folders in which this process has counted with others. The last process to leave removes them."""
+    """Leave the folders in which this process has counted with others. The last process to leave removes them.
+
+    Every kind of exit comes here last. So this first sends the last alerts, which children leave in those folders too.
+    """
+    dispatch.close()
     if _family:
         _family.folder.leave()
     for total in totals:
         total.folder.leave()
+
+
+def _budget_utilization() -> dict[tuple[str, str], float]:
+    """Return how full each budget is in the store that is in force, for the metrics."""
+    if _current is None:
+        return {}
+    return utilization.of_fullest_keys(_current.store)
+
+
+utilization_sources.append(_budget_utilization)
 
 
 def _on_provider(provider: TracerProvider) -> SpanSink | None:
