@@ -12,7 +12,7 @@ from . import handing_on, values
 from .reader import SettingsReader
 from .settings import CONFIG, SERVICE_NAME, STORE_URL, VARIABLES, Settings
 
-_IN_PLACE_OF = "in_place_of"
+IN_PLACE_OF = "in_place_of"
 """When a `config` argument is handed on, this key goes with it, and holds the file that SPANLEDGER_CONFIG named."""
 
 
@@ -50,7 +50,7 @@ def _load_call(
 
     given = dict(arguments)
     config = given.pop("config", None)
-    replaced_file = given.pop(_IN_PLACE_OF, file_in_variable)
+    replaced_file = given.pop(IN_PLACE_OF, file_in_variable)
 
     # A parent's `config` replaced the file that the parent's variable named. If the child's variable names another
     # file, that file is not replaced, so it is read first.
@@ -111,7 +111,7 @@ def _arguments_to_hand_on(given: Mapping[str, Any], settings: Settings, *, has_c
         arguments["store_url"] = handing_on.without_password(settings.store_url)
     if has_config:
         arguments["config"] = settings.file
-        arguments[_IN_PLACE_OF] = settings.variables.get(CONFIG)
+        arguments[IN_PLACE_OF] = settings.variables.get(CONFIG)
     return arguments
 
 

@@ -291,6 +291,13 @@ class SettingsReader:
         self._set(routes=tuple(distinct_routes))
 
 
+def portable_sections(path: Path) -> dict[str, Any]:
+    """Return the sections of a settings file that can hold neither a path nor a secret, in the order of reading."""
+    sections = values.table(_parse_toml(path), _FILE_KEYS)
+    portable_keys = [key for key in (*_BUDGET_OPTIONS, *_TRACING_OPTIONS) if key != "store"]
+    return {key: sections[key] for key in portable_keys if key in sections}
+
+
 def _parse_toml(path: Path) -> dict[str, Any]:
     """Return the contents of a settings file, or raise a `ValueError` that says why it cannot be read."""
     try:
