@@ -42,6 +42,7 @@ class Total(NamedTuple):
     budget: RunBudget
     store: Store
     folder: SharedFolder
+    is_in_redis: bool = False  # whether it holds on other machines too
 
 
 open_operations: dict[Any, None] = {}
