@@ -118,7 +118,7 @@ class _AppRun:
 
         self._total: totals.RunTotal | None = None
         if args.total:
-            self._total = totals.RunTotal.create(args.total)
+            self._total = totals.RunTotal.create(args.total, environment.settings)
             cleanup.callback(self._total.folder.leave)
 
     def run_app(self, command: Sequence[str]) -> int:
