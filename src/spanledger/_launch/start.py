@@ -31,7 +31,7 @@ from .._process.forks import on_fork
 from .._process.install import install_basics
 from .._support import Target, contained, processes
 from .._support.libraries import calling_library
-from . import console, notices, otlp_env, providers, scrubbing, totals
+from . import console, engine_workers, notices, otlp_env, providers, scrubbing, totals
 from .channel import Channel, Marker
 from .live_events import LiveReporter
 from .providers import Providers
@@ -44,6 +44,7 @@ _START_SPAN = Target("opentelemetry.sdk.trace", "Tracer.start_span", "the receip
 def start() -> Callable[[], None] | None:
     """Start tracing. Return a function to call at exit, after the app's handlers and the SDK's, or None."""
     install_basics()  # This comes first, as the order of the fork handlers and the exit handlers depends on it.
+    engine_workers.adopt_the_drivers_settings()
 
     channel = Channel.received()
     if channel is None:  # The parent was traced by `opentelemetry-instrument` or by `instrument()`.

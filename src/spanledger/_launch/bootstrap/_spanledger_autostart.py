@@ -33,7 +33,7 @@ PACKAGES = frozenset([
     "agents", "autogen_agentchat", "autogen_core", "crewai", "google.adk", "llama_index", "pydantic_ai", "smolagents",
     "strands", "workflows", "aiobotocore", "aiohttp", "botocore", "httpx", "httpx2", "requests", "websockets",
     "mcp", "agent_framework", "agent_framework_orchestrations", "agno", "dspy", "lm15", "haystack", "inspect_ai",
-    "hermes_cli", "vcr", "celery",
+    "hermes_cli", "vcr", "celery", "ray", "pyspark",
     # We patch these modules of Hermes too. They are named in full, as many apps have an `agent` of their own.
     "agent.chat_completion_helpers", "agent.context_compressor", "agent.conversation_loop", "agent.turn_finalizer",
     # These connect without Python's sockets.
