@@ -39,6 +39,7 @@ class Handoff:
 
     Attributes:
         operation: The operation that hands the work off. It is None for work that has only keys, such as a tenant.
+        identity: Is equal for the hand-offs of one owner that could stand for each other.
         stored: Is done when a callee could find the terms, or when it is known that none can. No ticket should leave
             before that.
         failure: Why the terms are not in the store, or None.
@@ -48,6 +49,7 @@ class Handoff:
         """Begin to write the terms of the work at `position` to the store, without waiting for it."""
         operation = position.parent
         self.kind = kind
+        self.identity = _identity_of(kind, position)
         self.operation = operation
         self.stored: Completion[None] = Completion()
         self.failure: Gap | None = None
@@ -144,8 +146,8 @@ class Handoff:
         """Give the hand-off to the open work around it, and return how many owners it now has."""
         with LOCK:
             if self.operation is None:
-                owner = position.context.get(REQUEST_KEY) or next(reversed(position.ancestors), None)
-                if not (isinstance(owner, WebRequest | AppSpan) and owner.open):
+                owner = _request_or_span_at(position)
+                if owner is None:
                     return 0
                 owner.on_end_callbacks[self] = lambda ending: self.owner_ended()
                 return 1
@@ -258,17 +260,41 @@ class Handoffs:
 def handoff_at(position: Position, kind: HandoffKind) -> Handoff:
     """Return the hand-off of this kind that the operation at `position` has, or a new one."""
     operation = position.parent
-    if operation is None or not operation.open:
+    if operation is None:
+        return _handoff_in_no_operation(position, kind)
+    if not operation.open:
         return Handoff(kind, position)
 
-    # A guess, or an app's span below the operation, can change whose work it is.
-    identity = (kind, position.guessed, repr(handoff_terms.keys_for(position)))
+    identity = _identity_of(kind, position)
     own = Handoffs.of(operation).own
     handoff = own.get(identity)
     if handoff is None or handoff.failure == "outage":
         handoff = Handoff(kind, position)
         own[identity] = handoff
     return handoff
+
+
+def _handoff_in_no_operation(position: Position, kind: HandoffKind) -> Handoff:
+    """Return the hand-off of this kind that the web request or the app's span at `position` has, or a new one."""
+    owner = _request_or_span_at(position)
+    identity = _identity_of(kind, position)
+    for earlier in list(owner.on_end_callbacks) if owner else ():
+        if isinstance(earlier, Handoff) and earlier.identity == identity and earlier.failure != "outage":
+            return earlier
+    return Handoff(kind, position)
+
+
+def _identity_of(kind: HandoffKind, position: Position) -> object:
+    # A guess, or an app's span below the operation, can change whose work it is.
+    return kind, position.guessed, repr(handoff_terms.keys_for(position))
+
+
+def _request_or_span_at(position: Position) -> WebRequest | AppSpan | None:
+    """Return the open web request, or else the app's outermost span, that owns work which is in no operation."""
+    owner = position.context.get(REQUEST_KEY) or next(reversed(position.ancestors), None)
+    if isinstance(owner, WebRequest | AppSpan) and owner.open:
+        return owner
+    return None
 
 
 def patience_s() -> float:
