@@ -1,4 +1,4 @@
-# needs: ray[data] openai anthropic redis requests
+# needs: ray[data] redis requests
 """A turn, its budgets and `--total` reach Ray's workers: on this machine, on a standing cluster, and on another."""
 
 import tempfile
@@ -19,7 +19,8 @@ def start():
     )
 """
 WORK = """
-import asyncio
+import asyncio, spanledger.asgi
+from ray.util.queue import Queue
 task = ray.remote(ask)
 
 def tasks(label, count=3):
@@ -126,9 +127,29 @@ def local(offline, tmp_path_factory):
         def killed(label):
             ray.wait([dies.remote(label)])
 
-        def data(label):
-            rows = ray.data.range(3, override_num_blocks=2)
+        def data(label, count=3):
+            rows = ray.data.range(count)
             return len(rows.map(lambda row: {"answer": ask(label)}).take_all())
+
+        @ray.remote(num_cpus=0)
+        class Consumer:
+            def __init__(self, jobs):
+                self.jobs = jobs
+            def serve(self):
+                while label := self.jobs.get():
+                    ask(label)
+
+        def consume(label):
+            jobs = Queue()
+            jobs.put_nowait_batch(["another's job", None])
+            consumer = Consumer.remote(jobs)
+            ray.get(consumer.serve.remote())
+
+        def in_a_request(label):
+            async def web_app(scope, receive, send):
+                tasks(label, 2)
+            middleware = spanledger.asgi.BudgetMiddleware(web_app, attributes=lambda scope: {"tenant.id": label})
+            asyncio.run(middleware({"type": "http", "headers": []}, None, None))
 
         def create(label):
             global actor, async_actor
@@ -149,7 +170,9 @@ def local(offline, tmp_path_factory):
         in_turn("capped", lambda label: tasks(label, 8))
         in_turn("raised", until_refused)
         in_turn("data", data)
-        in_a_loop("loop", lambda label: tasks(label, 2))
+        in_a_loop("loop", lambda label: [tasks(label, 1), data(label, 1)])
+        in_turn("consumer", consume)
+        in_a_request("request")
         in_turn("killed", killed)
         ray.kill(actor)
         ray.kill(async_actor)
@@ -201,6 +224,16 @@ def test_a_hand_written_loop_has_its_tasks_calls(local):
     assert loop["total.model_calls"] == run.billed["loop"] == 4
 
 
+def test_a_web_request_with_only_a_tenant_gives_that_to_its_tasks(local):
+    _, spans = local
+    assert len([span for span in of_kind(spans, "model_call") if span.get("tenant.id") == "request"]) == 2
+
+
+def test_an_actor_that_serves_a_queue_bills_nobody_and_its_starter_is_not_exact(local):
+    run, _ = local
+    assert (run.turn("consumer"), run.billed["another's job"]) == ((0, False, 0), 1)
+
+
 def test_a_worker_that_dies_leaves_its_turn_not_exact(local):
     run, _ = local
     assert run.turn("killed") == (1, False, 1)
@@ -223,7 +256,12 @@ def test_a_standing_cluster_needs_only_the_command_and_keeps_the_apps_hooks(clus
         stranger = ray.get_actor("stranger", namespace="theirs")
         in_turn("hooks", lambda label: ray.get(hooks.remote()))
         in_turn("stranger", lambda label: ray.get(list(stranger.keywords.remote(colour="red"))))
-        in_turn("first", tasks)
+
+        class Asker:
+            def __call__(self, row):
+                return {"answer": ask("first")}
+
+        in_turn("first", lambda label: ray.data.range(3).map(Asker, concurrency=1, num_cpus=0.5).take_all())
         in_turn("second", tasks)
     """
     env = cluster | {"RAY_RUNTIME_ENV_HOOK": "hooks.add"}

@@ -1,4 +1,4 @@
-# needs: pyspark openai anthropic redis requests
+# needs: pyspark redis requests
 """A turn, its budgets and `--total` reach Spark's Python workers, on this machine and another. This needs Java 17."""
 
 import sys

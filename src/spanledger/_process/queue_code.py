@@ -18,7 +18,7 @@ from .._support.libraries import is_installed
 _STANDARD_LIBRARY = os.path.join(os.path.dirname(dis.__file__), "")
 _TAKING_METHODS = frozenset(("get", "get_nowait", "popleft"))
 _PUTTING_METHODS = frozenset(("put", "put_nowait", "append"))
-_OPAQUE_MODULES = ("_queue", "gevent.", "eventlet.", "multiprocessing.queues")
+_OPAQUE_MODULES = ("_queue", "gevent.", "eventlet.", "multiprocessing.queues", "ray.util.queue")
 _CACHE_SIZE = 512
 
 

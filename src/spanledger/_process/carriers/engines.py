@@ -15,6 +15,7 @@ from ..._core.budget import Budget
 from ..._core.ledger import Entry
 from ..._operations import state
 from ..._operations.listeners import LISTENERS, Listener
+from ..._patching import Arguments, Keywords
 from ..._recorder.handoffs import OTHER_PROGRAM, POOL_JOB, QUEUED_JOB, SentWork, Serving, Ticket, hand_off
 from ..._support import contained, deferred, warn_once
 from .. import exits
@@ -37,6 +38,12 @@ def note_task_without_ticket() -> None:
     sent = hand_off(OTHER_PROGRAM)
     if sent:
         sent.await_callee()
+
+
+def sending_without_ticket(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> Any:
+    """Wrap a function that sends work by a way that takes no ticket."""
+    note_task_without_ticket()
+    return wrapped(*args, **kwargs)
 
 
 def has_redis() -> bool:
@@ -87,12 +94,16 @@ class Task:
         context: The context in which the task's next step runs.
     """
 
-    def __init__(self, ticket_text: str | None) -> None:
+    def __init__(self, ticket_text: str | None, *, serves_others: bool = False) -> None:
+        """`serves_others` says that the task may do other callers' work too, so that it is charged to none."""
         if _FLUSHER not in LISTENERS:
             LISTENERS.append(_FLUSHER)
         self._recorded = _FLUSHER.recorded
 
         ticket = Ticket.from_text(ticket_text) if ticket_text else None
+        if ticket is not None and serves_others:
+            ticket.note_not_joined()
+            ticket = None
         is_known_to_caller = ticket is not None and ticket.folder is not None
         self._serving = Serving(ticket, POOL_JOB if is_known_to_caller else QUEUED_JOB)
         self.context = self._serving.context

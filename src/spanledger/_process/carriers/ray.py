@@ -6,6 +6,7 @@ A ticket goes with each task as one more keyword argument, which `ray_worker.py`
 import os
 import socket
 import sys
+import threading
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -19,6 +20,7 @@ from .pools import may_start_workers
 
 _SIGNATURE = "ray._common.signature"
 _NODES_CHECK_S = 30
+_SENT_ATTRIBUTE = "_spanledger_sent"  # The thread that executes a dataset has its starter's `SentWork` here.
 # Any other field of a runtime environment can choose a Python that lacks spanledger.
 _FIELDS_THAT_KEEP_THE_PYTHON = {"env_vars", "working_dir", "py_modules", "worker_process_setup_hook", "config"}
 # Ray Data's actors only keep its books, and nobody waits for them. The exceptions are those of its operators.
@@ -124,7 +126,7 @@ def _submitting(position: int, takes_ticket: Callable[[Any, Arguments, Keywords]
 def _note_submitted(keywords: _TaskKeywords, *, may_be_skipped: bool) -> None:
     if keywords.sent and not _cluster.has_known_workers:
         keywords.sent.await_callee()
-    elif not (keywords.was_flattened or may_be_skipped):  # Ray Client, for one, sends a task in another way.
+    elif not (keywords.was_flattened or may_be_skipped):  # A decorator may have copied the keywords.
         engines.note_task_without_ticket()
     _cluster.check_nodes()
 
@@ -135,11 +137,19 @@ def _flatten_args(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) ->
     if isinstance(keywords, _TaskKeywords):
         with CARRYING:
             keywords.was_flattened = True
-            keywords.sent = engines.send_task(to_known_worker=_cluster.has_known_workers)
+            sent = engines.send_task(to_known_worker=_cluster.has_known_workers)
+            keywords.sent = sent or getattr(threading.current_thread(), _SENT_ATTRIBUTE, None)
             if keywords.sent:
                 ticket = ray_worker.PickledTicket(keywords.sent.ticket.to_text(), _SIGNATURE)
                 flattened += [ray_worker.KEYWORD, ticket]
     return flattened
+
+
+def _execute_dataset(wrapped: Any, executor: object, args: Arguments, kwargs: Keywords) -> Any:
+    """Give Ray Data's thread a ticket. It inherits the context, but a hand-written loop's turn is not in that."""
+    with CARRYING:
+        setattr(executor, _SENT_ATTRIBUTE, engines.send_task(to_known_worker=_cluster.has_known_workers))
+    return wrapped(*args, **kwargs)
 
 
 def _function_takes_ticket(function: Any, args: Arguments, kwargs: Keywords) -> bool | None:
@@ -181,4 +191,6 @@ PATCHES = Patches({
     _target("ray.actor", "ActorClass._remote"): _submitting(1, _class_takes_ticket),
     _target("ray.actor", "ActorHandle._actor_method_call"): _submitting(2, _method_takes_ticket),
     _target(_SIGNATURE, "flatten_args"): _flatten_args,
+    _target("ray.data._internal.execution.streaming_executor", "StreamingExecutor.execute"): _execute_dataset,
+    _target("ray.util.client.worker", "Worker.call_remote"): engines.sending_without_ticket,
 })  # fmt: skip

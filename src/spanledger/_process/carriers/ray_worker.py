@@ -3,18 +3,20 @@
 import functools
 import inspect
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
+from types import MethodType
 from typing import Any
 
 from ..._patching import Arguments, Keywords, Patches
 from ..._support import Target
-from .engines import Task
+from ..queue_code import opaque_queue_scope
+from .engines import CARRYING, Task
 
 KEYWORD = "_spanledger_ticket"
 """The keyword argument that holds a task's ticket. It is taken out before the app's function is called."""
 
 _TAKES_TICKETS = "_spanledger_takes_tickets"  # Ray's `signature` module has this once the keyword is taken care of.
 # A worker may lack spanledger, or belong to another job, and its task must run all the same. So a ticket is unpickled
-# by this expression, which needs nothing of ours, and has such a worker drop the keyword.
+# by `_UNPICKLE`, which needs nothing of ours, and runs this source once to have such a worker drop the keyword.
 _DROP_KEYWORD = f"""
 import sys
 signature = sys.modules[module]
@@ -61,7 +63,8 @@ def _as_a_task(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
-        task = Task(kwargs.pop(KEYWORD, None))
+        ticket = kwargs.pop(KEYWORD, None)
+        task = Task(ticket, serves_others=bool(ticket) and _serves_a_queue(function, args, kwargs))
         try:
             with task:
                 result = function(*args, **kwargs)
@@ -79,6 +82,17 @@ def _as_a_task(function: Callable[..., Any]) -> Callable[..., Any]:
         return result
 
     return run
+
+
+def _serves_a_queue(function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> bool:
+    """Return whether a task loops over a queue that other callers can put jobs into."""
+    with CARRYING:
+        if not hasattr(function, "method"):
+            return opaque_queue_scope(inspect.unwrap(function), args, kwargs) == "shared"
+        actor, *arguments = args
+        method = MethodType(inspect.unwrap(function.method), actor)
+        return opaque_queue_scope(method, arguments, kwargs) == "shared"
+    return False
 
 
 async def _await(task: Task, coroutine: Coroutine[Any, Any, Any]) -> Any:

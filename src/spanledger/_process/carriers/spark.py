@@ -173,5 +173,7 @@ PATCHES = Patches({
     _target("py4j.java_gateway", "JavaMember.__call__"): _call_jvm,
     _target("pyspark.worker", "read_command"): _begin_task,
     _target("pyspark.worker", "report_times"): _end_task,
+    _target("pyspark.worker", "write_with_length", until="4"): _end_task,  # It writes nothing but a task's error.
     _target("pyspark.worker", "handle_worker_exception", since="4"): _end_task,
+    _target("pyspark.sql.connect.expressions", "PythonUDF.to_plan", since="3.4"): engines.sending_without_ticket,
 })  # fmt: skip
