@@ -4,12 +4,14 @@ Spark gives each task the local properties of the thread that began its job. So 
 action, whichever turn has built the RDD or the UDF.
 """
 
+import gc
 import os
 import sys
 import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any
 
 from ..._operations import state
@@ -144,9 +146,16 @@ def _begin_task(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> A
     with _SERVING:
         task_context = sys.modules["pyspark"].TaskContext.get()
         if _task is None and task_context is not None:
+            _freeze_our_objects()
             _task = Task(task_context.getLocalProperty(PROPERTY))
             _task.__enter__()
     return wrapped(*args, **kwargs)
+
+
+@cache
+def _freeze_our_objects() -> None:
+    """Keep what is loaded before the first task out of the full garbage collection that Spark runs after each."""
+    gc.freeze()
 
 
 def _end_task(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> Any:
