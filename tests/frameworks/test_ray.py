@@ -248,6 +248,10 @@ def test_a_standing_cluster_needs_only_the_command_and_keeps_the_apps_hooks(clus
     hook = "def add(runtime_env):\n    return {**runtime_env, 'env_vars': {'FROM_HOOK': 'env'}}"
     (tmp_path / "hooks.py").write_text(hook)
     source = """
+        import shlex
+        BODY = {"model": "gpt-4o", "messages": [{"role": "user", "content": "child"}]}
+        CHILD = f"import requests; requests.post('{URL}/chat/completions', json={BODY})"
+
         def set_up():
             os.environ["FROM_SETUP"] = "setup"
 
@@ -262,6 +266,8 @@ def test_a_standing_cluster_needs_only_the_command_and_keeps_the_apps_hooks(clus
                 return {"answer": ask("first")}
 
         in_turn("first", lambda label: ray.data.range(3).map(Asker, concurrency=1, num_cpus=0.5).take_all())
+        child = ray.remote(lambda: os.system(f"{sys.executable} -c {shlex.quote(CHILD)}"))
+        ray.get(child.remote())
         in_turn("second", tasks)
     """
     env = cluster | {"RAY_RUNTIME_ENV_HOOK": "hooks.add"}
@@ -270,7 +276,8 @@ def test_a_standing_cluster_needs_only_the_command_and_keeps_the_apps_hooks(clus
     assert (run.told["hooks"]["result"], run.turn("hooks")) == (["env", "setup"], (0, True, 0))
     assert run.told["stranger"]["result"] == [["colour"]]
     assert run.told["stranger"]["handoff_gaps"] == ["unacknowledged"]
-    assert (run.turn("first"), run.turn("second")) == ((3, True, 3), (2, True, 2))
+    assert (run.turn("first"), run.turn("second")) == ((3, True, 3), (1, True, 1))
+    assert run.billed["child"] == 1
     assert (run.code, run.metered) == (3, 5)
     assert "for 5 model calls" in run.err
 

@@ -148,6 +148,12 @@ def test_instrument_reaches_the_workers_of_a_session_that_was_started_before_it(
     assert run.turn("capped") == (2, True, 2)
 
 
+def test_opentelemetry_instrument_reaches_the_workers(tmp_path):
+    env = offline(tmp_path) | {"SPANLEDGER_BUDGET": "model_calls=2", "SPANLEDGER_ON_EXHAUSTED": "stop"}
+    run = drive(tmp_path, START, "start('local[2]')\nin_turn('capped', rdd)", way="opentelemetry-instrument", env=env)
+    assert run.turn("capped") == (2, True, 2)
+
+
 def test_with_redis_the_caps_hold_on_another_machine(cluster, tmp_path):
     source = f"""
         start({cluster!r})

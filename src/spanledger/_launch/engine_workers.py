@@ -1,7 +1,4 @@
-"""Gives a worker of Ray's or Spark's the settings of its driver, as tracing starts in it.
-
-The bootstrap code puts the environment back once tracing has started, so the app sees none of these changes.
-"""
+"""Gives a worker of Ray's or Spark's the settings of its driver, as tracing starts in it."""
 
 import json
 import os
@@ -12,6 +9,7 @@ from .._budgets.shared import WITHHELD
 from .._config import family, handing_on
 from .._config.family import Family
 from .._config.settings import CONFIG, VARIABLES
+from .._process.carriers import driver_settings
 from .._process.carriers.driver_settings import DriverSettings
 from . import otlp_env, totals
 from .channel import Channel
@@ -22,17 +20,19 @@ def adopt_the_drivers_settings() -> None:
     driver = DriverSettings.received()
     if driver is None:
         return
+    before = dict(os.environ)
+    del os.environ[driver_settings.VARIABLE]
 
     # A worker's own headers are for its own collector, so the two sets of variables are never mixed.
     has_own_collector = any(otlp_env.setting(os.environ, signal, "ENDPOINT") for signal in otlp_env.SIGNALS)
     if not has_own_collector:
         _set_all(driver.exporting)
 
-    os.environ[family.VARIABLE] = driver.variables[family.VARIABLE]
     if driver.host == socket.gethostname() and Family.find().folder.exists():
         _set_all(driver.variables)
     else:
         _adopt_on_another_machine(driver)
+    driver_settings.adopted = dict(os.environ.items() - before.items())
 
 
 def _adopt_on_another_machine(driver: DriverSettings) -> None:

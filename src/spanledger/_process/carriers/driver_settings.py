@@ -9,7 +9,7 @@ import os
 import socket
 from typing import NamedTuple, Self
 
-from ..._config import defaults, family, handing_on, portable
+from ..._config import defaults, handing_on, portable
 from ..._config.settings import Settings
 from ..._operations import state, visits
 from ..._support import warn_once
@@ -31,6 +31,9 @@ _EXPORT_VARIABLES = (
 _MAX_CALLS_BYTES = handing_on.MAX_CALLS_BYTES // 3  # The variable can hold them twice, and an engine quotes it again.
 _REFUSING_CALLS = [{"budget": "unknown, as the driver could not send its settings"}]
 """These calls are malformed on purpose, so that a worker which lacks the budgets refuses every model call."""
+
+adopted: dict[str, str] | None = None
+"""The variables that this worker has taken from its driver as tracing started, until `keep_adopted` has run."""
 
 
 class DriverSettings(NamedTuple):
@@ -74,8 +77,19 @@ def for_workers() -> dict[str, str]:
 
     packed = DriverSettings(socket.gethostname(), variables, _portable_calls(settings), _export_variables())
     text = json.dumps(packed._asdict()).replace("$", r"\u0024")  # Ray would expand what follows a dollar sign.
-    # The family's variable only has to be there for tracing to start. Its value is among the packed variables.
-    return {VARIABLE: text, family.VARIABLE: "{}"}
+    return {VARIABLE: text, **family_variable}  # Our start-up code traces any Python that has the second.
+
+
+def keep_adopted() -> None:
+    """Put the variables that this worker has adopted into its environment for good, so that its children get them.
+
+    The bootstrap code has put the environment back as it was before tracing started.
+    """
+    global adopted
+    if adopted is not None:
+        os.environ.pop(VARIABLE, None)
+        os.environ.update(adopted | state.family().environment())
+        adopted = None
 
 
 def _portable_calls(settings: Settings) -> list[portable.Call]:

@@ -73,6 +73,7 @@ def _connect(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> Any:
             _set_up_driver(argument(args, kwargs, 0, "node"), kwargs["job_config"])
         elif kwargs["mode"] == ray.WORKER_MODE:
             _cluster.has_known_workers = driver_settings.VARIABLE not in os.environ
+            driver_settings.keep_adopted()
             ray_worker.serve_tasks(ray._private.function_manager.FunctionActorManager, sys.modules[_SIGNATURE])
     return may_start_workers(wrapped, None, args, kwargs)
 

@@ -146,16 +146,17 @@ def _begin_task(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> A
     with _SERVING:
         task_context = sys.modules["pyspark"].TaskContext.get()
         if _task is None and task_context is not None:
-            _freeze_our_objects()
+            _set_up_worker()
             _task = Task(task_context.getLocalProperty(PROPERTY))
             _task.__enter__()
     return wrapped(*args, **kwargs)
 
 
 @cache
-def _freeze_our_objects() -> None:
-    """Keep what is loaded before the first task out of the full garbage collection that Spark runs after each."""
-    gc.freeze()
+def _set_up_worker() -> None:
+    """Prepare this worker, once, before its first task."""
+    driver_settings.keep_adopted()
+    gc.freeze()  # Spark runs a full garbage collection after each task, which our modules would slow down.
 
 
 def _end_task(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> Any:
