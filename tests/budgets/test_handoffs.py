@@ -85,6 +85,15 @@ def test_parallel_callees_share_the_allowance_and_their_refusal_stops_the_turn(t
     assert sorted(alerts(traces)) == ["exhausted", "warning"]
 
 
+def test_the_error_that_a_boundary_makes_of_a_refusal_leaves_the_turn_incomplete(sqlite, client):
+    with suppress(OSError), spanledger.turn("t", budget=Budget(model_calls=1, action="stop")) as turn:
+        serve(send(), calls(client, 2))
+        raise OSError("429")
+
+    report = turn.report
+    assert (report.outcome, report.reason, report.error_type) == ("incomplete", "budget_exhausted", "OSError")
+
+
 def test_a_call_in_flight_at_the_hand_off_is_settled_in_the_store(traces, provider, client, shared_url):
     traces.instrument(store_url=shared_url)
 
@@ -210,12 +219,13 @@ def test_with_no_shared_store_only_work_that_is_waited_for_withdraws_exact(trace
     assert turn.report.handoff_gaps == gaps
 
 
-def test_a_call_that_is_still_running_withdraws_exact(sqlite, provider, client):
+@pytest.mark.parametrize(("kind", "waits"), [(REQUEST, True), (QUEUED_JOB, False)])
+def test_a_call_that_is_still_running_withdraws_exact(sqlite, provider, client, kind, waits):
     turn_has_ended = threading.Event()
     provider.play(Reply(), Reply(wait=lambda: turn_has_ended.wait(DEADLINE_S)))
 
     with spanledger.turn("t") as turn:
-        callee = threading.Thread(target=serve, args=(send(), calls(client, 2)))
+        callee = threading.Thread(target=serve, args=(send(kind, waits=waits), calls(client, 2), kind))
         callee.start()
         until(lambda: len(provider.bill) == 2)
     turn_has_ended.set()

@@ -54,15 +54,18 @@ class Estimator:
     def __init__(self) -> None:
         self._last_calls: dict[tuple[str | None, bool], _LastCall] = {}  # by `_key_of`
 
-    def input_tokens(self, request: Request, prompt: PromptSize) -> int:
-        """Estimate how many input tokens the provider will count for a request."""
+    def input_tokens(self, request: Request, prompt: PromptSize, counted_before: int | None = None) -> int:
+        """Estimate how many input tokens the provider will count for a request.
+
+        `counted_before` is the provider's count for the same prompt outside this turn, if that is known.
+        """
         size = prompt.size
         last = self._last_calls.get(_key_of(request))
         if last is None and request.offers_tools:
             # The loop has fallen back on another model, or a framework and its client name the model differently.
             last = self._last_call_with_tools()
         if last is None:
-            return max(1, round(size))
+            return counted_before or max(1, round(size))
 
         tokens_per_size = (last.grown_tokens + _PRIOR_TOKENS) / (last.grown_size + _PRIOR_TOKENS)
         if request.continues:

@@ -1,4 +1,4 @@
-"""Remembers what the process has learnt from earlier calls: how long replies are, and which models have a price."""
+"""Remembers what the process has learnt from earlier calls: the sizes of prompts and replies, and prices."""
 
 import time
 from collections import OrderedDict
@@ -7,9 +7,12 @@ from typing import NamedTuple
 
 from .._support import LOCK, count_dropped
 from .budget import Amounts
+from .facts import Request, Usage
+from .prompts import PromptSize
 
 MAX_AVERAGES = 10_000
 MAX_MODELS = 1024
+MAX_PROMPTS = 1024
 MAX_AGE_S = 3600  # An average is forgotten after this many seconds with no reply.
 _NEWEST_WEIGHT = 0.25  # the weight of the newest reply in an average
 
@@ -49,6 +52,32 @@ class ReplyLengths:
         if time.monotonic() - updated_at < MAX_AGE_S:
             return average
         return 0
+
+
+class PromptCounts:
+    """The provider's own count of input tokens for each of the latest prompts, for when one is sent again.
+
+    A turn's first call has no earlier one to go by, and a batch job or an evaluation begins many turns alike.
+    """
+
+    def __init__(self) -> None:
+        self._counts: OrderedDict[Hashable, int] = OrderedDict()
+
+    def find(self, request: Request, prompt: PromptSize) -> int | None:
+        return self._counts.get(_prompt_key(request, prompt))
+
+    def learn(self, request: Request, prompt: PromptSize, usage: Usage) -> None:
+        """Remember a prompt's count, unless it includes input that the prompt alone does not decide."""
+        if request.continues or prompt.media or usage.has_other_units:
+            return
+        with LOCK:
+            self._counts[_prompt_key(request, prompt)] = usage.input
+            if len(self._counts) > MAX_PROMPTS:
+                self._counts.popitem(last=False)
+
+
+def _prompt_key(request: Request, prompt: PromptSize) -> Hashable:
+    return request.model, request.continues, prompt.size, prompt.digest
 
 
 class PriceFinding(NamedTuple):

@@ -11,6 +11,7 @@ from . import estimate, prompts
 from .budget import NANO, Amounts, Need
 from .estimate import Estimator
 from .facts import BATCH, EMBEDDINGS, ESTIMATED_OPERATIONS, OTHER, PICO, Plan, Reply, Request, Usage
+from .history import PromptCounts
 from .ledger import Charge, Entry
 from .prices import UNPRICED, Price, Prices
 from .providers import VERTEX
@@ -67,16 +68,19 @@ class Meter:
     is_repeated = False  # whether `need` relied on the turn's earlier replies to the same prompt
     _plans: Sequence[Plan] | None = None
 
-    def __init__(self, request: Request, prices: Prices, estimator: Estimator | None) -> None:
+    def __init__(
+        self, request: Request, prices: Prices, estimator: Estimator | None, counts: PromptCounts | None = None
+    ) -> None:
         self._request = request
         self._prices = prices
         self._estimator = estimator
+        self._counts = counts
         # Measuring the prompt walks the whole history, so it is put off until an estimate needs it.
         self._prompt_size: prompts.PromptSize | None = None
 
     def for_request(self, request: Request, *, measured: bool = True) -> "Meter":
         """Return a meter for another request. If `measured`, its prompt is the same, and is not measured again."""
-        meter = Meter(request, self._prices, self._estimator)
+        meter = Meter(request, self._prices, self._estimator, self._counts)
         if measured:
             meter._prompt_size = self._prompt_size
         return meter
@@ -127,10 +131,13 @@ class Meter:
         return None
 
     def reported(self, reply: Reply) -> list[Charge]:
-        """Return the charges of a call whose usage the provider reported, and teach the turn's estimator that usage."""
-        if self._prompt_size is not None and self._estimator is not None:
+        """Return the charges of a call whose usage the provider reported, and teach later estimates that usage."""
+        if self._prompt_size is not None:
             with _ESTIMATING:
-                self._estimator.learn(self._request, self._prompt_size, reply.usage[-1])
+                if self._estimator is not None:
+                    self._estimator.learn(self._request, self._prompt_size, reply.usage[-1])
+                if self._counts is not None:
+                    self._counts.learn(self._request, self._prompt_size, reply.usage[-1])
 
         charges = [self._charge(usage, reply) for usage in reply.usage]
         if reply.sources is not None:
@@ -240,7 +247,8 @@ class Meter:
         with _ESTIMATING:
             if self._prompt_size is None:
                 self._prompt_size = prompts.measure(self._request.prompt)
-            return self._estimator_or_blank.input_tokens(self._request, self._prompt_size)
+            counted_before = self._counts.find(self._request, self._prompt_size) if self._counts else None
+            return self._estimator_or_blank.input_tokens(self._request, self._prompt_size, counted_before)
         return 1  # The estimate has failed with a fault.
 
     def _charge(self, usage: Usage, reply: Reply) -> Charge:

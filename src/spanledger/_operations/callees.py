@@ -37,10 +37,15 @@ class Callees:
             found |= awaited
 
     def gaps(self, serials: set[int] | None = None) -> set[Gap]:
-        """Return why the callees' own totals are incomplete. `serials` narrows that to the callees of some tickets."""
+        """Return why the callees' own totals are incomplete.
+
+        If `serials` is given, the callee of any other ticket matters only while it has a call in flight.
+        """
         gaps: set[Gap] = set()
         for state in self._states.values():
             if serials is not None and state.serial not in serials:
+                if state.sums.get("in_flight"):
+                    gaps.add("still_running")
                 continue
             gaps.update(state.gaps)
             if state.is_running:

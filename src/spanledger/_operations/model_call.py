@@ -82,7 +82,7 @@ class ModelCall(BudgetedOperation):
         estimator = None
         if self.turn and request.operation in ESTIMATED_OPERATIONS:
             estimator = self.turn.estimator
-        self._meter = metering.Meter(request, self.runtime.prices, estimator)
+        self._meter = metering.Meter(request, self.runtime.prices, estimator, self.runtime.prompt_counts)
         if request.operation not in TEXT_OPERATIONS:
             self.side = True
             self._counts = request.operation != EMBEDDINGS

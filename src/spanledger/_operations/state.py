@@ -18,7 +18,7 @@ from .._config.loading import load
 from .._config.settings import Settings
 from .._core import price_updates, variants
 from .._core.budget import SCOPES_WITHOUT_KEY, Budget
-from .._core.history import PriceTrials, ReplyLengths
+from .._core.history import PriceTrials, PromptCounts, ReplyLengths
 from .._core.ledger import Entry
 from .._core.prices import Prices
 from .._otel.attributes import own_name
@@ -110,6 +110,7 @@ class Runtime:
 
         self.prices = Prices(settings.prices)
         self.price_trials = PriceTrials()
+        self.prompt_counts = PromptCounts()
         self.spans = Spans(self._tracers, _on_provider)
         self.metrics = Metrics(self._meters)
         self.receivers = dispatch.Receivers(settings, family)

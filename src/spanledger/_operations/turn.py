@@ -90,6 +90,7 @@ class Turn(Operation):
     parent_runs_tools = False  # whether the turn has left its last reply's tool calls to the turn above
     _marked: Ending | None = None  # the ending that the app or the framework has set
     _is_marked_completed = False
+    _was_refused_elsewhere = False  # whether a budget has refused work that the turn handed to another process
     _last_call_ended_at = 0
     _effects: Effects = "none"
     _iteration_limit: BudgetUse | None = None  # set once the turn has hit one
@@ -215,6 +216,7 @@ class Turn(Operation):
     def note_refusal_elsewhere(self, depth: int, ending: Ending) -> None:
         if depth <= self.depth:  # Otherwise the budget belongs to a nested turn, which this one may do without.
             self.refusals.stop(ending)
+            self._was_refused_elsewhere = True
 
     def note_tool_failure(self, ending: Ending) -> None:
         """Record a tool's failure. It is a prebuilt agent's answer, unless the model is called again."""
@@ -274,6 +276,9 @@ class Turn(Operation):
                 result = stopped
             elif not error:
                 result = self._by_last_call()
+        elif result.outcome == "failed" and self._was_refused_elsewhere and self.refusals.ending:
+            # A refusal seldom crosses as itself. It arrives as an HTTP error, or as a tool's or a job's.
+            result = replace(self.refusals.ending, error_type=result.error_type)
         elif result is ABANDONED:
             result = self.stop or result  # The app may have read as far as a pause or a limit, and no further.
 

@@ -107,7 +107,9 @@ class Visit:
         if self._stand_in is not None:
             return self._report()
         # A visit must not acknowledge its ticket if it has called models outside the caller's totals.
-        if self._has_no_caller or self._has_missed_work or self.kind.is_local:
+        if self._has_no_caller or self._has_missed_work:
+            return None
+        if self.kind.is_local and self._joining is None:
             return None
         return self._write_without_totals(is_running=False)
 
@@ -147,9 +149,15 @@ class Visit:
         return trace.set_span_in_context(NonRecordingSpan(callers), context)
 
     def totals_changed(self) -> None:
-        """Write each call as it ends, so that a callee which is killed has reported all before it."""
+        """Write each call as it ends, so that a callee which is killed has reported all before it.
+
+        A queued job also says when a call begins. Its caller may not be waiting for it, and then minds only its calls.
+        """
         stand_in = self._stand_in
-        if stand_in is not None and (not self.open or stand_in.entry_count > self._entries_written):
+        if stand_in is None:
+            return
+        has_new_entries = stand_in.entry_count > self._entries_written
+        if not self.open or has_new_entries or (self.kind.is_queued and stand_in.totals.in_flight):
             self._report()
 
     def became_idle(self) -> None:
@@ -197,9 +205,7 @@ class Visit:
     def _write(self, callee_state: CalleeState, entries: Fields, wanted: Sequence[str] = ()) -> Completion[Answer]:
         """Write to the hand-off's document. This never makes one, so a forged ticket leaves nothing in the store."""
         if self.kind.is_queued:
-            # A call in flight must not bear on a caller that does not wait. One that does sees `is_running`.
-            sums = {name: figure for name, figure in callee_state.sums.items() if name != "in_flight"}
-            callee_state = replace(callee_state, sums=sums, awaited=tuple(self._awaited))
+            callee_state = replace(callee_state, awaited=tuple(self._awaited))
         fields = {**entries, documents.state_field(self._id): documents.encode(callee_state)}
         request = DocumentRequest(documents.document_id(self.ticket.token), fields, wanted, documents.TTL_S)
         return self._runtime.store.use_document(request)

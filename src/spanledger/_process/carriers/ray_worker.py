@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
 from types import MethodType
 from typing import Any
@@ -15,32 +16,33 @@ KEYWORD = "_spanledger_ticket"
 """The keyword argument that holds a task's ticket. It is taken out before the app's function is called."""
 
 _TAKES_TICKETS = "_spanledger_takes_tickets"  # Ray's `signature` module has this once the keyword is taken care of.
-# A worker may lack spanledger, or belong to another job, and its task must run all the same. So a ticket is unpickled
-# by `_UNPICKLE`, which needs nothing of ours, and runs this source once to have such a worker drop the keyword.
-_DROP_KEYWORD = f"""
-import sys
-signature = sys.modules[module]
-if not hasattr(signature, {_TAKES_TICKETS!r}):
-    def recover_args(flattened, original=signature.recover_args):
-        args, kwargs = original(flattened)
-        kwargs.pop({KEYWORD!r}, None)
-        return args, kwargs
-    signature.recover_args = recover_args
-    signature.{_TAKES_TICKETS} = True
-"""
-_UNPICKLE = f"""(
-    hasattr(__import__("sys").modules[module], {_TAKES_TICKETS!r}) or exec(source, {{"module": module}}), ticket
-)[1]"""
 
 
 class PickledTicket:
     """A ticket on its way to a worker, where it unpickles as its text. `module` names Ray's `signature` module."""
 
     def __init__(self, text: str, module: str) -> None:
-        self._names = {"ticket": text, "module": module, "source": _DROP_KEYWORD}
+        self._arguments = (text, module, KEYWORD, _TAKES_TICKETS)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return eval, (_UNPICKLE, self._names)
+        # A worker may lack spanledger, or belong to another job, and its task must run all the same. Ray pickles a
+        # nested function by value, and this one needs nothing of ours.
+        def unpickle(text: str, module: str, keyword: str, takes_tickets: str) -> str:
+            """Return the ticket's text. A worker that does not take tickets is made to drop their keyword."""
+            signature: Any = sys.modules[module]
+            if not hasattr(signature, takes_tickets):
+                original = signature.recover_args
+
+                def recover_args(flattened: Any) -> Any:
+                    args, kwargs = original(flattened)
+                    kwargs.pop(keyword, None)
+                    return args, kwargs
+
+                signature.recover_args = recover_args
+                setattr(signature, takes_tickets, True)
+            return text
+
+        return unpickle, self._arguments
 
 
 def serve_tasks(function_manager: object, signature: object) -> None:
