@@ -136,7 +136,7 @@ class Progress:
 
     def raised(self, error: BaseException) -> None:
         """Record the client's exception, which may show that the request never left."""
-        if self.state is SENT and _was_never_sent(error):
+        if self.state is SENT and was_never_sent(error):
             self.state = UNBILLED
 
     def attempt_failed(
@@ -226,7 +226,8 @@ class Progress:
         return category in classify.TRANSIENT or is_transient_status
 
 
-def _was_never_sent(error: BaseException) -> bool:
+def was_never_sent(error: BaseException) -> bool:
+    """Return whether an HTTP library raised this error before any byte of its request had left."""
     for cause in classify.causes(error):
         class_names = {kind.__name__ for kind in type(cause).__mro__}
         if class_names & _NEVER_SENT:

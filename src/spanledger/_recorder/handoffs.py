@@ -145,12 +145,15 @@ class Serving:
         if written:
             await event_loops.wait(written, STORE_TIMEOUT_S)
 
+    def join(self) -> None:
+        """Look the caller up now, so that it waits a moment for `finish` if the reply overtakes that."""
+        joining = self._start_joining()
+        if joining:
+            joining.wait(STORE_TIMEOUT_S)
+
     async def join_async(self) -> None:
         """Look the caller up now, without blocking the event loop."""
-        joining = None
-        with _SERVING:
-            if self._visit:
-                joining = self._visit.join()
+        joining = self._start_joining()
         if joining:
             await event_loops.wait(joining, STORE_TIMEOUT_S)
 
@@ -177,6 +180,12 @@ class Serving:
             await self.finish_async()
         finally:
             otel_context.detach(self._token)  # type: ignore[arg-type]
+
+    def _start_joining(self) -> Completion[Answer] | None:
+        with _SERVING:
+            if self._visit:
+                return self._visit.join()
+        return None
 
     def _start_finishing(self) -> Completion[Answer] | None:
         with _SERVING:

@@ -16,6 +16,8 @@ from .wire_body import ChunkedWireBody, WireBody
 
 Send = Callable[[Any, Json | None, Callable[[], None]], None]
 """A function of the connection, the body's fields if they are known, and a function that does the writing."""
+SendHeaders = Callable[[Callable[[bytes], None], bytes], None]
+"""A function that writes a request's headers. It is given the function that writes to the socket, and their bytes."""
 
 _CONTENT_LENGTH = re.compile(rb"\r\ncontent-length:\s*(\d{1,18})", re.IGNORECASE)
 _IS_CHUNKED = re.compile(rb"\r\ntransfer-encoding:[^\r]*chunked", re.IGNORECASE)
@@ -32,6 +34,7 @@ class HeldRequest:
         self._connection = weakref.ref(connection)  # The connection refers to us, and must still close when dropped.
         self._socket = connection.sock  # This is None until the connection is made.
         self._send = send
+        self._send_headers: SendHeaders | None = None
         self._is_holding = True
         self._written: list[bytes] = []
         self._written_bytes = 0
@@ -60,6 +63,10 @@ class HeldRequest:
         self._is_holding = False
         if self._socket is not None:
             self._socket.close()
+
+    def send_headers_with(self, send_headers: SendHeaders) -> None:
+        """Have this function write the headers, which it can then change once the request's call has begun."""
+        self._send_headers = send_headers
 
     def headers_ended(self) -> None:
         """Make the connection if the request is still held, as the app counts on having one after `endheaders`."""
@@ -120,6 +127,8 @@ class HeldRequest:
         if connection.sock is None:
             connection.connect()
         self._socket = connection.sock
+        if pieces and self._send_headers:
+            self._send_headers(self._socket.sendall, pieces.pop(0))
         for piece in pieces:
             self._socket.sendall(piece)
 
