@@ -1,14 +1,18 @@
 """Describes the budgets of some work to another process, and applies them there."""
 
-from collections.abc import Sequence
+import json
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from .._core.budget import Budget, arguments_of
+from .._core.budget import Amounts, Budget, arguments_of
 from .._core.handoffs import BudgetTerms
 from .resolve import AppliedBudget, BudgetOwner
 from .routing_store import RunBudget
-from .rules import ReservationLine
+from .rules import ReservationLine, limits_for
 from .turn_counters import TurnCounter
+
+_EVERYTHING = Amounts(*[1 << 62] * len(Amounts._fields))
 
 
 def describe(budgets: Sequence[AppliedBudget]) -> list[BudgetTerms]:
@@ -45,6 +49,43 @@ def join(callers: Sequence[BudgetTerms], own: Sequence[AppliedBudget]) -> list[A
         joined.append(merged or theirs)
 
     return joined + [applied for applied in own if _name_of(applied) not in replaced]
+
+
+def describe_held(budgets: Sequence[AppliedBudget]) -> dict[str, dict[str, int]]:
+    """Return the counters of the budgets that a model call draws on, each with the limits that can refuse the call."""
+    return {_counter_of(applied): _stop_limits(applied) for applied in budgets}
+
+
+def without_held(budgets: Sequence[AppliedBudget], held: Mapping[str, Mapping[str, int]]) -> list[AppliedBudget]:
+    """Return the budgets for a gateway's call, given the result of `describe_held` for the client's call.
+
+    A counter that the client draws on is left out. If the gateway has a lower limit on it, the budget stays so that it
+    can refuse the call, and is charged nothing.
+    """
+    remaining = []
+    for applied in budgets:
+        clients_limits = held.get(_counter_of(applied))
+        if clients_limits is None:
+            remaining.append(applied)
+        elif any(limit < clients_limits.get(name, math.inf) for name, limit in _stop_limits(applied).items()):
+            remaining.append(replace(applied, prepaid=_EVERYTHING))
+    return remaining
+
+
+def _counter_of(applied: AppliedBudget) -> str:
+    """Return text that is the same in two processes if a budget of each draws on the same counter."""
+    budget = applied.budget
+    if isinstance(budget, RunBudget):
+        return budget.run
+    if applied.own_counter is not None:
+        return applied.own_counter.store_key
+    return json.dumps([budget.name, budget.per, budget.window, applied.key], default=str)
+
+
+def _stop_limits(applied: AppliedBudget) -> dict[str, int]:
+    if applied.budget.action != "stop" or not applied.enforced:
+        return {}
+    return {limit.dimension: limit.max for limit in limits_for(applied.budget)}
 
 
 def _merge(theirs: AppliedBudget, ours: AppliedBudget) -> AppliedBudget | None:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from .ledger import Gap, Sums
+from .ledger import Entry, Gap, Sums
 from .outcome import Ending
 
 VERSION = 1
@@ -39,6 +39,15 @@ class BudgetTerms:
 
 
 @dataclass(frozen=True, kw_only=True)
+class CallTerms:
+    """A model call that the caller counts itself, and sends to a gateway."""
+
+    operation: str
+    offers_tools: bool
+    held: dict[str, dict[str, int]]  # for each counter that the call draws on, the limits at which it would be refused
+
+
+@dataclass(frozen=True, kw_only=True)
 class Terms:
     """Whose work is handed off, and under which budgets."""
 
@@ -49,6 +58,7 @@ class Terms:
     depth: int = -1
     path: str = "1"
     tool: str | None = None
+    call: CallTerms | None = None  # set while the operation is a model call that has not ended
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +76,7 @@ class CalleeState:
     faulted: bool = False
     unseen_hosts: tuple[str, ...] = ()
     gaps: tuple[Gap, ...] = ()
+    relayed: Entry | None = None  # the call that stands for the caller's own, and so is in none of the figures above
 
 
 def document_id(token: str) -> str:

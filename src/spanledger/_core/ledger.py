@@ -14,7 +14,7 @@ CHARGE = "charge"  # the operation of an entry for a cost that the app added its
 
 Source = Literal["provider", "estimated", "cache", "none", "unmetered"]
 
-Gap = Literal["no_shared_store", "outage", "unacknowledged", "still_running"]
+Gap = Literal["no_shared_store", "outage", "unacknowledged", "still_running", "unmatched_usage"]
 """Why the totals of work that was handed to another process have not come back. `Report.handoff_gaps` explains each."""
 
 Sums = dict[str, int]

@@ -148,7 +148,8 @@ class Report:
         handoff_gaps: Why the calls of other processes that worked for the turn may be missing from the totals.
             `no_shared_store` means that budgets are kept in memory, and `outage` that the store could not be reached.
             `unacknowledged` means that a callee is not traced, or did not find the turn in its own store.
-            `still_running` means that a callee had not finished, or was killed.
+            `still_running` means that a callee had not finished, or was killed. `unmatched_usage` means that a
+            gateway's calls differ from the usage in its reply, and were reported too late to take its place.
 
     Example:
         >>> import spanledger

@@ -8,6 +8,7 @@ from .._operations.batch_call import BatchCall
 from .._operations.model_call import ModelCall
 from .._operations.operation import Position
 from .._operations.position import mark_counted
+from .._operations.relayed_call import RelayedCall, claim_relay, clients_call_at
 from .._operations.tool_call import ToolCall
 from .._operations.turn import AGENT, CHAIN, RUN, TEAM, Turn, TurnPolicy, turn_of
 from .._otel.attributes import Attributes
@@ -35,6 +36,10 @@ def place_call(
     if internal and isinstance(position.parent, Agent):
         position = position._replace(side=True)
 
+    clients_call = clients_call_at(position)
+    if clients_call and clients_call.offers_tools and tracker_for(position.parent) is None:
+        position = position._replace(side=True)  # A gateway begins no loop, as its client runs the tools.
+
     # A turn or a round stands outside another instrumentor's span for this same call. That span is left to be charged
     # only where it may have usage that we cannot read.
     outer = position
@@ -51,8 +56,13 @@ def place_call(
         else:
             position, after_end = tracker.place_call(request, position, outer)
 
-    call_class = BatchCall if request.operation == BATCH else ModelCall
-    call = call_class(request, position)
+    call: ModelCall
+    if clients_call and claim_relay(request, position, clients_call):
+        call = RelayedCall(request, position, clients_call)
+    elif request.operation == BATCH:
+        call = BatchCall(request, position)
+    else:
+        call = ModelCall(request, position)
     is_main_call = call.turn is not None and not call.side
     if is_main_call:
         call.after_end = after_end

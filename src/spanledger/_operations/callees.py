@@ -4,6 +4,7 @@ from .._budgets.documents import Fields
 from .._core import handoffs as documents
 from .._core.handoffs import CalleeState
 from .._core.ledger import CalleeSpend, Entry, Gap, change_in
+from .gateway_calls import GatewayCalls
 from .node import note_fault
 from .operation import Operation
 
@@ -13,8 +14,10 @@ _NOT_HEARD_FROM = CalleeState(serial=0, sequence=-1)
 class Callees:
     """What the callees of one hand-off have reported so far. The caller of each method holds the process lock."""
 
-    def __init__(self, operation: Operation) -> None:
+    def __init__(self, operation: Operation, gateway_calls: GatewayCalls | None) -> None:
+        """`gateway_calls` is given if the operation is a model call."""
         self._operation = operation
+        self._gateway_calls = gateway_calls
         self._texts: dict[str, str] = {}  # each visit's latest state as the store has it
         self._states: dict[str, CalleeState] = {}
         self._numbers: dict[tuple[str, str], int] = {}  # our own number for each child that a visit has begun
@@ -34,6 +37,8 @@ class Callees:
             gaps.update(state.gaps)
             if state.is_running:
                 gaps.add("still_running")
+        if self._gateway_calls and self._gateway_calls.is_unmatched:
+            gaps.add("unmatched_usage")
         return gaps
 
     def update(self, fields: Fields) -> None:
@@ -48,7 +53,10 @@ class Callees:
             if state.sequence > before.sequence:  # Another thread may have collected a later answer first.
                 self._texts[visit] = text
                 self._states[visit] = state
-                self._apply(state, self._spend_since(before, state, visit, fields))
+                spend = self._spend_since(before, state, visit, fields)
+                self._apply(state, spend)
+                if self._gateway_calls:
+                    self._gateway_calls.note(visit, state, spend.entries)
 
     def _spend_since(self, before: CalleeState, state: CalleeState, visit: str, fields: Fields) -> CalleeSpend:
         entries = []

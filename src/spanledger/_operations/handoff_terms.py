@@ -6,16 +6,20 @@ from opentelemetry import trace
 
 from .._budgets import handing_off, resolve
 from .._budgets.resolve import AppliedBudget
-from .._core.handoffs import Terms
+from .._core.handoffs import CallTerms, Terms
 from .._otel import attributes, names
 from . import state
 from .keys import keys_at
+from .model_call import ModelCall
 from .operation import Operation, Position
 from .web_request import REQUEST_KEY, WebRequest
 
 
-def terms_at(position: Position, budgets: Sequence[AppliedBudget]) -> Terms:
-    """Return the terms for work that begins at `position`. `budgets` is the result of `budgets_at`."""
+def terms_at(position: Position, budgets: Sequence[AppliedBudget], *, relays: bool = False) -> Terms:
+    """Return the terms for work that begins at `position`. `budgets` is the result of `budgets_at`.
+
+    `relays` says that the work is the request of the model call there, which a gateway is to relay.
+    """
     operation = position.parent
     request = _request_at(position)
     labels = dict(request.labels) if request else {}
@@ -31,6 +35,7 @@ def terms_at(position: Position, budgets: Sequence[AppliedBudget]) -> Terms:
         depth=operation.depth,
         path=operation.path,
         tool=operation.in_tool,
+        call=_terms_of_call(operation) if relays and isinstance(operation, ModelCall) else None,
     )
 
 
@@ -66,6 +71,14 @@ def keys_for(position: Position) -> attributes.Attributes:
         if value is not None:
             keys[str(name)] = value
     return attributes.exportable(keys)
+
+
+def _terms_of_call(call: ModelCall) -> CallTerms:
+    request = call.request
+    budgets = resolve.select(call.budgets, request.model, call.in_tool)
+    return CallTerms(
+        operation=request.operation, offers_tools=request.offers_tools, held=handing_off.describe_held(budgets)
+    )
 
 
 def _request_at(position: Position) -> WebRequest | None:

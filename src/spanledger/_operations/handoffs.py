@@ -8,6 +8,7 @@ that as each operation around the hand-off ends.
 import secrets
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 from opentelemetry import trace
 
@@ -22,9 +23,11 @@ from .._support import LOCK, Completion, run_contained
 from .._support.event_loops import current_task
 from . import handoff_terms, state
 from .callees import Callees
+from .gateway_calls import GatewayCalls
+from .model_call import ModelCall
 from .operation import Operation, Position
 from .position import AppSpan
-from .tickets import CHILD_PROCESS, HandoffKind, Ticket, not_joined_file, traceparent_of
+from .tickets import CHILD_PROCESS, REQUEST, HandoffKind, Ticket, not_joined_file, traceparent_of
 from .web_request import REQUEST_KEY, WebRequest
 
 EVENT_LOOP_TIMEOUT_S = 1.0
@@ -56,7 +59,9 @@ class Handoff:
         self._token = secrets.token_hex(16)
         self._last_serial = 0
         self._awaited: set[int] = set()  # the serials of the tickets that a callee has to acknowledge
-        self._callees = Callees(operation) if operation else None
+        self._gateway_calls = _gateway_calls_of(operation, kind)
+        self._callees = Callees(operation, self._gateway_calls) if operation else None
+        self._terms: Terms | None = None  # as they are in the store
         self._gaps: set[Gap] = set()
         # An isolated process tells its children nothing, so they could not find the folder.
         self._folder = state.family().folder if kind.is_local and not defaults.is_isolated else None
@@ -67,7 +72,7 @@ class Handoff:
         if not self._is_stored:
             self.stored.set(None)
         elif self._runtime.app_stores.reaches_other_processes():
-            self._write(handoff_terms.terms_at(position, self._budgets))
+            self._write(handoff_terms.terms_at(position, self._budgets, relays=self._gateway_calls is not None))
         else:
             self._fail("no_shared_store")
 
@@ -110,7 +115,12 @@ class Handoff:
                     failure = "outage"
 
             gaps = self._callees.gaps()
-            if was_not_joined or not self._awaited <= self._callees.serials():
+            if (
+                self._gateway_calls is not None
+            ):  # The call has its usage even if the gateway is not traced.
+                if failure == "outage" and self._awaited:
+                    gaps.add(failure)
+            elif was_not_joined or not self._awaited <= self._callees.serials():
                 gaps.add(failure or "unacknowledged")
             elif failure and (self._awaited or self._has_silent_callees):
                 gaps.add(failure)
@@ -127,8 +137,10 @@ class Handoff:
         """Close the hand-off when the last of its owners has ended. No callee can join it after that."""
         with LOCK:
             self._open_owners -= 1
-            if self._open_owners:
-                return
+            has_owners = self._open_owners > 0
+        if has_owners:
+            self._end_relaying()
+            return
 
         if self._folder:
             not_joined_file(self._folder, self._token).unlink(missing_ok=True)
@@ -157,7 +169,18 @@ class Handoff:
                 Handoffs.of(operation).add(self)
             return len(owners)
 
+    def _end_relaying(self) -> None:
+        """Take a model call that has ended out of the terms, so that a gateway counts a replayed ticket's call."""
+        terms = self._terms
+        assert self.operation is not None
+        if terms is None or terms.call is None or self.operation.handoffs is not None or self.failure:
+            return
+        self._terms = replace(terms, call=None)
+        fields = {documents.TERMS: documents.encode(self._terms)}
+        self._runtime.store.use_document(DocumentRequest(documents.document_id(self._token), fields))
+
     def _write(self, terms: Terms) -> None:
+        self._terms = terms
         request = DocumentRequest(
             id=documents.document_id(self._token),
             fields={documents.TERMS: documents.encode(terms)},
@@ -262,13 +285,20 @@ def handoff_at(position: Position, kind: HandoffKind) -> Handoff:
         return Handoff(kind, position)
 
     # A guess, or an app's span below the operation, can change whose work it is.
-    identity = (kind, position.guessed, repr(handoff_terms.keys_for(position)))
+    identity = (kind, position.guessed, repr(handoff_terms.keys_for(position)), _gateway_calls_of(operation, kind))
     own = Handoffs.of(operation).own
     handoff = own.get(identity)
     if handoff is None or handoff.failure == "outage":
         handoff = Handoff(kind, position)
         own[identity] = handoff
     return handoff
+
+
+def _gateway_calls_of(operation: Operation | None, kind: HandoffKind) -> GatewayCalls | None:
+    """Return where a gateway's reports go, if the work that is handed off is the request of a model call."""
+    if isinstance(operation, ModelCall) and operation.open and kind == REQUEST:
+        return operation.goes_through_a_gateway()
+    return None
 
 
 def patience_s() -> float:

@@ -23,6 +23,7 @@ from .._support import LOCK, contained
 from . import billing, state
 from .budgeted import BudgetedOperation
 from .forecast import Forecast
+from .gateway_calls import GatewayCalls
 from .listeners import LISTENERS
 from .node import note_fault
 from .operation import Position
@@ -69,6 +70,7 @@ class ModelCall(BudgetedOperation):
     _clients_request: Request | None = None  # the request as the client that joined has read it
     _entry: Entry | None = None  # set when the call ends
     _forecast: Forecast | None = None
+    _gateway_calls: GatewayCalls | None = None  # set if the request goes to one of the app's own services
     _split_at: int | None = None  # when the latest part was split off
     _has_own_totals = False
 
@@ -139,10 +141,12 @@ class ModelCall(BudgetedOperation):
         earlier.reservation = self.reservation
         earlier.first_chunk_at = self.first_chunk_at
         earlier._forecast = self._forecast
+        earlier._gateway_calls = self._gateway_calls
         earlier._is_in_budgets = self._is_in_budgets
         earlier._meter = self._meter.for_request(earlier.request)
 
         self._forecast = None
+        self._gateway_calls = None
         self._is_in_budgets = False
         with LOCK:
             if self.in_flight:
@@ -158,6 +162,13 @@ class ModelCall(BudgetedOperation):
         self._refine(following)
         self.writer.rename(f"{following.operation} {self.request.model}")
         return earlier
+
+    def goes_through_a_gateway(self) -> GatewayCalls:
+        """Record that the request goes to one of the app's own services, and return where its reports belong."""
+        with LOCK:
+            if self._gateway_calls is None:
+                self._gateway_calls = GatewayCalls(self.request.operation)
+            return self._gateway_calls
 
     def forecast_for(self, budgets: Sequence[AppliedBudget]) -> Forecast:
         """Return the forecast for a new reservation on these budgets. A retry keeps the forecast of the first try."""
@@ -366,8 +377,13 @@ class ModelCall(BudgetedOperation):
     def _add_to_ledgers(self, ending: Ending, was_made: bool) -> Entry:
         """Make the call's entry, and add it to the ancestors' totals and the metrics."""
         entry = self._make_entry(self.reply, ending, ending.outcome)
+        if self._gateway_calls is not None:
+            with LOCK:
+                entry = self._gateway_calls.reconcile(entry)
+            if entry.charges:  # Reports take the usage on a span to be that of the model in its response.
+                self.reply.model = entry.model
         if self.reply.retrievable and not self.claim:
-            entry = billing.charged_once(entry, self.runtime.store)
+            entry = self._charged_once(entry)
         self._entry = entry
 
         with LOCK:
@@ -378,11 +394,18 @@ class ModelCall(BudgetedOperation):
             state.recent_calls.append((now, self.request.model, entry))
 
         if was_made:
-            self.publish(entry)
-            duration_s = max(0, now - self.started) / _NS_PER_SECOND
-            error_type = ending.error_type if ending.outcome == "failed" else None
-            self.runtime.metrics.call(entry, self.request.model, duration_s, error_type)
+            self._announce(entry, ending, now)
         return entry
+
+    def _charged_once(self, entry: Entry) -> Entry:
+        return billing.charged_once(entry, self.runtime.store)
+
+    def _announce(self, entry: Entry, ending: Ending, at: int) -> None:
+        """Tell the listeners and the metrics of the call, which has ended at this time."""
+        self.publish(entry)
+        duration_s = max(0, at - self.started) / _NS_PER_SECOND
+        error_type = ending.error_type if ending.outcome == "failed" else None
+        self.runtime.metrics.call(entry, self.request.model, duration_s, error_type)
 
     def _make_entry(self, reply: Reply, ending: Ending, outcome: str) -> Entry:
         request = self.request

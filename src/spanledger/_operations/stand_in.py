@@ -8,7 +8,7 @@ from opentelemetry.context import Context
 from .._budgets import handing_off
 from .._budgets.verdict import Refusal
 from .._core.handoffs import CalleeState, Terms
-from .._core.ledger import Ledger
+from .._core.ledger import Entry, Ledger
 from .._core.outcome import COMPLETED, Ending
 from .._support import LOCK
 from .operation import Operation, Position
@@ -29,6 +29,10 @@ class StandIn(Operation):
     """The parent of all that a callee does for one ticket. It has the caller's keys and budgets, and no span of ours.
 
     It never ends, because a thread or a task that the work has started may go on after the reply.
+
+    Attributes:
+        callers_call: The caller's own model call, if the work is the request of one.
+        has_relay: Whether a call here stands for that one.
     """
 
     kind = "caller"
@@ -38,6 +42,9 @@ class StandIn(Operation):
     def __init__(self, terms: Terms, callers_span: trace.Span, reporter: Reporter) -> None:
         self._reporter = reporter
         self._refusals_by_depth: dict[int, Refusals] = {}
+        self._relayed: Entry | None = None
+        self.callers_call = terms.call
+        self.has_relay = False
         position = Position(trace.set_span_in_context(callers_span, Context()))
         super().__init__("caller", position, {}, keys=terms.keys, labels=terms.labels, span=callers_span)
         self.discard()
@@ -61,6 +68,18 @@ class StandIn(Operation):
     def child_ended(self) -> None:
         if not self.running:
             self._reporter.became_idle()
+
+    def relay_began(self) -> None:
+        """Record that a call here stands for the caller's own."""
+        self.has_relay = True
+
+    def relay_ended(self, entry: Entry | None) -> None:
+        """Record the end of the call that stands for the caller's. If it billed nothing, a fallback takes its place."""
+        with LOCK:
+            if entry is not None and entry.charges:
+                self._relayed = entry
+            else:
+                self.has_relay = False
 
     def note_refusal(self, refusal: Refusal, kind: str) -> None:
         """Record that work was refused below, unless the budget is that of a turn which the callee has begun."""
@@ -107,6 +126,7 @@ class StandIn(Operation):
             faulted=totals.faulted,
             unseen_hosts=totals.unseen_hosts,
             gaps=totals.handoff_gaps,
+            relayed=self._relayed,
         )
 
     def _refusals_at(self, depth: int) -> Refusals:

@@ -25,6 +25,7 @@ from .._grouping.caller import caller_at
 from .._grouping.nesting import call_stack
 from .._operations import state
 from .._operations.handoffs import Handoff, handoff_at
+from .._operations.model_call import ModelCall
 from .._operations.operation import OPERATION_KEY, Position
 from .._operations.ownership import has_owner
 from .._operations.position import current_position
@@ -100,7 +101,7 @@ def for_no_caller(context: Context) -> Context:
 
 def _beside_any_loop(position: Position) -> Position:
     """Return the position in the open round of a hand-written loop, whose tools run outside the context of its turn."""
-    if not inferred.open_loops:
+    if not inferred.open_loops or isinstance(position.parent, ModelCall):
         return position
     caller = caller_at(position)
     in_a_tool = inferred.position_in_a_tool(position, caller, call_stack())
