@@ -115,9 +115,7 @@ class Handoff:
                     failure = "outage"
 
             gaps = self._callees.gaps()
-            if (
-                self._gateway_calls is not None
-            ):  # The call has its usage even if the gateway is not traced.
+            if self._gateway_calls is not None:  # The call has its usage even if the gateway is not traced.
                 if failure == "outage" and self._awaited:
                     gaps.add(failure)
             elif was_not_joined or not self._awaited <= self._callees.serials():

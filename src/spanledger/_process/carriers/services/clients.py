@@ -157,7 +157,7 @@ def _send_headers(host: str, port: int | None, write: Callable[[bytes], None], d
     outgoing.wait()
     try:
         write(data)  # This also makes the connection, if there is none.
-    except OSError:
+    except Exception:
         outgoing.withdraw()
         raise
 
