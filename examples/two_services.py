@@ -1,9 +1,10 @@
-"""An agent and a search service, in two processes, that draw on the same budgets for each trace and each tenant.
+"""An agent and a search service, in two processes, under the one cap of the agent's turn.
 
     spanledger run python examples/two_services.py
 
-The agent keeps asking until the trace's budget stops it after five calls, of which the agent's own turn sees three.
-One process starts the other, so they share budgets. Services that are started apart need the same SPANLEDGER_STORE_URL.
+The agent lists the service in `services`, and the service has no settings at all. The agent keeps asking until its cap
+stops it after five calls, two of which are the service's. All five are in its turn and on its tenant's account.
+One process starts the other, so they share a store. Services that are started apart need the same SPANLEDGER_STORE_URL.
 
 A scripted provider on loopback plays the model. With `--real` both use OpenAI and your OPENAI_API_KEY.
 """
@@ -12,19 +13,16 @@ import argparse
 import multiprocessing
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
-from urllib.error import HTTPError
-from urllib.request import Request, urlopen
+from urllib.request import urlopen
 
 from openai import OpenAI
-from opentelemetry import propagate, trace
 from scripted import Reply, scripted_unless
 
 import spanledger
 from spanledger import Budget
 
-# Services share a budget's totals when they have the same store, and give it the same name, scope and window.
 BUDGETS = [
-    Budget(name="request", per="trace", model_calls=5, action="stop"),
+    Budget(name="request", per="turn", model_calls=5, action="stop"),
     Budget(name="daily", per="tenant.id", window="day", cost_usd=20, action="stop"),
 ]
 
@@ -36,40 +34,24 @@ def ask(model, text):
 
 class Search(BaseHTTPRequestHandler):
     def do_GET(self):
-        # OpenTelemetry's instrumentation for a web framework does this for you.
-        caller = propagate.extract(self.headers)
-        with trace.get_tracer("search").start_as_current_span("GET /search", caller):
-            try:
-                # Take the tenant from a header only if nothing but your own services can reach this one.
-                with spanledger.turn("search", attributes={"tenant.id": self.headers["x-tenant"]}):
-                    ask("gpt-4o-mini", "Rank the results.")
-                status = 200
-            except spanledger.BudgetExhausted:
-                status = 429
-        self.send_response_only(status)
+        with suppress(spanledger.BudgetExhausted):  # The agent's turn hears of a refusal all the same.
+            ask("gpt-4o-mini", "Rank the results.")
+        self.send_response_only(200)
         self.end_headers()
 
 
 def serve(ports):
-    spanledger.instrument(budgets=BUDGETS)
     with HTTPServer(("127.0.0.1", 0), Search) as server:
         ports.put(server.server_port)
         server.serve_forever()
 
 
-def agent(port, tenant):
+def agent(service, tenant):
     with suppress(spanledger.BudgetExhausted), spanledger.turn("agent", attributes={"tenant.id": tenant}) as turn:
-        headers = {"x-tenant": tenant}
-        propagate.inject(headers)  # OpenTelemetry's instrumentation for an HTTP client does this for you.
         for _ in range(10):
             ask("gpt-4o", "What shall we look for next?")
-            try:
-                urlopen(Request(f"http://127.0.0.1:{port}/search", headers=headers)).close()
-            except HTTPError as error:
-                if error.code != 429:
-                    raise
-                turn.mark_incomplete("budget_exhausted")  # To this process the refusal is only an HTTP status.
-                break
+            with urlopen(f"http://{service}/search") as response:
+                response.read()
     return turn.report
 
 
@@ -77,12 +59,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--real", action="store_true", help="use OpenAI instead of the scripted provider")
     options = parser.parse_args()
-    spanledger.instrument(budgets=BUDGETS)
     with scripted_unless(options.real, lambda asked: Reply(input=1000, output=100)):
         processes = multiprocessing.get_context("spawn")
         ports = processes.Queue()
         processes.Process(target=serve, args=(ports,), daemon=True).start()
-        report = agent(ports.get(timeout=60), "acme")
+        service = f"127.0.0.1:{ports.get(timeout=60)}"
+
+        spanledger.instrument(budgets=BUDGETS, services=[service])
+        report = agent(service, "acme")
     (today,) = spanledger.account("daily", "acme").status()
     print(f"The agent's turn: {report.outcome}, {report.usage.model_calls} calls, ${report.usage.cost_usd:.4f}")
     print(f"The tenant today: ${today.used:.4f}")

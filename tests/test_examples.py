@@ -26,11 +26,11 @@ def test_the_nightly_job_looks_unfinished_to_people_and_to_cron():
     assert "used 3 of 3" in ran.stdout
 
 
-def test_two_services_share_budgets_through_a_store_but_not_a_turns_totals(tmp_path, monkeypatch):
+def test_two_services_are_under_the_cap_and_in_the_totals_of_one_turn(tmp_path, monkeypatch):
     monkeypatch.setenv("SPANLEDGER_STORE_URL", f"sqlite:///{tmp_path}/budgets.db")
     ran = run("two_services.py", "--out", tmp_path / "spans.jsonl")
-    assert ran.stdout == "The agent's turn: incomplete, 3 calls, $0.0105\nThe tenant today: $0.0109\n"
+    assert ran.stdout == "The agent's turn: incomplete, 5 calls, $0.0109\nThe tenant today: $0.0109\n"
     assert ran.stderr.startswith("spanledger: $0.0109 for 5 model calls, 1 refused\n1 turn: 1 incomplete\n")
     turns = of_kind(spans_in(tmp_path / "spans.jsonl"), "turn")
-    assert [turn["total.model_calls"] for turn in turns] == [1, 1, 0, 3]
+    assert [turn["total.model_calls"] for turn in turns] == [5]
     assert f"```text\n{ran.stdout}```" in (EXAMPLES.parent / "docs/services.md").read_text("utf-8")
