@@ -10,7 +10,7 @@ from .._core.handoffs import BudgetTerms
 from .resolve import AppliedBudget, BudgetOwner
 from .routing_store import RunBudget
 from .rules import ReservationLine, limits_for
-from .turn_counters import TurnCounter
+from .turn_counters import callers_counter
 
 _EVERYTHING = Amounts(*[1 << 62] * len(Amounts._fields))
 
@@ -128,6 +128,6 @@ def _applied(terms: BudgetTerms, owner: BudgetOwner) -> AppliedBudget:
         candidates=tuple(variants[index] for index in terms.candidates),
         key=terms.key,
         owner=owner,
-        own_counter=TurnCounter.of_caller(terms.counter) if terms.counter else None,
+        own_counter=callers_counter(terms.counter) if terms.counter else None,
         enforced=terms.enforced,
     )

@@ -15,7 +15,7 @@ from .._config.settings import CONFIG, Settings, is_disabled
 from .._config.values import hide_password
 from .._core import price_list
 from .._core.agents import AgentRow
-from .._core.budget import DIMENSIONS, SCOPES_WITHOUT_KEY, Budget
+from .._core.budget import DIMENSIONS, SCOPES_WITHOUT_KEY, Budget, warning_shares
 from .._core.facts import Endpoint
 from .._core.variants import patterns
 from .._instrument import LIBRARIES
@@ -49,6 +49,8 @@ def main(args: argparse.Namespace) -> int:
         "Gateways' routes": [f"{pattern}: {wire_format}" for pattern, wire_format in settings.routes],
         "Agents": [_describe_agent(row) for row in settings.agents],
         "Store": list(_describe_store(settings)),
+        "Alerts": [_describe_alerts(settings)],
+        "Web apps": list(_describe_web(settings)),
         "Options": list(_describe_options(settings, args.config)),
         "Clients": [*coverage.describe_installed_libraries(), *describe_missing_targets()],
         "Export under `spanledger run`": list(_describe_export(destinations)),
@@ -91,7 +93,8 @@ def _describe_budget(budget: Budget) -> str:
         conditions = [f"{key} is {' or '.join(patterns(budget, key))}" for key in budget.when]
         text += f", when {' and '.join(conditions)}"
 
-    text += f"; {budget.action}s, warns at {budget.warn_at * 100:g}%"
+    shares = [f"{share * 100:g}%" for share in warning_shares(budget)]
+    text += f"; {budget.action}s, warns at {' and '.join(shares)}"
     if budget.keep_back:
         text += f", keeps back {budget.keep_back * 100:g}%"
     if budget.per not in SCOPES_WITHOUT_KEY:
@@ -162,6 +165,20 @@ def _describe_store(settings: Settings) -> Iterator[str]:
         yield f"namespace: {settings.store_namespace}"
 
 
+def _describe_alerts(settings: Settings) -> str:
+    if settings.alert_webhook:
+        return "logged, and posted to the webhook, whose URL is not shown"
+    return "logged; no webhook is set"
+
+
+def _describe_web(settings: Settings) -> Iterator[str]:
+    if settings.web is None:
+        return
+    yield "Starlette and FastAPI apps get the middleware"
+    for key, header in settings.web.headers.items():
+        yield f"{key}: from the header {header}, which only your own gateway may set"
+
+
 def _describe_options(settings: Settings, config_option: str | None) -> Iterator[str]:
     config_file = config_option or os.environ.get(CONFIG, "").strip()
     yield f"file: {config_file or 'none'}"
@@ -201,12 +218,19 @@ def _describe_export(destinations: Mapping[str, otlp_env.Destination]) -> Iterat
         return
 
     for signal in otlp_env.SIGNALS:
+        is_printed = signal in otlp_env.console_signals(os.environ)
+        if is_printed:
+            yield f"{signal}: printed on stdout"
+
         if signal in destinations:
             yield _describe_destination(signal, destinations[signal])
+        elif is_printed:
+            continue
         elif signal == "traces":
             yield f"{signal}: not sent; only the receipt and --out have them"
         else:
             yield f"{signal}: not sent"
+    yield from otlp_env.unserved_exporters(os.environ)
 
     sampler = os.environ.get("OTEL_TRACES_SAMPLER")
     if sampler:

@@ -11,13 +11,16 @@ from opentelemetry import context as otel_context
 
 from ..._core.outcome import Ending
 from ..._patching import Arguments, Keywords, Table, argument, before, calls, streams
-from ..._recorder import AGENT, GRAPH, StepHandle, TurnHandle
-from ..._support import Target
+from ..._recorder import AGENT, GRAPH, Handle, StepHandle, TurnHandle
+from ..._recorder.attribution import with_step
+from ..._support import Target, contained
 from ..formats.json_values import as_dict, field, items, text
-from . import internals
+from . import checkpoints, internals, new_messages
 from .messages import answers_in, tool_requests
 from .refusals import POSTPONED_REFUSAL_KEY, PostponedRefusal, raise_postponed_refusal
 from .run_config import keys_of
+from .run_context import keys_in_context
+from .steps import step_of_node
 
 HOOK_STATE_KEY = otel_context.create_key("spanledger.hook_state")
 """The context key of the graph's state, as the running middleware hook was given it."""
@@ -25,6 +28,7 @@ HOOK_STATE_KEY = otel_context.create_key("spanledger.hook_state")
 _PREBUILT_MODULES = ("langchain.agents.factory", "langgraph.prebuilt.chat_agent_executor")
 _DEFAULT_GRAPH_NAME = "LangGraph"
 _START_NODE = "__start__"
+_TOOLS_NODE = "tools"
 
 # The node that calls the model is "model" in `create_agent`, and "agent" in `create_react_agent`.
 _MODEL_NODES = ("model", "agent")
@@ -38,10 +42,26 @@ class _GraphRun(TurnHandle):
         super().__init__(name, policy, keys)
         self._postponed = PostponedRefusal()
         self.context = otel_context.set_value(POSTPONED_REFUSAL_KEY, self._postponed, self.context)
+        self._loop: Any = None  # It is kept only for a run that can be resumed.
+
+    def loop_begins(self, loop: Any) -> None:
+        """Go on from the pause that the run resumes, if it resumes one."""
+        if loop.checkpointer is None or loop.is_nested:  # A subgraph pauses and resumes with the graph around it.
+            return
+        self._loop = loop
+        pause_ids = checkpoints.resumed_from(loop)
+        if pause_ids:
+            self.resumed(pause_ids)
 
     def end(self, error: BaseException | None = None, ending: Ending | None = None) -> None:
         self._postponed.close()
-        super().end(error or self._postponed.error, ending)
+        error = error or self._postponed.error
+        loop = self._loop
+        self._loop = None
+        if loop is not None and self.is_paused:
+            self.end_at_pause(checkpoints.current_id(loop), error, ending)
+        else:
+            super().end(error, ending)
 
     def raise_after_call(self, result: object) -> None:
         error = self._postponed.take()
@@ -70,6 +90,7 @@ class _HandBuiltNode(StepHandle):
     def __init__(self, task: Any, number: int | None) -> None:
         super().__init__(task.name, number)
         self._task = task
+        self.context = with_step(task.name, self.context)
 
     def returned(self, value: object) -> None:
         if not self.may_answer:
@@ -89,6 +110,7 @@ class _PrebuiltNode(StepHandle):
         super().__init__(None, side=is_hook)
         self._task = task
         self._run = run
+        self.context = with_step(step_of_node(task.name), self.context)
 
         if is_hook:
             self.context = otel_context.set_value(HOOK_STATE_KEY, task.input, self.context)
@@ -103,6 +125,13 @@ class _PrebuiltNode(StepHandle):
         # When `create_react_agent` has no steps left for a reply's tools, it writes an apology in the reply's place.
         elif task.name == "agent" and self._run.awaits_answers and _wrote_reply_without_tools(task):
             _report_step_limit(self._run, task.config)
+
+
+class _PrebuiltToolsNode(Handle[Any]):
+    """The node that runs a prebuilt agent's tools. It only names the step, as tool calls have wrappers of their own."""
+
+    def __init__(self) -> None:
+        self.context = with_step(_TOOLS_NODE)
 
 
 def _lists_written_by(task: Any) -> Iterator[Sequence[Any]]:
@@ -144,7 +173,8 @@ def _begin_run(graph: Any, args: Arguments, kwargs: Keywords) -> TurnHandle:
         elif _START_NODE not in graph.nodes:  # It is an entrypoint, whose only node has the name of its function.
             name = next(iter(graph.nodes), name)
 
-    keys = keys_of(graph.config, config)
+    keys = keys_in_context(kwargs.get("context"), graph.context_schema)
+    keys |= keys_of(graph.config, config)
     if is_prebuilt:
         return _PrebuiltRun(name, keys)
     return _HandBuiltRun(name, keys)
@@ -159,21 +189,30 @@ def _number_nodes(run: _HandBuiltRun, runner: Any, args: Arguments, kwargs: Keyw
     run.step_numbers = {task.id: run.next_number() for task in tasks if task.name != _START_NODE}
 
 
-def _begin_node(_: Any, args: Arguments, kwargs: Keywords) -> StepHandle | None:
+def _begin_node(_: Any, args: Arguments, kwargs: Keywords) -> Handle[Any] | None:
     task = argument(args, kwargs, 0, "task")
     if task.name == _START_NODE:
         return None
 
     run = TurnHandle.current()
     if isinstance(run, _PrebuiltRun):
-        if task.name == "tools":  # Tool calls have wrappers of their own.
-            return None
+        if task.name == _TOOLS_NODE:
+            return _PrebuiltToolsNode()
         return _PrebuiltNode(task, run)
     if isinstance(run, _HandBuiltRun):
         return _HandBuiltNode(task, run.step_numbers.pop(task.id, None))
     if StepHandle.is_in_a_turn():
         return _HandBuiltNode(task, None)
     return None
+
+
+def _take_input(wrapped: Any, loop: Any, args: Arguments, kwargs: Keywords) -> Any:
+    new_messages.answer_open_calls(loop)
+    with contained("resume a run"):
+        run = _GraphRun.current()
+        if run is not None:
+            run.loop_begins(loop)
+    return wrapped(*args, **kwargs)
 
 
 def _read_loop_exit(run: TurnHandle, loop: Any, args: Arguments, kwargs: Keywords) -> None:
@@ -197,5 +236,6 @@ PATCHES: Table = {
     Target("langgraph.pregel.main", "Pregel.stream Pregel.astream", "a graph's run is no turn"): streams(_begin_run),
     internals.TICK: raise_postponed_refusal(before(_HandBuiltRun.current, _number_nodes)),
     internals.RUN_NODE: calls(_begin_node),
+    internals.TAKE_INPUT: _take_input,
     internals.LEAVE_LOOP: before(TurnHandle.current, _read_loop_exit),
 }

@@ -75,7 +75,9 @@ RUN_NODE = Target(_RUNNER_MODULE, "run_with_retry arun_with_retry", "a graph's n
 LEAVE_LOOP = Target(_LOOP_MODULE, "SyncPregelLoop.__exit__ AsyncPregelLoop.__aexit__", _LIMIT_UNSEEN)
 # This method has both the thread's checkpoint and the run's input. Asking for the state before the run instead would
 # read the checkpoint twice in every run.
-TAKE_INPUT = Target(_LOOP_MODULE, "PregelLoop._first", "a refusal may leave a tool call without a result")
+TAKE_INPUT = Target(
+    _LOOP_MODULE, "PregelLoop._first", "a refusal may leave a tool call unanswered, and a resumed run has a new budget"
+)
 ERROR_WRITE = "__error__"  # the name under which a checkpoint keeps a node's exception
 _CHANNELS_WITH_REDUCERS = ("BinaryOperatorAggregate", "DeltaChannel", "TranscriptChannel")
 
@@ -97,6 +99,14 @@ DECISION = Target(_APPROVAL_MODULE, "HumanInTheLoopMiddleware._process_decision"
 DECISION_IN_CALL = Target(
     _APPROVAL_MODULE, "HumanInTheLoopMiddleware._resolve_per_call", _REJECTION_UNSEEN, since="1.4.6"
 )
+# `create_agent` gives these its middleware's `wrap_model_call` and `wrap_tool_call`. No callback sees those run.
+COMPOSE_HOOKS = Target(
+    "langchain.agents.factory",
+    "_chain_model_call_handlers _chain_tool_call_wrappers",
+    "a middleware's own model call may have its agent's step",
+    since="1",
+)
+COMPOSE_ASYNC_HOOKS = COMPOSE_HOOKS._replace(names="_chain_async_model_call_handlers _chain_async_tool_call_wrappers")
 # These methods catch every exception of the summariser's model.
 SUMMARISE = Target(
     f"{_MIDDLEWARE}.summarization", "SummarizationMiddleware._create_summary", HISTORY_LOST, since="1", until="1.4"
