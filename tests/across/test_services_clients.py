@@ -134,7 +134,7 @@ def test_a_request_that_never_connected_leaves_the_turn_exact(send, traces):
         deaf.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{deaf.getsockname()[1]}"
         traces.instrument(services=[address])
-        with spanledger.turn("agent") as turn, pytest.raises(Exception, match="(?i)connect"):
+        with spanledger.turn("agent") as turn, pytest.raises(Exception, match=r"(?i)connect"):
             send(f"http://{address}/", {})
     assert (turn.report.usage.exact, turn.report.handoff_gaps) == (True, ())
 

@@ -91,7 +91,8 @@ def _value_of(wanted: bytes, headers: Iterable[tuple[bytes, bytes]]) -> str | No
 
 _LOST = "its requests may be outside their callers' turns"
 TABLE: Table = {
-    Target("starlette.applications", "Starlette.__call__", _LOST): _call_app,
+    # This is the outermost layer of every Starlette and FastAPI app.
+    Target("starlette.middleware.errors", "ServerErrorMiddleware.__call__", _LOST): _call_app,
     Target("django.core.handlers.asgi", "ASGIHandler.__call__", _LOST): _call_app,
     # uvicorn puts this around every app, unless it is told not to. It loads the app, and so us, before it does that.
     Target("uvicorn.middleware.proxy_headers", "ProxyHeadersMiddleware.__call__", _LOST): _call_app,
