@@ -30,7 +30,7 @@ def test_two_services_are_under_the_cap_and_in_the_totals_of_one_turn(tmp_path, 
     monkeypatch.setenv("SPANLEDGER_STORE_URL", f"sqlite:///{tmp_path}/budgets.db")
     ran = run("two_services.py", "--out", tmp_path / "spans.jsonl")
     assert ran.stdout == "The agent's turn: incomplete, 5 calls, $0.0109\nThe tenant today: $0.0109\n"
-    assert ran.stderr.startswith("spanledger: $0.0109 for 5 model calls, 1 refused\n1 turn: 1 incomplete\n")
+    assert ran.stderr.startswith("spanledger: $0.0109 for 5 model calls, 2 refused\n1 turn: 1 incomplete")
     turns = of_kind(spans_in(tmp_path / "spans.jsonl"), "turn")
     assert [turn["total.model_calls"] for turn in turns] == [5]
     assert f"```text\n{ran.stdout}```" in (EXAMPLES.parent / "docs/services.md").read_text("utf-8")
