@@ -37,7 +37,7 @@ PACKAGES = frozenset([
     # We patch these modules of Hermes too. They are named in full, as many apps have an `agent` of their own.
     "agent.chat_completion_helpers", "agent.context_compressor", "agent.conversation_loop", "agent.turn_finalizer",
     # These serve requests, and a request must be in its caller's turn before its handler imports a client.
-    "django.core.handlers", "flask", "starlette.applications",
+    "django.core.handlers", "flask", "uvicorn.lifespan",
     # These connect without Python's sockets.
     "curl_cffi", "grpc", "pycurl", "uvloop",
     # The app makes spans with these. pytest loads spanledger through an import hook that goes ahead of ours.
