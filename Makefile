@@ -50,6 +50,7 @@ bench: .venv/integrations.installed
 	$(BIN)/python benchmarks/other_traffic.py
 	$(BIN)/python benchmarks/handoffs.py
 	$(BIN)/python benchmarks/across.py
+	$(BIN)/python benchmarks/services.py
 	$(BIN)/python benchmarks/large_body.py
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/store.py
