@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
@@ -26,7 +27,9 @@ CALL_USD = 0.0035  # gpt-4o, with 1,000 tokens in and 100 out
 MINI_USD = 0.00021  # gpt-4o-mini, with the same
 GUARD = Reply(input=200, output=10)
 GUARD_USD = 0.000036  # gpt-4o-mini
-GATEWAYS_BUDGETS = """
+GATEWAYS_SETTINGS = """
+max_wait = 3600
+
 [[budget]]
 name = "shared"
 per = "tenant.id"
@@ -46,7 +49,7 @@ on_missing_key = "skip"
 
 @pytest.fixture(scope="module")
 def running(tmp_path_factory):
-    with running_service(tmp_path_factory.mktemp("gateway"), "fastapi", budgets=GATEWAYS_BUDGETS) as service:
+    with running_service(tmp_path_factory.mktemp("gateway"), "fastapi", settings=GATEWAYS_SETTINGS) as service:
         yield service
 
 
@@ -211,6 +214,18 @@ def test_further_calls_draw_on_the_clients_cap(gateway):
         with pytest.raises(spanledger.BudgetExhausted):
             gateway.ask()
     assert (len(gateway.provider.bill), turn.report.usage.model_calls) == (3, 3)
+
+
+@pytest.mark.parametrize("clients", [1, 3])
+def test_a_further_call_does_not_wait_for_the_clients_that_wait_for_it(gateway, clients):
+    all_are_sent = threading.Barrier(clients, timeout=DEADLINE_S)
+    gateway.provider.play(*[Reply(wait=all_are_sent.wait)] * clients)
+    cap = Budget(model_calls=clients, action="stop")
+    with spanledger.turn("agent", budget=cap) as turn, ThreadPoolExecutor(clients) as pool:
+        asked = [pool.submit(gateway.ask, "guarding", timeout=DEADLINE_S) for _ in range(clients)]
+    assert all(isinstance(future.exception(), openai.InternalServerError) for future in asked)
+    assert (len(gateway.provider.bill), turn.report.usage.model_calls) == (clients, clients)
+    assert turn.report.reason == "budget_exhausted"
 
 
 def test_usage_that_none_of_the_gateways_calls_explains_is_not_exact(gateway):

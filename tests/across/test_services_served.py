@@ -29,7 +29,7 @@ OPTIONAL_SERVERS = ("flask", "django", "aiohttp")
 
 @pytest.fixture(scope="module")
 def basic(tmp_path_factory):
-    with running_service(tmp_path_factory.mktemp("service"), *BASIC_SERVERS, budgets=DAILY) as running:
+    with running_service(tmp_path_factory.mktemp("service"), *BASIC_SERVERS, settings=DAILY) as running:
         yield running
 
 
@@ -37,7 +37,7 @@ def basic(tmp_path_factory):
 def optional(tmp_path_factory):
     for package in (*OPTIONAL_SERVERS, "a2a"):
         pytest.importorskip(package)
-    with running_service(tmp_path_factory.mktemp("service"), *OPTIONAL_SERVERS, "a2a", budgets=DAILY) as running:
+    with running_service(tmp_path_factory.mktemp("service"), *OPTIONAL_SERVERS, "a2a", settings=DAILY) as running:
         yield running
 
 

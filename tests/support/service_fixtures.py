@@ -40,10 +40,10 @@ class Service:
 
 
 @contextmanager
-def running_service(folder, *servers, launcher=(), budgets=""):
-    """Run the service under a launcher, or else with `instrument()`. `budgets` is the text of its settings file."""
+def running_service(folder, *servers, launcher=(), settings=""):
+    """Run the service under a launcher, or else with `instrument()`. `settings` is the text of its settings file."""
     store_url = f"sqlite:///{folder}/budgets.db"
-    (folder / "service.toml").write_text(budgets)
+    (folder / "service.toml").write_text(settings)
     command = [*launcher, sys.executable, SERVICE_APP, *servers, *([] if launcher else ["--instrument"])]
     log_path = folder / "service.log"
 

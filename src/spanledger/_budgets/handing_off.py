@@ -53,7 +53,7 @@ def join(callers: Sequence[BudgetTerms], own: Sequence[AppliedBudget]) -> list[A
 
 def describe_held(budgets: Sequence[AppliedBudget]) -> dict[str, dict[str, int]]:
     """Return the counters of the budgets that a model call draws on, each with the limits that can refuse the call."""
-    return {_counter_of(applied): _stop_limits(applied) for applied in budgets}
+    return {counter_name(applied): _stop_limits(applied) for applied in budgets}
 
 
 def without_held(budgets: Sequence[AppliedBudget], held: Mapping[str, Mapping[str, int]]) -> list[AppliedBudget]:
@@ -64,7 +64,7 @@ def without_held(budgets: Sequence[AppliedBudget], held: Mapping[str, Mapping[st
     """
     remaining = []
     for applied in budgets:
-        clients_limits = held.get(_counter_of(applied))
+        clients_limits = held.get(counter_name(applied))
         if clients_limits is None:
             remaining.append(applied)
         elif any(limit < clients_limits.get(name, math.inf) for name, limit in _stop_limits(applied).items()):
@@ -72,7 +72,7 @@ def without_held(budgets: Sequence[AppliedBudget], held: Mapping[str, Mapping[st
     return remaining
 
 
-def _counter_of(applied: AppliedBudget) -> str:
+def counter_name(applied: AppliedBudget) -> str:
     """Return text that is the same in two processes if a budget of each draws on the same counter."""
     budget = applied.budget
     if isinstance(budget, RunBudget):

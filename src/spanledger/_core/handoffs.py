@@ -45,6 +45,7 @@ class CallTerms:
     operation: str
     offers_tools: bool
     held: dict[str, dict[str, int]]  # for each counter that the call draws on, the limits at which it would be refused
+    reserved: list[int]  # the `Amounts` that it has reserved on each of those counters
 
 
 @dataclass(frozen=True, kw_only=True)

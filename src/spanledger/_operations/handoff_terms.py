@@ -77,7 +77,10 @@ def _terms_of_call(call: ModelCall) -> CallTerms:
     request = call.request
     budgets = resolve.select(call.budgets, request.model, call.in_tool)
     return CallTerms(
-        operation=request.operation, offers_tools=request.offers_tools, held=handing_off.describe_held(budgets)
+        operation=request.operation,
+        offers_tools=request.offers_tools,
+        held=handing_off.describe_held(budgets),
+        reserved=list(call.reservation.need.expected) if call.reservation else [],
     )
 
 

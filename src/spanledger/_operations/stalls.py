@@ -2,7 +2,7 @@
 
 import time
 
-from .._budgets import waiting
+from .._budgets import handing_off, waiting
 from .._budgets.reservation import Reservation
 from .._budgets.rules import BudgetCounter, ReservationLine
 from .._budgets.turn_counters import is_in_a_store
@@ -11,6 +11,8 @@ from .._core.budget import NOTHING, POSITIONS, Amounts
 from .._support import LOCK
 from .._support.event_loops import current_runner
 from .model_call import ModelCall
+from .progress import WAITING
+from .state import open_operations
 
 UNREAD_S = 2.0  # how long an app may pause between two chunks of a stream that it is reading
 OWN_UNREAD_S = 0.1  # the same, where the stream's own thread or task is the one that would wait
@@ -32,6 +34,7 @@ def blocks_for_good(call: ModelCall, asked: Reservation) -> bool:
     """Return whether a call would still lack room after every call that can end without it has ended."""
     for line in asked.blocked:
         stalled = _stalled_for(call, line.counter).plus(line.counter.stalled_elsewhere)
+        stalled = stalled.plus(_held_by_waiting_clients(call, asked, line.counter))
         for limit in line.limits:
             index = POSITIONS[limit.dimension]
             if not (stalled[index] and asked.need.least[index]):
@@ -86,6 +89,24 @@ def _stalled_for(call: ModelCall, counter: BudgetCounter) -> Amounts:
         if holder in around or holder.stalled_for(now) >= allowed_pause_s:
             stalled = stalled.plus(holding.reserved)
     return stalled
+
+
+def _held_by_waiting_clients(call: ModelCall, asked: Reservation, counter: BudgetCounter) -> Amounts:
+    """Return what a gateway's clients have reserved for calls that cannot end before a call that waits here does."""
+    if call.stand_in is None or call.stand_in.callers_call is None:
+        return NOTHING
+
+    store = call.runtime.store
+    names = {handing_off.counter_name(applied) for applied in asked.budgets if applied.counter(store) is counter}
+    calls = [operation for operation in list(open_operations) if isinstance(operation, ModelCall)]
+    stand_ins = {each.stand_in for each in calls if each.stand_in is not None and each.progress.state is WAITING}
+
+    held = NOTHING
+    for stand_in in stand_ins:
+        clients_call = stand_in.callers_call
+        if clients_call is not None and not names.isdisjoint(clients_call.held):
+            held = held.plus(Amounts(*clients_call.reserved))
+    return held
 
 
 def _calls_around(call: ModelCall) -> list[Holder]:
