@@ -24,7 +24,7 @@ HEADER = "spanledger-handoff"
 CALL_USD = 0.0035  # gpt-4o, with 1,000 tokens in and 100 out
 DAILY = '[[budget]]\nname = "daily"\nper = "tenant.id"\nwindow = "day"\nmodel_calls = 1000\n'
 BASIC_SERVERS = ("fastapi", "starlette", "asgi", "wsgiref", "http_server")
-OPTIONAL_SERVERS = ("flask", "django", "aiohttp")
+OPTIONAL_SERVERS = ("flask", "django", "django_asgi", "aiohttp")
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +35,7 @@ def basic(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def optional(tmp_path_factory):
-    for package in (*OPTIONAL_SERVERS, "a2a"):
+    for package in ("flask", "django", "aiohttp", "a2a"):
         pytest.importorskip(package)
     with running_service(tmp_path_factory.mktemp("service"), *OPTIONAL_SERVERS, "a2a", settings=DAILY) as running:
         yield running
@@ -189,6 +189,18 @@ def test_a_service_with_another_store_leaves_the_turn_inexact(service, traces, t
     with spanledger.turn("agent") as turn:
         requests.get(service.url("/work?calls=1"))
     assert (turn.report.usage.exact, turn.report.handoff_gaps) == (False, ("unacknowledged",))
+
+
+@pytest.mark.integration
+def test_a_websocket_is_not_the_turns_that_opened_it_and_leaves_that_inexact(service):
+    async def talk():
+        session = pytest.importorskip("aiohttp").ClientSession()
+        async with session, session.ws_connect(service.url("/socket")) as websocket:
+            await websocket.receive()
+
+    with spanledger.turn("agent") as turn:
+        asyncio.run(talk())
+    assert (len(service.provider.bill), turn.report.usage.model_calls, turn.report.usage.exact) == (1, 0, False)
 
 
 def test_a_service_that_is_killed_in_a_call_leaves_the_turn_inexact(traces, tmp_path):

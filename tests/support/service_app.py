@@ -72,6 +72,12 @@ def fastapi_app():
         finally:
             context.detach(token)
 
+    @app.websocket("/socket")
+    async def on_socket(websocket: fastapi.WebSocket):
+        await websocket.accept()
+        await websocket.send_text(ask().text)
+        await websocket.close()
+
     @app.get("/{route}")
     def serve(route: str, request: fastapi.Request):
         body = reply(route, request.query_params, request.headers.items())
@@ -108,10 +114,10 @@ def fastapi_app():
     return app
 
 
-def run_uvicorn(app, listener):
+def run_uvicorn(app, listener, **options):
     import uvicorn
 
-    uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
+    uvicorn.Server(uvicorn.Config(app, log_level="warning", **options)).run([listener])
 
 
 def serve_fastapi(listener):
@@ -120,12 +126,10 @@ def serve_fastapi(listener):
 
 def serve_starlette(listener):
     """Without uvicorn's middleware, only the hook on Starlette sees the request."""
-    import uvicorn
     from starlette.applications import Starlette
     from starlette.routing import Mount
 
-    app = Starlette(routes=[Mount("/", fastapi_app())])
-    uvicorn.Server(uvicorn.Config(app, log_level="warning", proxy_headers=False)).run([listener])
+    run_uvicorn(Starlette(routes=[Mount("/", fastapi_app())]), listener, proxy_headers=False)
 
 
 def serve_asgi(listener):
@@ -154,19 +158,29 @@ def serve_flask(listener):
     make_server(HOST, 0, app, threaded=True, fd=listener.fileno()).serve_forever()
 
 
-def serve_django(listener):
+def configure_django():
     from django.conf import settings
-    from django.core.wsgi import get_wsgi_application
     from django.http import HttpResponse, StreamingHttpResponse
     from django.urls import path
-    from werkzeug.serving import make_server
 
     def serve(request, route):
         body = reply(route, request.GET, [(name.lower(), value) for name, value in request.headers.items()])
         return HttpResponse(body) if isinstance(body, bytes) else StreamingHttpResponse(body)
 
     settings.configure(ROOT_URLCONF=(path("<route>", serve),), ALLOWED_HOSTS=[HOST])
+
+
+def serve_django(listener):
+    from django.core.wsgi import get_wsgi_application
+    from werkzeug.serving import make_server
+
     make_server(HOST, 0, get_wsgi_application(), threaded=True, fd=listener.fileno()).serve_forever()
+
+
+def serve_django_asgi(listener):
+    from django.core.asgi import get_asgi_application
+
+    run_uvicorn(get_asgi_application(), listener, proxy_headers=False)
 
 
 def serve_wsgiref(listener):
@@ -251,6 +265,9 @@ if __name__ == "__main__":
         traces = Traces()
         traces.instrument()
         trace.set_tracer_provider(traces.tracer_provider)
+
+    if "django" in sys.argv:
+        configure_django()
 
     listeners = {name: socket.create_server((HOST, 0)) for name in sys.argv[1:] if name != "--instrument"}
     for name, listener in listeners.items():

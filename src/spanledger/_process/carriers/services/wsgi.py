@@ -43,7 +43,7 @@ class _Reply:
         body: Iterable[bytes] = self._step(app, self._environ, self._start_response)
         self._body = body
         if self._is_ready():  # A server treats such a body specially, so it must get the same object.
-            self._finish()
+            self._serving.finish()
             return body
         return self
 
@@ -61,7 +61,7 @@ class _Reply:
         close = getattr(self._body, "close", None)
         if close is not None:
             self._step(close)
-        self._finish()
+        self._serving.finish()
 
     def _is_ready(self) -> bool:
         """Return whether the body is a list or a file, which no code of the app's has yet to write."""
@@ -74,7 +74,7 @@ class _Reply:
         try:
             return within(self._serving.context, function)(*args)
         except BaseException:
-            self._finish()
+            self._serving.finish()
             raise
 
     def _start_response(self, status: str, headers: list[tuple[str, str]], *args: Any, **kwargs: Any) -> Any:
@@ -92,10 +92,7 @@ class _Reply:
         with READING:
             self._length.count(chunk)
         if self._length.is_reached:
-            self._finish()
-
-    def _finish(self) -> None:
-        self._serving.finish()
+            self._serving.finish()
 
 
 def _run_app(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> Any:
