@@ -187,3 +187,21 @@ def test_clients_are_patched_only_while_a_service_is_listed(traces):
     assert is_patched()
     spanledger.uninstrument()
     assert not is_patched()
+
+
+def test_the_web_tables_keys_outlast_an_instrumentation_that_replaces_the_context(traces):
+    import fastapi
+    from fastapi.testclient import TestClient
+    from opentelemetry import context, propagate
+
+    app = fastapi.FastAPI()
+
+    @app.get("/")
+    async def search(request: fastapi.Request):
+        token = context.attach(propagate.extract(request.headers))
+        spanledger.charge(0.5, name="search")
+        context.detach(token)
+
+    traces.instrument(web={"headers": {"tenant.id": "x-tenant"}})
+    TestClient(app).get("/", headers={"x-tenant": "acme"})
+    assert traces.one("charge")["tenant.id"] == "acme"

@@ -20,6 +20,8 @@ def apply(settings: Settings) -> None:
     _SERVER_PATCHES.apply()
     if settings.services:
         clients.PATCHES.apply()
+    if settings.web is not None:  # Our middleware then stands outside a server's instrumentation.
+        incoming.patch_propagators()
 
 
 def remove() -> None:

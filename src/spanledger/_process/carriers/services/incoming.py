@@ -8,6 +8,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from ...._operations.tickets import TRACEPARENT
 from ...._operations.visits import NO_VISIT, VISIT_KEY, ProcessVisit, Visit, visit_in
+from ...._operations.web_request import REQUEST_KEY, WebRequest
 from ...._patching import Arguments, Keywords, Patches
 from ...._recorder.handoffs import HEADER, REQUEST, Serving, Ticket
 from ...._support import contained
@@ -17,7 +18,7 @@ from .outgoing import ADDED_TRACEPARENT, SEPARATOR
 READING = contained("read a request's headers")
 
 PROPAGATOR_PATCHES = Patches({})
-"""The wrappers on the propagators' `extract`, which only a process that serves another's turn pays for."""
+"""The wrappers on the propagators' `extract`, applied at the first request that needs them, or for `[web]`."""
 
 
 def begin(header: str | None, traceparent: str | None) -> Serving | None:
@@ -36,16 +37,23 @@ def begin(header: str | None, traceparent: str | None) -> Serving | None:
         if visit is None or _is_being_served(visit):
             return None
 
-    PROPAGATOR_PATCHES.apply()
-    PROPAGATOR_PATCHES.wrap(TraceContextTextMapPropagator, "extract", _extract)
-    PROPAGATOR_PATCHES.wrap(type(propagate.get_global_textmap()), "extract", _extract)
-
+    patch_propagators()
     serving = Serving(ticket, REQUEST)
     if ticket is not None:
         serving.context = set_value(ADDED_TRACEPARENT, added_traceparent.strip(), serving.context)
         if not clients.PATCHES.active:  # The service may copy the request's headers to its own requests.
             clients.PATCHES.apply()
     return serving
+
+
+def patch_propagators() -> None:
+    """Keep whose work a request is in any context that the propagators read from its headers.
+
+    A server's instrumentation makes that context current in place of ours.
+    """
+    PROPAGATOR_PATCHES.apply()
+    PROPAGATOR_PATCHES.wrap(TraceContextTextMapPropagator, "extract", _extract)
+    PROPAGATOR_PATCHES.wrap(type(propagate.get_global_textmap()), "extract", _extract)
 
 
 class ReplyLength:
@@ -79,15 +87,22 @@ def _is_being_served(visit: object) -> bool:
 
 
 def _extract(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> Any:
-    """Keep whose work a request is in the context that a propagator reads from its headers.
-
-    A server's instrumentation makes that context current in place of ours.
-    """
     extracted = wrapped(*args, **kwargs)
     with READING:
-        current = get_current()
-        visit = current.get(VISIT_KEY)
-        if (visit is NO_VISIT or _is_being_served(visit)) and extracted is not None and VISIT_KEY not in extracted:
-            ours = {key: current[key] for key in (VISIT_KEY, ADDED_TRACEPARENT) if key in current}
-            return Context({**extracted, **ours})
+        ours = _entries_of_the_request(get_current())
+        if ours and extracted is not None:
+            return Context({**ours, **extracted})
     return extracted
+
+
+def _entries_of_the_request(context: Context) -> dict[str, object]:
+    """Return the entries of a context that say whose work the request is, for as long as it is being served."""
+    keys = []
+    visit = context.get(VISIT_KEY)
+    if visit is NO_VISIT or _is_being_served(visit):
+        keys += [VISIT_KEY, ADDED_TRACEPARENT]
+
+    web_request = context.get(REQUEST_KEY)
+    if isinstance(web_request, WebRequest) and web_request.open:
+        keys.append(REQUEST_KEY)
+    return {key: context[key] for key in keys if key in context}
