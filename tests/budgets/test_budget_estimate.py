@@ -41,6 +41,16 @@ def test_a_loop_learns_the_providers_overhead_and_tokenizer(provider, client, re
     assert max(errors[2:]) < 0.05
 
 
+def test_a_prompt_that_a_new_turn_sends_again_is_expected_to_count_as_before(provider, client, reserved):
+    provider.play(Reply(input=700), Reply(input=700))
+    for content in ("Hello", "Hello", "Howdy"):
+        with spanledger.turn():
+            ask(client, messages=[{"role": "user", "content": content}])
+
+    first, again, other = (given for given, _ in reserved)
+    assert (again, other) == (700, first)
+
+
 def test_a_reply_with_no_small_cap_is_expected_to_be_as_long_as_such_replies_lately_were(provider, client, reserved):
     provider.play(*(Reply(output=written) for written in (40, 7, 440, 140, 140)))
     for cap in (None, 4096, None, 4097, None):

@@ -25,6 +25,7 @@ from .._grouping.caller import caller_at
 from .._grouping.nesting import call_stack
 from .._operations import state
 from .._operations.handoffs import Handoff, handoff_at
+from .._operations.model_call import ModelCall
 from .._operations.operation import OPERATION_KEY, Position
 from .._operations.ownership import has_owner
 from .._operations.position import current_position
@@ -100,7 +101,7 @@ def for_no_caller(context: Context) -> Context:
 
 def beside_any_loop(position: Position) -> Position:
     """Return the position in the open round of a hand-written loop, whose tools run outside the context of its turn."""
-    if not inferred.open_loops:
+    if not inferred.open_loops or isinstance(position.parent, ModelCall):
         return position
     caller = caller_at(position)
     in_a_tool = inferred.position_in_a_tool(position, caller, call_stack())
@@ -146,16 +147,14 @@ class Serving:
             await event_loops.wait(written, STORE_TIMEOUT_S)
 
     def join(self) -> None:
-        """Tell the caller now that the work is running."""
-        if self._visit:
-            self._visit.join().wait(STORE_TIMEOUT_S)
+        """Look the caller up now, so that it waits a moment for `finish` if the reply overtakes that."""
+        joining = self._start_joining()
+        if joining:
+            joining.wait(STORE_TIMEOUT_S)
 
     async def join_async(self) -> None:
         """Look the caller up now, without blocking the event loop."""
-        joining = None
-        with _SERVING:
-            if self._visit:
-                joining = self._visit.join()
+        joining = self._start_joining()
         if joining:
             await event_loops.wait(joining, STORE_TIMEOUT_S)
 
@@ -182,6 +181,12 @@ class Serving:
             await self.finish_async()
         finally:
             otel_context.detach(self._token)  # type: ignore[arg-type]
+
+    def _start_joining(self) -> Completion[Answer] | None:
+        with _SERVING:
+            if self._visit:
+                return self._visit.join()
+        return None
 
     def _start_finishing(self) -> Completion[Answer] | None:
         with _SERVING:
