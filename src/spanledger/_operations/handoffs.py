@@ -2,11 +2,10 @@
 
 The caller writes its keys and budgets to the store under a random token, and moves the counters of its budgets per turn
 there. Only a `Ticket` travels with the work. Callees add what they spend to the same document, and the caller collects
-that as each operation around the hand-off ends.
+that as each of the hand-off's owners ends. `handoff_owners.py` keeps those.
 """
 
 import secrets
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -14,27 +13,18 @@ from opentelemetry import trace
 
 from .._budgets import handing_off
 from .._budgets.documents import Answer, DocumentRequest, is_found
-from .._budgets.store import STORE_STEP, STORE_TIMEOUT_S
+from .._budgets.store import STORE_STEP
 from .._config import defaults
 from .._core import handoffs as documents
 from .._core.handoffs import Terms
 from .._core.ledger import Gap
 from .._support import LOCK, Completion, run_contained
-from .._support.event_loops import current_task
 from . import handoff_terms, state
 from .callees import Callees
 from .gateway_calls import GatewayCalls
 from .model_call import ModelCall
 from .operation import Operation, Position
-from .position import AppSpan
 from .tickets import CHILD_PROCESS, REQUEST, HandoffKind, Ticket, not_joined_file, traceparent_of
-from .web_request import REQUEST_KEY, WebRequest
-
-EVENT_LOOP_TIMEOUT_S = 1.0
-"""How long the end of an operation may block an event loop while it collects."""
-LAST_WRITE_S = 0.25
-"""How long the end of a turn waits for a callee whose reply has overtaken its last write, as a stream's can."""
-_POLL_S = 0.005
 
 
 class Handoff:
@@ -50,10 +40,9 @@ class Handoff:
     """
 
     def __init__(self, kind: HandoffKind, position: Position) -> None:
-        """Begin to write the terms of the work at `position` to the store, without waiting for it."""
         operation = position.parent
         self.kind = kind
-        self.identity = _identity_of(kind, position)
+        self.identity = identity_of(kind, position)
         self.operation = operation
         self.stored: Completion[None] = Completion()
         self.failure: Gap | None = None
@@ -69,11 +58,19 @@ class Handoff:
         self._gaps: set[Gap] = set()
         # An isolated process tells its children nothing, so they could not find the folder.
         self._folder = state.family().folder if kind.is_local and not defaults.is_isolated else None
+        self._is_stored = kind.is_stored
+        self._open_owners = 0
 
-        self._open_owners = self._register(position)
-        # A process would be the caller's for good, if nothing were left to close its hand-off.
-        self._is_stored = kind.is_stored and (self._open_owners > 0 or kind != CHILD_PROCESS)
-        if kind.is_local and not self._is_stored:
+    def add_owner(self) -> None:
+        """Record one more piece of open work that will call `owner_ended`. The caller holds the process lock."""
+        self._open_owners += 1
+
+    def begin(self, position: Position) -> None:
+        """Begin to write the terms to the store, without waiting for it. Call this once the owners are added."""
+        if self.kind == CHILD_PROCESS and not self._open_owners:
+            self._is_stored = False  # Nothing is left to close the hand-off, so the process would be ours for good.
+
+        if self.kind.is_local and not self._is_stored:
             self.stored.set(None)
         elif self._is_stored and self._runtime.app_stores.reaches_other_processes():
             self._write(handoff_terms.terms_at(position, self._budgets, relays=self._gateway_calls is not None))
@@ -159,23 +156,6 @@ class Handoff:
         """Whether a callee that says nothing to us may be at work. Nobody waits for a queue's, so it does not count."""
         return self.kind.is_local and self._is_stored
 
-    def _register(self, position: Position) -> int:
-        """Give the hand-off to the open work around it, and return how many owners it now has."""
-        with LOCK:
-            if self.operation is None:
-                owner = _request_or_span_at(position)
-                if owner is None:
-                    return 0
-                owner.on_end_callbacks[self] = lambda ending: self.owner_ended()
-                return 1
-
-            # A stand-in can last as long as its process, so it takes on no hand-off from the work below it.
-            above = [node for node in self.operation.ancestors if isinstance(node, Operation) and node.stand_in != node]
-            owners = [operation for operation in (self.operation, *above) if operation.open]
-            for operation in owners:
-                Handoffs.of(operation).add(self)
-            return len(owners)
-
     def _end_relaying(self) -> None:
         """Take a model call that has ended out of the terms, so that a gateway counts a replayed ticket's call."""
         terms = self._terms
@@ -230,103 +210,11 @@ class Handoff:
         self._gaps = gaps
 
 
-class Handoffs:
-    """The hand-offs of one operation and of the work below it. An operation that has none has no such object."""
-
-    def __init__(self, operation: Operation) -> None:
-        self.own: dict[object, Handoff] = {}  # the operation's own, by their kind and keys
-        self._operation = operation
-        self._all: list[Handoff] = []
-
-    @staticmethod
-    def of(operation: Operation) -> "Handoffs":
-        with LOCK:
-            if not isinstance(operation.handoffs, Handoffs):
-                operation.handoffs = Handoffs(operation)
-            return operation.handoffs
-
-    def add(self, handoff: Handoff) -> None:
-        self._all.append(handoff)
-
-    def to_queues(self) -> list[Handoff]:
-        """Return the hand-offs to job queues, oldest first."""
-        return [handoff for handoff in self._all if handoff.kind.is_queued]
-
-    def collect(self) -> None:
-        """Add what the callees have spent so far to the totals. This waits for the store."""
-        self._collect(list(self._all))
-
-    def finish(self) -> None:
-        """Collect for the last time, as the operation is about to end."""
-        with LOCK:
-            handoffs = self._all
-            self._operation.handoffs = None
-
-        try:
-            running = self._collect(handoffs)
-            deadline = time.monotonic() + LAST_WRITE_S
-            is_last_chance = self._operation.turn_or_root is self._operation
-            while running and is_last_chance and time.monotonic() < deadline:
-                time.sleep(_POLL_S)
-                running = self._collect(running)
-        finally:
-            for handoff in handoffs:
-                handoff.owner_ended()
-
-    def _collect(self, handoffs: Sequence[Handoff]) -> list[Handoff]:
-        """Collect these hand-offs, and return those that await a callee's last write."""
-        operation = self._operation
-        if operation.turn is operation:  # Its report shows the figures of its budgets.
-            operation.runtime.store.refresh(handing_off.lines_of_turns(operation.budgets), lambda: None)
-
-        answers = [handoff.start_collecting() for handoff in handoffs]
-        for answer in answers:
-            if answer is not None and not answer.wait(patience_s()):
-                break  # The store answers in order, so the later answers have not come either.
-
-        for handoff, answer in zip(handoffs, answers, strict=True):
-            handoff.finish_collecting(answer)
-        return [handoff for handoff in handoffs if handoff.awaits_a_last_write]
-
-
-def handoff_at(position: Position, kind: HandoffKind) -> Handoff:
-    """Return the hand-off of this kind that the operation at `position` has, or a new one."""
-    operation = position.parent
-    if operation is None:
-        return _handoff_in_no_operation(position, kind)
-    if not operation.open:
-        return Handoff(kind, position)
-
-    identity = (_identity_of(kind, position), _gateway_calls_of(operation, kind))
-    own = Handoffs.of(operation).own
-    handoff = own.get(identity)
-    if handoff is None or handoff.failure == "outage":
-        handoff = Handoff(kind, position)
-        own[identity] = handoff
-    return handoff
-
-
-def _handoff_in_no_operation(position: Position, kind: HandoffKind) -> Handoff:
-    """Return the hand-off of this kind that the web request or the app's span at `position` has, or a new one."""
-    owner = _request_or_span_at(position)
-    identity = _identity_of(kind, position)
-    for earlier in list(owner.on_end_callbacks) if owner else ():
-        if isinstance(earlier, Handoff) and earlier.identity == identity and earlier.failure != "outage":
-            return earlier
-    return Handoff(kind, position)
-
-
-def _identity_of(kind: HandoffKind, position: Position) -> object:
+def identity_of(kind: HandoffKind, position: Position) -> object:
+    """Return what two hand-offs of one owner have in common if they could stand for each other."""
     # A guess, or an app's span below the operation, can change whose work it is.
-    return kind, position.guessed, repr(handoff_terms.keys_for(position))
-
-
-def _request_or_span_at(position: Position) -> WebRequest | AppSpan | None:
-    """Return the open web request, or else the app's outermost span, that owns work which is in no operation."""
-    owner = position.context.get(REQUEST_KEY) or next(reversed(position.ancestors), None)
-    if isinstance(owner, WebRequest | AppSpan) and owner.open:
-        return owner
-    return None
+    keys = repr(handoff_terms.keys_for(position))
+    return kind, position.guessed, keys, _gateway_calls_of(position.parent, kind)
 
 
 def _gateway_calls_of(operation: Operation | None, kind: HandoffKind) -> GatewayCalls | None:
@@ -334,8 +222,3 @@ def _gateway_calls_of(operation: Operation | None, kind: HandoffKind) -> Gateway
     if isinstance(operation, ModelCall) and operation.open and kind == REQUEST:
         return operation.goes_through_a_gateway()
     return None
-
-
-def patience_s() -> float:
-    """Return for how long this thread may be blocked for an answer about a hand-off."""
-    return EVENT_LOOP_TIMEOUT_S if current_task() else STORE_TIMEOUT_S

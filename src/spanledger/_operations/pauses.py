@@ -13,7 +13,7 @@ from .._budgets.turn_counters import TurnCounter
 from .._core import handoffs as documents
 from .._core.budget import Amounts
 from .._support import LOCK
-from .handoffs import patience_s
+from .handoff_owners import patience_s
 from .turn import Turn
 
 TTL_S = 30 * 86400

@@ -24,7 +24,8 @@ from .._grouping import inferred
 from .._grouping.caller import caller_at
 from .._grouping.nesting import call_stack
 from .._operations import state
-from .._operations.handoffs import Handoff, handoff_at
+from .._operations.handoff_owners import handoff_at
+from .._operations.handoffs import Handoff
 from .._operations.model_call import ModelCall
 from .._operations.operation import OPERATION_KEY, Position
 from .._operations.ownership import has_owner

@@ -13,7 +13,8 @@ from opentelemetry import trace
 
 from .._budgets.store import STORE_TIMEOUT_S
 from .._operations import state
-from .._operations.handoffs import Handoff, Handoffs
+from .._operations.handoff_owners import Handoffs
+from .._operations.handoffs import Handoff
 from .._operations.operation import Operation, Position
 from .._operations.position import current_position
 from .._operations.stand_in import StandIn

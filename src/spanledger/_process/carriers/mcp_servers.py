@@ -7,13 +7,13 @@ import os
 import re
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from opentelemetry.context import get_current
 
+from ..._config import services
 from ..._operations import state
 from ..._patching import Arguments, Keywords, Table, Wrapper, argument
 from ..._recorder.handoffs import CHILD_PROCESS, OTHER_PROGRAM, REQUEST, HandoffKind, for_no_caller
@@ -85,8 +85,7 @@ def _is_listed(url: str) -> bool:
     parts = urlsplit(url)
     host = parts.hostname or ""
     port = parts.port or (443 if parts.scheme in ("https", "wss") else 80)
-    patterns = state.current().settings.services
-    return any(fnmatch(host, pattern) or fnmatch(f"{host}:{port}", pattern) for pattern in patterns)
+    return services.is_listed(state.current().settings.services, host, port)
 
 
 class _ForNoCaller:
