@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 
 import pytest
 from budget_redis import RedisServer
-from cli_apps import CALLS, WAYS, app, of_kind, plainly, run, spans_in, start_in
+from cli_apps import CALLS, WAYS, app, of_kind, plainly, run, spans_in, start_in, started
 from scripted_provider import Reply
 
 import spanledger
@@ -305,3 +305,37 @@ def test_running_another_program_touches_no_store(monkeypatch):
 
     assert turn.report.usage.exact
     assert not state.family().folder.exists()
+
+
+@pytest.mark.slow
+def test_a_runs_total_counts_a_service_outside_the_run_and_its_own_child_once_each(tmp_path, provider):
+    service = """
+        from http.server import BaseHTTPRequestHandler, HTTPServer
+
+        class Handler(BaseHTTPRequestHandler):
+            def do_GET(self):
+                calls(2)
+                self.send_response_only(204)
+                self.end_headers()
+
+        spanledger.instrument()
+        server = HTTPServer(("127.0.0.1", 0), Handler)
+        print(server.server_port)
+        server.serve_forever()
+    """
+    source = """
+        def work():
+            subprocess.run(child(1))
+            requests.get("http://" + os.environ["SPANLEDGER_SERVICES"])
+
+        if __name__ == "__main__":
+            in_turn("first", work)
+            in_turn("second", lambda: calls(9))
+    """
+    env = {"SPANLEDGER_STORE_URL": f"sqlite:///{tmp_path}/b.db"}
+    with started(*app(tmp_path, CALLS, service, name="service.py"), env=env) as server:
+        env["SPANLEDGER_SERVICES"] = f"127.0.0.1:{int(server.stdout.readline())}"
+        ended = launched(tmp_path, source, "--total", "model_calls=5", env=env)
+
+    assert figures(ended) == {"first": (3, []), "second": (2, [])}
+    assert (ended.code, len(provider.bill)) == (3, 5)

@@ -77,6 +77,7 @@ class CalleeState:
     faulted: bool = False
     unseen_hosts: tuple[str, ...] = ()
     gaps: tuple[Gap, ...] = ()
+    runs: tuple[str, ...] = ()  # the runs whose `--total` the callee draws on by itself
     awaited: tuple[int, ...] = ()  # the serials of the jobs that it has queued for the same caller, and waited for
     relayed: Entry | None = None  # the call that stands for the caller's own, and so is in none of the figures above
 

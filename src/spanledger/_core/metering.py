@@ -12,7 +12,7 @@ from .budget import NANO, Amounts, Need
 from .estimate import Estimator
 from .facts import BATCH, EMBEDDINGS, ESTIMATED_OPERATIONS, OTHER, PICO, Plan, Reply, Request, Usage
 from .history import PromptCounts
-from .ledger import Charge, Entry
+from .ledger import Charge, Entry, Sums
 from .prices import UNPRICED, Price, Prices
 from .providers import VERTEX
 
@@ -278,9 +278,27 @@ def spent(entry: Entry) -> Amounts:
         output_tokens += charge.usage.output
         picodollars += charge.cost or 0
 
-    nanodollars = (picodollars * NANO + PICO // 2) // PICO
     tokens = input_tokens + output_tokens
-    return Amounts(nanodollars, tokens, input_tokens, output_tokens, model_calls=int(entry.counted))
+    return Amounts(_nanodollars(picodollars), tokens, input_tokens, output_tokens, model_calls=int(entry.counted))
+
+
+def spent_in(sums: Sums) -> Amounts:
+    """Return what the work behind some totals counts against a budget. Estimated tokens count only in `tokens`."""
+    input_tokens = sums.get("input", 0)
+    output_tokens = sums.get("output", 0)
+    return Amounts(
+        cost_usd=_nanodollars(sums.get("cost", 0)),
+        tokens=input_tokens + output_tokens + sums.get("estimated_tokens", 0),
+        input_tokens=input_tokens,
+        output_tokens=output_tokens,
+        model_calls=sums.get("model_calls", 0),
+        tool_calls=sums.get("tool_calls", 0),
+        tool_rounds=sums.get("tool_rounds", 0),
+    )
+
+
+def _nanodollars(picodollars: int) -> int:
+    return (picodollars * NANO + PICO // 2) // PICO
 
 
 def warn_of_price(charge: Charge) -> None:

@@ -57,8 +57,9 @@ class Callees:
             gaps.add("unmatched_usage")
         return gaps
 
-    def update(self, fields: Fields) -> None:
-        """Take in whatever is new in the hand-off's document."""
+    def update(self, fields: Fields) -> list[tuple[CalleeState, CalleeSpend]]:
+        """Take in whatever is new in the hand-off's document. Return each new state, with the spend that it adds."""
+        news = []
         for visit in documents.visits_in(fields):
             text = fields[documents.state_field(visit)]
             if text == self._texts.get(visit):
@@ -71,8 +72,10 @@ class Callees:
                 self._states[visit] = state
                 spend = self._spend_since(before, state, visit, fields)
                 self._apply(state, spend)
+                news.append((state, spend))
                 if self._gateway_calls:
                     self._gateway_calls.note(visit, state, spend.entries)
+        return news
 
     def _spend_since(self, before: CalleeState, state: CalleeState, visit: str, fields: Fields) -> CalleeSpend:
         entries = []

@@ -19,7 +19,7 @@ from .._core import handoffs as documents
 from .._core.handoffs import Terms
 from .._core.ledger import Gap
 from .._support import LOCK, Completion, run_contained
-from . import handoff_terms, state
+from . import handoff_terms, outside_runs, state
 from .callees import Callees
 from .gateway_calls import GatewayCalls
 from .model_call import ModelCall
@@ -109,26 +109,21 @@ class Handoff:
     def finish_collecting(self, asked: Completion[Answer] | None) -> None:
         """Add what the store has answered to the totals, and show in them what may still be missing."""
         assert self._callees is not None
+        assert self.operation is not None
         failure = self.failure
         was_not_joined = self._folder is not None and not_joined_file(self._folder, self._token).exists()
 
+        news = []
         with LOCK:
-            if asked is not None:
-                if is_found(asked.result):
-                    self._callees.update(asked.result)
-                else:
-                    failure = "outage"
-
+            if asked is not None and is_found(asked.result):
+                news = self._callees.update(asked.result)
+            elif asked is not None:
+                failure = "outage"
             self._awaited = self._callees.with_awaited(self._awaited)
-            gaps = self._callees.gaps(self._awaited if self.kind.is_queued else None)
-            if self._gateway_calls is not None:  # The call has its usage even if the gateway is not traced.
-                if failure == "outage" and self._awaited:
-                    gaps.add(failure)
-            elif was_not_joined or not self._awaited <= self._callees.serials():
-                gaps.add(failure or "unacknowledged")
-            elif failure and (self._awaited or self._has_silent_callees):
-                gaps.add(failure)
-            self._set_gaps(gaps)
+            self._set_gaps(self._find_gaps(self._callees, failure, was_not_joined=was_not_joined))
+
+        for callee, spend in news:
+            outside_runs.charge_totals(self.operation, spend.sums, callee.runs)
 
     @property
     def awaits_a_last_write(self) -> bool:
@@ -155,6 +150,18 @@ class Handoff:
     def _has_silent_callees(self) -> bool:
         """Whether a callee that says nothing to us may be at work. Nobody waits for a queue's, so it does not count."""
         return self.kind.is_local and self._is_stored
+
+    def _find_gaps(self, callees: Callees, failure: Gap | None, *, was_not_joined: bool) -> set[Gap]:
+        """Return why the totals may be incomplete. `failure` says why the store has given no answer, if it has not."""
+        gaps = callees.gaps(self._awaited if self.kind.is_queued else None)
+        if self._gateway_calls is not None:  # The call has its usage even if the gateway is not traced.
+            if failure == "outage" and self._awaited:
+                gaps.add(failure)
+        elif was_not_joined or not self._awaited <= callees.serials():
+            gaps.add(failure or "unacknowledged")
+        elif failure and (self._awaited or self._has_silent_callees):
+            gaps.add(failure)
+        return gaps
 
     def _end_relaying(self) -> None:
         """Take a model call that has ended out of the terms, so that a gateway counts a replayed ticket's call."""

@@ -11,6 +11,7 @@ from .._core.handoffs import CalleeState, Terms
 from .._core.ledger import Entry, Ledger
 from .._core.outcome import COMPLETED, Ending
 from .._support import LOCK
+from . import state
 from .operation import Operation, Position
 from .refusals import Refusals
 
@@ -105,7 +106,7 @@ class StandIn(Operation):
         if self.handoffs is not None:
             self.handoffs.finish()
 
-    def state(self, serial: int, sequence: int, *, is_running: bool) -> CalleeState:
+    def callee_state(self, serial: int, sequence: int, *, is_running: bool) -> CalleeState:
         """Return all that the caller is to know. The caller of this method holds the process lock."""
         totals = self.totals
         refusals = []
@@ -127,6 +128,7 @@ class StandIn(Operation):
             unseen_hosts=totals.unseen_hosts,
             gaps=totals.handoff_gaps,
             relayed=self._relayed,
+            runs=tuple(total.budget.run for total in state.totals),
         )
 
     def _refusals_at(self, depth: int) -> Refusals:

@@ -175,7 +175,7 @@ class Visit:
         with LOCK:  # The lock keeps the writes in the order of their sequence numbers.
             self._sequence += 1
             is_running = self._is_running(stand_in)
-            callee_state = stand_in.state(self.ticket.serial, self._sequence, is_running=is_running)
+            callee_state = stand_in.callee_state(self.ticket.serial, self._sequence, is_running=is_running)
             if self._has_missed_work:
                 callee_state = replace(callee_state, gaps=(*callee_state.gaps, "outage"))
 

@@ -17,6 +17,7 @@ The remaining hooks depend on the way of starting or on what the app does, so th
   `_adapters/agents`.
 - The watch for model hosts that are reached by other ways: `_adapters/unseen`, while any library is traced.
 - The patches on Starlette: `_web/starlette.py`, while the settings have a `[web]` table.
+- The hooks inside a worker of Ray's: `carriers/ray_worker.py`, as the worker connects.
 - The import hook that patches a module once the app imports it: `_patching/imports.py`, from the first such patch.
 - The hooks that follow a turn through a generator: `blocks.py`, once a generator opens a turn.
 - The SIGTERM handler: `sigterm.py`, under `spanledger run` and in the workers of `multiprocessing`.
