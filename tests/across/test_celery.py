@@ -191,17 +191,19 @@ def test_a_turn_that_waits_for_an_untraced_worker_is_not_exact(tasks, way):
 
 
 @pytest.mark.parametrize("queue", ["prefork", "untraced"])
-def test_a_turn_that_only_queues_a_task_stays_exact_while_that_runs(fleet, tasks, queue):
+def test_a_task_that_nobody_waits_for_withdraws_exact_only_by_a_call_that_is_known_to_be_in_flight(fleet, tasks, queue):
     has_ended = threading.Event()
     fleet.provider.play(Reply(wait=lambda: has_ended.wait(DEADLINE_S)))
 
     with spanledger.turn("sign up") as turn:
         result = tasks.calls.apply_async([1], queue=queue)
         until(lambda: fleet.provider.bill)
+        until(lambda: queue == "untraced" or turn.report.usage.model_calls)
         assert result.state == "PENDING"
     has_ended.set()
 
-    assert figures(turn.report) == (0, True, "completed")
+    assert turn.report.handoff_gaps == (() if queue == "untraced" else ("still_running",))
+    assert turn.report.usage.exact == (queue == "untraced")
     assert figures(in_turn(lambda: result.get(DEADLINE_S))) == (0, True, "completed")  # The task is another turn's.
 
 

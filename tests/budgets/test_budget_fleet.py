@@ -114,7 +114,7 @@ def test_a_worker_settles_everything_as_it_exits(provider, stored, settings, pyt
     settings("tokens = 100000")
     assert python("-c", LAST_ACT).wait(DEADLINE_S) == 0
     assert not any(stored().reserved_elsewhere)
-    assert 5000 < stored().used.input_tokens < 5100  # The open stream is charged at its estimate.
+    assert stored().used.input_tokens == 10_000  # The open stream is estimated, by the same prompt's count.
 
 
 FORKS = """
