@@ -60,10 +60,15 @@ def commands(page):
 
 @pytest.mark.parametrize(
     ("page", "receipts"),
-    [("README.md", 5), ("docs/trace-an-app.md", 2), ("docs/jaeger.md", 1), ("docs/services.md", 1)],
+    [
+        ("README.md", 5),
+        ("docs/trace-an-app.md", 2),
+        ("docs/jaeger.md", 1),
+        pytest.param("docs/services.md", 2, marks=pytest.mark.integration),
+    ],
 )
 def test_a_pages_commands_trace_an_app(page, receipts, provider, tmp_path):
-    pytest.importorskip("langchain_openai")
+    pytest.importorskip("mcp" if page == "docs/services.md" else "langchain_openai")
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     (tmp_path / "app.py").write_text(f"{CLIENT}\nask()")
     script = "\n".join(line for line in commands(page) if not line.startswith(("pytest", "spanledger reconcile")))

@@ -87,6 +87,18 @@ def test_an_exit_gives_up_on_stuck_receivers_and_says_so(way, hook, tmp_path):
     assert SECRET not in ended.err
 
 
+def test_a_delivery_imports_nothing_that_a_fork_could_interrupt(hook, tmp_path):
+    code = """
+        spanledger.instrument(store_url="memory")
+        loaded = set(sys.modules)
+        spend()
+        spanledger.flush()
+        print(sorted(name for name in set(sys.modules) - loaded if not name.startswith("spanledger")))
+    """
+    ended = plainly(*app(tmp_path, SPEND, code), env={"SPANLEDGER_ALERT_WEBHOOK": hook.url})
+    assert (ended.out, heard(hook)) == ("[]\n", ONE_WARNING)
+
+
 def test_a_forked_child_does_not_send_its_parents_waiting_alerts(hook, tmp_path):
     hook.statuses = [503]
     code = "spanledger.instrument(); spend('a'); spend('b')\n(os.wait() if os.fork() else spend('c'))"

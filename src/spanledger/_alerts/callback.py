@@ -1,5 +1,6 @@
 """Calls the function that the app has given as `on_budget`."""
 
+import asyncio
 import inspect
 from collections.abc import Awaitable, Callable
 
@@ -26,8 +27,6 @@ class Callback:
 
 
 def _run_to_its_end(awaitable: Awaitable[object]) -> None:
-    import asyncio  # An app with no coroutines need not load it.
-
     async def wait() -> None:
         await awaitable
 

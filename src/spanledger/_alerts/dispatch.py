@@ -17,7 +17,6 @@ from .._support.worker import BackgroundWorker
 from .callback import Callback
 from .outbox import Outbox, Receiver, is_delivering, log
 from .relay import Inbox, Relay
-from .webhook import Webhook
 
 EXIT_WAIT_S = 3
 """How long an exit waits for the alerts that have yet to be delivered."""
@@ -39,6 +38,8 @@ class Receivers:
         if settings.alert_webhook == WITHHELD:
             self._by_setting[_WEBHOOK] = Relay(find_family().folder, _WEBHOOK)
         elif settings.alert_webhook:
+            from .webhook import Webhook  # Importing spanledger loads no HTTP module.
+
             self._by_setting[_WEBHOOK] = Webhook(settings.alert_webhook)
             is_from_the_file = _WEBHOOK not in settings.arguments and ALERT_WEBHOOK not in settings.variables
             if not is_from_the_file:  # Every child reads the file for itself.

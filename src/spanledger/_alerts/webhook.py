@@ -2,22 +2,24 @@
 
 The request is written to the connection by hand. Tracers such as Sentry's record the URL of every request that
 `http.client` or a library above it makes, and do not heed OpenTelemetry's suppression. It also means that no redirect
-is followed. The standard library's HTTP modules are imported on first use, because importing spanledger loads none.
+is followed.
+
+This module is loaded only if a webhook is set, and then loads all that a request needs. A fork in the middle of an
+import on the outbox's thread would leave the child with a module that it could never finish importing.
 """
 
 import base64
+import encodings.idna  # noqa: F401
 import json
 from contextlib import closing
-from typing import TYPE_CHECKING
+from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from urllib.parse import SplitResult, quote, unquote, urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 from opentelemetry.instrumentation.utils import suppress_instrumentation
 
 from .._core.alert import BudgetAlert
 from .outbox import Undelivered
-
-if TYPE_CHECKING:
-    from http.client import HTTPResponse
 
 TIMEOUT_S = 5.0
 
@@ -32,8 +34,6 @@ class Webhook:
         self._url = url
 
     def __call__(self, alert: BudgetAlert) -> None:
-        from http.client import HTTPException
-
         body = json.dumps(alert.to_dict()).encode()
         try:
             with suppress_instrumentation():
@@ -44,10 +44,8 @@ class Webhook:
         _check_status(response)
 
 
-def _post(url: SplitResult, body: bytes) -> "HTTPResponse":
+def _post(url: SplitResult, body: bytes) -> HTTPResponse:
     """Post JSON, through the environment's proxy if it has one, and return the response without its body."""
-    from http.client import HTTPConnection, HTTPResponse, HTTPSConnection
-
     is_secure = url.scheme == "https"
     connection_class = HTTPSConnection if is_secure else HTTPConnection
     port = url.port or connection_class.default_port
@@ -95,8 +93,6 @@ def _request_head(target: str, headers: dict[str, str], body_length: int) -> byt
 
 def _proxy_for(scheme: str, host: str) -> SplitResult | None:
     """Return the proxy that `HTTPS_PROXY` or `HTTP_PROXY` names, or None if none serves this host."""
-    from urllib.request import getproxies, proxy_bypass
-
     proxy = getproxies().get(scheme)
     if not proxy or proxy_bypass(host):
         return None
@@ -113,7 +109,7 @@ def _credentials(header: str, url: SplitResult) -> dict[str, str]:
     return {header: f"Basic {base64.b64encode(pair.encode()).decode()}"}
 
 
-def _check_status(response: "HTTPResponse") -> None:
+def _check_status(response: HTTPResponse) -> None:
     """Raise `Undelivered` unless the response says that the alert was taken."""
     status = response.status
     if status < 300:
