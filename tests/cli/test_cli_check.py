@@ -7,6 +7,8 @@ from cli_apps import finish, started
 from spanledger._cli.main import main
 
 SETTINGS = """
+services = ["*.agents.test"]
+
 [[budget]]
 name = "[red]daily[/red] :smile:"
 per = "tenant.id"
@@ -25,6 +27,9 @@ cost_usd = 0.005
 
 [routes]
 "llm.test/ask" = "openai_chat"
+
+[web]
+headers = { "tenant.id" = "X-Tenant" }
 
 [store]
 url = "redis://ann:hunter2@127.0.0.1:1/0"
@@ -48,6 +53,8 @@ def test_it_shows_what_is_in_force_as_plain_text_without_passwords(tmp_path, mon
         f"openai: {version('openai')}, counted",
         "search: 0.005",
         "llm.test/ask: openai_chat",
+        "*.agents.test",
+        "tenant.id: from the header x-tenant, which only your own gateway may set",
         f"anthropic: {version('anthropic')}, turned off by OTEL_PYTHON_DISABLED_INSTRUMENTATIONS",
         "traces: https://***@127.0.0.1:1/in?*** (http/protobuf, with the headers in OTEL_EXPORTER_OTLP_HEADERS)",
         "metrics: not sent",

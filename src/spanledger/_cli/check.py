@@ -51,6 +51,7 @@ def main(args: argparse.Namespace) -> int:
         "Store": list(_describe_store(settings)),
         "Alerts": [_describe_alerts(settings)],
         "Web apps": list(_describe_web(settings)),
+        "Services to which a request carries its turn": list(settings.services),
         "Options": list(_describe_options(settings, args.config)),
         "Clients": [*coverage.describe_installed_libraries(), *describe_missing_targets()],
         "Export under `spanledger run`": list(_describe_export(destinations)),

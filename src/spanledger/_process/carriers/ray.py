@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..._patching import Arguments, Keywords, Patches, Wrapper, argument
+from ..._patching import Arguments, Keywords, Patches, Wrapper, argument, with_argument
 from ..._recorder.handoffs import SentWork
 from ..._support import Target
 from . import driver_settings, engines, ray_worker
@@ -111,11 +111,8 @@ def _submitting(position: int, takes_ticket: Callable[[Any, Arguments, Keywords]
 
         if keywords is None:
             return wrapped(*args, **kwargs)
-        if len(args) > position:
-            args = (*args[:position], keywords, *args[position + 1 :])
-        else:
-            kwargs = {**kwargs, "kwargs": keywords}
 
+        args, kwargs = with_argument(args, kwargs, position, "kwargs", keywords)
         result = wrapped(*args, **kwargs)
         with CARRYING:
             _note_submitted(keywords, may_be_skipped=bool(kwargs.get("get_if_exists")))
