@@ -239,6 +239,7 @@ def test_a_child_that_outlives_its_turn_is_not_held_to_that_turns_cap(tmp_path, 
 def test_a_process_that_serves_a_shared_queue_is_not_its_starters(tmp_path, provider):
     source = """
         jobs = multiprocessing.Queue()
+        jobs.put(2)
 
         def worker():
             while count := jobs.get():
@@ -247,8 +248,7 @@ def test_a_process_that_serves_a_shared_queue_is_not_its_starters(tmp_path, prov
         def work():
             process = multiprocessing.get_context("fork").Process(target=worker)
             process.start()
-            jobs.put(2)
-            jobs.put(0)
+            jobs.put(None)
             process.join()
 
         if __name__ == "__main__":

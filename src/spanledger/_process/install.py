@@ -40,9 +40,9 @@ from .._operations.node import note_fault
 from .._operations.position import current_position
 from .._support import contained, deferred, faults, interrupts
 from . import children, context, default_executor, exits, forks, propagation, sdk, servers, sigterm, threads
-from .carriers import celery, mcp, ray, rq, services, spark, unknown_pools
+from .carriers import celery, channels, mcp, ray, rq, services, spark, unknown_pools
 
-_CARRIERS = (celery.PATCHES, mcp.PATCHES, ray.PATCHES, rq.PATCHES, spark.PATCHES, unknown_pools.PATCHES)
+_CARRIERS = [carrier.PATCHES for carrier in (celery, channels, mcp, ray, rq, spark, unknown_pools)]
 _has_basics = False
 
 
