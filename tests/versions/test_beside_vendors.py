@@ -192,7 +192,7 @@ def test_the_vendor_gets_whole_trees_and_budgets_hold(vendor, way, sent, provide
         assert ["Zorblatt" in span.text for span in sent if span.name == "request"] == [True] * 3
 
     if way == "run":
-        assert "for 5 model calls, 1 refused" in ended.rows[0]
+        assert "for 5 model calls, 1 refused" in ended.err
         assert "Zorblatt" not in (tmp_path / "t").read_text()
         report = json.loads(ran(SPANLEDGER, "report", "t", "--json", "--by", "tenant.id").out)
         assert {group["key"]: group["model_calls"] for group in report["groups"]} == {"acme": 3, "globex": 2}
@@ -219,7 +219,7 @@ def test_datadogs_launcher_can_stand_inside_ours(sent, provider, tmp_path):
     provider.script = agent_script()
     ended = ran(SPANLEDGER, "run", SCRIPTS / "ddtrace-run", *app(tmp_path, ONLY_LOOPBACK, AGENT))
     assert ended.out.splitlines() == ["answered", "refused acme 1", "answered"]
-    assert "for 5 model calls, 1 refused" in ended.rows[0]
+    assert "for 5 model calls, 1 refused" in ended.err
     assert [span.name for span in sent].count("invoke_agent support") == 3
 
 
