@@ -90,15 +90,21 @@ def current_process_objects() -> list[Any]:
     return [module.current_process() for module in modules if module and hasattr(module, "_current_process")]
 
 
+def multiprocessing_parent_pid() -> int | None:
+    """Return the id of the process whose `multiprocessing` has started this one, or None."""
+    multiprocessing = sys.modules.get("multiprocessing.process")
+    parent = multiprocessing.parent_process() if multiprocessing else None
+    return None if parent is None else int(parent.pid)
+
+
 def master_pid() -> int | None:
     """Return the id of the process that this one is a worker of, or None.
 
     A worker is a child that `multiprocessing` has started, or a fork of the same program, as gunicorn makes.
     """
-    multiprocessing = sys.modules.get("multiprocessing.process")
-    parent = multiprocessing.parent_process() if multiprocessing else None
+    parent = multiprocessing_parent_pid()
     if parent is not None:
-        return int(parent.pid)
+        return parent
 
     status = _status(os.getpid())
     is_fork = status and int(status[_FLAGS]) & _FORKED_WITHOUT_EXEC

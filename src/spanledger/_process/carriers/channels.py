@@ -21,6 +21,7 @@ from ..._operations.visits import VISIT_KEY, ProcessVisit
 from ..._patching import Arguments, Keywords, Patches, argument, with_argument
 from ..._recorder.handoffs import POOL_JOB, Ticket, hand_off
 from ..._support import Target, contained
+from ..._support.processes import multiprocessing_parent_pid
 from ..queue_code import is_library
 
 _CARRYING = contained("hand work to another process")
@@ -90,12 +91,6 @@ def _current_job() -> _Job | None:
     return visit if isinstance(visit, _Job) else None
 
 
-def _parent_pid() -> int | None:
-    """Return the id of the process whose `multiprocessing` has started this one, or None."""
-    parent = sys.modules["multiprocessing"].parent_process()
-    return parent.pid if parent else None
-
-
 def _users_frame() -> FrameType:
     """Return the frame of the code that is using the channel."""
     frame = sys._getframe(1)
@@ -119,7 +114,7 @@ def _put(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> Any:
             sent.wait()
             job = _current_job()
             passed = job.passed if job else frozenset()
-            passed |= {os.getpid(), _parent_pid()}
+            passed |= {os.getpid(), multiprocessing_parent_pid()}
             args, kwargs = with_argument(args, kwargs, 0, "obj", _ItemWithTicket(item, sent.ticket.to_text(), passed))
     return wrapped(*args, **kwargs)
 
@@ -145,7 +140,7 @@ def _arrive(item: object, text: str, passed: frozenset[int | None]) -> object:
     """
     with _CARRYING:
         ticket = Ticket.from_text(text)
-        if ticket is None or os.getpid() in passed or _parent_pid() is None:
+        if ticket is None or os.getpid() in passed or multiprocessing_parent_pid() is None:
             return item
 
         context = otel_context.get_current()

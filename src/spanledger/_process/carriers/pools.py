@@ -6,7 +6,6 @@ A pool's worker serves many callers, so a ticket goes with each job. Any other p
 from collections.abc import Callable
 from typing import Any
 
-from opentelemetry import context as otel_context
 from opentelemetry.context import Context, create_key, get_value, set_value
 
 from ..._operations import state
@@ -15,7 +14,7 @@ from ..._patching import Arguments, Keywords, Table, Wrapper
 from ..._recorder.handoffs import CHILD_PROCESS, OTHER_PROGRAM, POOL_JOB, Serving, Ticket, for_no_caller, hand_off
 from ..._support import Target, contained
 from .. import exits
-from ..context import within
+from ..context import attached, within
 from ..forks import FORK_HAS_A_TICKET
 from ..queue_code import opaque_queue_scope
 from .unknown_pools import wrap_starting_pool
@@ -110,11 +109,8 @@ async def _run_in_anyios_worker(wrapped: Any, _: object, args: Arguments, kwargs
         await sent.wait_async()
         args = (_JobThatFlushes(args[0], sent.ticket.to_text()), *args[1:])
 
-    token = otel_context.attach(for_no_caller(Context()))
-    try:
+    with attached(for_no_caller(Context())):
         return await wrapped(*args, **kwargs)
-    finally:
-        otel_context.detach(token)
 
 
 def _submit_source(wrapped: Any, server: object, args: Arguments, kwargs: Keywords) -> Any:
