@@ -1,10 +1,10 @@
 """One address in front of real Redis servers, with the rules of a managed service."""
 
 import socketserver
-import threading
 from contextlib import suppress
 
 import redis
+from loopback_server import LoopbackServer
 from redis.crc import key_slot
 
 CROSSSLOT = b"CROSSSLOT Keys in request don't hash to the same slot"
@@ -14,31 +14,21 @@ class Refusal(Exception):
     """An error that the proxy gives in place of a server's reply."""
 
 
-class ManagedRedis(socketserver.ThreadingTCPServer):
+class ManagedRedis(LoopbackServer):
     """A proxy that routes by key, scans across its shards, and refuses scripts that name no key or that scan.
 
     With `shows_slots` it calls itself a cluster of one node, as a serverless cache does. A test may set `refusal`, the
     error for every script, and `cross_slot`, the error for keys in several slots.
     """
 
-    daemon_threads = True
-
     def __init__(self, shards, *, shows_slots=False):
-        super().__init__(("127.0.0.1", 0), _Client)
+        super().__init__(_Client)
         self.shards = list(shards)
         self.shows_slots = shows_slots
         self.refusal = None
         self.cross_slot = CROSSSLOT
         self.port = self.server_address[1]
         self.url = f"redis://127.0.0.1:{self.port}"
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
-        return self
-
-    def __exit__(self, *error):
-        self.shutdown()
-        self.server_close()
 
     def shard_of(self, key):
         return self.shards[key_slot(key) % len(self.shards)]

@@ -4,13 +4,13 @@ import json
 import os
 import socketserver
 import sys
-import threading
 from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import unquote
 
 import requests
 from cli_apps import DEADLINE_S, NO_EXPORT, started
+from loopback_server import LoopbackServer
 from scripted_provider import Reply, ScriptedProvider
 
 SERVICE_APP = Path(__file__).with_name("service_app.py")
@@ -56,25 +56,16 @@ def running_service(folder, *servers, launcher=(), settings=""):
     assert "spanledger: could not" not in log_path.read_text()
 
 
-class Recorder(socketserver.ThreadingTCPServer):
+class Recorder(LoopbackServer):
     """An untraced server that keeps each request's headers. It redirects `/to/URL`, and answers others with `body`."""
 
-    daemon_threads = True
     body = b"{}"
 
     def __init__(self):
-        super().__init__(("127.0.0.1", 0), _RecordingHandler)
+        super().__init__(_RecordingHandler)
         self.address = f"127.0.0.1:{self.server_address[1]}"
         self.url = f"http://{self.address}"
         self.requests = []
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
-        return self
-
-    def __exit__(self, *error):
-        self.shutdown()
-        self.server_close()
 
     def values(self, name):
         """Return the values of a header in each request."""
