@@ -15,6 +15,7 @@ from .._reconcile.output import ComparisonResult
 from .._reconcile.statement import BillingStatement, statements
 from .._report import period, wording
 from .._report.bad_input import BadInput
+from .._report.json_report import input_json
 from .._report.layout import ConsolePrinter
 from .._report.linking import walk
 from .._report.period import Period
@@ -61,7 +62,7 @@ def _reconcile(args: argparse.Namespace, stderr: Console) -> int:
             _add_calls(root, comparisons, uncompared_calls)
     if not reader.last_end:
         raise BadInput("the trace files have no spans.")
-    summary.skipped = reader.files.skipped
+    summary.note_losses(reader)
 
     # Within a period that the user has named, days without traces are a gap, as when the Collector was down.
     traced_start = within.start if args.since else reader.first_start
@@ -81,7 +82,7 @@ def _reconcile(args: argparse.Namespace, stderr: Console) -> int:
     distinct_notes = list(dict.fromkeys(notes))
 
     if args.json:
-        output.write_json(sys.stdout, results, tolerance, distinct_notes)
+        output.write_json(sys.stdout, results, tolerance, distinct_notes, input_json(reader, summary))
     else:
         output.show(ConsolePrinter(Console()), results, tolerance, distinct_notes, Prices(settings.prices))
     ConsolePrinter(stderr).complain([*reader.files.warnings, *summary.repriced.warnings()], "yellow")

@@ -114,7 +114,7 @@ def _report(args: argparse.Namespace, stderr: Console) -> int:
         # The page and the JSON show the reader's warnings too.
         reader.files.warnings += _warnings(reader, view.summary, periods, conditions, attributes_for(named_keys))
         if page is not None:
-            _save_html(args.html, page.render(reader.files, view.page_section()))
+            _save_html(args.html, page.render(reader, view.page_section()))
         view.write(reader)
         sys.stdout.flush()
 

@@ -39,11 +39,18 @@ class BudgetedOperation(Operation):
     counts_as: Amounts  # what the operation reserves, unless `_need` is overridden
     reservation: Reservation | None = None
     _pending: Completion[Verdict] | None = None  # the store's answer to the reservation, until it is applied
+    _running_totals: str | None = None  # set once the operation's entry is in them
 
     def publish(self, entry: Entry) -> None:
         """Tell the listeners of the operation's ledger entry."""
         for listener in LISTENERS:
             listener.on_entry(self, entry)
+
+    def add_to_running_totals(self, entry: Entry) -> str:
+        """Add the operation's entry to the process's running totals, once, and return them for its span."""
+        if self._running_totals is None:
+            self._running_totals = self.runtime.spans.running_totals.add(entry, self.writer, self.started)
+        return self._running_totals
 
     def selected_budgets(self) -> Sequence[AppliedBudget]:
         """Return the budgets that apply to the operation's model and tool, or none once it has a reservation."""

@@ -38,9 +38,12 @@ class _AppCharge(BudgetedOperation):
         self.publish(self._entry)
         self.runtime.metrics.call(self._entry, None, None, None)
 
+        attrs: Attributes = {names.RUNNING_TOTALS: self.add_to_running_totals(self._entry)}
         if self._picodollars is None:
-            return {names.UNPRICED: True}
-        return {names.COST: self._picodollars / PICO}
+            attrs[names.UNPRICED] = True
+        else:
+            attrs[names.COST] = self._picodollars / PICO
+        return attrs
 
     def _spent(self, reserved: Amounts) -> Amounts:
         return metering.spent(self._entry)

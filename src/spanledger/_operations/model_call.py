@@ -372,6 +372,8 @@ class ModelCall(BudgetedOperation):
         if self.runtime.captures:
             with _CAPTURING:
                 attrs |= self._capture(attrs)
+        if was_made:
+            attrs[names.RUNNING_TOTALS] = self.add_to_running_totals(entry)
         return attrs
 
     def _add_to_ledgers(self, ending: Ending, was_made: bool) -> Entry:

@@ -397,7 +397,13 @@ class Turn(Operation):
             return self._final_uses
 
     def _summary(self) -> Attributes:
-        return {**attributes.of_totals(self.totals), names.TOTAL_BY_MODEL: attributes.by_model(self.totals.by_model)}
+        attrs = attributes.of_totals(self.totals)
+        attrs[names.TOTAL_BY_MODEL] = attributes.by_model(self.totals.by_model)
+        if self.depth == 0:  # With these, a reader knows the cost of the turn's last calls if it lacks their spans.
+            running_totals = self.runtime.spans.running_totals.so_far(self.started)
+            if running_totals is not None:
+                attrs[names.RUNNING_TOTALS] = running_totals
+        return attrs
 
     def _note_exception(self, error: BaseException, ending: Ending) -> None:
         super()._note_exception(error, ending)

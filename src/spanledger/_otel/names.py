@@ -75,6 +75,7 @@ CHARGE_NAME = "spanledger.charge.name"
 TOOL_REPEATS = "spanledger.tool.repeats"
 ATTEMPTS = "spanledger.attempts"
 REQUEST_ID = "spanledger.request_id"
+RUNNING_TOTALS = "spanledger.running_totals"
 
 TOTAL_INPUT_TOKENS = "spanledger.total.input_tokens"
 TOTAL_OUTPUT_TOKENS = "spanledger.total.output_tokens"

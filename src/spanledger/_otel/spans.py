@@ -1,10 +1,19 @@
 """Starts our spans on the app's tracer provider, even one that is set later, through OpenTelemetry's API alone."""
 
+import time
 from collections.abc import Callable
 
 from opentelemetry import trace
 from opentelemetry.context import Context
-from opentelemetry.trace import NonRecordingSpan, Span, SpanContext, SpanKind, TraceFlags, TracerProvider
+from opentelemetry.trace import (
+    INVALID_SPAN_CONTEXT,
+    NonRecordingSpan,
+    Span,
+    SpanContext,
+    SpanKind,
+    TraceFlags,
+    TracerProvider,
+)
 
 from .._budgets.rules import AlertState
 from .._core.outcome import format_use
@@ -14,6 +23,7 @@ from .._support.text import encodable
 from . import attributes, names, span_copies
 from .attributes import Attributes
 from .ids import use_system_ids
+from .running_totals import RunningTotals
 from .span_copies import SpanSink, SpanStart
 from .span_writer import SpanWriter, with_encodable_text
 
@@ -36,6 +46,7 @@ class Spans:
         self._bound_provider: TracerProvider | None = None  # the provider that `_tracer` and `_sink` belong to
         self._tracer: trace.Tracer = trace.NoOpTracer()
         self._sink: SpanSink | None = None
+        self.running_totals = RunningTotals()  # of the calls whose spans went to that provider
 
     @property
     def provider(self) -> TracerProvider:
@@ -44,8 +55,9 @@ class Spans:
             return trace.get_tracer_provider()
         return self._given_provider
 
-    def rebind(self) -> None:
-        """Ask the provider for a tracer again before the next span."""
+    def after_fork(self) -> None:
+        """Start the child's own running totals, and ask the provider for a tracer again before the next span."""
+        self.running_totals = RunningTotals()
         self._bound_provider = None
 
     def start(
@@ -118,6 +130,24 @@ class Spans:
         if sink is not None and not span_copies.reaches_the_sink(writer):
             copy_unseen(host, context, sink)
 
+    def send_last_totals(self, sink: SpanSink | None) -> None:
+        """Record a span with the running totals if the sampler dropped the last call, as a reader would not miss it.
+
+        The span goes below the last call that was sampled, so that samplers keep it. If none was, only `sink` gets it.
+        """
+        totals = self.running_totals
+        if not totals.take_unsent():
+            return
+
+        parent = totals.latest_sent
+        at = time.time_ns() if parent is None else parent.started  # A later time would lengthen the parent's trace.
+        attrs = {names.KIND: "totals", names.OPERATION: "totals", names.RUNNING_TOTALS: totals.so_far(at)}
+        if parent is not None:
+            context = trace.set_span_in_context(NonRecordingSpan(parent.ids), Context())
+            self.start("totals", context, attrs, at=at).end({}, None, at)
+        elif sink is not None:
+            span_copies.write_alone(SpanStart("totals", SpanKind.INTERNAL, attrs, at, INVALID_SPAN_CONTEXT), sink)
+
     def _record_budget_span(
         self,
         parent: Span,
@@ -149,6 +179,8 @@ class Spans:
         self._sink = self._on_provider(provider)
         self._tracer = provider.get_tracer(names.SCOPE, names.SCOPE_VERSION)
         use_system_ids(self._tracer)
+        if self._bound_provider is not None:
+            self.running_totals = RunningTotals()
         self._bound_provider = provider
 
 

@@ -36,6 +36,8 @@ def end_everything() -> None:
 
     runtime = state.existing()
     if runtime is not None:
+        with contained("send the running totals"):
+            runtime.spans.send_last_totals(state.span_sink)
         run_contained("use the budget store", runtime.store.flush)
 
 

@@ -85,7 +85,7 @@ def _reset_in_child() -> None:
         visits.after_fork,
         runtime.store.after_fork,
         runtime.metrics.after_fork,
-        runtime.spans.rebind,
+        runtime.spans.after_fork,
         runtime.update_prices,
     ]
     for reset in resets:

@@ -158,13 +158,21 @@ def _format_difference(value: int, *, is_cost: bool) -> str:
     return sign + text
 
 
-def write_json(out: TextIO, results: Sequence[ComparisonResult], tolerance: float, notes: Sequence[str]) -> None:
+def write_json(
+    out: TextIO,
+    results: Sequence[ComparisonResult],
+    tolerance: float,
+    notes: Sequence[str],
+    trace_input: Mapping[str, object],
+) -> None:
+    """Write the comparison as one JSON object. `trace_input` says what the trace files held and lacked."""
     document = {
         "version": VERSION,
         "agrees": agree(results),
         "tolerance": tolerance,
         "exports": [_result_json(result) for result in results],
         "notes": notes,
+        "input": trace_input,
     }
     print(json.dumps(document), file=out)
 

@@ -39,7 +39,7 @@ def write(
         "most_costly_turns": summary.turns.items,
         "unfinished_turns": summary.unfinished.items,
         "budget_events": [_budget_json(span) for span in budget_spans],
-        "input": _input_json(reader, summary),
+        "input": input_json(reader, summary),
     }
     if roots is not None:
         document["spans"] = [_span_json(span, with_content=with_content) for span in walk(roots)]
@@ -55,7 +55,7 @@ def write_turns(out: TextIO, reader: TraceReader, summary: Summary, turn_list: T
         "report": "turns",
         "total": _spend_json(summary.total, whole=summary.whole),
         "outside_turns": _spend_json(turn_list.outside_turns, whole=summary.whole),
-        "input": _input_json(reader, summary),
+        "input": input_json(reader, summary),
     }
     out.write(json.dumps(head).removesuffix("}") + ', "turns": [')
 
@@ -78,16 +78,20 @@ def write_comparison(out: TextIO, reader: TraceReader, summary: Summary, result:
         **best,
         "other_keys": others,
         "notes": result.notes,
-        "input": _input_json(reader, summary),
+        "input": input_json(reader, summary),
     }
     print(json.dumps(document), file=out)
 
 
-def _input_json(reader: TraceReader, summary: Summary) -> dict[str, object]:
+def input_json(reader: TraceReader, summary: Summary) -> dict[str, object]:
+    """Return what the files held, and all that they lack."""
     return {
         "spans": reader.span_count,
         "duplicate_spans": reader.duplicate_count,
         "missing_spans": summary.missing_spans,
+        "missing_calls": summary.missing.calls,
+        "missing_cost_usd": summary.missing.cost / PICO,
+        "possibly_missing_calls": summary.missing.possible_calls,
         "running_turns": summary.running_turns,
         "unseen_hosts": sorted(summary.unseen_hosts),
         "handoff_gaps": dict(sorted(summary.handoff_gaps.items())),

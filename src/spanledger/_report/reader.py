@@ -15,6 +15,7 @@ from .file_search import FileSearch
 from .files import TraceFiles
 from .ids import describe_bad_id, match_ids
 from .linking import link_trees
+from .missing import CallSeries, MissingCalls
 from .period import ALL_TIME, PLAUSIBLE, Period
 from .reprice import Repricer
 from .resumed import ResumedRuns
@@ -75,6 +76,7 @@ class TraceReader:
         self.files = TraceFiles()
         self.span_count = 0  # the number of distinct spans, known once `trees` has ended
         self.duplicate_count = 0  # the number of further copies of them, known at the same time
+        self.missing = MissingCalls()  # known once `trees` has been called
         self.first_start = otlp.LAST_TIME  # the earliest start of any span
         self.last_end = 0  # the latest end of any span
         self.names_seen: set[str] = set()  # attribute names, collected until each of `attributes` has been seen
@@ -87,6 +89,7 @@ class TraceReader:
         self._focus = focus
         self._logged_content: dict[tuple[str, str], Content] = {}  # by trace id and span id
         self._store = TraceStore()
+        self._series = CallSeries()
         self._polled = PolledResponses()
         self._resumed_runs = ResumedRuns()
         self._our_calls: OurCallIndex | None = None
@@ -98,6 +101,7 @@ class TraceReader:
 
     def __exit__(self, error_type: object, error: object, traceback: object) -> None:
         self._store.close()
+        self._series.close()
         if self._our_calls is not None:
             self._our_calls.close()
         scratch.raise_if_disk_error(error)
@@ -123,12 +127,17 @@ class TraceReader:
         return self._resumed_runs.first_traces.get(trace_id, trace_id)
 
     def trees(self, *periods: Period, conditions: Sequence[Condition] = ()) -> Iterator[Span]:
-        """Yield the assembled roots of each trace, in the order of the trace ids. Call this once, after the last file.
+        """Return the assembled roots of each trace, in the order of the trace ids. Call this once, after the last file.
 
         The trees hold only the calls that began in one of `periods`, if any are given, and that meet all `conditions`.
         Unless the detail is "all", the spans of a tree lose their `parent` and `turn` when the next trace is asked for.
         """
         selection = Selection(periods or [ALL_TIME], conditions, self._group_attributes)
+        if self._focus is None:  # The calls of other traces are no loss to a report on one.
+            self.missing = self._series.missing_in(selection.periods)
+        return self._assembled_roots(selection)
+
+    def _assembled_roots(self, selection: Selection) -> Iterator[Span]:
         if self._has_third_party:
             self._our_calls = OurCallIndex(self._our_model_calls())
 
@@ -213,11 +222,15 @@ class TraceReader:
         if self.last_end < end < _LATEST_TIME:
             self.last_end = end
 
-        trace = self._store.reserve(trace_id)
         attributes = otlp.as_dict(raw.attributes)
+        kind = attributes.get(names.KIND)
+        if kind == "totals":
+            self._add_running_totals(attributes, start, end, None, problems)
+            return True
+
+        trace = self._store.reserve(trace_id)
         resource_facts = self._cached_resource(bytes(resource))
         writer = resource_facts.writer
-        kind = attributes.get(names.KIND)
         depth = attributes.get(names.DEPTH)
         if type(depth) is not int:
             depth = 1 if depth else 0
@@ -245,6 +258,9 @@ class TraceReader:
         has_error = raw.status is not None and raw.status.code in _ERROR_STATUS_CODES
         span.read_attributes(attributes, error=has_error)
 
+        if names.RUNNING_TOTALS in attributes:
+            own_cost = span.own_spend.cost if span.charges else None
+            self._add_running_totals(attributes, start, end, own_cost, problems)
         if span.kind not in _INNER_KINDS:
             span.keys = app_keys.read_keys(attributes)
             if span.keys and len(self.key_names) < _MAX_NAMES_SEEN:
@@ -274,6 +290,12 @@ class TraceReader:
             self._polled.add(span)
         trace.spans.append(span)
         return True
+
+    def _add_running_totals(
+        self, attributes: Mapping[str, Any], start: int, end: int, own_cost: int | None, problems: list[str]
+    ) -> None:
+        if not self._series.add(attributes.get(names.RUNNING_TOTALS), start, end, own_cost):
+            problems.append(salvage.wrong_type(names.RUNNING_TOTALS))
 
     def _read_resource(self, raw: bytes) -> _ResourceFacts:
         problems: list[str] = []

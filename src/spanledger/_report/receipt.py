@@ -12,6 +12,7 @@ from .grouping import Grouping
 from .groups import Group
 from .layout import ConsolePrinter, Table, TableRow
 from .linking import first_start
+from .missing import MissingCalls
 from .money import decimals_for, format_cost
 from .reader import TraceReader
 from .span import Span
@@ -41,7 +42,7 @@ def print_receipt(path: Path, console: Console) -> Summary | None:
         printer.say_unbroken(f"spanledger: no receipt: {error}", "red")
         return None
 
-    summary.skipped = reader.files.skipped
+    summary.note_losses(reader)
     show_receipt(printer, summary, tree)
     printer.complain(reader.files.warnings, "yellow")
     return summary
@@ -229,6 +230,11 @@ def losses(summary: Summary) -> Iterator[str]:
         yield wording.unseen(summary.unseen_hosts)
     if summary.running_turns:
         yield f"The totals are not final: {wording.count(summary.running_turns, 'turn')} still running."
+    if summary.missing.calls:
+        yield f"The totals are too low: the files lack {_describe_missing(summary.missing)}."
+    if summary.missing.possible_calls:
+        calls = wording.count(summary.missing.possible_calls, "call")
+        yield f"The totals may be too low: the files lack {calls} that may have been inside or outside this period."
     if summary.missing_spans:
         yield f"The totals may be too low: at least {wording.count(summary.missing_spans, 'span')} never arrived."
     if skipped.lines:
@@ -243,3 +249,11 @@ def losses(summary: Summary) -> Iterator[str]:
     if summary.faulted_turns:
         faulted = wording.count(summary.faulted_turns, "turn")
         yield f"The totals may be too low: some work in {faulted} could not be followed or recorded."
+
+
+def _describe_missing(missing: MissingCalls) -> str:
+    calls = wording.count(missing.calls, "call")
+    if not missing.cost:  # The calls may have had no price, and so were not free.
+        return calls
+    spend = Spend(cost=missing.cost)
+    return f"{calls} and {format_cost(spend, decimals_for([spend]))}"

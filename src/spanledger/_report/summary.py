@@ -9,6 +9,8 @@ from . import wording
 from .grouping import Grouping, key_for_attribute
 from .groups import GroupTotals
 from .linking import walk
+from .missing import MissingCalls
+from .reader import TraceReader
 from .skipped import SkippedInput
 from .span import MISSING, BudgetEvent, Span
 from .spend import Spend, SpendSum
@@ -122,7 +124,8 @@ class Summary:
         self.spans = 0
         self.missing_spans = 0
         self.unseen_hosts: set[str] = set()
-        self.skipped = SkippedInput()  # The caller replaces this with the reader's counts.
+        self.skipped = SkippedInput()
+        self.missing = MissingCalls()
         self.repriced = RepricedCalls()
         self.id_digits = _MIN_ID_DIGITS  # So many digits of a trace id are enough to tell the traces apart.
 
@@ -149,8 +152,13 @@ class Summary:
     @property
     def whole(self) -> bool:
         """Whether nothing of the input was skipped, and the files show no sign of lost, unseen or running work."""
-        has_lost_work = self.missing_spans or self.faulted_turns or self.handoff_gaps
+        has_lost_work = self.missing or self.missing_spans or self.faulted_turns or self.handoff_gaps
         return not (self.skipped or has_lost_work or self.unseen_hosts or self.running_turns)
+
+    def note_losses(self, reader: TraceReader) -> None:
+        """Take over what the reader has skipped of its files, and which calls they lack."""
+        self.skipped = reader.files.skipped
+        self.missing = reader.missing
 
     def turn_lists(self) -> dict[str, CostliestTurns]:
         """Return the lists of turns that reports for people show, by title."""

@@ -5,7 +5,7 @@ from importlib.resources import files
 
 from ..._core.prices import Prices
 from .. import period, wording
-from ..files import TraceFiles
+from ..reader import TraceReader
 from ..findings import WasteFinder, WasteFinding
 from ..grouping import ID_KEYS, TIME_KEYS, Grouping
 from ..groups import Group, GroupTotals, LeadingGroups
@@ -57,12 +57,12 @@ class HtmlReport:
                 if not span.own_spend.exact:
                     self._inexact_calls.add(span)
 
-    def render(self, trace_files: TraceFiles, first_section: Markup | None = None) -> str:
-        """Return the whole page, which also tells of the losses and the warnings of `trace_files`.
+    def render(self, reader: TraceReader, first_section: Markup | None = None) -> str:
+        """Return the whole page, which also tells of the losses and the warnings of `reader`.
 
         `first_section` is a comparison's chart or one trace, which goes above the rest.
         """
-        self._summary.skipped = trace_files.skipped
+        self._summary.note_losses(reader)
         scale = SpendScale(self._summary.total)
 
         style = Markup(files(__package__).joinpath("style.css").read_text("utf-8"))
@@ -70,7 +70,7 @@ class HtmlReport:
         head = tag("head", _META_TAGS, tag("title", title), tag("style", style))
 
         content = self._sections(scale) if self._summary.calls else self._no_calls()
-        notes = [*budget_notes(self._summary), *trace_files.warnings]
+        notes = [*budget_notes(self._summary), *reader.files.warnings]
         footer = tag("footer", [tag("p", note) for note in notes])
         body = tag("body", tag("main", first_section, content, footer))
 

@@ -11,9 +11,7 @@ from ..grouping import Grouping
 from ..html.markup import Markup
 from ..layout import ConsolePrinter
 from ..reader import Detail, TraceReader
-from ..receipt import (
-    losses,
-)
+from ..receipt import losses
 from ..span import Span
 from ..summary import Summary
 
@@ -47,7 +45,7 @@ class View(ABC):
 
     def collect(self, roots: Iterator[Span], reader: TraceReader) -> None:
         """Add every tree of a reader that has read all its files."""
-        self.summary.skipped = reader.files.skipped
+        self.summary.note_losses(reader)
         self._consume(self._summed(roots), reader)
 
     def page_section(self) -> Markup | None:
