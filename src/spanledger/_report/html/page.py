@@ -5,11 +5,11 @@ from importlib.resources import files
 
 from ..._core.prices import Prices
 from .. import period, wording
-from ..reader import TraceReader
 from ..findings import WasteFinder, WasteFinding
 from ..grouping import ID_KEYS, TIME_KEYS, Grouping
 from ..groups import Group, GroupTotals, LeadingGroups
 from ..linking import walk
+from ..reader import TraceReader
 from ..receipt import BY_MODEL, budget_notes, footnotes, losses, turn_outcomes
 from ..span import Span
 from ..spend import Spend
