@@ -1,14 +1,18 @@
 """Turns trace files into trees of spans, one trace at a time."""
 
+import gc
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
+from traceback import clear_frames
+from types import TracebackType
 from typing import Any, Literal, NamedTuple, Self
 
 from msgspec import Raw
 
 from .._otel import names
 from . import app_keys, attribute_types, otlp, salvage, scratch, writers
+from .bad_input import BadInput
 from .details import Content, logged_content, read_details
 from .duplicates import OurCallIndex, PolledResponses, other_calls_with_the_same_ids
 from .file_search import FileSearch
@@ -29,6 +33,7 @@ _LATEST_TIME = PLAUSIBLE.end
 _ERROR_STATUS_CODES = (2, "STATUS_CODE_ERROR")
 _MAX_NAMES_SEEN = 10_000
 _MAX_CACHED_RESOURCES = 256
+_KB_PER_SPAN = 2
 
 Detail = Literal["all", "tools", "turns"]
 """The spans that trees have beside calls and budget spans: all spans, tools and turns, or turns. Fewer is faster."""
@@ -99,12 +104,26 @@ class TraceReader:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, error_type: object, error: object, traceback: object) -> None:
+    def __exit__(self, error_type: object, error: object, traceback: TracebackType | None) -> None:
+        if isinstance(error, MemoryError):  # The frames hold the spans, and closing and complaining need some room.
+            clear_frames(traceback)
+            gc.collect()
+
         self._store.close()
         self._series.close()
         if self._our_calls is not None:
             self._our_calls.close()
         scratch.raise_if_disk_error(error)
+        if isinstance(error, MemoryError):
+            raise BadInput(self._describe_lack_of_memory()) from None
+
+    def _describe_lack_of_memory(self) -> str:
+        if self._store.latest_id is None:
+            return "there is not enough memory to read these files."
+        return (
+            f"there is not enough memory for the trace {self._store.latest_id}. A report holds one whole trace at a "
+            f"time, which takes up to {_KB_PER_SPAN} KB a span."
+        )
 
     @property
     def unseen_attributes(self) -> list[str]:

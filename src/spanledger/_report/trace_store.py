@@ -1,5 +1,6 @@
 """Brings the spans of each trace together, in whatever order they come, without holding them all in memory."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import groupby
@@ -15,6 +16,11 @@ if TYPE_CHECKING:
     from sqlite3 import Connection
 
 MAX_IN_MEMORY = 5000  # spans
+
+_REPEATED_TEXTS = (
+    "trace_id", "parent_id", "name", "writer", "kind", "outcome", "service", "tool", "requested_model", "provider",
+    "host", "operation",
+)  # fmt: skip
 
 
 class StoredTrace(msgspec.Struct, array_like=True):
@@ -32,6 +38,7 @@ class TraceStore:
     """A store of spans by trace id. Each time it holds `MAX_IN_MEMORY`, it moves them to disk, for SQLite to sort."""
 
     def __init__(self) -> None:
+        self.latest_id: str | None = None  # of the trace that was last taken out, which is held in memory whole
         self._traces: defaultdict[str, StoredTrace] = defaultdict(StoredTrace)
         self._free_slots = MAX_IN_MEMORY
         self._disk: Connection | None = None
@@ -50,13 +57,11 @@ class TraceStore:
     def merged(self, new_ids: Mapping[str, str]) -> Iterator[tuple[str, StoredTrace]]:
         """Yield the traces in the order of their ids. Each trace in `new_ids` is added to the one that it names."""
         for trace_id, rows in groupby(self._parts_in_order(new_ids), key=itemgetter(0)):
-            parts = [part for _, part in rows]
-            if len(parts) == 1:
-                yield trace_id, parts[0]
-                continue
-
+            self.latest_id = trace_id
             trace = StoredTrace()
-            for part in parts:
+            for _, part in rows:
+                if len(trace.spans) >= MAX_IN_MEMORY:
+                    _share_repeated_values(part.spans)
                 trace.spans += part.spans
                 trace.links += part.links
             yield trace_id, trace
@@ -87,3 +92,17 @@ class TraceStore:
         self._disk.executemany("INSERT INTO parts VALUES (?, ?)", zip(self._traces, encoded_traces, strict=True))
         self._traces.clear()
         self._free_slots = MAX_IN_MEMORY
+
+
+def _share_repeated_values(spans: list[Span]) -> None:
+    """Have the spans of a large trace share the texts and keys that decoding has copied, which are half their size."""
+    previous_keys = None
+    for span in spans:
+        for field in _REPEATED_TEXTS:
+            text = getattr(span, field)
+            if text is not None:
+                setattr(span, field, sys.intern(text))
+
+        if span.keys == previous_keys:
+            span.keys = previous_keys
+        previous_keys = span.keys
