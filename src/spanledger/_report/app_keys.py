@@ -20,8 +20,7 @@ def read_keys(attributes: Mapping[str, object]) -> Keys | None:
 
     They are the attributes that the app gave to spanledger, and the ids on the allowlist. Any other may be content.
     """
-    other_names = [name for name in attributes if name not in _OUR_NAMES]
-    if not other_names:
+    if _OUR_NAMES.issuperset(attributes):
         return None
 
     given_names = attributes.get(names.APP_KEYS)
@@ -29,8 +28,8 @@ def read_keys(attributes: Mapping[str, object]) -> Keys | None:
         given_names = []
 
     keys = {}
-    for name in other_names:
-        if _says_who_pays(name) or name in given_names:
+    for name in attributes:
+        if name not in _OUR_NAMES and (_says_who_pays(name) or name in given_names):
             value = as_text(attributes[name])
             if value is not None:
                 keys[name] = value

@@ -161,19 +161,21 @@ def as_dict(pairs: list[KeyValue] | None) -> dict[str, Any]:
             attributes[pair.key] = None
         else:
             # Most values are scalars that are not zero or empty. This finds those without a function call.
-            scalar = value.string_value or value.int_value or value.double_value or value.bool_value
-            attributes[pair.key] = scalar or _plain_value(value)
+            attributes[pair.key] = value.string_value or value.int_value or value.double_value or _plain_value(value)
     return attributes
 
 
 def _plain_value(value: AnyValue) -> object:
+    if value.int_value is not None:
+        return value.int_value
+    if value.string_value is not None:
+        return value.string_value
+    if value.bool_value is not None:
+        return value.bool_value
     if value.double_value is not None:
         return value.double_value
-    if value.array_value:
-        return [_plain_value(item) for item in value.array_value.values or ()]
-    if value.kvlist_value:
+    if value.array_value is not None:
+        return list(map(_plain_value, value.array_value.values or ()))
+    if value.kvlist_value is not None:
         return as_dict(value.kvlist_value.values)
-    for scalar in (value.string_value, value.int_value, value.bool_value):
-        if scalar is not None:
-            return scalar
     return value.bytes_value

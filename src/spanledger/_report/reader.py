@@ -100,6 +100,8 @@ class TraceReader:
         self._our_calls: OurCallIndex | None = None
         self._has_third_party = False
         self._cached_resource = lru_cache(_MAX_CACHED_RESOURCES)(self._read_resource)
+        self._raw_resource = Raw(b"null")  # the resource of the spans that are being read
+        self._resource = self._cached_resource(b"null")
 
     def __enter__(self) -> Self:
         return self
@@ -214,15 +216,16 @@ class TraceReader:
 
         added = 0
         for resource_spans in request.resource_spans or ():
+            if resource_spans.resource != self._raw_resource:  # To compare is quicker than to look up.
+                self._raw_resource = resource_spans.resource
+                self._resource = self._cached_resource(bytes(self._raw_resource))
             for scope_spans in resource_spans.scope_spans or ():
                 for raw in scope_spans.spans or ():
-                    added += self._add_span(raw, scope_spans.scope, resource_spans.resource, problems)
+                    added += self._add_span(raw, scope_spans.scope, problems)
         return added
 
-    def _add_span(
-        self, raw: otlp.RawSpan, scope: otlp.InstrumentationScope | None, resource: Raw, problems: list[str]
-    ) -> bool:
-        """Store a span, in full or as a `ParentLink`, and return whether it was usable.
+    def _add_span(self, raw: otlp.RawSpan, scope: otlp.InstrumentationScope | None, problems: list[str]) -> bool:
+        """Store a span of the current resource, in full or as a `ParentLink`, and return whether it was usable.
 
         This runs for every span in the files, so its steps are not split into further calls.
         """
@@ -248,7 +251,7 @@ class TraceReader:
             return True
 
         trace = self._store.reserve(trace_id)
-        resource_facts = self._cached_resource(bytes(resource))
+        resource_facts = self._resource
         writer = resource_facts.writer
         depth = attributes.get(names.DEPTH)
         if type(depth) is not int:
