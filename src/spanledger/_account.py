@@ -148,7 +148,8 @@ class Account:
     def _statuses(self, record: Record) -> Sequence[BudgetStatus]:
         configured = self._variants if self._in_settings else ()
         budget = accounts.budget_for(record, configured) or self._variants[-1]
-        return tuple(accounts.statuses(record, budget))
+        now = state.current().store.clock()
+        return tuple(accounts.statuses(record, budget, now))
 
 
 def account(name: str, key: object = None) -> Account:

@@ -95,6 +95,8 @@ def test_json_has_every_key(spent, budgets):
         "left": 0,
         "exhausted": True,
         "window": None,
+        "timezone": None,
+        "starts_on": None,
         "resets_at": None,
         "overridden": False,
         "overridden_until": None,

@@ -44,7 +44,8 @@ def new_worker(redis_server):
 def test_one_round_trip_reserves_for_all_budgets_and_one_settles(provider, client, traces, redis_server):
     budgets = [ROOMY, Budget(cost_usd=5, per="tenant.id", window="day"), Budget(model_calls=9, per="trace")]
     traces.instrument(budgets=budgets, store_url=redis_server.url)
-    connect()
+    ask(client)  # A window's first call also looks for other calendars.
+    state.current().store.flush()
     before = redis_server.scripts_run()
     with spanledger.turn(), in_flight(provider, lambda: ask(client)):
         assert redis_server.scripts_run() - before == 1

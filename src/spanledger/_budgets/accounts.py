@@ -6,11 +6,11 @@ An account is one budget and key, through all of the budget's windows.
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import lru_cache
 
-from .._core.budget import DIMENSIONS, Budget, Limit, limit_of, to_stored_unit, to_user_unit, window_of
+from .._core.budget import DIMENSIONS, Budget, Limit, calendar_of, limit_of, to_stored_unit, to_user_unit
 from .._core.report import BudgetUse
 from .._core.variants import Variants
+from .._core.windows import window_of
 from .._support import Completion, parsing
 from .records import Change, Record
 from .rules import Override, limits_for, revision_of
@@ -39,6 +39,8 @@ class BudgetStatus(BudgetUse):
         left: How much of the limit is left. It is never negative.
         exhausted: Whether the limit has been passed, or has refused work since the account was last changed.
         window: The budget's window, such as `"day"`, or None if it has none.
+        timezone: The zone whose clocks the window follows, or None if the budget names none and so follows UTC.
+        starts_on: The day of the month or of the week on which the window starts, or None if the budget names none.
         resets_at: When the current window ends, in UTC, or None if the budget has no window.
         overridden: Whether `max` was set for this account, in place of the budget's own limit.
         overridden_until: When that override ends, in UTC. It is None if there is no override, or it has no end.
@@ -47,6 +49,8 @@ class BudgetStatus(BudgetUse):
     used: float
     left: float
     window: str | None
+    timezone: str | None = None
+    starts_on: int | str | None = None
     resets_at: datetime | None
     overridden: bool
     overridden_until: datetime | None
@@ -136,28 +140,33 @@ def is_exhausted(record: Record, limit: Limit, limits: Sequence[Limit]) -> bool:
     return record.refused == f"{limit.dimension}:{revision_of(record.changes, limits)}"
 
 
-def statuses(record: Record, budget: Budget) -> Iterator[BudgetStatus]:
-    """Yield the status of each limit that is in force for a record."""
-    name, per, window, start, key = record.id
+def statuses(record: Record, budget: Budget, now: float) -> Iterator[BudgetStatus]:
+    """Yield the status of each limit that is in force for a record at the date `now`."""
     limits = limits_for(budget, record.overrides)
     override_ends = {override.dimension: override.until for override in record.overrides}
-    resets_at = _end_of(window, start) if window else None
+
+    resets_at = None
+    if budget.window:
+        _, end = window_of(budget.window, now, calendar_of(budget))
+        resets_at = datetime.fromtimestamp(end, UTC)
 
     for limit in limits:
         dimension = limit.dimension
         used = record.used.of(dimension)
         until = override_ends.get(dimension)
         yield BudgetStatus(
-            name=name,
-            per=per,
-            key=key,
+            name=record.id.name,
+            per=record.id.per,
+            key=record.id.key,
             action=budget.action,
             dimension=dimension,
             used=to_user_unit(dimension, used),
             max=to_user_unit(dimension, limit.max),
             left=to_user_unit(dimension, max(0, limit.max - used)),
             exhausted=is_exhausted(record, limit, limits),
-            window=window,
+            window=budget.window,
+            timezone=budget.timezone,
+            starts_on=budget.starts_on,
             resets_at=resets_at,
             overridden=dimension in override_ends,
             overridden_until=datetime.fromtimestamp(until, UTC) if until else None,
@@ -200,9 +209,3 @@ def _limited_dimensions(variants: Variants) -> list[str]:
             if limit.dimension not in dimensions:
                 dimensions.append(limit.dimension)
     return dimensions
-
-
-@lru_cache(maxsize=16)
-def _end_of(window: str, start: int) -> datetime:
-    _, end = window_of(window, start)
-    return datetime.fromtimestamp(end, UTC)

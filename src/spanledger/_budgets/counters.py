@@ -4,10 +4,11 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 
-from .._core.budget import Budget
+from .._core.budget import Budget, calendar_of
+from .._core.windows import UTC_CALENDAR, Calendar
 from .._support import LOCK, count_dropped, warn_once
 from . import uptime
-from .records import CounterId, lifetime_of, period_of
+from .records import CounterId
 from .rules import BudgetCounter, in_force
 
 MAX_KEYS = 50_000
@@ -19,8 +20,8 @@ STEP_BACK_S = 30
 
 _MIN_SIZE_TO_SWEEP = 16
 
-_BudgetId = tuple[str, str, str | None]
-"""A budget's name, `per` and window, which are the first fields of a `CounterId`."""
+_BudgetId = tuple[str, str, str | None, Calendar]
+"""A budget's name, `per`, window and calendar."""
 
 
 def next_sweep_size(size: int) -> int:
@@ -43,11 +44,11 @@ class _Window:
     """
 
     def __init__(self, budget_id: _BudgetId, now: float) -> None:
-        _, per, window = budget_id
-        start, end = period_of(per, window, now)
-        self.start = start
-        self.expires = end if window else math.inf
-        self.lifetime_s = lifetime_of(per, window, start)
+        name, per, window, calendar = budget_id
+        self._id = CounterId(name, per, window, 0, None, calendar).in_window_at(now)
+        self.start = self._id.start
+        self.expires = self._id.end if window else math.inf
+        self.lifetime_s = self._id.lifetime_s
         self.kept_until = 0.0
         self.last_used = now
         self.counters: OrderedDict[str | None, BudgetCounter] = OrderedDict()
@@ -55,6 +56,10 @@ class _Window:
 
     def covers(self, now: float) -> bool:
         return self.start - STEP_BACK_S <= now < self.expires
+
+    def id_for(self, key: str | None) -> CounterId:
+        """Return the id of a key's counter in this window."""
+        return self._id._replace(key=key)
 
     def with_former(self) -> list["_Window"]:
         """Return the former windows, and then this one."""
@@ -75,13 +80,14 @@ class CounterTable:
         self._new_counter = new_counter
         self._are_copies = are_copies
         self._windows: dict[_BudgetId, _Window] = {}  # the current window of each budget
+        self._has_other_calendars = False  # whether some budget here is not on the UTC calendar
         self._sweep_size = next_sweep_size(0)
         self._uptime = 0.0
         self._uptime_read_at = -math.inf  # in Unix time
 
     def get(self, budget: Budget, key: str | None, now: float) -> BudgetCounter:
         """Return the counter of a budget and key at the date `now`, and make it if there is none."""
-        budget_id = (str(budget.name), budget.per, budget.window)
+        budget_id = (str(budget.name), budget.per, budget.window, calendar_of(budget))
         with LOCK:
             # Reading the uptime is a system call, so one reading serves for a second.
             if not 0 <= now - self._uptime_read_at < 1:
@@ -95,7 +101,7 @@ class CounterTable:
             if now >= window.last_used:
                 window.last_used = now
             elif now < window.last_used - STEP_BACK_S:
-                self._restore_overrides(budget_id, window)
+                self._restore_overrides(window)
                 window.last_used = now
 
             counters = window.counters
@@ -109,7 +115,8 @@ class CounterTable:
             if key not in counters and len(counters) >= MAX_KEYS:
                 key = self._make_room(budget, window, key)
             if key not in counters:
-                counters[key] = self._new_counter(CounterId(*budget_id, window.start, key))
+                id_ = window.id_for(key)
+                counters[key] = self._running_counter(id_, now) or self._new_counter(id_)
             counters.move_to_end(key)
 
             counter = counters[key]
@@ -123,24 +130,24 @@ class CounterTable:
 
     def find(self, id_: CounterId, now: float) -> BudgetCounter | None:
         """Return the counter with this id, or None if the table has none. This does not count as a use of it."""
-        window = self._windows.get((id_.name, id_.per, id_.window))
+        window = self._windows.get(_budget_id_of(id_))
         if window is not None and not window.covers(now):
             window = window.former.get(id_.start)
-        if window is None:
-            return None
+        if window is None or id_.key not in window.counters:
+            return self._running_counter(id_, now)
 
-        counter = window.counters.get(id_.key)
-        if counter is None or _is_idle(id_, counter, uptime.seconds()):
+        counter = window.counters[id_.key]
+        if _is_idle(id_, counter, uptime.seconds()):
             return None
         return counter
 
     def items(self) -> Iterator[tuple[CounterId, BudgetCounter]]:
         """Yield each counter with its id, including those of former windows."""
         uptime_s = uptime.seconds()
-        for budget_id, current in self._windows.items():
+        for current in self._windows.values():
             for window in current.with_former():
                 for key, counter in window.counters.items():
-                    id_ = CounterId(*budget_id, window.start, key)
+                    id_ = window.id_for(key)
                     if not _is_idle(id_, counter, uptime_s):
                         yield id_, counter
 
@@ -157,6 +164,25 @@ class CounterTable:
         uptime_s = uptime.seconds()
         return [counter for counter in counters if counter.kept_until > uptime_s]
 
+    def _running_counter(self, id_: CounterId, now: float) -> BudgetCounter | None:
+        """Return the counter of the account's running window by another calendar, for a new one to take over, or None.
+
+        `shared/running_windows.py` explains this, and does it for the stores whose counters are only copies here.
+        """
+        if self._are_copies or not (self._has_other_calendars or id_.calendar != UTC_CALENDAR):
+            return None
+
+        running = []
+        for window in self._windows.values():
+            if id_.key in window.counters and now < window.expires and window.id_for(id_.key).account == id_.account:
+                running.append(window.counters[id_.key])
+        latest = max(running, key=lambda counter: counter.kept_until, default=None)
+
+        own = self._windows.get(_budget_id_of(id_))
+        if own and any(window.counters.get(id_.key) is latest for window in own.with_former()):
+            return None
+        return latest
+
     def _change_window(self, budget_id: _BudgetId, now: float, uptime_s: float) -> _Window:
         """Make the window around `now` the budget's current one, and return it. It may be a former window."""
         former: dict[int, _Window] = {}
@@ -168,21 +194,24 @@ class CounterTable:
         current = _Window(budget_id, now)
         if current.start in former:
             current = former.pop(current.start)
-            self._restore_overrides(budget_id, current)
+            self._restore_overrides(current)
         current.former = former
 
         if len(self._windows) >= self._sweep_size:
             self._windows = {id_: window for id_, window in self._windows.items() if window.kept_until > uptime_s}
             self._sweep_size = next_sweep_size(len(self._windows))
         self._windows[budget_id] = current
+        *_, calendar = budget_id
+        if calendar != UTC_CALENDAR:
+            self._has_other_calendars = True
         return current
 
-    def _restore_overrides(self, budget_id: _BudgetId, window: _Window) -> None:
+    def _restore_overrides(self, window: _Window) -> None:
         """Bring back the overrides that ended only because the date was wrong."""
         if self._are_copies:  # A copy gets its overrides with the store's next answer.
             return
         for key, counter in window.counters.items():
-            fresh = self._new_counter(CounterId(*budget_id, window.start, key))
+            fresh = self._new_counter(window.id_for(key))
             counter.overrides = fresh.overrides
 
     def _make_room(self, budget: Budget, window: _Window, key: str | None) -> str | None:
@@ -197,6 +226,10 @@ class CounterTable:
         message = "budget %r has over %d keys; new ones share one bucket. A shared store has no such bound."
         warn_once(("keys", budget.name), message, budget.name, MAX_KEYS)
         return OVERFLOW
+
+
+def _budget_id_of(id_: CounterId) -> _BudgetId:
+    return id_.name, id_.per, id_.window, id_.calendar
 
 
 def _is_idle(id_: CounterId, counter: BudgetCounter, uptime_s: float) -> bool:

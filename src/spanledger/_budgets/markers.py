@@ -33,7 +33,7 @@ _PRICE_TRIALS = Budget(
 def first_refusal(applied: AppliedBudget, cause: Cause, store: Store) -> Reservation:
     """Return a reservation that only one process is granted for a budget, key, cause and window."""
     budget = applied.budget
-    marker = _refusals_budget(budget.per, budget.window)
+    marker = _refusals_budget(budget.per, budget.window, budget.timezone, budget.starts_on)
     key = key_from(f"{cause} {budget.name} {applied.key or ''}")
     return _reservation(marker, key, store.store_of(budget), _ONE_CALL)
 
@@ -75,12 +75,14 @@ def _reservation(budget: Budget, key: str | None, store: Store, amounts: Amounts
 
 
 @lru_cache(maxsize=256)
-def _refusals_budget(per: str, window: str | None) -> Budget:
+def _refusals_budget(per: str, window: str | None, timezone: str | None, starts_on: int | str | None) -> Budget:
     """Return the budget that has room for one refusal of each key, in each window."""
     return Budget(
         name="spanledger.refusals",
         per=per,
         window=window,  # type: ignore[arg-type]
+        timezone=timezone,
+        starts_on=starts_on,
         model_calls=1,
         action="stop",
     )

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 from collections.abc import Iterable, Sequence
 from dataclasses import fields
 from datetime import datetime
@@ -12,10 +13,12 @@ from .._budgets import accounts
 from .._budgets.accounts import BudgetStatus
 from .._budgets.records import Record
 from .._budgets.rules import limits_for
+from .._core import windows
 from .._core.budget import Budget, warning_shares
 from .._core.outcome import format_use
 from .._core.variants import Variants
 from .._report.layout import ConsolePrinter, Gauge
+from .._support import zones
 
 _JSON_VERSION = 1
 _STATUS_FIELDS = [field.name for field in fields(BudgetStatus)]
@@ -45,6 +48,7 @@ class BudgetListing:
             if record.budget:
                 stored_budgets[record.id.name, record.id.per, record.id.window] = record.budget
 
+        self._now = time.time()
         self.left_out = 0
         self._accounts: list[_ListedAccount] = []
         for record in records:
@@ -65,7 +69,7 @@ class BudgetListing:
         """Print one JSON object that has every limit of every key."""
         items = []
         for record, budget in self._accounts:
-            for status in accounts.statuses(record, budget):
+            for status in accounts.statuses(record, budget, self._now):
                 items.append(dict(zip(_STATUS_FIELDS, _status_values(status), strict=True)))
 
         document = {"version": _JSON_VERSION, "budgets": items}
@@ -83,7 +87,7 @@ class BudgetListing:
 
         for index, listed in enumerate(by_budget_name.values()):
             shown = listed[:top] if top else listed
-            _show_gauges(printer, shown, blank_line_first=index > 0)
+            _show_gauges(printer, shown, self._now, blank_line_first=index > 0)
             if len(shown) < len(listed):
                 printer.say(f"Showing {top:,} of {len(listed):,} keys. --top 0 shows all.", "dim")
 
@@ -109,22 +113,28 @@ def _share(used: float, limit: float) -> float:
     return used / limit if limit else 1
 
 
-def _show_gauges(printer: ConsolePrinter, listed: Sequence[_ListedAccount], *, blank_line_first: bool) -> None:
-    """Print one budget's title, and a gauge for each limit of each of these keys."""
-    statuses = []
-    gauges = []
+def _show_gauges(
+    printer: ConsolePrinter, listed: Sequence[_ListedAccount], now: float, *, blank_line_first: bool
+) -> None:
+    """Print one budget's title, and a gauge for each limit of each of these keys.
+
+    Keys whose windows differ in their zone or their first day get a title of their own.
+    """
+    gauges_by_title: dict[str, list[Gauge]] = {}
     for record, budget in listed:
-        for status in accounts.statuses(record, budget):
-            statuses.append(status)
-            gauges.append(_gauge(status, budget))
-    printer.gauges(_title(statuses[0]), gauges, apart=blank_line_first)
+        for status in accounts.statuses(record, budget, now):
+            gauges_by_title.setdefault(_title(status), []).append(_gauge(status, budget))
+
+    for index, (title, gauges) in enumerate(gauges_by_title.items()):
+        printer.gauges(title, gauges, apart=blank_line_first or index > 0)
 
 
 def _title(status: BudgetStatus) -> str:
     scope = "for all calls" if status.per == "all" else f"per {status.per}"
     title = f"{status.name}: {scope}"
-    if status.resets_at:
-        title += f", each {status.window}; resets at {_format_utc(status.resets_at)}"
+    if status.window and status.resets_at:
+        window = windows.describe(status.window, status.starts_on)
+        title += f", {window}; resets at {_format_time(status.resets_at, status.timezone or 'UTC')}"
     return title
 
 
@@ -153,11 +163,12 @@ def _note(status: BudgetStatus) -> str:
         notes.append("exhausted" if status.action == "stop" else "exhausted, only alerts")
 
     if status.overridden and status.overridden_until:
-        notes.append(f"own limit until {_format_utc(status.overridden_until)}")
+        notes.append(f"own limit until {_format_time(status.overridden_until, 'UTC')}")
     elif status.overridden:
         notes.append("own limit")
     return ", ".join(notes)
 
 
-def _format_utc(moment: datetime) -> str:
-    return f"{moment:%Y-%m-%d %H:%M} UTC"
+def _format_time(moment: datetime, timezone: str) -> str:
+    local = moment.astimezone(zones.named(timezone))
+    return f"{local:%Y-%m-%d %H:%M} {timezone}"

@@ -13,7 +13,7 @@ from .._config.family import Family
 from .._config.loading import load
 from .._config.settings import CONFIG, Settings, is_disabled
 from .._config.values import hide_password
-from .._core import price_list
+from .._core import price_list, windows
 from .._core.agents import AgentRow
 from .._core.budget import DIMENSIONS, SCOPES_WITHOUT_KEY, Budget, warning_shares
 from .._core.facts import Endpoint
@@ -89,7 +89,7 @@ def _describe_budget(budget: Budget) -> str:
     scope = "for all calls" if budget.per == "all" else f"per {budget.per}"
     text = f"{budget.name}: {', '.join(limits)} {scope}"
     if budget.window:
-        text += f", each {budget.window} (UTC)"
+        text += f", {windows.describe(budget.window, budget.starts_on)} ({budget.timezone or 'UTC'})"
     if budget.when:
         conditions = [f"{key} is {' or '.join(patterns(budget, key))}" for key in budget.when]
         text += f", when {' and '.join(conditions)}"

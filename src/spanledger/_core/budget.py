@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import calendar
 import re
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from operator import add, sub
 from typing import Literal, NamedTuple
 
-from .._support import parsing
+from .._support import parsing, zones
+from .windows import WINDOWS, Calendar, calendar_for, parse_starts_on
 
 NANO = 10**9
 """Budgets count money in nanodollars, which Redis's scripts hold exactly up to nine million dollars."""
@@ -18,7 +17,6 @@ NANO = 10**9
 SCOPES = ("turn", "trace", "conversation", "all")
 SCOPES_WITHOUT_KEY = ("turn", "trace", "all")
 ACTIONS = ("alert", "stop")
-WINDOWS = ("minute", "hour", "day", "week", "month")
 
 # These keys in a budget's `when` match the model or the tool that is called.
 MODEL = "gen_ai.request.model"
@@ -26,10 +24,6 @@ TOOL = "gen_ai.tool.name"
 
 ERROR_PREFIX = "Budget: "
 """Begins the message of the `ValueError` for a wrong argument to `Budget`."""
-
-_SECONDS_PER_DAY = 86400
-_WINDOW_SECONDS = {"minute": 60, "hour": 3600, "day": _SECONDS_PER_DAY, "week": 7 * _SECONDS_PER_DAY}
-_FIRST_MONDAY = 4 * _SECONDS_PER_DAY  # 5 January 1970, in Unix seconds
 
 _MISSING_KEY_POLICIES = ("share", "refuse", "skip")
 _KEY_PREFIXES = ("baggage", "attribute")
@@ -131,8 +125,12 @@ class Budget:
         per: Whose spending counts together: `"turn"`, `"trace"`, `"conversation"`, `"all"`, or each value of a key
             such as `"tenant.id"`. Write `"attribute:KEY"` for a key that looks like a scope or a window, or has a
             colon, and `"baggage:KEY"` for a key in OpenTelemetry's baggage. Any other prefix is an error.
-        window: The period, by the clock in UTC, after which the totals start again from zero: `"minute"`, `"hour"`,
-            `"day"`, `"week"` (from Monday) or `"month"`. A budget per turn cannot have one.
+        window: The period, by the clock, after which the totals start again from zero: `"minute"`, `"hour"`, `"day"`,
+            `"week"` or `"month"`. A budget per turn cannot have one.
+        timezone: The IANA name of the zone whose clocks the window follows, such as `"Europe/Berlin"`. The default is
+            UTC. A window that is running keeps what it has spent when this or `starts_on` changes.
+        starts_on: The day on which the window starts. For a month it is 1 (the default) to 31, and a shorter month
+            uses its last day. For a week it is a name such as `"sunday"`, and the default is Monday.
         when: Narrows the budget to work that matches every key, as in `{"plan": ["free", "trial"]}`. It takes the
             keys that `per` does, `gen_ai.request.model` and `gen_ai.tool.name`. Values match in any case, with `*` and
             `?` as wildcards. Of several budgets with one name, the first that matches applies.
@@ -140,7 +138,7 @@ class Budget:
             `"refuse"` refuses it whatever `action` is, and `"skip"` does not count it.
 
     Raises:
-        ValueError: No limit is given, an argument's value is not valid, or a budget per turn has a window.
+        ValueError: No limit is given, an argument's value is not valid, or two arguments do not go together.
         TypeError: An argument is unknown, or is given by position.
 
     Example:
@@ -164,6 +162,8 @@ class Budget:
     name: str | None = None
     per: str = "turn"
     window: Literal["minute", "hour", "day", "week", "month"] | None = None
+    timezone: str | None = None
+    starts_on: int | str | None = None
     when: Mapping[str, object] | None = field(default=None, hash=False)
     on_missing_key: Literal["share", "refuse", "skip"] = "share"
 
@@ -186,6 +186,11 @@ def arguments_of(budget: Budget) -> dict[str, object]:
     return arguments
 
 
+def calendar_of(budget: Budget) -> Calendar:
+    """Return the calendar by which a budget's windows are cut."""
+    return calendar_for(budget.window, budget.timezone, budget.starts_on)
+
+
 def warning_shares(budget: Budget) -> Sequence[float]:
     """Return the shares of a limit at which a budget warns, lowest first."""
     if isinstance(budget.warn_at, int | float):
@@ -205,20 +210,6 @@ def to_stored_unit(dimension: str, limit: float) -> int:
     if dimension == "cost_usd":
         return round(limit * NANO)
     return int(limit)
-
-
-def window_of(window: str, now: float) -> tuple[int, int]:
-    """Return the start and the end of the UTC window that holds `now`, in Unix seconds."""
-    if window in _WINDOW_SECONDS:
-        length = _WINDOW_SECONDS[window]
-        second = int(now)
-        start = second - (second - _FIRST_MONDAY) % length
-        return start, start + length
-
-    date = time.gmtime(now)
-    start = calendar.timegm((date.tm_year, date.tm_mon, 1, 0, 0, 0))
-    _, days = calendar.monthrange(date.tm_year, date.tm_mon)
-    return start, start + days * _SECONDS_PER_DAY
 
 
 def limit_of(name: str, value: object) -> float:
@@ -251,6 +242,10 @@ def _check_and_normalize(budget: Budget) -> None:
     normal["per"] = _parse_scope(budget.per)
     if budget.window is not None:
         normal["window"] = parsing.one_of(budget.window, WINDOWS, "window")
+    if budget.timezone is not None:
+        normal["timezone"] = zones.parse_name(budget.timezone, "timezone")
+    if budget.starts_on is not None:
+        normal["starts_on"] = parse_starts_on(budget.starts_on, normal.get("window"))
     if budget.when is not None:
         normal["when"] = _parse_conditions(budget.when) or None
     normal["on_missing_key"] = parsing.one_of(budget.on_missing_key, _MISSING_KEY_POLICIES, "on_missing_key")
@@ -258,6 +253,8 @@ def _check_and_normalize(budget: Budget) -> None:
 
     if budget.window and budget.per == "turn":
         raise ValueError('a budget per turn has no window. Set per = "all" or a key, or leave window out')
+    if budget.timezone and not budget.window:
+        raise ValueError('timezone needs a window, such as window = "day"')
 
 
 def _parse_share(name: str, value: object) -> float:

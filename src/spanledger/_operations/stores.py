@@ -126,9 +126,10 @@ def _address_in(settings: Settings) -> _Address:
 
 
 def _shared_store(driver: Driver, on_outage: str, namespace: str | None) -> "SharedStore":
+    from .._budgets.shared import running_windows
     from .._budgets.shared.store import SharedStore
 
-    return SharedStore(namespaces.within(namespace, driver), on_outage=on_outage)
+    return SharedStore(namespaces.within(namespace, running_windows.followed(driver)), on_outage=on_outage)
 
 
 def _driver(url: str) -> Driver:

@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 
 from ..._core.budget import Amounts, Need
 from ..documents import DocumentRequest, Fields
-from ..records import Change, CounterId, Record, lifetime_of
+from ..records import Change, CounterId, Record, StartFinder
 from ..rules import BudgetCounter, Override, ReservationLine
 
 GRACE_S = 3600
@@ -29,8 +29,7 @@ Workers of earlier releases add that lease up like any other.
 
 def ttl_of(counter: CounterId) -> int:
     """Return for how many seconds a store keeps a counter after a write. It depends on no writer's clock."""
-    lifetime_s = lifetime_of(counter.per, counter.window, counter.start)
-    return round(lifetime_s) + GRACE_S
+    return round(counter.lifetime_s) + GRACE_S
 
 
 class WriterState(NamedTuple):
@@ -94,7 +93,7 @@ class Backend(Protocol):
     """An open connection to a database of shared counters, for one thread at a time.
 
     Its methods block, and may raise any exception if the database cannot be used. `SharedStore` treats that as an
-    outage. `now` is the caller's Unix time, which picks the current window and the overrides that are in force.
+    outage. `now` is the caller's Unix time, which picks the overrides that are in force.
     """
 
     def shard_of(self, counter: CounterId) -> Hashable:
@@ -115,7 +114,7 @@ class Backend(Protocol):
     def change(self, counter: CounterId, change: Change, now: float) -> None:
         """Apply an operator's change to a counter and its account."""
 
-    def scan(self, name: str | None, now: float) -> Iterable[Record]:
+    def scan(self, name: str | None, now: float, start_of: StartFinder) -> Iterable[Record]:
         """Return the current records of the budget with this name, or of all budgets if `name` is None."""
 
     def claim(self, id_: str, part: str, value: str) -> Mapping[str, str]:

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from ..documents import DocumentRequest, Fields
-from ..records import Change, CounterId, Record
+from ..records import Change, CounterId, Record, StartFinder
 from .backend import Backend, ShardRequest, ShardResponse
 from .connection import Driver
 
@@ -40,8 +40,8 @@ class _NamespacedBackend:
     def change(self, counter: CounterId, change: Change, now: float) -> None:
         self._backend.change(self._stored_id(counter), change, now)
 
-    def scan(self, name: str | None, now: float) -> Iterator[Record]:
-        for record in self._backend.scan(name, now):
+    def scan(self, name: str | None, now: float, start_of: StartFinder) -> Iterator[Record]:
+        for record in self._backend.scan(name, now, start_of):
             stored_key = record.id.key or ""
             if not self._prefix:
                 if not stored_key.startswith(_DELIMITER):

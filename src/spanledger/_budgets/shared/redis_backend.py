@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 from ..._core.budget import DIMENSIONS, NOTHING, POSITIONS, Amounts, Budget, warning_shares
 from ..documents import DocumentRequest, Fields
-from ..records import Change, CounterId, Record, budget_from, period_of, terms_of
+from ..records import Change, CounterId, Record, StartFinder, budget_from, terms_of
 from ..rules import Override, in_force, limits_for, warning_kinds
 from . import redis_keys
 from .backend import CLAIM_S, GRACE_S, CounterUpdate, LineResult, ShardRequest, ShardResponse, ttl_of
@@ -86,8 +86,8 @@ class RedisBackend:
         }
         self._servers.run([self._records_call(counter, request)])
 
-    def scan(self, name: str | None, now: float) -> Iterator[Record]:
-        has_totals = self._current_counters(name, now)
+    def scan(self, name: str | None, now: float, start_of: StartFinder) -> Iterator[Record]:
+        has_totals = self._current_counters(name, start_of)
         counters = list(has_totals)
         for first in range(0, len(counters), SCAN_PAGE):
             for record in self.read(counters[first : first + SCAN_PAGE], now):
@@ -129,17 +129,11 @@ class RedisBackend:
     def close(self) -> None:
         self._servers.close()
 
-    def _current_counters(self, name: str | None, now: float) -> dict[CounterId, bool]:
+    def _current_counters(self, name: str | None, start_of: StartFinder) -> dict[CounterId, bool]:
         """Return the current counter of each stored account, with whether it has totals and not only overrides."""
-
-        @cache
-        def current_start(per: str, window: str | None) -> int:
-            start, _ = period_of(per, window, now)
-            return start
-
         has_totals: dict[CounterId, bool] = {}
         for counter, is_overrides in self._stored_keys(name):
-            start = current_start(counter.per, counter.window)
+            start = start_of(counter.account)
             if is_overrides:
                 has_totals.setdefault(counter._replace(start=start), False)
             elif counter.start == start:

@@ -39,7 +39,7 @@ class CarryOver:
         for counter in unseen:
             old = redis_keys.keys_of(counter, sharded=False)
             new = redis_keys.keys_of(counter, sharded=True)
-            _, end = period_of(counter.per, counter.window, now)
+            _, end = period_of(counter.per, counter.window, now, counter.calendar)
             destinations[old.counter] = _Destination(new.counter, counter_end=end)
             destinations[old.overrides] = _Destination(new.overrides, counter_end=None)
 

@@ -40,7 +40,8 @@ class ParsedKey(NamedTuple):
 def keys_of(counter: CounterId, sharded: bool) -> CounterKeys:
     """Return a counter's keys, in the layout for a store with or without shards."""
     # None, and a start of 0, are written as nothing.
-    name, per, window, start, key = (quote(str(part or ""), safe="") for part in counter)
+    parts = (counter.name, counter.per, counter.window, counter.start, counter.key)
+    name, per, window, start, key = (quote(str(part or ""), safe="") for part in parts)
     budget = f"{name}:{per}:{window}"
 
     if sharded:

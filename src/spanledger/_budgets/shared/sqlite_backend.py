@@ -8,7 +8,7 @@ from typing import Any
 from ..._core.budget import NOTHING, Amounts
 from .. import rules
 from ..documents import DocumentRequest, Fields
-from ..records import Change, CounterId, Record, budget_from, period_of
+from ..records import Change, CounterId, Record, StartFinder, budget_from
 from ..rules import BudgetCounter, Override, ReservationLine
 from . import sqlite_documents
 from .backend import (
@@ -46,7 +46,7 @@ def driver(path: str) -> Driver:
 class SqliteBackend:
     """The `Backend` for a file. Each method is one transaction.
 
-    A caller's `now` picks its window and its overrides, but never removes anything. That is left to the `Sweeper`.
+    A caller's `now` picks its overrides, but never removes anything. That is left to the `Sweeper`.
     """
 
     def __init__(self, file: SqliteFile) -> None:
@@ -89,7 +89,7 @@ class SqliteBackend:
 
         self._file.run(transaction, writes=True)
 
-    def scan(self, name: str | None, now: float) -> Iterable[Record]:
+    def scan(self, name: str | None, now: float, start_of: StartFinder) -> Iterable[Record]:
         def transaction(db: sqlite3.Connection) -> tuple[list[Any], list[Any]]:
             self._sweeper.tick(db)  # This keeps long idle keys out of the list.
             counters_query = f"SELECT {COUNTER_COLUMNS}, {_RECORD_COLUMNS} FROM counters {_OF_BUDGET}"
@@ -98,9 +98,9 @@ class SqliteBackend:
             return counters, overrides
 
         counter_rows, override_rows = self._file.run(transaction, writes=True)
-        overrides_by_id = _current_overrides(override_rows, now)
+        overrides_by_id = _current_overrides(override_rows, now, start_of)
         for budget_name, per, window, key, start, *columns in counter_rows:
-            id_ = _current_id(budget_name, per, window, key, now)
+            id_ = _current_id(budget_name, per, window, key, start_of)
             if id_.start == start:
                 yield _record(id_, columns, overrides_by_id.pop(id_, ()))
 
@@ -229,21 +229,23 @@ def _save(row: CounterRow, state: WriterState, taken: Amounts | None, lease_s: f
     return CounterUpdate(spent_elsewhere, row.reserved_elsewhere, row.stalled_elsewhere, row.changes, row.overrides)
 
 
-def _current_overrides(rows: Iterable[Sequence[Any]], now: float) -> dict[CounterId, tuple[Override, ...]]:
+def _current_overrides(
+    rows: Iterable[Sequence[Any]], now: float, start_of: StartFinder
+) -> dict[CounterId, tuple[Override, ...]]:
     """Return those rows of the `overrides` table that are in force, by the id of their account's current counter."""
     by_id: dict[CounterId, tuple[Override, ...]] = {}
     for name, per, window, key, dimension, maximum, until in rows:
         in_force = rules.in_force([Override(dimension, int(maximum), until)], now)
         if in_force:
-            id_ = _current_id(name, per, window, key, now)
+            id_ = _current_id(name, per, window, key, start_of)
             by_id[id_] = by_id.get(id_, ()) + in_force
     return by_id
 
 
-def _current_id(name: str, per: str, window: str, key: str, now: float) -> CounterId:
-    """Return the id of a stored account's counter at the date `now`. The file has an empty string for None."""
-    start, _ = period_of(per, window, now)
-    return CounterId(name, per, window or None, start, key or None)
+def _current_id(name: str, per: str, window: str, key: str, start_of: StartFinder) -> CounterId:
+    """Return the id of a stored account's current counter. The file has an empty string for None."""
+    account = CounterId(name, per, window or None, 0, key or None)
+    return account._replace(start=start_of(account))
 
 
 def _record(id_: CounterId, columns: Sequence[Any] | None, overrides: tuple[Override, ...]) -> Record:

@@ -154,9 +154,10 @@ class SharedStore:
 
     def scan(self, name: str | None) -> Iterator[Record]:
         """Yield the records over a connection of their own, so that no call waits behind the scan."""
+        now = self.clock()
         try:
             with closing(self._driver.connect()) as backend:
-                for record in backend.scan(name, self.clock()):
+                for record in backend.scan(name, now, lambda account: account.in_window_at(now).start):
                     if not record.id.name.startswith(INTERNAL_PREFIX):
                         yield record
         except Exception as error:
