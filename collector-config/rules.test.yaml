@@ -26,8 +26,33 @@ tests:
               jaeger: http://localhost:16686/search?service=help+desk&tags=%7B%22spanledger.budget.state%22%3A%22exhausted%22%2C%22spanledger.budget.name%22%3A%22per+turn%22%7D
               runbook_url: http://localhost:9090/user/runbook.md
       - { eval_time: 10m, alertname: SpanledgerBudgetWarning }
+      - { eval_time: 10m, alertname: SpanledgerToolRepeating }
       - { eval_time: 15m, alertname: SpanledgerBudgetExhausted }
       - { eval_time: 21m, alertname: SpanledgerBudgetExhausted }
+
+  - name: an agent that repeats a tool call fires its own alert and no other, and it resolves
+    interval: 1m
+    input_series:
+      - series: spanledger_budget_events_total{service_name="a", spanledger_budget_name="b", spanledger_budget_state="exhausted", spanledger_budget_dimension="tool_repeats", spanledger_budget_max="3"}
+        values: _x10 1x20
+    alert_rule_test:
+      - { eval_time: 9m, alertname: SpanledgerToolRepeating }
+      - eval_time: 10m
+        alertname: SpanledgerToolRepeating
+        exp_alerts:
+          - exp_labels:
+              severity: warning
+              service_name: a
+              spanledger_budget_name: b
+              spanledger_budget_state: exhausted
+              spanledger_budget_dimension: tool_repeats
+              spanledger_budget_max: "3"
+            exp_annotations:
+              summary: "a: an agent keeps asking for the same tool call (budget b, limit: tool_repeats = 3)"
+              jaeger: http://localhost:16686/search?service=a&tags=%7B%22spanledger.budget.state%22%3A%22exhausted%22%2C%22spanledger.budget.name%22%3A%22b%22%7D
+              runbook_url: http://localhost:9090/user/runbook.md
+      - { eval_time: 10m, alertname: SpanledgerBudgetExhausted }
+      - { eval_time: 15m, alertname: SpanledgerToolRepeating }
 
   - name: a warning fires from the app's counter alone, resolves, and fires again for the next one
     interval: 1m

@@ -30,7 +30,7 @@ groups:
           or service:spanledger_budget_spans:new5m
 
       - alert: SpanledgerBudgetExhausted
-        expr: service:spanledger_budget_breaches:new5m{spanledger_budget_state="exhausted"} > 0
+        expr: service:spanledger_budget_breaches:new5m{spanledger_budget_state="exhausted", spanledger_budget_dimension!="tool_repeats"} > 0
         labels:
           severity: critical
         annotations:
@@ -42,6 +42,18 @@ groups:
             printf `{"spanledger.budget.state":%q,"spanledger.budget.name":%q}`
             $labels.spanledger_budget_state $labels.spanledger_budget_name | urlquery }}
           runbook_url: &runbook http://localhost:9090/user/runbook.md
+
+      # This limit concerns one turn and uses up nobody's allowance, so it has its own alert in place of the one above.
+      - alert: SpanledgerToolRepeating
+        expr: service:spanledger_budget_breaches:new5m{spanledger_budget_state="exhausted", spanledger_budget_dimension="tool_repeats"} > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            {{ $labels.service_name }}: an agent keeps asking for the same tool call
+            (budget {{ $labels.spanledger_budget_name }}, limit: tool_repeats = {{ $labels.spanledger_budget_max }})
+          jaeger: *budget_search
+          runbook_url: *runbook
 
       - alert: SpanledgerBudgetWarning
         expr: service:spanledger_budget_breaches:new5m{spanledger_budget_state="warning"} > 0
