@@ -174,7 +174,7 @@ class CounterTable:
 
         running = []
         for window in self._windows.values():
-            if id_.key in window.counters and now < window.expires and window.id_for(id_.key).account == id_.account:
+            if id_.key in window.counters and window.covers(now) and window.id_for(id_.key).account == id_.account:
                 running.append(window.counters[id_.key])
         latest = max(running, key=lambda counter: counter.kept_until, default=None)
 

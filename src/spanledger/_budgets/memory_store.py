@@ -80,15 +80,20 @@ class MemoryStore:
 
     def scan(self, name: str | None) -> Iterable[Record]:
         now = self.clock()
+        ids: dict[CounterId, CounterId] = {}  # For each account, an id that has the calendar which it used last.
         with LOCK:
-            accounts = [id_.account for id_, counter in self._counters.items() if counter.expires > now]
-            accounts += [account for account, overrides in self._overrides.items() if rules.in_force(overrides, now)]
+            for id_, counter in self.current_counters().items():
+                if not id_.window or id_.end == counter.expires:
+                    ids[id_.account] = id_
+            for account, overrides in self._overrides.items():
+                if rules.in_force(overrides, now):
+                    ids.setdefault(account, account)
 
         records = []
-        for account in dict.fromkeys(accounts):
+        for account, id_ in ids.items():
             is_wanted = name is None or account.name == name
             if is_wanted and not account.name.startswith(INTERNAL_PREFIX):
-                records.append(self._record(account.in_window_at(now)))
+                records.append(self._record(id_.in_window_at(now)))
         return records
 
     def claim(self, id_: str, part: str, value: str, timeout_s: float = 0) -> Mapping[str, str]:
