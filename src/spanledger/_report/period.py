@@ -1,13 +1,18 @@
-"""Defines periods of time, in nanoseconds since 1970, and formats times in UTC."""
+"""Defines periods of time, in nanoseconds since 1970, and formats times.
 
-import calendar
+Days are cut, and times are read and shown, in the report's zone. That is UTC, except inside `in_zone`.
+"""
+
 import re
 import time
-from datetime import UTC, datetime
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime, tzinfo
 from functools import lru_cache
 from typing import NamedTuple
 
-from .._support import parsing
+from .._core.windows import Calendar, window_of
+from .._support import parsing, zones
 from .bad_input import BadInput
 
 SECOND = 10**9
@@ -21,6 +26,8 @@ _WEEK = re.compile(r"\d{4}-?w\d\d")
 _DAY = re.compile(r"\d{4}-?\d\d-?\d\d")
 _RANGE_SEPARATOR = re.compile(r"\s*\.\.\.?\s*|\s+to\s+|(?<=-\d\d)[/:](?=\d{4}-)")
 
+_zone: tzinfo = UTC
+
 
 class Period(NamedTuple):
     """The time from `start` up to, but not including, `end`."""
@@ -29,7 +36,7 @@ class Period(NamedTuple):
     end: int
 
     def __str__(self) -> str:
-        if self.start % DAY or self.end % DAY:
+        if whole_day(self.start).start != self.start or whole_day(self.end).start != self.end:
             return f"{minute_of(self.start)} to {minute_of(self.end)}"
 
         first_day = day_of(self.start)
@@ -52,6 +59,27 @@ class Period(NamedTuple):
 ALL_TIME = Period(0, _END_OF_TIME)
 PLAUSIBLE = Period(946_684_800 * SECOND, 4_102_444_800 * SECOND)
 """The years 2000 to 2099. A span's time outside them is missing, damaged or in another unit."""
+
+
+@contextmanager
+def in_zone(name: str) -> Iterator[None]:
+    """Make a zone the report's for the length of a `with` block. Raise `BadInput` if there is no such zone."""
+    global _zone
+    before = _zone
+    try:
+        _zone = zones.named(zones.parse_name(name, "--timezone"))
+    except ValueError as error:
+        raise BadInput(f"{error}.") from None
+
+    try:
+        yield
+    finally:
+        _zone = before
+
+
+def zone_name() -> str:
+    """Return the name of the report's zone, such as `UTC` or `Europe/Berlin`."""
+    return str(_zone)
 
 
 def between(since: str | None, until: str | None) -> Period:
@@ -84,8 +112,8 @@ def parse(text: str, option: str, now: int | None = None) -> Period:
         end = _parse_time(others[0] or "now", option, now).end
     elif parsing.is_duration(first):
         end = now
-    elif start == end and start % HOUR == 0:  # `--by hour` writes an hour with its minutes.
-        end = start + HOUR
+    elif start == end == _whole("hour", start).start:  # `--by hour` writes an hour with its minutes.
+        end = _whole("hour", start).end
 
     if start >= end:
         raise BadInput(
@@ -104,9 +132,14 @@ def to_compare(first: str, second: str) -> tuple[Period, Period]:
     return before, after
 
 
-@lru_cache(maxsize=1024)
 def named_by(label: str) -> Period:
     """Return the period that a value of the key `month`, `day` or `hour` stands for."""
+    return _named_by(label, _zone)
+
+
+@lru_cache(maxsize=1024)
+def _named_by(label: str, zone: tzinfo) -> Period:
+    """Parse a label. `zone` is the report's, and keeps the answers for different zones apart in the cache."""
     return parse(label, "a time")
 
 
@@ -118,17 +151,14 @@ def _parse_time(text: str, option: str, now: int) -> Period:
     if word == "today":
         return whole_day(now)
     if word == "yesterday":
-        return whole_day(now - DAY)
+        return whole_day(whole_day(now).start - 1)
 
     if _MONTH.fullmatch(word):
-        start = _parse_moment(f"{word}-01", option, now)
-        first_day = as_datetime(start)
-        _, days = calendar.monthrange(first_day.year, first_day.month)
-        return Period(start, start + days * DAY)
+        return _whole("month", _parse_moment(f"{word}-01", option, now))
 
     start = _parse_moment(text, option, now)
     if _WEEK.fullmatch(word):
-        return Period(start, start + 7 * DAY)
+        return _whole("week", start)
     if _DAY.fullmatch(word):
         return whole_day(start)
     return Period(start, start)
@@ -137,7 +167,7 @@ def _parse_time(text: str, option: str, now: int) -> Period:
 def _parse_moment(text: str, option: str, now: int) -> int:
     """Parse a date or a time. A duration such as `7d` stands for that long before `now`."""
     try:
-        seconds = parsing.timestamp(text, 0, option)
+        seconds = parsing.timestamp(text, 0, option, _zone)
     except ValueError as error:
         raise BadInput(f"{str(error).rstrip('.')}. It also takes a month, today or yesterday.") from None
 
@@ -148,24 +178,53 @@ def _parse_moment(text: str, option: str, now: int) -> int:
 
 
 def whole_day(at: int) -> Period:
-    """Return the day, in UTC, that holds a time."""
-    midnight = at - at % DAY
-    return Period(midnight, midnight + DAY)
+    """Return the day that holds a time."""
+    return _whole("day", at)
+
+
+def _whole(unit: str, at: int) -> Period:
+    """Return the hour, day, week or month that holds a time. It is cut as a budget's window is."""
+    start, end = window_of(unit, at // SECOND, Calendar(zone_name()))
+    return Period(start * SECOND, end * SECOND)
+
+
+def on_the_clock(at: int) -> int:
+    """Return what the zone's clocks show at a time, as the time at which clocks in UTC show the same."""
+    if _zone is UTC:
+        return at
+    return at + _offset_in(at // MINUTE, _zone)
+
+
+@lru_cache(maxsize=1024)
+def _offset_in(minutes_since_1970: int, zone: tzinfo) -> int:
+    return zones.offset_at(60 * minutes_since_1970, zone) * SECOND
 
 
 def day_of(at: int) -> str:
     """Format a time as `2031-01-31`."""
-    return _format_day(at // DAY)
+    return _format_day(on_the_clock(at) // DAY)
 
 
 @lru_cache(maxsize=1024)
 def _format_day(days_since_1970: int) -> str:
-    return as_datetime(days_since_1970 * DAY).date().isoformat()
+    return as_datetime(days_since_1970 * DAY, UTC).date().isoformat()
 
 
 def hour_of(at: int) -> str:
-    """Format a time's hour as `2031-01-31T18:00`."""
-    return f"{day_of(at)}T{at % DAY // HOUR:02}:00"
+    """Format a time's hour as `2031-01-31T18:00`. An hour that the clocks show twice also has its offset."""
+    if _zone is UTC:
+        return f"{day_of(at)}T{at % DAY // HOUR:02}:00"
+    return _format_local_hour(at // MINUTE, _zone)
+
+
+@lru_cache(maxsize=1024)
+def _format_local_hour(minutes_since_1970: int, zone: tzinfo) -> str:
+    start_s, _ = zones.hour_around(60 * minutes_since_1970, zone)
+    start = datetime.fromtimestamp(start_s, zone)
+    is_shown_twice = start.replace(fold=0).utcoffset() != start.replace(fold=1).utcoffset()
+    if is_shown_twice:
+        return start.isoformat(timespec="minutes")
+    return f"{start:%Y-%m-%dT%H:%M}"
 
 
 def second_of(at: int) -> str:
@@ -179,7 +238,7 @@ def minute_of(at: int) -> str:
 
 
 def timestamp_of(at: int) -> str:
-    """Format a time as `2031-01-31T18:00:00.000Z`."""
+    """Format a time as `2031-01-31T18:00:00.000Z`, or with the zone's offset in place of the `Z`."""
     return as_datetime(at).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
@@ -192,6 +251,7 @@ def format_duration(duration: int) -> str:
     return f"{duration // HOUR}h{duration % HOUR // MINUTE:02}m"
 
 
-def as_datetime(at: int) -> datetime:
-    whole_seconds = datetime.fromtimestamp(at // SECOND, UTC)
+def as_datetime(at: int, zone: tzinfo | None = None) -> datetime:
+    """Return a time in a zone, which by default is the report's."""
+    whole_seconds = datetime.fromtimestamp(at // SECOND, zone or _zone)
     return whole_seconds.replace(microsecond=at % SECOND // 1000)

@@ -9,7 +9,7 @@ import fnmatch
 import math
 import re
 from collections.abc import Collection
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime, timedelta, tzinfo
 from decimal import Decimal
 
 _NUMBER = re.compile(r"[+-]?(\d[\d_]*\.?\d*|\.\d+)(e[+-]?\d{1,3})?", re.ASCII | re.IGNORECASE)
@@ -103,22 +103,22 @@ def is_duration(text: str) -> bool:
     return _duration_seconds(text) is not None
 
 
-def timestamp(value: object, now: float, what: str) -> float:
+def timestamp(value: object, now: float, what: str, zone: tzinfo = UTC) -> float:
     """Return a point in time as Unix seconds.
 
     `value` is a number of Unix seconds, a `datetime`, an ISO 8601 date or time, or a time from `now` as a `timedelta`
-    or a duration such as `2h`. A time with no zone is in UTC.
+    or a duration such as `2h`. A time that names no zone is in `zone`.
     """
     if isinstance(value, str):
         seconds = _duration_seconds(value)
         if seconds is not None:
             return now + seconds
-        value = _parse_datetime(value, what)
+        value = _parse_datetime(value, what, zone)
 
     if isinstance(value, timedelta):
         return now + value.total_seconds()
     if isinstance(value, datetime):
-        return value.replace(tzinfo=value.tzinfo or UTC).timestamp()
+        return value.replace(tzinfo=value.tzinfo or zone).timestamp()
     return float(number(value, what))
 
 
@@ -132,10 +132,14 @@ def _duration_seconds(text: str) -> float | None:
     return float(amount) * _SECONDS_PER_UNIT[unit[0]]
 
 
-def _parse_datetime(text: str, what: str) -> datetime:
-    iso_text = text.strip().upper().removesuffix("UTC").strip()
+def _parse_datetime(text: str, what: str, zone: tzinfo) -> datetime:
+    upper = text.strip().upper()
     try:
-        return datetime.fromisoformat(iso_text)
+        parsed = datetime.fromisoformat(upper.removesuffix("UTC").strip())
     except ValueError:
-        advice = "Write it like 2031-01-31, 2031-01-31T18:00 (in UTC) or 2h"
+        advice = f"Write it like 2031-01-31, 2031-01-31T18:00 (in {zone}) or 2h"
         raise ValueError(f"{what} is not a time: {quote(text)}. {advice}") from None
+
+    if upper.endswith("UTC") and parsed.tzinfo is None:
+        return parsed.replace(tzinfo=UTC)
+    return parsed
