@@ -54,6 +54,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--trace", metavar="ID", help="show one trace in full; a unique prefix of its id will do")
     parser.add_argument("--content", action="store_true", help="with --trace, show the content that was captured")
     trace_input.add_arguments(parser)
+    parser.add_argument(
+        "--timezone",
+        metavar="ZONE",
+        default="UTC",
+        help="cut days and months, and read and show times, in a zone such as Europe/Berlin (default: UTC)",
+    )
 
     default_rows = f"{TREE_ROWS} in the tree, {GROUP_ROWS} groups, {TURN_ROWS} turns"
     parser.add_argument("--rows", metavar="N", type=_positive_int, help=f"rows in each table (default: {default_rows})")
@@ -72,7 +78,12 @@ def _positive_int(text: str) -> int:
 
 def main(args: argparse.Namespace) -> int:
     """Print the report, and return the exit code."""
-    return trace_input.run_command(_report, args)
+    return trace_input.run_command(_report_in_zone, args)
+
+
+def _report_in_zone(args: argparse.Namespace, stderr: Console) -> int:
+    with period.in_zone(args.timezone):
+        return _report(args, stderr)
 
 
 def _report(args: argparse.Namespace, stderr: Console) -> int:
@@ -218,7 +229,7 @@ def _warnings(
     if summary.calls or not files_have_spans:
         return warnings
 
-    files = f"The files are of {period.Period(reader.first_start, reader.last_end)} UTC."
+    files = f"The files are of {period.Period(reader.first_start, reader.last_end)} {period.zone_name()}."
     unmet = list(filter(None, (condition.warning() for condition in conditions)))
     if unmet:
         warnings += unmet

@@ -56,7 +56,7 @@ def show_receipt(printer: ConsolePrinter, summary: Summary, tree: CallTree) -> N
     show_headline(printer, summary)
     tables = [Table("Calls", tree.rows())]
     if tree.is_one_trace:  # Its rows have more columns than those of the other tables.
-        printer.say(f"The trace began at {period.second_of(tree.origin)} UTC.")
+        printer.say(f"The trace began at {period.second_of(tree.origin)} {period.zone_name()}.")
         printer.tables([tables.pop()])
     if summary.calls:
         tables.append(_groups_table(summary, MODEL_ROWS, with_turns=False))

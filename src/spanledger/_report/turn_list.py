@@ -104,7 +104,7 @@ def show_turns(printer: ConsolePrinter, turn_list: TurnList, *, rows: int, id_di
 
     candidates = [CONVERSATION, *turn_list.key_columns(_MAX_KEYS_SHOWN)]
     key_columns = [key for key in candidates if any(key in turn.keys for turn in turns)]
-    text_headings = ["time (UTC)", "trace", "turn", "outcome", *key_columns]
+    text_headings = [f"time ({period.zone_name()})", "trace", "turn", "outcome", *key_columns]
     decimals = decimals_for(turn.total for turn in turns)
     grid_rows = [_row(turn, key_columns, id_digits, decimals) for turn in turns]
 

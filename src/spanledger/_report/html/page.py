@@ -153,7 +153,7 @@ class HtmlReport:
         if self._timeline.first_start:
             series = [group.key for group in leading.groups]
             chart = self._timeline.render(series, scale)
-        return section("Over time", chart, hint=f"for each {self._timeline.unit}, in UTC")
+        return section("Over time", chart, hint=f"for each {self._timeline.unit}, in {period.zone_name()}")
 
     def _waste_section(self, scale: SpendScale) -> Markup:
         cards = [_waste_card(finding, scale) for finding in self._waste.findings()]

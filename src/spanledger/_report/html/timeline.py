@@ -3,10 +3,11 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from datetime import UTC
 
 from ..._core.facts import PICO
 from ..grouping import Grouping, GroupKey
-from ..period import DAY, HOUR, MINUTE, SECOND, as_datetime
+from ..period import DAY, HOUR, MINUTE, SECOND, as_datetime, on_the_clock
 from ..span import Span
 from ..spend import Spend
 from .markup import Markup, tag
@@ -39,11 +40,16 @@ _SizeByColumnAndGroup = Counter[tuple[int, GroupKey]]
 
 
 class Timeline:
-    """The cost and tokens of each group in each column of time. The columns widen as calls from other times arrive."""
+    """The cost and tokens of each group in each column of time. The columns widen as calls from other times arrive.
+
+    Columns go by what the zone's clocks show, so that each day has one column whatever its length.
+    """
 
     def __init__(self, grouping: Grouping) -> None:
         self.first_start = 0  # Both times stay 0 until a call with a time is added.
         self.last_start = 0
+        self._earliest = 0  # These two are times on the clock, which can go back.
+        self._latest = 0
         self._grouping = grouping
         self._column_width = min(_WIDTH_NAMES)
         self._costs: _SizeByColumnAndGroup = Counter()
@@ -60,10 +66,13 @@ class Timeline:
 
         self.first_start = min(self.first_start or call.start, call.start)
         self.last_start = max(self.last_start, call.start)
-        while self._column_of(self.last_start) - self._column_of(self.first_start) >= MAX_COLUMNS * self._column_width:
+        shown = on_the_clock(call.start)
+        self._earliest = min(self._earliest or shown, shown)
+        self._latest = max(self._latest, shown)
+        while self._column_of(self._latest) - self._column_of(self._earliest) >= MAX_COLUMNS * self._column_width:
             self._widen_columns()
 
-        column = self._column_of(call.start)
+        column = self._column_of(shown)
         for key, spend in self._grouping.split(call):
             self._costs[column, key] += spend.cost
             self._tokens[column, key] += spend.tokens
@@ -80,7 +89,7 @@ class Timeline:
         highest = max((column.total() for column in columns.values()), default=0)
         axis_top = _round_up(highest)
         series_labels = [self._grouping.label(key) for key in series]
-        starts = range(self._column_of(self.first_start), self.last_start + 1, self._column_width)
+        starts = range(self._column_of(self._earliest), self._latest + 1, self._column_width)
         drawn = [self._render_column(start, columns[start], series_labels, axis_top, scale) for start in starts]
 
         return tag(
@@ -135,7 +144,7 @@ class Timeline:
 
     def _format_time(self, start: int) -> str:
         """Format a column's start time, as precisely as the width of the columns needs."""
-        at = as_datetime(max(start, 0))
+        at = as_datetime(max(start, 0), UTC)
         if self._column_width > DAY:
             return f"{at:%b} {at.day}, {at.year}"
         if self._column_width == DAY:

@@ -41,7 +41,7 @@ def render_trace(roots: Sequence[Span], *, with_content: bool) -> Markup:
         items.append(item)
 
     note = tag("p.muted", NONE_CAPTURED) if with_content and not passages else None
-    hint = f"{roots[0].trace_id}, from {period.second_of(origin)} UTC"
+    hint = f"{roots[0].trace_id}, from {period.second_of(origin)} {period.zone_name()}"
     return section("Trace", [tag("div.trace", tag("ol", items)), note], hint=hint, anchor="trace")
 
 

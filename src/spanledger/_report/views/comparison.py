@@ -98,9 +98,9 @@ def _notes_on_periods(before: Period, after: Period, traced: Period) -> Iterator
         elif each.contains(now):
             yield f"{each} is not over yet."
         elif traced.start > each.start + slack:
-            yield f"The files begin only at {period.minute_of(traced.start)} UTC, in {each}."
+            yield f"The files begin only at {period.minute_of(traced.start)} {period.zone_name()}, in {each}."
         elif traced.end < each.end - slack:
-            yield f"The files end at {period.minute_of(traced.end)} UTC, before {each} does."
+            yield f"The files end at {period.minute_of(traced.end)} {period.zone_name()}, before {each} does."
 
     if before.length != after.length:
         lengths = " and ".join(f"{each.length / period.DAY:,.3g}" for each in (before, after))
