@@ -143,6 +143,27 @@ def test_a_callee_that_falls_back_on_another_model_does_not_stop_the_caller(sqli
     assert outcomes == ["completed", "incomplete"]
 
 
+def test_a_callees_loop_that_repeats_a_tool_call_stops_the_callers_turn(traces, provider, client, shared_url):
+    traces.instrument(store_url=shared_url)
+    provider.script = agent_script(rounds=9)
+    with spanledger.turn(budget=Budget(tool_repeats=1, action="stop")) as turn:
+        serve(send(), lambda: tool_loop(client))
+    assert (len(provider.bill), turn.report.outcome, turn.report.usage.exact) == (3, "incomplete", True)
+    assert alerts(traces) == ["warning", "exhausted"]
+
+
+def test_a_callee_keeps_to_its_callers_calendar(traces, provider, client, shared_url):
+    traces.instrument(store_url=shared_url)
+    monthly = Budget(
+        per="tenant.id", window="month", timezone="Asia/Kolkata", starts_on=15, model_calls=2, action="stop"
+    )
+    refusals = []
+    with spanledger.turn(attributes=ACME, budget=monthly):
+        ask(client)
+        serve(send(), lambda: refusals.extend(in_threads(1, calls(client, 2))))
+    assert (len(provider.bill), f"{refusals[0].resets_at:%d %H:%M}") == (2, "14 18:30")
+
+
 def test_a_callees_callee_is_in_the_first_turn(sqlite, provider, client):
     def middle():
         ask(client)

@@ -174,6 +174,14 @@ class Contract:
         assert "gpt-4o-mini" not in [asked.model for asked in provider.requests]
         assert (traces.named("execute_tool summarise")["failure.reason"], outcome(traces)) == ("budget_exhausted",) * 2
 
+    def test_a_limit_on_repeats_refuses_only_the_same_call_again(self, provider, traces):
+        traces.instrument(budgets=[Budget(tool_repeats=0, action="stop")])
+        provider.play(*(Reply(tools=[("search", {"query": query})]) for query in "aba"), self.answer())
+        with pytest.raises(Exception, match=r".") as raised:
+            self.run(self.agent([search]))
+        assert type(raised.value).__name__ == self.refusal
+        assert (traces.one("turn")["total.tool_calls"], outcome(traces)) == (2, "budget_exhausted")
+
     @pytest.mark.parametrize("refused", REFUSED)
     async def test_a_conversation_goes_on_after_a_refusal(self, refused, provider, traces):
         limits, second = REFUSED[refused]

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from .._core.budget import DIMENSIONS, Budget, Limit, calendar_of, limit_of, to_stored_unit, to_user_unit
+from .._core.budget import LIMITS, TOOL_REPEATS, Budget, Limit, calendar_of, limit_of, to_stored_unit, to_user_unit
 from .._core.report import BudgetUse
 from .._core.variants import Variants
 from .._core.windows import window_of
@@ -70,6 +70,8 @@ def find(name: str, configured: Sequence[Variants], store: Store) -> Variants:
             continue
         if variants[0].per == "turn":
             raise ValueError(f"budget {name!r} is per turn, so it keeps no accounts")
+        if not _limited_dimensions(variants):
+            raise ValueError(f"budget {name!r} limits only tool_repeats, so it keeps no accounts")
         return variants
 
     stored = [record.budget for record in store.scan(name) if record.budget]
@@ -192,7 +194,9 @@ def change_for_limits(variants: Variants, limits: Mapping[str, object], until: o
 
     overrides = []
     for name, value in limits.items():
-        dimension = parsing.one_of(name, DIMENSIONS, "limit")
+        dimension = parsing.one_of(name, LIMITS, "limit")
+        if dimension == TOOL_REPEATS:
+            raise ValueError("tool_repeats is not kept in the store. To give a key its own, add a budget with `when`")
         # Workers ask the store only about work that a budget limits, so they could miss a limit of a new kind.
         if dimension not in limited:
             raise ValueError(f"budget {variants[0].name!r} has no limit on {dimension}, only on {', '.join(limited)}")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from .._core.budget import DIMENSIONS, NOTHING, Amounts, Budget, calendar_of
+from .._core.budget import LIMITS, NOTHING, Amounts, Budget, calendar_of
 from .._core.windows import UTC_CALENDAR, Calendar, window_of
 from .rules import Override
 
@@ -14,7 +14,7 @@ TRACE_IDLE_S = 3600
 IDLE_S = 30 * 86400
 """How long any other counter with no window is kept after its last use."""
 
-_TERMS = (*DIMENSIONS, "action", "warn_at", "keep_back", "timezone", "starts_on")
+_TERMS = (*LIMITS, "action", "warn_at", "keep_back", "timezone", "starts_on")
 
 
 class CounterId(NamedTuple):

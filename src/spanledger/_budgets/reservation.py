@@ -6,7 +6,7 @@ from .._core.budget import NOTHING, POSITIONS, TOOL_DIMENSIONS, Amounts, Limit, 
 from .._core.errors import Cause
 from .._core.variants import is_selective
 from .._support import LOCK, Completion
-from . import rules, waiting
+from . import repeat_limits, rules, waiting
 from .resolve import AppliedBudget
 from .rules import Denial, ReservationLine
 from .store import STORE_STEP, USING_STORE, Done, Store
@@ -94,6 +94,12 @@ class Reservation:
                 self.refusal = standing
                 return Verdict([standing], exhausted=standing.cause == "spent", lifted=lifted)
 
+        if enforce and self.need.repeats:
+            refused = repeat_limits.judge(self.budgets, self.need.repeats)
+            if refused:
+                self.refusal = refused.refusals[0]
+                return refused._replace(lifted=lifted)
+
         requested = self.need.expected
         is_for_tools = requested.tool_calls or requested.tool_rounds
         tool_dimensions = _TOOLS_AND_COST if tools_cost and requested.tool_calls else TOOL_DIMENSIONS
@@ -104,6 +110,8 @@ class Reservation:
             if enforce and applied.enforced and applied.budget.on_missing_key == "refuse" and applied.lacks_key:
                 verdict = self.refuse(applied, "missing_key")
                 return verdict._replace(lifted=lifted)
+            if applied.budget.tool_repeats is not None and not rules.limits_for(applied.budget):
+                continue  # The budget has nothing to count.
             with USING_STORE:
                 self._add_line(applied, enforce, wrapping_up, earlier)
 
@@ -133,7 +141,9 @@ class Reservation:
 
         The refusal does not refuse later work, because the next call may not have the same cause.
         """
-        first_limit = rules.limits_for(applied.budget)[0]
+        limits = rules.limits_for(applied.budget)
+        first_limit = limits[0] if limits else rules.repeat_limit(applied.budget)
+        assert first_limit is not None
         refusal = self._new_refusal(applied, first_limit, cause, used=0, line=None, detail=detail)
         self.refusal = refusal
         self.refused_by = applied
@@ -383,7 +393,7 @@ class Reservation:
             cause=cause,
             depth=applied.owner.depth,
             until=until,
-            expected=self.need.least.of(limit.dimension),
+            expected=self.need.least.of(limit.dimension) if line else 0,
             revision=revision,
             selective=cause == "unpriced" or is_selective(applied.budget),
             budget=applied.budget,

@@ -19,7 +19,7 @@ from .._core.facts import CONVERSATION
 from .._core.report import BudgetUse
 from .._core.variants import Variants
 from .._support import warn_once
-from .rules import BudgetCounter, ReservationLine, limits_for, not_negative
+from .rules import BudgetCounter, ReservationLine, limits_for, not_negative, repeat_limit
 from .store import USING_STORE, Store
 from .turn_counters import TurnCounter
 from .verdict import Refusal
@@ -45,6 +45,14 @@ class KeySource(NamedTuple):
 
 
 @dataclass(slots=True)
+class RepeatMark:
+    """How near the work under one owner has come to a budget's `tool_repeats`."""
+
+    highest: int = 0  # the most repeats of any one tool call that has run
+    is_exhausted: bool = False  # whether that alert has been raised
+
+
+@dataclass(slots=True)
 class BudgetOwner:
     """The outermost turn that a budget applies to, or the operation that stands in for a turn.
 
@@ -56,11 +64,13 @@ class BudgetOwner:
         inferred: Whether we inferred the turn. The app does not control the end of such a turn, so a refusal in it
             also ends when the budget's window ends or its limit is changed.
         standing: The refusals that stand, by `AppliedBudget.identity`.
+        repeats: The marks of the budgets under which a tool call has been repeated, by the same identity.
     """
 
     depth: int
     inferred: bool
     standing: dict[object, Refusal] = field(default_factory=dict)
+    repeats: dict[object, RepeatMark] = field(default_factory=dict)
 
     def keep(self, budget: object, refusal: Refusal) -> Refusal:
         """Keep a refusal by the budget with this identity, unless one stands already, and return the standing one."""
@@ -185,6 +195,11 @@ class AppliedBudget:
                 for limit in limits_for(applied.budget, counter.overrides):
                     used = counter.used.of(limit.dimension) if counter.known else None
                     uses.append(applied.use(limit, used))
+
+            on_repeats = repeat_limit(applied.budget)
+            if on_repeats is not None:
+                mark = applied.owner.repeats.get(applied.identity, RepeatMark())
+                uses.append(applied.use(on_repeats, mark.highest))
         return uses
 
 

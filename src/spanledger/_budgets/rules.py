@@ -15,6 +15,8 @@ beforehand, so it is used at once.
    metered dimension in `METERED_DIMENSIONS` or a tool's count in `TOOL_DIMENSIONS`.
 2. Fill it in where the work's `Need` and its spend are worked out. The functions here take it up from `DIMENSIONS`.
 3. Add it to `shared/rules.lua`, which spells out the dimensions, their number and their kinds.
+
+`tool_repeats` is not a sum, and has its own rules in `repeat_limits.py`.
 """
 
 import math
@@ -27,6 +29,7 @@ from .._core.budget import (
     NOTHING,
     POSITIONS,
     TOOL_DIMENSIONS,
+    TOOL_REPEATS,
     Amounts,
     Budget,
     Limit,
@@ -60,7 +63,7 @@ def in_force(overrides: Iterable[Override], now: float) -> tuple[Override, ...]:
 def limits_for(budget: Budget, overrides: tuple[Override, ...] = ()) -> tuple[Limit, ...]:
     """Return a budget's limits with the overrides applied, in the order of `DIMENSIONS`.
 
-    This is the only place that turns a budget's fields into limits.
+    These are the limits that a counter is held to. A budget that has only `tool_repeats` has none.
     """
     overridden = {override.dimension: override.max for override in overrides}
     limits = []
@@ -77,6 +80,20 @@ def limits_for(budget: Budget, overrides: tuple[Override, ...] = ()) -> tuple[Li
         kept_back = 0 if dimension in TOOL_DIMENSIONS else _share_of(maximum, budget.keep_back)
         limits.append(Limit(dimension=dimension, max=maximum, warn=warn, soft_max=maximum - kept_back))
     return tuple(limits)
+
+
+def repeat_limit(budget: Budget) -> Limit | None:
+    """Return a budget's limit on repeated tool calls, or None if it has none."""
+    maximum = budget.tool_repeats
+    if maximum is None:
+        return None
+    warn = _warning_amount(maximum, warning_shares(budget)[0])
+    return Limit(dimension=TOOL_REPEATS, max=maximum, warn=warn, soft_max=maximum)
+
+
+def warning_amounts(budget: Budget, limit: Limit) -> list[int]:
+    """Return the amount of a limit at which each of a budget's shares in `warn_at` is reached."""
+    return [_warning_amount(limit.max, share) for share in warning_shares(budget)]
 
 
 def warning_kinds(budget: Budget) -> Mapping[str, float]:

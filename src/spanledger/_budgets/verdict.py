@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from .._core.budget import METERED_DIMENSIONS, Budget, Limit, to_user_unit
+from .._core.budget import METERED_DIMENSIONS, TOOL_REPEATS, Budget, Limit, to_user_unit
 from .._core.errors import BudgetExhausted, Cause
 from .._core.outcome import format_amount, format_use
 from .._core.report import BudgetUse
@@ -94,6 +94,8 @@ class Refusal(NamedTuple):
         use = self.use
         if self.cause != "spent":
             return self.detail
+        if use.dimension == TOOL_REPEATS:
+            return "The turn keeps asking for the same tool with the same arguments"
         if not (use.left and self.expected and use.dimension in METERED_DIMENSIONS):
             return ""
 
@@ -130,7 +132,8 @@ class Refusal(NamedTuple):
             )
 
         advice = f"To raise the limit, set {setting} where this budget is defined"
-        if not self.budget.window:  # Its counter may end with the app's processes, where no command reaches it.
+        # No command reaches a counter that ends with the app's processes, or a limit that has no counter.
+        if not self.budget.window or use.dimension == TOOL_REPEATS:
             return advice
         return f"{advice}, or change it in its store: spanledger budgets set {self._account_arguments()} {setting}"
 

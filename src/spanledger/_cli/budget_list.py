@@ -118,23 +118,25 @@ def _show_gauges(
 ) -> None:
     """Print one budget's title, and a gauge for each limit of each of these keys.
 
-    Keys whose windows differ in their zone or their first day get a title of their own.
+    Keys that differ in what the title says, such as their window's zone, get a title of their own.
     """
     gauges_by_title: dict[str, list[Gauge]] = {}
     for record, budget in listed:
         for status in accounts.statuses(record, budget, now):
-            gauges_by_title.setdefault(_title(status), []).append(_gauge(status, budget))
+            gauges_by_title.setdefault(_title(status, budget), []).append(_gauge(status, budget))
 
     for index, (title, gauges) in enumerate(gauges_by_title.items()):
         printer.gauges(title, gauges, apart=blank_line_first or index > 0)
 
 
-def _title(status: BudgetStatus) -> str:
+def _title(status: BudgetStatus, budget: Budget) -> str:
     scope = "for all calls" if status.per == "all" else f"per {status.per}"
     title = f"{status.name}: {scope}"
     if status.window and status.resets_at:
         window = windows.describe(status.window, status.starts_on)
         title += f", {window}; resets at {_format_time(status.resets_at, status.timezone or 'UTC')}"
+    if budget.tool_repeats is not None:
+        title += f"; tool_repeats={budget.tool_repeats} in each turn"
     return title
 
 

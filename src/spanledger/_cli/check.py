@@ -15,7 +15,7 @@ from .._config.settings import CONFIG, Settings, is_disabled
 from .._config.values import hide_password
 from .._core import price_list, windows
 from .._core.agents import AgentRow
-from .._core.budget import DIMENSIONS, SCOPES_WITHOUT_KEY, Budget, warning_shares
+from .._core.budget import LIMITS, SCOPES_WITHOUT_KEY, Budget, warning_shares
 from .._core.facts import Endpoint
 from .._core.variants import patterns
 from .._instrument import LIBRARIES
@@ -81,7 +81,7 @@ def _format_number(number: float | Decimal) -> str:
 
 def _describe_budget(budget: Budget) -> str:
     limits = []
-    for dimension in DIMENSIONS:
+    for dimension in LIMITS:
         limit = getattr(budget, dimension)
         if limit is not None:
             limits.append(f"{dimension}={_format_number(limit)}")
@@ -90,6 +90,8 @@ def _describe_budget(budget: Budget) -> str:
     text = f"{budget.name}: {', '.join(limits)} {scope}"
     if budget.window:
         text += f", {windows.describe(budget.window, budget.starts_on)} ({budget.timezone or 'UTC'})"
+    if budget.tool_repeats is not None and budget.per != "turn":
+        text += ", with repeats counted in each turn"
     if budget.when:
         conditions = [f"{key} is {' or '.join(patterns(budget, key))}" for key in budget.when]
         text += f", when {' and '.join(conditions)}"

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 
 from .._budgets.shared import MEMORY, SQLITE, WITHHELD
 from .._budgets.shared.redis_url import RedisUrl
-from .._core.budget import DIMENSIONS, ERROR_PREFIX, Budget
+from .._core.budget import ERROR_PREFIX, LIMITS, Budget
 from .._core.facts import RESERVED_PREFIXES
 from .._core.prices import DISCOUNT, RATE_NAMES
 from .._core.providers import GATEWAY_FORMATS
 from .._support import parsing
 
 _BUDGET_KEYS = tuple(field.name for field in fields(Budget))
+_KEYS_OF_A_WINDOW = ("window", "timezone", "starts_on")
 _RATES_WITHOUT_TOKENS = ("audio_hours", "input_document_kpages", "input_mchars")
 
 _MAX_LIMITS_TEXT = 1000
@@ -93,7 +94,9 @@ def limits(text: str, options: Collection[str] = ("warn_at", "keep_back")) -> di
             )
         if name.lower() == "action" and options:
             raise ValueError("the action is a setting of its own: SPANLEDGER_ON_EXHAUSTED, or on_exhausted in the file")
-        put_once(result, parsing.one_of(name, (*DIMENSIONS, *options), "limit"), value)
+        if name.lower() in _KEYS_OF_A_WINDOW:
+            raise ValueError(f"{name} is not a limit. Set it on a [[budget]] in the settings file, or on a Budget")
+        put_once(result, parsing.one_of(name, (*LIMITS, *options), "limit"), value)
     return result
 
 

@@ -75,7 +75,11 @@ NOTHING = Amounts()
 DIMENSIONS = Amounts._fields
 POSITIONS = {dimension: position for position, dimension in enumerate(DIMENSIONS)}
 METERED_DIMENSIONS = ("cost_usd", "tokens", "input_tokens", "output_tokens")
-TOOL_DIMENSIONS = ("tool_calls", "tool_rounds")
+TOOL_REPEATS = "tool_repeats"
+"""The one limit that is not on a sum, and so has no place in `Amounts`."""
+TOOL_DIMENSIONS = ("tool_calls", "tool_rounds", TOOL_REPEATS)
+LIMITS = (*DIMENSIONS, TOOL_REPEATS)
+"""The names of all the limits that a budget can have."""
 
 
 class Need(NamedTuple):
@@ -83,6 +87,7 @@ class Need(NamedTuple):
 
     expected: Amounts  # what is reserved for the work
     least: Amounts  # The work is not refused for good while this much is left.
+    repeats: int = 0  # for a tool call, how often its turn has asked for the same one before
 
 
 class Limit(NamedTuple):
@@ -114,6 +119,8 @@ class Budget:
             retries do not count.
         tool_calls: The limit on tools that run.
         tool_rounds: The limit on replies whose tools run.
+        tool_repeats: The limit on how often one turn may ask again for the same tool with the same arguments. With 3,
+            a call may run four times. Each call and each nested turn has its own count, whatever `per` is.
         action: `"alert"` only reports that a limit is near or passed. `"stop"` also refuses a model call or a tool
             that has no room, before it begins, by raising `BudgetExhausted`.
         warn_at: The share of a limit, from 0 to 1, at which the budget warns, or a list such as `[0.5, 0.8]` to warn
@@ -156,6 +163,7 @@ class Budget:
     model_calls: int | None = None
     tool_calls: int | None = None
     tool_rounds: int | None = None
+    tool_repeats: int | None = None
     action: Literal["alert", "stop"] = "alert"
     warn_at: float | Sequence[float] = 0.8
     keep_back: float = 0.0
@@ -227,12 +235,13 @@ def limit_of(name: str, value: object) -> float:
 def _check_and_normalize(budget: Budget) -> None:
     """Replace each field of a new budget with its normal form, or raise `ValueError` for the first that is wrong."""
     normal: dict[str, object] = {}
-    for dimension in DIMENSIONS:
+    for dimension in LIMITS:
         limit = getattr(budget, dimension)
         if limit is not None:
             normal[dimension] = limit_of(dimension, limit)
     if not normal:
-        raise ValueError(f"a budget needs a limit: one of {', '.join(DIMENSIONS)}")
+        raise ValueError(f"a budget needs a limit: one of {', '.join(LIMITS)}")
+    limits_only_repeats = list(normal) == [TOOL_REPEATS]
 
     normal["action"] = parsing.one_of(budget.action, ACTIONS, "action")
     normal["warn_at"] = _parse_warning_shares(budget.warn_at)
@@ -253,6 +262,10 @@ def _check_and_normalize(budget: Budget) -> None:
 
     if budget.window and budget.per == "turn":
         raise ValueError('a budget per turn has no window. Set per = "all" or a key, or leave window out')
+    if limits_only_repeats and budget.window:
+        raise ValueError("tool_repeats is counted within each turn, so a window would have no effect. Leave it out")
+    if limits_only_repeats and budget.keep_back:
+        raise ValueError("keep_back is a share of cost, tokens and model calls, and not of tool_repeats. Leave it out")
     if budget.timezone and not budget.window:
         raise ValueError('timezone needs a window, such as window = "day"')
 

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from .._budgets import repeat_limits, resolve
+from .._budgets.resolve import AppliedBudget
 from .._budgets.verdict import Verdict
 from .._core import tool_names
-from .._core.budget import NOTHING, Amounts
+from .._core.budget import NOTHING, Amounts, Need
 from .._core.errors import SpanledgerError
 from .._core.failure import MAX_ATTEMPTS, Effects, with_observations
 from .._core.ledger import Totals
@@ -87,6 +89,8 @@ class ToolCall(BudgetedOperation):
     _began = False  # whether the tool's own code has been allowed to run
     _ran_before = False  # whether it ran in an earlier try
     _entered = False  # whether a wrapper below the first has reached the tool
+    _repeats = 0  # how often its turn has asked for the same call before
+    _lacks_arguments = False  # whether it is not known what a reply asked this call with, or no reply did
     _tries = 1
     _tries_charged = 0
     _returned_error: Ending | None = None  # set when the tool's result is an error
@@ -120,6 +124,7 @@ class ToolCall(BudgetedOperation):
             attrs[names.TOOL_CALL_ID] = call_id
         super().__init__(f"execute_tool {name}", position, attrs, keys=keys, number=number, at=at, inferred=inferred)
         self._round = self.parent if isinstance(self.parent, ToolRound) else None
+        self._lacks_arguments = self._round is None
 
     def effects_so_far(self) -> SideEffects:
         assumed: Effects = "possible" if self._began else "none"
@@ -129,6 +134,11 @@ class ToolCall(BudgetedOperation):
         """Record the sort of wrapper that began the call, and the arguments that it saw."""
         self.origin = origin
         self.capture(names.TOOL_ARGUMENTS, arguments)
+
+        # An agent that asks for its tools in text or in code shows its calls only here.
+        is_the_apps_own = self.position.side or isinstance(self.parent, ToolCall)
+        if self._lacks_arguments and not is_the_apps_own and repeat_limits.is_limited(self.budgets):
+            self.asked_with(arguments)
 
     def is_same(self, origin: str, name: str, call_id: str | None) -> bool:
         """Return whether a wrapper directly inside this tool call sees the same call again, and not a nested one."""
@@ -173,9 +183,10 @@ class ToolCall(BudgetedOperation):
         """Count how often the turn's model has asked for this tool with these arguments. Only the count is exported."""
         if self.turn is None:
             return
-        repeats = self.turn.repeats.count(self.given_name, arguments)
-        if repeats:
-            self.writer.set({names.TOOL_REPEATS: repeats})
+        self._lacks_arguments = arguments is None
+        self._repeats = self.turn.repeats.count(self.given_name, arguments)
+        if self._repeats:
+            self.writer.set({names.TOOL_REPEATS: self._repeats})
 
     def returned_error(self, error: BaseException | None = None) -> None:
         """Record that the tool's result is an error, which `error` describes if it is given."""
@@ -223,6 +234,12 @@ class ToolCall(BudgetedOperation):
         self.update_ancestors(_count_tool)
         for listener in LISTENERS:
             listener.on_tool(self, self.tool_name)
+        if self._repeats and self.budgets:
+            budgets = resolve.select(self.budgets, None, self.in_tool)
+            self.apply(repeat_limits.count(budgets, self._repeats))
+
+    def _need(self, budgets: Sequence[AppliedBudget]) -> Need:
+        return Need(self.counts_as, self.counts_as, self._repeats)
 
     def _spent(self, reserved: Amounts) -> Amounts:
         return NOTHING  # A tool that ran has dropped its reservation, so this one never ran.

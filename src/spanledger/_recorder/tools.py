@@ -41,7 +41,7 @@ class ToolHandle(BudgetedHandle[ToolCall]):
             origin: The sort of wrapper. Two wrappers of the same sort never see the same call.
             name: The tool's name.
             call_id: The id that the model gave the call, if the wrapper knows it.
-            arguments: The tool's arguments, for content capture.
+            arguments: The tool's arguments, for content capture and to tell a repeated call.
             keys: Returns the budget keys that the framework has for the call.
             siblings: Returns all the tool calls of the reply, for a reply that we did not see.
             is_apps_name: False for a name that the model wrote, and that the framework knows no tool by.
