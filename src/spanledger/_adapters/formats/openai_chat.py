@@ -192,7 +192,8 @@ class Chat(WireFormat):
         function = as_dict(call.get("function") or call.get("custom"))
         call_id = text(call.get("id"))
         name = text(function.get("name")) or ""
-        arguments = text(function.get("arguments") or function.get("input")) or ""
+        given = function.get("arguments") or function.get("input")
+        arguments = as_dict(given) or text(given) or ""  # Some servers send an object in place of its JSON text.
         request = ToolRequest(call_id, name, arguments)
 
         if is_streamed:
