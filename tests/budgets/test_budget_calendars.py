@@ -109,6 +109,12 @@ def test_two_calendars_that_stay_in_use_each_start_from_zero_every_day(deploy, c
         assert (calls(deploy(), BERLIN), calls(deploy(), NEW_YORK)) == (5, 0)
 
 
+def test_one_process_keeps_a_tenants_spend_through_each_change(deploy):
+    store = deploy()
+    assert calls(store, DAILY, key="bolt") == 5
+    assert [calls(store, budget, 2) for budget in (BERLIN, DAILY, NEW_YORK)] == [2, 2, 1]
+
+
 def test_a_worker_with_a_wrong_clock_does_not_undo_a_takeover(shared_url, clock):
     assert (calls(worker(shared_url, clock), DAILY, 3), calls(worker(shared_url, clock), BERLIN, 1)) == (3, 1)
     calls(worker(shared_url, lambda: clock() + 100 * 86400), BERLIN)

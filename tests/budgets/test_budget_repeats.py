@@ -60,6 +60,16 @@ def test_calls_that_each_stay_within_the_limit_are_not_added_up(traces, provider
     assert (turn.report.outcome, use_of(turn.report)) == ("completed", (2, 2, False))
 
 
+def test_arguments_that_a_server_sends_as_an_object_are_told_apart(traces, provider, client):
+    for query in "abc":
+        asked = {"id": query, "type": "function", "function": {"name": "search", "arguments": {"query": query}}}
+        message = {"role": "assistant", "tool_calls": [asked]}
+        provider.play(Reply(extra={"choices": [{"index": 0, "finish_reason": "tool_calls", "message": message}]}))
+    with spanledger.turn(budget=STOP) as turn:
+        tool_loop(client)
+    assert (turn.report.usage.tool_calls, use_of(turn.report)) == (3, (0, 2, False))
+
+
 def test_a_budget_that_alerts_tells_once_at_each_share_and_refuses_nothing(traces, provider, client):
     provider.script = agent_script(rounds=8)
     with spanledger.turn(budget=Budget(tool_repeats=4, warn_at=[0.5, 1])) as turn:

@@ -11,7 +11,7 @@ having another, so that they pay only one look at the mark in each window.
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
@@ -25,6 +25,12 @@ _VERSION = 1
 _MAX_REMEMBERED = 50_000
 _WINDOWS_KEPT = 3  # Notes outlast their own window and the next, which may be longer.
 _SAME_IN_EVERY_CALENDAR = (None, "minute")
+
+_WindowId = tuple[str, str, str | None, int, Calendar]
+"""The fields of a `CounterId` other than its key."""
+
+K = TypeVar("K")
+V = TypeVar("V")
 
 
 class _Note(NamedTuple):
@@ -46,9 +52,8 @@ class _RunningWindows:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        # Each table is emptied when it is full, which only costs another look at the store.
         self._stored_ids: dict[CounterId, CounterId] = {}  # of the counters that this connection has written
-        self._is_marked: dict[CounterId, bool] = {}  # by the result of `_for_all_keys` for a UTC window
+        self._is_marked: dict[_WindowId, bool] = {}  # as this connection has read or written it in each window
 
     def shard_of(self, counter: CounterId) -> Hashable:
         return self._backend.shard_of(counter)
@@ -124,12 +129,11 @@ class _RunningWindows:
         if counter.calendar != UTC_CALENDAR:
             return True
 
-        window = _for_all_keys(counter)
-        if window not in self._is_marked:
-            if len(self._is_marked) >= _MAX_REMEMBERED:
-                self._is_marked.clear()
-            self._is_marked[window] = self._backend.use_document(DocumentRequest(_mark_id(counter))) is not None
-        return self._is_marked[window]
+        is_marked = self._is_marked.get(_window_id(counter))
+        if is_marked is None:
+            is_marked = self._backend.use_document(DocumentRequest(_mark_id(counter))) is not None
+            _remember(self._is_marked, _window_id(counter), is_marked)
+        return is_marked
 
     def _read_notes(self, counter: CounterId) -> list[_Note]:
         fields = self._backend.use_document(DocumentRequest(_notes_id(counter), wanted=None)) or {}
@@ -139,9 +143,10 @@ class _RunningWindows:
         """Note the counter that a window uses, unless the window has ended."""
         if now < counter.end:
             ttl_s = _WINDOWS_KEPT * ttl_of(counter)
-            if counter.calendar != UTC_CALENDAR:
+            if counter.calendar != UTC_CALENDAR and _window_id(counter) not in self._is_marked:
                 self._backend.use_document(DocumentRequest(_mark_id(counter), ttl_s=ttl_s, creates=True))
-                self._is_marked.pop(_for_all_keys(counter.account.in_window_at(now)), None)
+                _remember(self._is_marked, _window_id(counter), True)
+                _remember(self._is_marked, _window_id(counter.account.in_window_at(now)), True)
 
             # A takeover has a field of its own, so that a worker with a wrong clock does not write over it.
             is_takeover = stored.start != counter.start
@@ -149,9 +154,7 @@ class _RunningWindows:
             fields = {_json_of(counter.calendar, is_takeover): _json_of(*note)}
             self._backend.use_document(DocumentRequest(_notes_id(counter), fields, ttl_s=ttl_s, creates=True))
 
-        if len(self._stored_ids) >= _MAX_REMEMBERED:
-            self._stored_ids.clear()
-        self._stored_ids[counter] = stored
+        _remember(self._stored_ids, counter, stored)
 
 
 def _stored_start(counter: CounterId, notes: Sequence[_Note], now: float) -> int:
@@ -180,9 +183,15 @@ def _latest_calendar(notes: Sequence[_Note]) -> Calendar:
     return max(notes).calendar if notes else UTC_CALENDAR
 
 
-def _for_all_keys(counter: CounterId) -> CounterId:
-    """Return an id that stands for a counter's budget and window, whatever the key."""
-    return CounterId(counter.name, counter.per, counter.window, counter.start, None)
+def _remember(table: dict[K, V], key: K, value: V) -> None:
+    """Add an entry to a table. A full table is emptied first, which only costs another look at the store."""
+    if len(table) >= _MAX_REMEMBERED:
+        table.clear()
+    table[key] = value
+
+
+def _window_id(counter: CounterId) -> _WindowId:
+    return counter.name, counter.per, counter.window, counter.start, counter.calendar
 
 
 def _mark_id(counter: CounterId) -> str:
