@@ -53,6 +53,7 @@ bench: .venv/integrations.installed
 	$(BIN)/python benchmarks/services.py
 	$(BIN)/python benchmarks/large_body.py
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/depth.py
 	$(BIN)/python benchmarks/store.py
 
 .venv/pip.installed:

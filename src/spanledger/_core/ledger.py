@@ -151,6 +151,17 @@ class Totals:
         if spend.entries:
             self.has_calls = True
 
+    def merge(self, other: "Ledger") -> None:
+        """Take in all that has been recorded in another ledger."""
+        self.add_sums(other.sums())
+        self.has_calls |= other.has_calls
+        self.faulted |= other.faulted
+        if other.unseen_hosts:
+            self.add_unseen_hosts(other.unseen_hosts)
+        changes = other._gap_counts
+        if changes:
+            self.change_gaps(added=changes.elements(), removed=(-changes).elements())
+
     def change_gaps(self, *, added: Iterable[Gap], removed: Iterable[Gap]) -> None:
         """Record a change in the gaps of one hand-off."""
         counts = self._gap_counts or Counter()
@@ -178,7 +189,7 @@ class Ledger(Totals):
     def add(self, entry: Entry, charges: Sequence[Charge] | None = None) -> None:
         """Record a finished call. A ledger always takes the whole call, so it ignores `charges`."""
         super().add(entry)
-        self._keep(entry)
+        self._keep((entry,))
 
         if len(entry.charges) == 1:
             self._totals_of(entry.charges[0].model).add(entry)
@@ -194,16 +205,24 @@ class Ledger(Totals):
         super().add_callee_spend(spend)
         for model, sums in spend.by_model.items():
             self._totals_of(model).add_sums(sums)
-        for entry in spend.entries:
-            self._keep(entry)
+        self._keep(spend.entries)
         self.dropped_events += spend.dropped_events
 
-    def _keep(self, entry: Entry) -> None:
-        if len(self.entries) < MAX_EVENTS:
-            self.entries.append(entry)
-        else:
-            self.dropped_events += 1
-            count_dropped("ledger_events")
+    def merge(self, other: "Ledger") -> None:
+        super().merge(other)
+        for model, totals in other.by_model.items():
+            self._totals_of(model).add_sums(totals.sums())
+        self._keep(other.entries)
+        self.dropped_events += other.dropped_events
+
+    def _keep(self, entries: Sequence[Entry]) -> None:
+        room = MAX_EVENTS - len(self.entries)
+        self.entries += entries[:room]
+
+        excess = len(entries) - room
+        if excess > 0:
+            self.dropped_events += excess
+            count_dropped("ledger_events", excess)
 
     def _totals_of(self, model: str) -> Totals:
         if model not in self.by_model and len(self.by_model) >= MAX_MODELS:

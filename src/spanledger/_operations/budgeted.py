@@ -147,7 +147,16 @@ class BudgetedOperation(Operation):
 
     def _apply_refusals(self, verdict: Verdict) -> None:
         """Tell the turns around the operation, and the listeners, of the refusals that a verdict makes or lifts."""
+        is_selective = any(refusal.selective for refusal in verdict.refusals)
+        if is_selective:
+            self.root.has_had_selective_refusal = True
+
+        owners_depths = [*verdict.lifted, *(refusal.depth for refusal in verdict.refusals)]
+        may_be_known = not (is_selective or verdict.lifted)
         for turn in turns_around(self):
+            if turn.depth < min(owners_depths) or (may_be_known and turn.last_refusals == verdict.refusals):
+                break
+            turn.last_refusals = verdict.refusals
             if not turn.open:
                 continue
             if turn.depth in verdict.lifted:
@@ -166,7 +175,7 @@ class BudgetedOperation(Operation):
 
         `asked_at` is when the app or the model decided on the work.
         """
-        if self.budgets and self.turn:
+        if self.budgets and self.root.has_had_selective_refusal:
             for turn in turns_around(self):
                 turn.refusals.note_admitted(self.kind, asked_at)
         if self.stand_in is not None:

@@ -11,7 +11,7 @@ from .._otel import attributes, names
 from . import state
 from .keys import keys_at
 from .model_call import ModelCall
-from .operation import Operation, Position
+from .operation import Position
 from .web_request import REQUEST_KEY, WebRequest
 
 
@@ -59,7 +59,7 @@ def keys_for(position: Position) -> attributes.Attributes:
 
     wanted = {names.CONVERSATION, *state.current().named_keys, *requests_keys}
     for node in nodes:
-        if isinstance(node, Operation) and node.own_keys:
+        if node.own_keys:
             wanted.update(node.own_keys)
 
     source = keys_at(nodes, position.context, trace.get_current_span(position.context))

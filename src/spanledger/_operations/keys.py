@@ -18,7 +18,7 @@ from .node import Node
 def keys_at(nodes: Iterable[Node], context: Context, span: Span) -> KeySource:
     """Return the budget keys for some work. `nodes` are nearest first, and `span` is any span of the work's trace."""
     trace_id = span.get_span_context().trace_id
-    return KeySource(partial(_nearest_value, nodes), baggage.get_all(context), trace_id)
+    return KeySource(partial(nearest_value, nodes), baggage.get_all(context), trace_id)
 
 
 def values_of(wanted: Iterable[str], keys: KeySource) -> attributes.Attributes:
@@ -53,7 +53,8 @@ def key_on(span: Span, name: str) -> object:
     return attribute_of(span, name)
 
 
-def _nearest_value(nodes: Iterable[Node], name: str) -> object:
+def nearest_value(nodes: Iterable[Node], name: str) -> object:
+    """Return a key from the first of these nodes that has it, or None."""
     for node in nodes:
         value = node.key(name)
         if value is not None or not node.inherits_keys:

@@ -1,6 +1,7 @@
 """A node of the call tree: one of our operations, or one of the app's spans between them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 from opentelemetry.trace import Span
 
@@ -16,7 +17,9 @@ class Node:
     totals: Totals
     ancestors: "tuple[Node, ...]"  # nearest first
     on_end_callbacks: dict[object, Callable[[Ending], None]]  # each ends something that must not outlast this node
+    own_keys: Mapping[str, Any] | None = None  # the budget keys that the app has given it
     open = True
+    is_distant = False  # whether some work below it updates it only through a `DistantAncestors`
     exhausted = False  # whether a budget ran out in this node or below it
     unverified = False  # whether a fault of ours may have hidden how the node ended
 

@@ -25,8 +25,10 @@ from .._otel.span_writer import SpanWriter
 from .._support import LOCK, contained, deferred, swallow
 from .._support.event_loops import current_runner
 from . import exception_info, state
+from .distant_ancestors import send_updates_from_below
 from .jobs import JOB_KEY, Job
 from .keys import keys_at, own_key, values_of
+from .nested_budgets import MAX_BUDGETS, within_the_bound
 from .node import Node, note_fault
 from .refusals import Refusals
 from .state import open_operations
@@ -72,6 +74,8 @@ class Operation(Node):
 
     # Python gives an object with over 30 other attributes a dictionary of its own, which is slow to fill.
     __slots__ = (
+        "_root",
+        "_tool_above",
         "ancestors",
         "budgets",
         "depth",
@@ -100,7 +104,8 @@ class Operation(Node):
     runner: Hashable  # the thread or task that began the operation; set only with `runs_app_code`
     depth: int
     path: str  # the operation's number below each of its ancestors, such as "1.3.2"
-    own_keys: Mapping[str, Any] | None
+    _root: Operation | None  # None at the root, as an object that refers to itself lasts until a collection
+    _tool_above: Operation | None
 
     tool_name: str | None = None  # set only on a tool call
     conversation: object = None  # the operation's own conversation id, or else its parent's
@@ -113,6 +118,7 @@ class Operation(Node):
     inferred = False  # whether we deduced the operation, and did not see it begin
     in_flight = False  # whether the ancestors' totals count it as a call whose usage is still to come
     paused_at_yield = False  # whether its generator has yielded, and has not been asked for more
+    has_had_selective_refusal = False  # set on a root, once a budget has refused only some models or tools below it
     _children = 0  # how many numbers have been given to children
     _span_id = 0  # set while the span is in `state.open_spans`
     _decided: Ending | None = None
@@ -178,11 +184,15 @@ class Operation(Node):
             self.turn = None
             self.depth = 0
             self.path = "1"
+            self._root = None
+            self._tool_above = None
         else:
             self.runtime = parent.runtime
             self.turn = parent.turn
             self.depth = parent.depth + 1
-            self.path = f"{parent.path}.{number or parent.next_number()}"
+            self.path = self._path_below(parent, number)
+            self._root = parent._root or parent
+            self._tool_above = parent._tool_above if parent.tool_name is None else parent
             self.side |= parent.children_are_side_calls
             if parent.stand_in is not None:
                 self._work_for_a_caller(parent, attrs)
@@ -224,6 +234,9 @@ class Operation(Node):
             parent.running[self] = None
         if self.runs_app_code and self.span.is_recording():
             self._span_id = state.register_span(self)
+
+    def _path_below(self, parent: Operation, number: int | None) -> str:
+        return f"{parent.path}.{number or parent.next_number()}"
 
     def _join_web_request(self, known_parent: Operation | None) -> None:
         """Note the middleware's request. The outermost operation in a request takes on its keys and labels."""
@@ -281,6 +294,8 @@ class Operation(Node):
         if self.depth == 0 or guessed:
             own = (*self.runtime.budgets, *own)
         resolve.add(applied, own, keys, self.refusals)
+        if len(applied) > MAX_BUDGETS and self.depth and self.turn is self:
+            applied = within_the_bound(applied, inherited, self.refusals)
         self.budgets = applied
 
         if self.is_labelled and self.turn is not self:  # A turn writes its keys when it ends.
@@ -314,11 +329,8 @@ class Operation(Node):
 
     @property
     def root(self) -> Operation:
-        """The outermost operation. It is not stored, as an object that refers to itself lasts until a collection."""
-        operation = self
-        while operation.parent:
-            operation = operation.parent
-        return operation
+        """The outermost operation."""
+        return self._root or self
 
     @property
     def turn_or_root(self) -> Operation:
@@ -328,12 +340,9 @@ class Operation(Node):
     @property
     def in_tool(self) -> str | None:
         """The name of the nearest tool call, which may be this operation."""
-        operation: Operation | None = self
-        while operation is not None:
-            if operation.tool_name is not None:
-                return operation.tool_name
-            operation = operation.parent
-        return None
+        if self.tool_name is None and self._tool_above is not None:
+            return self._tool_above.tool_name
+        return self.tool_name
 
     def next_number(self) -> int:
         """Return the number for a new child's path."""
@@ -412,6 +421,9 @@ class Operation(Node):
                 self.handoffs.finish()
             except Exception as fault:
                 self._contain(fault, decides=False)
+        if self.is_distant:
+            with _CONCLUDING:
+                send_updates_from_below(self.depth)
         result = self._final_ending(error, ending)
 
         attrs: Attributes = {}

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .._budgets.store import USING_STORE
+from .._budgets.verdict import Refusal
 from .._core import classify, outcome
 from .._core.errors import SpanledgerError
 from .._core.estimate import Estimator
@@ -19,6 +20,7 @@ from .._otel.attributes import Attributes
 from .._support import LOCK, count_dropped, deferred
 from . import exception_info, state
 from .budget_uses import budget_uses, fetch_unknown_figures, record_alert
+from .distant_ancestors import KEPT_ANCESTORS, MAX_ANCESTORS, DistantAncestors, send_updates_from_below
 from .listeners import LISTENERS
 from .operation import Operation, Position
 from .refusals import Refusals
@@ -88,6 +90,8 @@ class Turn(Operation):
     usage_missing = False
     offered_tool_names: frozenset[str] = frozenset()  # kept only once a reply has used a name that is not plain
     parent_runs_tools = False  # whether the turn has left its last reply's tool calls to the turn above
+    last_refusals: Sequence[Refusal] = ()  # the latest refusals that this turn and those around it were told of
+    _distant: DistantAncestors | None = None  # set if the turn has too many ancestors to keep them all
     _marked: Ending | None = None  # the ending that the app or the framework has set
     _is_marked_completed = False
     _was_refused_elsewhere = False  # whether a budget has refused work that the turn handed to another process
@@ -126,6 +130,18 @@ class Turn(Operation):
 
         if not state.traced_libraries:
             self.totals.untraced = True
+        if len(self.ancestors) > MAX_ANCESTORS:
+            with LOCK:
+                self._distant = DistantAncestors(self.ancestors[:-KEPT_ANCESTORS], self.depth)
+                self.ancestors = (self._distant, *self.ancestors[-KEPT_ANCESTORS:])
+
+    def _path_below(self, parent: Operation, number: int | None) -> str:
+        """Number a turn that has too many ancestors as a child of the outermost one, so that paths stay short."""
+        if len(self.ancestors) > MAX_ANCESTORS:
+            operations = [node for node in self.ancestors if isinstance(node, Operation) and node.depth >= 0]
+            if operations:
+                return super()._path_below(operations[-1], None)
+        return super()._path_below(parent, number)
 
     @property
     def stop(self) -> Ending | None:
@@ -232,6 +248,8 @@ class Turn(Operation):
     def report(self, ending: Ending | None = None) -> Report:
         """Return the turn's report as it stands. It shows `ending` if the turn has neither ended nor been stopped."""
         with LOCK:
+            if self.is_distant and self.open:
+                send_updates_from_below(self.depth)
             shown = self.ending or self.stop or ending
             return build_report(self.title, shown, self.totals, self._budget_uses())
 
@@ -389,6 +407,8 @@ class Turn(Operation):
                 streamed[operation] = entry
 
         with LOCK:
+            if self.is_distant:  # Deciding the outcome may have ended calls below.
+                send_updates_from_below(self.depth)
             for operation, entry in streamed.items():
                 if operation.in_flight:
                     self.totals.add(entry._replace(counted=False))
@@ -407,6 +427,8 @@ class Turn(Operation):
             error.report = final_report
 
     def _ended(self, ending: Ending) -> None:
+        if self._distant is not None:
+            self._distant.turn_ended()
         self.runtime.metrics.turn(ending)
 
         outer = turn_of(self.parent)

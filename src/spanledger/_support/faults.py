@@ -27,9 +27,9 @@ def warn_once(topic: Hashable, message: str, *args: object) -> None:
         log.warning("spanledger: " + message, *args)
 
 
-def count_dropped(table: str) -> None:
-    """Count one piece of detail that was given up because `table` has reached its size limit."""
-    dropped[table] += 1
+def count_dropped(table: str, count: int = 1) -> None:
+    """Count pieces of detail that were given up because `table` has reached its size limit."""
+    dropped[table] += count
 
 
 class contained:
