@@ -5,7 +5,6 @@ one gets the answer that it would get without us.
 """
 
 import atexit
-import concurrent.futures.thread  # noqa: F401  The SDK loads it late, when the app may have given up root.
 import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -37,6 +36,9 @@ from .live_events import LiveReporter
 from .providers import Providers
 from .shared_file import SharedFile
 from .trace_file import FileProcessor
+
+with suppress(RuntimeError):  # The module cannot be loaded once the main thread has ended.
+    import concurrent.futures.thread  # noqa: F401  The SDK loads it late, when the app may have given up root.
 
 _START_SPAN = Target("opentelemetry.sdk.trace", "Tracer.start_span", "the receipt cannot tell that spans were dropped")
 
