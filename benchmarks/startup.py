@@ -12,6 +12,8 @@ PROGRAMS = [
     "import json, logging",
     "import ssl, urllib.request",
     "import threading; threading.Thread().start()",
+    "import concurrent.futures as f; f.ThreadPoolExecutor().submit(int)",
+    "import subprocess; subprocess.run(['true'], env={})",
     "import openai",
 ]
 
@@ -29,11 +31,11 @@ def median_of_children(program, *launcher):
 
 
 def main():
-    print(f"{'program':<46}{'bare ms':>9}{'traced':>9}{'ratio':>7}")
+    print(f"{'program':<70}{'bare ms':>9}{'traced':>9}{'ratio':>7}")
     for program in PROGRAMS:
         bare = median_of_children(program)
         traced = median_of_children(program, Path(sys.executable).with_name("spanledger"), "run")
-        print(f"{program:<46}{bare:>9.0f}{traced:>9.0f}{traced / bare:>7.1f}")
+        print(f"{program:<70}{bare:>9.0f}{traced:>9.0f}{traced / bare:>7.1f}")
 
 
 if __name__ == "__main__":

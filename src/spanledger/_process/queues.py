@@ -35,6 +35,7 @@ _QUEUE_MODULES = ("queue", "asyncio.queues", "anyio.streams.memory", "anyio.abc.
 _INTERMEDIATE_MODULES = frozenset((
     *_QUEUE_MODULES, __name__, f"{__package__}.threads", "wrapt.wrappers",
     "anyio._core._streams", "asyncio.base_events", "asyncio.threads", "trio._util", "typing",
+    "_spanledger_alone",  # `_launch/bootstrap` gives this name to the file that wraps `get` before tracing starts.
 ))  # fmt: skip
 # These classes are read at import, as gevent may replace them later.
 _QUEUES = (Queue, asyncio.Queue)

@@ -1,10 +1,5 @@
-"""Ends and sends the open turns when SIGTERM would otherwise kill the app outright.
+"""Ends and sends the open turns when SIGTERM would otherwise kill the app outright."""
 
-Our handler is hidden: the app still sees the default disposition. So a handler that the app sets takes over, and does
-not chain to ours.
-"""
-
-import importlib
 import os
 import signal
 import sys
@@ -17,7 +12,7 @@ from typing import Any
 from .._operations.operation import Operation
 from .._patching import Arguments, Keywords, Patches
 from .._support import Target, contained, warn_once
-from . import exits, sdk, wakeup
+from . import exits, hidden_sigterm, sdk, wakeup
 from .forks import on_fork
 
 _JOIN_S = 0.25  # How long the handler waits for the open turns to end before it lets the main thread run on.
@@ -27,15 +22,8 @@ _WORKER_MODULES = ("multiprocessing.process", "multiprocess.process")  # billiar
 # end, or the last export of a provider that it is shutting down.
 _MUST_FINISH = (Operation.end.__code__, sdk.shut_down.__code__)
 
-# The functions of `signal` call those of `_signal`. We replace the latter, because the app may have imported the former
-# by name before we load.
-_builtin: Any = importlib.import_module("_signal")
-_real_signal = _builtin.signal
-_real_getsignal = _builtin.getsignal
-_DEFAULT = _builtin.SIG_DFL
-
 _forking = threading.local()  # Holds the signal mask that a forking thread had before the fork.
-_is_installed = False
+_hidden: hidden_sigterm.HiddenHandler | None = None
 
 
 class _Handler:
@@ -45,22 +33,22 @@ class _Handler:
     _deadline: float | None = None
     _ending_thread: threading.Thread | None = None
 
-    def __call__(self, number: int, frame: FrameType | None) -> None:
+    def __call__(self, frame: FrameType | None) -> None:
         if self.running:
             return
         try:
             self.running = True
-            self._handle(number, frame)
+            self._handle(frame)
         finally:
             self.running = False
 
     def reset(self) -> None:
-        """Forget a signal that was being handled. SIGTERM is blocked while this runs."""
+        """Forget a signal that was being handled."""
         self.running = False
         self._deadline = None
         self._ending_thread = None
 
-    def _handle(self, number: int, frame: FrameType | None) -> None:
+    def _handle(self, frame: FrameType | None) -> None:
         with contained("end open turns"):
             if self._deadline is None:
                 self._deadline = time.monotonic() + exits.END_WAIT_S
@@ -72,8 +60,8 @@ class _Handler:
                 return
             exits.flush_at_exit()
 
-        _real_signal(number, _DEFAULT)
-        signal.raise_signal(number)
+        assert _hidden is not None
+        _hidden.die()
 
     def _try_to_end_turns(self, interrupted: FrameType | None) -> bool:
         """Start ending the open turns if that is safe, wait a moment, and return whether they have all ended."""
@@ -90,13 +78,13 @@ class _Handler:
         return not self._ending_thread.is_alive()
 
 
+_HANDLER = _Handler()
+
+
 def _resend() -> None:
     """Repeat the signal until the process has died of it, as any single one may fail to wake the main thread."""
-    while True:
-        handler = _our_handler()
-        if handler is None:
-            return
-        if not handler.running:
+    while _is_ours():
+        if not _HANDLER.running:
             os.kill(os.getpid(), signal.SIGTERM)
         time.sleep(_RESEND_EVERY_S)
 
@@ -114,21 +102,15 @@ def install_in_a_worker() -> None:
 
 def install() -> None:
     """Handle SIGTERM whenever the app has no handler of its own. This happens once, and is never undone."""
-    global _is_installed
-    if _is_installed:
+    global _hidden
+    if _hidden is not None:
         return
-    if not hasattr(os, "register_at_fork"):  # This is Windows, which ends a process without running a handler.
+    _hidden = hidden_sigterm.install()
+    if _hidden is None:
         return
-    if threading.current_thread() is not threading.main_thread():  # An embedding program may call from its own thread.
-        return
-    _is_installed = True
 
-    if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-        _real_signal(signal.SIGTERM, _Handler())
-
-    _builtin.signal = _signal
-    _builtin.getsignal = _getsignal
-    if isinstance(signal.getsignal(signal.SIGTERM), _Handler):
+    _hidden.use(_HANDLER, _note_change)
+    if signal.getsignal(signal.SIGTERM) is _hidden:
         warn_once("signal", "this Python's `signal` does not call `_signal`, so the app can see our SIGTERM handler.")
     vars(signal).update(set_wakeup_fd=wakeup.set_wakeup_fd)
 
@@ -158,31 +140,19 @@ def _watch_worker() -> None:
     """
     with contained("watch for SIGTERM"):
         wakeup.watch(signal.SIGTERM, _resend)
-        wakeup.listen(_our_handler() is not None)
+        wakeup.listen(_is_ours())
 
 
-def _our_handler() -> _Handler | None:
-    """Return the current SIGTERM handler if it is ours, or else None."""
-    handler = _real_getsignal(signal.SIGTERM)
-    return handler if isinstance(handler, _Handler) else None
+def _is_ours() -> bool:
+    """Return whether SIGTERM's current handler is ours."""
+    return _hidden is not None and _hidden.is_set
 
 
-def _signal(signalnum: int, handler: Any) -> Any:
-    """Replace `_signal.signal`. If the app asks for SIGTERM's default disposition, it gets our handler."""
-    if signalnum == signal.SIGTERM and handler == _DEFAULT:
-        handler = _Handler()
-    previous = _real_signal(signalnum, handler)
-    wakeup.listen(_our_handler() is not None)
-    return _as_the_app_sees_it(previous)
-
-
-def _getsignal(signalnum: int) -> Any:
-    """Replace `_signal.getsignal`, and report our handler as the default disposition."""
-    return _as_the_app_sees_it(_real_getsignal(signalnum))
-
-
-def _as_the_app_sees_it(handler: object) -> object:
-    return _DEFAULT if isinstance(handler, _Handler) else handler
+def _note_change() -> None:
+    """React to a handler that the app has set, for any signal."""
+    if not _is_ours():
+        _HANDLER.reset()
+    wakeup.listen(_is_ours())
 
 
 def _block_sigterm() -> None:
@@ -199,7 +169,5 @@ def _restore_mask() -> None:
 
 def _reset_in_child() -> None:
     wakeup.after_fork()
-    handler = _our_handler()
-    if handler is not None:
-        handler.reset()  # The parent may have been half-way through the handler.
+    _HANDLER.reset()  # The parent may have been half-way through the handler.
     _restore_mask()

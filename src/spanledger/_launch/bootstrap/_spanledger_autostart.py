@@ -4,11 +4,13 @@ A process needs tracing just before it imports one of `PACKAGES`, loads the modu
 or does something after which tracing could no longer start completely:
 
 - It imports Starlette, and the settings may have a `[web]` table. A request gets its keys before any handler runs.
-- It starts a thread. Only the main thread can set a SIGTERM handler, and other threads would race with the patching.
+- It starts a thread that we could not catch up with later, or forks after it has started any thread.
 - It gives up root, after which it may no longer read the settings or open the trace file.
-- It starts a process with an environment that lacks our variables, and we may have to add them.
+- It starts what may be a Python, with an environment that lacks our variables. `_spanledger_popen.py` judges that.
 - It sends what may be a model call through one of `HTTP_MODULES`. `_spanledger_http.py` watches those.
 - It connects to what may be a model host through one of `SOCKET_MODULES`. `_spanledger_sockets.py` watches those.
+
+Any thread may be the one that starts tracing. `_spanledger_start_lock.py` has the others wait for it.
 
 Every Python that the app starts runs this file, so it imports little and uses only what old releases understand.
 """
@@ -19,10 +21,11 @@ import atexit
 import os
 import sys
 import threading
+from importlib.machinery import PathFinder, SourceFileLoader
 
 TYPE_CHECKING = False  # Importing `typing` would cost as much as all the rest.
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Iterable
     from importlib.machinery import ModuleSpec
     from typing import Any
 
@@ -50,24 +53,11 @@ PACKAGES = frozenset([
 # fmt: on
 HTTP_MODULES = ("http.client", "urllib.request", "urllib3.connectionpool", "urllib3.poolmanager")
 SOCKET_MODULES = ("socket", "ssl")
-_TRAFFIC_MODULES = HTTP_MODULES + SOCKET_MODULES
+_QUEUE_MODULES = ("queue", "asyncio.queues")
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
 _FUNCTIONS_THAT_GIVE_UP_ROOT = ("setuid", "seteuid", "setreuid", "setresuid", "chroot")
-_FAMILY_VARIABLE = "_SPANLEDGER_FAMILY"
-_AGENTS_VARIABLE = "_SPANLEDGER_AGENTS"
-# A child that `multiprocessing` starts with one of these commands goes on to load its parent's script.
-_LOADERS_OF_A_SCRIPT = ("from multiprocessing.spawn import", "from multiprocessing.forkserver import")
-_SETTING_PREFIXES = ("SPANLEDGER_", "_SPANLEDGER_", "OTEL_")
-# OpenTelemetry reads these variables once, as it loads. If our start is what loads it, it must see the values that the
-# app has set by then, and not those that the process began with.
-_THE_APPS_SETTINGS = (
-    "OTEL_PROPAGATORS",
-    "OTEL_PYTHON_CONTEXT",
-    "OTEL_PYTHON_METER_PROVIDER",
-    "OTEL_PYTHON_TRACER_PROVIDER",
-)
+_RUN_VARIABLE = "_SPANLEDGER_RUN"
 _MAX_NOTICES_BYTES = 1 << 20
-_MAX_SETTINGS_BYTES = 1 << 22
 
 _loaded_alone: "dict[tuple[str, ...], Any]" = {}  # the modules that `_load_alone` has loaded, by path
 
@@ -82,7 +72,7 @@ def install() -> None:
     _keep_simulated_signals_from_our_handler()
 
     autostart = _Autostart()
-    if autostart.modules.isdisjoint(sys.modules) and not _script_may_have_an_agent():
+    if autostart.modules.isdisjoint(sys.modules) and not _settings().script_may_have_an_agent():
         autostart.wait()
     else:
         autostart.start()
@@ -92,18 +82,38 @@ class _Autostart:
     """An import hook that starts tracing once, with the settings and the `sys.path` that the process began with."""
 
     def __init__(self) -> None:
-        self.modules = PACKAGES.union(_modules_of_agents())  # Importing one of these starts tracing.
-        self._is_waiting = True
-        self._initial_settings = _read_settings()
-        if _may_have_web_table(self._initial_settings):
+        self.modules = PACKAGES.union(_settings().modules_of_agents())  # Importing one of these starts tracing.
+        self._initial_settings = _settings().read()
+        if _settings().may_have_web_table(self._initial_settings):
             self.modules |= {"starlette"}
         self._initial_path = sys.path[:]
+
+        self._start_lock = _thread.allocate_lock()
+        self._starter: int | None = None  # the id of the thread that has begun to start tracing
+        self._has_started = False
+        self._has_threads = False
+
+        # These modules are watched from their import on, each by a function that takes its name and the module.
+        self._watchers: dict[str, Callable[[str, Any], None]] = {
+            "subprocess": self._watch_popen,
+            **dict.fromkeys(HTTP_MODULES, lambda name, module: self._requests().watch(name, module)),
+            **dict.fromkeys(SOCKET_MODULES, lambda name, module: self._connections().watch(name, module)),
+        }
         self._finding: set[str] = set()  # Another hook may ask every finder in its turn, and so ask this one again.
         self._run_import_hooks: Callable[[str, Any], None] | None = None
         self._exit_handler: Callable[[], None] | None = None
         self._request_watch: Any = None
         self._connection_watch: Any = None
         atexit.register(self._at_exit)  # It is registered this early so that it runs after all of the app's handlers.
+
+    @property
+    def _is_waiting(self) -> bool:
+        """Whether tracing has yet to start, and this thread has no part in starting it."""
+        if self._has_started:
+            return False
+        if self._has_threads:
+            return self._starter != _thread.get_ident()
+        return self._starter is None  # Any other thread is ours.
 
     def wait(self) -> None:
         """Hook each of the events before which tracing has to start."""
@@ -112,99 +122,156 @@ class _Autostart:
         exec_module.__code__ = exec_module.__code__.replace(co_filename="<spanledger, as importlib._bootstrap>")
         sys.meta_path.insert(0, self)
 
-        self._start_before(threading.Thread, "start")
-
+        self._start_before_method(threading.Thread, "start", self._thread_needs_tracing)
         if hasattr(os, "geteuid") and os.geteuid() == 0:
-            for name in _FUNCTIONS_THAT_GIVE_UP_ROOT:
-                if hasattr(os, name):
-                    self._start_before(os, name)
-
-        if "subprocess" in sys.modules:
-            self._watch_environments(sys.modules["subprocess"])
-
-        for name in _TRAFFIC_MODULES:
-            if name in sys.modules:
-                self._watch_traffic(name, sys.modules[name])
+            self._start_before_functions_of_os(_FUNCTIONS_THAT_GIVE_UP_ROOT)
+        self._watch_loaded(list(self._watchers))
 
     def find_spec(self, name: str, path: "Any", target: "Any" = None) -> "ModuleSpec | None":
-        """Give a watched module our loader. That does the work, because Python holds its global import lock here."""
-        is_watched = name in self.modules or name in _TRAFFIC_MODULES or name == "subprocess"
-        if not self._is_waiting or not is_watched or name in self._finding:
+        """Give a watched module our loader. That does the work, because Python holds its global import lock here.
+
+        The thread that is starting tracing also gets its modules from the `sys.path` that the process began with.
+        """
+        if self._has_started or name in self._finding:
             return None
+
+        if self._is_waiting:
+            is_watched = name in self.modules or name in self._watchers
+            top_level_path = None
+            if not is_watched:
+                return None
+        else:
+            is_watched = self._has_threads and name in self._watchers  # Another thread may use the module at once.
+            top_level_path = self._initial_path
 
         try:
             self._finding.add(name)
-            spec = _ask_other_finders(name, path)
+            spec = _ask_other_finders(name, path, top_level_path)
         finally:
             self._finding.discard(name)
 
-        if spec is not None:
+        if spec is not None and is_watched:
             spec.loader = _StartingLoader(spec.loader, name, self)  # type: ignore[assignment]
         return spec
 
     def start(self) -> None:
-        """Start tracing, unless that was tried before. If it fails, the process runs on untraced."""
+        """Start tracing, or wait for the thread that does. If it fails, the process runs on untraced."""
         if not self._is_waiting:
             return
-        self._is_waiting = False
-        for watch in (self._request_watch, self._connection_watch):
-            if watch is not None:
-                watch.remove()
 
-        apps_settings = _read_settings()
-        apps_path = sys.path[:]
+        if not self._start_lock.acquire(blocking=False):
+            if not _start_lock().wait_for(self._start_lock):
+                _note_untraced("one of its threads gave up waiting for tracing to start")
+                self._has_started = True
+            return
+
         try:
-            _put_in_place(self._initial_settings, self._initial_path)
-            from spanledger._launch.start import start
-            from spanledger._patching.imports import run_hooks
-
-            self._run_import_hooks = run_hooks
-            self._exit_handler = start()
-            if self._connection_watch is not None:
-                self._connection_watch.hand_over()
-        except Exception as error:
-            _note_untraced(repr(error))
+            if not self._has_started:
+                self._starter = _thread.get_ident()
+                self._start_with_initial_settings()
         finally:
-            _put_in_place(apps_settings, apps_path)
+            self._has_started = True
+            self._start_lock.release()
 
     def imported(self, name: str, module: "Any") -> None:
         """Patch a module that our loader has just loaded. It was found before tracing had an import hook of its own."""
-        if name == "subprocess":
-            self._watch_environments(module)
-        elif name in _TRAFFIC_MODULES and self._is_waiting:
-            self._watch_traffic(name, module)
+        if name in self._watchers and not self._has_started:
+            self._watch(name, module)
         if self._run_import_hooks is not None:
             self._run_import_hooks(name, module)
+
+    def _start_with_initial_settings(self) -> None:
+        settings = _settings()
+        apps_settings = settings.read()
+        replaced = settings.differences(apps_settings, self._initial_settings)
+        try:
+            settings.put_in_place(self._initial_settings, replaced)
+            if self._has_threads:
+                self._start_among_threads()
+            else:
+                self._start_alone()
+        except Exception as error:
+            _note_untraced(repr(error))
+        finally:
+            changed = settings.differences(apps_settings, settings.read())
+            if self._has_threads:  # Any other change may be the app's own.
+                changed = [name for name in changed if name in replaced or name.startswith("_")]
+            settings.put_in_place(apps_settings, changed)
+
+    def _start_alone(self) -> None:
+        if self._request_watch is not None:
+            self._request_watch.remove()
+        self._patch(_load_spanledger())
+
+    def _start_among_threads(self) -> None:
+        """Start tracing while other threads run. The watch on requests holds them up until the patches are in place."""
+        stop_holding_up_imports = _start_lock().hold_up_imports(self.modules, self.start)
+        try:
+            start = _load_spanledger()
+            _start_lock().wait_for_other_imports()
+            self._patch(start)
+        finally:
+            stop_holding_up_imports()
+            if self._request_watch is not None:
+                self._request_watch.remove()
+
+    def _patch(self, start: "Callable[[], Callable[[], None] | None]") -> None:
+        from spanledger._patching.imports import run_hooks
+
+        self._run_import_hooks = run_hooks
+        if self._connection_watch is not None:
+            self._connection_watch.remove()
+        self._exit_handler = start()
+        if self._connection_watch is not None:
+            self._connection_watch.hand_over()
 
     def _at_exit(self) -> None:
         if self._exit_handler is not None:
             self._exit_handler()
 
-    def _watch_environments(self, subprocess: "Any") -> None:
-        """Have tracing start before `Popen` is called with an environment that lacks our variables."""
-        from functools import wraps
+    def _watch_loaded(self, names: "Iterable[str]") -> None:
+        for name in names:
+            if name in sys.modules:
+                self._watch(name, sys.modules[name])
 
-        popen_class = subprocess.Popen
-        original = popen_class.__init__
-
-        @wraps(original)
-        def __init__(*args: "Any", **kwargs: "Any") -> "Any":
-            if self._is_waiting and _lacks_our_variables(kwargs.get("env")):
-                self.start()
-                # Starting has wrapped the method again, and that wrapper adds the variables.
-                traced_init = vars(popen_class)["__init__"].__get__(args[0], type(args[0]))
-                return traced_init(*args[1:], **kwargs)
-            return original(*args, **kwargs)
-
-        popen_class.__init__ = __init__
-
-    def _watch_traffic(self, name: str, module: "Any") -> None:
-        """Have tracing start before a module sends what may be a model call, or connects to what may be its host."""
+    def _watch(self, name: str, module: "Any") -> None:
         try:
-            watch = self._requests() if name in HTTP_MODULES else self._connections()
-            watch.watch(name, module)
+            self._watchers[name](name, module)
         except Exception as error:
             _note_untraced(repr(error))
+
+    def _watch_popen(self, name: str, subprocess: "Any") -> None:
+        def needs_tracing(popen: object, args: "Any", kwargs: "Any") -> bool:
+            if self._starter is not None:  # The child would miss what another thread is setting up.
+                return True
+            return bool(_load_alone("_spanledger_popen.py").may_need_our_variables(args, kwargs))
+
+        self._start_before_method(subprocess.Popen, "__init__", needs_tracing)
+
+    def _thread_needs_tracing(self, thread: threading.Thread, args: "Any", kwargs: "Any") -> bool:
+        """Return whether tracing has to start before this thread does. If not, get ready to start it at any time."""
+        threads = _load_alone("_spanledger_threads.py")
+        if threads.is_a_feeder(thread):
+            return False
+        if threads.may_take_unseen_jobs(thread) or not _start_lock().IS_SUPPORTED:
+            return True
+        if self._has_threads:
+            return False
+
+        if _settings().read() != self._initial_settings:  # The thread would see us swap them.
+            return True
+        if _RUN_VARIABLE in self._initial_settings:
+            if threads.is_a_worker_process():  # Its handler needs a watch that only the main thread can set up.
+                return True
+            _load_alone(os.pardir, os.pardir, "_process", "hidden_sigterm.py").install()
+
+        self._has_threads = True
+        # A child would lose a signal to that handler, or could be forked while another thread is starting tracing.
+        self._start_before_functions_of_os(("fork", "forkpty"))
+        for name in _QUEUE_MODULES:
+            self._watchers[name] = lambda name, module: threads.watch_queue(name, module, _new_wrapper)
+        self._watch_loaded(_QUEUE_MODULES)
+        return False
 
     def _requests(self) -> "Any":
         """Return the watch on `HTTP_MODULES`, which is loaded when it is first needed."""
@@ -224,19 +291,45 @@ class _Autostart:
         """Return whether the settings may include `routes`, which can name any host."""
         return bool(_load_alone("_spanledger_http.py").may_have_routes(self._initial_settings))
 
-    def _start_before(self, owner: object, name: str) -> None:
-        """Have tracing start before a function of a class or of `os` is called."""
+    def _start_before_method(self, owner: type, name: str, is_needed: "Callable[[Any, Any, Any], bool]") -> None:
+        """Have tracing start before a method is called, if `is_needed` says so for the instance and the arguments."""
         from functools import wraps  # `threading` has loaded this module already, except on the newest Pythons.
 
         original = getattr(owner, name)
 
-        @wraps(original)
-        def start_first(*args: "Any", **kwargs: "Any") -> "Any":
-            self.start()
-            return original(*args, **kwargs)
+        def should_start(instance: object, args: "Any", kwargs: "Any") -> bool:
+            try:
+                return self._is_waiting and is_needed(instance, args, kwargs)
+            except Exception:  # Starting is always safe.
+                return True
 
-        start_first.__module__ = getattr(owner, "__module__", "os")  # This lets it be pickled by its name.
+        @wraps(original)
+        def start_first(instance: object, *args: "Any", **kwargs: "Any") -> "Any":
+            method_before = vars(owner)[name]
+            if should_start(instance, args, kwargs):
+                self.start()
+                wrapper = _new_wrapper(owner, name, method_before)
+                if wrapper is not None:
+                    return wrapper(original.__get__(instance, type(instance)), instance, args, kwargs)
+            return original(instance, *args, **kwargs)
+
         setattr(owner, name, start_first)
+
+    def _start_before_functions_of_os(self, names: "Iterable[str]") -> None:
+        from functools import wraps
+
+        def starting_first(original: "Any") -> "Any":
+            @wraps(original)
+            def start_first(*args: "Any", **kwargs: "Any") -> "Any":
+                self.start()
+                return original(*args, **kwargs)
+
+            start_first.__module__ = "os"  # This lets it be pickled by its name.
+            return start_first
+
+        for name in names:
+            if hasattr(os, name):
+                setattr(os, name, starting_first(getattr(os, name)))
 
 
 class _StartingLoader:
@@ -282,8 +375,29 @@ class _StartingLoader:
             self._autostart.imported(self._name, module)
 
 
-def _ask_other_finders(name: str, path: "Any") -> "ModuleSpec | None":
-    """Return a module's spec from the finders that come after ours, or from all if ours is not installed."""
+def _load_spanledger() -> "Callable[[], Callable[[], None] | None]":
+    """Import all that tracing needs, and return the function that starts it."""
+    from spanledger._launch.start import start
+
+    return start
+
+
+def _new_wrapper(owner: type, name: str, method_before: object) -> "Any":
+    """Return the wrapper that tracing has put on a method since that was `method_before`, or None.
+
+    A caller that is in the method already calls only this wrapper, as any wrapper of the app's below it has run.
+    """
+    method = vars(owner)[name]
+    if method is method_before:
+        return None
+    return getattr(method, "_self_wrapper", None)
+
+
+def _ask_other_finders(name: str, path: "Any", top_level_path: "list[str] | None" = None) -> "ModuleSpec | None":
+    """Return a module's spec from the finders that come after ours, or from all if ours is not installed.
+
+    `top_level_path` takes the place of `sys.path`.
+    """
     finders: list[Any] = []
     for finder in sys.meta_path:
         if isinstance(finder, _Autostart):
@@ -292,45 +406,11 @@ def _ask_other_finders(name: str, path: "Any") -> "ModuleSpec | None":
             finders.append(finder)
 
     for finder in finders:
-        spec: ModuleSpec | None = finder.find_spec(name, path)
+        searched = top_level_path if finder is PathFinder and path is None else path
+        spec: ModuleSpec | None = finder.find_spec(name, searched)
         if spec is not None:
             return spec
     return None
-
-
-def _modules_of_agents() -> "list[str]":
-    return [run.partition(":")[0] for run in os.environ.get(_AGENTS_VARIABLE, "").split()]
-
-
-def _may_have_web_table(settings: "dict[str, str]") -> bool:
-    """Return whether the settings may have a `[web]` table. The look is rough, as a TOML parser is slow to load."""
-    if '"web"' in settings.get("_SPANLEDGER_CALLS", ""):
-        return True
-
-    path = os.path.expanduser(settings.get("SPANLEDGER_CONFIG", "").strip("\"' "))
-    if not os.path.isfile(path):
-        return False
-    try:
-        with open(path, "rb") as file:
-            lines = file.read(_MAX_SETTINGS_BYTES).lower().splitlines()
-    except OSError:  # Starting will say what is wrong.
-        return True
-
-    for line in lines:
-        text = line.lstrip(b"\xef\xbb\xbf \t[\"'")  # A file may begin with a byte order mark.
-        if text.startswith(b"web") and not text[3:4].isalpha():
-            return True
-    return False
-
-
-def _script_may_have_an_agent() -> bool:
-    """Return whether this process may run an agent's module as its script, which no import hook would see."""
-    command = " ".join(getattr(sys, "orig_argv", ()))
-    for module in _modules_of_agents():
-        last_part = module.rpartition(".")[2]
-        if last_part == "__main__" or any(text in command for text in (last_part, *_LOADERS_OF_A_SCRIPT)):
-            return True
-    return False
 
 
 def _load_alone(*path: str) -> "Any":
@@ -338,13 +418,21 @@ def _load_alone(*path: str) -> "Any":
     if path in _loaded_alone:
         return _loaded_alone[path]
 
-    from importlib.machinery import SourceFileLoader
-
     module = type(sys)("_spanledger_alone")
     file = os.path.normpath(os.path.join(_FOLDER, *path))
     SourceFileLoader(module.__name__, file).exec_module(module)
     _loaded_alone[path] = module
     return module
+
+
+def _settings() -> "Any":
+    """Return the module that reads the settings in the environment."""
+    return _load_alone("_spanledger_settings.py")
+
+
+def _start_lock() -> "Any":
+    """Return the module by which threads wait for tracing to start."""
+    return _load_alone("_spanledger_start_lock.py")
 
 
 def _providers() -> "Any":
@@ -358,27 +446,6 @@ def _is_model_host(host: str) -> bool:
         return bool(_providers().is_model_host(host))
     except Exception:
         return True
-
-
-def _lacks_our_variables(env: "Any") -> bool:
-    """Return whether a child that is given this `env` argument would not know that it belongs to a traced process."""
-    if hasattr(env, "keys"):
-        return _FAMILY_VARIABLE not in map(str, env)
-    return _FAMILY_VARIABLE not in os.environ
-
-
-def _read_settings() -> "dict[str, str]":
-    """Return the variables that configure spanledger and OpenTelemetry, except for `_THE_APPS_SETTINGS`."""
-    names = [name for name in os.environ if name.startswith(_SETTING_PREFIXES) and name not in _THE_APPS_SETTINGS]
-    return {name: os.environ[name] for name in names}
-
-
-def _put_in_place(settings: "dict[str, str]", path: "list[str]") -> None:
-    """Replace the settings in the environment, and `sys.path`."""
-    for name in _read_settings():
-        del os.environ[name]
-    os.environ.update(settings)
-    sys.path[:] = path
 
 
 def _keep_simulated_signals_from_our_handler() -> None:

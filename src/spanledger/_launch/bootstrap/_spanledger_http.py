@@ -48,10 +48,10 @@ class RequestWatch:
 
         @wraps(original)
         def start_first(sender: "Any", *args: "Any", **kwargs: "Any") -> "Any":
+            method_before = vars(owner)[method_name]
             if self._is_removed or not self._may_be_model_call(read_address, sender, args, kwargs):
                 return original(sender, *args, **kwargs)
 
-            method_before = vars(owner)[method_name]
             self._start()
             method = vars(owner)[method_name]
 

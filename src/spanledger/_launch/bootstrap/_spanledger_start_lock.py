@@ -1,0 +1,85 @@
+"""Has one thread start tracing while the others that need it wait, without a deadlock among their imports.
+
+A thread mostly finds that it needs tracing in the middle of an import, where it holds that module's lock. The thread
+that is starting tracing may need the same module. Python has no public way to lend a module's lock, or to see who is
+importing, so this reads importlib's table of locks. Where that is gone, tracing starts before the first thread.
+
+`_spanledger_autostart.py` loads this file, which can import nothing of spanledger's without starting it.
+"""
+
+import _thread
+import builtins
+import sys
+import time
+from importlib import _bootstrap
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Container
+    from typing import Any
+
+_WAIT_FOR_START_S = 30  # Only a deadlock reaches this, on a lock of the app's that a waiting thread holds.
+_WAIT_FOR_IMPORTS_S = 1  # An app that does all its work while it is being imported reaches this.
+_POLL_S = 0.002
+
+_module_locks: "Any" = getattr(_bootstrap, "_module_locks", None)  # weak references, by the module's name
+IS_SUPPORTED = isinstance(_module_locks, dict)
+
+_waiting_threads: "set[int]" = set()
+
+
+def wait_for(start_lock: "Any") -> bool:
+    """Wait until the thread that is starting tracing releases its lock, and return whether it did so in time."""
+    this_thread = _thread.get_ident()
+    unloaded = [lock for name, lock in _held_locks() if lock.owner == this_thread and name not in sys.modules]
+
+    _waiting_threads.add(this_thread)
+    for lock in unloaded:  # No code of these modules has run, so another thread can as well load them.
+        lock.release()
+    try:
+        has_come = start_lock.acquire(timeout=_WAIT_FOR_START_S)
+        if has_come:
+            start_lock.release()
+        return bool(has_come)
+    finally:
+        _waiting_threads.discard(this_thread)
+        for lock in unloaded:
+            lock.acquire()
+
+
+def wait_for_other_imports() -> None:
+    """Let other threads finish their imports, as a module that is half loaded cannot be patched."""
+    deadline = time.monotonic() + _WAIT_FOR_IMPORTS_S
+    while time.monotonic() < deadline:
+        importers = {lock.owner for _, lock in _held_locks()}
+        if importers <= {None, _thread.get_ident(), *_waiting_threads}:
+            return
+        time.sleep(_POLL_S)
+
+
+def hold_up_imports(modules: "Container[str]", wait: "Callable[[], None]") -> "Callable[[], None]":
+    """Call `wait` before each `import` of these modules or of any below them. Return a function that undoes this.
+
+    No import hook hears of an import of a module that the starting thread has loaded already.
+    """
+    original = builtins.__import__
+
+    def wait_first(name: str, *args: "Any", **kwargs: "Any") -> "Any":
+        if name.partition(".")[0] in modules:
+            wait()
+        return original(name, *args, **kwargs)
+
+    def undo() -> None:
+        if builtins.__import__ is wait_first:
+            builtins.__import__ = original
+
+    builtins.__import__ = wait_first
+    return undo
+
+
+def _held_locks() -> "list[tuple[str, Any]]":
+    """Return the name and the lock of each module that is being imported, in the order in which the imports began."""
+    if not IS_SUPPORTED:
+        return []
+    locks = [(name, reference()) for name, reference in _module_locks.copy().items()]
+    return [(name, lock) for name, lock in locks if lock is not None]
