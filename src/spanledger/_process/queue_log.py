@@ -1,17 +1,22 @@
 """The record of who has sent each item in a queue."""
 
+import asyncio
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from queue import LifoQueue
+from typing import Any
 
 from opentelemetry.context import Context
 
+from .._operations.ownership import has_owner
 from .._support.event_loops import current_runner
 from .._support.lock import RLock
-from .workers import SentItem
+from .workers import QueueOrigin, SentItem
 
 _MAX_TAKERS = 256
 _MAX_STALE = 1024
+_STACKS = (LifoQueue, asyncio.LifoQueue)  # These classes are read at import, as gevent may replace them later.
 
 
 class QueueLog:
@@ -62,3 +67,26 @@ class QueueLog:
             if len(records) == 1:
                 del self._sent[id(item)]
             return records.pop(0)
+
+
+class QueueRecord:
+    """What we keep for one queue: where it was made, and its log once it has one."""
+
+    log: QueueLog | None = None
+
+    def __init__(self, origin: QueueOrigin) -> None:
+        self.origin = origin
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return bool, ()  # A copy of the queue gets `False` in place of a record.
+
+    def ensure_log(self, queue: Any, context: Context) -> QueueLog | None:
+        """Return the log, or None. It begins when the queue is first used in a context that has an owner."""
+        if self.log is None and context and not _is_a_pool(queue) and has_owner(context):
+            vars(self).setdefault("log", QueueLog())  # If two threads get here at once, they share one log.
+        return self.log
+
+
+def _is_a_pool(queue: Any) -> bool:
+    """Return whether this is a stack of bounded size, in which urllib3, redis and others keep spare connections."""
+    return isinstance(queue, _STACKS) and queue.maxsize > 0

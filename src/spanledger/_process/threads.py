@@ -23,6 +23,7 @@ from . import queues
 from .carriers import pools
 from .context import outside_any_turn, within
 from .queue_code import is_library, opaque_queue_scope
+from .queue_takers import GetForTask, for_the_asking_task
 
 _POOL_METHODS = ("apply_async", "map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered")
 # These threads are ours, and get no context. A generator's turn would otherwise reach them through the call stack.
@@ -112,9 +113,9 @@ def _submit(wrapped: Any, pool: object, args: Arguments, kwargs: Keywords) -> An
 
     job = args[0]
     with _CARRYING:
-        job = queues.for_the_asking_task(job)
+        job = for_the_asking_task(job)
     future = outside_any_turn(wrapped, pool, (_as_a_job(job), *args[1:]), kwargs)
-    if isinstance(job, queues.GetForTask):
+    if isinstance(job, GetForTask):
         setattr(future, _GET_ATTRIBUTE, job)
     return future
 

@@ -19,7 +19,7 @@ from .._operations.operation import OPERATION_KEY, Operation
 from .._operations.ownership import Work, has_owner, is_own_work, is_within, work_of
 from .queue_code import borrows, has_a_loop, is_library
 
-_MAX_BATCH = 256
+MAX_BATCH = 256
 _GENERATOR_FLAGS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
 
@@ -139,7 +139,7 @@ def _begin_next_job(previous: _TakenJob, taker: Taker, sender: Work | None, send
     begins_a_batch = previous.used or (is_same_way and previous.is_last)
     batch: tuple[Work | None, ...] = (sender,)
     if not begins_a_batch:
-        batch = (*previous.batch[-_MAX_BATCH:], sender)
+        batch = (*previous.batch[-MAX_BATCH:], sender)
 
     job = _TakenJob(previous.origin, taker._replace(way=previous.way), previous.idle_context, batch)
     job.is_last = not is_same_way

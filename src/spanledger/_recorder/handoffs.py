@@ -43,8 +43,8 @@ from .._otel.internals import enabled
 from .._support import Completion, contained, event_loops
 
 _FOR_NO_CALLER = create_key("spanledger.for_no_caller")
-_HANDING_OFF = contained("hand work to another process")
-_SERVING = contained("serve a turn in another process")
+HANDING_OFF = contained("hand work to another process")
+SERVING = contained("serve a turn in another process")
 
 
 class SentWork:
@@ -77,7 +77,7 @@ class SentWork:
 
 def hand_off(kind: HandoffKind) -> SentWork | None:
     """Begin to hand the caller's work to another process. Return None if the work is nobody's. This does not wait."""
-    with _HANDING_OFF:
+    with HANDING_OFF:
         if not (state.traced_libraries and enabled()) or get_value(_FOR_NO_CALLER):
             return None
 
@@ -127,7 +127,7 @@ class Serving:
         # The callee of a call that never left the process, such as a test client's, has the caller's context already.
         if OPERATION_KEY in self.context:
             return
-        with _SERVING:
+        with SERVING:
             if ticket is not None and state.traced_libraries:
                 self._visit = Visit(ticket, kind)
                 self.context = self._visit.context(self.context)
@@ -184,13 +184,13 @@ class Serving:
             otel_context.detach(self._token)  # type: ignore[arg-type]
 
     def _start_joining(self) -> Completion[Answer] | None:
-        with _SERVING:
+        with SERVING:
             if self._visit:
                 return self._visit.join()
         return None
 
     def _start_finishing(self) -> Completion[Answer] | None:
-        with _SERVING:
+        with SERVING:
             if self._visit:
                 return self._visit.finish()
         return None

@@ -7,6 +7,8 @@ import sys
 from functools import cache, lru_cache
 from pathlib import Path
 
+from .stack import frame_outside
+
 # The modules whose frames stand between OpenTelemetry's caller and our code.
 _INTERMEDIATE_MODULES = ("opentelemetry.trace", "opentelemetry.propagat", "spanledger.", "wrapt.")
 _INSTALL_FOLDERS = {"site-packages", "dist-packages"}
@@ -19,10 +21,7 @@ def calling_library() -> str | None:
 
     The app is all code that is not installed, and also the installed package that the process's command runs.
     """
-    frame = sys._getframe(1)
-    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_INTERMEDIATE_MODULES):
-        frame = frame.f_back
-
+    frame = frame_outside(_INTERMEDIATE_MODULES)
     module = str(frame.f_globals.get("__name__"))
     package = module.partition(".")[0]
     if module == "__main__" or package in _packages_in_command():

@@ -28,6 +28,17 @@ def _descend(frames: int) -> None:
         _descend(frames - 1)
 
 
+def frame_outside(prefixes: tuple[str, ...]) -> FrameType:
+    """Return the innermost frame, from the caller's outwards, whose module's name has none of these prefixes.
+
+    A prefix that ends in a dot covers the module of that name and those below it.
+    """
+    frame = sys._getframe(1)
+    while frame.f_back is not None and f"{frame.f_globals.get('__name__')}.".startswith(prefixes):
+        frame = frame.f_back
+    return frame
+
+
 def modules_on_the_stack() -> Iterator[str]:
     """Yield the name of the module of each frame on the caller's stack, innermost first."""
     frame: FrameType | None = sys._getframe()

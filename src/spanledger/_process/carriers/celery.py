@@ -11,12 +11,10 @@ from ... import BudgetExhausted
 from ..._operations.position import current_position
 from ..._patching import Arguments, Keywords, Patches, argument
 from ..._patching.imports import when_imported
-from ..._recorder.handoffs import HEADER, QUEUED_JOB, Serving, Ticket
+from ..._recorder.handoffs import HANDING_OFF, HEADER, QUEUED_JOB, SERVING, Serving, Ticket
 from ..._recorder.queued_jobs import acknowledge_unrun, await_jobs, for_job, ticket_for_job
 from ..._support import Target, contained
 
-_SENDING = contained("hand work to another process")
-_SERVING = contained("serve a turn in another process")
 _READY_STATES = ("SUCCESS", "FAILURE", "REVOKED")
 
 
@@ -75,7 +73,7 @@ def _on_publish(headers: dict[str, Any], body: Any, **_: object) -> None:
     if not PATCHES.active:
         return
 
-    with _SENDING:
+    with HANDING_OFF:
         task_id = headers.get("id") or body["id"]  # Version 1 of the protocol has it in the body.
         served = _served.get()
         if served is not None and served.is_continued_by(task_id):
@@ -96,7 +94,7 @@ def _do_nothing(**_: object) -> None:
 def _after_prerun(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> Any:
     """Begin to serve a task after every receiver of `task_prerun`, as OpenTelemetry's replaces the whole context."""
     responses = wrapped(*args, **kwargs)
-    with _SERVING:
+    with SERVING:
         request = kwargs["task"].request
         if not request.is_eager:
             _ServedTask(request)
@@ -104,7 +102,7 @@ def _after_prerun(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) ->
 
 
 def _before_postrun(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> Any:
-    with _SERVING:
+    with SERVING:
         served = _served.get()
         if served is not None and served.request is kwargs["task"].request:
             served.leave()
@@ -113,7 +111,7 @@ def _before_postrun(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) 
 
 def _before_result(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> Any:
     """Send a task's totals back before its result is stored. Celery's signals all come after that."""
-    with _SERVING:
+    with SERVING:
         served = _served_task(argument(args, kwargs, 0, "task_id"))
         if served is not None:
             served.finish()
@@ -122,7 +120,7 @@ def _before_result(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -
 
 def _before_failure(wrapped: Any, backend: object, args: Arguments, kwargs: Keywords) -> Any:
     """Answer also for the steps after a task that has failed. Its caller may wait for them, and they never run."""
-    with _SERVING:
+    with SERVING:
         served = _served_task(argument(args, kwargs, 0, "task_id"))
         if served is not None and served.ticket is not None:
             later_steps = [served.request.chain, served.request.chord]
@@ -146,7 +144,7 @@ def _ids_of_signatures(value: object) -> Iterator[str]:
 
 
 def _wait(wrapped: Any, result: Any, args: Arguments, kwargs: Keywords) -> Any:
-    with _SENDING:
+    with HANDING_OFF:
         if not getattr(result, "ignored", False):  # There is nothing to wait for, and Celery returns at once.
             await_jobs(_ids_of_results(result))
     return wrapped(*args, **kwargs)
@@ -155,7 +153,7 @@ def _wait(wrapped: Any, result: Any, args: Arguments, kwargs: Keywords) -> Any:
 def _look(wrapped: Any, result: Any, args: Arguments, kwargs: Keywords) -> Any:
     """Wrap the method behind properties such as `state`. Only a caller that sees the task's end has waited for it."""
     meta = wrapped(*args, **kwargs)
-    with _SENDING:
+    with HANDING_OFF:
         if meta and meta["status"] in _READY_STATES:
             await_jobs(_ids_of_results(result))
     return meta
@@ -181,7 +179,7 @@ def _ids_of_results(result: Any) -> Iterator[str]:
 def _prepare_exception(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> Any:
     """Put a refusal's fields in its arguments, from which alone Celery rebuilds an exception that was not pickled."""
     prepared = wrapped(*args, **kwargs)
-    with _SERVING:
+    with SERVING:
         error = argument(args, kwargs, 0, "exc")
         if type(error) is BudgetExhausted and isinstance(prepared, dict):
             prepared["exc_message"] = [error._to_json_value()]

@@ -6,8 +6,6 @@ its own, and never for a process that the work has come through.
 """
 
 import os
-import sys
-from types import FrameType
 from typing import Any, NamedTuple
 
 from opentelemetry import context as otel_context
@@ -19,14 +17,14 @@ from ..._operations.ownership import work_of
 from ..._operations.position import AppSpan
 from ..._operations.visits import VISIT_KEY, ProcessVisit
 from ..._patching import Arguments, Keywords, Patches, argument, with_argument
-from ..._recorder.handoffs import POOL_JOB, Ticket, hand_off
-from ..._support import Target, contained
+from ..._recorder.handoffs import HANDING_OFF, POOL_JOB, Ticket, hand_off
+from ..._support import Target
 from ..._support.processes import multiprocessing_parent_pid
+from ..._support.stack import frame_outside
 from ..queue_code import is_library
+from ..workers import MAX_BATCH
 
-_CARRYING = contained("hand work to another process")
 _IS_A_PIPE = "_spanledger_is_a_pipe"  # A connection without this attribute may lead to another host.
-_MAX_BATCH = 256
 # The frames of these modules lie between a channel's user and this module.
 _INTERMEDIATE_MODULES = ("spanledger.", "multiprocessing.queues", "multiprocessing.connection", "wrapt.")
 _THREAD_POOL = "concurrent.futures.thread"
@@ -82,7 +80,7 @@ class _Job(ProcessVisit):
         if previous.is_used or previous.way in (None, self.way):
             return
         self.way = previous.way
-        earlier = list(previous.batch.items())[-_MAX_BATCH:]
+        earlier = list(previous.batch.items())[-MAX_BATCH:]
         self.batch.update(earlier)
 
 
@@ -91,22 +89,14 @@ def _current_job() -> _Job | None:
     return visit if isinstance(visit, _Job) else None
 
 
-def _users_frame() -> FrameType:
-    """Return the frame of the code that is using the channel."""
-    frame = sys._getframe(1)
-    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(_INTERMEDIATE_MODULES):
-        frame = frame.f_back
-    return frame
-
-
 def _is_sent_by_the_app() -> bool:
     """Return False for a library's own messages, such as a process pool's or a logger's."""
-    frame = _users_frame()
+    frame = frame_outside(_INTERMEDIATE_MODULES)
     return frame.f_globals.get("__name__") == _THREAD_POOL or not is_library(frame.f_code.co_filename)
 
 
 def _put(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> Any:
-    with _CARRYING:
+    with HANDING_OFF:
         item = argument(args, kwargs, 0, "obj")
         may_be_a_job = item is not None and _is_sent_by_the_app()  # None is a signal.
         sent = hand_off(POOL_JOB) if may_be_a_job else None
@@ -127,7 +117,7 @@ def _send(wrapped: Any, connection: object, args: Arguments, kwargs: Keywords) -
 
 def _make_pipe(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> Any:
     ends = wrapped(*args, **kwargs)
-    with _CARRYING:
+    with HANDING_OFF:
         for end in ends:
             setattr(end, _IS_A_PIPE, True)
     return ends
@@ -138,7 +128,7 @@ def _arrive(item: object, text: str, passed: frozenset[int | None]) -> object:
 
     The job begins here and not in `_take`, because loading this module may be what starts tracing in the worker.
     """
-    with _CARRYING:
+    with HANDING_OFF:
         ticket = Ticket.from_text(text)
         if ticket is None or os.getpid() in passed or multiprocessing_parent_pid() is None:
             return item
@@ -148,7 +138,7 @@ def _arrive(item: object, text: str, passed: frozenset[int | None]) -> object:
             return item
 
         # A library that takes the item for the app may drop the context, as `asyncio.to_thread` does.
-        if not state.traced_libraries or is_library(_users_frame().f_code.co_filename):
+        if not state.traced_libraries or is_library(frame_outside(_INTERMEDIATE_MODULES).f_code.co_filename):
             ticket.note_not_joined()
             return item
 
@@ -163,7 +153,7 @@ def _take(wrapped: Any, channel: object, args: Arguments, kwargs: Keywords) -> A
     previous = _current_job()
     item = wrapped(*args, **kwargs)
 
-    with _CARRYING:
+    with HANDING_OFF:
         job = _current_job()
         if job is None:
             return item

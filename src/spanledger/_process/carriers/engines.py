@@ -16,11 +16,18 @@ from ..._core.ledger import Entry
 from ..._operations import state
 from ..._operations.listeners import LISTENERS, Listener
 from ..._patching import Arguments, Keywords
-from ..._recorder.handoffs import OTHER_PROGRAM, POOL_JOB, QUEUED_JOB, SentWork, Serving, Ticket, hand_off
+from ..._recorder.handoffs import (
+    OTHER_PROGRAM,
+    POOL_JOB,
+    QUEUED_JOB,
+    SentWork,
+    Serving,
+    Ticket,
+    hand_off,
+)
 from ..._support import contained, deferred, warn_once
 from .. import exits
 
-CARRYING = contained("hand work to another process")
 _FLUSHING = contained("flush after a task")
 _PAUSE_S = 60  # For this long after a flush has timed out, no task waits for the collector.
 

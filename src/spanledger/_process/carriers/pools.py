@@ -11,7 +11,16 @@ from opentelemetry.context import Context, create_key, get_value, set_value
 from ..._operations import state
 from ..._operations.visits import PROCESS_ATTRIBUTE
 from ..._patching import Arguments, Keywords, Table, Wrapper
-from ..._recorder.handoffs import CHILD_PROCESS, OTHER_PROGRAM, POOL_JOB, Serving, Ticket, for_no_caller, hand_off
+from ..._recorder.handoffs import (
+    CHILD_PROCESS,
+    HANDING_OFF,
+    OTHER_PROGRAM,
+    POOL_JOB,
+    Serving,
+    Ticket,
+    for_no_caller,
+    hand_off,
+)
 from ..._support import Target, contained
 from .. import exits
 from ..context import attached, within
@@ -19,7 +28,6 @@ from ..forks import FORK_HAS_A_TICKET
 from ..queue_code import opaque_queue_scope
 from .unknown_pools import wrap_starting_pool
 
-_CARRYING = contained("hand work to another process")
 _EARLIER_BATCH = create_key("spanledger.earlier_batch")
 
 
@@ -123,7 +131,7 @@ def _submit_source(wrapped: Any, server: object, args: Arguments, kwargs: Keywor
 
 def _start_process(wrapped: Any, process: Any, args: Arguments, kwargs: Keywords) -> Any:
     """Give a process its ticket as an attribute, which reaches it under every start method."""
-    with _CARRYING:
+    with HANDING_OFF:
         wrap_starting_pool(_submit_to_unknown_pool)
         sent = hand_off(OTHER_PROGRAM if _serves_a_queue(process) else CHILD_PROCESS)
         setattr(process, PROCESS_ATTRIBUTE, sent.ticket.to_text() if sent else "")

@@ -12,10 +12,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..._patching import Arguments, Keywords, Patches, Wrapper, argument, with_argument
-from ..._recorder.handoffs import SentWork
+from ..._recorder.handoffs import HANDING_OFF, SentWork
 from ..._support import Target
 from . import driver_settings, engines, ray_worker
-from .engines import CARRYING
 from .pools import may_start_workers
 
 _SIGNATURE = "ray._common.signature"
@@ -66,7 +65,7 @@ class _TaskKeywords(dict[str, Any]):
 
 def _connect(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> Any:
     """Wrap the step by which a driver or a worker joins its cluster."""
-    with CARRYING:
+    with HANDING_OFF:
         ray = sys.modules["ray"]
         _cluster.next_nodes_check = None
         if kwargs["mode"] == ray.SCRIPT_MODE:
@@ -100,7 +99,7 @@ def _submitting(position: int, takes_ticket: Callable[[Any, Arguments, Keywords]
 
     def submit(wrapped: Any, owner: Any, args: Arguments, kwargs: Keywords) -> Any:
         keywords = None
-        with CARRYING:
+        with HANDING_OFF:
             _cluster.note_runtime_env(kwargs.get("runtime_env"))
             given = argument(args, kwargs, position, "kwargs")
             can_carry = takes_ticket(owner, args, kwargs)
@@ -114,7 +113,7 @@ def _submitting(position: int, takes_ticket: Callable[[Any, Arguments, Keywords]
 
         args, kwargs = with_argument(args, kwargs, position, "kwargs", keywords)
         result = wrapped(*args, **kwargs)
-        with CARRYING:
+        with HANDING_OFF:
             _note_submitted(keywords, may_be_skipped=bool(kwargs.get("get_if_exists")))
         return result
 
@@ -133,7 +132,7 @@ def _flatten_args(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) ->
     flattened = wrapped(*args, **kwargs)
     keywords = argument(args, kwargs, 2, "kwargs")
     if isinstance(keywords, _TaskKeywords):
-        with CARRYING:
+        with HANDING_OFF:
             keywords.was_flattened = True
             sent = engines.send_task(to_known_worker=_cluster.has_known_workers)
             keywords.sent = sent or getattr(threading.current_thread(), _SENT_ATTRIBUTE, None)
@@ -145,7 +144,7 @@ def _flatten_args(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) ->
 
 def _execute_dataset(wrapped: Any, executor: object, args: Arguments, kwargs: Keywords) -> Any:
     """Give Ray Data's thread a ticket. It inherits the context, but a hand-written loop's turn is not in that."""
-    with CARRYING:
+    with HANDING_OFF:
         setattr(executor, _SENT_ATTRIBUTE, engines.send_task(to_known_worker=_cluster.has_known_workers))
     return wrapped(*args, **kwargs)
 

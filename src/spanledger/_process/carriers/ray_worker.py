@@ -8,9 +8,10 @@ from types import MethodType
 from typing import Any
 
 from ..._patching import Arguments, Keywords, Patches
+from ..._recorder.handoffs import HANDING_OFF
 from ..._support import Target
 from ..queue_code import opaque_queue_scope
-from .engines import CARRYING, Task
+from .engines import Task
 
 KEYWORD = "_spanledger_ticket"
 """The keyword argument that holds a task's ticket. It is taken out before the app's function is called."""
@@ -88,7 +89,7 @@ def _as_a_task(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _serves_a_queue(function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> bool:
     """Return whether a task loops over a queue that other callers can put jobs into."""
-    with CARRYING:
+    with HANDING_OFF:
         if not hasattr(function, "method"):
             return opaque_queue_scope(inspect.unwrap(function), args, kwargs) == "shared"
         actor, *arguments = args

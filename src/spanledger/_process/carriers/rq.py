@@ -4,12 +4,11 @@ from typing import Any
 
 from ..._operations.tickets import TRACEPARENT
 from ..._patching import Arguments, Keywords, Patches, argument
-from ..._recorder.handoffs import HEADER, QUEUED_JOB, Serving, Ticket
+from ..._recorder.handoffs import HANDING_OFF, HEADER, QUEUED_JOB, Serving, Ticket
 from ..._recorder.queued_jobs import await_jobs, ticket_for_job
-from ..._support import Target, contained
+from ..._support import Target
 
 _ATTRIBUTE = "_spanledger_ticket"  # A `Job` has this if it is a turn's.
-_CARRYING = contained("hand work to another process")
 _ENDED = ("finished", "failed", "stopped")
 
 
@@ -19,7 +18,7 @@ def _ticket_of(job: object) -> Ticket | None:
 
 def _create_job(wrapped: Any, queue: Any, args: Arguments, kwargs: Keywords) -> Any:
     job = wrapped(*args, **kwargs)
-    with _CARRYING:
+    with HANDING_OFF:
         # A job that repeats would draw on one turn's budgets for good.
         if queue.is_async and not getattr(job, "repeats_left", None):
             setattr(job, _ATTRIBUTE, ticket_for_job(job.id))
@@ -28,7 +27,7 @@ def _create_job(wrapped: Any, queue: Any, args: Arguments, kwargs: Keywords) -> 
 
 def _to_dict(wrapped: Any, job: object, args: Arguments, kwargs: Keywords) -> Any:
     record = wrapped(*args, **kwargs)
-    with _CARRYING:
+    with HANDING_OFF:
         ticket = _ticket_of(job)
         if ticket is not None:
             record.update(ticket.to_headers())
@@ -36,7 +35,7 @@ def _to_dict(wrapped: Any, job: object, args: Arguments, kwargs: Keywords) -> An
 
 
 def _restore(wrapped: Any, job: object, args: Arguments, kwargs: Keywords) -> Any:
-    with _CARRYING:
+    with HANDING_OFF:
         record = argument(args, kwargs, 0, "raw_data")
         headers = {name: record.get(name.encode(), b"").decode() for name in (HEADER, TRACEPARENT)}
         setattr(job, _ATTRIBUTE, Ticket.from_headers(headers))
@@ -49,7 +48,7 @@ def _perform(wrapped: Any, job: object, args: Arguments, kwargs: Keywords) -> An
 
 
 def _await(job: Any) -> None:
-    with _CARRYING:
+    with HANDING_OFF:
         if _ticket_of(job) is not None:
             await_jobs([job.id])
 

@@ -16,15 +16,14 @@ from typing import Any
 
 from ..._operations import state
 from ..._patching import Arguments, Keywords, Patches, argument
-from ..._recorder.handoffs import SentWork
-from ..._support import Target, contained
+from ..._recorder.handoffs import HANDING_OFF, SERVING, SentWork
+from ..._support import Target
 from ..programs import runs_own_python
 from . import driver_settings, engines
-from .engines import CARRYING, Task
+from .engines import Task
 from .pools import may_start_workers
 
 PROPERTY = "spanledger.handoff"
-_SERVING = contained("serve a turn in another process")
 
 
 class _Driver:
@@ -107,7 +106,7 @@ def _calling_the_jvm() -> Iterator[None]:
     """Guard our own calls of the JVM, which `_call_jvm` lets pass. If the JVM is gone, the app's call will say so."""
     _this_thread.is_in_our_call = True
     try:
-        with CARRYING, suppress(sys.modules["py4j.protocol"].Py4JNetworkError, ConnectionError):
+        with HANDING_OFF, suppress(sys.modules["py4j.protocol"].Py4JNetworkError, ConnectionError):
             yield
     finally:
         _this_thread.is_in_our_call = False
@@ -143,7 +142,7 @@ def _call_jvm(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> Any
 def _begin_task(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> Any:
     """Wrap the step in which a worker unpickles a function. A task has one for each of its UDFs."""
     global _task
-    with _SERVING:
+    with SERVING:
         task_context = sys.modules["pyspark"].TaskContext.get()
         if _task is None and task_context is not None:
             _set_up_worker()
@@ -165,7 +164,7 @@ def _end_task(wrapped: Any, _: object, args: Arguments, kwargs: Keywords) -> Any
     task = _task
     _task = None
     if task is not None:
-        with _SERVING:
+        with SERVING:
             task.__exit__()
             task.finish()
     return wrapped(*args, **kwargs)
