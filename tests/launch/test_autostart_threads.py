@@ -43,7 +43,7 @@ def test_threads_pools_queues_and_other_programs_load_none_of_it(tmp_path):
 
 def test_threads_that_need_it_at_once_in_different_ways_are_all_capped_and_in_their_turns(tmp_path, provider):
     source = """
-        together = threading.Barrier(6)
+        together = threading.Barrier(8)
 
         def work(first, delay):
             together.wait()
@@ -57,17 +57,18 @@ def test_threads_that_need_it_at_once_in_different_ways_are_all_capped_and_in_th
                 except spanledger.BudgetExhausted:
                     os.write(1, b"refused ")
 
-        firsts = ["import requests", "import opentelemetry.sdk.trace", "import spanledger", "ask()"]
+        by_name = "import importlib; importlib.import_module('opentelemetry.sdk.trace')"
+        firsts = ["import requests", "import opentelemetry.trace", by_name, "import spanledger", "ask()"]
         threads = [threading.Thread(target=work, args=(first, 0)) for first in firsts]
         threads += [threading.Thread(target=work, args=(first, 0.1)) for first in firsts[2:]]
         [thread.start() for thread in threads]
         [thread.join() for thread in threads]
     """
     ended, spans = traced(tmp_path, source, "--budget", "model_calls=1", "--on-exhausted", "stop")
-    assert (ended.out, ended.err) == ("refused " * 6, "")
-    assert [turn["total.model_calls"] for turn in of_kind(spans, "turn")] == [1] * 6
+    assert (ended.out, ended.err) == ("refused " * 8, "")
+    assert [turn["total.model_calls"] for turn in of_kind(spans, "turn")] == [1] * 8
     made = [call for call in of_kind(spans, "model_call") if call["outcome"] == "completed"]
-    assert len(made) == len(provider.bill) == 8
+    assert len(made) == len(provider.bill) == 10
 
 
 def test_a_thread_can_start_it_after_the_main_thread_has_ended(tmp_path, provider):
@@ -138,6 +139,11 @@ def test_a_worker_of_an_opaque_queue_still_withdraws_exactness(tmp_path, provide
         print(turn.report.usage.exact)
     """
     assert traced(tmp_path, source)[0] == (0, "False\n", "")
+
+
+def test_a_servers_thread_starts_it_before_the_first_request(tmp_path):
+    source = "import http.server; threading.Thread(target=int).start(); print(is_loaded())"
+    assert run("--quiet", *app(tmp_path, ASK, source)) == (0, "True\n", "")
 
 
 def test_other_threads_keep_their_path_and_variables_while_it_starts(tmp_path, provider):

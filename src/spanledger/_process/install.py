@@ -20,7 +20,8 @@ The remaining hooks depend on the way of starting or on what the app does, so th
 - The hooks inside a worker of Ray's: `carriers/ray_worker.py`, as the worker connects.
 - The import hook that patches a module once the app imports it: `_patching/imports.py`, from the first such patch.
 - The hooks that follow a turn through a generator: `blocks.py`, once a generator opens a turn.
-- The SIGTERM handler: `sigterm.py`, under `spanledger run` and in the workers of `multiprocessing`.
+- The SIGTERM handler: `sigterm.py`, under `spanledger run` and in the workers of `multiprocessing`. A launched
+  process reserves its place, in `hidden_sigterm.py`, as it starts its first thread.
 - The set-up of the SDK: `distro.py`, under `opentelemetry-instrument` with no distro.
 - The fallback providers, the trace file, the relay of warnings and `--total`: `_launch/start.py`, under
   `spanledger run`.

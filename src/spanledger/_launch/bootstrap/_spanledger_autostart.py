@@ -4,7 +4,8 @@ A process needs tracing just before it imports one of `PACKAGES`, loads the modu
 or does something after which tracing could no longer start completely:
 
 - It imports Starlette, and the settings may have a `[web]` table. A request gets its keys before any handler runs.
-- It starts a thread that we could not catch up with later, or forks after it has started any thread.
+- It starts a thread whose jobs we could not follow later. `_spanledger_threads.py` judges that.
+- It forks after it has started any thread.
 - It gives up root, after which it may no longer read the settings or open the trace file.
 - It starts what may be a Python, with an environment that lacks our variables. `_spanledger_popen.py` judges that.
 - It sends what may be a model call through one of `HTTP_MODULES`. `_spanledger_http.py` watches those.
@@ -135,14 +136,14 @@ class _Autostart:
         if self._has_started or name in self._finding:
             return None
 
-        if self._is_waiting:
-            is_watched = name in self.modules or name in self._watchers
-            top_level_path = None
-            if not is_watched:
-                return None
-        else:
+        if not self._is_waiting:
             is_watched = self._has_threads and name in self._watchers  # Another thread may use the module at once.
             top_level_path = self._initial_path
+        elif self.starts_tracing(name) or name in self._watchers:
+            is_watched = True
+            top_level_path = None
+        else:
+            return None
 
         try:
             self._finding.add(name)
@@ -172,6 +173,10 @@ class _Autostart:
         finally:
             self._has_started = True
             self._start_lock.release()
+
+    def starts_tracing(self, name: str) -> bool:
+        """Return whether a module is one of `modules`, or is in a top-level package that is."""
+        return name in self.modules or name.partition(".")[0] in self.modules
 
     def imported(self, name: str, module: "Any") -> None:
         """Patch a module that our loader has just loaded. It was found before tracing had an import hook of its own."""
@@ -205,13 +210,13 @@ class _Autostart:
 
     def _start_among_threads(self) -> None:
         """Start tracing while other threads run. The watch on requests holds them up until the patches are in place."""
-        stop_holding_up_imports = _start_lock().hold_up_imports(self.modules, self.start)
+        locking = _start_lock()
         try:
-            start = _load_spanledger()
-            _start_lock().wait_for_other_imports()
-            self._patch(start)
+            with locking.holding_up_imports(self.starts_tracing, self.start), locking.lending_import_locks():
+                start = _load_spanledger()
+                locking.wait_for_other_imports()
+                self._patch(start)
         finally:
-            stop_holding_up_imports()
             if self._request_watch is not None:
                 self._request_watch.remove()
 
@@ -351,7 +356,7 @@ class _StartingLoader:
 
     def create_module(self, spec: "Any") -> "Any":
         was_imported_before = self._name in sys.modules
-        if self._name in self._autostart.modules:
+        if self._autostart.starts_tracing(self._name):
             self._autostart.start()
 
         if not was_imported_before and self._name in sys.modules:

@@ -11,11 +11,12 @@ import _thread
 import builtins
 import sys
 import time
+from contextlib import contextmanager
 from importlib import _bootstrap
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Container
+    from collections.abc import Callable, Iterator
     from typing import Any
 
 _WAIT_FOR_START_S = 30  # Only a deadlock reaches this, on a lock of the app's that a waiting thread holds.
@@ -30,20 +31,30 @@ _waiting_threads: "set[int]" = set()
 
 def wait_for(start_lock: "Any") -> bool:
     """Wait until the thread that is starting tracing releases its lock, and return whether it did so in time."""
-    this_thread = _thread.get_ident()
-    unloaded = [lock for name, lock in _held_locks() if lock.owner == this_thread and name not in sys.modules]
-
-    _waiting_threads.add(this_thread)
-    for lock in unloaded:  # No code of these modules has run, so another thread can as well load them.
-        lock.release()
+    _waiting_threads.add(_thread.get_ident())
     try:
-        has_come = start_lock.acquire(timeout=_WAIT_FOR_START_S)
-        if has_come:
+        with lending_import_locks():
+            if not start_lock.acquire(timeout=_WAIT_FOR_START_S):
+                return False
             start_lock.release()
-        return bool(has_come)
+            return True
     finally:
-        _waiting_threads.discard(this_thread)
-        for lock in unloaded:
+        _waiting_threads.discard(_thread.get_ident())
+
+
+@contextmanager
+def lending_import_locks() -> "Iterator[None]":
+    """Release this thread's locks on the modules whose code it is not running. Any thread may load those."""
+    lent = []
+    for name, lock in _held_locks():
+        if lock.owner == _thread.get_ident() and not _is_running(name):
+            while lock.owner == _thread.get_ident():  # Python 3.15 takes a package's lock again for each module in it.
+                lock.release()
+                lent.append(lock)
+    try:
+        yield
+    finally:
+        for lock in lent:
             lock.acquire()
 
 
@@ -57,29 +68,36 @@ def wait_for_other_imports() -> None:
         time.sleep(_POLL_S)
 
 
-def hold_up_imports(modules: "Container[str]", wait: "Callable[[], None]") -> "Callable[[], None]":
-    """Call `wait` before each `import` of these modules or of any below them. Return a function that undoes this.
+@contextmanager
+def holding_up_imports(is_held_up: "Callable[[str], bool]", wait: "Callable[[], None]") -> "Iterator[None]":
+    """Call `wait` before each `import` statement for a module that `is_held_up`.
 
     No import hook hears of an import of a module that the starting thread has loaded already.
     """
     original = builtins.__import__
 
     def wait_first(name: str, *args: "Any", **kwargs: "Any") -> "Any":
-        if name.partition(".")[0] in modules:
+        if is_held_up(name):
             wait()
         return original(name, *args, **kwargs)
 
-    def undo() -> None:
+    builtins.__import__ = wait_first
+    try:
+        yield
+    finally:
         if builtins.__import__ is wait_first:
             builtins.__import__ = original
 
-    builtins.__import__ = wait_first
-    return undo
+
+def _is_running(name: str) -> bool:
+    """Return whether a module's code has begun to run, and has not ended."""
+    spec = getattr(sys.modules.get(name), "__spec__", None)
+    return bool(getattr(spec, "_initializing", False))
 
 
 def _held_locks() -> "list[tuple[str, Any]]":
-    """Return the name and the lock of each module that is being imported, in the order in which the imports began."""
+    """Return the name and the lock of each module that is being imported, each package before its modules."""
     if not IS_SUPPORTED:
         return []
-    locks = [(name, reference()) for name, reference in _module_locks.copy().items()]
+    locks = [(name, reference()) for name, reference in sorted(_module_locks.copy().items())]
     return [(name, lock) for name, lock in locks if lock is not None]

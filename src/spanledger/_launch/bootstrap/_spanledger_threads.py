@@ -19,7 +19,8 @@ _STANDARD_LIBRARY = os.path.join(os.path.dirname(os.__file__), "")
 _TAKING_METHODS = frozenset(("get", "get_nowait", "popleft"))
 _FOLLOWED_QUEUES = ("queue", "asyncio.queues")
 _PROCESS_MODULES = ("multiprocessing.process", "multiprocess.process")
-_CHANNEL_LIBRARIES = ("anyio", "trio")
+# The first two have channels, and the others serve requests that may be in a caller's turn.
+_OTHER_SOURCES_OF_JOBS = ("anyio", "trio", "http.server", "wsgiref.handlers")
 
 
 def is_a_feeder(thread: "Any") -> bool:
@@ -37,11 +38,11 @@ def is_a_worker_process() -> bool:
 
 
 def may_take_unseen_jobs(thread: "Any") -> bool:
-    """Return whether a thread may serve a queue that `watch_queue` cannot follow, so that tracing must see it start.
+    """Return whether a thread may get jobs that `watch_queue` cannot follow, so that tracing must see it start.
 
     The look is rough: it must not miss a worker that `_process/queue_code.py` knows.
     """
-    if any(name in sys.modules for name in _CHANNEL_LIBRARIES):
+    if any(name in sys.modules for name in _OTHER_SOURCES_OF_JOBS):
         return True
 
     attributes = vars(thread)
