@@ -151,12 +151,13 @@ class BudgetedOperation(Operation):
         if is_selective:
             self.root.has_had_selective_refusal = True
 
-        owners_depths = [*verdict.lifted, *(refusal.depth for refusal in verdict.refusals)]
+        # The walk ends above the budgets' owners, or at a turn that knows already, as those around it then do too.
+        outermost_owner = min([*verdict.lifted, *(refusal.depth for refusal in verdict.refusals)])
         may_be_known = not (is_selective or verdict.lifted)
         for turn in turns_around(self):
-            if turn.depth < min(owners_depths) or (may_be_known and turn.last_refusals == verdict.refusals):
+            if turn.depth < outermost_owner or (may_be_known and turn.last_refusals == verdict.refusals):
                 break
-            turn.last_refusals = verdict.refusals
+            turn.last_refusals = list(verdict.refusals)
             if not turn.open:
                 continue
             if turn.depth in verdict.lifted:
