@@ -19,12 +19,12 @@ def search(query: str) -> str:
     return ""
 
 
-def nest(levels, work, outermost=None, each=lambda level: None):
+def nest(levels, work, outermost=None, each=None):
     """Do `work` in each of so many nested turns, and read every turn's report."""
     with ExitStack() as stack:
         turns = [stack.enter_context(spanledger.turn(budget=outermost, attributes={"tenant.id": "acme"}))]
-        for level in range(levels):
-            turns.append(stack.enter_context(spanledger.turn(budget=each(level))))
+        for _ in range(levels):
+            turns.append(stack.enter_context(spanledger.turn(budget=each)))
             with suppress(spanledger.BudgetExhausted):
                 work()
     return [turn.report for turn in turns]
@@ -35,10 +35,6 @@ def repeat(times, work):
         for number in range(times):
             work(number)
     return turn.report
-
-
-def distinct_budget(level):
-    return spanledger.Budget(cost_usd=1e6 - level, action="stop")
 
 
 def microseconds_each(shape, size):
@@ -58,8 +54,7 @@ def main():
         "a call in each": lambda size: nest(size, chat),
         "the same, under a tenant's budget": lambda size: nest(size, chat, TENANTS),
         "the same, all refused": lambda size: nest(size, chat, ONE_CALL),
-        "the same, each with one budget": lambda size: nest(size, chat, each=lambda level: GENEROUS),
-        "the same, each with another budget": lambda size: nest(size, chat, each=distinct_budget),
+        "the same, each with one budget": lambda size: nest(size, chat, each=GENEROUS),
     }
     wide = {
         "calls in one turn": lambda size: repeat(size, lambda number: chat()),

@@ -130,7 +130,7 @@ def test_past_the_bound_a_repeated_budget_still_stops_at_its_limit(api, provider
     assert "nested turns have more than 4 budgets" in caplog.text
 
 
-def test_past_the_bound_new_budgets_are_left_out_and_a_new_tenant_still_pays(api, traces, few_budgets, caplog):
+def test_past_the_bound_every_budget_that_differs_still_applies(api, traces, few_budgets):
     tenants = Budget(name="tenants", per="tenant.id", model_calls=9)
     with contextlib.ExitStack() as stack:
         stack.enter_context(spanledger.turn(budget=tenants, attributes={"tenant.id": "first"}))
@@ -140,5 +140,4 @@ def test_past_the_bound_new_budgets_are_left_out_and_a_new_tenant_still_pays(api
         api.create()
 
     uses = [(use.key, use.max, use.used) for use in innermost.report.budgets]
-    assert uses == [("19", 9, 1), (None, 10, 1), (None, 11, 1), (None, 12, 1)]
-    assert "own budgets are not applied" in caplog.text
+    assert uses == [("19", 9, 1), *((None, limit, 1) for limit in range(10, 20))]

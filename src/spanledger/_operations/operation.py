@@ -28,7 +28,7 @@ from . import exception_info, state
 from .distant_ancestors import send_updates_from_below
 from .jobs import JOB_KEY, Job
 from .keys import keys_at, own_key, values_of
-from .nested_budgets import MAX_BUDGETS, within_the_bound
+from .nested_budgets import MAX_BUDGETS, without_repeats
 from .node import Node, note_fault
 from .refusals import Refusals
 from .state import open_operations
@@ -295,7 +295,7 @@ class Operation(Node):
             own = (*self.runtime.budgets, *own)
         resolve.add(applied, own, keys, self.refusals)
         if len(applied) > MAX_BUDGETS and self.depth and self.turn is self:
-            applied = within_the_bound(applied, inherited, self.refusals)
+            applied = without_repeats(applied, self.refusals)
         self.budgets = applied
 
         if self.is_labelled and self.turn is not self:  # A turn writes its keys when it ends.
