@@ -9,17 +9,25 @@ CREATE OR REPLACE FUNCTION spanledger_amount AS (text) ->
 -- The first of these attributes that has a value, or ''.
 CREATE OR REPLACE FUNCTION spanledger_first AS (texts) -> arrayFirst(text -> text != '', texts);
 
+-- For each item of `wanted`, its position among the distinct items of `known`, or 0. Unlike `indexOf` for each, this
+-- takes linear time.
+CREATE OR REPLACE FUNCTION spanledger_find AS (wanted, known) ->
+    arrayMap(
+        (number, known_count) -> toUInt32(if(number <= known_count, number, 0)),
+        arraySlice(arrayEnumerateDense(arrayConcat(known, wanted)), length(known) + 1),
+        arrayWithConstant(length(wanted), arrayUniq(known))
+    );
+
 -- For each span of a trace, the position of the nearest marked span at or above it, or 0. `parents` has the position
 -- of each span's parent, or 0. Each round doubles the distance climbed, so no depth is too great and a cycle ends.
 CREATE OR REPLACE FUNCTION spanledger_nearest AS (marks, parents) ->
-    arrayMap(
-        found -> if(marks[found], found, 0),
+    arrayMap((marked, own) -> toUInt32(if(marked, own, 0)), marks, arrayEnumerate(parents))[
         arrayFold(
             (reached, round) -> reached[reached],
             range(toUInt8(log2(length(parents))) + 1),
             arrayMap((marked, own, parent) -> toUInt32(if(marked, own, parent)), marks, arrayEnumerate(parents), parents)
         )
-    );
+    ];
 
 -- The facts of each span in the traces that have spanledger's spans or a model call in the period. A trace is read
 -- from a day before the period to a day after it.
@@ -137,11 +145,7 @@ WITH
         FROM traces
     ),
     trees AS (
-        -- Ids are numbered as they first occur, so a parent's number is its position, unless no span has that id.
-        WITH
-            arrayUniq(spans.span_id) AS id_count,
-            arraySlice(arrayEnumerateDense(arrayConcat(spans.span_id, spans.parent_id)), length(spans) + 1) AS numbers
-        SELECT spans, arrayMap(number -> toUInt32(if(number <= id_count, number, 0)), numbers) AS parents
+        SELECT spans, spanledger_find(spans.parent_id, spans.span_id) AS parents
         FROM distinct_spans
     ),
     ancestors AS (
@@ -152,12 +156,16 @@ WITH
             arrayMap(
                 (marked, above, input, output) -> marked AND (above = 0 OR input IS NOT NULL OR ifNull(output, 0) > 0),
                 third_party_marks, spanledger_nearest(third_party_marks, parents)[parents], spans.input, spans.output
-            ) AS third_party_calls
+            ) AS third_party_calls,
+            arrayFilter(
+                (above, is_call, kind, billing) -> is_call OR (kind = 'model_call' AND billing != 'unmetered'),
+                spanledger_nearest(third_party_calls, parents)[parents], third_party_calls, spans.kind, spans.billing
+            ) AS wrappers
         SELECT
             spans,
             parents,
             third_party_calls,
-            spanledger_nearest(third_party_calls, parents)[parents] AS third_party_calls_above,
+            spanledger_find(arrayEnumerate(parents), wrappers) AS places_among_wrappers,
             spanledger_nearest(arrayMap(kind -> kind = 'model_call', spans.kind), parents)[parents] AS calls_above,
             spanledger_nearest(arrayMap((kind, above) -> kind = 'turn' AND above = 0, spans.kind, turns_above), parents) AS turns,
             spanledger_nearest(arrayMap(tenant -> tenant IS NOT NULL, spans.own_tenant), parents) AS tenant_holders,
@@ -171,7 +179,7 @@ SELECT
     coalesce(inherited_tenant, span.resource_tenant) AS tenant,
     turn, -- the outermost one
     is_third_party_call,
-    third_party_call_above,
+    place_among_wrappers != 0 AS wraps_a_call,
     call_above,
     call_above_turn,
     -- A gateway that shares no store with its client cannot mark its call as relayed, but has the same response.
@@ -187,7 +195,7 @@ ARRAY JOIN
     spans.own_tenant[tenant_holders] AS inherited_tenant,
     turns AS turn,
     third_party_calls AS is_third_party_call,
-    third_party_calls_above AS third_party_call_above,
+    places_among_wrappers AS place_among_wrappers,
     calls_above AS call_above,
     turns[calls_above] AS call_above_turn,
     spans.response_id[calls_above] AS call_above_response_id,
@@ -215,7 +223,6 @@ WITH
     compared AS (
         WITH
             span.kind = 'model_call' AS is_ours,
-            is_third_party_call OR (is_ours AND span.billing != 'unmetered') AS is_metered,
             -- This is our call with the same tokens that ended last, of those that began before this span ended.
             maxIf((span.end, lower(span.main_model), span.response_id), span.billing = 'provider') OVER (
                 PARTITION BY span.service, span.input, ifNull(span.output, 0)
@@ -231,7 +238,7 @@ WITH
             ) AS is_gateways_copy,
             is_third_party_call AND (
                 call_above != 0
-                OR has(groupUniqArrayIf(third_party_call_above, is_metered) OVER (PARTITION BY span.trace_id), position)
+                OR wraps_a_call
                 OR (span.response_id != '' AND max(is_ours) OVER (PARTITION BY span.response_id))
                 OR (
                     ifNull(span.input, 0) > 0

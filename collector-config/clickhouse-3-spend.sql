@@ -9,8 +9,9 @@ CREATE OR REPLACE FUNCTION spanledger_midnight AS (day, timezone) -> toInt64(toD
 -- The attribute among the keys to group by, or '' if they name none.
 CREATE OR REPLACE FUNCTION spanledger_attribute AS (keys) -> arrayRemove(arrayRemove(keys, 'day'), 'model')[1];
 
--- One row for each model of each call or charge that began between two Unix times.
-CREATE OR REPLACE VIEW spanledger.calls AS
+-- One row for each model of each call or charge that began between two Unix times. A span that only raises a doubt
+-- has a row too, whose `is_charged` is false.
+CREATE OR REPLACE VIEW spanledger.span_spend AS
 WITH
     charged AS (
         WITH
@@ -36,6 +37,8 @@ WITH
         SELECT
             span,
             tenant,
+            is_charged,
+            doubt,
             was_sent,
             notEmpty(stated_shares) AS is_split,
             -- The model that made the call comes first, and the call itself is counted under that model.
@@ -46,7 +49,7 @@ WITH
             ) AS shares,
             if(is_estimated, ifNull(span.output, 0), 0) AS estimated_output
         FROM spanledger.judged_spans(since = {since:Int64}, until = {until:Int64}, key = {key:String})
-        WHERE is_charged
+        WHERE is_charged OR doubt != ''
     ),
     share.2.1 AS dollars,
     -- The first release did not give the cached tokens of each model.
@@ -58,9 +61,8 @@ WITH
     span.billing = 'provider' AND NOT span.is_embedding AND span.output IS NULL AS lacks_output
 SELECT
     span.start AS time,
-    span.trace_id AS trace_id,
-    span.span_id AS span_id,
-    span.service AS service,
+    is_charged,
+    doubt,
     tenant,
     nullIf(share.1, '') AS model,
     toInt128(round(ifNull(dollars, 0) * 1e12)) AS picodollars,
@@ -126,18 +128,17 @@ SELECT
 FROM neighbours
 WHERE calls > 0 AND latest >= period_start AND earliest < period_end;
 
--- The reasons why the sums between two Unix times may leave something out, and where to look.
-CREATE OR REPLACE VIEW spanledger.doubts_between AS
-SELECT doubt AS reason, span.start AS time, span.service AS service, span.trace_id AS trace_or_process
-FROM spanledger.judged_spans(since = {since:Int64}, until = {until:Int64}, key = {key:String})
-WHERE doubt != ''
-UNION ALL
-SELECT 'process_lacks_calls', latest, service, process
-FROM spanledger.gaps(since = {since:Int64}, until = {until:Int64});
-
 -- The spend by any of 'day', 'model' and one attribute, as in keys = ['day', 'tenant.id', 'model'].
 CREATE OR REPLACE VIEW spanledger.spend_by AS
-WITH {keys:Array(String)} AS keys
+WITH
+    {keys:Array(String)} AS keys,
+    (
+        SELECT count()
+        FROM spanledger.gaps(
+            since = spanledger_midnight({since:Date}, {timezone:String}),
+            until = spanledger_midnight({until:Date}, {timezone:String})
+        )
+    ) AS gap_count
 SELECT
     if(has(keys, 'day'), toDate(calls.time, {timezone:String}), NULL) AS day,
     calls.tenant AS tenant,
@@ -165,25 +166,19 @@ SELECT
     sum(calls.app_charges) AS app_charges,
     sum(calls.uncounted_calls) AS uncounted_calls,
     -- What is lost could belong to any row, so one doubt is enough for all of them.
-    (
-        SELECT toBool(count() = 0)
-        FROM spanledger.doubts_between(
-            since = spanledger_midnight({since:Date}, {timezone:String}),
-            until = spanledger_midnight({until:Date}, {timezone:String}),
-            key = spanledger_attribute({keys:Array(String)})
-        )
-    ) AS whole,
+    toBool(sum(countIf(calls.doubt != '')) OVER () + gap_count = 0) AS whole,
     CAST(
         whole AND unpriced_calls + estimated_calls + uncertain_calls + unknown_usage_calls + unmetered_calls + uncounted_calls = 0,
         'Bool'
     ) AS exact
-FROM spanledger.calls(
+FROM spanledger.span_spend(
     since = spanledger_midnight({since:Date}, {timezone:String}),
     until = spanledger_midnight({until:Date}, {timezone:String}),
     key = spanledger_attribute({keys:Array(String)})
 ) AS calls
 WHERE NOT throwIf(length(arrayExcept(keys, ['day', 'model'])) > 1, 'keys takes day, model and one attribute at most')
-GROUP BY day, tenant, model
+GROUP BY day, tenant, model, calls.is_charged
+QUALIFY calls.is_charged
 ORDER BY day, cost_usd DESC, tenant, model;
 
 -- The views below take two days in UTC: the first of the period, and the first after it.
@@ -204,12 +199,18 @@ CREATE OR REPLACE VIEW spanledger.spend_by_model AS
 SELECT * EXCEPT (day, tenant)
 FROM spanledger.spend_by(since = {since:Date}, until = {until:Date}, keys = ['model'], timezone = 'UTC');
 
+-- The reasons why the sums may leave something out, and where to look.
 CREATE OR REPLACE VIEW spanledger.doubts AS
-SELECT *
-FROM spanledger.doubts_between(
-    since = spanledger_midnight({since:Date}, 'UTC'), until = spanledger_midnight({until:Date}, 'UTC'), key = 'tenant.id'
+SELECT doubt AS reason, span.start AS time, span.service AS service, span.trace_id AS trace_or_process
+FROM spanledger.judged_spans(
+    since = spanledger_midnight({since:Date}, 'UTC'),
+    until = spanledger_midnight({until:Date}, 'UTC'),
+    key = 'tenant.id'
 )
-ORDER BY time;
+WHERE doubt != ''
+UNION ALL
+SELECT 'process_lacks_calls', latest, service, process
+FROM spanledger.gaps(since = spanledger_midnight({since:Date}, 'UTC'), until = spanledger_midnight({until:Date}, 'UTC'));
 
 -- What the table lacks of each process. Of a gap that reaches over an edge of the period, only the last call has a
 -- known time. The others may have been on either side.
