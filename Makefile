@@ -28,7 +28,7 @@ test-versions: .venv/versions.installed
 test-frameworks: .venv/versions.installed
 	sh tests/frameworks/run.sh $(ARGS)
 
-test-stack: .venv/test.installed
+test-stack: .venv/stack.installed
 	sh tests/stack/install.sh
 	$(BIN)/pytest tests/stack $(ARGS)
 
