@@ -1,5 +1,5 @@
 -- The tables that collector-clickhouse.yaml writes to. Run the numbered files in order, before the first span is sent.
--- Running this one again changes nothing.
+-- Running this one again keeps all data.
 
 CREATE DATABASE IF NOT EXISTS spanledger;
 
@@ -30,6 +30,21 @@ ORDER BY (TraceId, Timestamp)
 COMMENT 'spanledger schema 1';
 
 -- Two questions reach beyond the period of a query. Each has a small table, which is filled as the spans arrive.
+-- No value may raise an error on its way there, or its whole batch would be refused and retried without end.
+
+-- The time so many nanoseconds after another. Unlike `addNanoseconds`, this cannot fail on a wild time.
+CREATE OR REPLACE FUNCTION spanledger_after AS (time, nanoseconds) ->
+    fromUnixTimestamp64Nano(toUnixTimestamp64Nano(time) + toInt64(nanoseconds), 'UTC');
+
+-- The five fields of `spanledger.running_totals`, or none if the text is damaged. A later release may add fields.
+CREATE OR REPLACE FUNCTION spanledger_running_totals AS (text) ->
+    extractGroups(text, '^([0-9a-f]{16}) ([0-9]{1,15}) ([0-9]{1,22}) (-?[0-9]{1,12}) (-?[0-9]{1,12})(?: |$)');
+
+-- A count or a price, or NULL if the text is neither. The exporter writes every value as text.
+CREATE OR REPLACE FUNCTION spanledger_amount AS (text) ->
+    if(toFloat64OrNull(text) BETWEEN 0 AND 1e12, toFloat64OrNull(text), NULL);
+
+CREATE OR REPLACE FUNCTION spanledger_picodollars AS (dollars) -> toInt128(round(ifNull(dollars, 0) * 1e12));
 
 -- Has another process recorded the same background response or batch, perhaps weeks apart?
 CREATE TABLE IF NOT EXISTS spanledger.response_records
@@ -56,7 +71,7 @@ SELECT
     TraceId AS trace_id,
     SpanId AS span_id,
     Timestamp AS start,
-    addNanoseconds(Timestamp, Duration) AS end,
+    spanledger_after(Timestamp, Duration) AS end,
     SpanAttributes['spanledger.usage.retrievable'] = 'true' AS retrievable,
     multiIf(
         SpanAttributes['spanledger.usage.source'] IN ('estimated', 'unmetered'), 'guessed',
@@ -99,23 +114,19 @@ COMMENT 'spanledger schema 1';
 
 CREATE MATERIALIZED VIEW IF NOT EXISTS spanledger.fill_running_totals TO spanledger.running_totals AS
 WITH
-    extractGroups(
-        SpanAttributes['spanledger.running_totals'],
-        '^([0-9a-f]{16}) ([0-9]{1,15}) ([0-9]{1,26}) (-?[0-9]{1,12}) (-?[0-9]{1,12})(?: |$)'
-    ) AS fields,
+    spanledger_running_totals(SpanAttributes['spanledger.running_totals']) AS fields,
     SpanAttributes['spanledger.kind'] IN ('model_call', 'charge') AS counts_itself,
-    toFloat64OrZero(SpanAttributes['spanledger.cost_usd']) AS own_cost
+    spanledger_amount(SpanAttributes['spanledger.cost_usd']) AS own_dollars
 SELECT
     toDate(previous_end, 'UTC') AS day,
     fields[1] AS process,
     ServiceName AS service,
     calls_after - counts_itself AS calls_before,
     toInt64OrZero(fields[2]) AS calls_after,
-    -- No value may raise an error here, or its whole batch would be refused.
-    picodollars_after - accurateCastOrDefault(round(own_cost * 1e12), 'Int128') AS picodollars_before,
+    picodollars_after - spanledger_picodollars(own_dollars) AS picodollars_before,
     toInt128OrZero(fields[3]) AS picodollars_after,
-    addMilliseconds(Timestamp, toInt64OrZero(fields[4])) AS first_end,
-    addMilliseconds(Timestamp, toInt64OrZero(fields[5])) AS previous_end,
-    greatest(addNanoseconds(Timestamp, Duration), previous_end) AS end
+    spanledger_after(Timestamp, toInt64OrZero(fields[4]) * 1000000) AS first_end,
+    spanledger_after(Timestamp, toInt64OrZero(fields[5]) * 1000000) AS previous_end,
+    greatest(spanledger_after(Timestamp, Duration), previous_end) AS end
 FROM spanledger.otel_traces
 WHERE notEmpty(fields);

@@ -2,11 +2,7 @@
 -- `since` and `until` are Unix times, and `key` is the attribute that names a tenant, or '' for none.
 -- This file holds no data, so it can be run again at any time.
 
--- A count or a price, or NULL if the text is neither. The exporter writes every value as text.
-CREATE OR REPLACE FUNCTION spanledger_amount AS (text) ->
-    if(toFloat64OrNull(text) BETWEEN 0 AND 1e12, toFloat64OrNull(text), NULL);
-
--- The first of these attributes that has a value, or ''.
+-- The first of these texts that is not empty, or ''.
 CREATE OR REPLACE FUNCTION spanledger_first AS (texts) -> arrayFirst(text -> text != '', texts);
 
 -- For each item of `wanted`, its position among the distinct items of `known`, or 0. Unlike `indexOf` for each, this
@@ -25,7 +21,7 @@ CREATE OR REPLACE FUNCTION spanledger_nearest AS (marks, parents) ->
         arrayFold(
             (reached, round) -> reached[reached],
             range(toUInt8(log2(length(parents))) + 1),
-            arrayMap((marked, own, parent) -> toUInt32(if(marked, own, parent)), marks, arrayEnumerate(parents), parents)
+            arrayMap((marked, own, above) -> toUInt32(if(marked, own, above)), marks, arrayEnumerate(parents), parents)
         )
     ];
 
@@ -48,6 +44,8 @@ WITH
         attributes['gen_ai.usage.completion_tokens'],
         attributes['llm.token_count.completion']
     ]) AS output_text,
+    attributes['spanledger.usage.estimated_input_tokens'] AS estimated_input_text,
+    attributes['spanledger.usage.estimated_output_tokens'] AS estimated_output_text,
     attributes['spanledger.usage.by_model'] AS by_model_text,
     attributes['spanledger.running_totals'] AS running_totals_text
 SELECT
@@ -55,7 +53,7 @@ SELECT
     SpanId AS span_id,
     ParentSpanId AS parent_id,
     toDateTime64(Timestamp, 9, 'UTC') AS start,
-    addNanoseconds(start, Duration) AS end,
+    spanledger_after(start, Duration) AS end,
     CAST(start >= period_start AND start < period_end, 'Bool') AS in_period,
     CAST(ServiceName, 'String') AS service,
     CAST(SpanKind = 'Server', 'Bool') AS is_server,
@@ -76,6 +74,7 @@ SELECT
             attributes['gen_ai.request.model']
         ])
     ) AS main_model,
+    -- This is the source of a call's usage, or what else the span bills, or '' if it bills nothing.
     multiIf(
         kind = 'charge', 'charge',
         kind = 'model_call', multiIf(
@@ -97,8 +96,8 @@ SELECT
     CAST(attributes['spanledger.unpriced'] = 'true', 'Bool') AS is_unpriced,
     CAST(attributes['spanledger.usage.uncertain'] = 'true', 'Bool') AS is_uncertain,
     spanledger_amount(attributes['spanledger.cost_usd']) AS dollars,
-    spanledger_amount(if(source = 'estimated', attributes['spanledger.usage.estimated_input_tokens'], input_text)) AS input,
-    spanledger_amount(if(source = 'estimated', attributes['spanledger.usage.estimated_output_tokens'], output_text)) AS output,
+    spanledger_amount(if(source = 'estimated', estimated_input_text, input_text)) AS input,
+    spanledger_amount(if(source = 'estimated', estimated_output_text, output_text)) AS output,
     ifNull(spanledger_amount(attributes['gen_ai.usage.cache_read.input_tokens']), 0) AS cache_read,
     ifNull(spanledger_amount(attributes['gen_ai.usage.cache_write.input_tokens']), 0) AS cache_write,
     if(isValidJSON(by_model_text), by_model_text, '') AS by_model,
@@ -109,12 +108,13 @@ SELECT
 
     -- The span's own reason to doubt that the table has all calls, or ''.
     multiIf(
-        kind = 'unseen' OR (kind = 'turn' AND attributes['spanledger.total.unseen_hosts'] NOT IN ('', '[]')), 'unseen_host',
+        kind = 'unseen', 'unseen_host',
+        kind = 'turn' AND attributes['spanledger.total.unseen_hosts'] NOT IN ('', '[]'), 'unseen_host',
         kind = 'turn' AND attributes['spanledger.total.handoff_gaps'] NOT IN ('', '[]'), 'handoff_gap',
         kind = 'turn' AND attributes['spanledger.total.faulted'] = 'true', 'fault',
         -- A limit on the length of attributes can cut these two.
         by_model != by_model_text, 'unreadable_attribute',
-        running_totals_text != '' AND NOT match(running_totals_text, '^[0-9a-f]{16}( -?[0-9]+){4}'), 'unreadable_attribute',
+        running_totals_text != '' AND empty(spanledger_running_totals(running_totals_text)), 'unreadable_attribute',
         ''
     ) AS own_doubt
 FROM spanledger.otel_traces
@@ -151,12 +151,14 @@ WITH
     ancestors AS (
         WITH
             spanledger_nearest(arrayMap(kind -> kind = 'turn', spans.kind), parents)[parents] AS turns_above,
+            arrayMap((kind, above) -> kind = 'turn' AND above = 0, spans.kind, turns_above) AS outermost_marks,
             arrayMap(billing -> billing = 'third_party', spans.billing) AS third_party_marks,
             -- A third-party span without usage, inside another one, is only a part of that call.
             arrayMap(
                 (marked, above, input, output) -> marked AND (above = 0 OR input IS NOT NULL OR ifNull(output, 0) > 0),
                 third_party_marks, spanledger_nearest(third_party_marks, parents)[parents], spans.input, spans.output
             ) AS third_party_calls,
+            -- Of nested records of a call, the innermost counts. These third-party spans have another below them.
             arrayFilter(
                 (above, is_call, kind, billing) -> is_call OR (kind = 'model_call' AND billing != 'unmetered'),
                 spanledger_nearest(third_party_calls, parents)[parents], third_party_calls, spans.kind, spans.billing
@@ -167,7 +169,7 @@ WITH
             third_party_calls,
             spanledger_find(arrayEnumerate(parents), wrappers) AS places_among_wrappers,
             spanledger_nearest(arrayMap(kind -> kind = 'model_call', spans.kind), parents)[parents] AS calls_above,
-            spanledger_nearest(arrayMap((kind, above) -> kind = 'turn' AND above = 0, spans.kind, turns_above), parents) AS turns,
+            spanledger_nearest(outermost_marks, parents) AS turns,
             spanledger_nearest(arrayMap(tenant -> tenant IS NOT NULL, spans.own_tenant), parents) AS tenant_holders,
             spanledger_nearest(arrayMap(parent -> parent = 0, parents), parents) AS roots
         FROM trees
@@ -227,7 +229,11 @@ WITH
             maxIf((span.end, lower(span.main_model), span.response_id), span.billing = 'provider') OVER (
                 PARTITION BY span.service, span.input, ifNull(span.output, 0)
                 ORDER BY if(is_ours, span.start, span.end)
-            ) AS similar
+            ) AS similar,
+            similar.1 AS similar_end,
+            similar.2 AS similar_model,
+            similar.3 AS similar_response_id,
+            lower(span.main_model) AS own_model
         SELECT
             *,
             is_ours AND (span.trace_id, span.span_id, span.response_id) IN superseded_polls AS is_superseded,
@@ -242,10 +248,10 @@ WITH
                 OR (span.response_id != '' AND max(is_ours) OVER (PARTITION BY span.response_id))
                 OR (
                     ifNull(span.input, 0) > 0
-                    AND similar.1 >= span.start
-                    AND (position(similar.2, lower(span.main_model)) OR position(lower(span.main_model), similar.2))
+                    AND similar_end >= span.start
+                    AND (position(similar_model, own_model) OR position(own_model, similar_model))
                     -- LangChain makes up ids of its own.
-                    AND (similar.3 = '' OR match(span.response_id, '^(lc_|run-|$)'))
+                    AND (similar_response_id = '' OR match(span.response_id, '^(lc_|run-|$)'))
                 )
             ) AS is_third_party_copy
         FROM spanledger.linked_spans(since = {since:Int64}, until = {until:Int64}, key = {key:String})
@@ -261,13 +267,17 @@ SELECT
         NOT span.is_embedding AND if(
             span.billing = 'third_party',
             is_third_party_call AND NOT is_third_party_copy,
-            span.billing IN ('provider', 'estimated', 'unmetered', 'none') AND NOT (is_gateways_copy AND call_above_turn != 0)
+            span.billing IN ('provider', 'estimated', 'unmetered', 'none')
+                AND NOT (is_gateways_copy AND call_above_turn != 0)
         )
     ) OVER (PARTITION BY span.trace_id, turn) AS calls_in_turn,
     multiIf(
         span.own_doubt != '', span.own_doubt,
         lacks_parent AND span.depth > 0, 'missing_parent',
         position = turn AND span.stated_calls > calls_in_turn, 'turn_lacks_calls',
+        -- The client's record has given way to the gateway's as a poll, and the gateway's to the client's as a copy.
+        is_gateways_copy AND NOT is_superseded AND span.response_id IN (SELECT response_id FROM superseded_polls),
+            'polled_through_gateway',
         is_charged AND {key:String} != '' AND tenant IS NULL AND may_have_distant_ancestors, 'tenant_out_of_reach',
         ''
     ) AS doubt

@@ -15,48 +15,52 @@ CREATE OR REPLACE VIEW spanledger.span_spend AS
 WITH
     charged AS (
         WITH
-            span.billing IN ('provider', 'estimated', 'unmetered', 'none') AS was_sent,
             span.billing = 'provider' AS has_usage,
             span.billing = 'estimated' AS is_estimated,
-            JSONExtractKeysAndValues(
-                if(was_sent, span.by_model, ''),
-                'Tuple(
-                    cost_usd Nullable(Float64), input_tokens Float64, output_tokens Float64, cache_read_tokens Float64,
-                    cache_write_tokens Float64, estimated_tokens Float64, model_calls Float64
-                )'
-            ) AS stated_shares,
-            (
-                if(has_usage OR span.billing IN ('estimated', 'unmetered', 'charge'), span.dollars, NULL),
-                if(has_usage, ifNull(span.input, 0), 0),
-                if(has_usage, ifNull(span.output, 0), 0),
-                if(has_usage, span.cache_read, 0),
-                if(has_usage, span.cache_write, 0),
-                if(is_estimated, ifNull(span.input, 0) + ifNull(span.output, 0), 0),
-                1
+            'Tuple(
+                cost_usd Nullable(Float64), input_tokens Float64, output_tokens Float64, cache_read_tokens Float64,
+                cache_write_tokens Float64, estimated_tokens Float64, model_calls Float64
+            )' AS share_type,
+            JSONExtractKeysAndValues(if(was_sent, span.by_model, ''), share_type) AS stated_shares,
+            -- The model that made the call comes first, and the call itself is counted under that model.
+            arraySort(
+                (pair, model, share, place) -> (share.model_calls = 0, model != span.main_model, place),
+                stated_shares, stated_shares.1, stated_shares.2, arrayEnumerate(stated_shares)
+            ) AS sorted_shares,
+            CAST(
+                (
+                    if(span.billing IN ('provider', 'estimated', 'unmetered', 'charge'), span.dollars, NULL),
+                    if(has_usage, ifNull(span.input, 0), 0),
+                    if(has_usage, ifNull(span.output, 0), 0),
+                    if(has_usage, span.cache_read, 0),
+                    if(has_usage, span.cache_write, 0),
+                    if(is_estimated, ifNull(span.input, 0) + ifNull(span.output, 0), 0),
+                    1
+                ),
+                share_type
             ) AS only_share
         SELECT
             span,
             tenant,
             is_charged,
             doubt,
-            was_sent,
+            span.billing IN ('provider', 'estimated', 'unmetered', 'none') AS was_sent,
             notEmpty(stated_shares) AS is_split,
-            -- The model that made the call comes first, and the call itself is counted under that model.
-            if(
-                is_split,
-                arraySort((each, place) -> (each.2.7 = 0, each.1 != span.main_model, place), stated_shares, arrayEnumerate(stated_shares)),
-                [(span.main_model, only_share)]
-            ) AS shares,
+            if(is_split, sorted_shares.1, [span.main_model]) AS models,
+            if(is_split, sorted_shares.2, [only_share]) AS shares,
+            NOT has(shares.cost_usd, NULL) AS all_priced,
             if(is_estimated, ifNull(span.output, 0), 0) AS estimated_output
         FROM spanledger.judged_spans(since = {since:Int64}, until = {until:Int64}, key = {key:String})
         WHERE is_charged OR doubt != ''
     ),
-    share.2.1 AS dollars,
     -- The first release did not give the cached tokens of each model.
-    is_split AND is_first AND span.billing = 'provider' AND span.by_model NOT LIKE '%"cache\\_%' AS has_all_cached_tokens,
+    is_first AND span.billing = 'provider' AND position(span.by_model, '"cache_') = 0 AS has_all_cached_tokens,
+    -- The estimate of the output is shared out in order, until none of it is left.
+    greatest(estimated_output - (estimated_so_far - share.estimated_tokens), 0) AS estimated_output_left,
     -- A call can have a cost and still be unpriced. The cost then covers only a part of what was billed.
     (span.billing IN ('provider', 'estimated', 'charge') AND span.dollars IS NULL)
         OR (span.billing IN ('provider', 'estimated', 'none') AND span.is_unpriced) AS call_is_unpriced,
+    share.cost_usd IS NULL OR (is_first AND call_is_unpriced AND all_priced) AS share_is_unpriced,
     span.billing IN ('provider', 'estimated') AND span.input IS NULL AS lacks_input,
     span.billing = 'provider' AND NOT span.is_embedding AND span.output IS NULL AS lacks_output
 SELECT
@@ -64,41 +68,41 @@ SELECT
     is_charged,
     doubt,
     tenant,
-    nullIf(share.1, '') AS model,
-    toInt128(round(ifNull(dollars, 0) * 1e12)) AS picodollars,
-    toUInt64(share.2.2) AS input_tokens,
-    toUInt64(share.2.3) AS output_tokens,
-    toUInt64(if(has_all_cached_tokens, span.cache_read, share.2.4)) AS cache_read_tokens,
-    toUInt64(if(has_all_cached_tokens, span.cache_write, share.2.5)) AS cache_write_tokens,
-    toUInt64(share.2.6 - estimated_output_tokens) AS estimated_input_tokens,
-    -- The estimate of the output is shared out in order, until none of it is left.
-    toUInt64(least(share.2.6, greatest(estimated_output - (estimated_so_far - share.2.6), 0))) AS estimated_output_tokens,
+    nullIf(model_name, '') AS model,
+    spanledger_picodollars(share.cost_usd) AS picodollars,
+    toUInt64(share.input_tokens) AS input_tokens,
+    toUInt64(share.output_tokens) AS output_tokens,
+    toUInt64(if(has_all_cached_tokens, span.cache_read, share.cache_read_tokens)) AS cache_read_tokens,
+    toUInt64(if(has_all_cached_tokens, span.cache_write, share.cache_write_tokens)) AS cache_write_tokens,
+    toUInt64(share.estimated_tokens - estimated_output_tokens) AS estimated_input_tokens,
+    toUInt64(least(share.estimated_tokens, estimated_output_left)) AS estimated_output_tokens,
     toUInt8(is_first AND was_sent AND NOT span.is_embedding) AS model_calls,
     toUInt8(is_first AND was_sent AND span.is_embedding) AS embedding_calls,
     toUInt8(span.billing = 'cache') AS cache_hits,
     toUInt8(span.billing = 'refused') AS refused_calls,
-    toUInt8(dollars IS NOT NULL) AS priced_calls,
-    toUInt8(if(is_split, dollars IS NULL OR (is_first AND call_is_unpriced AND all_priced), call_is_unpriced)) AS unpriced_calls,
+    toUInt8(share.cost_usd IS NOT NULL) AS priced_calls,
+    toUInt8(if(is_split, share_is_unpriced, call_is_unpriced)) AS unpriced_calls,
     toUInt8(is_first AND span.billing = 'estimated') AS estimated_calls,
     toUInt8(is_first AND was_sent AND span.is_uncertain) AS uncertain_calls,
     toUInt8(NOT is_split AND (lacks_input OR lacks_output)) AS unknown_usage_calls,
     toUInt8(NOT is_split AND span.billing = 'unmetered') AS unmetered_calls,
     toUInt8(span.billing = 'charge') AS app_charges,
     toUInt8(span.billing = 'third_party') AS uncounted_calls
-FROM (SELECT *, arrayAll(each -> each.2.1 IS NOT NULL, shares) AS all_priced FROM charged)
+FROM charged
 ARRAY JOIN
+    models AS model_name,
     shares AS share,
     arrayMap(place -> place = 1, arrayEnumerate(shares)) AS is_first,
-    arrayCumSum(each -> each.2.6, shares) AS estimated_so_far;
+    arrayCumSum(shares.estimated_tokens) AS estimated_so_far;
 
--- Each run of consecutive calls that a process has recorded and the table lacks, if it can reach between two Unix times.
+-- Each run of consecutive calls that a process has recorded and the table lacks, if it can reach into the period.
 CREATE OR REPLACE VIEW spanledger.gaps AS
 WITH
     toDateTime64({since:Int64}, 9, 'UTC') AS period_start,
     toDateTime64({until:Int64}, 9, 'UTC') AS period_end,
     day BETWEEN toDate32(period_start) - 1 AND toDate32(period_end) + 1 AS is_near,
     (calls_before, calls_after, picodollars_before, picodollars_after, first_end, previous_end, end) AS totals,
-    -- The records of a distant day seem to have a gap between them, but that gap is outside the period.
+    -- The two records of a distant day seem to have a gap between them, but that gap is outside the period.
     records AS (
         SELECT process, service, totals AS record FROM spanledger.running_totals WHERE is_near
         UNION ALL
@@ -111,20 +115,30 @@ WITH
         SELECT
             process,
             service,
-            record,
-            max((record.2, record.4, record.7)) OVER (
-                PARTITION BY process ORDER BY record.1, record.2 ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING
-            ) AS before
+            record.1 AS calls_before,
+            record.2 AS calls_after,
+            record.3 AS picodollars_before,
+            record.4 AS picodollars_after,
+            record.5 AS first_end,
+            record.6 AS previous_end,
+            record.7 AS end,
+            max(calls_after) OVER earlier AS calls_seen,
+            max(picodollars_after) OVER earlier AS picodollars_seen,
+            argMax(end, (calls_after, -calls_before)) OVER earlier AS last_seen
         FROM records
+        WINDOW earlier AS (
+            PARTITION BY process ORDER BY calls_before, calls_after ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING
+        )
     )
 SELECT
     process,
     service,
-    record.1 - before.1 AS calls,
-    greatest(record.3 - before.2, 0) AS picodollars,
-    if(calls = 1, latest, least(greatest(before.3, record.5), latest)) AS earliest, -- None of them ended before this.
-    record.6 AS latest, -- The last of them ended then.
-    earliest >= period_start AND latest < period_end AS is_within
+    calls_before - calls_seen AS calls,
+    greatest(picodollars_before - picodollars_seen, 0) AS picodollars,
+    if(calls = 1, latest, least(greatest(last_seen, first_end), latest)) AS earliest, -- None of them ended before this.
+    previous_end AS latest, -- The last of them ended then.
+    latest < period_end AS ends_within,
+    ends_within AND earliest >= period_start AS is_within
 FROM neighbours
 WHERE calls > 0 AND latest >= period_start AND earliest < period_end;
 
@@ -138,16 +152,15 @@ WITH
             since = spanledger_midnight({since:Date}, {timezone:String}),
             until = spanledger_midnight({until:Date}, {timezone:String})
         )
-    ) AS gap_count
+    ) AS gap_count,
+    unpriced_calls + unmetered_calls + uncounted_calls AS calls_without_cost,
+    calls_without_cost > 0 AND sum(calls.priced_calls) = 0 AS is_cost_unknown,
+    calls_without_cost + estimated_calls + uncertain_calls + unknown_usage_calls AS inexact_calls
 SELECT
     if(has(keys, 'day'), toDate(calls.time, {timezone:String}), NULL) AS day,
     calls.tenant AS tenant,
     if(has(keys, 'model'), calls.model, NULL) AS model,
-    if(
-        sum(calls.priced_calls) = 0 AND unpriced_calls + unmetered_calls + uncounted_calls > 0,
-        NULL,
-        spanledger_dollars(sum(calls.picodollars))
-    ) AS cost_usd,
+    if(is_cost_unknown, NULL, spanledger_dollars(sum(calls.picodollars))) AS cost_usd,
     sum(calls.input_tokens) AS input_tokens,
     sum(calls.output_tokens) AS output_tokens,
     sum(calls.cache_read_tokens) AS cache_read_tokens,
@@ -167,10 +180,7 @@ SELECT
     sum(calls.uncounted_calls) AS uncounted_calls,
     -- What is lost could belong to any row, so one doubt is enough for all of them.
     toBool(sum(countIf(calls.doubt != '')) OVER () + gap_count = 0) AS whole,
-    CAST(
-        whole AND unpriced_calls + estimated_calls + uncertain_calls + unknown_usage_calls + unmetered_calls + uncounted_calls = 0,
-        'Bool'
-    ) AS exact
+    toBool(whole AND inexact_calls = 0) AS exact
 FROM spanledger.span_spend(
     since = spanledger_midnight({since:Date}, {timezone:String}),
     until = spanledger_midnight({until:Date}, {timezone:String}),
@@ -185,7 +195,9 @@ ORDER BY day, cost_usd DESC, tenant, model;
 
 CREATE OR REPLACE VIEW spanledger.spend AS
 SELECT *
-FROM spanledger.spend_by(since = {since:Date}, until = {until:Date}, keys = ['day', 'tenant.id', 'model'], timezone = 'UTC');
+FROM spanledger.spend_by(
+    since = {since:Date}, until = {until:Date}, keys = ['day', 'tenant.id', 'model'], timezone = 'UTC'
+);
 
 CREATE OR REPLACE VIEW spanledger.spend_by_day AS
 SELECT * EXCEPT (tenant, model)
@@ -210,7 +222,9 @@ FROM spanledger.judged_spans(
 WHERE doubt != ''
 UNION ALL
 SELECT 'process_lacks_calls', latest, service, process
-FROM spanledger.gaps(since = spanledger_midnight({since:Date}, 'UTC'), until = spanledger_midnight({until:Date}, 'UTC'));
+FROM spanledger.gaps(
+    since = spanledger_midnight({since:Date}, 'UTC'), until = spanledger_midnight({until:Date}, 'UTC')
+);
 
 -- What the table lacks of each process. Of a gap that reaches over an edge of the period, only the last call has a
 -- known time. The others may have been on either side.
@@ -218,9 +232,11 @@ CREATE OR REPLACE VIEW spanledger.missing_calls AS
 SELECT
     process,
     service,
-    sum(if(is_within, gaps.calls, latest < toDateTime64(toString({until:Date}), 9, 'UTC'))) AS missing_calls,
+    sum(if(is_within, gaps.calls, ends_within)) AS missing_calls,
     spanledger_dollars(sumIf(picodollars, is_within)) AS missing_cost_usd,
     sumIf(gaps.calls - 1, NOT is_within) AS possible_calls
-FROM spanledger.gaps(since = spanledger_midnight({since:Date}, 'UTC'), until = spanledger_midnight({until:Date}, 'UTC')) AS gaps
+FROM spanledger.gaps(
+    since = spanledger_midnight({since:Date}, 'UTC'), until = spanledger_midnight({until:Date}, 'UTC')
+) AS gaps
 GROUP BY process, service
 ORDER BY missing_cost_usd DESC, process;

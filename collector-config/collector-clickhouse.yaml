@@ -48,6 +48,8 @@ exporters:
     password: ${env:CLICKHOUSE_PASSWORD:-}
     # If the exporter made the table, the Collector could not start while ClickHouse is down.
     create_schema: false
+    connection_params:
+      max_partitions_per_insert_block: "0" # No limit. By default a batch with spans of over 100 days is refused.
     timeout: 30s
     retry_on_failure:
       max_elapsed_time: 0 # No limit. The default would drop a batch after five minutes.

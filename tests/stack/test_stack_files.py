@@ -5,7 +5,12 @@ import re
 import pytest
 from stack_programs import compose_services, output_of
 
-OVERLAYS = ("collector-tail-sampling.yaml", "collector-budget-keys.yaml", "collector-archive.yaml")
+OVERLAYS = (
+    "collector-tail-sampling.yaml",
+    "collector-budget-keys.yaml",
+    "collector-archive.yaml",
+    "collector-clickhouse.yaml",
+)
 
 
 def test_the_rules_pass_their_promtool_tests():

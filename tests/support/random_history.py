@@ -8,9 +8,28 @@ from report_spans import call, line, ours, span, turn
 
 FIRST_DAY = int(datetime(2026, 10, 30, tzinfo=UTC).timestamp())
 DAYS = 4
-MODELS = ("gpt-4o", "gpt-4o-mini", "claude-sonnet-4-6", "it's \\ \"größer\"")
+MODELS = ("gpt-4o", "gpt-4o-mini", "claude-sonnet-4-6", 'it\'s \\ "größer"')
 TENANTS = ("acme", "globex", "", 42, "o'brien; --")
 _MAX_DEPTH = 5
+
+
+def numbered_calls(rng, count):
+    """Return the calls of one process, hours or days apart, each with the running totals that the product writes."""
+    process = f"{rng.getrandbits(64):016x}"
+    start_ms = FIRST_DAY * 1000
+    first_end_ms = start_ms
+    previous_end_ms = start_ms
+    picodollars = 0
+    calls = []
+    for number in range(1, count + 1):
+        cost = rng.randrange(10**11)
+        picodollars += cost
+        totals = f"{process} {number} {picodollars} {first_end_ms - start_ms} {previous_end_ms - start_ms}"
+        times = dict.fromkeys(("startTimeUnixNano", "endTimeUnixNano"), str(start_ms * 10**6))
+        calls.append(call(None, {"spanledger.running_totals": totals}, cost=cost / 10**12, **times))
+        previous_end_ms = start_ms
+        start_ms += rng.randrange(rng.choice([1, 1, 1, 100]) * 3_600_000)
+    return calls
 
 
 class RandomHistory:

@@ -10,7 +10,7 @@ import subprocess
 import threading
 from contextlib import ExitStack, contextmanager
 from http.server import BaseHTTPRequestHandler
-from urllib.parse import parse_qs, urlsplit
+from urllib.parse import parse_qsl, urlsplit
 from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
@@ -21,6 +21,7 @@ from stack_programs import PATIENCE, SHIPPED, eventually, program
 SQL_FILES = sorted(SHIPPED.glob("clickhouse-*.sql"))
 TABLES = ("otel_traces", "response_records", "running_totals")
 
+_NOT_SETTINGS = ("query", "database", "default_format", "client_protocol_version")
 _BLOCK_INFO = b"\x01\x00\x02\xff\xff\xff\xff\x00"  # says that a block is an ordinary one
 
 
@@ -59,10 +60,11 @@ class Database(LoopbackServer):
         for table in TABLES:
             self.run(f"TRUNCATE spanledger.{table}")
 
-    def insert(self, statement, native_block):
+    def insert(self, statement, settings, native_block):
         path = self._folder / f"block-{threading.get_ident()}"
         path.write_bytes(native_block)
-        self.run(statement.replace("FORMAT Native", f"FROM INFILE '{path}' FORMAT Native"))
+        clause = ", ".join(f"{name} = {value}" for name, value in settings.items())
+        self.run(statement.replace("FORMAT Native", f"FROM INFILE '{path}' SETTINGS {clause} FORMAT Native"))
 
 
 class _ExporterRequest(BaseHTTPRequestHandler):
@@ -74,9 +76,10 @@ class _ExporterRequest(BaseHTTPRequestHandler):
             return
 
         answer = b""
-        parameters = parse_qs(urlsplit(self.path).query)
+        parameters = dict(parse_qsl(urlsplit(self.path).query))
         if "query" in parameters:
-            self.server.insert(parameters["query"][0], body)
+            settings = {name: value for name, value in parameters.items() if name not in _NOT_SETTINGS}
+            self.server.insert(parameters["query"], settings, body)
         elif result := self.server.run(body.decode(), "JSONCompact").bytes():
             answer = _as_native_block(json.loads(result))
         self.send_response(200)
@@ -126,11 +129,12 @@ class Collector:
             grpc, http, scraped, own_metrics = [listener.getsockname()[1] for listener in listeners]
         self.port = http
         self.url = f"http://127.0.0.1:{http}"
+        self.queue_folder = folder / "queue"
         self._process = None
         self._log = folder / "collector.log"
         self._environment = {
             "CLICKHOUSE_ENDPOINT": f"{database.url}?compress=none",
-            "CLICKHOUSE_QUEUE_DIR": str(folder / "queue"),
+            "CLICKHOUSE_QUEUE_DIR": str(self.queue_folder),
             "JAEGER_ENDPOINT": f"127.0.0.1:{jaeger_port}",
         }
         own_metrics_reader = {"pull": {"exporter": {"prometheus": {"host": "127.0.0.1", "port": own_metrics}}}}
@@ -171,6 +175,8 @@ class Collector:
 
 
 class Pipeline:
+    """The Collector and the database that it writes to."""
+
     def __init__(self, collector, database):
         self.collector = collector
         self.database = database
@@ -184,7 +190,8 @@ class Pipeline:
 
     def wait_for(self, span_count):
         def arrived():
-            assert self.database.span_count() == span_count
+            found = self.database.span_count()
+            assert found == span_count, f"The table has {found} spans, and not {span_count}."
 
         eventually(arrived)
 

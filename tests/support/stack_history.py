@@ -28,9 +28,6 @@ class History:
         query = f"SELECT * FROM spanledger.{name}(since = '{since}', until = '{until}'{more})"
         return self._pipeline.database.rows(query)
 
-    def reasons(self, period=ALWAYS):
-        return sorted({row["reason"] for row in self.view("doubts", period)})
-
     def in_sql(self, keys=ALL_KEYS, period=ALWAYS):
         """Return the figures of each group, by its keys' values."""
         rows = self.view("spend_by", period, f", keys = {list(keys)}, timezone = 'UTC'")
