@@ -21,7 +21,7 @@ def test_every_figure_equals_the_reports_also_after_a_batch_arrives_twice(histor
 @pytest.mark.parametrize("seed", range(3))
 def test_lost_spans_withdraw_exact_as_in_the_report(history, seed):
     made = RandomHistory(seed, only_exact=True).add_traces(30)
-    lost = made.lines[: 10 * seed + 1]
+    lost = made.lines[: made.rng.randint(1, 5)]
     history.add_lines(made.lines[len(lost) :])
     assert history.agreed()
 
