@@ -132,6 +132,16 @@ def _datadog_tag(span: Any, name: str) -> object:
     return None
 
 
+def is_api_meter_provider(provider: object) -> bool:
+    """Return whether a meter provider is one of the API's, which record nothing by themselves."""
+    return type(provider).__module__.startswith("opentelemetry.metrics")
+
+
+def is_sdk_meter_provider(provider: object) -> bool:
+    """Return whether a meter provider is the SDK's own, without the cost of importing the SDK's metrics."""
+    return type(provider).__module__.startswith(_SUMS.module)
+
+
 def forget_sums(provider: Any, scope: str) -> None:
     """Clear, in a forked child, what the parent recorded on the instruments of `scope`.
 
@@ -151,8 +161,7 @@ def forget_sums(provider: Any, scope: str) -> None:
                 if instrument.instrumentation_scope.name == scope:
                     del sums[instrument]
     except AttributeError:
-        is_sdk_provider = type(provider).__module__.startswith(_SUMS.module)
-        if is_sdk_provider:
+        if is_sdk_meter_provider(provider):
             warn_gone(_SUMS.module, {_SUMS.names: _SUMS})
 
 

@@ -2,10 +2,11 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from opentelemetry import metrics
+from opentelemetry.context import Context
 from opentelemetry.metrics import CallbackOptions, Meter, MeterProvider, Observation
 
 from .._core.facts import EMBEDDINGS, PICO
@@ -15,7 +16,8 @@ from .._core.report import BudgetUse
 from .._support import LOCK, faults
 from .._support.text import encodable
 from . import names
-from .internals import NO_SPAN, forget_sums
+from .backlog import BACKLOG
+from .internals import NO_SPAN, forget_sums, is_api_meter_provider, is_sdk_meter_provider
 from .sums import Callback, Series, Sums
 
 MAX_LABEL_VALUES = 200
@@ -46,7 +48,10 @@ class _CallLabels(NamedTuple):
 
 
 class Metrics:
-    """Our metric instruments. They record under `LOCK`, so that a fork never copies an SDK lock while we hold it."""
+    """Our metric instruments. They record under `LOCK`, so that a fork never copies an SDK lock while we hold it.
+
+    Calls go through the backlog, which also records them at the start of a collection.
+    """
 
     def __init__(self, provider: MeterProvider | None) -> None:
         """Create the instruments on `provider`, or on the global provider if that is None."""
@@ -89,36 +94,12 @@ class Metrics:
         `requested` is the model that the request named. `seconds` is None for a charge, and for a call whose own
         instrumentor records the histograms.
         """
-        with _RECORDING, LOCK:
-            labels = None
-            for model, usage, cost, exact in entry.charges:
-                labels = self._call_labels(entry.operation, entry.provider, requested, model)
-
-                if entry.source in ("estimated", "unmetered"):
-                    self._inexact_calls.add(1, {**labels.call, names.INEXACT: entry.source}, NO_SPAN)
-                elif seconds is not None:
-                    self._tokens.record(usage.input, labels.input_tokens)
-                    if entry.operation != EMBEDDINGS:
-                        self._tokens.record(usage.output, labels.output_tokens)
-                    if usage.cache_read:
-                        _CACHED_TOKEN_SUMS.add(self.provider, labels.series, usage.cache_read)
-
-                if (cost is None or not exact) and entry.source != "unmetered":
-                    self._inexact_calls.add(1, {**labels.call, names.INEXACT: "unpriced"}, NO_SPAN)
-                if cost is not None:
-                    _COST_SUMS.add(self.provider, labels.series, cost)
-
-            if seconds is None:
-                return
-
-            # The duration has the labels of the last model that billed, or no response model if none did.
-            if labels is None:
-                labels = self._call_labels(entry.operation, entry.provider, requested, None)
-            duration_labels = labels.call
-            if error_type:
-                duration_labels = dict(duration_labels)
-                self._add_label(duration_labels, names.ERROR_TYPE, error_type)
-            self._duration.record(seconds, duration_labels)
+        with _RECORDING:
+            provider = self.provider
+            if self._given_provider is None and is_api_meter_provider(provider):
+                return  # The app has set no provider, so the figures would go nowhere.
+            recording = partial(self._record_call, entry, requested, seconds, error_type)
+            BACKLOG.add(recording, may_wait=is_sdk_meter_provider(provider))
 
     def turn(self, ending: Ending) -> None:
         """Count a turn that has ended."""
@@ -151,15 +132,52 @@ class Metrics:
 
     def after_fork(self) -> None:
         """Start from zero in a forked child, so that it does not export its parent's figures again."""
+        BACKLOG.clear()
         _COST_SUMS.clear()
         _CACHED_TOKEN_SUMS.clear()
         forget_sums(self.provider, names.SCOPE)
 
+    def _record_call(
+        self, entry: Entry, requested: str | None, seconds: float | None, error_type: str | None, context: Context
+    ) -> None:
+        """Do the work of `call`, when the backlog comes to it."""
+        labels = None
+        for model, usage, cost, exact in entry.charges:
+            labels = self._call_labels(entry.operation, entry.provider, requested, model)
+
+            if entry.source in ("estimated", "unmetered"):
+                self._inexact_calls.add(1, {**labels.call, names.INEXACT: entry.source}, NO_SPAN)
+            elif seconds is not None:
+                self._tokens.record(usage.input, labels.input_tokens, context)
+                if entry.operation != EMBEDDINGS:
+                    self._tokens.record(usage.output, labels.output_tokens, context)
+                if usage.cache_read:
+                    _CACHED_TOKEN_SUMS.add(self.provider, labels.series, usage.cache_read)
+
+            if (cost is None or not exact) and entry.source != "unmetered":
+                self._inexact_calls.add(1, {**labels.call, names.INEXACT: "unpriced"}, NO_SPAN)
+            if cost is not None:
+                _COST_SUMS.add(self.provider, labels.series, cost)
+
+        if seconds is None:
+            return
+
+        # The duration has the labels of the last model that billed, or no response model if none did.
+        if labels is None:
+            labels = self._call_labels(entry.operation, entry.provider, requested, None)
+        duration_labels = labels.call
+        if error_type:
+            duration_labels = dict(duration_labels)
+            self._add_label(duration_labels, names.ERROR_TYPE, error_type)
+        self._duration.record(seconds, duration_labels, context)
+
     def _observe_sums(self, meter: Meter) -> None:
         """Create the counters whose sums we keep ourselves."""
         cached = _CACHED_TOKEN_SUMS.callback(lambda: self.provider)
+        # The SDK runs callbacks in the order in which it got them, and reads the other instruments after the last.
+        callbacks = [BACKLOG.before_collection, cached]
         meter.create_observable_counter(
-            names.CACHED_TOKENS_METRIC, [cached], "{token}", "Input tokens read from a cache"
+            names.CACHED_TOKENS_METRIC, callbacks, "{token}", "Input tokens read from a cache"
         )
         cost = _COST_SUMS.callback(lambda: self.provider)
         meter.create_observable_counter(names.COST_METRIC, [cost], "{USD}", "Cost of model calls, estimates included")

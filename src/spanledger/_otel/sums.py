@@ -29,7 +29,7 @@ class Sums:
         self._by_provider: IdentityMap[MeterProvider, dict[Series, int]] = IdentityMap()
 
     def add(self, provider: MeterProvider, series: Series, amount: int) -> None:
-        """Add `amount` to one series. The caller must hold `LOCK`."""
+        """Add `amount` to one series. Only one thread at a time may call this."""
         sums = self._by_provider.get(provider)
         if sums is None:
             sums = {}
