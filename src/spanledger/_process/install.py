@@ -38,6 +38,7 @@ from .._operations import background_calls, stalls, state
 from .._operations.listeners import LISTENERS, Listener
 from .._operations.node import note_fault
 from .._operations.position import current_position
+from .._otel.backlog import BACKLOG
 from .._support import contained, deferred, faults, interrupts
 from . import children, context, default_executor, exits, forks, propagation, sdk, servers, sigterm, threads
 from .carriers import celery, channels, mcp, ray, rq, services, spark, unknown_pools
@@ -60,6 +61,7 @@ def install_basics() -> None:
     deferred.periodic_jobs.append(inferred.close_idle)
     deferred.periodic_jobs.append(background_calls.end_unpolled)
     deferred.periodic_jobs.append(stalls.tell_other_processes)
+    deferred.periodic_jobs.append(BACKLOG.record)
 
 
 def install() -> None:
