@@ -60,6 +60,18 @@ def test_each_line_equals_the_official_encoding(tmp_path, kind):
     assert [as_protobuf(line) for line in lines] == [encode_spans([span]) for span in spans]
 
 
+class Name(str):
+    """A subclass of `str`, such as numpy's."""
+
+
+@pytest.mark.parametrize("value", ['"quoted"\n', "line\u2028break", Name("acme"), 1e-07, 1e22, False])
+def test_a_line_is_the_same_json_in_ascii_whatever_its_values(tmp_path, value):
+    span = tracer(tmp_path / "t").start_span("one", attributes={"key": value})
+    span.end()
+    (line,) = (tmp_path / "t").read_text(encoding="ascii").splitlines()
+    assert as_protobuf(line) == encode_spans([span])
+
+
 def test_a_span_that_is_recorded_but_not_sampled_is_left_out(tmp_path):
     tracer(tmp_path / "t", sampler=StaticSampler(Decision.RECORD_ONLY)).start_span("quiet").end()
     assert not (tmp_path / "t").exists()

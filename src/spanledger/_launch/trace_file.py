@@ -7,14 +7,18 @@ import base64
 import json
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
+import msgspec
+from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import Event, ReadableSpan, SpanProcessor
 from opentelemetry.trace import Link, SpanContext
 
 from .._otel import names
 from .._report import writers
 from .._support import contained
+from .._support.identity import IdentityMap
 from .shared_file import SharedFile
 
 # These are bits of OTLP's `SpanFlags`.
@@ -22,6 +26,8 @@ _HAS_IS_REMOTE = 0x100
 _IS_REMOTE = 0x200
 
 _WRITING = contained("write the trace file")
+
+_key_values_by_resource: IdentityMap[Resource, list[dict[str, Any]]] = IdentityMap()
 
 
 class FileProcessor(SpanProcessor):
@@ -40,10 +46,19 @@ class FileProcessor(SpanProcessor):
 
         with _WRITING:
             request = {"resourceSpans": [_resource_spans(span)]}
-            line = json.dumps(request, separators=(",", ":")).encode() + b"\n"
+            line = _as_json(request) + b"\n"
             for file in files:
                 with _WRITING:  # A failure of one file does not keep the span from the others.
                     file.append(line)
+
+
+def _as_json(message: dict[str, Any]) -> bytes:
+    """Return a message as JSON in ASCII. msgspec is many times quicker than `json`, but cannot escape other text."""
+    with suppress(TypeError, ValueError):  # It also refuses subclasses of `str`, and text that is not valid UTF-8.
+        encoded = msgspec.json.encode(message)
+        if encoded.isascii():
+            return encoded
+    return json.dumps(message, separators=(",", ":")).encode()
 
 
 def _resource_spans(span: ReadableSpan) -> dict[str, Any]:
@@ -54,12 +69,21 @@ def _resource_spans(span: ReadableSpan) -> dict[str, Any]:
         scope_message = _message(name=scope.name, version=scope.version, attributes=_key_values(scope.attributes))
         scope_spans |= _message(scope=scope_message, schemaUrl=scope.schema_url)
 
-    resource_attributes = _key_values(span.resource.attributes)
+    resource_attributes = _resource_attributes(span.resource)
     if scope and scope.name == names.SCOPE:
-        resource_attributes += _key_values({names.PROCESS: writers.this_process()})
+        resource_attributes = resource_attributes + _key_values({names.PROCESS: writers.this_process()})
 
     resource = {"attributes": resource_attributes}
     return _message(resource=resource, scopeSpans=[scope_spans], schemaUrl=span.resource.schema_url)
+
+
+def _resource_attributes(resource: Resource) -> list[dict[str, Any]]:
+    """Return a resource's attributes as `KeyValue` messages. All its spans share the list, so it is never changed."""
+    key_values = _key_values_by_resource.get(resource)
+    if key_values is None:
+        key_values = _key_values(resource.attributes)
+        _key_values_by_resource.set(resource, key_values)
+    return key_values
 
 
 def _span(span: ReadableSpan) -> dict[str, Any]:
