@@ -24,12 +24,13 @@ class ModelHandle(CallHandle):
     reads_items = True
     _unasked_cache: object = None  # the model's cache, until the model has looked the prompt up
     _reply: Reply | None = None  # what we have read of the reply, unless a handle below reads it
+    # What is billed beside the tokens of `_reply`. These are made with it.
+    _units: Counter[str]
+    _grounding: Grounding
 
     def __init__(self, request: Request, *, internal: bool, ancestry: tuple[int, ...] | None) -> None:
         super().__init__(request, framework=True, internal=internal, ancestry=ancestry)
         self.streams = request.stream
-        self._units: Counter[str] = Counter()
-        self._grounding = Grounding()
 
         # A streamed tool call's slot is its index, or else its id. A later call can take over an earlier call's slot.
         self._tool_requests_by_slot: dict[object, ToolRequest] = {}
@@ -115,6 +116,8 @@ class ModelHandle(CallHandle):
         if self._reply is None:
             reply = Reply()
             self._reply = reply
+            self._units = Counter()
+            self._grounding = Grounding()
             self.progress.responded(lambda: reply, streaming=self.streams)
         return self._reply
 
@@ -138,8 +141,6 @@ class ModelHandle(CallHandle):
         if len(all_choices) > 1:
             reply.finish_reasons = _finish_reasons_of(reply, all_choices)
 
-        self._units = Counter()
-        self._grounding = Grounding()
         self._read_fees(llm_output)
         for choice in all_choices:
             choice_message = getattr(choice, "message", None)
