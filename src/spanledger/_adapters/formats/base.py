@@ -1,5 +1,6 @@
 """Defines `WireFormat`, the base class for reading one API's JSON, and the helpers that its subclasses share."""
 
+import re
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
@@ -131,10 +132,11 @@ class WireFormat:
     bulky_keys: ClassVar[frozenset[bytes]] = BULKY_KEYS
     """The keys, with their quotes, whose values are dropped from a large response before it is parsed."""
 
-    event_markers: ClassVar[tuple[bytes, ...]] = ()
-    """Byte strings that mark the events of a stream that hold more than text.
+    event_markers: ClassVar[re.Pattern[bytes] | None] = None
+    """A pattern that is found in each event of a stream that holds more than text.
 
-    An event in the middle of a stream that contains none of them can be skipped. If this is empty, every event is read.
+    An event in the middle of a stream that lacks it can be skipped. If this is None, every event is read. The whole
+    stream is searched, which is quickest if the pattern begins with one fixed byte.
     """
 
     def __init__(self) -> None:

@@ -3,6 +3,7 @@
 import copy
 import re
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Sequence
+from itertools import filterfalse, islice
 
 from ..._core.facts import Reply
 from ..._support import contained
@@ -13,6 +14,10 @@ from .json_values import Json, as_dicts, parse
 from .large_json import MAX_KEPT, JsonPruner, TooLarge
 
 COMPACT_BYTES = 1 << 20
+
+# After a small chunk, this many more are stored before their sizes are added up.
+_UNCOUNTED_CHUNKS = 31
+_SMALL_CHUNK_BYTES = 1 << 14
 
 # How many events at the start and the end of a stream are read even when plain text is skipped.
 _HEAD_EVENTS = 3
@@ -79,23 +84,28 @@ class Body:
             self._bytes_until_compaction = self._make_room()
 
     def tee(self, chunks: Iterable[bytes], on_arrival: Callable[[], object]) -> Iterator[bytes]:
-        """Yield each of `chunks`, and add it to the body without the cost of a call to `add`.
+        """Yield each of `chunks`, and add it to the body. Built-in iterators do so for all but a few chunks.
 
         `on_arrival` is called for the first chunk, and again at each compaction.
         """
         stored = self._chunks
         bytes_until_compaction = 0
+        uncounted = 0
         with relaying(chunks) as source:
-            for chunk in source:
-                stored.append(chunk)
-                bytes_until_compaction -= len(chunk)
+            storing = filterfalse(stored.append, source)  # `append` returns None, so every chunk passes.
+            for chunk in storing:
+                bytes_until_compaction -= sum(map(len, stored[-1 - uncounted :]))
                 if bytes_until_compaction < 0:
                     on_arrival()
                     bytes_until_compaction = self._make_room()
                 yield chunk
 
+                is_small = 0 < len(chunk) < _SMALL_CHUNK_BYTES
+                uncounted = _UNCOUNTED_CHUNKS if is_small else 0
+                yield from islice(storing, uncounted)
+
     async def tee_async(self, chunks: AsyncIterable[bytes], on_arrival: Callable[[], object]) -> AsyncIterator[bytes]:
-        """Do what `tee` does, for an async stream."""
+        """Do what `tee` does, for an async stream, which has no built-in iterators."""
         stored = self._chunks
         bytes_until_compaction = 0
         async with relaying_async(chunks) as source:
@@ -164,15 +174,16 @@ class Body:
 
     def _read_stream(self, framing: Framing) -> WireFormat:
         """Return a reader that has read the body as a stream, without its plain text if that can be skipped."""
-        if framing is SSE and self.wire_format.event_markers and not self._read_all_events:
-            reader = self._read_events(SSE, self._events_with_more_than_text())
+        markers = self.wire_format.event_markers
+        if framing is SSE and markers and not self._read_all_events:
+            reader = self._read_events(SSE, self._events_with_more_than_text(markers))
             reply = reader.reply()
             # A count of 0 may be a placeholder, and the estimate that replaces it needs all the text.
             if reply.final_usage and reply.finish_reasons and reply.usage[-1].input and reply.usage[-1].output:
                 return reader
         return self._read_events(framing, framing.split(self._decoded))
 
-    def _events_with_more_than_text(self) -> list[bytes]:
+    def _events_with_more_than_text(self, markers: re.Pattern[bytes]) -> list[bytes]:
         """Return the first and last server-sent events, and those between them that have one of the event markers."""
         data = SSE.with_plain_line_ends(self._decoded)
         head_end = 0
@@ -185,11 +196,8 @@ class Body:
             return list(SSE.split(data))
 
         events = list(SSE.split(data[:head_end]))
-        markers = [marker for marker in self.wire_format.event_markers if data.find(marker, head_end, tail_start) >= 0]
-        if markers:
-            for event in SSE.split(data[head_end:tail_start]):
-                if any(marker in event for marker in markers):
-                    events.append(event)
+        if markers.search(data, head_end, tail_start):
+            events.extend(filter(markers.search, SSE.split(data[head_end:tail_start])))
         events.extend(SSE.split(data[tail_start + len(b"\n\n") :]))
         return events
 

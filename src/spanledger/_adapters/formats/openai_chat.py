@@ -27,7 +27,7 @@ class Chat(WireFormat):
     """The format of `/chat/completions`."""
 
     needs_usage_option = True
-    event_markers = (b"_tokens", b"_call", b"executed_tools")
+    event_markers = re.compile(rb"_(?:tokens|call|tools)")
     prompt_keys: ClassVar[tuple[str, ...]] = ("messages", "system", "tools")
     options = WireFormat.options | {
         "max_completion_tokens": RequestOption("max_output", _positive_count),

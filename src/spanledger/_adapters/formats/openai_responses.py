@@ -1,5 +1,6 @@
 """Reads OpenAI's Responses API."""
 
+import re
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -31,7 +32,7 @@ class Responses(WireFormat):
     """The format of `/responses`."""
 
     can_run_in_background = True
-    event_markers = (b"_tokens", b"output_item.done")
+    event_markers = re.compile(rb"_(?:tokens|item\.done)")
     prompt_keys: ClassVar[tuple[str, ...]] = ("input", "instructions", "tools")
     options = WireFormat.options | {
         "max_output_tokens": RequestOption("max_output", count),
