@@ -6,7 +6,7 @@ import json
 import canned
 import pytest
 import scripted_other_formats as other
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from json_values import JSON, places, seeded
 from scripted_provider import Reply
@@ -141,6 +141,40 @@ def test_of_a_long_stream_little_is_kept_and_its_estimate_is_whole(wire):
     reply = body.reply()
     assert len("".join(reply.text)) < 2_200_000
     assert estimate.output_tokens(reply) == pytest.approx(10_000_000 / 4.6, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    "wire", [wire for wire in WIRES if format_of(wire).event_markers], ids=lambda wire: type(wire).__name__
+)
+def test_skipping_a_streams_plain_text_loses_nothing_in_its_middle(wire):
+    _, events, frame = scripted(wire)
+    framed = [frame(event) for event in events(REPLY, wire.body(True)) if event]
+    padding = b": ping\n\n" * 10
+    replies = []
+    for read_all_events in (True, False):
+        body = Body(format_of(wire), read_all_events=read_all_events)
+        body.add(framed[0] + padding + b"".join(framed[1:-3]) + padding + b"".join(framed[-3:]))
+        reply = body.reply()
+        replies.append((reply.usage, reply.finish_reasons, reply.tool_requests))
+    assert replies[0] == replies[1]
+    assert [request.name for request in reply.tool_requests] == ["search"]
+
+
+@settings(seeded, max_examples=25)
+@given(sizes=st.lists(st.sampled_from([0, 1, 200, 20_000]), max_size=100), stop=st.integers(0, 100))
+def test_a_tee_passes_each_chunk_on_as_it_comes_and_keeps_few(sizes, stop):
+    sent = [b":" * size + b"\n\n" if size else b"" for size in sizes]
+    source = (chunk for chunk in sent)
+    body = Body(format_of(GeminiWire()))
+    arrivals = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(body_module, "COMPACT_BYTES", 1000)
+        chunks = body.tee(source, lambda: arrivals.append(True))
+        for number, expected in enumerate(sent[:stop], 1):
+            assert next(chunks) is expected
+            assert bool(arrivals) == any(sent[:number])
+            assert sum(map(len, body._chunks[: -body_module._UNCOUNTED_CHUNKS])) <= 1000
+    assert list(source) == sent[stop:]
 
 
 def test_an_event_without_end_is_given_up(monkeypatch):

@@ -27,7 +27,7 @@ class Messages(WireFormat):
     """The format of `/v1/messages`."""
 
     provider = "anthropic"
-    event_markers = re.compile(rb"_(?:tokens|block_start)")
+    event_markers = re.compile(rb"_(?:tokens|block_start|json_delta)")
     prompt_keys: ClassVar[tuple[str, ...]] = ("messages", "system", "tools")
     options = WireFormat.options | {
         "output_format": RequestOption("output_type", output_types.of_format),  # The beta uses this key.
