@@ -41,6 +41,13 @@ class Listener:
         """Return any OpenTelemetry providers that a flush should cover beside those of the runtime."""
         return ()
 
+    def is_behind(self) -> bool:
+        """Return whether spans or metrics are still waiting for a collector that is down."""
+        return False
+
+    def finish_sending(self, deadline: float) -> None:
+        """Send what can be sent by the monotonic `deadline` and report the rest, as the process is about to exit."""
+
 
 LISTENERS: list[Listener] = []
 """The listeners of this process, in the order in which they are called."""

@@ -18,6 +18,7 @@ from .._support import Completion, contained, deferred, run_contained, start_dae
 
 END_WAIT_S = 3  # How long an exit waits for open work to be ended.
 FLUSH_WAIT_S = 3  # How long it then waits for the collector.
+LOSS_TOPIC = "exit"  # An exit has one warning of what it has lost.
 
 
 def end_everything() -> None:
@@ -42,7 +43,7 @@ def end_everything() -> None:
 def flush(timeout_s: float) -> bool:
     """Send the ended spans, the metrics, the budgets' figures and the alerts, and return whether that was in time."""
     deadline = time.monotonic() + timeout_s
-    is_exported = _export(deadline)
+    is_exported = _export(deadline) and not any(listener.is_behind() for listener in LISTENERS)
     # The alerts come second, because the store's last answers can raise some.
     return dispatch.flush(deadline) and is_exported
 
@@ -50,13 +51,17 @@ def flush(timeout_s: float) -> bool:
 def flush_at_exit() -> None:
     """Flush, and leave the shared budget folders, for an exit that will run no exit handlers."""
     with contained("flush at exit"):
-        if not _export(time.monotonic() + FLUSH_WAIT_S):
+        deadline = time.monotonic() + FLUSH_WAIT_S
+        was_in_time = _export(deadline)
+        for listener in LISTENERS:
+            listener.finish_sending(deadline)
+        if not was_in_time:
             warn_of_loss()
         state.leave_folders()
 
 
 def warn_of_loss() -> None:
-    warn_once("exit", "gave up on the collector after %d s: the last spans or metrics are lost.", FLUSH_WAIT_S)
+    warn_once(LOSS_TOPIC, "gave up on the collector after %d s: the last spans or metrics are lost.", FLUSH_WAIT_S)
 
 
 def before_hard_exit() -> None:

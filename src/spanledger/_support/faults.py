@@ -20,11 +20,11 @@ fault_hooks: list[Callable[[bool], None]] = []
 """Functions to call when a fault is swallowed. Each is told whether the fault may have hidden how some work ended."""
 
 
-def warn_once(topic: Hashable, message: str, *args: object) -> None:
+def warn_once(topic: Hashable, message: str, *args: object, logger: logging.Logger = log) -> None:
     """Log a warning, unless this topic has had one or `MAX_WARNINGS` have been logged."""
     if topic not in _said and len(_said) < MAX_WARNINGS:
         _said.add(topic)
-        log.warning("spanledger: " + message, *args)
+        logger.warning("spanledger: " + message, *args)
 
 
 def count_dropped(table: str) -> None:
