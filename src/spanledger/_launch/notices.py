@@ -18,6 +18,9 @@ MAX_BYTES = 1 << 20
 _POLL_S = 1
 _PREFIX = "spanledger: "
 
+ONCE_IN_A_RUN = logging.getLogger("spanledger.export")
+"""The logger of warnings that every process of a run would repeat. They all go to the command, which says each once."""
+
 
 def divert(channel: Channel, is_exporting: Callable[[], bool]) -> None:
     """Send this process's warnings to the command whenever its stderr is not the command's own.
@@ -30,7 +33,9 @@ def divert(channel: Channel, is_exporting: Callable[[], bool]) -> None:
     def may_print(record: logging.LogRecord) -> bool:
         package = record.name.partition(".")[0]
         is_ours = package == "spanledger" or (package == "opentelemetry" and is_exporting())
-        if not is_ours or identity_of(sys.stderr) == channel.stderr:
+        if not is_ours:
+            return True
+        if record.name != ONCE_IN_A_RUN.name and identity_of(sys.stderr) == channel.stderr:
             return True
 
         message = record.getMessage().removeprefix(_PREFIX)

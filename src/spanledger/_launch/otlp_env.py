@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from .._support import parsing
+from .._support import parsing, warn_once
 
 SIGNALS = ("traces", "metrics")
 _PROTOCOLS = ("http/protobuf", "grpc")
@@ -13,6 +13,11 @@ _GRPC_PORT = 4317
 _OTLP_EXPORTERS = ("otlp", "otlp_proto_http", "otlp_proto_grpc")  # The SDK has all of these names.
 _CONSOLE = "console"
 _NONE = "none"
+
+QUEUE_SIZE = 10_000
+QUEUE_SIZE_WITH_CONTENT = 2048  # This is the SDK's default. A span that holds a prompt can be a hundred times as large.
+_BATCH_SIZE = 512
+_DELAY_MS = 5000
 
 
 class Destination(NamedTuple):
@@ -29,6 +34,14 @@ class ExportSettings(NamedTuple):
     problems: list[str]  # A message for each malformed variable.
 
 
+class QueueLimits(NamedTuple):
+    """How many items wait for a collector at most, how many are sent at once, and how often."""
+
+    queue_size: int
+    batch_size: int
+    delay_s: float
+
+
 def read(environ: Mapping[str, str]) -> ExportSettings:
     """Return where each signal is exported. A signal with a malformed variable has a problem and no destination."""
     destinations = {}
@@ -42,6 +55,15 @@ def read(environ: Mapping[str, str]) -> ExportSettings:
             if str(error) not in problems:  # Both signals may use the same variable.
                 problems.append(str(error))
     return ExportSettings(destinations, problems)
+
+
+def span_queue_limits(environ: Mapping[str, str], *, has_content: bool) -> QueueLimits:
+    """Return the limits of the queue of spans, from the variables of the SDK's batch processor."""
+    default_size = QUEUE_SIZE_WITH_CONTENT if has_content else QUEUE_SIZE
+    queue_size = _whole_number(environ, "OTEL_BSP_MAX_QUEUE_SIZE", default_size, least=1)
+    batch_size = _whole_number(environ, "OTEL_BSP_MAX_EXPORT_BATCH_SIZE", _BATCH_SIZE, least=1)
+    delay_ms = _whole_number(environ, "OTEL_BSP_SCHEDULE_DELAY", _DELAY_MS, least=0)
+    return QueueLimits(queue_size, min(batch_size, queue_size), max(delay_ms, 1) / 1000)
 
 
 def console_signals(environ: Mapping[str, str]) -> list[str]:
@@ -85,6 +107,18 @@ def setting(environ: Mapping[str, str], signal: str, name: str) -> str | None:
         if environ.get(variable, "").strip():
             return variable
     return None
+
+
+def _whole_number(environ: Mapping[str, str], variable: str, default: int, *, least: int) -> int:
+    """Return a variable's number. For a malformed one, warn and return the default, as OpenTelemetry specifies."""
+    text = environ.get(variable, "").strip()
+    if re.fullmatch(r"[0-9]{1,12}", text) and int(text) >= least:
+        return int(text)
+
+    if text:
+        message = "%s must be a whole number of at least %d, not %s. Using %d."
+        warn_once(variable, message, variable, least, parsing.quote(text), default)
+    return default
 
 
 def _is_exported(environ: Mapping[str, str], signal: str) -> bool:

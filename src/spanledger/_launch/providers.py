@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextvars
-import importlib
 import os
 import threading
 import time
@@ -13,7 +12,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from opentelemetry.sdk.resources import SERVICE_INSTANCE_ID, SERVICE_NAME, Resource
 from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
-from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
 from .._otel.ids import SYSTEM_IDS
@@ -21,8 +19,8 @@ from .._patching import Arguments, Keywords, Table
 from .._process import exits, sdk
 from .._support import Target, contained, run_contained
 from .._support.worker import threads_take_no_signals
-from .fork_gate import ForkGate
 from .otlp_env import Destination
+from .otlp_export import MetricExport, SpanExport
 from .scrubbing import ScrubbingProcessor
 
 if TYPE_CHECKING:
@@ -61,6 +59,7 @@ class Providers:
         self._tracer_provider: TracerProvider | None = None
         self._meter_provider: MeterProvider | None = None
         self._processors = list(local_processors)  # These get each span once it is scrubbed.
+        self._exports: list[SpanExport | MetricExport] = []
         self._exiting = threading.Event()
         self._exit_threads: list[threading.Thread] = []
         self._successor: Providers | None = None  # In a forked child, the providers that have replaced these.
@@ -94,6 +93,11 @@ class Providers:
         """Whether an exporter has been started."""
         return bool(self._exit_threads)
 
+    @property
+    def is_behind(self) -> bool:
+        """Whether spans or metrics are waiting for a collector that is down."""
+        return any(export.queue.is_behind for export in self._exports)
+
     def in_use(self) -> list[object]:
         """Return the providers that have been made so far."""
         providers = (self._tracer_provider, self._meter_provider)
@@ -116,11 +120,7 @@ class Providers:
         return self._resource
 
     def send_the_rest(self) -> None:
-        """Flush the exporters at exit, once, and wait for them for a bounded time.
-
-        Other threads do the flushing, because the SDK ignores a flush's timeout and retries a dead collector for ten
-        seconds a batch.
-        """
+        """Flush the spans and the metrics at exit, once, and wait for them for a bounded time."""
         if self._exiting.is_set():
             return
         self._exiting.set()
@@ -128,9 +128,20 @@ class Providers:
         deadline = time.monotonic() + exits.FLUSH_WAIT_S
         for thread in self._exit_threads:
             thread.join(max(deadline - time.monotonic(), 0))
+        is_in_time = not any(thread.is_alive() for thread in self._exit_threads)
 
-        if any(thread.is_alive() for thread in self._exit_threads):
+        self.finish_sending(deadline)
+        if not is_in_time:
             exits.warn_of_loss()
+
+    def finish_sending(self, deadline: float) -> None:
+        """Make a last attempt to send the queues, wait for it until `deadline`, and say what has been lost."""
+        queues = [export.queue for export in self._exports if not export.queue.is_inherited]
+        flushes = [queue.start_flush() for queue in queues]
+        for flush in flushes:
+            flush.wait(deadline - time.monotonic())
+        for queue in queues:
+            queue.give_up()
 
     @property
     def _lock(self) -> threading.RLock:
@@ -156,10 +167,10 @@ class Providers:
 
         if "traces" in self._destinations:
             with contained("set up the export of spans"):
-                exporter = self._make_exporter("traces", "trace_exporter", "OTLPSpanExporter")
-                batch_processor = _make_without_fork_hooks(BatchSpanProcessor, exporter)
-                self._processors.append(batch_processor)
-                self._flush_at_exit(batch_processor.force_flush)
+                span_export = SpanExport(self._destinations["traces"])
+                self._processors.append(span_export)
+                self._exports.insert(0, span_export)  # An exit's one warning is about the spans, if any are lost.
+                self._flush_at_exit(span_export.force_flush)
 
         provider.add_span_processor(ScrubbingProcessor(self._current_processors))
         sdk.note_processor(provider)
@@ -171,7 +182,9 @@ class Providers:
 
         exporters = []
         if "metrics" in self._destinations:
-            exporters.append(self._make_exporter("metrics", "metric_exporter", "OTLPMetricExporter"))
+            metric_export = MetricExport(self._destinations["metrics"])
+            self._exports.append(metric_export)
+            exporters.append(self._until_retired(metric_export.exporter))
         if self._console_metrics is not None:
             exporters.append(self._until_retired(self._console_metrics()))
 
@@ -180,17 +193,6 @@ class Providers:
         for reader in readers:
             self._flush_at_exit(reader.force_flush)
         return provider
-
-    def _make_exporter(self, signal: str, module_name: str, class_name: str) -> Any:
-        """Return an OTLP exporter. It reads its headers, certificates, compression and timeout from the environment."""
-        destination = self._destinations[signal]
-        transport = destination.protocol.partition("/")[0]  # This is "http" or "grpc".
-        module = importlib.import_module(f"opentelemetry.exporter.otlp.proto.{transport}.{module_name}")
-        exporter = getattr(module, class_name)(endpoint=destination.endpoint)
-
-        if destination.protocol == "grpc":
-            exporter.export = ForkGate(exporter.export)
-        return self._until_retired(exporter)
 
     def _until_retired(self, exporter: Any) -> Any:
         """Return the exporter, changed so that it exports nothing once a fork has retired these providers."""

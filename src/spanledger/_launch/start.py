@@ -129,6 +129,12 @@ class _LaunchedProcess(Listener):
     def providers_to_flush(self) -> Iterable[Any]:
         return self._providers.in_use()
 
+    def is_behind(self) -> bool:
+        return self._providers.is_behind
+
+    def finish_sending(self, deadline: float) -> None:
+        self._providers.finish_sending(deadline)
+
     def _get_tracer(self, wrapped: Any, provider: Any, args: Arguments, kwargs: Keywords) -> Tracer:
         """Return a tracer that uses our fallback provider for as long as the app has set none."""
         with contained("tell a library's tracer from the app's"):
