@@ -108,7 +108,7 @@ def of_usage(entry: Entry) -> Attributes:
     if cost is None or not exact:
         attributes[names.UNPRICED] = True
     if cost is not None:
-        attributes[names.COST] = cost / PICO
+        attributes[names.COST] = attributes[names.USAGE_COST] = cost / PICO
 
     other_units = [Counter(charge.usage.other_units()) for charge in entry.charges if charge.usage.has_other_units]
     if other_units:

@@ -3,7 +3,7 @@
 import importlib
 import importlib.util
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -20,6 +20,7 @@ _ON_ENDING = Target("opentelemetry.sdk.trace", "SpanProcessor._on_ending", "the 
 _PROXY = Target("opentelemetry.trace", "ProxyTracer._tracer", "an app that sets no tracer provider gives no spans")
 GET_PROXY_TRACER = _PROXY._replace(names="ProxyTracerProvider.get_tracer")
 _DATADOG_SPAN = Target("ddtrace.internal.opentelemetry.span", "Span._ddspan", "budgets find no key on Datadog's spans")
+_PROCESSORS = Target("opentelemetry.sdk.trace", "Span._span_processor", "a back end's SDK is not found: set `backend`")
 _SUMS = Target("opentelemetry.sdk.metrics", "_measurement_consumer", "a forked worker repeats its parent's metrics")
 
 
@@ -112,6 +113,16 @@ def attribute_of(span: trace.Span, name: str) -> object:
     if type(span).__module__ == _DATADOG_SPAN.module:
         return _datadog_tag(_DATADOG_SPAN.read(span), name)
     return None
+
+
+def processors_of(span: Any) -> Sequence[object]:
+    """Return the processors that will get a span. The SDK gives the same tuple until a processor is added."""
+    try:
+        return span._span_processor._span_processors  # type: ignore[no-any-return]
+    except AttributeError:
+        if isinstance(span, Span):
+            _PROCESSORS.read(span)  # This warns, unless the app has merely given its provider a processor of its own.
+        return ()
 
 
 def _datadog_tag(span: Any, name: str) -> object:

@@ -29,6 +29,7 @@ OUTPUT_TOKENS = "gen_ai.usage.output_tokens"
 CACHE_READ_TOKENS = "gen_ai.usage.cache_read.input_tokens"
 CACHE_WRITE_TOKENS = "gen_ai.usage.cache_write.input_tokens"
 REASONING_TOKENS = "gen_ai.usage.reasoning.output_tokens"
+USAGE_COST = "gen_ai.usage.cost"  # The conventions have no name for a cost, but several back ends read this one.
 TOKEN_TYPE = "gen_ai.token.type"
 TOOL_NAME = "gen_ai.tool.name"
 TOOL_TYPE = "gen_ai.tool.type"
@@ -102,6 +103,16 @@ BUDGET_MAX = "spanledger.budget.max"
 BUDGET_ACTION = "spanledger.budget.action"
 BUDGET_CAUSE = "spanledger.budget.cause"
 BUDGET_WAIT = "spanledger.budget.wait_s"
+
+# These are back ends' own names, which `backends.py` writes.
+CACHE_CREATION_TOKENS = "gen_ai.usage.cache_creation.input_tokens"
+LANGFUSE_COST = "langfuse.observation.cost_details"
+LANGFUSE_USAGE = "langfuse.observation.usage_details"
+LANGFUSE_MODEL = "langfuse.observation.model.name"
+LANGFUSE_TYPE = "langfuse.observation.type"
+LOGFIRE_COST = "operation.cost"
+MLFLOW_COST = "mlflow.llm.cost"
+PHOENIX_MODEL = "llm.model_name"
 
 # This attribute of a resource names the process that wrote one of our spans. Only trace files have it.
 PROCESS = "spanledger.process"

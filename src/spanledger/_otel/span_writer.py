@@ -10,14 +10,6 @@ from .._support.text import encodable
 from . import allowlist, names
 from .attributes import Attributes
 
-_CONTENT_NAMES = {
-    names.INPUT_MESSAGES,
-    names.OUTPUT_MESSAGES,
-    names.SYSTEM_INSTRUCTIONS,
-    names.TOOL_DEFINITIONS,
-    names.TOOL_ARGUMENTS,
-    names.TOOL_RESULT,
-}
 _OUR_NAMES = frozenset(value for name, value in vars(names).items() if name.isupper())
 _encode_msgpack = msgspec.msgpack.Encoder().encode
 _WRITING = contained("write to a span")
@@ -79,13 +71,13 @@ class SpanWriter:
         self.span.end(at)
 
     def _note_app_keys(self, attrs: Attributes) -> None:
-        """Remember the names in `attrs` that the allowlist would drop, except those that hold captured content."""
+        """Remember the names in `attrs` that the allowlist would drop, except ours, such as those of content."""
         if _OUR_NAMES.issuperset(attrs):
             return
 
         for name in attrs:
             is_unlisted = isinstance(name, str) and not allowlist.allows_attribute(name)
-            if is_unlisted and name not in _CONTENT_NAMES and name not in self._app_keys:
+            if is_unlisted and name not in _OUR_NAMES and name not in self._app_keys:
                 self._app_keys += (name,)
 
 
