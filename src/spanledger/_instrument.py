@@ -111,6 +111,7 @@ def instrument(
     agents: Sequence[Mapping[str, object]] | None = None,
     web: Mapping[str, object] | None = None,
     span_attributes: Sequence[str] | None = None,
+    backend: Literal["langfuse", "logfire", "mlflow", "phoenix", "none"] | None = None,
     store_url: str | None = None,
     store_namespace: str | None = None,
     on_outage: Literal["ration", "refuse", "local"] | None = None,
@@ -153,6 +154,8 @@ def instrument(
             `{"headers": {"tenant.id": "x-tenant"}}` it takes a key from a header that your own gateway sets.
         span_attributes: Keys, such as `tenant.id`, to put on calls, charges and turns even though no budget is
             counted by them.
+        backend: The back end whose own names for a cost, cached tokens and a model go on calls and charges beside
+            ours. One whose SDK is part of the tracer provider is found without this, unless this is `"none"`.
         store_url: Where budgets are counted: the URL of a SQLite file or of a Redis, or `"memory"` to keep them in
             this process. The default is this machine's own store.
         store_namespace: A name, such as `"staging"`, that keeps deployments apart in one store.
@@ -200,6 +203,7 @@ def instrument(
         agents=agents,
         web=web,
         span_attributes=span_attributes,
+        backend=backend,
         store_url=store_url,
         store_namespace=store_namespace,
         on_outage=on_outage,

@@ -143,9 +143,9 @@ class SpanledgerInstrumentor(_Instrumentor):
         tracer_provider: The provider of the spans. By default it is the global one.
         meter_provider: The provider of the metrics. By default it is the global one.
         config, budgets, prices, tools, routes, services, update_prices, require_usage, stream_usage,
-        normal_finish_reasons, final_tools, planned_rounds, agents, web, span_attributes, store_url, store_namespace,
-        on_outage, on_unpriced, max_wait, alert_webhook, on_budget: The settings, each of which `spanledger.instrument`
-        describes.
+        normal_finish_reasons, final_tools, planned_rounds, agents, web, span_attributes, backend, store_url,
+        store_namespace, on_outage, on_unpriced, max_wait, alert_webhook, on_budget: The settings, each of which
+        `spanledger.instrument` describes.
 
     Raises:
         TypeError: From `instrument()`, for an unknown keyword or a provider that is not one of its kind.

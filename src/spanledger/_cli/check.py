@@ -191,6 +191,7 @@ def _describe_options(settings: Settings, config_option: str | None) -> Iterator
     yield f"final_tools: {', '.join(settings.final_tools) or 'the known ones'}"
     yield f"planned_rounds: {settings.planned_rounds}"
     yield f"span_attributes: {', '.join(settings.span_attributes) or 'none'}"
+    yield f"backend: {settings.backend or 'any whose SDK provides the tracer'}"
     if settings.content == "no_content":
         yield "prompts and replies: not exported"
     else:

@@ -15,7 +15,7 @@ from .._core.agents import AgentRow
 from .._core.budget import ACTIONS, Budget
 from .._support import parsing
 from . import agents, alerts, services, values, web
-from .settings import CONFIG, CONTENT, VARIABLES, Settings
+from .settings import BACKENDS, CONFIG, CONTENT, VARIABLES, Settings
 from .values import GivenBudget
 
 FILE_VERSION = 1
@@ -29,6 +29,7 @@ _TRACING_OPTIONS = (
     "planned_rounds",
     "update_prices",
     "span_attributes",
+    "backend",
 )
 _ALERT_OPTIONS = ("alerts", "alert_webhook", "on_budget")
 _BUDGET_OPTIONS = (
@@ -148,6 +149,8 @@ class SettingsReader:
                     self._set(planned_rounds=values.whole_number(value, name))
                 case "span_attributes":
                     self._set(span_attributes=values.attribute_names(value))
+                case "backend":
+                    self._set(backend=parsing.one_of(value, BACKENDS, "backend"))
                 case "require_usage" | "stream_usage" | "update_prices":
                     self._set(**{name: parsing.flag(value, name)})
                 # Any other name is ignored, because a parent process of a later release can hand it on.

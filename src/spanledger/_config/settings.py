@@ -18,6 +18,8 @@ ALERT_WEBHOOK = "SPANLEDGER_ALERT_WEBHOOK"
 SERVICE_NAME = "OTEL_SERVICE_NAME"
 DISABLED = "OTEL_PYTHON_DISABLED_INSTRUMENTATIONS"
 
+BACKENDS = ("langfuse", "logfire", "mlflow", "phoenix", "none")
+
 # This maps each environment variable to the name of its setting.
 VARIABLES = {
     "SPANLEDGER_BUDGET": "budget",
@@ -38,6 +40,7 @@ VARIABLES = {
     "SPANLEDGER_ROUTES": "routes",
     "SPANLEDGER_SERVICES": "services",
     "SPANLEDGER_UPDATE_PRICES": "update_prices",
+    "SPANLEDGER_BACKEND": "backend",
     CONTENT: "content",
 }
 
@@ -75,6 +78,8 @@ class Settings:
     span_attributes: tuple[str, ...] = ()
     """The keys that go on model calls and charges, although no budget is counted per them."""
     update_prices: bool = False
+    backend: str | None = None
+    """One of `BACKENDS`, whose own names go on model calls and charges beside ours."""
     tool_costs: Mapping[str, Decimal] = field(default_factory=dict)
     """The dollars for one run of a tool, by the tool's name."""
     routes: tuple[tuple[str, str], ...] = ()
