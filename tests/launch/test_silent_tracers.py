@@ -48,7 +48,7 @@ def install(tmp_path, name, source, folder="site-packages"):
 @pytest.mark.parametrize("folder", ["site-packages", "vendored"])
 def test_a_library_exports_no_content_and_each_call_has_its_usage_once(folder, tmp_path, provider):
     provider.play(Reply(input=7))
-    env = install(tmp_path, "agentkit", LIBRARY, folder)
+    env = install(tmp_path, "agentkit", LIBRARY, folder) | {"SPANLEDGER_BACKEND": "mlflow"}
     source = """
         import agentkit, spanledger
         with spanledger.turn():
@@ -59,6 +59,7 @@ def test_a_library_exports_no_content_and_each_call_has_its_usage_once(folder, t
         ended = run("--out", tmp_path / "t", *app(tmp_path, CLIENT, source), env=env | received.environment)
     spans = spans_in(tmp_path / "t")
     assert "private" not in (tmp_path / "t").read_text() + str(received._traces)
+    assert [span for span in spans if "mlflow.llm.cost" in span] == of_kind(spans, "model_call")
     assert received.span_names == sorted(span["name"] for span in spans)
     with_usage = [span for span in spans if "gen_ai.usage.input_tokens" in span]
     assert [span["gen_ai.usage.input_tokens"] for span in with_usage] == [7, 1000]

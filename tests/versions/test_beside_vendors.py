@@ -1,4 +1,4 @@
-"""Beside the real SDKs of Logfire, Phoenix, Langfuse and Datadog. `make test-versions` installs them.
+"""Beside the real SDKs of Logfire, Phoenix, Langfuse, MLflow and Datadog. `make test-versions` installs them.
 
 Each is loaded only in an app of its own, with its telemetry off, and sends to a receiver on loopback.
 """
@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 
 import pytest
-from cli_apps import SCRIPTS, SPANLEDGER, app, finish, named, of_kind, spans_in, started
+from cli_apps import CALLS, SCRIPTS, SPANLEDGER, app, finish, named, of_kind, spans_in, started
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from scripted_provider import agent_script
 
@@ -142,6 +142,8 @@ def sent(tmp_path, monkeypatch):
             "DD_TRACE_API_VERSION": "v0.4",
             "DD_DOGSTATSD_URL": f"udp://127.0.0.1:{statsd.getsockname()[1]}",
             "DO_NOT_TRACK": "1",
+            "MLFLOW_DISABLE_TELEMETRY": "true",
+            "MLFLOW_MODEL_CATALOG_URI": "",
         }
         for name, value in settings.items():
             monkeypatch.setenv(name, value)
@@ -213,6 +215,41 @@ def test_a_turn_that_is_open_at_exit_reaches_the_vendor_and_the_file(vendor, sen
     ran(SPANLEDGER, "run", "--out", "t", *app(tmp_path, ONLY_LOOPBACK, SETUPS[vendor], OPEN_AT_EXIT))
     assert named(spans_in(tmp_path / "t"), "invoke_agent loop")["outcome"] == "incomplete"
     assert {"invoke_agent loop", "chat gpt-4o"} < {span.name for span in sent}
+
+
+MLFLOW = """
+os.environ["MLFLOW_USE_DEFAULT_TRACER_PROVIDER"] = "false"
+os.environ["OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"] = RECEIVER + "/v1/traces"
+os.environ["OTEL_EXPORTER_OTLP_TRACES_PROTOCOL"] = "http/protobuf"
+os.environ["MLFLOW_TRACKING_URI"] = RECEIVER
+import mlflow
+mlflow.tracing.enable()
+"""
+OWN_NAMES = {
+    "langfuse": "langfuse.observation.cost_details",
+    "logfire": "operation.cost",
+    "mlflow": "mlflow.llm.cost",
+    "phoenix": "llm.model_name",
+}
+ONE_CALL = "import spanledger; spanledger.instrument(); calls(1)"
+
+
+def back_ends_of_calls(sent):
+    calls = [span.text for span in sent if span.name == "chat gpt-4o"]
+    return [[vendor for vendor, name in OWN_NAMES.items() if f'key: "{name}"' in text] for text in calls]
+
+
+@pytest.mark.parametrize("vendor", [*SETUPS, "mlflow"])
+def test_a_back_end_is_found_by_its_sdk(vendor, sent, provider, tmp_path):
+    ran(*app(tmp_path, ONLY_LOOPBACK, SETUPS.get(vendor, MLFLOW), CALLS, ONE_CALL))
+    assert back_ends_of_calls(sent) == [[vendor] if vendor in OWN_NAMES else []]
+
+
+@pytest.mark.parametrize(("setting", "found"), [("", ["langfuse", "logfire"]), ("none", [])])
+def test_an_sdk_that_joins_a_provider_late_is_found_too(setting, found, sent, provider, tmp_path, monkeypatch):
+    monkeypatch.setenv("SPANLEDGER_BACKEND", setting)
+    ran(*app(tmp_path, ONLY_LOOPBACK, SETUPS["logfire"], CALLS, ONE_CALL, SETUPS["langfuse"], "calls(1)"))
+    assert sorted(back_ends_of_calls(sent), key=len) == [found[1:], found, found]  # Both SDKs send the second call.
 
 
 def test_datadogs_launcher_can_stand_inside_ours(sent, provider, tmp_path):

@@ -4,7 +4,7 @@ Libraries and apps put prompts and replies on their spans under too many names t
 known to be harmless.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 from opentelemetry.context import Context
@@ -16,7 +16,7 @@ from opentelemetry.trace import Link, Status
 from .._operations import state
 from .._operations.foreign_spans import BudgetSpanProcessor
 from .._operations.position import AppSpan
-from .._otel import allowlist, names
+from .._otel import allowlist, backends, names
 from .._otel.attributes import Attributes
 from .._otel.span_writer import with_encodable_text
 from .._support import contained
@@ -38,7 +38,17 @@ _LIBRARY_SPAN_KEYS = {
     names.ERROR_TYPE,
 }
 _OUR_PREFIXES = ("spanledger.total.", names.BUDGET_EXHAUSTED)
-_USAGE_PREFIXES = ("gen_ai.usage.", "llm.usage.", "llm.token_count.")
+# A back end adds up what it finds under these names, so they stay only on the one span that stands for a call.
+_USAGE_PREFIXES = (
+    "gen_ai.usage.",
+    "llm.usage.",
+    "llm.token_count.",
+    "llm.cost.",
+    names.LANGFUSE_COST,
+    names.LANGFUSE_USAGE,
+    names.LOGFIRE_COST,
+    names.MLFLOW_COST,
+)
 _COMMAND_LINE_KEYS = ("process.command_args", "process.command_line")  # A command line can hold a prompt or a key.
 _NO_SCOPE = InstrumentationScope("")
 _SCRUBBING = contained("take the content out of a span")
@@ -87,13 +97,13 @@ class ScrubbingProcessor(BudgetSpanProcessor):
 def scrubbed(span: ReadableSpan, *, keeps_usage: bool) -> ReadableSpan:
     """Return a copy of the span without content, unless the app has asked for content on spans.
 
-    `keeps_usage` says whether a span that is not ours may keep its token counts. Of ours, only a model call's does.
+    `keeps_usage` says whether a span that is not ours may keep its tokens and cost. Of ours, calls and charges do.
     """
     scope = span.instrumentation_scope or _NO_SCOPE
     original = dict(span.attributes or {})
     is_ours = scope.name == names.SCOPE
     if is_ours:
-        keeps_usage = original.get(names.KIND) == "model_call"
+        keeps_usage = original.get(names.KIND) in backends.BILLED_KINDS
 
     attributes = original
     if not keeps_usage:
@@ -111,7 +121,8 @@ def scrubbed(span: ReadableSpan, *, keeps_usage: bool) -> ReadableSpan:
         )
 
     app_keys = original.get(names.APP_KEYS, ()) if is_ours else ()
-    attributes = _allowed_attributes(attributes, app_keys)
+    backend_names = backends.NAMES if is_ours else ()
+    attributes = _allowed_attributes(attributes, app_keys, backend_names)
 
     name = span.name
     if not is_ours and not allowlist.allows_name(name):
@@ -146,18 +157,19 @@ def _scrubbed_library_span(span: ReadableSpan, charged: Attributes | None) -> Re
         app_keys = [key for key in charged if not allowlist.allows_attribute(key)]
         if app_keys:
             attributes[names.APP_KEYS] = app_keys
+        attributes |= state.current().backends.named_attributes(charged)
 
     name = _name_from_attributes(original, scope)
     links = [Link(link.context) for link in span.links]
     return _copy(span, name=name, attributes=attributes, events=(), links=links, description=None, scope=scope)
 
 
-def _allowed_attributes(attributes: Mapping[str, Any], app_keys: Any = ()) -> Attributes:
-    """Return the attributes that are on the allowlist, are named in the settings, or are among `app_keys`."""
+def _allowed_attributes(attributes: Mapping[str, Any], app_keys: Any = (), ours: Container[str] = ()) -> Attributes:
+    """Return the attributes that are on the allowlist, are named in the settings, or are among `app_keys` or `ours`."""
     named_keys = state.current().named_keys
     allowed = {}
     for key, value in attributes.items():
-        if allowlist.allows_attribute(key) or key in named_keys or key in app_keys:
+        if allowlist.allows_attribute(key) or key in named_keys or key in app_keys or key in ours:
             allowed[key] = value
     return allowed
 
