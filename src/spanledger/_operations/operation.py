@@ -20,6 +20,7 @@ from .._core.outcome import COMPLETED, UNVERIFIED, Ending
 from .._core.variants import Variants
 from .._otel import attributes, names
 from .._otel.attributes import Attributes
+from .._otel.backends import BILLED_KINDS
 from .._otel.internals import with_span
 from .._otel.span_writer import SpanWriter
 from .._support import LOCK, contained, deferred, swallow
@@ -417,6 +418,8 @@ class Operation(Node):
         attrs: Attributes = {}
         try:
             attrs = self._conclude(result)
+            if self.kind in BILLED_KINDS:
+                self.runtime.backends.add_names(attrs, self.span)
         except Exception as fault:
             self._contain(fault, decides=False)
         if self.budgets:

@@ -22,6 +22,7 @@ from .._core.history import PriceTrials, PromptCounts, ReplyLengths
 from .._core.ledger import Entry
 from .._core.prices import Prices
 from .._otel.attributes import own_name
+from .._otel.backends import Backends
 from .._otel.content import ON_SPANS
 from .._otel.metrics import Metrics, utilization_sources
 from .._otel.span_copies import SpanSink
@@ -112,6 +113,7 @@ class Runtime:
         self.price_trials = PriceTrials()
         self.prompt_counts = PromptCounts()
         self.spans = Spans(self._tracers, _on_provider)
+        self.backends = Backends(settings.backend, self.spans)
         self.metrics = Metrics(self._meters)
         self.receivers = dispatch.Receivers(settings, family)
 
