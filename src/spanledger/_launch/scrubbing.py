@@ -39,16 +39,7 @@ _LIBRARY_SPAN_KEYS = {
 }
 _OUR_PREFIXES = ("spanledger.total.", names.BUDGET_EXHAUSTED)
 # A back end adds up what it finds under these names, so they stay only on the one span that stands for a call.
-_USAGE_PREFIXES = (
-    "gen_ai.usage.",
-    "llm.usage.",
-    "llm.token_count.",
-    "llm.cost.",
-    names.LANGFUSE_COST,
-    names.LANGFUSE_USAGE,
-    names.LOGFIRE_COST,
-    names.MLFLOW_COST,
-)
+_USAGE_PREFIXES = ("gen_ai.usage.", "llm.usage.", "llm.token_count.", "llm.cost.", *backends.SUMMED_NAMES)
 _COMMAND_LINE_KEYS = ("process.command_args", "process.command_line")  # A command line can hold a prompt or a key.
 _NO_SCOPE = InstrumentationScope("")
 _SCRUBBING = contained("take the content out of a span")

@@ -113,7 +113,7 @@ class Runtime:
         self.price_trials = PriceTrials()
         self.prompt_counts = PromptCounts()
         self.spans = Spans(self._tracers, _on_provider)
-        self.backends = Backends(settings.backend, self.spans)
+        self.backends = Backends(settings.backend, lambda: self.spans.provider)
         self.metrics = Metrics(self._meters)
         self.receivers = dispatch.Receivers(settings, family)
 

@@ -11,7 +11,6 @@ from opentelemetry.trace import Span
 
 from . import internals, names
 from .attributes import Attributes
-from .spans import Spans
 
 BILLED_KINDS = ("model_call", "charge")
 """The kinds of span that get a back end's names. A cost on a turn would be counted twice, or hide those below it."""
@@ -55,25 +54,28 @@ def _cost_as_json(key: str, bill: _Bill) -> str | None:
 # A back end has the name of its SDK's package. An attribute whose value comes out as None is not written.
 TABLE: Mapping[str, Mapping[str, Callable[[_Bill], object]]] = {
     "langfuse": {
-        names.LANGFUSE_COST: lambda bill: _cost_as_json("total", bill),
-        names.LANGFUSE_USAGE: _langfuse_usage,
-        names.LANGFUSE_MODEL: lambda bill: bill.served_model,
-        names.LANGFUSE_TYPE: lambda bill: "generation" if bill.is_charge else None,  # A plain span has no cost there.
+        "langfuse.observation.cost_details": lambda bill: _cost_as_json("total", bill),
+        "langfuse.observation.usage_details": _langfuse_usage,
+        "langfuse.observation.model.name": lambda bill: bill.served_model,
+        # Langfuse shows no cost on a plain span.
+        "langfuse.observation.type": lambda bill: "generation" if bill.is_charge else None,
     },
     "logfire": {
-        names.LOGFIRE_COST: lambda bill: bill.cost,
-        names.CACHE_CREATION_TOKENS: lambda bill: bill.cache_write,
+        "operation.cost": lambda bill: bill.cost,
+        "gen_ai.usage.cache_creation.input_tokens": lambda bill: bill.cache_write,
     },
     "mlflow": {
-        names.MLFLOW_COST: lambda bill: _cost_as_json("total_cost", bill),
+        "mlflow.llm.cost": lambda bill: _cost_as_json("total_cost", bill),
     },
     # Phoenix takes no cost from a span. It prices the tokens, by the requested model unless it is given another.
     "phoenix": {
-        names.PHOENIX_MODEL: lambda bill: bill.served_model,
-        names.CACHE_CREATION_TOKENS: lambda bill: bill.cache_write,
+        "llm.model_name": lambda bill: bill.served_model,
+        "gen_ai.usage.cache_creation.input_tokens": lambda bill: bill.cache_write,
     },
 }
 NAMES = frozenset(name for row in TABLE.values() for name in row)
+SUMMED_NAMES = tuple(name for name in NAMES if "cost" in name or "usage" in name)
+"""The names whose values a back end adds up."""
 
 
 class Backends:
@@ -81,13 +83,13 @@ class Backends:
 
     Args:
         setting: The setting `backend`. If it is `none`, no back end is looked for.
-        spans: The factory of our spans, which knows their tracer provider.
+        get_provider: Returns the tracer provider that our spans are started on.
     """
 
-    def __init__(self, setting: str | None, spans: Spans) -> None:
+    def __init__(self, setting: str | None, get_provider: Callable[[], object]) -> None:
         self._named = [backend for backend in TABLE if backend == setting]
         self._detects = setting != "none"
-        self._spans = spans
+        self._get_provider = get_provider
         self._found: tuple[object, list[str]] = (None, self._named)  # The latest span's processors, and back ends.
 
     def add_names(self, attrs: Attributes, span: Span) -> None:
@@ -110,7 +112,7 @@ class Backends:
             return []
 
         packages = set(self._named)
-        for part in (self._spans.provider, *processors):
+        for part in (self._get_provider(), *processors):
             packages.update(base.__module__.partition(".")[0] for base in type(part).__mro__)
         return [backend for backend in TABLE if backend in packages]
 

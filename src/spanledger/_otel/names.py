@@ -1,4 +1,4 @@
-"""Defines every attribute and metric name. A test checks docs/reference/telemetry.md against this module."""
+"""Defines our attribute and metric names. A test checks docs/reference/telemetry.md against this module."""
 
 from .._core.facts import CONVERSATION as CONVERSATION
 
@@ -103,16 +103,6 @@ BUDGET_MAX = "spanledger.budget.max"
 BUDGET_ACTION = "spanledger.budget.action"
 BUDGET_CAUSE = "spanledger.budget.cause"
 BUDGET_WAIT = "spanledger.budget.wait_s"
-
-# These are back ends' own names, which `backends.py` writes.
-CACHE_CREATION_TOKENS = "gen_ai.usage.cache_creation.input_tokens"
-LANGFUSE_COST = "langfuse.observation.cost_details"
-LANGFUSE_USAGE = "langfuse.observation.usage_details"
-LANGFUSE_MODEL = "langfuse.observation.model.name"
-LANGFUSE_TYPE = "langfuse.observation.type"
-LOGFIRE_COST = "operation.cost"
-MLFLOW_COST = "mlflow.llm.cost"
-PHOENIX_MODEL = "llm.model_name"
 
 # This attribute of a resource names the process that wrote one of our spans. Only trace files have it.
 PROCESS = "spanledger.process"

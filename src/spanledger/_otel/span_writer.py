@@ -7,10 +7,10 @@ from opentelemetry.trace import Span, StatusCode
 
 from .._support import contained
 from .._support.text import encodable
-from . import allowlist, names
+from . import allowlist, backends, names
 from .attributes import Attributes
 
-_OUR_NAMES = frozenset(value for name, value in vars(names).items() if name.isupper())
+_OUR_NAMES = frozenset(value for name, value in vars(names).items() if name.isupper()) | backends.NAMES
 _encode_msgpack = msgspec.msgpack.Encoder().encode
 _WRITING = contained("write to a span")
 _ENDING = contained("end a span")
