@@ -51,8 +51,9 @@ class Exporting:
 
 
 def warnings(caplog):
+    """The warnings, without their prefix and the words that name the process."""
     said = [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
-    return [re.sub(r"process \d+", "process N", line).removeprefix("spanledger: ") for line in said]
+    return [re.sub(r"^spanledger: |the export of process \d+ ", "", line) for line in said]
 
 
 @pytest.mark.parametrize("protocol", [HTTP, "grpc"])
@@ -143,7 +144,7 @@ def test_a_batch_that_is_refused_for_good_is_counted_and_later_ones_arrive(proto
     assert received.span_names == ["good"]
     assert warnings(caplog) == [
         f"the collector has refused spans ({answer}). Those are dropped, and later ones are still sent.",
-        f"dropped 3 model calls and $0.75 in all, on 3 spans of process N (refused with {answer}).",
+        f"dropped 3 model calls and $0.75 in all, on 3 spans (refused with {answer}).",
     ]
 
 
@@ -176,8 +177,7 @@ def test_a_full_queue_drops_its_oldest_spans_and_says_so_once_the_collector_is_b
         assert app.flush()
     assert received.span_names == [*"efghij"]
     assert warnings(caplog) == [
-        "dropped 4 model calls and $1 in all, on 4 spans of process N "
-        "(the queue was full; OTEL_BSP_MAX_QUEUE_SIZE sets its size)."
+        "dropped 4 model calls and $1 in all, on 4 spans (the queue was full; OTEL_BSP_MAX_QUEUE_SIZE sets its size)."
     ]
 
 
@@ -197,9 +197,7 @@ def test_an_exit_counts_the_calls_and_dollars_that_are_unsent(attributes, spend,
     app.record("call")
     app.record("other", attributes=attributes)
     app.exit()
-    assert warnings(caplog) == [
-        f"gave up on the collector: dropped {spend} in all, on 2 spans of process N (Connection refused)."
-    ]
+    assert warnings(caplog) == [f"gave up on the collector: dropped {spend} in all, on 2 spans (Connection refused)."]
 
 
 def test_a_day_of_losses_takes_a_line_an_hour(monkeypatch, caplog):
@@ -259,7 +257,7 @@ def test_whatever_the_collector_answers_each_item_is_taken_or_reported_once(seed
     size = chance.randint(1, 30)
     taken = []
 
-    def send(batch, is_stalled):
+    def send(batch, is_in_outage):
         cause = answers.choice([None, None, None, *Cause])
         if cause is not None:
             return SendFailure(cause, "scripted")

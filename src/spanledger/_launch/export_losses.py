@@ -104,7 +104,8 @@ class SpanLosses:
         if self._has_unpriced:
             cost = f"at least {cost}" if self._picodollars else "an unknown cost"
         spend = f"{_counted(self._calls, 'model call')} and {cost}"
-        return f"dropped {spend} in all, on {_counted(self._spans, 'span')} of process {os.getpid()} ({self._reason})."
+        spans = _counted(self._spans, "span")
+        return f"the export of process {os.getpid()} dropped {spend} in all, on {spans} ({self._reason})."
 
 
 class MetricLosses:

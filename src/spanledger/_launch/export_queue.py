@@ -53,7 +53,7 @@ class _Outage(NamedTuple):
     began: float
     failure: SendFailure
     retry_at: float
-    is_stalled: bool  # Whether the attempt hung, or the collector asked for a pause. No flush then waits.
+    is_stalled: bool  # Whether an attempt has hung, or the collector asked for a pause. No flush then waits.
 
 
 class ExportQueue(Generic[T]):
@@ -63,7 +63,7 @@ class ExportQueue(Generic[T]):
     the running totals from which a report tells what it lacks.
 
     Args:
-        send: Makes one attempt to send a batch. It is also told whether the collector has stalled.
+        send: Makes one attempt to send a batch. It is also told whether the collector is down.
         limits: The sizes of the queue and of a batch, and how often the queue is sent.
         losses: The receiver of what is dropped.
     """
@@ -173,7 +173,7 @@ class ExportQueue(Generic[T]):
 
         began = time.monotonic()
         try:
-            failure = self._send(batch, self._is_stalled())
+            failure = self._send(batch, self.is_behind)
         except BaseException:
             self._put_back(batch)
             raise
@@ -214,7 +214,8 @@ class ExportQueue(Generic[T]):
         # A pause as long as the outage has been doubles each time.
         pause_s = min(max(age_s, MIN_PAUSE_S), MAX_PAUSE_S) * _JITTER.uniform(0.8, 1.2)
         asked_s = min(failure.retry_after_s, MAX_RETRY_AFTER_S)
-        is_stalled = asked_s > 0 or now - attempt_began >= STALL_S
+        still_hangs = self._is_stalled() and failure.cause is Cause.NO_ANSWER  # A fork can cut an attempt short.
+        is_stalled = asked_s > 0 or now - attempt_began >= STALL_S or still_hangs
         return _Outage(began, failure, now + max(pause_s, asked_s), is_stalled)
 
     def _put_back(self, batch: list[T]) -> None:

@@ -39,12 +39,8 @@ class SpanExport(SpanProcessor):
 
     def _make_queue(self) -> ExportQueue[ReadableSpan]:
         sender = Sender("traces", self._destination)
-
-        def send(batch: list[ReadableSpan], is_stalled: bool) -> SendFailure | None:
-            return sender.send(batch, may_delay_a_fork=not is_stalled)
-
         limits = otlp_env.span_queue_limits(os.environ, has_content=state.current().captures_on_spans)
-        return ExportQueue(send, limits, SpanLosses(limits.queue_size))
+        return ExportQueue(sender.send, limits, SpanLosses(limits.queue_size))
 
 
 class MetricExport:
@@ -60,8 +56,8 @@ class MetricExport:
         exporter.force_flush = self._force_flush
         self.exporter: MetricExporter = exporter
 
-    def _send(self, batch: list[MetricsData], is_stalled: bool) -> SendFailure | None:
-        return self._sender.send(batch[0], may_delay_a_fork=not is_stalled)
+    def _send(self, batch: list[MetricsData], is_in_outage: bool) -> SendFailure | None:
+        return self._sender.send(batch[0], is_in_outage)
 
     def _export(self, metrics_data: MetricsData, *args: Any, **kwargs: Any) -> Any:
         from opentelemetry.sdk.metrics.export import MetricExportResult

@@ -6,6 +6,7 @@ to learn the collector's answer. So we watch the private method that makes each 
 
 import importlib
 from collections.abc import Callable
+from contextlib import nullcontext
 from enum import Enum, auto
 from functools import partial
 from typing import Any, NamedTuple
@@ -88,36 +89,33 @@ class Sender:
         self._destination = destination
         self._is_grpc = destination.protocol == "grpc"
         self._exporter: Any = self._open()
-        self._send_between_forks = ForkGate(self._send) if self._is_grpc else self._send
+        self._fork_gate = ForkGate(cancel=self._close) if self._is_grpc else None
 
-    def send(self, batch: object, *, may_delay_a_fork: bool) -> SendFailure | None:
+    def send(self, batch: object, is_in_outage: bool) -> SendFailure | None:
         """Send a list of spans, or one collection of metrics. Return None if the collector has taken it."""
-        send = self._send_between_forks if may_delay_a_fork else self._send
-        with suppress_instrumentation():
-            return send(batch)
-
-    def _send(self, batch: object) -> SendFailure | None:
-        if self._exporter is None:
+        between_forks = self._fork_gate.exporting(is_in_outage=is_in_outage) if self._fork_gate else nullcontext()
+        with suppress_instrumentation(), between_forks:
             try:
-                self._exporter = self._open()
+                exporter = self._exporter or self._open()
             except OSError as error:  # A certificate's file may be gone for a moment.
                 return SendFailure(Cause.NO_ANSWER, _describe(error))
+            self._exporter = exporter
 
-        try:
-            result = self._exporter.export(batch)
-        except _Abort as abort:
-            # A gRPC channel that has failed does not connect again for up to two minutes, so we replace it.
-            if self._is_grpc and abort.failure.cause is Cause.NO_ANSWER:
-                self._exporter.shutdown()
-                self._exporter = None
-            return abort.failure
-        except Exception as error:  # Before 1.45, an exporter raises what it meets in a span that it cannot encode.
-            return SendFailure(Cause.TOO_LARGE, type(error).__name__)
+            failure = _export(exporter, batch)
+            if failure is None:
+                return None
+            if self._exporter is not exporter:
+                return SendFailure(Cause.NO_ANSWER, "no answer before a fork")
+            if self._is_grpc and failure.cause is Cause.NO_ANSWER:
+                self._close()  # A gRPC channel that has failed does not connect again for up to two minutes.
+            return failure
 
-        if result.name == "SUCCESS":
-            return None
-        # No request has failed, so the batch is over the exporter's own limit, or has a span that it cannot encode.
-        return SendFailure(Cause.TOO_LARGE, "the exporter's own error")
+    def _close(self) -> None:
+        """Close the exporter, which cancels a running call. The next batch gets a new one. Any thread may call this."""
+        exporter = self._exporter
+        self._exporter = None
+        if exporter is not None:
+            exporter.shutdown()
 
     def _open(self) -> Any:
         """Return a new exporter, which raises `_Abort` as soon as a request fails."""
@@ -131,6 +129,20 @@ class Sender:
         else:
             _watch_http(exporter, _HTTP_REQUEST_BEFORE_1_45)
         return exporter
+
+
+def _export(exporter: Any, batch: object) -> SendFailure | None:
+    try:
+        result = exporter.export(batch)
+    except _Abort as abort:
+        return abort.failure
+    except Exception as error:  # Some exporters raise what they meet in a span that they cannot encode.
+        return SendFailure(Cause.TOO_LARGE, type(error).__name__)
+
+    if result.name == "SUCCESS":
+        return None
+    # No request has failed, so the batch is over the exporter's own limit, or has a span that it cannot encode.
+    return SendFailure(Cause.TOO_LARGE, "the exporter's own error")
 
 
 def _watch_http(owner: object, method: Target) -> None:
