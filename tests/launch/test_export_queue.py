@@ -200,6 +200,19 @@ def test_an_exit_counts_the_calls_and_dollars_that_are_unsent(attributes, spend,
     assert warnings(caplog) == [f"gave up on the collector: dropped {spend} in all, on 2 spans (Connection refused)."]
 
 
+def test_an_outage_that_lasts_gets_one_warning(monkeypatch, caplog):
+    monkeypatch.setenv("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", "1")  # Each span then starts a round of sending.
+    monkeypatch.setattr(export_queue, "NOTICE_AFTER_S", 0)
+    monkeypatch.setattr(export_queue, "MAX_PAUSE_S", 0)
+    app = Exporting(environment_for(free_port()))
+    for name in "abc":
+        app.record(name)
+        assert not app.flush()
+    assert warnings(caplog) == [
+        "the collector is not taking spans (Connection refused). Each process keeps its latest 10,000 until it does."
+    ]
+
+
 def test_a_day_of_losses_takes_a_line_an_hour(monkeypatch, caplog):
     losses = export_losses.SpanLosses(queue_size=1)
     span = TracerProvider(shutdown_on_exit=False).get_tracer("app").start_span("call", attributes=CALL)

@@ -143,6 +143,8 @@ class ExportQueue(Generic[T]):
         self._is_woken = False
         if self._is_due():
             self._send_queued()
+            if self._outage is not None and time.monotonic() >= self._outage.began + NOTICE_AFTER_S:
+                self._losses.on_outage(self._outage.failure)
         self._losses.on_round(is_up=self._outage is None)
 
     def _send_patiently(self) -> bool:
@@ -208,8 +210,6 @@ class ExportQueue(Generic[T]):
         now = time.monotonic()
         began = self._outage.began if self._outage else attempt_began
         age_s = now - began
-        if age_s >= NOTICE_AFTER_S:
-            self._losses.on_outage(failure)
 
         # A pause as long as the outage has been doubles each time.
         pause_s = min(max(age_s, MIN_PAUSE_S), MAX_PAUSE_S) * _JITTER.uniform(0.8, 1.2)
