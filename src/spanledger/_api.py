@@ -477,7 +477,8 @@ def flush(*, timeout: float = 10) -> bool:
         timeout: How many seconds to wait at most.
 
     Returns:
-        True if the sending finished within the timeout, and False otherwise.
+        True if the sending finished within the timeout, and False otherwise. Under `spanledger run`, a collector that
+        is down gives False sooner, and the spans are kept for a later attempt.
 
     Raises:
         ValueError: If `timeout` is negative or not a finite number.
