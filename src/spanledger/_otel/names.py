@@ -1,4 +1,4 @@
-"""Defines every attribute and metric name. A test checks docs/reference/telemetry.md against this module."""
+"""Defines our attribute and metric names. A test checks docs/reference/telemetry.md against this module."""
 
 from .._core.facts import CONVERSATION as CONVERSATION
 
@@ -29,6 +29,7 @@ OUTPUT_TOKENS = "gen_ai.usage.output_tokens"
 CACHE_READ_TOKENS = "gen_ai.usage.cache_read.input_tokens"
 CACHE_WRITE_TOKENS = "gen_ai.usage.cache_write.input_tokens"
 REASONING_TOKENS = "gen_ai.usage.reasoning.output_tokens"
+USAGE_COST = "gen_ai.usage.cost"  # The conventions have no name for a cost, but several back ends read this one.
 TOKEN_TYPE = "gen_ai.token.type"
 TOOL_NAME = "gen_ai.tool.name"
 TOOL_TYPE = "gen_ai.tool.type"
