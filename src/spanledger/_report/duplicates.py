@@ -3,6 +3,7 @@
 import pickle
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from operator import attrgetter
 
 from .._otel.third_party_spans import OurCall, same_call
 from . import scratch
@@ -22,6 +23,8 @@ _SELECT_OVERLAPPING = """
     SELECT facts FROM scales CROSS JOIN calls USING (scale)
     WHERE service = :service AND start BETWEEN :start - (1 << scale) AND :end AND end >= :start AND facts IS NOT NULL
 """
+
+_MAX_ROUNDING = 2000  # nanoseconds. Jaeger, Grafana and the console exporter each round a time in their own way.
 
 # These grade the usage in a record of a response, best first.
 _REPORTED_USAGE = 0
@@ -103,7 +106,8 @@ class PolledResponses:
         for call in tree:
             if call.response_id in self._retrievable_ids and call.kind == "model_call":
                 rank = _rank(call)
-                if rank is not None and rank != self._best_rank_by_id[call.response_id]:
+                # Only the ids are compared, as the best may be a copy of this span whose times were rounded.
+                if rank is not None and rank[2:] != self._best_rank_by_id[call.response_id][2:]:
                     call.exclude_from_report()
 
 
@@ -134,7 +138,7 @@ def drop_third_party_duplicates(tree: list[Span], our_calls: OurCallIndex) -> No
     for span in tree:
         if span.kind == "model_call" or span.parent in within_our_call:
             within_our_call.add(span)
-        if span.third_party or span.parent in within_their_call:
+        if (span.third_party and not span.third_party.unplaced) or span.parent in within_their_call:
             within_their_call.add(span)
 
     above_metered_call: set[Span | None] = set()
@@ -184,8 +188,15 @@ def other_calls_with_the_same_ids(spans: Sequence[Span], first_by_id: Mapping[st
 
     These are not copies. If an app seeds `random` and has an id generator of its own, its ids repeat.
     """
+    candidates = [span for span in spans if span.charges and not _begin_together(span, first_by_id[span.span_id])]
     others = {}
-    for span in spans:
-        if span.charges and span.start != first_by_id[span.span_id].start:
+    previous = None
+    for span in sorted(candidates, key=attrgetter("span_id", "start")):
+        if previous is None or previous.span_id != span.span_id or not _begin_together(span, previous):
             others[f"{span.span_id} {span.start}"] = span
+        previous = span
     return others
+
+
+def _begin_together(first: Span, second: Span) -> bool:
+    return abs(first.start - second.start) <= _MAX_ROUNDING
