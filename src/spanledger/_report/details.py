@@ -9,6 +9,7 @@ from .._core.failure import Failure
 from .._otel import names
 from . import otlp
 from .app_keys import as_text
+from .ids import as_hex
 from .spend import as_amount
 
 Content = dict[str, str]
@@ -77,7 +78,7 @@ def logged_content(resource_logs: Raw) -> Iterator[tuple[str, str, Content]]:
             for record in scope.log_records or ():
                 content = _content_in(otlp.as_dict(record.attributes))
                 if content and record.trace_id and record.span_id:
-                    yield record.trace_id.lower(), record.span_id.lower(), content
+                    yield as_hex(record.trace_id), as_hex(record.span_id), content
 
 
 def _content_in(attributes: Mapping[str, object]) -> Content:

@@ -1,6 +1,6 @@
 """Turns trace files into trees of spans, one trace at a time."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
@@ -13,6 +13,7 @@ from .details import Content, logged_content, read_details
 from .duplicates import OurCallIndex, PolledResponses, other_calls_with_the_same_ids
 from .file_search import FileSearch
 from .files import TraceFiles
+from .formats.documents import AddSpans
 from .ids import describe_bad_id, match_ids
 from .linking import link_trees
 from .period import ALL_TIME, PLAUSIBLE, Period
@@ -83,6 +84,7 @@ class TraceReader:
         self._group_attributes = attributes
         self._unseen_attributes = set(attributes)
         self._repricer = repricer
+        self._list_prices = Repricer({})
         self._link_only_kinds = _LINK_ONLY_KINDS[detail]
         self._focus = focus
         self._logged_content: dict[tuple[str, str], Content] = {}  # by trace id and span id
@@ -114,6 +116,10 @@ class TraceReader:
     def read_all(self, search: FileSearch) -> None:
         """Collect the spans of the files that a search has found. Raise `BadInput` if none of them can be used."""
         self.files.read_all(search, self._add_spans)
+
+    def read_from(self, source: Callable[[AddSpans], None]) -> None:
+        """Collect the spans that `source` passes to the callback that it is called with."""
+        source(self._add_spans)
 
     def trace_ids(self) -> Iterator[str]:
         return (trace_id for trace_id, _ in self._store)
@@ -266,6 +272,8 @@ class TraceReader:
         if self._repricer is not None:
             first_release = scope is not None and scope.name == names.SCOPE and not scope.version
             self._repricer.reprice(span, attributes, problems, first_release=first_release)
+        elif span.third_party:
+            self._list_prices.price_third_party(span, attributes)
         if span.kind == "turn" and (names.PAUSED_AT in attributes or names.RESUMED_FROM in attributes):
             self._resumed_runs.add(span, attributes.get(names.PAUSED_AT), attributes.get(names.RESUMED_FROM))
         if span.third_party:

@@ -235,6 +235,8 @@ def losses(summary: Summary) -> Iterator[str]:
         yield f"The totals may be too low: {wording.count(skipped.lines, 'line')} could not be read in full."
     if skipped.files:
         yield f"The totals may be too low: {wording.count(skipped.files, 'file')} of the input went unread."
+    if skipped.cut_searches:
+        yield "The totals may be too low: a search of Jaeger was cut at its limit."
     if skipped.undated_calls:
         calls = wording.count(skipped.undated_calls, "call")
         yield f"The totals for this period may be wrong: no time is known for {calls}."

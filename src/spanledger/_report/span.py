@@ -196,7 +196,7 @@ class Span(Struct, eq=False, array_like=True, omit_defaults=True):
                 self.charges = app_charges(attributes)
 
             case None:
-                call = third_party_spans.read(attributes, failed=error)
+                call = third_party_spans.read(attributes, failed=error) or third_party_spans.read_unplaced(attributes)
                 if call is not None:
                     self.third_party = call
                     self.charges = third_party_charges(call)
