@@ -105,7 +105,7 @@ def test_a_failure_that_billed_nothing_is_a_model_call_at_no_cost(report):
 def test_another_instrumentors_call_is_charged_as_unpriced(report):
     root = turn()
     agent = third_party(root, {"gen_ai.operation.name": "invoke_agent"})
-    wrapper = third_party(root)
+    wrapper = third_party(agent)
     inference = span("llm", root, {"llm.model_name": "gemini", "llm.token_count.prompt": 5})
     groups = report([root, agent, wrapper, third_party(wrapper), inference])["groups"]
     found = [(g["key"], g["model_calls"], g["input_tokens"], g["cost_usd"]) for g in groups]

@@ -1,6 +1,8 @@
 """Reads another instrumentor's model-call span, and tells whether it is a second record of one of our calls."""
 
+import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 from . import names
@@ -46,6 +48,12 @@ _REASONS_AFTER_OUTPUT = ("stop", "end_turn", "length", "max_tokens", "tool_call"
 # A response id with one of these prefixes was made up by LangChain, and is not the provider's.
 _LANGCHAIN_ID_PREFIXES = ("lc_", "run-")
 
+# These recognise, under any tracer's names, a count of tokens or JSON with such counts, and a model or its provider.
+_NAME_OF_COUNT = re.compile(r"tokens|token[._]?(count|usage)|usage[._]details", re.IGNORECASE)
+_NAME_OF_NO_USAGE = re.compile(r"^spanledger\.|max|limit|budget|remaining|estimate|per[._]?s|time", re.IGNORECASE)
+_NAME_OF_MODEL = re.compile(r"model([._]?(name|id))?$", re.IGNORECASE)
+_COUNTS_AS_TEXT = re.compile(r'0*[1-9][\d.]*$|\{.*":\s*[1-9]', re.DOTALL)
+
 _MAX_NUMBER = 2**63
 
 
@@ -62,6 +70,7 @@ class ThirdPartyCall(NamedTuple):
     cache_read: int
     cache_write: int
     cost_usd: float | None
+    unplaced: bool = False  # The span has counts, but we cannot tell what they count, or for how many calls.
 
     @property
     def has_usage(self) -> bool:
@@ -116,6 +125,37 @@ def read(attributes: Mapping[str, object], *, failed: bool) -> ThirdPartyCall | 
     if failed:
         return call
     return _without_placeholders(call, attributes)
+
+
+def read_unplaced(attributes: Mapping[str, object]) -> ThirdPartyCall | None:
+    """Return a call of unknown usage for a span that `read` passes over though it has token counts, or else None.
+
+    The counts may have names that we do not know, or be an agent's sum of calls whose own spans may be absent.
+    """
+    count_names = [name for name in attributes if _is_name_of_count(name) and _has_count(attributes[name])]
+    if not count_names:
+        return None
+
+    provider = _first_text(attributes, _PROVIDER)
+    model_names = tuple(filter(_NAME_OF_MODEL.search, attributes))
+    model = _first_text(attributes, (*_SERVED_MODEL, *_REQUESTED_MODEL, *model_names))
+    is_usage = any("usage" in name.lower() or name.startswith("llm.") for name in count_names)
+    if not (is_usage or model or provider):  # An app also counts tokens for itself, as when it splits a text.
+        return None
+
+    return ThirdPartyCall(
+        embedding=False,
+        provider=provider,
+        requested=model,
+        served=None,
+        response_id=_first_text(attributes, _RESPONSE_ID),
+        input=None,
+        output=None,
+        cache_read=0,
+        cache_write=0,
+        cost_usd=None,
+        unplaced=True,
+    )
 
 
 def will_be_a_call(attributes: Mapping[str, object]) -> bool:
@@ -208,6 +248,20 @@ def _shows_output(attributes: Mapping[str, object]) -> bool:
         if isinstance(reason, str) and reason:
             return reason.lower() in _REASONS_AFTER_OUTPUT
     return _first_text(attributes, _REPLY_TEXT) is not None
+
+
+@lru_cache(maxsize=1024)
+def _is_name_of_count(name: str) -> bool:
+    return _NAME_OF_COUNT.search(name) is not None and _NAME_OF_NO_USAGE.search(name) is None
+
+
+def _has_count(value: object) -> bool:
+    """Return whether a value is a number above 0, or text or a mapping that has one."""
+    if isinstance(value, str):
+        return _COUNTS_AS_TEXT.match(value) is not None
+    if isinstance(value, dict):
+        return any(map(_has_count, value.values()))
+    return isinstance(value, int | float) and not isinstance(value, bool) and value > 0
 
 
 def _first_text(attributes: Mapping[str, object], keys: tuple[str, ...]) -> str | None:

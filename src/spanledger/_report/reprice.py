@@ -1,4 +1,4 @@
-"""Prices recorded usage again, with the installed price list and the user's own prices."""
+"""Prices recorded usage from the installed list and the user's prices: ours again, and other tracers' at all."""
 
 import json
 from collections.abc import Mapping
@@ -9,6 +9,7 @@ from .._core import pricing_facts
 from .._core.facts import Endpoint, Prompt, Reply, Request, Usage
 from .._core.ledger import Charge, Entry
 from .._core.metering import Meter
+from .._core.price_list import Served
 from .._core.prices import Prices
 from .._core.providers import provider_at
 from .._otel import attributes as to_attributes
@@ -45,7 +46,7 @@ class Repricer(Prices):
         span.stated_models = None  # A turn's totals are at the recorded prices, so they must not price any call.
 
         if span.third_party:
-            self._price_third_party(span)
+            self.price_third_party(span, attributes)
             return
         if span.kind != "model_call" or attributes.get(names.USAGE_SOURCE) not in ("provider", "estimated"):
             return
@@ -103,7 +104,7 @@ class Repricer(Prices):
         request = Request(operation="", endpoint=endpoint, model=span.requested_model, prompt=Prompt())
         return Meter(request, prices=self, estimator=None).reported(reply)
 
-    def _price_third_party(self, span: Span) -> None:
+    def price_third_party(self, span: Span, attributes: Mapping[str, Any]) -> None:
         """Price a third-party call that has usage, unless its span gives a cost."""
         call = span.third_party
         if call is None or call.cost_usd is not None or not call.has_usage:
@@ -115,7 +116,10 @@ class Repricer(Prices):
             cache_read=call.cache_read,
             cache_write=call.cache_write,
         )
-        price = self.price(usage, endpoint_of(span), call.served, call.requested)
+        tier = attributes.get(names.SERVICE_TIER)
+        served = Served(tier=tier if isinstance(tier, str) else None)
+        self._call_start = span.start
+        price = self.price(usage, endpoint_of(span), call.served, call.requested, served)
         if price.cost is None:
             return
 
