@@ -1,4 +1,4 @@
-"""`spanledger reconcile` compares trace files with a provider's own figures. It makes no network request."""
+"""`spanledger reconcile` compares traces with a provider's own figures. It makes no request to the provider."""
 
 import argparse
 import sys
@@ -55,12 +55,12 @@ def _reconcile(args: argparse.Namespace, stderr: Console) -> int:
 
     summary = Summary(BY_MODEL, groups=None, turns=0)
     uncompared_calls: Counter[str] = Counter()  # The calls that no export counts, by model.
-    with trace_input.read_traces(args, settings, stderr, detail="turns") as reader:
+    with trace_input.read_traces(args, settings, stderr, periods=[within], detail="turns") as reader:
         for root in reader.trees(within):
             summary.add(root)
             _add_calls(root, comparisons, uncompared_calls)
     if not reader.last_end:
-        raise BadInput("the trace files have no spans.")
+        raise BadInput("the trace files have no spans." if args.files else "Jaeger has no spans of that time.")
     summary.skipped = reader.files.skipped
 
     # Within a period that the user has named, days without traces are a gap, as when the Collector was down.

@@ -104,7 +104,9 @@ def _report(args: argparse.Namespace, stderr: Console) -> int:
         focus = Focus(as_trace_prefix(args.trace), with_content=args.content)
 
     detail = _needed_detail(view, named_keys, has_page=page is not None)
-    with trace_input.read_traces(args, settings, stderr, detail=detail, attributes=attributes, focus=focus) as reader:
+    with trace_input.read_traces(
+        args, settings, stderr, periods=periods, detail=detail, attributes=attributes, focus=focus
+    ) as reader:
         roots = reader.trees(*periods, conditions=conditions)
         if focus is not None:
             trace_id = _find_trace_id(reader, args.trace)

@@ -1,10 +1,10 @@
-"""What `spanledger report` and `spanledger reconcile` share: the options for trace files, and reading those files."""
+"""What `spanledger report` and `spanledger reconcile` share: the options that name traces, and reading those."""
 
 import argparse
 import gc
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from .._core import price_list
 from .._report.bad_input import BadInput
 from .._report.file_search import FileSearch
 from .._report.layout import ConsolePrinter
+from .._report.period import Period
 from .._report.reader import Detail, Focus, TraceReader
 from .._report.reprice import Repricer
 from . import exit_codes
@@ -28,7 +29,22 @@ _GC_THRESHOLD = 20_000  # At Python's default of 700, a fifth of the time goes o
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "files", metavar="FILE", nargs="+", type=Path, help="OTLP JSON lines, plain or gzip, or a folder of such files"
+        "files",
+        metavar="FILE",
+        nargs="*",
+        type=Path,
+        help="OTLP JSON, a download from Jaeger or Tempo, or console output, plain or gzip; or a folder of such files",
+    )
+    parser.add_argument("--jaeger", metavar="URL", help="read from the Jaeger whose web page is at this address")
+    parser.add_argument(
+        "--service", metavar="NAME", action="append", default=[], help="with --jaeger, whose traces. Repeat it for more"
+    )
+    parser.add_argument(
+        "--jaeger-header",
+        metavar="HEADER",
+        action="append",
+        default=[],
+        help="with --jaeger, a header to send, such as 'Authorization: Bearer TOKEN'",
     )
     parser.add_argument(
         "--since", metavar="TIME", help="only calls from then on: 2026-11-01, 2026-11-01T09:00, today, yesterday or 7d"
@@ -47,6 +63,7 @@ def run_command(command: Callable[[argparse.Namespace, Console], int], args: arg
     previous_thresholds = gc.get_threshold()
     gc.set_threshold(_GC_THRESHOLD)
     try:
+        _check_sources(args)
         return command(args, stderr)
     except BadInput as error:
         ConsolePrinter(stderr).complain([str(error)], "red")
@@ -70,14 +87,15 @@ def read_traces(
     settings: Settings,
     stderr: Console,
     *,
+    periods: Sequence[Period],
     detail: Detail,
     attributes: Sequence[str] = (),
     focus: Focus | None = None,
 ) -> Iterator[TraceReader]:
-    """Read the trace files that the arguments name, and yield the reader that holds their spans.
+    """Read the trace files or the Jaeger that the arguments name, and yield the reader that holds their spans.
 
-    `detail` says which spans to keep in full, and `attributes` which attributes' values to keep for grouping.
-    `focus` names a trace of which more is kept.
+    Jaeger is searched only for `periods`. `detail` says which spans to keep in full, and `attributes` which attributes'
+    values to keep for grouping. `focus` names a trace of which more is kept.
     """
     if args.config is not None and not args.reprice:
         raise BadInput("--config gives the prices for --reprice. Add that, or leave it out for the recorded costs.")
@@ -89,13 +107,46 @@ def read_traces(
                 f"--reprice downloads no prices, and uses {price_list.describe()}. Upgrade that package for the newest."
             )
 
-        search = FileSearch(args.files)
-        total_bytes = sum(os.path.getsize(path) for path in search.files if os.path.isfile(path))
-        if total_bytes >= LARGE_INPUT and stderr.is_terminal:
-            _read_with_progress_bar(reader, search, total_bytes, stderr)
+        if args.jaeger is not None:
+            _read_jaeger(reader, args, periods, stderr)
         else:
-            reader.read_all(search)
+            _read_files(reader, args.files, stderr)
         yield reader
+
+
+def _check_sources(args: argparse.Namespace) -> None:
+    """Raise `BadInput` unless the arguments name either files, or a Jaeger and a service."""
+    if args.jaeger is None:
+        if args.service or args.jaeger_header:
+            raise BadInput(
+                "--service and --jaeger-header need --jaeger URL. With files, use --where service.name=NAME."
+            )
+        if not args.files:
+            raise BadInput("name a trace FILE or a folder, or give --jaeger URL --service NAME.")
+    elif args.files:
+        raise BadInput("--jaeger reads in place of files. Leave out one or the other.")
+    elif not args.service:
+        raise BadInput("--jaeger needs --service NAME, which is the app's OTEL_SERVICE_NAME.")
+
+
+def _read_jaeger(reader: TraceReader, args: argparse.Namespace, periods: Sequence[Period], stderr: Console) -> None:
+    # These load the HTTP client and TLS, which a report on files does without.
+    from .._report.jaeger_api import JaegerApi
+    from .._report.jaeger_search import JaegerSearch
+
+    api = JaegerApi(args.jaeger, args.jaeger_header)
+    search = JaegerSearch(api, args.service, periods, reader.files)
+    with stderr.status("Reading from Jaeger") if stderr.is_terminal else nullcontext():
+        reader.read_from(search.read)
+
+
+def _read_files(reader: TraceReader, paths: Sequence[Path], stderr: Console) -> None:
+    search = FileSearch(paths)
+    total_bytes = sum(os.path.getsize(path) for path in search.files if os.path.isfile(path))
+    if total_bytes >= LARGE_INPUT and stderr.is_terminal:
+        _read_with_progress_bar(reader, search, total_bytes, stderr)
+    else:
+        reader.read_all(search)
 
 
 def _read_with_progress_bar(reader: TraceReader, search: FileSearch, total_bytes: int, stderr: Console) -> None:
