@@ -9,6 +9,7 @@ from report_spans import call, line, ours, receipt, run, run_json, turn, write
 
 from spanledger._cli.main import main
 from spanledger._report import opening, trace_store
+from spanledger._report.formats import json_cursor
 
 BY_MODEL = "spanledger.usage.by_model"
 MARK = "@@"
@@ -196,16 +197,18 @@ def test_whole_records_are_read_around_nul_bytes_and_noise(report, content, cost
 
 
 def test_nul_bytes_do_not_count_against_the_limit_of_a_line(report, monkeypatch):
+    monkeypatch.setattr(opening, "BLOCK_BYTES", 1000)
     monkeypatch.setattr(opening, "MAX_LINE", 2000)
     assert total_of(report(NULS + ONE + TWO)) == (3, False)
 
 
-def test_a_line_past_the_limit_costs_only_itself(report, monkeypatch):
+def test_a_span_past_the_limit_costs_only_its_line(report, monkeypatch):
     monkeypatch.setattr(opening, "MAX_LINE", 2000)
+    monkeypatch.setattr(json_cursor, "MAX_VALUE", 2000)
     found = report(ONE + line(call(model="x" * 9000)) + FOUR)
     assert total_of(found) == (5, False)
     assert found["input"]["skipped_lines"] == 1
-    assert "line 2, is longer than the limit" in found["input"]["warnings"][0]
+    assert "line 2, has a span or other value longer than the limit" in found["input"]["warnings"][0]
 
 
 def outputs_of(path, capsys, *options):

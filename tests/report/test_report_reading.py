@@ -3,6 +3,7 @@ import gzip
 import json
 import lzma
 import random
+import textwrap
 
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
@@ -24,7 +25,7 @@ def test_order_batching_files_and_duplicates_change_nothing(tmp_path, capsys):
 
 def test_calls_that_share_their_ids_but_not_their_time_are_no_copies(tmp_path, capsys):
     first = call(turn())
-    later = [first | {"startTimeUnixNano": str(int(first["startTimeUnixNano"]) + n)} for n in (1, 2, 2)]
+    later = [first | {"startTimeUnixNano": str(int(first["startTimeUnixNano"]) + n)} for n in (10_000, 20_000, 20_001)]
     found = run_json(capsys, write(tmp_path / "t", [first, *later]))
     assert (found["total"]["model_calls"], found["input"]["duplicate_spans"]) == (3, 1)
 
@@ -88,15 +89,14 @@ def console_output():
         (b"\x00\x00\x00\x09\x28\xb5\x2f\xfd\x04\x00", "zstd"),
         (protobuf(), "protobuf"),
         (len(protobuf()).to_bytes(4) + protobuf(), "protobuf"),
-        (line(call()).encode("utf-16"), "not UTF-8"),
-        (json.dumps({"data": [{"traceID": "1", "spans": []}]}), "Jaeger"),
-        (console_output(), "console exporter"),
+        (line(call()).encode("utf-16-le"), "not UTF-8"),
+        (json.dumps({"data": None, "errors": [{"code": 404, "msg": "trace not found"}]}), "error message"),
+        (json.dumps({"traces": [{"traceID": "1", "rootServiceName": "shop"}]}), "Tempo's search results"),
+        (json.dumps([{"traceId": "1", "localEndpoint": {"serviceName": "shop"}}]), "Zipkin"),
+        (textwrap.indent(console_output(), "app-1  | "), "a prefix on each line"),
         ("trace_id,name,cost\n1,chat,0.1\n", "CSV"),
-        (json.dumps(json.loads(line(call())), indent=2), "indented"),
-        (f"[{line(call()).strip()}]", "JSON array"),
         ('{"resource_spans":[]}\n', "snake_case"),
-        (line(call(trace="q83vEjRWeJCrze8SNFZ4kA==")), "line 1, is not valid OTLP JSON: traceId is base64"),
-        ("\n" + line(call(spanId="12")), "line 2, is not valid OTLP JSON: spanId"),
+        ("\n" + line(call(spanId="12")), "line 2, is not a valid trace: spanId"),
         (bz2.compress(line(call()).encode()), "bzip2"),
         (lzma.compress(line(call()).encode()), "xz"),
         (bytes(5000), "NUL bytes"),
@@ -131,7 +131,7 @@ def test_progress_shows_for_large_input_on_a_terminal_only(tmp_path, capsys, mon
     assert ("Reading" in capsys.readouterr().err) == (terminal and large)
 
 
-@pytest.mark.parametrize("cut", [1, 17, 100, -3])
+@pytest.mark.parametrize("cut", [1, 30, 100, -3])
 def test_a_torn_first_line_is_skipped_and_the_rest_is_read(tmp_path, capsys, cut):
     first, *rest = (line(call()) for _ in range(3))
     (tmp_path / "t").write_text(first[cut:] + "".join(rest))

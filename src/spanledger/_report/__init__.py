@@ -1,10 +1,11 @@
-"""Reads trace files of OTLP JSON lines, and shows what the traces in them spent.
+"""Reads trace files, or a Jaeger, and shows what the traces spent.
 
 A report is a pipeline. It never needs all spans in memory, as the input can hold millions.
 
 1. Find and decode. `file_search.py` finds the files, `opening.py` and `files.py` read their lines, and `otlp.py`
    decodes each line with msgspec. `salvage.py` and `attribute_types.py` drop a bad value and keep the rest.
-   `other_formats.py` explains a file that is not OTLP JSON lines at all.
+   `formats/` converts whatever is not OTLP JSON lines, and `jaeger_search.py` reads a Jaeger in place of files.
+   `other_formats.py` explains a file that cannot be read at all.
 2. Reduce. `reader.py` keeps the little that reports need of each span (`span.py`), above all what a call spent
    (`charges.py`, `spend.py`) and whose it was (`app_keys.py`). `reprice.py` can price each call again. A grouped report
    does not show tool rounds, tools or the app's own spans, so of those it keeps only a link from the span's id to its

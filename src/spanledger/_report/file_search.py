@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from . import wording
+from . import other_formats, wording
 from .bad_input import BadInput
 from .opening import GZIP_ERRORS, open_trace_file
 
@@ -17,7 +17,7 @@ _TRACE_FILE_NAME = re.compile(rf"[^.].*\.(?:jsonl?|ndjson)(?:[._-]{_DIGITS})?{_C
 # A rotation puts a number or a time before or after the suffix. The Collector adds its reason to the time.
 _ROTATION = rf"(?:\.\d+|[._-]20\d\d-?\d{_DIGITS}?(?:-size|-time)?)"
 _ROTATED_NAME = re.compile(rf"(?P<stem>.+?){_ROTATION}(?P<suffix>\.[A-Za-z]+)??{_COMPRESSED}")
-_STARTS_WITH_SPANS = re.compile(rb'(?:\A|\x00)(?:\xef\xbb\xbf)?\{\s*"resourceSpans"')
+_LOG_NAME = re.compile(r"\.(?:log|out|txt)\b", re.IGNORECASE)  # In these, an app may print much before its first span.
 # These names are neither traces nor a folder of them, so it is no loss if one cannot be opened.
 _UNRELATED_NAME = re.compile(
     r"\..*|lost\+found|README.*|.*\.(?:md|txt|csv|html|pdf|png|toml|ya?ml|lock)", re.IGNORECASE
@@ -59,12 +59,12 @@ class FileSearch:
         self._may_have_rotated.append(path)
 
     def _add_folder(self, folder: Path) -> None:
-        """Add each file below a folder that has the name of a trace file, or starts like one."""
+        """Add each file below a folder that has the name of a trace file, or shows that it has spans."""
         unread_before = self.unread_count
         has_traces = False
         for path in self._files_below(folder):
             if not _TRACE_FILE_NAME.fullmatch(path.name):
-                if not _starts_with_spans(path):
+                if not _has_spans(path):
                     continue
                 self._may_have_rotated.append(path)
 
@@ -163,9 +163,11 @@ def _is_empty(path: Path) -> bool:
         return False
 
 
-def _starts_with_spans(path: Path) -> bool:
+def _has_spans(path: Path) -> bool:
     try:
         with open_trace_file(path) as file:
-            return _STARTS_WITH_SPANS.search(file.head) is not None
+            if other_formats.has_spans(file.head):
+                return True
+            return _LOG_NAME.search(path.name) is not None and other_formats.has_console_spans(file.blocks(b""))
     except (OSError, *GZIP_ERRORS):
         return False

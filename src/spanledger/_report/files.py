@@ -1,22 +1,22 @@
-"""Reads trace files line by line, and remembers what it had to skip."""
+"""Reads trace files, and remembers what it had to skip."""
 
 import re
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from . import opening, other_formats, otlp, salvage, wording
 from .bad_input import BadInput
 from .file_search import FileSearch, cannot_read
+from .formats import problems
+from .formats.documents import AddSpans, DocumentReader
+from .formats.problems import InputProblems
 from .skipped import SkippedInput
 
-AddSpans = Callable[[otlp.ExportRequest, list[str]], int]
-"""A callback that stores a request's spans and returns how many. It appends to the list why it left anything out."""
-
 _START_OF_LINE = b'{"resourceSpans"'
-_TORN_LAST_LINE = "the last line is torn"
-_TOO_LONG = "it is too long"
+_BEGINS_AS_DOCUMENT = re.compile(rb'(?:\xef\xbb\xbf)?\s*(?:\[\s*\{|\{\s*"(?!resource[SMLP])\w+"\s*:)')
+_ENDS_OF_OPEN_LINE = (b"{", b"[", b",")
+_IN_CONSOLE_SPAN = b'"context": {"trace_id"'
 
 
 class _UnrelatedJson(BadInput):
@@ -50,110 +50,135 @@ class TraceFiles:
             raise BadInput(causes[0])
 
         self.skipped.files += search.unread_count + len(errors)
-        self._warn(*search.warnings, *errors)
+        self.warn(*search.warnings, *errors)
 
     def read(self, path: Path, add_spans: AddSpans) -> int:
         """Read one file and return how many spans it has. Raise `BadInput` if it is unreadable or in another format."""
-        parser = _FileParser(path)
+        parser = _FileParser(path, add_spans)
         try:
-            with opening.open_trace_file(path) as file:
+            with opening.open_trace_file(path, self.advance) as file:
                 container = other_formats.describe_container(file.head)
                 if container:
                     raise BadInput(f"{path} {container}")
 
-                for number, line in enumerate(file.lines(self.advance), 1):
-                    parser.parse_line(number, line, add_spans)
+                parser.parse(file)
                 parser.raise_if_unusable(file.head)
         except opening.GZIP_ERRORS:
             self.skipped.lines += 1
-            self._warn(f"{path}: the gzip data is cut short or damaged, so the rest was skipped.")
+            self.warn(f"{path}: the gzip data is cut short or damaged, so the rest was skipped.")
         except OSError as error:
             raise BadInput(cannot_read(path, error)) from None
 
-        self.skipped.lines += parser.skipped_lines
-        self._warn(*parser.warnings())
+        self.add_problems(parser.problems)
         return parser.span_count
 
-    def _warn(self, *warnings: str) -> None:
+    def add_problems(self, found: InputProblems) -> None:
+        """Count what was skipped of one input, and warn of it."""
+        self.skipped.lines += found.skipped_lines
+        self.warn(*found.warnings())
+
+    def warn(self, *warnings: str) -> None:
         for warning in warnings:
             self.warnings.append(wording.printable(warning))
 
 
 class _FileParser:
-    """A parser for the lines of one file, which counts the spans that it reads and the problems that it meets."""
+    """A parser for one file, which counts the spans that it reads and the problems that it meets.
 
-    def __init__(self, path: Path) -> None:
+    It decodes each line of OTLP in one call, which is the fastest way. From the first line that opens another kind of
+    document, a `DocumentReader` reads the rest.
+    """
+
+    def __init__(self, path: Path, add_spans: AddSpans) -> None:
         self.span_count = 0
-        self.skipped_lines = 0
+        self.problems = InputProblems(str(path))
         self._path = path
-        self._is_otlp = False
-        self._line_count_by_problem: Counter[str] = Counter()
-        self._first_line_by_problem: dict[str, int] = {}
+        self._add_spans = add_spans
 
-    def parse_line(self, number: int, line: bytes | None, add_spans: AddSpans) -> None:
-        """Pass a line's spans to `add_spans`. `line` is None if it was too long to read."""
-        if line is None:
-            self._note_problems(number, [_TOO_LONG])
-            return
+    def parse(self, file: opening.OpenTraceFile) -> None:
+        for number, line in file.lines():
+            if len(line) >= opening.BLOCK_BYTES and not _BEGINS_AS_DOCUMENT.match(line):
+                line = file.finish_line(line)
 
-        problems: list[str] = []
-        clean = otlp.decode(line)
-        requests = [clean] if clean else salvage.export_requests(line, problems)
-        for request in requests:
-            self._is_otlp = True
-            self.span_count += add_spans(request, problems)
-
-        if problems:
-            if _begins_as_otlp(line):
-                self._is_otlp = True
-            if not line.endswith(b"\n"):
-                problems = [_TORN_LAST_LINE if problem == salvage.TORN else problem for problem in problems]
-            self._note_problems(number, problems)
+            is_too_long = len(line) > opening.MAX_LINE
+            request = None if is_too_long else otlp.decode(line)
+            if request is not None:
+                self._add_line(number, line, [request], [])
+            elif is_too_long or _opens_document(line):
+                self._read_documents(file.blocks(line), number)
+            else:
+                self._salvage_line(number, line)
 
     def raise_if_unusable(self, head: bytes) -> None:
         """Raise `BadInput` if lines were skipped and no span could be read, unless the file is only torn."""
-        if self.span_count or not self.skipped_lines:
+        first_lines = self.problems.first_lines
+        if self.span_count or not first_lines:
             return
 
-        if _TOO_LONG in self._first_line_by_problem:
-            raise BadInput(self._describe(_TOO_LONG))
-
-        if not self._is_otlp:
-            first_bad_line = min(self._first_line_by_problem.values())
-            message = f"{self._path} {other_formats.describe_unreadable(head, first_bad_line)}"
-            if other_formats.is_unrelated_json(head):
-                raise _UnrelatedJson(message)
+        message = f"{self._path} {other_formats.describe_unreadable(head, min(first_lines.values()))}"
+        if not self.problems.has_traces and other_formats.is_unrelated_json(head):
+            raise _UnrelatedJson(message)
+        if problems.TOO_LARGE in first_lines:
+            raise BadInput(self.problems.describe(problems.TOO_LARGE))
+        if not self.problems.has_traces:
             raise BadInput(message)
 
-        for problem, number in self._first_line_by_problem.items():
-            if problem not in (salvage.TORN, salvage.NULS, _TORN_LAST_LINE):
-                raise BadInput(f"{self._path}, line {number}, is not valid OTLP JSON: {problem}.")
+        for problem, number in first_lines.items():
+            if problem not in (salvage.TORN, salvage.NULS, problems.TORN_LAST_LINE):
+                raise BadInput(f"{self._path}, line {number}, is not a valid trace: {problem}.")
 
-    def warnings(self) -> Iterator[str]:
-        """Yield one warning for each kind of problem in the file."""
-        for problem, line_count in self._line_count_by_problem.items():
-            warning = self._describe(problem)
-            if line_count > 1:
-                warning += f" The same goes for {wording.count(line_count - 1, 'later line')}."
-            yield warning
+    def _add_line(self, number: int, line: bytes, requests: list[otlp.ExportRequest], causes: list[str]) -> None:
+        """Add the requests that were decoded from a line. `causes` says what was left out of them."""
+        self.problems.has_traces = True
+        for request in requests:
+            if _is_in_a_dialect(request):
+                self._read_documents([line], number)
+                return
 
-    def _note_problems(self, number: int, problems: Sequence[str]) -> None:
-        self.skipped_lines += 1
-        for problem in dict.fromkeys(problems):
-            self._line_count_by_problem[problem] += 1
-            self._first_line_by_problem.setdefault(problem, number)
+        for request in requests:
+            self.span_count += self._add_spans(request, causes)
+        if causes:
+            self.problems.note(number, causes)
 
-    def _describe(self, problem: str) -> str:
-        number = self._first_line_by_problem[problem]
-        if problem == _TORN_LAST_LINE:
-            return f"{self._path}: the last line ({number}) is torn, and was skipped."
-        if problem == salvage.TORN:
-            return f"{self._path}: line {number} is torn or not OTLP JSON, and was skipped."
-        if problem == _TOO_LONG:
-            limit_mib = opening.MAX_LINE // 2**20
-            advice = "Export smaller batches, one to a line."
-            return f"{self._path}, line {number}, is longer than the limit of {limit_mib} MiB. {advice}"
-        return f"{self._path}: part of line {number} was skipped: {problem}."
+    def _salvage_line(self, number: int, line: bytes) -> None:
+        causes: list[str] = []
+        requests = salvage.export_requests(line, causes)
+        if not line.endswith(b"\n"):
+            causes = [problems.TORN_LAST_LINE if cause == salvage.TORN else cause for cause in causes]
+
+        if requests or (causes and _begins_as_otlp(line)):
+            self._add_line(number, line, requests, causes)
+        elif salvage.NULS in causes:
+            self.problems.note(number, causes)
+        else:
+            for cause in causes:
+                self.problems.note_unless_printed(number, cause)
+
+    def _read_documents(self, blocks: Iterable[bytes], number: int) -> None:
+        DocumentReader(blocks, number, self._add_and_count, self.problems).read()
+
+    def _add_and_count(self, request: otlp.ExportRequest, causes: list[str]) -> int:
+        count = self._add_spans(request, causes)
+        self.span_count += count
+        return count
+
+
+def _opens_document(line: bytes) -> bool:
+    """Return whether a line begins JSON that goes on in the next line, or JSON that is no OTLP request."""
+    if line.endswith(b"\n") and line.rstrip().endswith(_ENDS_OF_OPEN_LINE):
+        return True
+    return _BEGINS_AS_DOCUMENT.match(line) is not None or _IN_CONSOLE_SPAN in line
+
+
+def _is_in_a_dialect(request: otlp.ExportRequest) -> bool:
+    """Return whether a request has base64 ids, or may have its spans under an older key, which was not decoded."""
+    for batch in request.resource_spans or ():
+        if batch.scope_spans is None:
+            return True
+        for scope in batch.scope_spans:
+            if scope.spans and "=" in (scope.spans[0].trace_id or ""):
+                return True
+    return False
 
 
 def _begins_as_otlp(line: bytes) -> bool:

@@ -1,4 +1,4 @@
-"""Reads what it can of a line that is not clean OTLP JSON, so that a bad value loses only itself.
+"""Reads what it can of a line or a span that is not clean JSON of its type, so that a bad value loses only itself.
 
 A function that takes `problems` appends to that list the cause of whatever it leaves out. A cause never quotes a value.
 """
@@ -58,11 +58,7 @@ def export_requests(line: bytes, problems: list[str]) -> list[otlp.ExportRequest
 
 def resource_attributes(raw: bytes, problems: list[str]) -> dict[str, Any]:
     """Return the attributes in a resource's JSON, without their bad values."""
-    try:
-        resource = _decode(raw, _OPTIONAL_RESOURCE)
-    except otlp.DECODE_ERRORS:
-        resource = _salvage_resource(raw, problems)
-
+    resource = decode(raw, _OPTIONAL_RESOURCE, "resource", problems)
     if resource is None:
         return {}
     return otlp.as_dict(resource.attributes)
@@ -73,14 +69,25 @@ def wrong_type(name: str) -> str:
     return f"a value of {name} has the wrong type or size"
 
 
-def _salvage_resource(raw: bytes, problems: list[str]) -> Any:
+def decode(text: str | bytes, expected_type: Any, name: str, problems: list[str]) -> Any:
+    """Decode JSON as `expected_type`, without its bad values. If all of it is bad, report `name` and return None."""
     try:
-        parsed = _lenient_decoder.decode(_as_text(raw))
+        return _decode(text, expected_type)
+    except otlp.DECODE_ERRORS:
+        pass
+
+    try:
+        parsed = _lenient_decoder.decode(text if isinstance(text, str) else _as_text(text))
         strict_json = _as_strict_json(parsed)
     except otlp.DECODE_ERRORS:
-        problems.append(wrong_type("resource"))
+        problems.append(wrong_type(name))
         return None
-    return _without_bad_values(strict_json, _OPTIONAL_RESOURCE, "resource", problems)
+    return _without_bad_values(strict_json, expected_type, name, problems)
+
+
+def as_bytes(text: str) -> bytes:
+    """Return the bytes that a file had for some text, including any that were not UTF-8."""
+    return text.encode("utf-8", "surrogateescape")
 
 
 def _as_text(data: bytes) -> str:
@@ -160,7 +167,7 @@ def _with_good_fields(raw_fields: dict[str, Raw], message_type: type[Struct], pr
     return message_type(**good_fields)
 
 
-def _decode(raw: bytes | Raw, expected_type: Any) -> Any:
+def _decode(raw: str | bytes | Raw, expected_type: Any) -> Any:
     return _decoder_of(expected_type).decode(raw)
 
 
