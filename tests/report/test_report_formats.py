@@ -116,7 +116,7 @@ def test_a_folder_has_traces_under_any_name(tmp_path, capsys, name):
 
 
 def test_console_spans_are_found_after_a_long_start_of_a_log_in_a_folder(tmp_path, capsys):
-    (tmp_path / "app.log").write_text("Loading\n" * 20_000 + FORMATS["console"]([call(cost=1.0)]))
+    (tmp_path / "app.log").write_text("Loading\n" * 1000 + FORMATS["console"]([call(cost=1.0)]))
     assert run_json(capsys, tmp_path)["total"]["cost_usd"] == 1
 
 

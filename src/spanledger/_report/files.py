@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from . import opening, other_formats, otlp, salvage, wording
+from . import ids, opening, other_formats, otlp, salvage, wording
 from .bad_input import BadInput
 from .file_search import FileSearch, cannot_read
 from .formats import problems
@@ -131,9 +131,13 @@ class _FileParser:
         """Add the requests that were decoded from a line. `causes` says what was left out of them."""
         self.problems.has_traces = True
         for request in requests:
-            if _is_in_a_dialect(request):
-                self._read_documents([line], number)
-                return
+            for batch in request.resource_spans or ():
+                if batch.scope_spans is None:  # Its spans may be under an older key, which was not decoded.
+                    self._read_documents([line], number)
+                    return
+                for scope in batch.scope_spans:
+                    if scope.spans and "=" in (scope.spans[0].trace_id or ""):
+                        ids.respell(scope.spans)
 
         for request in requests:
             self.span_count += self._add_spans(request, causes)
@@ -168,17 +172,6 @@ def _opens_document(line: bytes) -> bool:
     if line.endswith(b"\n") and line.rstrip().endswith(_ENDS_OF_OPEN_LINE):
         return True
     return _BEGINS_AS_DOCUMENT.match(line) is not None or _IN_CONSOLE_SPAN in line
-
-
-def _is_in_a_dialect(request: otlp.ExportRequest) -> bool:
-    """Return whether a request has base64 ids, or may have its spans under an older key, which was not decoded."""
-    for batch in request.resource_spans or ():
-        if batch.scope_spans is None:
-            return True
-        for scope in batch.scope_spans:
-            if scope.spans and "=" in (scope.spans[0].trace_id or ""):
-                return True
-    return False
 
 
 def _begins_as_otlp(line: bytes) -> bool:

@@ -2,6 +2,7 @@
 
 import base64
 import re
+from collections.abc import Iterable
 
 from . import otlp
 
@@ -14,13 +15,14 @@ _BASE64_ID = re.compile(r"[\w+/-]{22}==|[\w+/-]{11}=", re.ASCII)
 _NO_PARENT = "0" * 16
 
 
-def respell(raw: otlp.RawSpan) -> None:
-    """Give a span hex ids in place of base64, and no parent in place of one of zeros, which Grafana writes."""
-    raw.trace_id = as_hex(raw.trace_id or "")
-    raw.span_id = as_hex(raw.span_id or "")
-    raw.parent_span_id = as_hex(raw.parent_span_id or "")
-    if raw.parent_span_id == _NO_PARENT:
-        raw.parent_span_id = None
+def respell(spans: Iterable[otlp.RawSpan]) -> None:
+    """Give spans hex ids in place of base64, and no parent in place of one of zeros, which Grafana writes."""
+    for raw in spans:
+        raw.trace_id = as_hex(raw.trace_id or "")
+        raw.span_id = as_hex(raw.span_id or "")
+        raw.parent_span_id = as_hex(raw.parent_span_id or "")
+        if raw.parent_span_id == _NO_PARENT:
+            raw.parent_span_id = None
 
 
 def as_hex(text: str) -> str:

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from .. import otlp, salvage
 from . import building
@@ -13,6 +14,10 @@ from . import building
 Members = Mapping[str, str]
 """The JSON of each member of an object, by its key."""
 
+START_OF_SPAN = re.compile(r'\{\s*"name": "[^"]*",\s*"context": \{\s*"trace_id": "0x')
+"""The start of a span as the SDK prints it. A tool such as jq may have changed the spaces, or the order of the keys."""
+
+_MAX_CACHED_RESOURCES = 256
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _MICROSECOND = timedelta(microseconds=1)
 _PART_OF_SPAN = re.compile(
@@ -58,7 +63,7 @@ class _Span(Struct, gc=False):
     status: _Status | None = None
     attributes: dict[str, Any] | None = None
     events: list[_Event] | None = None
-    resource: dict[str, Any] | None = None
+    resource: Raw = building.NO_RESOURCE
 
 
 class _LogRecord(_Context):
@@ -74,25 +79,17 @@ KEYS = frozenset((*_Span.__struct_fields__, *_LogRecord.__struct_fields__, "seve
 def to_request(members: Members, problems: list[str]) -> otlp.ExportRequest | None:
     """Convert an object, or return None if no console exporter has printed it. Metrics give an empty request."""
     if "start_time" in members and '"span_id"' in members.get("context", ""):
-        return _span_request(_decode(members, _Span, problems))
+        return span_request(_as_json(members), problems)
     if "severity_number" in members and "span_id" in members:
-        return _log_request(_decode(members, _LogRecord, []))  # A bad value in a log record loses no spend.
+        return _log_request(_as_json(members))
     if "resource_metrics" in members:
         return otlp.ExportRequest()
     return None
 
 
-def is_part_of_span(text: str) -> bool:
-    """Return whether text between the whole objects of a file is left of a torn span, and not the app's own."""
-    return _PART_OF_SPAN.search(text) is not None
-
-
-def _decode(members: Members, record_type: type[Struct], problems: list[str]) -> Any:
-    text = ",".join([f'"{key}":{value}' for key, value in members.items()])
-    return salvage.decode(f"{{{text}}}", record_type, "the span", problems) or record_type()
-
-
-def _span_request(span: _Span) -> otlp.ExportRequest:
+def span_request(text: str, problems: list[str]) -> otlp.ExportRequest:
+    """Convert the JSON of one span."""
+    span: _Span = salvage.decode(text, _Span, "the span", problems) or _Span()
     context = span.context or _Context()
     raw = otlp.RawSpan(
         trace_id=_hex_id(context.trace_id),
@@ -107,14 +104,30 @@ def _span_request(span: _Span) -> otlp.ExportRequest:
         raw.status = building.error_status(span.status.description)
     if span.events:
         raw.events = building.events(event.attributes or {} for event in span.events)
-
-    resource_attributes = span.resource or {}
-    if isinstance(resource_attributes.get("attributes"), dict):  # Old releases print the attributes alone.
-        resource_attributes = resource_attributes["attributes"]
-    return building.request(raw, None, building.resource(resource_attributes))
+    return building.request(raw, None, _resource(bytes(span.resource)))
 
 
-def _log_request(record: _LogRecord) -> otlp.ExportRequest:
+def is_part_of_span(text: str) -> bool:
+    """Return whether text between the whole objects of a file is left of a torn span, and not the app's own."""
+    return _PART_OF_SPAN.search(text) is not None
+
+
+def _as_json(members: Members) -> str:
+    pairs = [f'"{key}":{value}' for key, value in members.items()]
+    return "{" + ",".join(pairs) + "}"
+
+
+@lru_cache(_MAX_CACHED_RESOURCES)
+def _resource(printed: bytes) -> Raw:
+    """Convert the JSON of a resource, which each span repeats."""
+    attributes = salvage.decode(printed, dict[str, Any], "resource", []) or {}
+    if isinstance(attributes.get("attributes"), dict):  # Old releases print the attributes alone.
+        attributes = attributes["attributes"]
+    return building.resource(attributes)
+
+
+def _log_request(text: str) -> otlp.ExportRequest:
+    record: _LogRecord = salvage.decode(text, _LogRecord, "the record", []) or _LogRecord()  # It holds no spend.
     converted = otlp.LogRecord(
         trace_id=_hex_id(record.trace_id),
         span_id=_hex_id(record.span_id),

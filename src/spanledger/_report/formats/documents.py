@@ -121,7 +121,10 @@ class DocumentReader:
             raise Malformed
 
         first_character = self._cursor.peek()
-        if first_character == "{":
+        if self._cursor.is_at(console.START_OF_SPAN):  # In one piece, it is read much faster than member by member.
+            causes: list[str] = []
+            self._add_console_record(console.span_request(self._cursor.value(), causes), causes)
+        elif first_character == "{":
             self._read_object(depth)
         elif first_character == "[":
             for _ in self._cursor.items():
@@ -213,7 +216,7 @@ class DocumentReader:
             self._problems.note(span.line, causes)
             return
 
-        ids.respell(raw)
+        ids.respell([raw])
         self._add(building.request(raw, span.scope, resource), span.line, causes)
 
     def _finish_object(self, finished: _Object) -> None:
@@ -222,11 +225,7 @@ class DocumentReader:
         causes: list[str] = []
         request = console.to_request(members, causes)
         if request is not None:
-            self._problems.has_traces = True
-            self._problems.has_console_output = True
-            self._is_after_damage = False
-            self._add(request, self._cursor.line, causes)
-            self._cursor.mark()
+            self._add_console_record(request, causes)
         elif _says_it_is_partial(members):
             self._problems.note_unless_printed(self._cursor.line, problems.SERVER_ERROR)
         elif "resourceLogs" in members:
@@ -234,6 +233,13 @@ class DocumentReader:
             self._add(otlp.ExportRequest(resource_logs=logs), self._cursor.line, causes)
         elif finished.has_other_keys and not finished.is_known:
             self._note_other_text()
+
+    def _add_console_record(self, request: otlp.ExportRequest, causes: list[str]) -> None:
+        self._problems.has_traces = True
+        self._problems.has_console_output = True
+        self._is_after_damage = False
+        self._add(request, self._cursor.line, causes)
+        self._cursor.mark()
 
     def _add(self, request: otlp.ExportRequest, line: int, causes: list[str]) -> None:
         self._add_spans(request, causes)

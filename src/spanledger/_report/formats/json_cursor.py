@@ -56,6 +56,10 @@ class JsonCursor:
             if not self._read_more():
                 return ""
 
+    def is_at(self, pattern: re.Pattern[str]) -> bool:
+        """Return whether `pattern` matches here. It may fail to at the end of a block, so use it only as a shortcut."""
+        return pattern.match(self._text, self._position) is not None
+
     def value(self) -> str:
         """Step over the next value, and return its text."""
         self.peek()
