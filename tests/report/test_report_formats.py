@@ -71,11 +71,12 @@ def test_a_format_gives_the_same_reports_as_our_own_file(report, name):
     [
         lambda text: text.encode("utf-8-sig"),
         lambda text: text.replace("\n", "\r\n").encode(),
+        lambda text: text.replace("\n", "\r").encode(),
         lambda text: text.replace("\n", "\r\n").encode("utf-16"),
         lambda text: f"\ufeff{text}".encode("utf-16-be"),
         lambda text: gzip.compress(text.encode("utf-16")),
     ],
-    ids=["BOM", "CRLF", "PowerShell", "big-endian", "gzip"],
+    ids=["BOM", "CRLF", "CR", "PowerShell", "big-endian", "gzip"],
 )
 def test_a_file_is_read_as_people_save_it(report, name, saved):
     assert report(saved(FORMATS[name](SPANS))) == report(FORMATS["own"](SPANS))
@@ -161,8 +162,7 @@ def test_a_file_that_is_cut_within_a_span_keeps_the_others_and_is_not_exact(repo
     whole = FORMATS[name]([call(cost=10.0)])
 
     torn_at_the_end = report(text[:cut])["total"]
-    assert (torn_at_the_end["cost_usd"], torn_at_the_end["exact"]) == (2, False) or name == "older_otlp"
-    assert not torn_at_the_end["exact"]
+    assert (torn_at_the_end["cost_usd"], torn_at_the_end["exact"]) == (2, False)
 
     appended_to = report(text[: cut + 150] + whole)["total"]
     assert (appended_to["cost_usd"] >= 10, appended_to["exact"]) == (True, False)

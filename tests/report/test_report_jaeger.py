@@ -66,6 +66,13 @@ def test_a_store_that_gives_fewer_traces_than_the_limit_is_searched_to_the_end(c
         assert read(capsys, jaeger)["total"]["cost_usd"] == 20
 
 
+def test_one_long_trace_takes_few_searches(capsys):
+    root = turn()
+    with ScriptedJaeger([root, *(call(root, cost=1.0) for _ in range(50))]) as jaeger:
+        assert read(capsys, jaeger)["total"]["cost_usd"] == 50
+    assert len(jaeger.requests) == 4  # the services, the trace twice, and the time before it
+
+
 def test_more_traces_at_one_moment_than_the_limit_are_said_to_be_cut(capsys):
     others = [call(cost=100.0, **at(day)) for day in ("2026-11-01", "2026-11-03")]
     with ScriptedJaeger([*others, *(call(cost=1.0, **at("2026-11-02")) for _ in range(12))]) as jaeger:

@@ -14,9 +14,10 @@ from .formats.problems import InputProblems
 from .skipped import SkippedInput
 
 _START_OF_LINE = b'{"resourceSpans"'
+_OLDER_KEY = b'"instrumentationLibrarySpans"'  # Only a `DocumentReader` finds the spans under it.
 _BEGINS_AS_DOCUMENT = re.compile(rb'(?:\xef\xbb\xbf)?\s*(?:\[\s*\{|\{\s*"(?!resource[SMLP])\w+"\s*:)')
 _ENDS_OF_OPEN_LINE = (b"{", b"[", b",")
-_IN_CONSOLE_SPAN = b'"context": {"trace_id"'
+_IN_CONSOLE_SPAN = b'"trace_id": "0x'
 
 
 class _UnrelatedJson(BadInput):
@@ -97,17 +98,11 @@ class _FileParser:
 
     def parse(self, file: opening.OpenTraceFile) -> None:
         for number, line in file.lines():
-            if len(line) >= opening.BLOCK_BYTES and not _BEGINS_AS_DOCUMENT.match(line):
-                line = file.finish_line(line)
-
-            is_too_long = len(line) > opening.MAX_LINE
-            request = None if is_too_long else otlp.decode(line)
-            if request is not None:
-                self._add_line(number, line, [request], [])
-            elif is_too_long or _opens_document(line):
-                self._read_documents(file.blocks(line), number)
+            request = otlp.decode(line)
+            if request is None:
+                self._parse_other_line(file, number, line)
             else:
-                self._salvage_line(number, line)
+                self._add_request(number, line, request)
 
     def raise_if_unusable(self, head: bytes) -> None:
         """Raise `BadInput` if lines were skipped and no span could be read, unless the file is only torn."""
@@ -127,31 +122,51 @@ class _FileParser:
             if problem not in (salvage.TORN, salvage.NULS, problems.TORN_LAST_LINE):
                 raise BadInput(f"{self._path}, line {number}, is not a valid trace: {problem}.")
 
-    def _add_line(self, number: int, line: bytes, requests: list[otlp.ExportRequest], causes: list[str]) -> None:
-        """Add the requests that were decoded from a line. `causes` says what was left out of them."""
-        self.problems.has_traces = True
-        for request in requests:
-            for batch in request.resource_spans or ():
-                if batch.scope_spans is None:  # Its spans may be under an older key, which was not decoded.
-                    self._read_documents([line], number)
-                    return
-                for scope in batch.scope_spans:
-                    if scope.spans and "=" in (scope.spans[0].trace_id or ""):
-                        ids.respell(scope.spans)
+    def _parse_other_line(self, file: opening.OpenTraceFile, number: int, line: bytes) -> None:
+        """Parse a line that is long, is damaged, or is not OTLP."""
+        if len(line) >= opening.BLOCK_BYTES and not _BEGINS_AS_DOCUMENT.match(line):
+            line = file.finish_line(line)
 
-        for request in requests:
-            self.span_count += self._add_spans(request, causes)
+        is_too_long = len(line) > opening.MAX_LINE
+        request = None if is_too_long else otlp.decode(line)
+        if request is not None:
+            self._add_request(number, line, request)
+        elif is_too_long or _opens_document(line):
+            self._read_documents(file.blocks(line), number)
+        else:
+            self._salvage_line(number, line)
+
+    def _add_request(self, number: int, line: bytes, request: otlp.ExportRequest) -> None:
+        """Add a request that was decoded from a line."""
+        self.problems.has_traces = True
+        for batch in request.resource_spans or ():
+            if batch.scope_spans is None and _OLDER_KEY in line:
+                self._read_documents([line], number)
+                return
+            for scope in batch.scope_spans or ():
+                if scope.spans and "=" in (scope.spans[0].trace_id or ""):
+                    ids.respell(scope.spans)
+
+        causes: list[str] = []
+        self.span_count += self._add_spans(request, causes)
         if causes:
             self.problems.note(number, causes)
 
     def _salvage_line(self, number: int, line: bytes) -> None:
+        if _OLDER_KEY in line:
+            self._read_documents([line], number)
+            return
+
         causes: list[str] = []
         requests = salvage.export_requests(line, causes)
         if not line.endswith(b"\n"):
             causes = [problems.TORN_LAST_LINE if cause == salvage.TORN else cause for cause in causes]
+        for request in requests:
+            self._add_request(number, line, request)
 
-        if requests or (causes and _begins_as_otlp(line)):
-            self._add_line(number, line, requests, causes)
+        if causes and (requests or _begins_as_otlp(line)):
+            self.problems.has_traces = True
+            self.problems.note(number, causes)
         elif salvage.NULS in causes:
             self.problems.note(number, causes)
         else:

@@ -37,6 +37,7 @@ class _Answer:
         self._is_new = is_new
         self._add_spans = add_spans
         self._latest_match_by_trace: dict[str, int] = {}
+        self._earliest_match = window.end
         self._resource = b""
         self._is_of_service = False
 
@@ -44,6 +45,16 @@ class _Answer:
     def match_times(self) -> list[int]:
         """For each trace, the start of the latest span that the search matches, in the order of time."""
         return sorted(self._latest_match_by_trace.values())
+
+    def older_window(self) -> Period:
+        """Return the part of the window that an answer with fewer traces than the limit may not have reached.
+
+        Cassandra limits the spans that it looks at, newest first, so such an answer may be cut too. Once a search finds
+        nothing new, the next skips all its spans. Otherwise a long trace would be fetched once for each of them.
+        """
+        if any(self.is_new_by_trace.values()):
+            return Period(self._window.start, min(self._latest_match_by_trace.values()))
+        return Period(self._window.start, self._earliest_match)
 
     def add_spans(self, request: otlp.ExportRequest, problems: list[str]) -> int:
         """Take a request from a `DocumentReader`, which has one span at most."""
@@ -64,6 +75,7 @@ class _Answer:
         """Note a span, and return whether its trace is new."""
         if self._is_of_service and self._window.contains(start):
             self._latest_match_by_trace[trace_id] = max(start, self._latest_match_by_trace.get(trace_id, 0))
+            self._earliest_match = min(start, self._earliest_match)
         if trace_id not in self.is_new_by_trace:
             self.is_new_by_trace[trace_id] = self._is_new(trace_id)
         return self.is_new_by_trace[trace_id]
@@ -117,9 +129,8 @@ class JaegerSearch:
             self._search(service, window, answer)
             times = answer.match_times
             if len(answer.is_new_by_trace) < self._limit:
-                # Cassandra limits the spans that it looks at, newest first, so a short answer may be cut too.
-                if times and any(answer.is_new_by_trace.values()):
-                    windows.append(Period(window.start, times[0]))
+                if times:
+                    windows.append(answer.older_window())
             elif times and window.length > 1:
                 windows += _split(window, times)
             else:
