@@ -1,14 +1,18 @@
 """Turns trace files into trees of spans, one trace at a time."""
 
+import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
+from traceback import clear_frames
+from types import TracebackType
 from typing import Any, Literal, NamedTuple, Self
 
 from msgspec import Raw
 
 from .._otel import names
 from . import app_keys, attribute_types, otlp, salvage, scratch, writers
+from .bad_input import BadInput
 from .details import Content, logged_content, read_details
 from .duplicates import OurCallIndex, PolledResponses, other_calls_with_the_same_ids
 from .file_search import FileSearch
@@ -30,6 +34,7 @@ _LATEST_TIME = PLAUSIBLE.end
 _ERROR_STATUS_CODES = (2, "STATUS_CODE_ERROR")
 _MAX_NAMES_SEEN = 10_000
 _MAX_CACHED_RESOURCES = 256
+_KB_PER_SPAN = 2
 
 Detail = Literal["all", "tools", "turns"]
 """The spans that trees have beside calls and budget spans: all spans, tools and turns, or turns. Fewer is faster."""
@@ -97,16 +102,32 @@ class TraceReader:
         self._our_calls: OurCallIndex | None = None
         self._has_third_party = False
         self._cached_resource = lru_cache(_MAX_CACHED_RESOURCES)(self._read_resource)
+        self._raw_resource = Raw(b"null")  # the resource of the spans that are being read
+        self._resource = self._cached_resource(b"null")
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, error_type: object, error: object, traceback: object) -> None:
+    def __exit__(self, error_type: object, error: object, traceback: TracebackType | None) -> None:
+        if isinstance(error, MemoryError):  # The frames hold the spans, and closing and complaining need some room.
+            clear_frames(traceback)
+            gc.collect()
+
         self._store.close()
         self._series.close()
         if self._our_calls is not None:
             self._our_calls.close()
         scratch.raise_if_disk_error(error)
+        if isinstance(error, MemoryError):
+            raise BadInput(self._describe_lack_of_memory()) from None
+
+    def _describe_lack_of_memory(self) -> str:
+        if self._store.latest_id is None:
+            return "there is not enough memory to read these files."
+        return (
+            f"there is not enough memory for the trace {self._store.latest_id}. A report holds one whole trace at a "
+            f"time, which takes up to {_KB_PER_SPAN} KB a span."
+        )
 
     @property
     def unseen_attributes(self) -> list[str]:
@@ -201,15 +222,16 @@ class TraceReader:
 
         added = 0
         for resource_spans in request.resource_spans or ():
+            if resource_spans.resource != self._raw_resource:  # To compare is quicker than to look up.
+                self._raw_resource = resource_spans.resource
+                self._resource = self._cached_resource(bytes(self._raw_resource))
             for scope_spans in resource_spans.scope_spans or ():
                 for raw in scope_spans.spans or ():
-                    added += self._add_span(raw, scope_spans.scope, resource_spans.resource, problems)
+                    added += self._add_span(raw, scope_spans.scope, problems)
         return added
 
-    def _add_span(
-        self, raw: otlp.RawSpan, scope: otlp.InstrumentationScope | None, resource: Raw, problems: list[str]
-    ) -> bool:
-        """Store a span, in full or as a `ParentLink`, and return whether it was usable.
+    def _add_span(self, raw: otlp.RawSpan, scope: otlp.InstrumentationScope | None, problems: list[str]) -> bool:
+        """Store a span of the current resource, in full or as a `ParentLink`, and return whether it was usable.
 
         This runs for every span in the files, so its steps are not split into further calls.
         """
@@ -235,7 +257,7 @@ class TraceReader:
             return True
 
         trace = self._store.reserve(trace_id)
-        resource_facts = self._cached_resource(bytes(resource))
+        resource_facts = self._resource
         writer = resource_facts.writer
         depth = attributes.get(names.DEPTH)
         if type(depth) is not int:
