@@ -17,9 +17,10 @@ from statistics import mean
 from report_scale import measure, trace_the_demo
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
-from report_formats import FORMATS
+from report_formats import FORMATS, SERVICE, ScriptedJaeger
 
-TIMED = "own,base64,indented,array,jaeger_api,jaeger_page,jaeger_v3,tempo,grafana,console"
+SERVER = "jaeger_server"  # `--jaeger`, with a scripted server whose own CPU time is not counted
+TIMED = f"own,base64,indented,array,jaeger_api,jaeger_page,jaeger_v3,tempo,grafana,console,{SERVER}"
 
 
 def spans_of(sample):
@@ -27,13 +28,22 @@ def spans_of(sample):
     return [request["resourceSpans"][0]["scopeSpans"][0]["spans"][0] for request in requests]
 
 
-def write_file(path, spans, copies):
-    """Write copies of the spans in the format that the file is named after."""
-    many = []
-    for copy in range(copies):
-        prefix = f"{copy * 0x9E3779B1 % 2**32:08x}"
-        many += [span | {"traceId": prefix + span["traceId"][8:]} for span in spans]
-    path.write_text(FORMATS[path.name](many), encoding="utf-8")
+def copy_of(span, number):
+    """Return a span with a new trace id, moved back by `number` seconds."""
+    trace_id = f"{number * 0x9E3779B1 % 2**32:08x}{span['traceId'][8:]}"
+    times = {key: str(int(span[key]) - number * 10**9) for key in ("startTimeUnixNano", "endTimeUnixNano")}
+    return span | times | {"traceId": trace_id}
+
+
+def prepare(name, path, spans, copies):
+    """Put copies of the spans in a file or on a server, and return the report's arguments for them."""
+    many = [copy_of(span, number) for number in reversed(range(copies)) for span in spans]
+    if name != SERVER:
+        path.write_text(FORMATS[name](many), encoding="utf-8")
+        return [path]
+
+    jaeger = ScriptedJaeger(many).__enter__()  # It ends with this process.
+    return ["--jaeger", jaeger.url, "--service", SERVICE]
 
 
 def main():
@@ -55,16 +65,15 @@ def main():
 
             first_seconds = None
             for name in args.only.split(","):
-                path = Path(directory, name)
-                writer.submit(write_file, path, spans, copies).result()
-                seconds, memory, heads = zip(*(measure(path, []) for _ in range(args.runs)), strict=True)
+                first, *others = writer.submit(prepare, name, Path(directory, "large"), spans, copies).result()
+                seconds, memory, heads = zip(*(measure(first, others) for _ in range(args.runs)), strict=True)
                 if f"for {calls:,} model calls" not in heads[0]:
                     sys.exit(f"The receipt of {name} does not count {calls:,} calls:\n{heads[0]}")
 
                 first_seconds = first_seconds or mean(seconds)
                 figures = f"{mean(seconds):.1f} | {mean(seconds) / first_seconds:.2f} | {mean(memory):,.0f}"
-                print(f"| {name} | {path.stat().st_size / 2**20:,.0f} | {figures} |", flush=True)
-                path.unlink()
+                size_mib = "" if name == SERVER else f"{first.stat().st_size / 2**20:,.0f}"
+                print(f"| {name} | {size_mib} | {figures} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -203,6 +203,7 @@ def test_nul_bytes_do_not_count_against_the_limit_of_a_line(report, monkeypatch)
 
 
 def test_a_span_past_the_limit_costs_only_its_line(report, monkeypatch):
+    monkeypatch.setattr(opening, "BLOCK_BYTES", 1000)
     monkeypatch.setattr(opening, "MAX_LINE", 2000)
     monkeypatch.setattr(json_cursor, "MAX_VALUE", 2000)
     found = report(ONE + line(call(model="x" * 9000)) + FOUR)

@@ -243,6 +243,12 @@ def test_a_span_past_the_limit_is_refused_with_the_limit(tmp_path, capsys, monke
     assert "line 6, has a span or other value longer than the limit" in capsys.readouterr().err
 
 
+def test_reading_ends_at_a_value_that_is_nested_too_deeply(report):
+    found = report(FORMATS["console"]([call(cost=1.0)]) + '{"a":\n' * 100_000)
+    assert (found["total"]["cost_usd"], found["total"]["exact"]) == (1, False)
+    assert "nested hundreds of levels deep" in found["input"]["warnings"][0]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", OTHER_FORMATS)
 def test_damaged_bytes_are_read_or_refused(tmp_path, capsys, name):

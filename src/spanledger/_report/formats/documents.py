@@ -13,7 +13,7 @@ from msgspec import Raw
 
 from .. import ids, otlp, salvage
 from . import building, console, jaeger, problems
-from .json_cursor import JsonCursor, Malformed, TooLarge
+from .json_cursor import JsonCursor, Malformed, TooDeep, TooLarge
 from .problems import InputProblems
 
 AddSpans = Callable[[otlp.ExportRequest, list[str]], int]
@@ -31,6 +31,7 @@ _MAX_DEPTH = 16  # of wrappers and arrays
 _MAX_HELD_BYTES = 4 * 2**20
 _START_OF_DOCUMENT = re.compile(r'(?:\[\s*)?\{\s*"')
 _START_OF_UNINDENTED_DOCUMENT = re.compile(r"(?<=\n)[{\[]")
+_NOWHERE = re.compile(r"(?!)")
 _NOTHING = re.compile(r"(?:[\s\ufeff]|\{\s*\}|\[\s*\])*+")
 _NO_ERRORS = re.compile(r"null|\[\s*\]")
 
@@ -94,16 +95,15 @@ class DocumentReader:
             except Malformed:
                 self._skip_malformed_text()
             except TooLarge:
-                self._note_damage(problems.TOO_LARGE)
-                self._cursor.rewind()
-                for _ in self._cursor.text_before(_START_OF_UNINDENTED_DOCUMENT):
-                    pass
+                self._skip_to(_START_OF_UNINDENTED_DOCUMENT, problems.TOO_LARGE)
+            except TooDeep:  # To look for documents within it would parse it again at each level.
+                self._skip_to(_NOWHERE, problems.TOO_DEEP)
 
     def _find_document(self) -> bool:
         """Step over any text before the next document, and return whether there is one."""
         for text in self._cursor.text_before(_START_OF_DOCUMENT):
             if console.is_part_of_span(text):
-                self._note_damage(salvage.TORN)
+                self._note_damage()
             elif not _NOTHING.fullmatch(text):
                 self._note_other_text()
         return self._cursor.peek() != ""
@@ -111,10 +111,16 @@ class DocumentReader:
     def _skip_malformed_text(self) -> None:
         """Note a document that is not JSON, and go back into it, as whole documents may have been appended to it."""
         if self._document_has_spans:
-            self._note_damage(salvage.TORN)
+            self._note_damage()
         else:
             self._note_other_text()
         self._cursor.rewind()
+
+    def _skip_to(self, pattern: re.Pattern[str], cause: str) -> None:
+        self._problems.note(self._cursor.line, [cause])
+        self._cursor.rewind()
+        for _ in self._cursor.text_before(pattern):
+            pass
 
     def _read_value(self, depth: int) -> None:
         if depth > _MAX_DEPTH:
@@ -251,9 +257,9 @@ class DocumentReader:
         self._document_has_spans = True
         self._is_after_damage = False
 
-    def _note_damage(self, cause: str) -> None:
+    def _note_damage(self) -> None:
         if not self._is_after_damage:
-            self._problems.note(self._cursor.line, [cause])
+            self._problems.note(self._cursor.line, [salvage.TORN])
         self._is_after_damage = True
 
     def _note_other_text(self) -> None:

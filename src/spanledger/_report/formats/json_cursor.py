@@ -14,6 +14,7 @@ MAX_VALUE = 64 * 2**20  # characters
 _MAX_REWIND = 2**20
 _LOOKAHEAD = 256  # A token or a match that ends this close to the end of the text may go on in the next block.
 _SKIP_SPACE = re.compile(r"[ \t\r\n]*").match
+_PLAIN_KEY = re.compile(r'[ \t\r\n]*"(\w*)":').match
 # Only the end of a value is wanted, so each object is dropped as soon as it has been parsed.
 _scan_value = json.JSONDecoder(strict=False, object_pairs_hook=len).raw_decode
 
@@ -24,6 +25,10 @@ class Malformed(Exception):
 
 class TooLarge(Exception):
     """The error for a value that is longer than `MAX_VALUE`."""
+
+
+class TooDeep(Exception):
+    """The error for a value that is nested more deeply than Python can parse."""
 
 
 class JsonCursor:
@@ -47,6 +52,10 @@ class JsonCursor:
 
     def peek(self) -> str:
         """Skip white space, and return the next character. It is empty at the end of the text."""
+        character = self._text[self._position : self._position + 1]
+        if character > " ":
+            return character
+
         while True:
             space = _SKIP_SPACE(self._text, self._position)
             assert space is not None
@@ -78,11 +87,7 @@ class JsonCursor:
     def members(self) -> Iterator[str]:
         """Yield each key of the next object. The caller must step over the key's value."""
         for _ in self._parts("{", "}"):
-            if self.peek() != '"':
-                raise Malformed
-            quoted_key = self.value()
-            self._take(":")
-            yield quoted_key[1:-1]
+            yield self._key()
 
     def items(self) -> Iterator[None]:
         """Stop before each item of the next array, which may be null. The caller must step over the item."""
@@ -124,6 +129,18 @@ class JsonCursor:
                 yield
         self._take(closing)
 
+    def _key(self) -> str:
+        match = _PLAIN_KEY(self._text, self._position)
+        if match is not None:
+            self._position = match.end()
+            return match[1]
+
+        if self.peek() != '"':
+            raise Malformed
+        quoted_key = self.value()
+        self._take(":")
+        return quoted_key[1:-1]
+
     def _take(self, character: str) -> None:
         if self.peek() != character:
             raise Malformed
@@ -139,8 +156,10 @@ class JsonCursor:
             if may_go_on and not is_last_block:
                 return None
             raise Malformed from None
-        except (ValueError, RecursionError):  # Python limits the digits of a number, and the depth of a value.
+        except ValueError:  # Python limits the digits of a number.
             raise Malformed from None
+        except RecursionError:
+            raise TooDeep from None
 
         if end > safe_end and not is_last_block:
             return None
@@ -154,7 +173,8 @@ class JsonCursor:
         if self._position - self._mark > _MAX_REWIND:
             self.mark()
 
-        wanted = len(self._text) - self._position
+        unread = len(self._text) - self._position
+        wanted = min(unread, MAX_VALUE - unread)
         blocks = []
         for block in self._blocks:
             blocks.append(block)

@@ -8,6 +8,7 @@ from . import json_cursor
 
 TORN_LAST_LINE = "the last line is torn"
 TOO_LARGE = "a value is too large"
+TOO_DEEP = "a value is nested too deeply"
 SERVER_ERROR = "the server reported an error"
 
 
@@ -80,6 +81,8 @@ class InputProblems:
             return f"{self._name}: line {line} is torn or not a trace, and was skipped."
         if problem == SERVER_ERROR:
             return f"{self._name}: the server's answer at line {line} reports an error, or says that it is partial."
+        if problem == TOO_DEEP:
+            return f"{self._name}, line {line}, has a value nested hundreds of levels deep, so the rest was skipped."
         if problem == TOO_LARGE:
             limit_mib = json_cursor.MAX_VALUE // 2**20
             return f"{self._name}, line {line}, has a span or other value longer than the limit of {limit_mib} MiB."
