@@ -28,7 +28,7 @@ test-versions: .venv/versions.installed
 test-frameworks: .venv/versions.installed
 	sh tests/frameworks/run.sh $(ARGS)
 
-test-stack: .venv/test.installed
+test-stack: .venv/stack.installed
 	sh tests/stack/install.sh
 	$(BIN)/pytest tests/stack $(ARGS)
 
@@ -53,6 +53,7 @@ bench: .venv/integrations.installed
 	$(BIN)/python benchmarks/services.py
 	$(BIN)/python benchmarks/large_body.py
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/depth.py
 	$(BIN)/python benchmarks/store.py
 
 .venv/pip.installed:

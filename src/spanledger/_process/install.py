@@ -20,7 +20,8 @@ The remaining hooks depend on the way of starting or on what the app does, so th
 - The hooks inside a worker of Ray's: `carriers/ray_worker.py`, as the worker connects.
 - The import hook that patches a module once the app imports it: `_patching/imports.py`, from the first such patch.
 - The hooks that follow a turn through a generator: `blocks.py`, once a generator opens a turn.
-- The SIGTERM handler: `sigterm.py`, under `spanledger run` and in the workers of `multiprocessing`.
+- The SIGTERM handler: `sigterm.py`, under `spanledger run` and in the workers of `multiprocessing`. A launched
+  process reserves its place, in `hidden_sigterm.py`, as it starts its first thread.
 - The set-up of the SDK: `distro.py`, under `opentelemetry-instrument` with no distro.
 - The fallback providers, the trace file, the relay of warnings and `--total`: `_launch/start.py`, under
   `spanledger run`.
@@ -38,6 +39,7 @@ from .._operations import background_calls, stalls, state
 from .._operations.listeners import LISTENERS, Listener
 from .._operations.node import note_fault
 from .._operations.position import current_position
+from .._otel.backlog import BACKLOG
 from .._support import contained, deferred, faults, interrupts
 from . import children, context, default_executor, exits, forks, propagation, sdk, servers, sigterm, threads
 from .carriers import celery, channels, mcp, ray, rq, services, spark, unknown_pools
@@ -60,6 +62,7 @@ def install_basics() -> None:
     deferred.periodic_jobs.append(inferred.close_idle)
     deferred.periodic_jobs.append(background_calls.end_unpolled)
     deferred.periodic_jobs.append(stalls.tell_other_processes)
+    deferred.periodic_jobs.append(BACKLOG.record)
 
 
 def install() -> None:

@@ -27,7 +27,7 @@ class Chat(WireFormat):
     """The format of `/chat/completions`."""
 
     needs_usage_option = True
-    event_markers = (b"_tokens", b"_call", b"executed_tools")
+    event_markers = re.compile(rb"_(?:tokens|call|tools)")
     prompt_keys: ClassVar[tuple[str, ...]] = ("messages", "system", "tools")
     options = WireFormat.options | {
         "max_completion_tokens": RequestOption("max_output", _positive_count),
@@ -192,7 +192,8 @@ class Chat(WireFormat):
         function = as_dict(call.get("function") or call.get("custom"))
         call_id = text(call.get("id"))
         name = text(function.get("name")) or ""
-        arguments = text(function.get("arguments") or function.get("input")) or ""
+        given = function.get("arguments") or function.get("input")
+        arguments = as_dict(given) or text(given) or ""  # Some servers send an object in place of its JSON text.
         request = ToolRequest(call_id, name, arguments)
 
         if is_streamed:
