@@ -155,7 +155,7 @@ class JaegerSearch:
         first_time = period.second_of(min(windows).start)
         self._files.warn(
             f"the search of Jaeger for '{service}' was cut: {self._limit:,} traces or more began at one moment, "
-            f"{first_time} UTC, and Jaeger gives no more at once."
+            f"{first_time} {period.zone_name()}, and Jaeger gives no more at once."
         )
 
 
