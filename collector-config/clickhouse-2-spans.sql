@@ -183,6 +183,7 @@ SELECT
     is_third_party_call,
     place_among_wrappers != 0 AS wraps_a_call,
     call_above,
+    call_above_span_id,
     call_above_turn,
     -- A gateway that shares no store with its client cannot mark its call as relayed, but has the same response.
     span.response_id != '' AND span.response_id = call_above_response_id
@@ -200,6 +201,7 @@ ARRAY JOIN
     places_among_wrappers AS place_among_wrappers,
     calls_above AS call_above,
     turns[calls_above] AS call_above_turn,
+    spans.span_id[calls_above] AS call_above_span_id,
     spans.response_id[calls_above] AS call_above_response_id,
     spans.depth[calls_above] AS call_above_depth,
     spans.service[calls_above] AS call_above_service,
@@ -237,7 +239,9 @@ WITH
         SELECT
             *,
             is_ours AND (span.trace_id, span.span_id, span.response_id) IN superseded_polls AS is_superseded,
-            is_ours AND call_above != 0 AND if(
+            -- The client's record of a polled response may have given way to the gateway's.
+            (span.trace_id, call_above_span_id, span.response_id) IN superseded_polls AS replaces_call_above,
+            is_ours AND call_above != 0 AND NOT replaces_call_above AND if(
                 max(span.is_relayed) OVER (PARTITION BY span.trace_id, call_above),
                 span.is_relayed,
                 repeats_call_above
@@ -275,9 +279,6 @@ SELECT
         span.own_doubt != '', span.own_doubt,
         lacks_parent AND span.depth > 0, 'missing_parent',
         position = turn AND span.stated_calls > calls_in_turn, 'turn_lacks_calls',
-        -- The client's record has given way to the gateway's as a poll, and the gateway's to the client's as a copy.
-        is_gateways_copy AND NOT is_superseded AND span.response_id IN (SELECT response_id FROM superseded_polls),
-            'polled_through_gateway',
         is_charged AND {key:String} != '' AND tenant IS NULL AND may_have_distant_ancestors, 'tenant_out_of_reach',
         ''
     ) AS doubt

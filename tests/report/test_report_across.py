@@ -52,6 +52,28 @@ def test_a_gateways_call_counts_unless_its_clients_is_there(reports, marks):
         assert (total["model_calls"], total["cost_usd"], total["exact"]) == (2, 0.02, True)
 
 
+@pytest.mark.parametrize("marks", [{"spanledger.relayed": True, **JOINED}, JOINED | {"spanledger.depth": 0}])
+@pytest.mark.parametrize("gateways_seconds", [9, 11])
+def test_a_background_response_that_a_client_and_its_gateway_both_recorded_counts_once(
+    reports, marks, gateways_seconds
+):
+    polled = {"gen_ai.response.id": "job", "spanledger.usage.retrievable": True}
+    clients = call(None, polled, **at("2026-11-02", seconds=10))
+    gateways = call(clients, polled | marks, **at("2026-11-02", seconds=gateways_seconds))
+
+    total = reports.of([clients, gateways]).json()["total"]
+    assert (total["model_calls"], total["cost_usd"], total["exact"]) == (1, 0.01, True)
+
+
+def test_a_gateways_call_counts_once_without_the_http_clients_span_above_it(reports):
+    clients = call(None, {"gen_ai.response.id": "r1"})
+    server = span("POST /v1/chat", span("POST", clients))
+    gateways = call(server, {"gen_ai.response.id": "r1", "spanledger.relayed": True, **JOINED})
+
+    total = reports.of([clients, server, gateways]).json()["total"]
+    assert (total["model_calls"], total["cost_usd"], total["exact"]) == (1, 0.01, True)
+
+
 @pytest.mark.parametrize("in_memory", [5000, 2])
 def test_the_parts_of_a_resumed_run_are_one_turn(reports, monkeypatch, in_memory):
     monkeypatch.setattr(trace_store, "MAX_IN_MEMORY", in_memory)

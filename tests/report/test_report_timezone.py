@@ -49,6 +49,7 @@ def test_hours_days_and_months_are_the_zones(file, capsys):
         "2026-10-25T02:00+01:00": 8,
         "2026-10-25T23:00": 16,
     }
+    assert list(hours.values()) == [2, 4, 8, 16]
     assert groups(capsys, file, "--by", "hour", "--timezone", "Asia/Kolkata")["2026-10-25T03:00"] == 3
 
 

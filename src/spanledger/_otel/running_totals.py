@@ -85,13 +85,12 @@ class RunningTotals:
         return f"{self._series} {self._calls} {self._cost} {first_ms} {latest_ms}"
 
 
-def parse(value: object, started: int) -> tuple[str, int, int, int, int] | None:
-    """Return the five fields of the attribute, with times in Unix nanoseconds, or None if the value is damaged."""
+def parse(value: object) -> tuple[str, ...] | None:
+    """Return the five fields of the attribute as text, or None if the value is damaged."""
     match = _FIELDS.match(value) if isinstance(value, str) else None
-    if match is None:
-        return None
+    return match.groups() if match else None
 
-    series, calls, cost, first_ms, latest_ms = match.groups()
-    first_end = started + int(first_ms) * _NS_PER_MS
-    latest_end = started + int(latest_ms) * _NS_PER_MS
-    return series, int(calls), int(cost), first_end, latest_end
+
+def time_of(field: str, started: int) -> int:
+    """Return the Unix nanoseconds that a field stands for, on a span that has this start."""
+    return started + int(field) * _NS_PER_MS

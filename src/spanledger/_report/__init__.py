@@ -10,7 +10,8 @@ A report is a pipeline. It never needs all spans in memory, as the input can hol
    (`charges.py`, `spend.py`) and whose it was (`app_keys.py`). `reprice.py` can price each call again. A grouped report
    does not show tool rounds, tools or the app's own spans, so of those it keeps only a link from the span's id to its
    parent's. Only the trace that `--trace` names keeps more (`details.py`), and its content only with `--content`.
-3. Collect. `trace_store.py` brings each trace's spans together, on disk if there are many.
+3. Collect. `trace_store.py` brings each trace's spans together, on disk if there are many. `missing.py` follows each
+   process's running totals, to find the calls that are in no file.
 4. Assemble, one trace at a time. `resumed.py` brings the parts of a resumed run together, and `linking.py` joins the
    spans into trees. `placeholders.py` stands in for absent parents, which are running or missing according to
    `writers.py`. `traces.py` drops the second records of a call, which `duplicates.py` finds, and the calls outside the

@@ -98,10 +98,14 @@ class PolledResponses:
         if call.retrievable:
             self._retrievable_ids.add(call.response_id)
 
-    def drop_duplicates(self, tree: list[Span]) -> None:
-        """Exclude each record in a tree that is not the best of its response. All calls must have been added."""
+    def drop_duplicates(self, tree: list[Span]) -> set[Span]:
+        """Exclude each record in a tree that is not the best of its response, and return those.
+
+        All calls must have been added.
+        """
+        superseded: set[Span] = set()
         if not self._retrievable_ids:
-            return
+            return superseded
 
         for call in tree:
             if call.response_id in self._retrievable_ids and call.kind == "model_call":
@@ -109,6 +113,8 @@ class PolledResponses:
                 # Only the ids are compared, as the best may be a copy of this span whose times were rounded.
                 if rank is not None and rank[2:] != self._best_rank_by_id[call.response_id][2:]:
                     call.exclude_from_report()
+                    superseded.add(call)
+        return superseded
 
 
 def _rank(call: Span) -> _Rank | None:
@@ -156,10 +162,11 @@ def drop_third_party_duplicates(tree: list[Span], our_calls: OurCallIndex) -> No
             span.charges = ()
 
 
-def drop_relayed_duplicates(tree: list[Span]) -> None:
+def drop_relayed_duplicates(tree: list[Span], superseded: set[Span]) -> None:
     """Drop the charges of each call that a gateway made in place of a client's call which is in the tree.
 
-    A gateway that shares no store with its client cannot mark such a call, but has the same response.
+    A gateway that shares no store with its client cannot mark such a call, but has the same response. `superseded` has
+    the calls that have given way to a better record of a polled response, which may be the gateway's.
     """
     clients_calls: dict[Span | None, Span] = {}  # the nearest call of ours above each span that has one
     calls_below: defaultdict[Span, list[Span]] = defaultdict(list)
@@ -174,7 +181,25 @@ def drop_relayed_duplicates(tree: list[Span]) -> None:
     for clients_call, calls in calls_below.items():
         copies = [call for call in calls if call.relayed] or [call for call in calls if _repeats(call, clients_call)]
         for call in copies:
-            call.exclude_from_report(up_to=clients_call)
+            if clients_call not in superseded or call.response_id != clients_call.response_id:
+                call.exclude_from_report(up_to=clients_call)
+
+
+def drop_relays_of_other_trees(trees: Sequence[list[Span]]) -> None:
+    """Drop the charges of each gateway's call whose client's call is in another tree of the same trace.
+
+    The two are apart if a span between them is absent, as the Collector's archive leaves out an HTTP client's span.
+    """
+    clients_trees = {}
+    for tree in trees:
+        for span in tree:
+            if span.kind == "model_call" and span.response_id and not (span.relayed or span.retrievable):
+                clients_trees[span.response_id] = tree
+
+    for tree in trees:
+        for span in tree:
+            if span.relayed and span.response_id and clients_trees.get(span.response_id, tree) is not tree:
+                span.exclude_from_report()
 
 
 def _repeats(call: Span, clients_call: Span) -> bool:

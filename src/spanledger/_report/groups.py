@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from .._core.facts import PICO
+from . import period
 from .grouping import ID_KEYS, TIME_KEYS, TURN_KEYS, Grouping, GroupKey
 from .span import Span
 from .spend import Spend, SpendSum, add_up
@@ -110,7 +111,7 @@ class GroupTotals:
         """Return the groups in the report's order: by time if the first key is a time, and then most costly first."""
         groups = self.by_cost()
         if self.grouping.names[0] in TIME_KEYS:
-            groups.sort(key=lambda group: group.key[0] or "")
+            groups.sort(key=_start_of)
         return groups
 
     def leading(self, limit: int) -> LeadingGroups:
@@ -148,3 +149,9 @@ class GroupTotals:
 def _most_costly_group_first(group: Group) -> tuple[int, int, list[str]]:
     sortable_key = [value or "" for value in group.key]
     return -group.spend.cost, -group.spend.tokens, sortable_key
+
+
+def _start_of(group: Group) -> int:
+    """Return when a group's hour, day or month begins. Its label would misplace an hour that the clocks show twice."""
+    label = group.key[0]
+    return period.named_by(label).start if label else 0

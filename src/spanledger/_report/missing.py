@@ -74,13 +74,14 @@ class CallSeries:
 
         `own_cost` is the cost of a call or a charge, and None for a span that only carries the totals.
         """
-        fields = running_totals.parse(value, start)
+        fields = running_totals.parse(value)
         if fields is None:
             return False
 
-        series, calls, cost, series_start, previous_end = fields
+        series, calls_text, cost_text, first_ms, previous_ms = fields
+        calls = int(calls_text)
+        cost = int(cost_text)
         calls_before = calls if own_cost is None else calls - 1
-        end = max(end, previous_end)
 
         latest = self._latest_by_series.get(series)
         if latest is not None and latest.calls_before <= calls_before <= latest.calls_after:
@@ -92,8 +93,17 @@ class CallSeries:
 
         if len(self._stretches) >= MAX_IN_MEMORY:
             self._move_to_disk()
-        cost_before = cost - (own_cost or 0)
-        stretch = _Stretch(series, calls_before, cost_before, calls, cost, series_start, previous_end, end)
+        previous_end = running_totals.time_of(previous_ms, start)
+        stretch = _Stretch(
+            series=series,
+            calls_before=calls_before,
+            cost_before=cost - (own_cost or 0),
+            calls_after=calls,
+            cost_after=cost,
+            series_start=running_totals.time_of(first_ms, start),
+            previous_end=previous_end,
+            end=max(end, previous_end),  # A span of kind `totals` has the time of an earlier call.
+        )
         self._stretches.append(stretch)
         self._latest_by_series[series] = stretch
         return True

@@ -14,7 +14,7 @@ from .._otel import names
 from . import app_keys, attribute_types, otlp, salvage, scratch, writers
 from .bad_input import BadInput
 from .details import Content, logged_content, read_details
-from .duplicates import OurCallIndex, PolledResponses, other_calls_with_the_same_ids
+from .duplicates import OurCallIndex, PolledResponses, drop_relays_of_other_trees, other_calls_with_the_same_ids
 from .file_search import FileSearch
 from .files import TraceFiles
 from .formats.documents import AddSpans
@@ -188,7 +188,10 @@ class TraceReader:
                 self._add_logged_content(trace.spans)
 
             self._resumed_runs.join(trace_id, spans, links)
-            for tree in link_trees(trace_id, spans, links):
+            trees = link_trees(trace_id, spans, links)
+            if len(trees) > 1:
+                drop_relays_of_other_trees(trees)
+            for tree in trees:
                 root = assemble(tree, self._our_calls, self._polled, selection)
                 if trace_id in joined_traces:
                     for span in tree:

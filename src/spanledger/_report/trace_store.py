@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from sqlite3 import Connection
 
 MAX_IN_MEMORY = 5000  # spans
+_BATCH_SIZE = 500  # Once the disk is in use, spans go there while they are still in the processor's caches.
 
 _REPEATED_TEXTS = (
     "trace_id", "parent_id", "name", "writer", "kind", "outcome", "service", "tool", "requested_model", "provider",
@@ -35,7 +36,7 @@ _decode = msgspec.json.Decoder(StoredTrace).decode
 
 
 class TraceStore:
-    """A store of spans by trace id. Each time it holds `MAX_IN_MEMORY`, it moves them to disk, for SQLite to sort."""
+    """A store of spans by trace id. Past `MAX_IN_MEMORY`, it moves them to disk, for SQLite to sort."""
 
     def __init__(self) -> None:
         self.latest_id: str | None = None  # of the trace that was last taken out, which is held in memory whole
@@ -91,7 +92,7 @@ class TraceStore:
         encoded_traces = map(_encode, self._traces.values())
         self._disk.executemany("INSERT INTO parts VALUES (?, ?)", zip(self._traces, encoded_traces, strict=True))
         self._traces.clear()
-        self._free_slots = MAX_IN_MEMORY
+        self._free_slots = min(_BATCH_SIZE, MAX_IN_MEMORY)
 
 
 def _share_repeated_values(spans: list[Span]) -> None:

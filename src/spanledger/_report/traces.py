@@ -26,8 +26,8 @@ def assemble(
     if our_calls is not None and any(span.third_party for span in tree):
         has_third_party = True
         drop_third_party_duplicates(tree, our_calls)
-    polled.drop_duplicates(tree)
-    drop_relayed_duplicates(tree)
+    superseded = polled.drop_duplicates(tree)
+    drop_relayed_duplicates(tree, superseded)
 
     _inherit_from_parents(tree)
     if has_third_party:

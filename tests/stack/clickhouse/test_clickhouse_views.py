@@ -24,12 +24,12 @@ def test_a_polled_response_is_charged_in_the_month_of_its_best_record(history):
     assert history.costs("model", NOVEMBER) == {"now": (0.01, True)}
 
 
-def test_a_background_response_that_a_client_and_its_gateway_both_recorded_is_no_exact_zero(history):
+def test_a_background_response_that_a_client_and_its_gateway_both_recorded_counts_once(history):
     polled = {"gen_ai.response.id": "job", "spanledger.usage.retrievable": True}
     clients = call(None, polled, **at(DAY, seconds=10))
     history.add(clients, call(clients, polled | {"spanledger.relayed": True}, **at(DAY, seconds=9)), call(**at(DAY)))
 
-    assert [(row["cost_usd"], row["exact"]) for row in history.view("spend")] == [(0.01, False)]
+    assert history.costs("model") == {"gpt-4o": (0.02, True)}
 
 
 def test_calls_whose_seeded_ids_repeat_all_count(history):
