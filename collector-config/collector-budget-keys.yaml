@@ -16,6 +16,8 @@ processors:
       - span.attributes["spanledger.budget.key"] == nil
       # These keys are new for nearly every turn, and would use up the bound.
       - span.attributes["spanledger.budget.per"] == "trace" or span.attributes["spanledger.budget.per"] == "conversation"
+      # This limit stops one turn, and leaves the key's budget as it was.
+      - span.attributes["spanledger.budget.dimension"] == "tool_repeats"
 
 connectors:
   span_metrics/budget_keys: &count_by_key

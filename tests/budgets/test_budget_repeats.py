@@ -79,6 +79,22 @@ def test_a_budget_that_alerts_tells_once_at_each_share_and_refuses_nothing(trace
     assert (turn.report.outcome, use_of(turn.report)) == ("completed", (7, 4, True))
 
 
+def test_the_alert_of_a_tenants_budget_says_that_it_stopped_one_turn(traces, provider, client, caplog):
+    received = []
+    tenants = Budget(name="plan", per="tenant.id", tool_repeats=1, action="stop")
+    traces.instrument(budgets=[tenants], on_budget=received.append)
+    provider.script = agent_script(rounds=8)
+    with pytest.raises(BudgetExhausted), spanledger.turn(attributes={"tenant.id": "acme"}):
+        tool_loop(client, search)
+
+    assert spanledger.flush()
+    assert received[-1].text == (
+        "Budget `plan` for `acme`, in one turn, is exhausted: used 1 of 1 tool repeats. "
+        "That turn's further work is refused."
+    )
+    assert {record.name for record in caplog.records} == {"spanledger.alerts.turn"}
+
+
 def test_identical_calls_in_one_reply_are_repeats(traces, provider):
     traces.instrument(budgets=[Budget(tool_repeats=0, action="stop")])
     provider.script = agent_script(rounds=1, fan=3)

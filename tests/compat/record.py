@@ -1,6 +1,6 @@
 """Records a sample of each stored format. Run it with the Python of a release that is to be frozen:
 
-    PYTHONPATH=tests/support RELEASE/bin/python tests/compat/record.py tests/compat/v2
+    PYTHONPATH=tests/support RELEASE/bin/python tests/compat/record.py tests/compat/FOLDER
 
 With `sqlite` after the folder, it adds only the SQLite file. It needs the OpenAI client, redis-py and redis-server.
 Samples that have been recorded are never changed.

@@ -18,6 +18,7 @@ import openai
 import pytest
 from budget_apps import alerts, goes_through, in_flight
 from budget_redis import RedisServer
+from json_values import cut_to
 from scripted_provider import Reply
 
 import spanledger
@@ -33,15 +34,6 @@ V1 = Path(__file__).parent / "v1"
 
 def sample(name):
     return json.loads((V1 / name).read_text())
-
-
-def cut_to(released, value):
-    """`value` without the keys that have been added since, which a version allows."""
-    if isinstance(released, dict) and isinstance(value, dict):
-        return {key: cut_to(released[key], item) for key, item in value.items() if key in released}
-    if isinstance(released, list) and isinstance(value, list) and len(released) == len(value):
-        return [*map(cut_to, released, value)]
-    return value
 
 
 def test_a_trace_file_gives_the_same_report(capsys):

@@ -17,3 +17,12 @@ def places(value):
     for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
         yield value, key
         yield from places(value[key])
+
+
+def cut_to(released, value):
+    """`value` without the keys that have been added since, which a version allows."""
+    if isinstance(released, dict) and isinstance(value, dict):
+        return {key: cut_to(released[key], item) for key, item in value.items() if key in released}
+    if isinstance(released, list) and isinstance(value, list) and len(released) == len(value):
+        return [*map(cut_to, released, value)]
+    return value

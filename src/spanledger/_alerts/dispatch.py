@@ -11,7 +11,7 @@ from .._budgets.shared import WITHHELD
 from .._budgets.shared.folders import SharedFolder
 from .._config.family import Family
 from .._config.settings import ALERT_WEBHOOK, Settings
-from .._core.alert import BudgetAlert, describe
+from .._core.alert import BudgetAlert, describe, is_of_one_turn
 from .._support import LOCK, contained
 from .._support.worker import BackgroundWorker
 from .callback import Callback
@@ -24,7 +24,6 @@ EXIT_WAIT_S = 3
 _CHECK_INBOXES_EVERY_S = 0.25
 _WEBHOOK = "alert_webhook"
 _CALLBACK = "on_budget"
-_SCOPES_OF_ONE_TURN = ("turn", "trace")
 
 
 class Receivers:
@@ -56,7 +55,7 @@ class Receivers:
         with contained("send an alert"):
             for setting, receiver in self._by_setting.items():
                 # A function that calls a model under a budget per turn would otherwise be called without end.
-                would_loop = setting == _CALLBACK and is_delivering() and alert.per in _SCOPES_OF_ONE_TURN
+                would_loop = setting == _CALLBACK and is_delivering() and is_of_one_turn(alert)
                 if not would_loop:
                     _deliveries().outboxes[setting].put(receiver, alert)
             _log(alert)
@@ -138,7 +137,7 @@ def _deliveries() -> _Deliveries:
 
 
 def _log(alert: BudgetAlert) -> None:
-    logger = _turn_log() if alert.per in _SCOPES_OF_ONE_TURN else log
+    logger = _turn_log() if is_of_one_turn(alert) else log
     # An app that has set no budget can still hit its framework's own limit, and has asked for no warning.
     level = logging.INFO if alert.budget == "iteration_limit" else logging.WARNING
     logger.log(level, "spanledger: %s", describe(alert))

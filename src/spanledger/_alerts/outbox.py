@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 
-from .._core.alert import BudgetAlert
+from .._core.alert import BudgetAlert, is_of_one_turn
 from .._support import count_dropped
 from .._support.worker import BackgroundWorker
 
@@ -18,7 +18,6 @@ RETRY_PAUSES_S = (0.5, 1.5, 10.0)
 MAX_PAUSE_S = 30.0
 
 _REPORT_EVERY_S = 60
-_FREQUENT_SCOPES = ("turn", "trace", "conversation")  # Budgets of these scopes can raise an alert on every turn.
 
 log = logging.getLogger("spanledger.alerts")
 _is_delivering = ContextVar("spanledger.is_delivering", default=False)
@@ -62,7 +61,8 @@ class Outbox:
 
     def put(self, receiver: Receiver, alert: BudgetAlert) -> None:
         """Queue an alert, or drop it if its queue is full. This never waits."""
-        queue = self._frequent if alert.per in _FREQUENT_SCOPES else self._rare
+        is_frequent = is_of_one_turn(alert) or alert.per == "conversation"
+        queue = self._frequent if is_frequent else self._rare
         if len(queue) >= MAX_WAITING:
             self._count_loss(f"{MAX_WAITING} others were waiting")
             return

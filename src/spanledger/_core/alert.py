@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
 
+from .budget import TOOL_REPEATS
 from .errors import Cause
 from .outcome import format_use
 
@@ -82,6 +83,11 @@ class BudgetAlert:
         }
 
 
+def is_of_one_turn(alert: BudgetAlert) -> bool:
+    """Return whether an alert is about a limit that each turn or trace has for itself, so that any can raise it."""
+    return alert.per in ("turn", "trace") or alert.dimension == TOOL_REPEATS
+
+
 def describe(alert: BudgetAlert, quote: Callable[[str], str] = repr) -> str:
     """Return an alert in words. `quote` writes the names of the budget and the key, which may be anyone's text."""
     subject = f"Budget {quote(alert.budget)}"
@@ -91,6 +97,8 @@ def describe(alert: BudgetAlert, quote: Callable[[str], str] = repr) -> str:
         subject += " of one turn"
     elif alert.per != "all":
         subject += " for work with no key"
+    if alert.dimension == TOOL_REPEATS and alert.per != "turn":
+        subject += ", in one turn,"
 
     if alert.state == "refused":
         return f"{subject} has refused work: {_REFUSAL_REASONS[str(alert.cause)]} ({alert.cause})."
@@ -101,7 +109,8 @@ def describe(alert: BudgetAlert, quote: Callable[[str], str] = repr) -> str:
         share = f" ({used / alert.max:.0%})" if alert.max else ""
         text = f"{subject} has used {figures}{share}."
     elif alert.action == "stop":
-        text = f"{subject} is exhausted: used {figures}. Further work is refused."
+        refused = "That turn's further work" if alert.dimension == TOOL_REPEATS else "Further work"
+        text = f"{subject} is exhausted: used {figures}. {refused} is refused."
     else:
         text = f"{subject} is exhausted: used {figures}. It only alerts, so the work goes on."
 

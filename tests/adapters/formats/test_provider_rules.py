@@ -33,11 +33,11 @@ def billed(traces, tmp_path, capsys):
     traces.tracer_provider.add_span_processor(FileProcessor([SharedFile(path)]))
 
     def run(work):
-        path.unlink(missing_ok=True)
         with spanledger.turn() as turn:
             work()
         usage = turn.report.usage
-        again = run_json(capsys, path, "--reprice")["total"]
+        trace_id = f"{traces.spans[-1].raw.context.trace_id:032x}"
+        again = run_json(capsys, path, "--reprice", "--trace", trace_id)["total"]
         assert (again["cost_usd"], again["exact"]) == (pytest.approx(usage.cost_usd), usage.exact)
         return pytest.approx(usage.cost_usd), usage.exact
 
