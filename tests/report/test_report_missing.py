@@ -72,6 +72,7 @@ def test_calls_that_were_lost_before_and_between_the_others_are_named_in_every_o
     assert sentence in traced.text("--html", tmp_path / "page.html")
     assert sentence in (tmp_path / "page.html").read_text()
     assert sentence in traced.text("--turns")
+    assert "--since" not in traced.text()
     assert traced.csv()[0]["exact"] == "false"
     assert sentence in traced.err
 
@@ -139,6 +140,7 @@ def test_a_period_needs_only_its_own_part_of_a_process_s_life(traced):
 
     assert traced.json("--since", midnight)["total"]["exact"]
     assert lacks(traced.json()) == (3, cost_of(1, 2, 3), 0)
+    assert "give a later --since" in " ".join(traced.rows())
 
     keep_lines(traced, lambda lines: lines[1:])
     assert lacks(traced.json("--since", midnight)) == (1, 0, 3)

@@ -47,9 +47,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="with --jaeger, a header to send, such as 'Authorization: Bearer TOKEN'",
     )
     parser.add_argument(
-        "--since", metavar="TIME", help="only calls from then on: 2026-11-01, 2026-11-01T09:00, today, yesterday or 7d"
+        "--since", metavar="TIME", help="only calls from then on: 2026-11-01, 2026-11-01T09:00Z, today, yesterday or 7d"
     )
-    parser.add_argument("--until", metavar="TIME", help="only calls before then. Times are in UTC unless they say so")
+    parser.add_argument("--until", metavar="TIME", help="only calls before then, in the same forms")
     parser.add_argument("--reprice", action="store_true", help="price the recorded usage with today's list and yours")
     parser.add_argument("--config", metavar="FILE", help=f"a TOML file with your prices (default: {CONFIG})")
 

@@ -75,7 +75,7 @@ class FileSearch:
                 self.files.append(path)
 
         if not has_traces and self.unread_count == unread_before:
-            raise BadInput(f"{folder} has no file that ends in .jsonl or .json, with or without .gz.")
+            raise BadInput(f"{folder} has no file that ends in .jsonl, .json or .ndjson, and no log with spans.")
 
     def _files_below(self, top: Path) -> Iterator[Path]:
         """Yield the regular files below a folder. Follow links, except those to a folder above, which form a loop."""

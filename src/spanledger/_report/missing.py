@@ -14,7 +14,7 @@ import msgspec
 
 from .._otel import running_totals
 from . import scratch
-from .period import Period
+from .period import PLAUSIBLE, Period
 
 if TYPE_CHECKING:
     from sqlite3 import Connection
@@ -30,6 +30,7 @@ class MissingCalls:
     cost: int = 0
     # Where a gap reaches over an edge of the period, its other calls may have been on either side of that edge.
     possible_calls: int = 0
+    are_earlier: bool = False  # All of them ended before the first span of the files, as after a file's rotation.
 
     def __bool__(self) -> bool:
         return bool(self.calls or self.possible_calls)
@@ -108,19 +109,23 @@ class CallSeries:
         self._latest_by_series[series] = stretch
         return True
 
-    def missing_in(self, periods: Sequence[Period]) -> MissingCalls:
-        """Return the missing calls that ended in any of the periods."""
+    def missing_in(self, periods: Sequence[Period], first_start: int) -> MissingCalls:
+        """Return the missing calls that ended in any of the periods. The files' first span began at `first_start`."""
         missing = MissingCalls()
+        latest = 0
         for gap in self._gaps():
+            if not any(each.overlaps(Period(gap.earliest, gap.latest + 1)) for each in periods):
+                continue
+
+            latest = max(latest, gap.latest)
             if any(each.contains(gap.earliest) and each.contains(gap.latest) for each in periods):
                 missing.calls += gap.calls
                 missing.cost += gap.cost
-                continue
-
-            # Only the time of the gap's last call is known.
-            missing.calls += any(each.contains(gap.latest) for each in periods)
-            if any(each.overlaps(Period(gap.earliest, gap.latest + 1)) for each in periods):
+            else:  # Only the time of the gap's last call is known.
+                missing.calls += any(each.contains(gap.latest) for each in periods)
                 missing.possible_calls += gap.calls - 1
+
+        missing.are_earlier = 0 < latest < first_start and PLAUSIBLE.contains(first_start)
         return missing
 
     def close(self) -> None:

@@ -161,7 +161,7 @@ class TraceReader:
         """
         selection = Selection(periods or [ALL_TIME], conditions, self._group_attributes)
         if self._focus is None:  # The calls of other traces are no loss to a report on one.
-            self.missing = self._series.missing_in(selection.periods)
+            self.missing = self._series.missing_in(selection.periods, self.first_start)
         return self._assembled_roots(selection)
 
     def _assembled_roots(self, selection: Selection) -> Iterator[Span]:

@@ -235,6 +235,8 @@ def losses(summary: Summary) -> Iterator[str]:
     if summary.missing.possible_calls:
         calls = wording.count(summary.missing.possible_calls, "call")
         yield f"The totals may be too low: the files lack {calls} that may have been inside or outside this period."
+    if summary.missing.are_earlier:
+        yield "Those calls ended before the first span in the files. Add the earlier files, or give a later --since."
     if summary.missing_spans:
         yield f"The totals may be too low: at least {wording.count(summary.missing_spans, 'span')} never arrived."
     if skipped.lines:
