@@ -78,3 +78,8 @@ def test_a_notebook_shows_the_receipt_with_users_text_as_text(api, traces):
 def test_an_app_that_prints_no_report_loads_none_of_that():
     program = "import spanledger, sys; spanledger.instrument(); print({'spanledger._report', 'rich'} & {*sys.modules})"
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "set()\n"
+
+
+def test_a_report_does_not_load_the_sdk():
+    program = "import spanledger._cli.report, sys; print('opentelemetry.sdk.trace' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "False\n"

@@ -15,6 +15,7 @@ from .._core.errors import SpanledgerError
 from .._core.ledger import Entry, Ledger
 from .._core.outcome import Ending
 from .._core.report import Report, build_report
+from .._otel.span_copies import reaches_the_sink
 from .._support import LOCK, Completion, contained, run_contained, warn_once
 from .._support.event_loops import current_task
 from .budget_uses import budget_uses, record_alert, record_refusal
@@ -49,7 +50,8 @@ class BudgetedOperation(Operation):
     def add_to_running_totals(self, entry: Entry) -> str:
         """Add the operation's entry to the process's running totals, once, and return them for its span."""
         if self._running_totals is None:
-            self._running_totals = self.runtime.spans.running_totals.add(entry, self.writer, self.started)
+            sent_ids = self.span.get_span_context() if reaches_the_sink(self.writer) else None
+            self._running_totals = self.runtime.spans.running_totals.add(entry, self.started, sent_ids)
         return self._running_totals
 
     def selected_budgets(self) -> Sequence[AppliedBudget]:

@@ -13,14 +13,13 @@ A reader that has only some of the spans can then tell how many calls it lacks, 
 import os
 import re
 import time
-from typing import NamedTuple
-
-from opentelemetry.trace import SpanContext
+from typing import TYPE_CHECKING, NamedTuple
 
 from .._core.ledger import Entry
 from .._support import LOCK
-from .span_copies import reaches_the_sink
-from .span_writer import SpanWriter
+
+if TYPE_CHECKING:  # Reports use this module too, and start sooner without OpenTelemetry.
+    from opentelemetry.trace import SpanContext
 
 _NS_PER_MS = 1_000_000
 # A later release may add fields. The bounds keep each number within SQLite's integers, or a float's range.
@@ -30,7 +29,7 @@ _FIELDS = re.compile(r"([0-9a-f]{16}) (\d{1,15}) (\d{1,40}) (-?\d{1,12}) (-?\d{1
 class SentCall(NamedTuple):
     """The ids and the start time of a call whose span the sampler has kept."""
 
-    ids: SpanContext
+    ids: "SpanContext"
     started: int
 
 
@@ -46,9 +45,11 @@ class RunningTotals:
         self._latest_end = 0
         self._is_latest_unsent = False
 
-    def add(self, entry: Entry, writer: SpanWriter, started: int) -> str:
-        """Count a call or a charge that is ending, and return the attribute's value for its span."""
-        is_sent = reaches_the_sink(writer)
+    def add(self, entry: Entry, started: int, sent_ids: "SpanContext | None") -> str:
+        """Count a call or a charge that is ending, and return the attribute's value for its span.
+
+        `sent_ids` are the span's ids, or None if the sampler has dropped it.
+        """
         with LOCK:
             now = time.time_ns()
             if not self._calls:
@@ -60,9 +61,9 @@ class RunningTotals:
 
             value = self._format(started)
             self._latest_end = now
-            self._is_latest_unsent = not is_sent
-            if is_sent:
-                self.latest_sent = SentCall(writer.span.get_span_context(), started)
+            self._is_latest_unsent = sent_ids is None
+            if sent_ids is not None:
+                self.latest_sent = SentCall(sent_ids, started)
         return value
 
     def so_far(self, started: int) -> str | None:
