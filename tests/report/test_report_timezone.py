@@ -102,3 +102,8 @@ def test_each_format_shows_the_zones_times(file, capsys, tmp_path, monkeypatch):
 def test_a_mistyped_zone_is_bad_input(file, capsys):
     assert run(file, "--timezone", "Europe/Berln") == 2
     assert "Did you mean 'Europe/Berlin'?" in " ".join(capsys.readouterr().err.split())
+
+
+def test_a_damaged_time_keeps_its_hour_in_a_zone_that_is_behind_utc(tmp_path, capsys):
+    path = write(tmp_path / "spans.jsonl", [call(startTimeUnixNano="1", endTimeUnixNano="2")])
+    assert groups(capsys, path, "--by", "hour", "--timezone", "America/St_Johns") == {"1969-12-31T20:00": 0.01}

@@ -140,6 +140,8 @@ def named_by(label: str) -> Period:
 @lru_cache(maxsize=1024)
 def _named_by(label: str, zone: tzinfo) -> Period:
     """Parse a label. `zone` is the report's, and keeps the answers for different zones apart in the cache."""
+    if "T" in label:  # `parse` would refuse the hour of a damaged time, which can begin before 1970.
+        return _whole("hour", _parse_moment(label, "an hour", now=0))
     return parse(label, "a time")
 
 
