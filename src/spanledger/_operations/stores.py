@@ -83,7 +83,7 @@ class AppStores:
             default_store.expect_use()
         if stored_budgets and is_root():
             # The app may later become a user that cannot read these modules.
-            from .._budgets.shared import sqlite_backend, store  # noqa: F401
+            from .._budgets.shared import running_windows, sqlite_backend, store  # noqa: F401
         return RoutingStore(self._windowed, self._windowless, totals)
 
     def share(self) -> None:

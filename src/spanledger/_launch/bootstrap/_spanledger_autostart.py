@@ -490,3 +490,6 @@ def _append(variable: str, line: str, max_bytes: int) -> None:
                 file.write(line.encode("utf-8", "replace") + b"\n")
     except (KeyError, OSError):  # The variable is not set, or this process has outlived the command and its file.
         pass
+
+
+_settings()  # The app's own `sitecustomize` runs before `install`, and may give up the right to read our files.
