@@ -1,17 +1,22 @@
 """What only the SQLite store does."""
 
+import gc
 import sqlite3
+import threading
 import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 
 import pytest
 from budget_apps import goes_through, warnings
 from budget_processes import Calls, WorkerProcess
-from budget_redis import until
+from budget_redis import DEADLINE_S, until
 
 import spanledger
 from spanledger import Budget
-from spanledger._budgets.shared import connection, sqlite_file, sqlite_layout
+from spanledger._budgets.shared import connection, sqlite_connection, sqlite_file, sqlite_layout
+from spanledger._config import defaults
 from spanledger._operations import state
 
 THREE = Budget(name="all", per="all", model_calls=3, action="stop")
@@ -20,6 +25,16 @@ THREE = Budget(name="all", per="all", model_calls=3, action="stop")
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "odd name?#%20.db"
+
+
+def collect_until(condition):
+    """Collect garbage until a condition holds, and fail if it never does."""
+
+    def collect_and_check():
+        gc.collect()
+        return condition()
+
+    until(collect_and_check)
 
 
 def test_totals_and_limits_outlast_a_restart(client, traces, path):
@@ -32,6 +47,87 @@ def test_totals_and_limits_outlast_a_restart(client, traces, path):
         seen += [goes_through(client) for _ in range(2)]
     assert seen == [True] * 5 + [False]
     assert path.is_file()
+
+
+@pytest.mark.parametrize("is_default", [False, True], ids=["named", "default"])
+def test_the_file_is_closed_once_its_store_is_dropped(client, traces, tmp_path, monkeypatch, is_default):
+    monkeypatch.setattr(defaults, "is_isolated", False)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    spanledger.uninstrument()
+    daily = Budget(per="all", window="day", model_calls=3, action="stop")
+    traces.instrument(budgets=[daily], store_url=None if is_default else f"sqlite:///{tmp_path}/budgets.db")
+    assert goes_through(client)
+    (wal,) = tmp_path.rglob("*-wal")
+
+    spanledger.uninstrument()
+    collect_until(lambda: not wal.exists())  # SQLite removes it when the last connection closes.
+
+
+def test_a_store_that_was_never_used_does_not_keep_the_file_open(path):
+    used = Calls(path, 10)
+    assert used.make(1) == 1
+    unused = weakref.ref(Calls(path, 10).store)
+    collect_until(lambda: unused() is None)
+    gc.collect()
+
+    del used
+    collect_until(lambda: not path.with_name(f"{path.name}-wal").exists())
+
+
+def test_the_file_stays_open_while_another_store_has_it(path):
+    kept = Calls(path, 10)
+    dropped = Calls(path, 10)
+    assert (kept.make(1), dropped.make(1)) == (1, 1)
+    its_thread = dropped.store._worker
+
+    del dropped
+    collect_until(lambda: its_thread._stopped)
+    assert path.with_name(f"{path.name}-wal").exists()
+
+
+def test_a_new_store_waits_while_a_dropped_one_closes_their_file(path, monkeypatch):
+    """To use a connection while another thread closes it would crash the process."""
+    is_closing = threading.Event()
+    may_close = threading.Event()
+    close = sqlite_connection.OpenDatabase.close
+
+    def close_slowly(database):
+        if database._path == str(path):  # The stores of earlier tests may be closing theirs.
+            is_closing.set()
+            may_close.wait(DEADLINE_S)
+        close(database)
+
+    monkeypatch.setattr(sqlite_connection.OpenDatabase, "close", close_slowly)
+    with ThreadPoolExecutor() as pool:
+        try:
+            pool.submit(lambda: Calls(path, 10).make(1))
+            collect_until(is_closing.is_set)
+            calls = Calls(path, 10)
+            made = pool.submit(calls.make, 1)
+            assert not wait([made], timeout=0.1).done
+        finally:
+            may_close.set()
+    assert (made.result(), calls.used()) == (1, 2)
+
+
+RESTARTS = """
+from concurrent.futures import ThreadPoolExecutor
+from budget_processes import Calls
+
+def restart_often(path, times):
+    with ThreadPoolExecutor(2) as pool:
+        return sum(pool.map(lambda _: Calls(path, 10_000).make(1), range(times)))
+"""
+
+
+@pytest.mark.slow
+def test_stores_that_come_and_go_on_one_file_lose_no_call(path):
+    process = WorkerProcess(path.with_name("unused.db"), prelude=RESTARTS)
+    try:
+        assert process.run(f"restart_often({str(path)!r}, 1000), faults") == [1000, {}]
+    finally:
+        process.kill()
+    assert Calls(path, 10_000).used() == 1000
 
 
 def test_a_locked_file_is_an_outage_whose_spend_is_added_once(client, traces, path, monkeypatch, swallowed_faults):

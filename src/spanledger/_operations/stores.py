@@ -157,15 +157,20 @@ def _driver_at(place: FileLocation) -> Driver:
     def connect() -> Backend:
         nonlocal path
         path = place.prepare()
-        driver = drivers.setdefault(path, _driver(SQLITE + path))
-        return driver.connect()
+        if path not in drivers:
+            drivers[path] = _driver(SQLITE + path)
+        return drivers[path].connect()
 
     def explain(error: Exception) -> str:
         if path not in drivers:
             return str(error)
         return drivers[path].explain(error)
 
-    return _driver(SQLITE)._replace(connect=connect, explain=explain)
+    def close() -> None:
+        for driver in list(drivers.values()):
+            driver.close()
+
+    return _driver(SQLITE)._replace(connect=connect, explain=explain, close=close)
 
 
 def _fail_for_withheld_password() -> NoReturn:

@@ -143,9 +143,13 @@ class BackgroundWorker:
         jobs.put((job, completion))
         return completion
 
-    def stop(self) -> None:
-        """Let the thread end after the jobs that are queued. Call this only when nobody can submit any more."""
+    def stop(self, last_job: Callable[[], None] = lambda: None) -> None:
+        """Let the thread end after the jobs that are queued and then `last_job`. With no thread, this does nothing.
+
+        Call this only when nobody can submit any more. It never waits, so a finalizer may call it.
+        """
         if self._jobs is not None:
+            self._jobs.put((last_job, Completion()))
             self._jobs.put((self._mark_stopped, Completion()))
 
     def _mark_stopped(self) -> None:

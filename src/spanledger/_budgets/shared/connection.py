@@ -30,12 +30,14 @@ class Driver(NamedTuple):
         connect: Opens a new `Backend`.
         explain: Describes an error of that backend, in words that hold no password.
         is_remote: Whether slow answers can be an outage. From a file, they only mean that the machine is busy.
+        close: Lets go of what all its backends share. It may wait for a lock.
     """
 
     name: str
     connect: Callable[[], Backend]
     explain: Callable[[Exception], str]
     is_remote: bool = True
+    close: Callable[[], None] = lambda: None
 
 
 class Connection:

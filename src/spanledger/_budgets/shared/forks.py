@@ -1,7 +1,6 @@
 """Closes SQLite's connections at exit, and before a fork. In a child, the parent's locks could corrupt the file."""
 
 import atexit
-import weakref
 from typing import Protocol
 
 from ..._support.lock import RLock
@@ -14,9 +13,10 @@ class _Closable(Protocol):
 
 
 GATE = RLock()
-"""The lock that is held while a connection is in use, and across a fork. Using a connection never takes `LOCK`."""
+"""The lock that is held while a connection is used or closed, and across a fork. Neither ever takes `LOCK`."""
 
-open_files: weakref.WeakSet[_Closable] = weakref.WeakSet()
+open_files: set[_Closable] = set()
+"""The files that have been used since they were last closed. Use it under `GATE`."""
 
 
 def close_all() -> None:

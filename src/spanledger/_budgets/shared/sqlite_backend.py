@@ -35,11 +35,13 @@ _OF_BUDGET = "WHERE ?1 IS NULL OR name = ?1"
 
 def driver(path: str) -> Driver:
     """Return the driver for the SQLite file at a path."""
+    file = file_at(path)
     return Driver(
         name="SQLite",
-        connect=partial(SqliteBackend, file_at(path)),
+        connect=partial(SqliteBackend, file),
         explain=lambda error: f"{path}: {error}",
         is_remote=False,
+        close=file.hold(),
     )
 
 

@@ -6,14 +6,13 @@ The file is disturbed when something removes, replaces or damages it or the file
 import os
 import random
 import sqlite3
-import sys
 import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from ..._support import warn_once
+from ..._support import LOCK, warn_once
 from . import forks
 from .sqlite_connection import Disturbed, OpenDatabase, is_busy, is_damage, is_ours, repair
 from .sqlite_locks import TransactionLock
@@ -44,11 +43,17 @@ _files: weakref.WeakValueDictionary[str, "SqliteFile"] = weakref.WeakValueDictio
 def file_at(path: str) -> "SqliteFile":
     """Return this process's only `SqliteFile` for a path. A second connection would share a stale one's -shm."""
     path = os.path.realpath(path)
-    return _files.setdefault(path, SqliteFile(path))
+    new_file = SqliteFile(path)
+    with LOCK:
+        return _files.setdefault(path, new_file)
 
 
 class SqliteFile:
-    """The database at a path, which is opened again whenever another file takes its place. Any thread may use it."""
+    """The database at a path, which is opened again whenever another file takes its place. Any thread may use it.
+
+    It is closed only under `GATE`, because SQLite crashes if one thread closes a connection that another is using.
+    So it has no `__del__`, which cannot wait for a lock, and `forks.open_files` keeps it alive until it is closed.
+    """
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -58,6 +63,21 @@ class SqliteFile:
         self._has_been_opened = False
         self._snapshot = PathSnapshot(path)
         self._snapshot.update()
+        self._holders: weakref.WeakSet[Callable[[], None]] = weakref.WeakSet()  # An unused store just drops its hold.
+
+    def hold(self) -> Callable[[], None]:
+        """Note that one more store uses the file, and return the function by which that store lets go of it.
+
+        Only the last one to let go closes the file, as a process that has given up its rights cannot open it again.
+        """
+
+        def let_go() -> None:
+            self._holders.discard(let_go)
+            if not self._holders:
+                self.close()
+
+        self._holders.add(let_go)
+        return let_go
 
     def run(self, work: Callable[[sqlite3.Connection], T], *, writes: bool) -> T:
         """Run `work` in a transaction and return its result. The work may be rolled back and run again."""
@@ -88,13 +108,13 @@ class SqliteFile:
     def close(self) -> None:
         """Close the file. It is opened again when it is next used."""
         with forks.GATE:
-            self._close()
-
-    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if is_finalizing():  # The modules are gone by then. `forks` closes the file before that.
-            return
-        # `GATE` is not taken, as the garbage collector can run while the process lock is held.
-        self._close()
+            try:
+                with suppress(Exception):  # If the file is in use or disturbed, other processes will tidy up.
+                    self._close_database()
+            finally:
+                self._abandon()
+                self._lock.close()
+                forks.open_files.discard(self)
 
     def _run_locked(self, work: Callable[[sqlite3.Connection], T], *, writes: bool, may_repair: bool) -> T:
         """Run `work` under the transaction lock. With `may_repair`, repair a disturbed file and run it once more."""
@@ -156,16 +176,12 @@ class SqliteFile:
             self._snapshot.update()
         return self._database.db
 
-    def _close(self) -> None:
-        try:
-            with suppress(Exception):  # If the file is in use or disturbed, other processes will tidy up.
-                if self._database:
-                    self._lock.acquire()
-                    if self._database.is_current():
-                        self._database.close()
-        finally:
-            self._abandon()
-            self._lock.close()
+    def _close_database(self) -> None:
+        """Close the connection in good order, if it is still to the files that are at the path."""
+        if self._database:
+            self._lock.acquire()
+            if self._database.is_current():
+                self._database.close()
 
     def _abandon(self) -> None:
         """Drop the connection without writing to the files."""

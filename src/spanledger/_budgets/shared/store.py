@@ -77,7 +77,8 @@ class SharedStore:
         # The threads hold the store weakly, so that they end once `instrument()` has replaced it.
         self._connection = self._new_connection()
         self._worker = BackgroundWorker(_weakly(self._catch_up), self._lease_s / _RENEWALS_IN_A_LEASE)
-        weakref.finalize(self, self._worker.stop).atexit = False
+        # The store's thread closes the driver, as a finalizer can run under any lock and so must not wait for one.
+        weakref.finalize(self, self._worker.stop, last_job=self._driver.close).atexit = False
 
         # Each adopted counter waits here until it is next used, and then moves to the table.
         self._adopted: dict[CounterId, BudgetCounter] = {}
