@@ -23,6 +23,7 @@ from .._report.receipt import BY_MODEL, losses
 from .._report.span import Span
 from .._report.summary import Summary
 from .._support import parsing
+from .._support.text import counted
 from . import exit_codes, trace_input
 
 _MAX_MODELS_IN_NOTE = 5
@@ -149,7 +150,7 @@ def _notes_on_statement(comparison: Comparison, result: ComparisonResult, traced
             yield f"Not compared: {statement.title} of {left_out}, which is outside the time of the traces."
 
     if comparison.uncovered:
-        yield f"Not compared: {wording.count(comparison.uncovered, 'call')} at times that {statement.title} lacks."
+        yield f"Not compared: {counted(comparison.uncovered, 'call')} at times that {statement.title} lacks."
 
     if _has_gap_on_a_partly_traced_day(result, traced):
         yield (
@@ -172,5 +173,5 @@ def _note_on_uncompared_calls(calls_by_model: Counter[str]) -> str:
     if len(calls_by_model) > len(models):
         models.append("...")
 
-    calls = wording.count(calls_by_model.total(), "call")
+    calls = counted(calls_by_model.total(), "call")
     return f"Not compared: {calls} that these exports do not count ({wording.listed(*models)})."

@@ -13,6 +13,7 @@ from .._process import exits
 from .._support import count_dropped, warn_once
 from .._support.faults import log
 from .._support.lock import RLock
+from .._support.text import counted
 from .notices import ONCE_IN_A_RUN
 from .otlp_sender import Cause, SendFailure
 
@@ -103,8 +104,8 @@ class SpanLosses:
         cost = format_amount(self._picodollars / PICO, "cost_usd")
         if self._has_unpriced:
             cost = f"at least {cost}" if self._picodollars else "an unknown cost"
-        spend = f"{_counted(self._calls, 'model call')} and {cost}"
-        spans = _counted(self._spans, "span")
+        spend = f"{counted(self._calls, 'model call')} and {cost}"
+        spans = counted(self._spans, "span")
         return f"the export of process {os.getpid()} dropped {spend} in all, on {spans} ({self._reason})."
 
 
@@ -136,7 +137,3 @@ def _why_unsent(failure: SendFailure | None) -> str:
     if failure is None:
         return f"unsent {exits.FLUSH_WAIT_S} s after the exit began"
     return failure.detail
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -11,6 +11,7 @@ from .._report.layout import ConsolePrinter, GridRow
 from .._report.money import USUAL_DECIMALS, format_cost
 from .._report.period import Period
 from .._report.spend import add_up
+from .._support.text import counted
 from .comparison import ComparedFigure, ComparedRow
 from .statement import BillingStatement
 
@@ -48,7 +49,7 @@ def show(
     """Print the verdict, a table for each result, and the notes. `prices` serves to put a price on a gap in tokens."""
     rows = _all_rows(results)
     differing_count = sum(not row.agrees for row in rows)
-    scope = f"{wording.count(len(rows), 'row')} (tolerance {tolerance * 100:g}%)"
+    scope = f"{counted(len(rows), 'row')} (tolerance {tolerance * 100:g}%)"
     if differing_count:
         printer.say(f"spanledger: the traces differ from the bill in {differing_count:,} of {scope}", "bold red")
     else:

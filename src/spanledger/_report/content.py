@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from . import wording
+from .._support.text import counted
 from .details import Content
 from .linking import walk
 from .otlp import DECODE_ERRORS
@@ -82,7 +82,7 @@ class _PassageReader:
         self._prompts.append(prompt)
 
         if repeated:
-            yield Passage(f"{wording.count(repeated, 'message')} as in an earlier prompt", "")
+            yield Passage(f"{counted(repeated, 'message')} as in an earlier prompt", "")
         yield from prompt[repeated:]
 
 

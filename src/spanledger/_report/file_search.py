@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from .._support.text import counted
 from . import other_formats, wording
 from .bad_input import BadInput
 from .opening import GZIP_ERRORS, open_trace_file
@@ -137,7 +138,7 @@ def _rotation_warning(original: Path, unread: Sequence[Path]) -> str:
     if len(unread) > len(names):
         names.append("...")
 
-    count = wording.count(len(unread), "rotated file")
+    count = counted(len(unread), "rotated file")
     advice = "To read them all, name them or the folder."
     return f"{original} has {count} beside it, not read: {wording.listed(*names)}. {advice}"
 

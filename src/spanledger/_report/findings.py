@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from .._core.facts import Usage
 from .._core.prices import Prices
+from .._support.text import counted
 from . import wording
 from .linking import walk
 from .main_calls import CallAndTools, is_text_call, main_calls, main_model
@@ -185,7 +186,7 @@ class WasteFinder:
     def _unfinished_examples(self) -> list[WasteExample]:
         examples = []
         for (turn_name, cause), totals in self._unfinished.items():
-            detail = f"{wording.count(totals.count, 'turn')}: {cause}"
+            detail = f"{counted(totals.count, 'turn')}: {cause}"
             examples.append(WasteExample(turn_name, detail, totals.cost))
         return _most_costly_first(examples)
 
@@ -220,7 +221,7 @@ class WasteFinder:
     def _repeat_examples(self) -> list[WasteExample]:
         examples = []
         for (turn_name, tool), totals in self._repeats.items():
-            examples.append(WasteExample(f"{turn_name}, {tool}", wording.count(totals.count, "repeat"), totals.cost))
+            examples.append(WasteExample(f"{turn_name}, {tool}", counted(totals.count, "repeat"), totals.cost))
         return _most_costly_first(examples)
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from rich.console import Console
 
+from .._support.text import counted
 from . import period, wording
 from .bad_input import BadInput
 from .content import NONE_CAPTURED, passages_by_span
@@ -152,7 +153,7 @@ def _describe_turns(group: Group) -> str | None:
     if each is None:
         return None
 
-    turns = wording.count(group.turns, "turn")
+    turns = counted(group.turns, "turn")
     if each.cost_usd is None:
         return turns
     return f"{turns} at {format_cost(each, decimals_for([each]))} each"
@@ -180,7 +181,7 @@ def _turn_rows(turns: CostliestTurns, id_digits: int) -> list[TableRow]:
 
 def turn_outcomes(summary: Summary) -> str:
     """Describe how the turns ended, as in "3 turns: 2 completed, 1 failed"."""
-    return f"{wording.count(summary.turns.count, 'turn')}: {wording.outcomes(summary.outcomes)}"
+    return f"{counted(summary.turns.count, 'turn')}: {wording.outcomes(summary.outcomes)}"
 
 
 def budget_notes(summary: Summary) -> Iterator[str]:
@@ -194,29 +195,29 @@ def budget_notes(summary: Summary) -> Iterator[str]:
     ranked = sorted(counts, key=rank)
     for event in ranked[:BUDGET_LINES]:
         state, name, dimension = event
-        yield f"Budget {state}: {name} ({dimension}), {wording.count(counts[event], 'time')}"
+        yield f"Budget {state}: {name} ({dimension}), {counted(counts[event], 'time')}"
 
     not_listed = sum(counts[event] for event in ranked[BUDGET_LINES:])
     if not_listed:
-        yield f"... and {wording.count(not_listed, 'more budget span')}"
+        yield f"... and {counted(not_listed, 'more budget span')}"
 
 
 def footnotes(summary: Summary) -> Iterator[str]:
     """Yield the lines that explain the marks `~` and `+`, the effect of repricing, and the losses."""
     total = summary.total
     if total.estimated_calls:
-        yield f"~ estimated: the provider reported no usage for {wording.count(total.estimated_calls, 'call')}."
+        yield f"~ estimated: the provider reported no usage for {counted(total.estimated_calls, 'call')}."
     if total.unpriced_calls:
-        yield f"+ unpriced: no price is known for all or part of {wording.count(total.unpriced_calls, 'call')}."
+        yield f"+ unpriced: no price is known for all or part of {counted(total.unpriced_calls, 'call')}."
     if total.unmetered_calls:
-        yield f"+ unmetered: what was billed could not be read for {wording.count(total.unmetered_calls, 'call')}."
+        yield f"+ unmetered: what was billed could not be read for {counted(total.unmetered_calls, 'call')}."
     if total.uncertain_calls:
-        calls = wording.count(total.uncertain_calls, "call")
+        calls = counted(total.uncertain_calls, "call")
         yield f"+ uncertain: an earlier attempt of {calls} may have been billed too."
 
     repriced = summary.repriced
     if repriced.changed_calls:
-        calls = wording.count(repriced.changed_calls, "call")
+        calls = counted(repriced.changed_calls, "call")
         recorded = format_cost(Spend(cost=total.cost - repriced.cost_change), decimals_for([total]))
         yield f"Repricing changed {calls}. As recorded, the total was {recorded}."
 
@@ -229,34 +230,34 @@ def losses(summary: Summary) -> Iterator[str]:
     if summary.unseen_hosts:
         yield wording.unseen(summary.unseen_hosts)
     if summary.running_turns:
-        yield f"The totals are not final: {wording.count(summary.running_turns, 'turn')} still running."
+        yield f"The totals are not final: {counted(summary.running_turns, 'turn')} still running."
     if summary.missing.calls:
         yield f"The totals are too low: the files lack {_describe_missing(summary.missing)}."
     if summary.missing.possible_calls:
-        calls = wording.count(summary.missing.possible_calls, "call")
+        calls = counted(summary.missing.possible_calls, "call")
         yield f"The totals may be too low: the files lack {calls} that may have been inside or outside this period."
     if summary.missing.are_earlier:
         yield "Those calls ended before the first span in the files. Add the earlier files, or give a later --since."
     if summary.missing_spans:
-        yield f"The totals may be too low: at least {wording.count(summary.missing_spans, 'span')} never arrived."
+        yield f"The totals may be too low: at least {counted(summary.missing_spans, 'span')} never arrived."
     if skipped.lines:
-        yield f"The totals may be too low: {wording.count(skipped.lines, 'line')} could not be read in full."
+        yield f"The totals may be too low: {counted(skipped.lines, 'line')} could not be read in full."
     if skipped.files:
-        yield f"The totals may be too low: {wording.count(skipped.files, 'file')} of the input went unread."
+        yield f"The totals may be too low: {counted(skipped.files, 'file')} of the input went unread."
     if skipped.cut_searches:
         yield "The totals may be too low: a search of Jaeger was cut at its limit."
     if skipped.undated_calls:
-        calls = wording.count(skipped.undated_calls, "call")
+        calls = counted(skipped.undated_calls, "call")
         yield f"The totals for this period may be wrong: no time is known for {calls}."
     for gap, turns in sorted(summary.handoff_gaps.items()):
         yield wording.handoff_gap(gap, turns)
     if summary.faulted_turns:
-        faulted = wording.count(summary.faulted_turns, "turn")
+        faulted = counted(summary.faulted_turns, "turn")
         yield f"The totals may be too low: some work in {faulted} could not be followed or recorded."
 
 
 def _describe_missing(missing: MissingCalls) -> str:
-    calls = wording.count(missing.calls, "call")
+    calls = counted(missing.calls, "call")
     if not missing.cost:  # The calls may have had no price, and so were not free.
         return calls
     spend = Spend(cost=missing.cost)

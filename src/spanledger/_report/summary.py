@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from .._support.text import counted
 from . import wording
 from .grouping import Grouping, key_for_attribute
 from .groups import GroupTotals
@@ -230,10 +231,10 @@ class RepricedCalls:
 
     def warnings(self) -> Iterable[str]:
         if self._kept_calls:
-            calls = wording.count(self._kept_calls, "call")
+            calls = counted(self._kept_calls, "call")
             yield f"--reprice could not price {calls}, so the recorded cost stays. Give the prices with --config."
         if self._assumed_ordinary_calls:
-            calls = wording.count(self._assumed_ordinary_calls, "call")
+            calls = counted(self._assumed_ordinary_calls, "call")
             yield (
                 f"--reprice took {calls} from the first release as ordinary ones. Such "
                 "spans do not record a stated cost, a region, fees, or tiers other than OpenAI's."

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
+from .._support.text import counted
 from . import wording
 from .layout import TableRow
 from .linking import by_start_time, first_start, walk
@@ -71,7 +72,7 @@ class _OmittedSpans:
             _describe_inside(self._unfinished_inside),
             wording.inexact_calls(total),
         )
-        return TableRow(f"... {wording.count(self.count, noun)}", total, note=note, style="dim")
+        return TableRow(f"... {counted(self.count, noun)}", total, note=note, style="dim")
 
 
 class CallTree:
@@ -147,7 +148,7 @@ class CallTree:
         if children and depth + 1 >= self._max_depth:
             children, skipped = _flatten(span)
             if skipped:
-                left_out = f"{wording.count(len(skipped), 'span')} in between left out"
+                left_out = f"{counted(len(skipped), 'span')} in between left out"
                 row.note = wording.listed(row.note, left_out, wording.outcomes(_count_unfinished(skipped)))
 
         guides = _guides_for(depth, is_last=is_last)
@@ -245,7 +246,7 @@ def _row_for(span: Span, *, folded: bool) -> TableRow:
         notes.append(wording.inexact_calls(span.total))
         notes.append(wording.unseen_flag(span.unseen_hosts))
     if span.absent_calls:
-        notes.append(f"{wording.count(span.absent_calls, 'call')} not in the file")
+        notes.append(f"{counted(span.absent_calls, 'call')} not in the file")
     if folded and not span.unfinished:
         notes.append(_describe_inside(_count_unfinished_below(span)))
 
@@ -256,7 +257,7 @@ def _row_for(span: Span, *, folded: bool) -> TableRow:
     if span.kind == "turn":
         row.style = "bold"
     if folded:
-        row.detail = f"+{wording.count(span.size - 1, 'span')}"
+        row.detail = f"+{counted(span.size - 1, 'span')}"
     return row
 
 

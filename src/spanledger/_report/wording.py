@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 
 from .._core.failure import Failure
+from .._support.text import counted
 from . import period
 from .span import BudgetEvent, Span
 from .spend import Spend
@@ -22,13 +23,6 @@ _HANDOFF_GAPS = {
     "still_running": "that had not finished, or was killed",
     "unmatched_usage": "whose calls differ from the usage in its reply",
 }
-
-
-def count(number: int, noun: str) -> str:
-    """Return a number with its noun, such as "1 call" or "1,200 calls"."""
-    if number == 1:
-        return f"{number:,} {noun}"
-    return f"{number:,} {noun}s"
 
 
 def listed(*parts: str | None) -> str:
@@ -77,7 +71,7 @@ def calls(spend: Spend, noun: str = "call") -> str:
         "cache hit": spend.cache_hits,
         "charge": spend.app_charges,
     }
-    parts = [count(number, name) for name, number in counts.items() if number]
+    parts = [counted(number, name) for name, number in counts.items() if number]
     if spend.refused_calls:
         parts.append(f"{spend.refused_calls:,} refused")
     return listed(*parts)
@@ -114,7 +108,7 @@ def unseen(hosts: Collection[str]) -> str:
 def handoff_gap(gap: str, turns: int) -> str:
     """Return the warning for so many turns whose totals may lack the calls of another process, for one cause."""
     cause = _HANDOFF_GAPS.get(gap, "whose totals did not come back")
-    return f"The totals may be too low: {count(turns, 'turn')} handed work to a process {cause}."
+    return f"The totals may be too low: {counted(turns, 'turn')} handed work to a process {cause}."
 
 
 def unseen_flag(hosts: Collection[str]) -> str:
@@ -160,7 +154,7 @@ def trace_facts(span: Span) -> list[str]:
     retries = (details.attempts or 1) - 1
     adds_status = details.http_status and span.unfinished and span.reason != f"HTTP {details.http_status}"
     tries = listed(
-        f"retried {count(retries, 'time')}" if retries else None,
+        f"retried {counted(retries, 'time')}" if retries else None,
         f"HTTP {details.http_status}" if adds_status else None,
         f"waited {details.wait_s:.2f}s for a budget" if details.wait_s else None,
     )
@@ -176,7 +170,7 @@ def _failure_facts(failure: Failure) -> str:
     if retry.after_s is not None:
         retryable += f" after {retry.after_s:,g}s"
     receipts = f"receipts {' '.join(failure.receipts)}" if failure.receipts else None
-    attempts = count(retry.attempts, "attempt")
+    attempts = counted(retry.attempts, "attempt")
     return listed(f"failure: {failure.category}", attempts, retryable, f"effects {failure.effects}", receipts)
 
 

@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from .. import salvage, wording
+from ..._support.text import counted
+from .. import salvage
 from . import json_cursor
 
 TORN_LAST_LINE = "the last line is torn"
@@ -70,7 +71,7 @@ class InputProblems:
         for problem, line_count in self._tally.line_counts.items():
             warning = self.describe(problem)
             if line_count > 1:
-                warning += f" The same goes for {wording.count(line_count - 1, 'later line')}."
+                warning += f" The same goes for {counted(line_count - 1, 'later line')}."
             yield warning
 
     def describe(self, problem: str) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ..._support.text import counted
 from .. import wording
 from ..span import Span
 from ..spend import Spend, SpendSum, add_up
@@ -89,7 +90,7 @@ class FlameFrame:
         hidden = ranked[len(shown) :]
         hidden_spend = add_up(spends[key] for key in hidden)
         if scale.size(hidden_spend):
-            others_key = ("others", wording.count(len(hidden), "other"))
+            others_key = ("others", counted(len(hidden), "other"))
             boxes.append(self._render_child(others_key, hidden_spend, scale, boxes_below=None))
 
         return tag("div.frames", boxes) if boxes else None

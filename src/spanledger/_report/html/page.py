@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from importlib.resources import files
 
 from ..._core.prices import Prices
+from ..._support.text import counted
 from .. import period, wording
 from ..findings import WasteFinder, WasteFinding
 from ..grouping import ID_KEYS, TIME_KEYS, Grouping
@@ -145,7 +146,7 @@ class HtmlReport:
         for index, group in enumerate(leading.groups):
             items.append(item(self._grouping.label(group.key), group.spend, f"s{index}"))
         if leading.other_count:
-            items.append(item(wording.count(leading.other_count, "other"), leading.other_spend, "others"))
+            items.append(item(counted(leading.other_count, "other"), leading.other_spend, "others"))
         return section(f"By {self._grouping_title}", tag("ol.ranking", items))
 
     def _timeline_section(self, scale: SpendScale, leading: LeadingGroups) -> Markup:
