@@ -4,17 +4,11 @@ from contextlib import ExitStack
 
 import pytest
 from stack_jaeger import assert_link_finds
-from stack_programs import eventually, fetch, running
+from stack_programs import eventually, fetch
 from stack_runs import CALL_COST, taking_turns, turns
 
 EXHAUSTED = "SpanledgerBudgetExhausted"
 BREACH = {"name": "breach", "budget": {"name": "small", "tokens": 500}}
-
-
-@pytest.fixture(scope="module")
-def stack(tmp_path_factory):
-    with running(tmp_path_factory.mktemp("stack")) as stack:
-        yield stack
 
 
 def wait_for_total(stack, selector, expected):

@@ -9,19 +9,13 @@ from pathlib import Path
 
 import pytest
 from scripted_provider import Reply, ScriptedProvider
-from stack_programs import eventually, fetch, running
+from stack_programs import eventually, fetch
 from stack_runs import APP, DEMO
 
 from spanledger._report.jaeger_search import MAX_TRACES
 
 SPANLEDGER = Path(sys.executable).with_name("spanledger")
 ALL_TIME = "query.start_time_min=2000-01-01T00:00:00Z&query.start_time_max=2099-01-01T00:00:00Z"
-
-
-@pytest.fixture(scope="module")
-def stack(tmp_path_factory):
-    with running(tmp_path_factory.mktemp("stack")) as stack:
-        yield stack
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ import re
 
 import pytest
 from stack_jaeger import assert_link_finds, search, wait_for_turns
-from stack_programs import ROOT, eventually, running
+from stack_programs import ROOT, eventually
 from stack_runs import demo, turns
 
 SEARCHES = {
@@ -24,12 +24,6 @@ SEARCHES = {
     "gen_ai.conversation.id=thread-7": {"cut"},
     "tenant.id=acme": {"broken"},
 }
-
-
-@pytest.fixture(scope="module")
-def stack(tmp_path_factory):
-    with running(tmp_path_factory.mktemp("stack")) as stack:
-        yield stack
 
 
 @pytest.fixture(scope="module")

@@ -12,10 +12,11 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from itertools import pairwise
 from urllib.parse import unquote
 
+from loopback_server import LoopbackServer
 from scripted_other_formats import CONTENT_TYPES, FORMATS
 
 SNAPSHOTS = {"gpt-4o": "gpt-4o-2024-08-06", "gpt-4o-mini": "gpt-4o-mini-2024-07-18"}
@@ -106,13 +107,13 @@ def agent_script(rounds=1, fan=1):
     return script
 
 
-class ScriptedProvider(ThreadingHTTPServer):
+class ScriptedProvider(LoopbackServer, HTTPServer):
     """Use it in a `with` block. Replies given to `play` come first, and then those of `script`."""
 
     request_queue_size = 1024
 
     def __init__(self, script=lambda asked: Reply()):
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(_Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.script = script
         self.requests: list[Asked] = []
@@ -120,14 +121,6 @@ class ScriptedProvider(ThreadingHTTPServer):
         self._queue: deque[Reply] = deque()
         self._answered: dict[str, Asked] = {}
         self._lock = threading.Lock()
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
-        return self
-
-    def __exit__(self, *error):
-        self.shutdown()
-        self.server_close()
 
     @property
     def environment(self):
